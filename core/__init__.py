@@ -1,0 +1,1 @@
+"""Everything that is written once. Nothing here imports a framework."""

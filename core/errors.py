@@ -1,0 +1,75 @@
+"""The errors that a user can cause. Each is a `TwinRLError` and also the fitting built-in.
+
+Every constructor takes the message alone: Keras rebuilds exceptions from one argument.
+"""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class TwinRLError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class SpecError(TwinRLError, ValueError):
+    """A spec or config that is wrong, or that does not fit the spaces."""
+
+
+class InputError(TwinRLError, ValueError):
+    """An argument with a wrong value or shape."""
+
+
+class InputTypeError(TwinRLError, TypeError):
+    """An argument of the wrong kind."""
+
+
+class FormatError(TwinRLError, ValueError):
+    """A file that is damaged, too large or of another kind."""
+
+
+class MissingFileError(TwinRLError, FileNotFoundError):
+    """A path that does not exist."""
+
+
+class OverwriteError(TwinRLError, FileExistsError):
+    """A path that holds something which must not be replaced."""
+
+
+class StorageError(TwinRLError, OSError):
+    """A read or write that the system refused."""
+
+
+class MissingExtraError(TwinRLError, ImportError):
+    """An optional dependency that is not installed."""
+
+
+class UnsupportedError(TwinRLError, NotImplementedError):
+    """A request with no exact answer, such as an entropy with no closed form."""
+
+
+class RunError(TwinRLError, RuntimeError):
+    """A job that cannot go on: a NaN, an environment that raises, a missing device."""
+
+
+def suggest(word: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest of `known`, or else lists them."""
+    names = sorted(str(name) for name in known)
+    close = difflib.get_close_matches(str(word), names, n=1, cutoff=0.7)
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {error.name or module}, which is not installed. "
+            f"In a clone of twinrl, run: pip install '.[{extra}]'"
+        ) from error

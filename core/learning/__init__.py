@@ -1,0 +1,1 @@
+"""Losses and optimiser rules: pure functions of tensors."""

@@ -1,0 +1,1 @@
+"""Encoders, memory and heads: the wiring between a backend's leaf layers."""

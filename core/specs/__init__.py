@@ -1,0 +1,1 @@
+"""What the user writes: frozen, validated, YAML or JSON."""

@@ -1,0 +1,116 @@
+"""Read the YAML and JSON that people write, within stated limits."""
+
+import codecs
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from twinrl.core.errors import SpecError
+from twinrl.core.files import read_bytes
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 100
+MAX_VALUES = 100_000
+
+
+def decode_text(data: bytes) -> str:
+    """Text in UTF-8, in UTF-16 or UTF-32 with a byte-order mark, or else in Windows-1252."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", errors="replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def check_limits(document: Any, name: str) -> None:
+    """Refuse a document that is too deep or too large. An alias counts each time that it is used."""
+    pending, count = [(document, 1)], 0
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, Mapping | list | tuple):
+            count += len(value)
+            _check_size(name, depth, count)
+            children = value.values() if isinstance(value, Mapping) else value
+            pending.extend((child, depth + 1) for child in children)
+
+
+def _check_size(name: str, depth: int, count: int) -> None:
+    if depth > MAX_DEPTH:
+        raise SpecError(f"{name}: nested more than {MAX_DEPTH} levels deep, which is the limit.")
+    if count > MAX_VALUES:
+        raise SpecError(f"{name}: more than {MAX_VALUES:,} values with aliases expanded, which is the limit.")
+
+
+def read_document(path: str | os.PathLike[str]) -> Any:
+    """The plain values in a YAML 1.2 or JSON file. An empty file gives None."""
+    name = os.fspath(path)
+    text = decode_text(read_bytes(path, MAX_BYTES))
+    try:
+        document = _parse_json(text, name)
+    except json.JSONDecodeError as error:
+        if Path(path).suffix.lower() == ".json":
+            raise SpecError(f"{name}: line {error.lineno}: not valid JSON: {error.msg}.") from None
+        document = _parse_yaml(text, name)
+    check_limits(document, name)
+    return document
+
+
+def _parse_json(text: str, name: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in mapping:
+                raise SpecError(f"{name}: the key {key!r} is given twice.")
+            mapping[key] = value
+        return mapping
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        return _check_size(name, MAX_DEPTH + 1, 0)
+    except (SpecError, json.JSONDecodeError):
+        raise
+    except ValueError as error:  # An integer of thousands of digits.
+        raise SpecError(f"{name}: {error}") from None
+
+
+def _parse_yaml(text: str, name: str) -> Any:
+    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml.constructor import DuplicateKeyError
+
+    try:
+        _measure_yaml(text, name)
+        return YAML(typ="safe", pure=True).load(text)
+    except SpecError:
+        raise
+    except (YAMLError, ValueError, TypeError, KeyError, AssertionError, OverflowError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{name}: line {mark.line + 1}" if mark else name
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        if isinstance(error, DuplicateKeyError):
+            key = problem.partition(" with value")[0].removeprefix("found duplicate key ")
+            raise SpecError(f"{where}: the key {key} is given twice.") from None
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise SpecError(f"{where}: not valid YAML: {problem}.{hint}") from None
+
+
+def _measure_yaml(text: str, name: str) -> None:
+    """Apply the limits to the stream of events, before anything is built from it."""
+    from ruamel.yaml import YAML, events
+
+    open_nodes: list[tuple[str | None, int]] = []
+    anchored: dict[str | None, int] = {}
+    count = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        if isinstance(event, events.CollectionStartEvent):
+            open_nodes.append((event.anchor, count))
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            anchored[anchor] = count - before
+        count += anchored.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
+        _check_size(name, len(open_nodes), count)

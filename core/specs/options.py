@@ -1,0 +1,117 @@
+"""The base of every spec and config, and the translation of its errors into one message."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from twinrl.core.errors import InputTypeError, SpecError, suggest
+from twinrl.core.specs.documents import check_limits, read_document
+
+
+def canonical_word(word: Any) -> Any:
+    """A name as people type it, in the form that the code uses: `Leaky-ReLU` is `leaky_relu`."""
+    return word.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(word, str) else word
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, got {str(value).lower()}")
+    if isinstance(value, str) and "e" in value.lower():  # A YAML 1.1 reader leaves 1e5 as text.
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    return value
+
+
+AnyCase = BeforeValidator(canonical_word)
+"""Annotates a `Literal` so that it takes any letter case."""
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Number = Annotated[float, BeforeValidator(_not_a_bool)]
+Count = Annotated[Integer, Field(ge=0)]
+Size = Annotated[Integer, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+
+
+def place(keys: Sequence[Any]) -> str:
+    """A path into a document, such as `encoder.filters[2]`."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).lstrip(".")
+
+
+def explain(error: ValidationError) -> str:
+    """The first thing that is wrong, and where."""
+    first = error.errors(include_url=False)[0]
+    if first["type"] == "value_error":
+        cause = str(first["ctx"]["error"])
+    elif first["type"] == "missing":
+        cause = "is required, and missing."
+    else:
+        wanted = first["msg"].replace("Input should be", "expected").replace("a valid tuple", "a list")
+        cause = f"{wanted[0].lower()}{wanted[1:]}, got {first['input']!r:.80}."
+    where = place([key for key in first["loc"] if key != "[key]"])
+    return f"{where}: {cause}" if where else cause
+
+
+class Options(BaseModel):
+    """Frozen, validated settings: a pydantic model that refuses unknown keys and suggests the nearest."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise SpecError(explain(error)) from None
+
+    # Tells pydantic to keep validating nested options itself, so that their errors keep their place.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if isinstance(data, cls):
+            return data
+        if not isinstance(data, Mapping):
+            raise ValueError(f"expected keys and values, got {data!r:.80}.")
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        clean: dict[str, Any] = {}
+        for typed, value in data.items():
+            key = typed if typed in known else canonical_word(typed)
+            if key not in known:
+                raise ValueError(f"unknown key {typed!r}. {suggest(key, known)}")
+            if key in clean:
+                raise ValueError(f"the key {key!r} is given twice.")
+            clean[key] = value
+        return clean
+
+    @classmethod
+    def read(cls, source: "Self | Mapping[str, Any] | str | os.PathLike[str]") -> Self:
+        """Validate a mapping, or the YAML or JSON file at a path."""
+        if isinstance(source, cls):
+            return source
+        if isinstance(source, str | os.PathLike):
+            data, prefix = read_document(source), f"{os.fspath(source)}: "
+        elif isinstance(source, Mapping):
+            check_limits(source, cls.__name__)
+            data, prefix = source, ""
+        else:
+            raise InputTypeError(
+                f"expected a {cls.__name__}, a mapping or a file's path, got {type(source).__name__}."
+            )
+        try:
+            return cls.model_validate({} if data is None else data)
+        except ValidationError as error:
+            raise SpecError(prefix + explain(error)) from None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, defaults included, that `read` takes back."""
+        return self.model_dump(mode="json", by_alias=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        fields = type(self).model_fields
+        values = {name: getattr(self, name) for name in fields} | changes
+        return type(self)(**{fields[k].alias or k if k in fields else k: v for k, v in values.items()})

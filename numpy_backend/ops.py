@@ -1,0 +1,195 @@
+"""`Ops` in NumPy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from twinrl.core.ops import Array, Axis, Kind, Ops, Pair, Tensor, same_padding
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+_lgamma = np.vectorize(math.lgamma, otypes=[np.float64])
+
+
+def _windows(x: Array, size: Pair, stride: Pair) -> Array:
+    """A view `[batch, rows, columns, channels, *size]`."""
+    view: Array = sliding_window_view(x, size, axis=(1, 2))  # type: ignore[call-overload, unused-ignore]
+    return view[:, :: stride[0], :: stride[1]]
+
+
+class NumpyOps(Ops):
+    def __init__(self, dtype: str = "float32") -> None:
+        super().__init__(dtype)
+        self._types = {"float": np.dtype(dtype), "int": np.dtype(np.int64), "bool": np.dtype(np.bool_)}
+
+    def tensor(self, value: Any) -> Tensor:
+        return np.asarray(value)
+
+    def cast(self, x: Tensor, kind: Kind = "float") -> Tensor:
+        return np.asarray(x, self._types[kind])
+
+    def to_numpy(self, x: Tensor) -> Array:
+        return np.asarray(x)
+
+    def tracing(self) -> bool:
+        return False
+
+    def shape(self, x: Tensor) -> tuple[Any, ...]:
+        return tuple(x.shape)
+
+    def zeros(self, shape: Sequence[Any], kind: Kind = "float") -> Tensor:
+        return np.zeros(shape, self._types[kind])
+
+    def arange(self, count: Any) -> Tensor:
+        return np.arange(count, dtype=np.int64)
+
+    def random(self, kind: Literal["normal", "uniform"], shape: Sequence[Any]) -> Tensor:
+        rng = np.random.default_rng()
+        return self.cast(rng.standard_normal(shape) if kind == "normal" else rng.random(shape))
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return x
+
+    def reshape(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        return x.reshape(shape)
+
+    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return x.transpose(axes)
+
+    def broadcast_to(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        return np.broadcast_to(x, shape)
+
+    def concat(self, xs: Sequence[Tensor], axis: int = -1) -> Tensor:
+        return xs[0] if len(xs) == 1 else np.concatenate(xs, axis)
+
+    def stack(self, xs: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return np.stack(xs, axis)
+
+    def split(self, x: Tensor, sizes: Sequence[int], axis: int = -1) -> list[Tensor]:
+        before, parts, start = (slice(None),) * (axis % x.ndim), [], 0
+        for size in sizes:
+            parts.append(x[(*before, slice(start, start + size))])
+            start += size
+        return parts
+
+    def take(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return np.take(x, indices, axis)
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return np.where(condition, a, b)
+
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
+        return np.maximum(a, b)
+
+    def minimum(self, a: Tensor, b: Tensor) -> Tensor:
+        return np.minimum(a, b)
+
+    def clip(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        return np.minimum(np.maximum(x, low), high)
+
+    def abs(self, x: Tensor) -> Tensor:
+        return np.abs(x)
+
+    def floor(self, x: Tensor) -> Tensor:
+        return np.floor(x)
+
+    def exp(self, x: Tensor) -> Tensor:
+        return np.exp(x)
+
+    def log(self, x: Tensor) -> Tensor:
+        return np.log(x)
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        return np.sqrt(x)
+
+    def sin(self, x: Tensor) -> Tensor:
+        return np.sin(x)
+
+    def cos(self, x: Tensor) -> Tensor:
+        return np.cos(x)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return np.tanh(x)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        small = np.exp(-np.abs(x))
+        return np.where(x < 0, small, 1) / (1 + small)
+
+    def relu(self, x: Tensor) -> Tensor:
+        return np.maximum(x, 0)
+
+    def softplus(self, x: Tensor) -> Tensor:
+        return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+    def erf(self, x: Tensor) -> Tensor:
+        return self.cast(_erf(x))
+
+    def lgamma(self, x: Tensor) -> Tensor:
+        return self.cast(_lgamma(x))
+
+    def digamma(self, x: Tensor) -> Tensor:
+        # The recurrence moves x past 16, where the asymptotic series is exact in float64.
+        x = np.asarray(x, np.float64)
+        steps = (1 / (x[..., None] + np.arange(16))).sum(-1)
+        far = x + 16
+        series = np.polyval([1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12, 0], far**-2)
+        return self.cast(np.log(far) - 0.5 / far - series - steps)
+
+    def sum(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+        return np.add.reduce(x, axis, keepdims=keepdims)
+
+    def mean(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+        return x.mean(axis, keepdims=keepdims)
+
+    def max(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+        return np.maximum.reduce(x, axis, keepdims=keepdims)
+
+    def any(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+        return np.logical_or.reduce(x, axis, keepdims=keepdims)
+
+    def argmax(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.argmax(axis)
+
+    def cumsum(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.cumsum(axis)
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return np.exp(self.log_softmax(x))
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        with np.errstate(over="ignore"):  # A masked logit may pass the lowest float.
+            shifted = x - self.max(x, -1, keepdims=True)
+            return shifted - np.log(self.sum(np.exp(shifted), -1, keepdims=True))
+
+    def linear(self, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.ndim > 2:  # One large product is much faster than NumPy's loop over the leading axes.
+            y = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], kernel.shape[-1])
+        else:
+            y = x @ kernel
+        return y if bias is None else y + bias
+
+    def solve_triangular(self, lower: Tensor, b: Tensor) -> Tensor:
+        return np.linalg.solve(np.tril(lower), b[..., None])[..., 0]
+
+    def pad_image(self, x: Tensor, rows: Pair, columns: Pair, value: float = 0.0) -> Tensor:
+        batch, height, width, channels = x.shape
+        padded = np.full((batch, height + sum(rows), width + sum(columns), channels), value, x.dtype)
+        padded[:, rows[0] : rows[0] + height, columns[0] : columns[0] + width] = x
+        return padded
+
+    def conv2d(self, x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Pair, same: bool) -> Tensor:
+        size = kernel.shape[:2]
+        if same:
+            rows, columns = map(same_padding, x.shape[1:3], size, stride)
+            x = self.pad_image(x, rows, columns)
+        patches = _windows(x, size, stride).transpose(0, 1, 2, 4, 5, 3)
+        flat = kernel.reshape(-1, kernel.shape[-1])
+        return self.linear(patches.reshape(*patches.shape[:3], flat.shape[0]), flat, bias)
+
+    def max_pool(self, x: Tensor, size: Pair, stride: Pair) -> Tensor:
+        return _windows(x, size, stride).max((-2, -1))
+
+    def avg_pool(self, x: Tensor, size: Pair, stride: Pair) -> Tensor:
+        return _windows(x, size, stride).mean((-2, -1))

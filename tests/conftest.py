@@ -1,0 +1,43 @@
+import importlib
+import os
+
+# One thread each: pytest-xdist already fills the cores.
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
+    os.environ.setdefault(name, "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+import pytest  # noqa: E402
+
+OPS = {"numpy": "NumpyOps", "torch": "TorchOps", "tf": "TfOps"}
+
+
+@pytest.fixture(params=["numpy", "torch", "tf"])
+def backend(request):
+    """Every backend. One that is not installed fails its tests; it is never skipped."""
+    return request.param
+
+
+@pytest.fixture(params=["torch", "tf"])
+def framework(request):
+    """Every backend that has gradients."""
+    return request.param
+
+
+@pytest.fixture
+def ops(backend):
+    """Each backend's `Ops`, in float64."""
+    return getattr(importlib.import_module(f"twinrl.{backend}_backend.ops"), OPS[backend])("float64")
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run a command line in this process: `status, out, err = cli("summary", path)`."""
+    from twinrl.cli.main import run
+
+    def invoke(*arguments):
+        capfd.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return (status, *capfd.readouterr())
+
+    return invoke

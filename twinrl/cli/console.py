@@ -1,0 +1,105 @@
+"""What every command shares: its flags, and how it prints."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from twinrl.core.errors import InputError
+from twinrl.core.text import printable, table
+
+Backend = Annotated[
+    str | None,
+    typer.Option(help="torch, tf or numpy. Default: $TWINRL_BACKEND, else the first that is installed."),
+]
+Device = Annotated[str | None, typer.Option(help="cpu (the default), gpu, gpu:N, or auto.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import", metavar="MODULE", help="A module or .py file that registers pieces or environments."
+    ),
+]
+
+
+def prepare(imports: Iterable[str] | None = None, backends: Iterable[str | None] = ()) -> None:
+    """Load the given backends (None: the default one) without their chatter, then the user's modules."""
+    from twinrl import backends as registry
+    from twinrl.plugins import import_entry_points, import_module
+
+    with quiet():
+        for name in backends:
+            registry.load(name).start()
+        import_entry_points()
+        for module in imports or ():
+            import_module(module)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Drop what is written to standard error, by native libraries too. Exceptions still come through."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as sink:
+            os.dup2(sink.fileno(), 2)
+            with contextlib.redirect_stderr(sink):
+                yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def say(text: object) -> None:
+    """Print a report for a person. Control characters in it are shown, not obeyed."""
+    print(printable(str(text)), file=_report_stream())
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    say(table(header, rows))
+
+
+def say_json(report: Mapping[str, Any]) -> None:
+    """Print strict JSON: a NaN or an infinity becomes null."""
+    print(json.dumps(_plain(report), indent=2, allow_nan=False), file=_report_stream())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+_reports: list[Any] = []
+
+
+def _report_stream() -> Any:
+    return _reports[-1] if _reports else sys.stdout
+
+
+@contextlib.contextmanager
+def reports_only() -> Iterator[None]:
+    """Keep standard output for `say`; what environments and libraries print goes to standard error."""
+    _reports.append(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _reports.pop()
+
+
+def require(value: str | None, flag: str, reason: str) -> str:
+    if value is None:
+        raise InputError(f"{flag} is needed: {reason}")
+    return value

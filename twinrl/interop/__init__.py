@@ -1,0 +1,1 @@
+"""Import from other libraries, and export for serving."""
