@@ -1,0 +1,57 @@
+"""The processes that train one model together. A backend supplies the sum; the rest follows from it."""
+
+import numpy as np
+
+from twinrl.core.errors import RunError, SpecError
+from twinrl.core.ops import Array
+
+
+class Workers:
+    """One process alone. In a group, every worker must make the same calls in the same order."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+
+    def sum(self, array: Array) -> Array:
+        """The sum over all workers of a float64 or int64 array."""
+        return array
+
+    def close(self) -> None:
+        """Leave the group."""
+
+    def gather(self, array: Array) -> Array:
+        """Every worker's array, stacked in order of rank."""
+        stacked = np.zeros((self.size, *array.shape), array.dtype)
+        stacked[self.rank] = array
+        return self.sum(stacked)
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every worker's message, in order of rank."""
+        if self.size == 1:
+            return [message]
+        lengths = self.gather(np.array(len(message), np.int64))
+        ends = np.cumsum(lengths)
+        if not ends[-1]:
+            return [b""] * self.size
+        # Each worker fills its own bytes and leaves the rest zero, so the sum of the words joins them.
+        joined = np.zeros(-(-ends[-1] // 8) * 8, np.uint8)
+        joined[ends[self.rank] - len(message) : ends[self.rank]] = np.frombuffer(message, np.uint8)
+        data = self.sum(joined.view(np.int64)).tobytes()
+        return [data[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+
+    def share(self, count: int, what: str) -> slice:
+        """This worker's part of `count` things. `what` names the setting, for the error."""
+        each, left = divmod(count, self.size)
+        if left:
+            raise SpecError(
+                f"{what}: {count} cannot be shared equally by {self.size} workers. Use a multiple of that."
+            )
+        return slice(self.rank * each, (self.rank + 1) * each)
+
+    def lost(self, error: Exception) -> RunError:
+        """The error to raise when the framework reports that a sum failed."""
+        cause = str(error).strip().partition("\n")[0][:300]
+        return RunError(
+            f"worker {self.rank} of {self.size} lost touch with another worker, which failed, was killed or "
+            f"did not answer within worker_timeout ({cause})."
+        )

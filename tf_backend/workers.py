@@ -1,0 +1,80 @@
+"""Data-parallel workers on `MultiWorkerMirroredStrategy`, described by `TF_CONFIG` and nothing else."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from twinrl.core.errors import RunError
+from twinrl.core.learning.workers import Workers
+from twinrl.core.ops import Array, Tensor
+
+
+class Group(Workers):
+    def __init__(self, strategy: Any, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self._strategy = strategy
+        add_up = self.replicated(lambda x: tf.distribute.get_replica_context().all_reduce("SUM", x))
+        self._sums = {
+            dtype: tf.function(add_up, [tf.TensorSpec([None], dtype)], autograph=False)
+            for dtype in ("float64", "int64")
+        }
+
+    def sum(self, array: Array) -> Array:
+        total = self.call(self._sums[array.dtype.name], array.reshape(-1))
+        return np.asarray(total).reshape(array.shape)
+
+    def average(self, gradient: Tensor) -> Tensor:
+        """For use inside a `replicated` function."""
+        return tf.distribute.get_replica_context().all_reduce("MEAN", gradient)
+
+    def replicated(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` as this worker's replica, in which collectives work."""
+        replica = tf.autograph.experimental.do_not_convert(function)
+        return lambda *inputs: self._strategy.experimental_local_results(self._strategy.run(replica, inputs))[
+            0
+        ]
+
+    def call(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """Call a compiled function that holds collectives."""
+        errors = tf.errors
+        try:
+            return function(*inputs)
+        except (
+            errors.AbortedError,
+            errors.CancelledError,
+            errors.DeadlineExceededError,
+            errors.FailedPreconditionError,
+            errors.InternalError,
+            errors.UnavailableError,
+        ) as error:
+            raise self.lost(error) from None
+
+
+def join(timeout: float) -> Workers:
+    """The group that `TF_CONFIG` describes, or none. TensorFlow forms one only before its first operation."""
+    return _group(timeout) if os.environ.get("TF_CONFIG", "").strip() else Workers()
+
+
+@functools.cache
+def _group(timeout: float) -> Workers:
+    try:
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        jobs = resolver.cluster_spec().as_dict()
+        tasks = [(job, index) for job in ("chief", "worker") for index in range(len(jobs.get(job, ())))]
+        if len(tasks) < 2:
+            return Workers()
+        rank = tasks.index((resolver.task_type, resolver.task_id))
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
+        raise RunError(f"TF_CONFIG must give a cluster of workers and this process's task: {error}") from None
+    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
+    try:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    except (RuntimeError, ValueError, tf.errors.OpError) as error:
+        raise RunError(f"TF_CONFIG is set, but the workers did not meet: {error}") from None
+    if strategy.num_replicas_in_sync != len(tasks):
+        raise RunError("each worker must see one GPU at most. Set CUDA_VISIBLE_DEVICES for each.")
+    return Group(strategy, rank, len(tasks))
