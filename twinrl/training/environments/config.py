@@ -1,0 +1,113 @@
+"""The `env:` of a run config."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self
+
+import gymnasium as gym
+from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
+
+from twinrl.core.errors import SpecError
+from twinrl.core.specs.options import Count, Options, Positive, Size
+
+# Their running statistics would be lost on resume and missing at inference.
+_STATEFUL_WRAPPERS = {
+    "NormalizeObservation": "Give the model `preprocessors: [{type: normalize}]`.",
+    "NormalizeReward": "Use the run's own reward normalisation.",
+}
+
+
+class WrapperConfig(Options):
+    """A class of `gymnasium.wrappers` by its name, or any other as `module:Class` or `file.py:Class`."""
+
+    type: str
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        """A bare name will do, and keys beside `type` are the wrapper's arguments."""
+        if isinstance(data, str):
+            return {"type": data}
+        if isinstance(data, Mapping) and set(data) - {"type", "options"}:
+            options = {key: value for key, value in data.items() if key != "type"}
+            return {key: data[key] for key in data if key == "type"} | {"options": options}
+        return data
+
+    @field_validator("type")
+    @classmethod
+    def _keeps_no_statistics(cls, name: str) -> str:
+        module, _, short = name.replace(":", ".").rpartition(".")
+        if short in _STATEFUL_WRAPPERS and module.partition(".")[0] in ("", "gymnasium"):
+            raise ValueError(f"{short} keeps statistics that cannot be saved. {_STATEFUL_WRAPPERS[short]}")
+        return name.strip()
+
+
+class AtariConfig(Options):
+    """Frame skipping, resizing and grey scale, as in Machado et al. (2018)."""
+
+    frame_skip: Annotated[Size, Field(le=100)] = 4
+    screen_size: Annotated[Size, Field(le=1024)] = 84
+    noop_max: Annotated[Count, Field(le=1000)] = 30
+    grayscale: bool = True
+
+
+class EnvConfig(Options):
+    """What to make and how to wrap it: `atari`, then `wrappers`, then `frame_stack`.
+
+    As a field of other options, and in `EnvConfig.of`, a bare id or a bare factory will do.
+    """
+
+    id: str | None = None
+    factory: Callable[..., Any] | str | None = None
+    """In place of an id: a function that returns a fresh environment, or its name as `module:function`."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `gymnasium.make` or the factory."""
+    atari: AtariConfig | None = None
+    wrappers: tuple[WrapperConfig, ...] = ()
+    frame_stack: Annotated[Size, Field(le=256)] = 1
+    masks: bool = True
+    """Whether `info["action_mask"]` is used, where the environment gives one."""
+    reward_clip: Positive | None = None
+    """The agent sees rewards clipped to plus or minus this. Reported returns are never clipped."""
+    processes: Annotated[Count, Field(le=1024)] = 0
+    """Worker processes that share the environments. With 0 they run in the training process."""
+
+    @classmethod
+    def of(cls, source: Any) -> Self:
+        """From an id, a factory, a mapping or an `EnvConfig`."""
+        return cls.read(_as_mapping(source))
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _one_source(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        config = validate(_as_mapping(data))
+        if (config.id is None) == (config.factory is None):
+            raise ValueError("give either an `id`, such as CartPole-v1, or a `factory`.")
+        return config
+
+    @field_validator("atari", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
+
+    @field_serializer("factory")
+    def _factory_name(self, factory: Any) -> str | None:
+        return None if factory is None else self.name
+
+    @property
+    def name(self) -> str:
+        """The id, or the factory as `module:function`."""
+        if self.id is not None or isinstance(self.factory, str):
+            return str(self.id or self.factory)
+        return f"{self.factory.__module__}:{getattr(self.factory, '__qualname__', '<callable>')}"
+
+
+def _as_mapping(source: Any) -> Any:
+    if isinstance(source, str):
+        return {"id": source.strip()}
+    if isinstance(source, gym.Env):
+        raise SpecError(
+            f"got the environment {source!s:.80} itself, but a run makes several. "
+            "Give its id, or a function that returns a fresh one."
+        )
+    return {"factory": source} if callable(source) else source

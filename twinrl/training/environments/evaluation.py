@@ -1,0 +1,138 @@
+"""Run a model for whole episodes."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+import twinrl
+from twinrl.core.errors import InputError, RunError, TwinRLError
+from twinrl.training.environments.batches import flat_mask
+from twinrl.training.environments.config import EnvConfig
+from twinrl.training.environments.group import MASK_KEY
+from twinrl.training.environments.making import Env, make_env
+from twinrl.training.environments.saved import saved_env
+from twinrl.training.environments.video import recording
+
+MAX_STEPS = 30_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """The environment's own return and the length of each episode."""
+
+    returns: tuple[float, ...]
+    lengths: tuple[int, ...]
+    illegal_actions: int
+    """How many Discrete actions went against `info["action_mask"]`."""
+    unfinished: int
+    """How many episodes were stopped at `max_steps`."""
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "mean_return": self.mean_return,
+            "std_return": float(np.std(self.returns)),
+            "median_return": float(np.median(self.returns)),
+            "mean_length": float(np.mean(self.lengths)),
+            "episodes": len(self.returns),
+            **dataclasses.asdict(self),
+        }
+
+
+class _Episode(NamedTuple):
+    total: float
+    length: int
+    illegal: int
+    finished: bool
+
+
+def evaluate(
+    model: Any,
+    env: Any = None,
+    *,
+    episodes: int = 10,
+    seed: int = 0,
+    deterministic: bool = True,
+    temperature: float | None = None,
+    max_steps: int | None = None,
+    video: str | os.PathLike[str] | None = None,
+) -> Evaluation:
+    """Run `episodes` episodes, seeded `seed`, `seed + 1`, ..., in an environment of their own.
+
+    An id or a factory is prepared as in the model's training; see `saved_env`. A run passes its `EnvConfig`,
+    and is fastest with its NumPy actor as the model. An environment that is registered with no time limit
+    is stopped after 30,000 steps, unless `max_steps` says otherwise.
+    """
+    from twinrl.backends import runtime
+
+    if episodes < 1 or seed < 0 or (max_steps is not None and max_steps < 1):
+        raise InputError("episodes and max_steps must be 1 or more, and seed 0 or more.")
+    config = saved_env(runtime(model).metadata, env)
+    policy = twinrl.Policy(model, seed=seed, temperature=temperature)
+    with contextlib.ExitStack() as stack:
+        made = stack.enter_context(make_env(config, "rgb_array" if video else None))
+        _check_actions(model.action_space, made, config)
+        add_frame = stack.enter_context(recording(made, video)) if video else lambda: None
+        limit = max_steps or max(MAX_STEPS, (made.spec and made.spec.max_episode_steps) or 0)
+        played = [
+            _play(policy, made, config, seed + episode, deterministic, limit, add_frame)
+            for episode in range(episodes)
+        ]
+    returns, lengths, illegal, finished = zip(*played, strict=True)
+    return Evaluation(returns, lengths, sum(illegal), episodes - sum(finished))
+
+
+def _check_actions(own: spaces.Space[Any], env: Env, config: EnvConfig) -> None:
+    theirs = env.action_space
+    # A model that learned from a log knows the actions that it saw, not the environment's bounds.
+    boxes = isinstance(own, spaces.Box) and isinstance(theirs, spaces.Box) and own.shape == theirs.shape
+    if own != theirs and not boxes:
+        raise InputError(f"the model acts in {own}, but {config.name} takes actions in {theirs}.")
+
+
+def _play(
+    policy: Any,
+    env: Env,
+    config: EnvConfig,
+    seed: int,
+    deterministic: bool,
+    limit: int,
+    add_frame: Callable[[], None],
+) -> _Episode:
+    total, length, illegal, ended, reward = 0.0, 0, 0, False, 0.0
+    space, clip = env.action_space, config.reward_clip or math.inf
+    policy.reset()
+    try:
+        observation, info = env.reset(seed=seed)
+        add_frame()
+        while not ended and length < limit:
+            mask = None if info.get(MASK_KEY) is None else flat_mask(info[MASK_KEY])
+            action = policy.act(
+                observation,
+                deterministic=deterministic,
+                action_mask=mask if config.masks else None,
+                reward=min(max(reward, -clip), clip),
+            )
+            if mask is not None and isinstance(space, spaces.Discrete):
+                illegal += not mask[action - space.start]
+            observation, given, terminated, truncated, info = env.step(action)
+            reward, length, ended = float(given), length + 1, bool(terminated or truncated)
+            if not math.isfinite(reward):
+                raise RunError(f"the reward is {reward}.".replace("nan", "NaN"))
+            total += reward
+            add_frame()
+    except Exception as error:
+        where = f"evaluation in {config.name}, seed {seed}, step {length}"
+        if isinstance(error, TwinRLError):
+            raise type(error)(f"{where}: {error}") from None
+        raise RunError(f"{where}: {type(error).__name__}: {error}") from error
+    return _Episode(total, length, illegal, ended)

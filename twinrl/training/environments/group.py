@@ -1,0 +1,159 @@
+"""The environments of one process: stepping them, seeding each episode, and replaying it."""
+
+import contextlib
+import copy
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinrl.training.environments import batches
+from twinrl.training.environments.making import Env
+
+MASK_KEY = "action_mask"
+MAX_REPLAYED_STEPS = 200_000
+FIRST_TRAINING_SEED = 1 << 30
+
+
+class EnvFailure(Exception):
+    """Its arguments are the environment's number and what happened."""
+
+
+class Ending(NamedTuple):
+    number: int
+    observation: Any
+    mask: Any
+    terminated: bool
+    total: float
+    length: int
+
+
+class Outcome(NamedTuple):
+    """One entry per environment, after any reset; and one `Ending` per episode that ended."""
+
+    observations: list[Any]
+    masks: list[Any]
+    rewards: list[float]
+    endings: list[Ending]
+
+
+def episode_seed(seed: int, number: int, episode: int) -> int:
+    """A seed from 2**30 up to 2**31, so that no training episode is also an evaluation episode."""
+    digest = hashlib.blake2b(f"{seed} {number} {episode}".encode(), digest_size=4).digest()
+    return FIRST_TRAINING_SEED + int.from_bytes(digest, "little") % FIRST_TRAINING_SEED
+
+
+class _Lane:
+    """One environment and its episode so far."""
+
+    __slots__ = ("actions", "env", "episode", "length", "mask", "number", "observation", "seed", "total")
+
+    def __init__(self, env: Env, seed: int, number: int) -> None:
+        self.env, self.seed, self.number, self.episode = env, seed, number, 0
+
+    def begin(self, episode: int) -> None:
+        self.episode, self.total, self.length = episode, 0.0, 0
+        self.actions: list[Any] = []
+        self.observation, info = self.env.reset(seed=episode_seed(self.seed, self.number, episode))
+        self.mask = info.get(MASK_KEY)
+
+    def advance(self, action: Any, endings: list[Ending]) -> float:
+        self.observation, reward, terminated, truncated, info = self.env.step(action)
+        self.mask = info.get(MASK_KEY)
+        value = float(reward)
+        self.total += value
+        self.length += 1
+        if terminated or truncated:
+            # An environment may write its next observation into the same array.
+            last, mask = copy.deepcopy(self.observation), copy.copy(self.mask)
+            endings.append(Ending(self.number, last, mask, bool(terminated), self.total, self.length))
+            self.begin(self.episode + 1)
+        elif self.length <= MAX_REPLAYED_STEPS:
+            self.actions.append(action)
+        return value
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.episode, self.length, self.total)).encode())
+        for leaf in batches.leaves((self.observation, self.mask)):
+            digest.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
+        return digest.hexdigest()
+
+    def snapshot(self) -> dict[str, Any]:
+        space, actions = self.env.action_space, None
+        if 0 < self.length <= MAX_REPLAYED_STEPS:
+            actions = batches.keyed_by_position(space, batches.stack(space, self.actions, "action"))
+        return {"episode": self.episode, "actions": actions, "fingerprint": self.fingerprint()}
+
+    def restore(self, saved: dict[str, Any]) -> bool:
+        """Replay the saved episode. If that leads elsewhere, begin the next one and return False."""
+        space = self.env.action_space
+        self.begin(saved["episode"])
+        # An environment that has gone another way may refuse an action that was legal the first time.
+        with contextlib.suppress(Exception):
+            if saved["actions"] is not None:
+                for action in batches.unstack(space, batches.keyed_by_name(space, saved["actions"])):
+                    self.advance(action, [])
+            if self.fingerprint() == saved["fingerprint"]:
+                return True
+        self.begin(saved["episode"] + 1)
+        return False
+
+
+class Group:
+    """Environments with the given numbers. What one of them raises comes out as an `EnvFailure`."""
+
+    def __init__(self, make: Callable[[], Env], seed: int, numbers: Sequence[int]) -> None:
+        self._lanes = [_Lane(make(), seed, number) for number in numbers]
+
+    def describe(self) -> tuple[Any, Any, Any]:
+        env = self._lanes[0].env
+        if len({id(lane.env.unwrapped) for lane in self._lanes}) < len(self._lanes):
+            raise EnvFailure(
+                self._lanes[-1].number, "is the same object as another: make a fresh one each time"
+            )
+        return env.observation_space, env.action_space, vars(env).get("stacking")
+
+    def reset(self) -> Outcome:
+        self._each(lambda lane, _: lane.begin(0))
+        return self.current()
+
+    def current(self) -> Outcome:
+        lanes = self._lanes
+        return Outcome([lane.observation for lane in lanes], [lane.mask for lane in lanes], [], [])
+
+    def step(self, actions: Sequence[Any]) -> Outcome:
+        endings: list[Ending] = []
+        observations, masks, rewards = [], [], []
+        try:
+            for lane, action in zip(self._lanes, actions, strict=True):
+                rewards.append(lane.advance(action, endings))
+                observations.append(lane.observation)
+                masks.append(lane.mask)
+        except Exception as error:
+            cause = f"raised {type(error).__name__}: {error}"
+            if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in batches.leaves(action)):
+                cause += " (its action holds a NaN)"
+            raise EnvFailure(lane.number, cause) from error
+        return Outcome(observations, masks, rewards, endings)
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return self._each(lambda lane, _: lane.snapshot())
+
+    def restore(self, saved: Sequence[dict[str, Any]]) -> list[bool]:
+        return self._each(lambda lane, row: lane.restore(saved[row]))
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            # A failure to close must not hide the error that ended the run.
+            with contextlib.suppress(Exception):
+                lane.env.close()
+
+    def _each(self, work: Callable[[_Lane, int], Any]) -> list[Any]:
+        results = []
+        for row, lane in enumerate(self._lanes):
+            try:
+                results.append(work(lane, row))
+            except Exception as error:
+                raise EnvFailure(lane.number, f"raised {type(error).__name__}: {error}") from error
+        return results

@@ -1,0 +1,66 @@
+"""What a model keeps of its environment, as plain data in its metadata."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from twinrl.core.errors import FormatError, InputError, SpecError
+from twinrl.training.environments.config import EnvConfig, WrapperConfig
+from twinrl.training.environments.making import find_spec, split_name
+
+KEY = "environment"
+
+# These write files or open windows, which a saved model has no business asking for.
+_RECORDERS = (gym.wrappers.RecordVideo, gym.wrappers.HumanRendering, gym.wrappers.RenderCollection)
+
+
+def describe_env(config: EnvConfig) -> dict[str, Any]:
+    """Entries for a trained model's metadata: `runtime(model).metadata.update(describe_env(config))`."""
+    return {
+        KEY: {key: value for key, value in config.to_dict().items() if key not in ("factory", "processes")}
+    }
+
+
+def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
+    """The environment in which to run a model, prepared as in its training.
+
+    `env` is an id or a factory; left out, it is the id that the model was trained on. A mapping or an
+    `EnvConfig` is taken as it stands. No module that the metadata names is imported.
+    """
+    if isinstance(env, EnvConfig | Mapping):
+        return EnvConfig.of(env)
+    saved = metadata.get(KEY) or {}
+    if not isinstance(saved, Mapping):
+        raise FormatError(f"the model's record of its environment is damaged: {saved!r:.80}.")
+    saved_id = str(saved.get("id") or "").rpartition(":")[2]
+    if env is None and not saved_id:
+        raise InputError("this model does not record an environment's id. Name one with --env.")
+    given = EnvConfig.of(saved_id if env is None else env)
+    same = given.id is not None and _is_registered_as(saved_id, find_spec(given.id).id)
+    try:
+        config = EnvConfig.read({**saved, "id": given.id, "factory": given.factory, "processes": 0})
+    except SpecError as error:
+        raise FormatError(f"the model's record of its environment is damaged: {error}") from None
+    wrappers = [loaded for wrapper in config.wrappers if (loaded := _already_imported(wrapper, given))]
+    options = {key: value for key, value in config.options.items() if same and key != "render_mode"}
+    return config.replace(wrappers=wrappers, options=options)
+
+
+def _is_registered_as(saved_id: str, env_id: str) -> bool:
+    return saved_id.lower() in (env_id.lower(), env_id.lower().rpartition("-v")[0])
+
+
+def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig | None:
+    """The wrapper, if it is a `gymnasium.Wrapper` that the user's own imports have loaded."""
+    source, name = split_name(wrapper.type)
+    module = Path(source).stem if source.endswith(".py") else source or "gymnasium.wrappers"
+    found = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
+    if not (isinstance(found, type) and issubclass(found, gym.Wrapper)):
+        raise InputError(
+            f"the model was trained with the wrapper {wrapper.type} around {env.name}, and no such wrapper "
+            f"class is loaded. If you trust that module, import it first (--import {source or 'MODULE'})."
+        )
+    return None if issubclass(found, _RECORDERS) else wrapper.replace(type=f"{module}:{name}")

@@ -1,0 +1,189 @@
+"""The folder that a run writes."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+import twinrl
+from twinrl.core.errors import (
+    FormatError,
+    MissingFileError,
+    OverwriteError,
+    RunError,
+    StorageError,
+    TwinRLError,
+)
+from twinrl.core.files import replacing
+from twinrl.core.specs.documents import read_document
+from twinrl.training.runs import checkpoints
+from twinrl.training.runs.checkpoints import Checkpoint
+from twinrl.training.runs.metrics import Metrics
+
+CONFIG_NAME, INFO_NAME, _LOCK_NAME, _DRAFTS = "config.json", "run.json", ".lock", ".*.draft-*"
+
+
+class RunFolder:
+    """One run's files, locked for as long as it is open.
+
+        with RunFolder.create(path, config.to_dict(), "torch") as run:   # or RunFolder.open(path, "tf")
+            checkpoint = run.resume()       # None if there is none; metrics are cut back to it
+            run.log(step, {"return": 21.5, "loss": 0.3})
+            run.save_checkpoint(step, {"rng": rng.bit_generator.state, "envs": envs.snapshot()}, model)
+
+    `twinrl plot` looks for the metrics `eval_return` and `return` first. Create the folder after the config
+    has been checked and the replay allocated, so that a refused run leaves nothing behind.
+    """
+
+    def __init__(self, path: Path, lock: filelock.BaseFileLock) -> None:
+        self.path, self._lock = path, lock
+        self._metrics: Metrics | None = None
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str], config: Mapping[str, Any], backend: str) -> Self:
+        """Start a run at a path that is free, or an empty folder."""
+        cls.check_free(path)
+        with cls._locking(Path(path)) as run:
+            cls.check_free(path)
+            run.write_config(config)
+            run._note_backend([], backend)
+            return run
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], backend: str) -> Self:
+        """Open a run in order to continue it on `backend`."""
+        cls.read_config(path)
+        backends = cls.read_backends(path)
+        with cls._locking(Path(path)) as run:
+            for draft in run.path.glob(_DRAFTS):  # What a killed run was writing.
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            run._note_backend(backends, backend)
+            return run
+
+    @staticmethod
+    def check_free(path: str | os.PathLike[str]) -> None:
+        """Refuse a path that holds anything. `create` does too; call this to refuse before slow work."""
+        folder = Path(path)
+        with _explaining(folder):
+            if (folder / CONFIG_NAME).exists():
+                raise OverwriteError(f"{folder}: already holds a run. Resume it, or choose another folder.")
+            if folder.exists() and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir()))):
+                raise OverwriteError(f"{folder}: exists and is not an empty folder. Choose another.")
+
+    @staticmethod
+    def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+        """The config of a run, which may be in progress."""
+        file = Path(path) / CONFIG_NAME
+        if not os.path.isfile(file):
+            raise MissingFileError(f"{Path(path)!s:.300}: not a run folder: it has no {CONFIG_NAME}.")
+        config = read_document(file)
+        if not isinstance(config, dict):
+            raise FormatError(f"{file}: damaged: expected keys and values.")
+        return config
+
+    @staticmethod
+    def read_backends(path: str | os.PathLike[str]) -> list[str]:
+        """The backends that have worked on a run, in order. The last is the default for resuming."""
+        file = Path(path) / INFO_NAME
+        if not os.path.exists(file):
+            return []
+        checkpoints.check_format(file, info := checkpoints.read_json(file))
+        if not isinstance(info.get("backends"), list):
+            raise FormatError(f"{file}: damaged: it lists no backends.")
+        return [str(name) for name in info["backends"]]
+
+    @staticmethod
+    def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | None:
+        """A run's last checkpoint, read without the lock: for data-parallel workers other than the first."""
+        content = _read_checkpoint(Path(path))
+        return Checkpoint(content["step"], content["state"]) if content else None
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        """Replace the config, as when a run is resumed with more steps."""
+        self._write_json(CONFIG_NAME, config)
+
+    def resume(self) -> Checkpoint | None:
+        """The last checkpoint, if any. Metrics logged after it are dropped, since they will come again."""
+        content = _read_checkpoint(self.path)
+        self._metrics = Metrics(self.path, content["metrics"] if content else None)
+        return Checkpoint(content["step"], content["state"]) if content else None
+
+    def log(self, step: int, values: Mapping[str, float | None]) -> None:
+        """Add a row of metrics. Names may differ from row to row, and None leaves a cell empty."""
+        self._started().log(step, values)
+
+    def save_checkpoint(self, step: int, state: Mapping[str, Any], model: Any = None) -> None:
+        """Replace the checkpoint, whole or not at all, and `RUN/model` if a model is given.
+
+        `state` is any nesting of dicts with text keys, lists, NumPy arrays and JSON values.
+        """
+        # The model goes first: a run whose checkpoint says that it has finished has its last model.
+        if model is not None:
+            self.save_model(model)
+        content = {"step": step, "metrics": self._started().mark(), "state": state}
+        checkpoints.write_checkpoint(self.path / "checkpoint", content)
+
+    def save_model(self, model: Any) -> None:
+        twinrl.save(model, self.path / "model")
+
+    def save_best(self, model: Any) -> None:
+        twinrl.save(model, self.path / "best")
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @classmethod
+    @contextlib.contextmanager
+    def _locking(cls, folder: Path) -> Iterator[Self]:
+        """Take the lock, and keep it unless the block raises. The system frees it when a process dies."""
+        lock = filelock.FileLock(folder / _LOCK_NAME, blocking=False, thread_local=False)
+        with _explaining(folder), contextlib.ExitStack() as on_failure:
+            folder.mkdir(parents=True, exist_ok=True)
+            on_failure.enter_context(lock)
+            yield cls(folder, lock)
+            on_failure.pop_all()
+
+    def _started(self) -> Metrics:
+        if self._metrics is None:
+            self.resume()
+        assert self._metrics is not None
+        return self._metrics
+
+    def _note_backend(self, earlier: list[str], backend: str) -> None:
+        backends = earlier if earlier[-1:] == [backend] else [*earlier, backend]
+        self._write_json(INFO_NAME, {"format": checkpoints.FORMAT, "backends": backends})
+
+    def _write_json(self, name: str, document: Mapping[str, Any]) -> None:
+        with replacing(self.path / name) as draft:
+            draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def _read_checkpoint(run: Path) -> dict[str, Any] | None:
+    return checkpoints.read_checkpoint(run / "checkpoint") if (run / "checkpoint").exists() else None
+
+
+def _is_leftover(entry: Path) -> bool:
+    return entry.name == _LOCK_NAME or entry.match(_DRAFTS)
+
+
+@contextlib.contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except filelock.Timeout:
+        raise RunError(f"{folder}: another process is training in this folder.") from None
+    except OSError as error:
+        if isinstance(error, TwinRLError):
+            raise
+        raise StorageError(f"{folder!s:.300}: cannot be written: {error.strerror or error}.") from None
