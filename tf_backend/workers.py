@@ -13,11 +13,16 @@ from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array, Tensor
 
 
+def _all_reduce(operation: str, x: Tensor) -> Tensor:
+    # The strategy needs a tensor that has a device, which a function's argument has not.
+    return tf.distribute.get_replica_context().all_reduce(operation, tf.identity(x))
+
+
 class Group(Workers):
     def __init__(self, strategy: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._strategy = strategy
-        add_up = self.replicated(lambda x: tf.distribute.get_replica_context().all_reduce("SUM", x))
+        add_up = self.replicated(lambda x: _all_reduce("SUM", x))
         self._sums = {
             dtype: tf.function(add_up, [tf.TensorSpec([None], dtype)], autograph=False)
             for dtype in ("float64", "int64")
@@ -29,14 +34,12 @@ class Group(Workers):
 
     def average(self, gradient: Tensor) -> Tensor:
         """For use inside a `replicated` function."""
-        return tf.distribute.get_replica_context().all_reduce("MEAN", gradient)
+        return _all_reduce("MEAN", gradient)
 
     def replicated(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` as this worker's replica, in which collectives work."""
-        replica = tf.autograph.experimental.do_not_convert(function)
-        return lambda *inputs: self._strategy.experimental_local_results(self._strategy.run(replica, inputs))[
-            0
-        ]
+        strategy, replica = self._strategy, tf.autograph.experimental.do_not_convert(function)
+        return lambda *inputs: strategy.experimental_local_results(strategy.run(replica, inputs))[0]
 
     def call(self, function: Callable[..., Any], *inputs: Any) -> Any:
         """Call a compiled function that holds collectives."""
