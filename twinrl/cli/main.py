@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import typer
 
-from twinrl.cli import console, interop, models, offline, training
+from twinrl.cli import console, interop, models, offline, runs, training
 from twinrl.core.errors import TwinRLError
 from twinrl.core.text import printable
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (models, training, offline, interop):
+for commands in (models, training, runs, offline, interop):
     app.add_typer(commands.app)
 
 

@@ -44,6 +44,10 @@ def episode_seed(seed: int, number: int, episode: int) -> int:
     return FIRST_TRAINING_SEED + int.from_bytes(digest, "little") % FIRST_TRAINING_SEED
 
 
+def _copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+
+
 class _Lane:
     """One environment and its episode so far."""
 
@@ -66,7 +70,7 @@ class _Lane:
         self.length += 1
         if terminated or truncated:
             # An environment may write its next observation into the same array.
-            last, mask = copy.deepcopy(self.observation), copy.copy(self.mask)
+            last, mask = _copy(self.observation), _copy(self.mask)
             endings.append(Ending(self.number, last, mask, bool(terminated), self.total, self.length))
             self.begin(self.episode + 1)
         elif self.length <= MAX_REPLAYED_STEPS:

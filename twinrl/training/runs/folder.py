@@ -36,7 +36,7 @@ class RunFolder:
             run.log(step, {"return": 21.5, "loss": 0.3})
             run.save_checkpoint(step, {"rng": rng.bit_generator.state, "envs": envs.snapshot()}, model)
 
-    `twinrl plot` looks for the metrics `eval_return` and `return` first. Create the folder after the config
+    `twinrl plot` looks for the metrics `return` and `eval_return` first. Create the folder after the config
     has been checked and the replay allocated, so that a refused run leaves nothing behind.
     """
 

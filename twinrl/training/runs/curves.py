@@ -1,0 +1,86 @@
+"""Draw learning curves: for each group of runs, their median inside the band from lowest to highest."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinrl.core.errors import InputError, OverwriteError, import_extra
+from twinrl.core.files import replacing
+from twinrl.core.ops import Array
+from twinrl.core.text import printable
+
+Curve = tuple[Array, Array]
+"""Steps, and the values at them."""
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+_POINTS = 200
+_COLUMNS = 3
+
+
+class Panel(NamedTuple):
+    title: str
+    metric: str
+    groups: Mapping[str, Sequence[Curve]]
+    target: float | None = None
+
+
+def summarise(curves: Sequence[Curve]) -> tuple[Array, Array, Array, Array]:
+    """Steps, and the lowest, median and highest value at each, among the runs that reach that step."""
+    thinned = [_thin(steps, values) for steps, values in curves]
+    grid = np.unique(np.concatenate([steps for steps, _ in thinned]))
+    rows = np.array([np.interp(grid, *curve, left=np.nan, right=np.nan) for curve in thinned])
+    return grid, np.nanmin(rows, axis=0), np.nanmedian(rows, axis=0), np.nanmax(rows, axis=0)
+
+
+def _thin(steps: Array, values: Array) -> Curve:
+    """A long curve as the means of equal stretches."""
+    if len(steps) <= _POINTS:
+        return steps, values
+    means = np.array([part.mean(axis=0) for part in np.array_split(np.stack([steps, values], 1), _POINTS)])
+    return means[:, 0], means[:, 1]
+
+
+def draw_curves(panels: Sequence[Panel], out: str | os.PathLike[str]) -> None:
+    """Write a PNG, SVG or PDF. A label has the same colour in every panel."""
+    if Path(out).suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{os.fspath(out)}: a plot's name must end in one of {', '.join(_SUFFIXES)}.")
+    if os.path.isdir(out):
+        raise OverwriteError(f"{os.fspath(out)}: is a folder. Name a file for the plot.")
+    matplotlib = import_extra("matplotlib", "plots", "A plot")
+    from matplotlib.figure import Figure
+
+    labels = list(dict.fromkeys(label for panel in panels for label in panel.groups))
+    columns = min(len(panels), _COLUMNS)
+    rows, scale = math.ceil(len(panels) / columns), 1.6 if len(panels) == 1 else 1
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(4.4 * columns * scale, 3 * rows * scale), dpi=110, layout="constrained")
+        for index, panel in enumerate(panels, start=1):
+            _draw_panel(figure.add_subplot(rows, columns, index), panel, labels)
+        with replacing(out) as draft:
+            figure.savefig(draft)
+
+
+def _draw_panel(axes: Any, panel: Panel, labels: list[str]) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    lines, names = [], []
+    for label, curves in panel.groups.items():
+        steps, low, median, high = summarise(curves)
+        index = labels.index(label)
+        colour, style = f"C{index % 10}", ("-", "--")[index % 2]  # Twin runs may lie on top of each other.
+        lines += axes.plot(steps, median, style, color=colour, marker="o" if len(steps) == 1 else None)
+        axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
+        names.append(printable(label) + (f", {len(curves)} runs" if len(curves) > 1 else ""))
+    if panel.target is not None:
+        axes.axhline(panel.target, color="0.4", linestyle=":", linewidth=1)
+    axes.set(title=printable(panel.title), xlabel="step", ylabel=printable(panel.metric))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(lines, names, fontsize="small", frameon=False)
