@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
@@ -254,3 +254,15 @@ def same_padding(size: int, window: int, stride: int) -> Pair:
     """The padding that gives `ceil(size / stride)` outputs. An odd one goes at the end, as in TensorFlow."""
     total = max((math.ceil(size / stride) - 1) * stride + window - size, 0)
     return total // 2, total - total // 2
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def untouched(function: F) -> F:
+    """Keep a tracer from rewriting the source of `function` and of all that it calls.
+
+    The wiring never branches on a tensor, so AutoGraph would only slow tracing down and reword errors.
+    """
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function

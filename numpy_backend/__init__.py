@@ -1,1 +1,5 @@
-"""Backend."""
+"""Models in NumPy."""
+
+from twinrl.numpy_backend.builder import build
+
+__all__ = ["build"]

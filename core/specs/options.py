@@ -26,6 +26,18 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
+def text_keys(value: Any) -> Any:
+    """A mapping, or a list by position, with its keys as text: JSON has no others."""
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return value
+    keyed = {str(key): item for key, item in value.items()}
+    if len(keyed) < len(value):
+        raise ValueError("a key is given twice, once as a number and once as text.")
+    return keyed
+
+
 AnyCase = BeforeValidator(canonical_word)
 """Annotates a `Literal` so that it takes any letter case."""
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]

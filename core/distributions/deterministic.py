@@ -1,0 +1,40 @@
+"""A policy that does not explore."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium import spaces
+
+from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution
+from twinrl.core.distributions.discrete import require_space
+from twinrl.core.ops import Shape, Tensor
+
+
+@DISTRIBUTIONS.ships("deterministic")
+class Deterministic(Distribution):
+    """All mass on one action. What equals it, to the precision of float32 parity, has log-probability 0."""
+
+    reparameterized = True
+    per_leaf = True
+
+    @classmethod
+    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape]:
+        require_space("a deterministic", space, spaces.Box)
+        return {"action": space.shape}
+
+    def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
+        return self.mode()
+
+    def mode(self) -> Tensor:
+        return self.params["action"]
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        ops, own = self.ops, self.params["action"]
+        misses = self.total(ops.cast(ops.abs(actions - own) > 1e-4 * (1 + ops.abs(own))))
+        return ops.where(misses > 0, ops.lowest, self.entropy())
+
+    def entropy(self) -> Tensor:
+        return self.total(0 * self.params["action"])
+
+    def kl(self, other: "Deterministic") -> Tensor:
+        return -other.log_prob(self.mode())

@@ -1,0 +1,196 @@
+"""A model's distribution: the product of one distribution for each part of the action space."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.distributions.base import Distribution, Free
+from twinrl.core.distributions.choice import Choice
+from twinrl.core.errors import InputError, InputTypeError
+from twinrl.core.networks.call import Call
+from twinrl.core.networks.masks import MaskRule
+from twinrl.core.networks.reading import as_tensor, read_fields, refuse_rng_in_graph
+from twinrl.core.networks.scope import Scope
+from twinrl.core.ops import Array, Ops, Shape, Tensor, untouched
+from twinrl.core.spaces import tree
+from twinrl.core.spaces.layout import Layout
+from twinrl.core.spaces.tree import Path, Space
+
+
+def _ints(shape: Sequence[Any]) -> Shape:
+    return tuple(int(size) for size in shape)
+
+
+class Factor:
+    """The plan of one distribution: its part of the space, and its columns of `dist_inputs` and of the noise."""
+
+    def __init__(self, scope: Scope, path: Path, space: Space, choice: Choice) -> None:
+        self.path, self.cls, self.options = path, choice.cls, choice.options
+        self.layout = Layout(space, "action")
+        declared = self.cls.parameters(space, self.options)
+        self.free = {name: shape.start for name, shape in declared.items() if isinstance(shape, Free)}
+        self.shapes = {name: _ints(s.shape if isinstance(s, Free) else s) for name, s in declared.items()}
+        self.noise = {
+            name: (kind, _ints(shape)) for name, (kind, shape) in self.cls.noise(space, self.options).items()
+        }
+        self.nets = dict(self.cls.networks(scope.child("distribution", *path), space, self.options))
+
+
+class Factors:
+    """The plan of the product."""
+
+    def __init__(self, layout: Layout, factors: Sequence[Factor]) -> None:
+        self.layout, self.factors = layout, tuple(factors)
+        self.sizes = [math.prod(shape) for factor in factors for shape in factor.shapes.values()]
+        self.noise = [entry for factor in factors for entry in factor.noise.values()]
+        self.noise_sizes = [math.prod(shape) for _, shape in self.noise]
+        self.noise_size = sum(self.noise_sizes)
+        self.reparameterized = all(factor.cls.reparameterized for factor in factors)
+        self.has_networks = any(factor.nets for factor in factors)
+
+    def draw_noise(self, rng: np.random.Generator, lead: Shape) -> Array:
+        """float32 `[*lead, noise_size]`, so that every dtype gets the same draws."""
+        laws: dict[str, Callable[..., Array]] = {
+            "normal": lambda size: rng.standard_normal(size, np.float32),
+            "uniform": lambda size: rng.random(size, np.float32),
+            "gumbel": lambda size: rng.gumbel(size=size).astype(np.float32),
+        }
+        parts = [
+            laws[kind]((*lead, size)) for (kind, _), size in zip(self.noise, self.noise_sizes, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((*lead, 0), np.float32), *parts], -1)
+
+
+def _shaped(ops: Ops, flat: Tensor, shape: Shape) -> Tensor:
+    return flat if len(shape) == 1 else ops.reshape(flat, (-1, *shape))
+
+
+def _native_noise(ops: Ops, kind: Any, shape: tuple[Any, ...]) -> Tensor:
+    if kind != "gumbel":
+        return ops.random(kind, shape)
+    edge = 1e-2 if ops.dtype == "bfloat16" else 1e-3 if ops.dtype == "float16" else 1e-7
+    return -ops.log(-ops.log(ops.clip(ops.random("uniform", shape), edge, 1 - edge)))
+
+
+class Product(Distribution):
+    """Has the leading axes of the model's outputs, and takes arrays or tensors. `parts` are its factors.
+
+    `noise` is `[..., size]`: each factor's random tensors, flattened, in order. A Gaussian's is standard normal,
+    one for each component.
+    """
+
+    def __init__(
+        self, call: Call, plan: Factors, inputs: Tensor, mask: Tensor | None, rule: MaskRule
+    ) -> None:
+        ops = call.ops
+        super().__init__(ops, plan.layout, None, {}, {})
+        self._call, self._plan, self._mask, self._rule = call, plan, mask, rule
+        self._lead = call.lead = ops.shape(inputs)[:-1]
+        if len(self._lead) not in (1, 2) or inputs.shape[-1] != sum(plan.sizes):
+            raise InputError(
+                f"expected distribution inputs [batch, {sum(plan.sizes)}], got {tuple(inputs.shape)}."
+            )
+        columns = iter(ops.split(self._merge(inputs), plan.sizes))
+        self.parts: list[Distribution] = []
+        for factor in plan.factors:
+            params = {name: _shaped(ops, next(columns), shape) for name, shape in factor.shapes.items()}
+            nets = {name: functools.partial(net, call) for name, net in factor.nets.items()}
+            self.parts.append(factor.cls(ops, factor.layout, factor.options, params, nets))
+        self.params = self.parts[0].params if len(self.parts) == 1 else {}
+
+    def _merge(self, x: Tensor) -> Tensor:
+        return x if len(self._lead) == 1 else self.ops.reshape(x, (-1, *x.shape[2:]))
+
+    def _restore(self, x: Tensor) -> Tensor:
+        return x if len(self._lead) == 1 else self.ops.reshape(x, (*self._lead, *x.shape[1:]))
+
+    def _join(self, actions: Sequence[Any]) -> Any:
+        pairs = zip(self.parts, actions, strict=True)
+        return self.layout.nest(
+            [self._restore(x) for part, action in pairs for x in part.layout.flatten(action)]
+        )
+
+    def _sum(self, terms: Sequence[Tensor]) -> Tensor:
+        for term in terms:
+            if len(term.shape) != 1:
+                raise InputError(
+                    f"a distribution must give one value a row, but gave the shape {tuple(term.shape)}."
+                )
+        return self._restore(sum(terms[1:], terms[0]))
+
+    def _noise(self, rng: np.random.Generator | None, noise: Any) -> list[dict[str, Tensor]]:
+        self._rule.refuse_empty_rows(self.ops, self._mask)
+        ops, plan = self.ops, self._plan
+        rows = self._lead[0] if len(self._lead) == 1 else self._lead[0] * self._lead[1]
+        if rng is not None:
+            if noise is not None:
+                raise InputError("pass rng or noise, not both.")
+            noise = plan.draw_noise(refuse_rng_in_graph(ops, rng), self._lead)
+        if noise is None or not plan.noise:
+            tensors = iter([_native_noise(ops, kind, (rows, *shape)) for kind, shape in plan.noise])
+        else:
+            columns = ops.split(self._given_noise(noise), plan.noise_sizes)
+            tensors = iter(
+                [_shaped(ops, x, shape) for x, (_, shape) in zip(columns, plan.noise, strict=True)]
+            )
+        return [{name: next(tensors) for name in factor.noise} for factor in plan.factors]
+
+    def _given_noise(self, noise: Any) -> Tensor:
+        ops, size = self.ops, self._plan.noise_size
+        x = ops.cast(as_tensor(ops, noise, "noise"))
+        shape, depth = ops.shape(x), len(self._lead)
+        sizes = zip(shape[:depth], self._lead, strict=False)
+        if math.prod(shape[depth:]) != size or any(
+            isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes
+        ):
+            raise InputError(f"noise: expected the shape {(*self._lead, size)}, got {shape}.")
+        return x if len(shape) == 2 and depth == 1 else ops.reshape(x, (-1, size))
+
+    @untouched
+    def sample(self, rng: np.random.Generator | None = None, noise: Any = None) -> Any:
+        """Not clipped to the space. With neither argument, the framework's generator draws the noise."""
+        return self._join([part.draw(x) for part, x in zip(self.parts, self._noise(rng, noise), strict=True)])
+
+    @untouched
+    def sample_and_log_prob(
+        self, rng: np.random.Generator | None = None, noise: Any = None
+    ) -> tuple[Any, Tensor]:
+        drawn = [
+            part.draw_and_log_prob(x) for part, x in zip(self.parts, self._noise(rng, noise), strict=True)
+        ]
+        return self._join([action for action, _ in drawn]), self._sum([log_prob for _, log_prob in drawn])
+
+    @untouched
+    def mode(self) -> Any:
+        self._rule.refuse_empty_rows(self.ops, self._mask)
+        return self._join([part.mode() for part in self.parts])
+
+    @untouched
+    def log_prob(self, actions: Any) -> Tensor:
+        call, layout = self._call, self.layout
+        call.faults = []
+        given = zip(layout.fields, layout.flatten(actions), strict=True)
+        values = [
+            as_tensor(self.ops, value, field.name, (*self._lead, *field.shape)) for field, value in given
+        ]
+        nested = layout.nest(read_fields(call, layout, [self._merge(value) for value in values]))
+        pairs = zip(self.parts, self._plan.factors, strict=True)
+        terms = [part.log_prob(tree.get(nested, factor.path, "action")) for part, factor in pairs]
+        return self._sum([*terms, call.poison()] if call.faults else terms)
+
+    @untouched
+    def entropy(self) -> Tensor:
+        return self._sum([part.entropy() for part in self.parts])
+
+    @untouched
+    def kl(self, other: Any) -> Tensor:
+        if not isinstance(other, Product) or type(other.ops) is not type(self.ops):
+            raise InputTypeError("kl needs another result of twinrl.distribution, on the same backend.")
+        if list(map(type, other.parts)) != list(map(type, self.parts)) or (
+            other._plan is not self._plan and other.space != self.space
+        ):
+            raise InputError("kl needs two distributions of the same type over the same action space.")
+        return self._sum([own.kl(theirs) for own, theirs in zip(self.parts, other.parts, strict=True)])

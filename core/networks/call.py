@@ -1,0 +1,101 @@
+"""What one forward pass carries, and the layers that it runs on."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from twinrl.core.errors import InputError
+from twinrl.core.ops import Ops, Tensor
+
+if TYPE_CHECKING:
+    from twinrl.core.networks.leaves import Leaf
+
+
+class Layers(Protocol):
+    """Where a model's weights are: in native layers, or in a mapping of tensors."""
+
+    def apply(self, leaf: "Leaf", *inputs: Any) -> Any:
+        """Run a leaf."""
+
+    def read(self, leaf: "Leaf", key: str) -> Tensor:
+        """One of a leaf's plain weights or statistics, differentiable."""
+
+    def assign(self, leaf: "Leaf", key: str, value: Tensor) -> None:
+        """Replace a statistic."""
+
+
+class BoundLayers:
+    """The leaves as pure functions of `weights`, by canonical name. New statistics collect in `assigned`."""
+
+    def __init__(self, ops: Ops, weights: Mapping[str, Tensor]) -> None:
+        self.ops, self.weights = ops, weights
+        self.assigned: dict[str, Tensor] = {}
+
+    def of(self, leaf: "Leaf") -> dict[str, Tensor]:
+        return {key: self.weights[name] for key, name in leaf.names.items()}
+
+    def apply(self, leaf: "Leaf", *inputs: Any) -> Any:
+        return leaf.compute(self.ops, self.of(leaf), *inputs)
+
+    def read(self, leaf: "Leaf", key: str) -> Tensor:
+        return self.weights[leaf.names[key]]
+
+    def assign(self, leaf: "Leaf", key: str, value: Tensor) -> None:
+        self.assigned[leaf.names[key]] = self.ops.stop_gradient(value)
+
+
+class Call:
+    """One forward pass. A piece reads `ops` and `training`, and hands the call on to its layers."""
+
+    def __init__(
+        self, ops: Ops, layers: Layers, training: bool = False, inputs: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self.ops, self.layers, self.training = ops, layers, training
+        self.inputs = {} if inputs is None else inputs
+        self.updating = False
+        """Whether preprocessors are being told to update their statistics."""
+        self.finite = False
+        """Whether to refuse a NaN or an infinity in the inputs."""
+        self.with_value = True
+        """False lets a head skip the value, which acting does not need."""
+        self.valid: Tensor | None = None
+        """Bools `[N]`, false for rows that are padding; None if there are none."""
+        self.lead: tuple[Any, ...] = ()
+        """The caller's leading axes, which are merged into the rows that pieces see."""
+        self.state: dict[str, Tensor] = {}
+        self.faults: list[Tensor] = []
+        self.trace: dict[str, Tensor] | None = None
+
+    def record(self, name: str, value: Tensor) -> None:
+        if self.trace is not None:
+            self.trace[name] = value
+
+    def refuse(self, bad: Tensor, values: Tensor, name: str, expected: str) -> None:
+        """Raise for the first of `values [N, ...]` that is `bad`. A graph cannot, so the row's outputs become NaN."""
+        ops = self.ops
+        if ops.tracing():
+            rows = self.lead[0] if len(self.lead) == 1 else self.lead[0] * self.lead[1]
+            self.faults.append(ops.any(ops.reshape(bad, (rows, -1)), 1))
+            return
+        flags = ops.to_numpy(bad)
+        if flags.any():
+            first = int(flags.argmax())
+            row = row_name(first * math.prod(self.lead) // flags.size, self.lead)
+            raise InputError(f"{name}: {row} holds {ops.to_numpy(values).flat[first]}; expected {expected}.")
+
+    def refuse_unless_finite(self, x: Tensor, name: str) -> None:
+        self.refuse(~(self.ops.abs(x) <= -self.ops.lowest), x, name, "a finite number")
+
+    def poison(self) -> Tensor:
+        """Floats `[N]`: NaN for each row that a graph could not refuse, else 0."""
+        ops, bad = self.ops, self.faults[0]
+        for fault in self.faults[1:]:
+            bad = bad | fault
+        return ops.where(bad, math.nan, ops.zeros(ops.shape(bad)))
+
+
+def row_name(index: int, lead: tuple[Any, ...]) -> str:
+    return f"row {index}" if len(lead) < 2 else f"row {index // lead[1]}, step {index % lead[1]}"
+
+
+Forward = Callable[[Call, Any], Any]

@@ -1,0 +1,67 @@
+"""Which parts of an observation a model reads, and which of them its encoder sees."""
+
+import math
+from collections.abc import Sequence
+
+from gymnasium import spaces
+
+from twinrl.core.errors import SpecError
+from twinrl.core.networks.encoders import Survey
+from twinrl.core.networks.masks import MaskRule
+from twinrl.core.networks.scope import at
+from twinrl.core.spaces import tree
+from twinrl.core.spaces.field import Field
+from twinrl.core.spaces.layout import Layout
+from twinrl.core.spaces.tree import Path, Space
+from twinrl.core.specs.model import ModelSpec
+
+
+def split_observation(
+    spec: ModelSpec, space: Space, actions: Layout
+) -> tuple[Layout, Layout, Sequence[Field]]:
+    """All that is read; what the encoder sees; and the fields that hold the mask."""
+    found, reads, mask_path = Survey(), {}, None
+    list(tree.leaves(space))  # Refuses a space that is nested too deep, before anything recurses into it.
+    if spec.encoder is not None:
+        with at("encoder"):
+            spec.encoder.survey(space, (), found)
+    if spec.head is not None:
+        with at("head"):
+            reads = spec.head.survey(space, actions, found)
+    if spec.mask_key is not None:
+        with at("mask_key"):
+            mask_path = tree.find(space, spec.mask_key)[0]
+        reads[mask_path] = False
+    read = Layout(tree.select(space, _except(space, found.ignored, list(reads)), found.lengths))
+    hidden = found.ignored | {path for path, visible in reads.items() if not visible}
+    seen = Layout(tree.select(space, hidden, found.lengths))
+    if not seen.fields:
+        raise SpecError("the encoder has nothing to see: every part is ignored, a mask or the candidates.")
+    mask = [field for field in read.fields if mask_path is not None and _inside(field.path, mask_path)]
+    return read, seen, mask
+
+
+def _inside(path: Path, part: Path) -> bool:
+    return path[: len(part)] == part
+
+
+def _except(space: Space, ignored: set[Path], needed: list[Path]) -> set[Path]:
+    """`ignored`, less what the head or the mask needs from it."""
+    kept = {part for part in ignored if any(_inside(path, part) for path in needed)}
+    others = {path for path, _ in tree.leaves(space) if any(_inside(path, part) for part in kept)}
+    return (ignored - kept) | {path for path in others if not any(_inside(path, part) for part in needed)}
+
+
+def check_mask_fields(fields: Sequence[Field], rule: MaskRule | None) -> None:
+    with at("mask_key"):
+        if rule is None or rule.refusal:
+            raise SpecError(f"this model takes no mask: {rule.refusal if rule else 'it has no head'}.")
+        if not all(
+            isinstance(field.space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete)
+            for field in fields
+        ):
+            raise SpecError(
+                "must name a MultiBinary, a Box or a MultiDiscrete of 0 and 1, or a Tuple or Dict of them."
+            )
+        if (size := sum(math.prod(field.shape) for field in fields)) != rule.size:
+            raise SpecError(f"that part holds {size} flags, but the action space has {rule.size} choices.")

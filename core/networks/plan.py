@@ -1,0 +1,163 @@
+"""A spec and two spaces, resolved into everything that a backend needs to build and run the model."""
+
+import functools
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from twinrl.core.distributions.product import Product
+from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
+from twinrl.core.networks import inputs as gathering
+from twinrl.core.networks.actions import Actions
+from twinrl.core.networks.call import Call, Layers
+from twinrl.core.networks.inputs import Inputs
+from twinrl.core.networks.leaves import Native
+from twinrl.core.networks.network import Network
+from twinrl.core.networks.scope import Scope, Tables, initial_value, within
+from twinrl.core.ops import Array, Ops, Shape, Tensor, untouched
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.model import ModelSpec, SpecSource
+
+
+class Plan:
+    """Immutable, and free of tensors: models on every backend can share one."""
+
+    def __init__(self, spec: SpecSource, observation_space: Space, action_space: Space) -> None:
+        for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+            if not isinstance(space, spaces.Space):
+                raise InputTypeError(
+                    f"{name}: expected a Gymnasium space, got {type(space).__module__}.{type(space).__name__}."
+                )
+        given = ModelSpec.read(spec)
+        tables = Tables(given.freeze)
+        try:
+            self.network = Network(Scope(tables), given, observation_space, action_space)
+            Scope(tables).check_size()
+            _check_frozen(tables)
+        except SpecError as error:
+            named = not isinstance(spec, ModelSpec | Mapping)
+            raise SpecError(f"{spec}: {error}" if named else str(error)) from None
+        self.observation_space, self.action_space = observation_space, action_space
+        self.spec = self.network.spec
+        self.observations, self.actions = self.network.observations, self.network.actions
+        self.head: Actions | None = self.network.head
+        self.leaves, self.noise, self.state_shapes, self.rows = (
+            tables.leaves,
+            tables.noise,
+            tables.state,
+            tables.rows,
+        )
+        self.parameters = {
+            leaf.names[key]: parameter
+            for leaf in self.leaves.values()
+            for key, parameter in leaf.parameters.items()
+        }
+        self.native = [name for name, leaf in self.leaves.items() if isinstance(leaf, Native)]
+        memory = self.spec.memory
+        self.has_memory = memory is not None
+        self.prev_actions, self.prev_rewards = (
+            (memory.prev_actions, memory.prev_rewards) if memory else (0, 0)
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.spec, self.observation_space, self.action_space)
+
+    def initial_weights(self, seed: int | None = 0, dtype: str = "float32") -> dict[str, Array]:
+        """Each weight has its own stream, so that adding a layer leaves the others' initial values alone."""
+        if seed is not None and (
+            isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0
+        ):
+            raise InputError(f"seed: expected a whole number from 0 up, got {seed!r}.")
+        entropy = np.random.SeedSequence(seed).entropy
+        return {
+            name: initial_value(
+                parameter, functools.partial(np.random.default_rng, [entropy, zlib.crc32(name.encode())])
+            ).astype(dtype)
+            for name, parameter in self.parameters.items()
+        }
+
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> dict[str, Array]:
+        """The `noise` of one call in training mode. With memory, `rows` is batch times time."""
+        drawn = {}
+        for name, entry in self.noise.items():
+            law = rng.standard_normal if entry.kind == "normal" else rng.random
+            drawn[name] = law((rows, *entry.shape) if entry.per_row else entry.shape, np.float32)
+        return drawn
+
+    def draw_action_noise(self, rng: np.random.Generator, lead: Shape) -> Array:
+        """The `noise` of one sample from the distribution, `[*lead, size]`."""
+        return self.acting_head().factors.draw_noise(rng, lead)
+
+    def acting_head(self) -> Actions:
+        if self.head is None:
+            raise InputError("this model has head: null, so it gives features and no actions.")
+        return self.head
+
+    @untouched
+    def gather(
+        self,
+        ops: Ops,
+        obs: Any,
+        *,
+        action_mask: Any = None,
+        noise: Any = None,
+        state: Any = None,
+        episode_start: Any = None,
+        lengths: Any = None,
+        prev_action: Any = None,
+        prev_reward: Any = None,
+    ) -> Inputs:
+        """The arguments of a call as the flat dict that `forward` takes; `inputs.py` lists its keys."""
+        inputs, lead = gathering.gather_observation(self, ops, obs)
+        if action_mask is not None:
+            inputs["action_mask"] = self.acting_head().mask.gather(ops, action_mask, lead)
+        if noise is not None:
+            inputs |= gathering.gather_noise(self, ops, lead, noise)
+        timed = {
+            "state": state,
+            "episode_start": episode_start,
+            "lengths": lengths,
+            "prev_action": prev_action,
+            "prev_reward": prev_reward,
+        }
+        if self.has_memory:
+            inputs |= gathering.gather_memory(self, ops, lead, timed)
+        elif used := [
+            name for name, value in timed.items() if value is not None and not (name == "state" and not value)
+        ]:
+            raise InputError(f"{used[0]} was given, but this model has no memory.")
+        return inputs
+
+    @untouched
+    def forward(
+        self, ops: Ops, layers: Layers, inputs: Inputs, training: bool = False, with_value: bool = True
+    ) -> dict[str, Any]:
+        """The model's outputs. Without `with_value`, an actor-critic that has no memory skips its value."""
+        call = Call(ops, layers, training, inputs)
+        call.with_value = with_value
+        return self.network(call)
+
+    @untouched
+    def distribution(
+        self, ops: Ops, layers: Layers, outputs: Mapping[str, Tensor], temperature: float = 1.0
+    ) -> Product:
+        """For a Q head, the softmax of its Q-values at `temperature`."""
+        return self.acting_head().distribution(Call(ops, layers), outputs, temperature)
+
+
+def _check_frozen(tables: Tables) -> None:
+    for part in tables.frozen:
+        if not any(within(name, part) for name in tables.leaves):
+            known = {
+                ".".join(leaf.path[:end])
+                for leaf in tables.leaves.values()
+                for end in range(1, len(leaf.path) + 1)
+            }
+            tops = {name for name in known if "." not in name or "." in part}
+            raise SpecError(f"freeze: no layer with weights is at {part!r}. {suggest(part, tops)}")

@@ -1,0 +1,209 @@
+"""Where a piece declares its layers, weights, noise and state while a plan is made."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from twinrl.core.errors import SpecError
+from twinrl.core.networks import leaves
+from twinrl.core.networks.activations import ACTIVATIONS
+from twinrl.core.networks.call import Call, Forward
+from twinrl.core.networks.initializers import HIDDEN, UNIT, Initializer
+from twinrl.core.ops import Array, Shape, Tensor
+from twinrl.core.spaces.tree import Space, segment
+from twinrl.core.specs.options import place
+
+L = TypeVar("L", bound=leaves.Leaf)
+MAX_LAYERS = 20_000
+MAX_PARAMETERS = 1_000_000_000
+
+
+class Row(NamedTuple):
+    """A line of a model's summary."""
+
+    name: str
+    kind: str
+    shape: Shape
+
+
+class Noise(NamedTuple):
+    """A random input of training mode: one draw of `shape`, or one for each row."""
+
+    kind: Literal["normal", "uniform"]
+    shape: Shape
+    per_row: bool
+
+
+@dataclass
+class Tables:
+    """All that the pieces of one model declare."""
+
+    frozen: Sequence[str] = ()
+    leaves: dict[str, "leaves.Leaf"] = field(default_factory=dict)
+    noise: dict[str, Noise] = field(default_factory=dict)
+    state: dict[str, Shape] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+
+
+def within(name: str, part: str) -> bool:
+    """Whether the canonical `name` is `part`, or lies inside it."""
+    return name == part or name.startswith(f"{part}.")
+
+
+class PlacedError(SpecError):
+    """A `SpecError` that is collecting the keys which lead to it."""
+
+    keys: tuple[Any, ...] = ()
+    cause = ""
+
+
+@contextlib.contextmanager
+def at(*keys: Any) -> Iterator[None]:
+    """Put `keys` before the place of any `SpecError` raised inside."""
+    try:
+        yield
+    except SpecError as error:
+        inner, cause = (error.keys, error.cause) if isinstance(error, PlacedError) else ((), str(error))
+        placed = PlacedError(f"{place((*keys, *inner))}: {cause}")
+        placed.keys, placed.cause = (*keys, *inner), cause
+        raise placed from None
+
+
+class Scope:
+    """A place in a model. What a piece declares here is named under it, and built by every backend.
+
+    Each method that makes a layer returns a function of `(call, x)`.
+    """
+
+    def __init__(self, tables: Tables, path: tuple[str, ...] = (), repeat: int = 1) -> None:
+        self.tables, self.path, self.repeat = tables, path, repeat
+        self.name = ".".join(path)
+
+    def child(self, *keys: Any, repeat: int = 1) -> "Scope":
+        """An inner place. `repeat` is how many rows it sees for each row that this one sees."""
+        return Scope(self.tables, (*self.path, *map(segment, keys)), self.repeat * repeat)
+
+    def add(self, leaf: L, shape: Shape) -> L:
+        """Put `leaf` at this place; `shape` is that of its output."""
+        if self.name in self.tables.leaves:
+            raise SpecError(f"two layers are called {self.name!r}. Give each its own name.")
+        leaf.name, leaf.path = self.name, self.path
+        leaf.frozen = any(within(leaf.name, part) for part in self.tables.frozen)
+        leaf.names = {key: leaf.canonical(key) for key in leaf.parameters}
+        for key, parameter in leaf.parameters.items():
+            trainable = not (leaf.frozen or parameter.statistic)
+            leaf.parameters[key] = dataclasses.replace(parameter, trainable=trainable)
+        self.tables.leaves[leaf.name] = leaf
+        self.note(leaf.kind, shape)
+        return leaf
+
+    def note(self, kind: str, shape: Shape) -> None:
+        if len(self.tables.rows) >= MAX_LAYERS:
+            raise SpecError(f"the model has more than {MAX_LAYERS:,} layers, which is the limit.")
+        self.tables.rows.append(Row(self.name, kind, shape))
+
+    def check_size(self) -> None:
+        """Refuse a model that is too large, before anything of its size is allocated."""
+        count = sum(p.size for leaf in self.tables.leaves.values() for p in leaf.parameters.values())
+        if count > MAX_PARAMETERS:
+            raise SpecError(f"the model has {count:,} parameters, over the limit of {MAX_PARAMETERS:,}.")
+
+    def weight(
+        self, name: str, shape: Shape, init: Initializer | str | float | Array = 0.0, statistic: bool = False
+    ) -> leaves.Weight:
+        """A tensor that `weight(call)` reads. A statistic does not learn; `weight.assign(call, new)` changes it."""
+        shape = tuple(int(size) for size in shape)
+        start = Initializer(type=init) if isinstance(init, str) else init
+        parameter = leaves.Parameter(shape, start, statistic=statistic)
+        return self.child(name).add(leaves.Weight(value=parameter), shape)
+
+    def dense(
+        self, name: str, inputs: int, outputs: int, init: Initializer = UNIT, bias: bool = True
+    ) -> Forward:
+        """`x [..., inputs]` to `[..., outputs]`."""
+        leaf = leaves.Dense(int(inputs), int(outputs), init, 0.0 if bias else None)
+        return self.child(name).add(leaf, (leaf.outputs,))
+
+    def mlp(
+        self, name: str, inputs: int, hidden: Sequence[int], outputs: int, activation: str = "tanh"
+    ) -> Forward:
+        """Hidden layers with an activation, then a linear one."""
+        scope = self.child(name)
+        body, size = scope.hidden(inputs, hidden, activation)
+        output = scope.dense("output", size, outputs)
+        return lambda call, x: output(call, body(call, x))
+
+    def hidden(
+        self,
+        inputs: int,
+        sizes: Sequence[int],
+        activation: str,
+        init: Initializer = HIDDEN,
+        layer_norm: bool = False,
+        dense: Callable[["Scope", str, int, int, Initializer], Forward] = dense,
+    ) -> tuple[Forward, int]:
+        """The layers of a `hidden:` list, and their output size."""
+        scope, activate = self.child("hidden"), ACTIVATIONS[activation]
+        steps = []
+        for index, size in enumerate(sizes):
+            layer = dense(scope, str(index), inputs, size, init)
+            norm = scope.child(index, "norm").add(leaves.LayerNorm(size), (size,)) if layer_norm else None
+            steps.append((layer, norm))
+            inputs = size
+
+        def forward(call: Call, x: Tensor) -> Tensor:
+            for layer, norm in steps:
+                x = layer(call, x)
+                x = activate(call.ops, x if norm is None else norm(call, x))
+            return x
+
+        return forward, inputs
+
+    def stack(self, name: str, layers: Sequence[Any], shape: Shape) -> tuple[Forward, Shape]:
+        """Layers as a spec lists them, on inputs `[N, *shape]`; and the shape that they give."""
+        from twinrl.core.networks.layers import build_stack, read_layers
+
+        with at(name):
+            return build_stack(self.child(name), read_layers(layers), tuple(shape))
+
+    def encoder(self, name: str, spec: Any, space: Space) -> tuple[Forward, int]:
+        """An encoder as a spec gives it (None: the default) for `space`; and its number of features."""
+        from twinrl.core.networks.encoders import build_encoder, read_encoder, resolve_encoder
+
+        with at(name):
+            return build_encoder(self.child(name), resolve_encoder(read_encoder(spec), space), space)
+
+    def native(self, name: str, shape: Shape, **factories: Callable[[], Any]) -> Forward:
+        """A framework's own module, for inputs `[N, *shape]`: `torch=make_module`, `tf=make_layer`, or both."""
+        return self.child(name).add(leaves.Native(tuple(shape), factories), ())
+
+    def noise(
+        self, name: str, kind: Literal["normal", "uniform"], shape: Shape, per_row: bool = True
+    ) -> Callable[[Call, Tensor], Tensor]:
+        """Randomness for training mode. `noise(call, x)` is `[len(x), *shape]`, or `shape` if not `per_row`."""
+        full, shape = self.child(name).name, tuple(shape)
+        self.tables.noise[full] = Noise(kind, (self.repeat, *shape) if per_row else shape, per_row)
+
+        def draw(call: Call, x: Tensor) -> Tensor:
+            ops, given = call.ops, call.inputs.get(f"noise.{full}")
+            if given is None:
+                return ops.random(kind, (ops.shape(x)[0], *shape) if per_row else shape)
+            return ops.reshape(ops.cast(given), (-1, *shape) if per_row else shape)
+
+        return draw
+
+    def state(self, name: str, shape: Shape) -> str:
+        """Declare an entry of the memory's state, and return its key."""
+        key = self.child(name).name
+        self.tables.state[key] = shape
+        return key
+
+
+def initial_value(parameter: leaves.Parameter, rng: Callable[[], np.random.Generator]) -> Array:
+    if isinstance(parameter.init, Initializer):
+        return parameter.init.draw(rng(), parameter.shape)
+    return np.broadcast_to(parameter.init, parameter.shape)

@@ -1,0 +1,86 @@
+"""Plan to NumPy model: the referee in float64, and the fastest way to act on a few observations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.errors import RunError
+from twinrl.core.networks.inputs import Inputs
+from twinrl.core.networks.leaves import Native
+from twinrl.core.networks.plan import Plan
+from twinrl.core.ops import Array
+from twinrl.core.runtime import NativeModel, Runtime, float_type, parse_device
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.model import SpecSource
+from twinrl.numpy_backend.layers import ArrayLayers
+from twinrl.numpy_backend.ops import NumpyOps
+
+
+class NumpyRuntime(Runtime):
+    name = "numpy"
+
+    def __init__(self, plan: Plan, dtype: str) -> None:
+        for leaf in plan.leaves.values():
+            if isinstance(leaf, Native):
+                leaf.make(self.name)
+        self.plan, self.ops, self.device, self.metadata = plan, NumpyOps(dtype), "cpu", {}
+        self.weights = {name: np.zeros(parameter.shape, dtype) for name, parameter in plan.parameters.items()}
+        self.layers = ArrayLayers(self.ops, self.weights)
+
+    def get_weights(self) -> dict[str, Array]:
+        return {name: array.copy() for name, array in self.weights.items()}
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        for name, array in weights.items():
+            self.weights[name][...] = array
+
+    def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
+        return self.plan.forward(self.ops, self.layers, inputs, with_value=with_value)
+
+
+class NumpyModel(NativeModel):
+    """A model that needs no framework. It has no gradients."""
+
+    def __init__(self, plan: Plan, dtype: str) -> None:
+        self.plan, self.twinrl_runtime = plan, NumpyRuntime(plan, dtype)
+
+    def __call__(
+        self,
+        obs: Any,
+        training: bool | None = None,
+        action_mask: Any = None,
+        noise: Any = None,
+        **memory: Any,
+    ) -> dict[str, Any]:
+        runtime = self.twinrl_runtime
+        inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
+        return self.plan.forward(runtime.ops, runtime.layers, inputs, bool(training))
+
+
+def start() -> None:
+    """Do the framework's noisy start-up now. NumPy has none."""
+
+
+def from_plan(
+    plan: Plan, weights: Mapping[str, Array], dtype: Any = "float32", device: Any = None
+) -> NumpyModel:
+    if parse_device(device)[0] == "gpu":
+        raise RunError(f"device {device}: the numpy backend runs on the CPU only. Use torch or tf.")
+    model = NumpyModel(plan, float_type(dtype))
+    model.twinrl_runtime.set_weights(weights)
+    return model
+
+
+def build(
+    spec: SpecSource,
+    observation_space: Space,
+    action_space: Space,
+    *,
+    seed: int | None = 0,
+    dtype: Any = "float32",
+    device: Any = None,
+) -> NumpyModel:
+    """The model that `spec` describes, in evaluation mode."""
+    plan = Plan(spec, observation_space, action_space)
+    return from_plan(plan, plan.initial_weights(seed, float_type(dtype)), dtype, device)

@@ -1,0 +1,196 @@
+"""The leaf layers as torch modules, and their weights to and from the canonical form."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from twinrl.core.networks import leaves
+from twinrl.core.networks.call import BoundLayers
+from twinrl.core.ops import Carry, Ops, Tensor, same_padding
+from twinrl.torch_backend.ops import channels_first, channels_last
+from twinrl.torch_backend.recurrence import run_fused
+
+
+class Slot(NamedTuple):
+    """Where a canonical weight lives: the module's attribute, and its axes in canonical order."""
+
+    attribute: str
+    axes: tuple[int, ...] | None = None
+
+    def canonical(self, native: Tensor) -> Tensor:
+        """A view, so writing to it writes the weight."""
+        return native if self.axes is None else native.permute(self.axes)
+
+
+SLOTS: dict[str, dict[str, Slot]] = {
+    "weight": {"value": Slot("weight")},
+    "dense": {"kernel": Slot("weight", (1, 0)), "bias": Slot("bias")},
+    "conv2d": {"kernel": Slot("weight", (2, 3, 1, 0)), "bias": Slot("bias")},
+    "layer_norm": {"scale": Slot("weight"), "offset": Slot("bias")},
+    "batch_norm": {
+        "scale": Slot("weight"),
+        "offset": Slot("bias"),
+        "mean": Slot("running_mean"),
+        "variance": Slot("running_var"),
+    },
+    "embedding": {"table": Slot("weight")},
+    "lstm": {
+        "kernel": Slot("weight_ih_l0", (1, 0)),
+        "recurrent_kernel": Slot("weight_hh_l0", (1, 0)),
+        "bias": Slot("bias_ih_l0"),
+    },
+    "native": {},
+}
+SLOTS["gru"] = {**SLOTS["lstm"], "recurrent_bias": Slot("bias_hh_l0")}
+
+
+class Weight(nn.Module):
+    def __init__(self, leaf: leaves.Weight) -> None:
+        super().__init__()
+        parameter = leaf.parameters["value"]
+        if parameter.statistic:
+            self.register_buffer("weight", torch.zeros(parameter.shape))
+        else:
+            self.weight = nn.Parameter(torch.zeros(parameter.shape))
+
+
+class Conv2d(nn.Conv2d):
+    """Takes and gives images with their channels last."""
+
+    def __init__(self, leaf: leaves.Conv) -> None:
+        rows, columns = (
+            same_padding(leaf.image[axis], leaf.size[axis], leaf.stride[axis]) if leaf.same else (0, 0)
+            for axis in (0, 1)
+        )
+        super().__init__(
+            leaf.image[2], leaf.channels, leaf.size, leaf.stride, (rows[0], columns[0]), bias=leaf.bias
+        )
+        # torch pads both ends alike, so an odd row or column is added here.
+        self.extra = (columns[1] - columns[0], rows[1] - rows[0])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if any(self.extra):
+            x = functional.pad(x, (0, 0, 0, self.extra[0], 0, self.extra[1]))
+        return channels_last(super().forward(channels_first(x)))
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """The wiring supplies a batch's moments and moves the running ones, since torch would unbias the variance."""
+
+    def __init__(self, leaf: leaves.BatchNorm) -> None:
+        super().__init__(leaf.size, leaf.epsilon, leaf.momentum)
+
+    def forward(self, x: Tensor, moments: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        # The running moments may move again before this call's gradient is taken, so it gets copies.
+        mean, variance = moments or (self.running_mean.clone(), self.running_var.clone())
+        return (x - mean) * (self.weight * torch.rsqrt(variance + self.eps)) + self.bias
+
+
+class _Recurrent(nn.RNNBase):
+    def forward(self, x: Tensor, state: Carry, start: Tensor | None, valid: Tensor | None) -> Any:
+        weights = (self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0)
+        return run_fused(weights, x, state, start, valid)
+
+
+class LSTM(_Recurrent, nn.LSTM):
+    def __init__(self, leaf: leaves.Lstm) -> None:
+        super().__init__(leaf.inputs, leaf.size, batch_first=True)
+        # With two biases that learn, their sum would move twice as fast as it does in Keras.
+        del self.bias_hh_l0
+        self.register_buffer("bias_hh_l0", torch.zeros(4 * leaf.size), persistent=False)
+        self._init_flat_weights()
+
+
+class GRU(_Recurrent, nn.GRU):
+    def __init__(self, leaf: leaves.Gru) -> None:
+        super().__init__(leaf.inputs, leaf.size, batch_first=True)
+
+
+MODULES: dict[str, Callable[[Any], Any]] = {
+    "weight": Weight,
+    "dense": lambda leaf: nn.Linear(leaf.inputs, leaf.outputs, leaf.bias),
+    "conv2d": Conv2d,
+    "layer_norm": lambda leaf: nn.LayerNorm(leaf.size, leaf.epsilon),
+    "batch_norm": BatchNorm,
+    "embedding": lambda leaf: nn.Embedding(leaf.count, leaf.size),
+    "lstm": LSTM,
+    "gru": GRU,
+    "native": lambda leaf: leaf.make("torch"),
+}
+
+
+def module_at(root: Any, leaf: leaves.Leaf) -> Any:
+    for part in leaf.path:
+        root = root._modules[part]
+    return root
+
+
+def native_tensors(leaf: leaves.Leaf, module: Any) -> Iterator[tuple[str, Tensor, Slot]]:
+    """The canonical name, the tensor and the slot of each of a leaf's weights."""
+    if isinstance(leaf, leaves.Native):
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            yield leaf.canonical(name), tensor, Slot(name)
+    for key, name in leaf.names.items():
+        slot = SLOTS[leaf.kind][key]
+        yield name, getattr(module, slot.attribute), slot
+
+
+def _in_mode(module: Any, training: bool) -> Any:
+    if module.training != training:
+        module.train(training)
+    return module
+
+
+class ModuleLayers:
+    """A model's own modules."""
+
+    def __init__(self, ops: Ops, model: Any) -> None:
+        self.ops, self.model = ops, model
+
+    def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
+        if isinstance(leaf, leaves.Recurrent) and self.ops.tracing():
+            # A graph cannot split at episode starts, and Dynamo refuses to look at an RNN module.
+            tensors, slots = self.model.recurrent_parameters[leaf.name], SLOTS[leaf.kind]
+            return leaf.compute(
+                self.ops, {key: s.canonical(tensors[s.attribute]) for key, s in slots.items()}, *inputs
+            )
+        module = module_at(self.model, leaf)
+        if isinstance(leaf, leaves.Native):
+            return _in_mode(module, inputs[1])(inputs[0])
+        return module(*inputs)
+
+    def read(self, leaf: leaves.Leaf, key: str) -> Tensor:
+        return getattr(module_at(self.model, leaf), SLOTS[leaf.kind][key].attribute)
+
+    def assign(self, leaf: leaves.Leaf, key: str, value: Tensor) -> None:
+        with torch.no_grad():
+            self.read(leaf, key).copy_(value)
+
+
+class TensorLayers(BoundLayers):
+    """The leaves over any tensors, with fused recurrent kernels; `model` lends its native pieces."""
+
+    def __init__(self, ops: Ops, weights: Mapping[str, Tensor], model: Any) -> None:
+        super().__init__(ops, weights)
+        self.model = model
+
+    def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
+        if isinstance(leaf, leaves.Recurrent) and not self.ops.tracing():
+            own = self.of(leaf)
+            second = own["recurrent_bias"] if "recurrent_bias" in own else torch.zeros_like(own["bias"])
+            kernels = (own[key].t().contiguous() for key in ("kernel", "recurrent_kernel"))
+            return run_fused((*kernels, own["bias"], second), *inputs)
+        if isinstance(leaf, leaves.Native):
+            return self._apply_native(leaf, *inputs)
+        return leaf.compute(self.ops, self.of(leaf), *inputs)
+
+    def _apply_native(self, leaf: leaves.Native, x: Tensor, training: bool) -> Tensor:
+        module, tensors = _in_mode(module_at(self.model, leaf), training), {}
+        for name, own, slot in native_tensors(leaf, module):
+            tensors[slot.attribute] = self.weights[name].to(own.dtype)
+            if training and not isinstance(own, nn.Parameter):  # The module may change a buffer in place.
+                self.assigned[name] = tensors[slot.attribute] = tensors[slot.attribute].detach().clone()
+        return torch.func.functional_call(module, tensors, (x,), tie_weights=False)

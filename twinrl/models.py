@@ -1,0 +1,174 @@
+"""Build a model, run it, and move its weights."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinrl import backends
+from twinrl.core.distributions.product import Product
+from twinrl.core.errors import InputError, InputTypeError, suggest
+from twinrl.core.networks.call import BoundLayers, Call
+from twinrl.core.networks.inputs import Inputs, gather_observation
+from twinrl.core.networks.plan import Plan
+from twinrl.core.networks.reading import refuse_rng_in_graph
+from twinrl.core.networks.scope import within
+from twinrl.core.ops import Array, Tensor, untouched
+from twinrl.core.runtime import Runtime
+from twinrl.core.spaces.layout import numbers
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.model import SpecSource
+from twinrl.numpy_backend.ops import NumpyOps
+
+HOST = NumpyOps("float64")
+
+
+def build(
+    spec: SpecSource,
+    observation_space: Space,
+    action_space: Space,
+    backend: str | None = None,
+    *,
+    seed: int | None = 0,
+    dtype: Any = "float32",
+    device: Any = None,
+) -> Any:
+    """A `torch.nn.Module`, a `keras.Model` or a NumPy model, in evaluation mode.
+
+    One seed gives the same weights on every backend. `device` is `cpu` (the default), `gpu`, `gpu:N` or `auto`.
+    """
+    builder = backends.load(backend)
+    return builder.build(spec, observation_space, action_space, seed=seed, dtype=dtype, device=device)
+
+
+def predict(model: Any, obs: Any, action_mask: Any = None, **memory: Any) -> dict[str, Any]:
+    """The outputs for a batch, in evaluation mode: checked NumPy in, NumPy out.
+
+    With memory it also takes `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+    """
+    runtime = backends.runtime(model)
+    if memory.get("state") and isinstance(memory["state"], Mapping):
+        memory["state"] = to_host(runtime, memory["state"])
+    return run_checked(runtime, runtime.plan.gather(HOST, obs, action_mask=action_mask, **memory))
+
+
+def to_host(runtime: Runtime, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state that may hold the model's own tensors, as arrays."""
+    return {key: runtime.ops.to_numpy(x) if hasattr(x, "numpy") else x for key, x in state.items()}
+
+
+def run_checked(runtime: Runtime, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
+    limit = -runtime.ops.lowest
+    if not all(x.dtype.kind != "f" or float(np.abs(x).max()) <= limit for x in inputs.values()):
+        refuse_non_finite(runtime.plan, inputs, runtime.dtype)
+    return runtime.predict(inputs, with_value)
+
+
+def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
+    """Name the first NaN or infinity that the model would read. Padding may hold any."""
+    ops = NumpyOps("float32" if dtype == "bfloat16" else dtype)
+    call = Call(ops, BoundLayers(ops, {}), inputs=inputs)
+    call.finite = True
+    with np.errstate(all="ignore"):
+        time = plan.network.read(call)[2]
+        if time is not None:
+            plan.network.read_history(call, time)
+
+
+@untouched
+def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
+    """The memory at an episode's start, as the model's own tensors. It is empty for a model with no memory."""
+    runtime = backends.runtime(model)
+    if isinstance(batch_size, int | float) and not (isinstance(batch_size, int) and batch_size >= 1):
+        raise InputError(f"batch_size: expected a whole number from 1 up, got {batch_size}.")
+    return {key: runtime.ops.zeros((batch_size, *shape)) for key, shape in runtime.plan.state_shapes.items()}
+
+
+@untouched
+def distribution(model: Any, outputs: Mapping[str, Any]) -> Product:
+    """The action distribution that `outputs` stand for, on the model's backend. For a Q head, their softmax."""
+    runtime = backends.runtime(model)
+    return runtime.plan.distribution(runtime.ops, runtime.layers, outputs)
+
+
+@untouched
+def draw_noise(model: Any, rng: np.random.Generator, batch_shape: int | tuple[int, ...]) -> dict[str, Array]:
+    """The `noise=` of one training-mode call, to pass into a compiled graph. `batch_shape` is its leading axes."""
+    runtime = backends.runtime(model)
+    return runtime.plan.draw_noise(refuse_rng_in_graph(runtime.ops, rng), int(np.prod(batch_shape)))
+
+
+def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
+    """Let the model's preprocessors see a batch of observations. Nothing else changes their statistics."""
+    runtime = backends.runtime(model)
+    plan, (inputs, _) = runtime.plan, gather_observation(runtime.plan, HOST, obs)
+    if lengths is not None:
+        inputs["lengths"] = numbers(lengths, "lengths")
+    weights = {
+        name: x.astype(np.float64)
+        for name, x in runtime.get_weights().items()
+        if within(name, "preprocessors")
+    }
+    layers = BoundLayers(HOST, weights)
+    call = Call(HOST, layers, inputs=inputs)
+    call.updating = call.finite = True
+    plan.network.preprocess(call, plan.network.read(call)[1])
+    set_weights(model, layers.assigned, only=list(layers.assigned))
+
+
+def get_weights(model: Any) -> dict[str, Array]:
+    """Copies of all weights and statistics by canonical name, the same on every backend. Kernels are `[..., in, out]`."""
+    return backends.runtime(model).get_weights()
+
+
+def set_weights(model: Any, weights: Mapping[str, Any], only: Iterable[str] | str | None = None) -> None:
+    """Assign all weights, or those under the parts in `only`, such as `["encoder"]`. A failure changes nothing."""
+    runtime = backends.runtime(model)
+    runtime.set_weights(checked_weights(runtime.shapes(), weights, runtime.dtype, only))
+
+
+def checked_weights(
+    shapes: Mapping[str, tuple[int, ...]],
+    weights: Mapping[str, Any],
+    dtype: str,
+    only: Iterable[str] | str | None = None,
+) -> dict[str, Array]:
+    if not isinstance(weights, Mapping):
+        raise InputTypeError(f"weights: expected a dict from name to array, got {type(weights).__name__}.")
+    parts = None if only is None else [only] if isinstance(only, str) else list(only)
+    for part in parts or ():
+        if not any(within(name, part) for name in shapes):
+            raise InputError(
+                f"only: the model has no weights at {part!r}. {suggest(part, {n.split('.')[0] for n in shapes})}"
+            )
+    wanted, given = (
+        [name for name in names if parts is None or any(within(str(name), part) for part in parts)]
+        for names in (shapes, weights)
+    )
+    if missing := [name for name in wanted if name not in weights]:
+        raise InputError(f"the weight {missing[0]} is missing{_and_more(missing)}.")
+    if extra := [name for name in given if name not in shapes]:
+        raise InputError(f"the model has no weight {extra[0]}{_and_more(extra)}.")
+    arrays = {name: numbers(weights[name], name) for name in wanted}
+    limit = NumpyOps("float32" if dtype == "bfloat16" else dtype).lowest
+    for name, array in arrays.items():
+        if array.shape != shapes[name]:
+            raise InputError(f"{name}: expected the shape {shapes[name]}, got {array.shape}.")
+        if array.dtype.kind == "f" and array.size and not float(np.abs(array).max()) <= -limit:
+            raise InputError(f"{name}: holds a NaN, an infinity, or a number too large for {dtype}.")
+    return arrays
+
+
+def _and_more(names: list[str]) -> str:
+    return f", and {len(names) - 1} more" if len(names) > 1 else ""
+
+
+def convert(model: Any, backend: str, *, dtype: Any = None, device: Any = None) -> Any:
+    """A twin of `model` on `backend`, with its own copy of the weights."""
+    source = backends.runtime(model)
+    kind = dtype or ("float32" if source.dtype == "bfloat16" else source.dtype)
+    twin = backends.load(backend).from_plan(source.plan, {}, kind, device)
+    set_weights(twin, source.get_weights())
+    backends.runtime(twin).metadata.update(copy.deepcopy(source.metadata))
+    return twin

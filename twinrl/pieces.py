@@ -1,0 +1,27 @@
+"""Give your own pieces the names that specs and saved models know them by."""
+
+from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution
+from twinrl.core.networks.encoders import ENCODERS, Encoder
+from twinrl.core.networks.layers import LAYERS, Layer
+from twinrl.core.networks.preprocessors import PREPROCESSORS, Preprocessor
+from twinrl.core.specs import model  # noqa: F401  The built-in names must be taken first.
+
+
+def register_distribution(name: str, cls: type[Distribution]) -> None:
+    """Let a head select `cls` with `distribution: {type: name}`."""
+    DISTRIBUTIONS.add(name, cls)
+
+
+def register_layer(name: str, cls: type[Layer]) -> None:
+    """Let a stack list `cls` as `{type: name}`."""
+    LAYERS.add(name, cls)
+
+
+def register_model(name: str, cls: type[Encoder]) -> None:
+    """Let a spec select `cls` wherever it takes an encoder."""
+    ENCODERS.add(name, cls)
+
+
+def register_preprocessor(name: str, cls: type[Preprocessor]) -> None:
+    """Let a spec list `cls` under `preprocessors`."""
+    PREPROCESSORS.add(name, cls)
