@@ -1,8 +1,21 @@
-"""Between what a policy's caller speaks and what its model reads and gives."""
+"""Between what a policy's caller speaks and what its model reads and gives.
 
+A model that was trained from a log takes raw records and answers as that log writes actions. An environment's
+observation, which is an array, a number or a tuple, gets an environment's action.
+"""
+
+import re
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+
+from twinrl.core.errors import InputError
+from twinrl.core.ops import Array
 from twinrl.core.runtime import Runtime
+from twinrl.core.spaces.raw_features import RecordReader, is_sequence
+from twinrl.core.specs.log_schema import LogSchema, category_text, observation, schema_of
 
 
 class Translator:
@@ -24,6 +37,174 @@ class Translator:
         """As `action`, for a batch."""
         return actions
 
+    def answers_in(self, space: spaces.Space[Any]) -> bool:
+        """Whether an environment's observations get members of `space`, though the model has another."""
+        return False
+
 
 def translator(runtime: Runtime) -> Translator:
-    return Translator()
+    schema = schema_of(runtime.metadata)
+    if schema is None:
+        return Translator()
+    return _Candidates(schema) if schema.parametric else _Names(schema)
+
+
+def _from_environment(obs: Any) -> bool:
+    return not isinstance(obs, Mapping | list | str) and not hasattr(obs, "iloc")
+
+
+def _rows(batch: Any) -> list[Any]:
+    """Records, from a list of them, a data frame, an array, or columns as a vector environment gives them."""
+    if hasattr(batch, "iloc"):
+        return list(batch.to_dict("records"))
+    if isinstance(batch, Mapping):
+        columns = list(map(_rows, batch.values()))
+        if len(set(map(len, columns))) == 1:
+            return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+    elif isinstance(batch, tuple) and batch and all(isinstance(part, np.ndarray) for part in batch):
+        return list(zip(*batch, strict=False))
+    elif is_sequence(batch) and len(batch):
+        return list(batch)
+    raise InputError(f"obs: expected a batch of records, got {batch!r:.80}. For one record, use act.")
+
+
+class _Records(Translator):
+    def __init__(self, schema: LogSchema) -> None:
+        self.schema, self._reader = schema, RecordReader(schema.features, schema.images)
+
+    def _state(self, record: Any) -> dict[str, Any]:
+        if hasattr(record, "iloc"):
+            record = record.to_dict()
+        if isinstance(record, Mapping) and self.schema.state_field not in self._reader.names:
+            record = record.get(self.schema.state_field, record.get("state_features", record))
+        if not self.schema.features and not self.schema.images:
+            return {"features": np.zeros(1, np.float32)}
+        features, images = self._reader.read(record, "obs")
+        return ({"features": features} if len(features) else {}) | images
+
+    def _offered(self, record: Any) -> Any:
+        """A record's possible actions, if it lists them."""
+        if not (isinstance(record, Mapping) or hasattr(record, "iloc")):
+            return None
+        offered = record.get(self.schema.possible_field or "", record.get("possible_actions"))
+        if offered is not None and not (is_sequence(offered) and len(offered)):
+            raise InputError(f"obs: possible actions: expected a list of one or more, got {offered!r:.80}.")
+        return offered
+
+    def batch(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
+        records = _rows(obs)
+        given = [None] * len(records) if action_mask is None else list(action_mask)
+        if len(given) != len(records):
+            raise InputError(f"action_mask: expected {len(records)} rows, got {len(given)}.")
+        rows, masks = zip(*map(self.one, records, given), strict=True)
+        stacked = (
+            {key: [row[key] for row in rows] for key in rows[0]}
+            if isinstance(rows[0], dict)
+            else np.stack(rows)
+        )
+        if all(mask is None for mask in masks):
+            return stacked, None
+        everything = np.ones(self.schema.max_candidates or len(self.schema.actions), bool)
+        return stacked, np.stack([everything if mask is None else mask for mask in masks])
+
+    def actions(self, actions: Any, obs: Any) -> Any:
+        answers = list(map(self.action, actions, _rows(obs)))
+        return np.array(answers, object if isinstance(answers[0], Mapping | str) else None)
+
+
+class _Names(_Records):
+    """Discrete actions."""
+
+    def __init__(self, schema: LogSchema) -> None:
+        super().__init__(schema)
+        self._index = {category_text(name): index for index, name in enumerate(schema.actions)}
+        whole = all(re.fullmatch(r"-?\d{1,18}", text) for text in self._index)
+        self._numbers = np.array(list(map(int, self._index))) if whole else None
+
+    def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
+        mask, offered = None if action_mask is None else self._own_mask(action_mask), self._offered(obs)
+        if offered is not None:
+            mask = self._allowed(offered) if mask is None else self._allowed(offered) & (mask != 0)
+        return observation(self._state(obs)), mask
+
+    def _own_mask(self, mask: Any) -> Array:
+        """An environment's mask also has places for the actions that the log never took."""
+        flags, numbers = np.ravel(mask), self._numbers
+        if len(flags) == len(self._index):
+            return flags
+        if numbers is None or numbers.min() < 0 or numbers.max() >= len(flags):
+            raise InputError(f"action_mask: expected {len(self._index)} places, got {len(flags)}.")
+        return flags[numbers]
+
+    def _allowed(self, offered: Any) -> Array:
+        """An action that the log never had cannot be scored, so it is never chosen."""
+        flags = not any(isinstance(x, str) or is_sequence(x) or x not in (0, 1) for x in offered)
+        if (
+            flags
+            and len(offered) == len(self._index)
+            and (self.schema.possible_as_mask or len(set(offered)) < len(offered))
+        ):
+            return np.asarray(offered) != 0
+        names = {category_text(np.argmax(x) if is_sequence(x) else x) for x in offered}
+        allowed = np.array([name in names for name in self._index])
+        if not allowed.any():
+            raise InputError(f"obs: the model knows none of the possible actions {offered!r:.80}.")
+        return allowed
+
+    def action(self, action: Any, obs: Any) -> Any:
+        if _from_environment(obs) and self._numbers is not None:
+            return self._numbers[action]
+        if self.schema.action_form == "one_hot" and self._numbers is not None:
+            return [int(index == action) for index in range(len(self._index))]
+        return self.schema.actions[action]
+
+    def answers_in(self, space: spaces.Space[Any]) -> bool:
+        return (
+            isinstance(space, spaces.Discrete)
+            and self._numbers is not None
+            and all(n in space for n in self._numbers)
+        )
+
+
+class _Candidates(_Records):
+    """Actions given by features: those that a record offers, or else the ones saved with the model."""
+
+    def __init__(self, schema: LogSchema) -> None:
+        super().__init__(schema)
+        self._action_reader = RecordReader(schema.action_features, absent=0.0)
+        self._saved = np.array(schema.candidates, np.float32)
+        self._one_hot = len(self._saved) > 1 and np.array_equal(self._saved, np.eye(len(self._saved)))
+
+    def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
+        offered, limit, candidates = self._offered(obs), self.schema.max_candidates, self._saved
+        if offered is not None:
+            candidates = np.stack(
+                [self._action_reader.read(each, "a possible action")[0] for each in offered]
+            )
+        if not len(candidates):
+            raise InputError(
+                f"obs: this model chooses among a record's {self.schema.possible_field}, and it has none."
+            )
+        if len(candidates) > limit:
+            raise InputError(
+                f"obs: {len(candidates)} possible actions is over the model's max_candidates, {limit}."
+            )
+        if action_mask is not None and np.size(action_mask) == len(candidates):
+            action_mask = np.pad(np.ravel(action_mask), (0, limit - len(candidates)))
+        return self._state(obs) | {"candidates": candidates}, action_mask
+
+    def action(self, action: Any, obs: Any) -> Any:
+        if (offered := self._offered(obs)) is not None:
+            return offered[action]
+        if _from_environment(obs):
+            return action if self._one_hot else self._saved[action].copy()
+        vector = self.schema.candidates[action]
+        if self.schema.action_form == "map":
+            written = self._action_reader.write(vector)
+            return {name: x for name, x in written.items() if x != 0} if self._one_hot else written
+        return vector[0] if self.schema.action_form == "number" else self._saved[action].copy()
+
+    def answers_in(self, space: spaces.Space[Any]) -> bool:
+        if self._one_hot:
+            return space == spaces.Discrete(len(self._saved))
+        return isinstance(space, spaces.Box) and len(self._saved) > 0 and space.shape == self._saved.shape[1:]

@@ -23,10 +23,10 @@ CLIP = 10.0
 class Column(Options):
     """How one raw feature reaches the encoder.
 
-    A `number` gives `(x - center) / scale`, clipped. A `skewed` one first becomes `sign(x) * log(1 + |x| / unit)`.
-    A `category` gives no number. Each of `levels`, and each code below `codes`, adds an entry that is 1 where
-    the feature equals it, so a value never seen before gives zeros. A missing value gives zeros too, and with
-    `flag_missing` a 1 in an entry of its own.
+    A `number` gives `(x - center) / scale`, clipped. A `skewed` one is first replaced by
+    `sign(x) * log(1 + |x| / unit)`. A `category` gives no number. Each of `levels`, and each code below
+    `codes`, adds an entry that is 1 where the feature equals it, so a value never seen before gives zeros.
+    A missing value gives zeros too, and with `flag_missing` a 1 in an entry of its own.
     """
 
     kind: Annotated[Literal["number", "skewed", "category"], AnyCase] = "number"

@@ -1,13 +1,17 @@
 """What a log's columns mean. A model trained from a log carries this, so that it can take raw records."""
 
 import unicodedata
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import StrictInt, StrictStr
+from gymnasium import spaces
+from pydantic import StrictInt, StrictStr, ValidationError
 
-from twinrl.core.specs.options import Options, Size
+from twinrl.core.errors import FormatError
+from twinrl.core.specs.options import Options, Size, explain
 
+METADATA_KEY = "log_schema"
 MISSING = float(np.finfo(np.float32).min)
 """Stands for a missing feature in an observation, where a NaN would be refused."""
 UNSEEN = -1.0
@@ -25,6 +29,11 @@ class Image(Options):
     name: str
     shape: tuple[Size, Size, Size]
     dtype: Literal["uint8", "float32"]
+
+    @property
+    def part(self) -> str:
+        """Its key in a model's observation."""
+        return f"{self.name}_image".lstrip("_") if self.name in ("", "features", "candidates") else self.name
 
 
 class LogSchema(Options):
@@ -47,6 +56,41 @@ class LogSchema(Options):
     @property
     def parametric(self) -> bool:
         return self.action_form in ("map", "list", "number")
+
+    def parts(self) -> dict[str, spaces.Space[Any]]:
+        """The parts of a model's observation: `features`, each image, and `candidates`."""
+        parts: dict[str, spaces.Space[Any]] = {}
+        if self.features or not self.images:  # With no features at all, a model reads one constant.
+            parts["features"] = spaces.Box(-np.inf, np.inf, (len(self.features) or 1,), np.float32)
+        for image in self.images:
+            bounds = (0, 255) if image.dtype == "uint8" else (-np.inf, np.inf)
+            parts[image.part] = spaces.Box(*bounds, image.shape, np.dtype(image.dtype).type)
+        if self.parametric:
+            candidate = spaces.Box(-np.inf, np.inf, (len(self.action_features),), np.float32)
+            parts["candidates"] = spaces.Sequence(candidate, stack=True)
+        return parts
+
+    def observation_space(self) -> spaces.Space[Any]:
+        parts = self.parts()
+        return spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
+
+    def action_space(self) -> spaces.Space[Any]:
+        return spaces.Discrete(self.max_candidates if self.parametric else len(self.actions))
+
+
+def observation(parts: dict[str, Any]) -> Any:
+    """An observation of one part is that part."""
+    return parts if len(parts) > 1 else next(iter(parts.values()))
+
+
+def schema_of(metadata: Mapping[str, Any]) -> LogSchema | None:
+    """The schema in a model's metadata, if the model was trained from a log."""
+    if METADATA_KEY not in metadata:
+        return None
+    try:
+        return LogSchema.model_validate(metadata[METADATA_KEY])
+    except ValidationError as error:
+        raise FormatError(f"the model's record of its log is damaged: {explain(error)}") from None
 
 
 def category_text(value: object) -> str:

@@ -1,5 +1,197 @@
-"""Commands."""
+"""`twinrl offline`: inspect, train from, evaluate on and record logs of decisions."""
+
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from twinrl.cli import console
+from twinrl.core.errors import InputError
+
 app = typer.Typer()
+offline = typer.Typer(
+    help="Learn from logged decisions, and evaluate policies on them.", no_args_is_help=True
+)
+app.add_typer(offline, name="offline")
+
+_LOG = "A JSON Lines, JSON, CSV or Parquet file, a folder of them, or a Minari dataset."
+_Config = Annotated[Path | None, typer.Option(help="A YAML or JSON config. Flags win over it.")]
+_Field = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FIELD=COLUMN", help="The log's own name for a field, as in reward=click."),
+]
+_Features = Annotated[list[str] | None, typer.Option(metavar="A,B", help="The columns of the state.")]
+_Ignore = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns or features to leave out.")]
+_Categorical = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Features that are categories.")]
+_Actions = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Every action's name, in order.")]
+_TimeLimit = Annotated[int | None, typer.Option(help="An episode of this many decisions was cut off.")]
+_LastRow = Annotated[str | None, typer.Option(help="ended or cut: where an episode's last row does not say.")]
+_TimeDiff = Annotated[str | None, typer.Option(help="log (the default), sequence or one.")]
+_Decimal = Annotated[str | None, typer.Option(help="A CSV's decimal mark, if that is unclear: . or ,")]
+_Runner = Annotated[str | None, typer.Option(help="torch, tf or numpy (the default).")]
+_Gamma = Annotated[float | None, typer.Option(help="The discount for each unit of time.")]
+_Temperature = Annotated[float | None, typer.Option(help="Of the softmax over Q-values; 0 is greedy.")]
+
+
+def _log_options(context: typer.Context, config: Path | None = None) -> dict[str, Any]:
+    """The `log` settings that a command's flags give, over those of a config."""
+    flags = context.params
+    options = {name: flags[name] for name in ("time_limit", "last_row", "time_diff", "decimal")}
+    for name in ("features", "ignore", "categorical", "actions"):
+        options[name] = [item.strip() for given in flags[name] or () for item in given.split(",")] or None
+    pairs = [given.partition("=") for given in flags["field"] or ()]
+    for field, sign, _ in pairs:
+        if not sign:
+            raise InputError(f"--field takes FIELD=COLUMN, as in --field reward=click, but got {field!r}.")
+    options["fields"] = {field: column for field, _, column in pairs} or None
+    given = {name: value for name, value in options.items() if value is not None}
+    if config is None:
+        return given
+    from twinrl.offline.config import OfflineConfig
+    from twinrl.offline.logs.reading import with_options
+
+    return with_options(OfflineConfig.read(config).log, given).model_dump(exclude_defaults=True)
+
+
+def _report(result: Any, json: bool) -> None:
+    if json:
+        console.say_json(result.to_dict())
+    else:
+        console.say(result)
+
+
+@offline.command()
+def inspect(
+    context: typer.Context,
+    log: Annotated[Path, typer.Argument(help=_LOG)],
+    config: _Config = None,
+    field: _Field = None,
+    features: _Features = None,
+    ignore: _Ignore = None,
+    categorical: _Categorical = None,
+    actions: _Actions = None,
+    time_limit: _TimeLimit = None,
+    last_row: _LastRow = None,
+    time_diff: _TimeDiff = None,
+    decimal: _Decimal = None,
+    json: console.Json = False,
+) -> None:
+    """Show what is understood of a log, and what is assumed."""
+    import twinrl.offline
+
+    _report(twinrl.offline.inspect(log, **_log_options(context, config)), json)
+
+
+@offline.command()
+def train(
+    context: typer.Context,
+    log: Annotated[Path | None, typer.Argument(help=_LOG)] = None,
+    config: _Config = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the run.")] = None,
+    resume: Annotated[Path | None, typer.Option(metavar="RUN", help="Continue this run.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Minibatch updates in all.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Of the weights, the batches and the held-out part.")
+    ] = None,
+    gamma: _Gamma = None,
+    field: _Field = None,
+    features: _Features = None,
+    ignore: _Ignore = None,
+    categorical: _Categorical = None,
+    actions: _Actions = None,
+    time_limit: _TimeLimit = None,
+    last_row: _LastRow = None,
+    time_diff: _TimeDiff = None,
+    decimal: _Decimal = None,
+    backend: console.Backend = None,
+    device: console.Device = None,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Learn a policy from a log, by conservative Q-learning."""
+    from twinrl.offline import training
+
+    flags = {"steps": steps, "seed": seed, "gamma": gamma, "log": _log_options(context) or None}
+    changes = {name: value for name, value in flags.items() if value is not None}
+    if resume is None:
+        console.require(log and str(log), "LOG", "the log to learn from.")
+        console.require(out and str(out), "--out", "the folder for the run.")
+    request = training.read_request(log, config, changes, out, resume, backend)
+    console.prepare(imports, [request.backend])
+    outcome = training.run(request, device=device)
+    if outcome.first_worker:
+        _report(outcome, json)
+
+
+@offline.command()
+def evaluate(
+    context: typer.Context,
+    log: Annotated[Path, typer.Argument(help=_LOG)],
+    model: Annotated[str, typer.Option(help="A saved model, a run, RUN/best, or the word uniform.")],
+    gamma: _Gamma = None,
+    temperature: _Temperature = None,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Use only the episodes that the model's training left out.")
+    ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the estimates to a .png, .svg or .pdf file.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the value model and the bootstrap.")] = 0,
+    config: _Config = None,
+    field: _Field = None,
+    features: _Features = None,
+    ignore: _Ignore = None,
+    categorical: _Categorical = None,
+    actions: _Actions = None,
+    time_limit: _TimeLimit = None,
+    last_row: _LastRow = None,
+    time_diff: _TimeDiff = None,
+    decimal: _Decimal = None,
+    backend: _Runner = None,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Estimate what a model would have earned, beside what the logging policy did."""
+    import twinrl.offline
+    from twinrl.backends import REFEREE
+    from twinrl.offline.evaluation.evaluating import UNIFORM
+    from twinrl.offline.evaluation.plot import check_path
+
+    if plot is not None:
+        check_path(plot)
+    console.prepare(imports, [backend or REFEREE])
+    target = model if model == UNIFORM else twinrl.load(model, backend=backend or REFEREE)
+    settings = {"gamma": gamma, "temperature": temperature, "held_out": held_out, "seed": seed}
+    estimates = twinrl.offline.evaluate(log, target, **settings | _log_options(context, config))
+    if plot is not None:
+        estimates.plot(plot)
+    _report(estimates, json)
+
+
+@offline.command()
+def record(
+    out: Annotated[Path, typer.Option(help="The .jsonl, .jsonl.gz or .parquet file to write.")],
+    env: Annotated[str | None, typer.Option(help="A Gymnasium id. Default: the model's own.")] = None,
+    model: Annotated[
+        Path | None, typer.Option(help="A saved model or a run. Default: random actions.")
+    ] = None,
+    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
+    seed: Annotated[int, typer.Option(help="The first episode's seed; the rest count on from it.")] = 0,
+    temperature: _Temperature = None,
+    backend: _Runner = None,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Write a log, with propensities, of a policy's decisions in an environment."""
+    import twinrl.offline
+    from twinrl.backends import REFEREE
+
+    if model is None:
+        console.require(env, "--env", "the environment to act in.")
+    console.prepare(imports, [backend or REFEREE])
+    policy = None if model is None else twinrl.load(model, backend=backend or REFEREE)
+    twinrl.offline.record(policy, env, out, episodes=episodes, seed=seed, temperature=temperature)
+    if json:
+        console.say_json({"out": out, "episodes": episodes})
+    else:
+        console.say(f"wrote {episodes:,} episodes to {out}")

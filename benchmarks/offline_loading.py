@@ -1,0 +1,113 @@
+"""How fast a log loads from Parquet, against a plain `json.loads` loop, and in how much memory.
+
+    python benchmarks/offline_loading.py [--rows 1000000]
+
+Each measurement runs in a process of its own. Peak memory needs Linux.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+FEATURES, EPISODE = 20, 100
+
+
+def write_log(folder: Path, rows: int) -> None:
+    """Shuffled ready transitions with feature maps, masks and text ids, as Parquet and as JSON Lines."""
+    rng = np.random.default_rng(0)
+    order = rng.permutation(rows)
+
+    def states() -> pa.Array:
+        return pa.StructArray.from_arrays(
+            list(rng.normal(size=(FEATURES, rows))), list(map(str, range(FEATURES)))
+        )
+
+    def masks(allowed: np.ndarray) -> pa.Array:
+        return pa.ListArray.from_arrays(
+            np.arange(rows + 1, dtype=np.int32) * 2, np.repeat(allowed.astype(int), 2)
+        )
+
+    table = pa.table(
+        {
+            "mdp_id": pa.array(order // EPISODE).cast(pa.string()),
+            "sequence_number": order % EPISODE,
+            "state_features": states(),
+            "action": rng.integers(2, size=rows),
+            "reward": rng.normal(size=rows),
+            "propensity": rng.uniform(0.1, 0.9, rows),
+            "possible_actions": masks(order >= 0),
+            "next_state_features": states(),
+            "next_action": rng.integers(2, size=rows),
+            "possible_next_actions": masks(order % EPISODE < EPISODE - 1),
+        }
+    )
+    pq.write_table(table, folder / f"{rows}.parquet")
+    with open(folder / f"{rows}.jsonl", "w") as file:
+        for batch in table.to_batches(10_000):
+            file.writelines(json.dumps(row) + "\n" for row in batch.to_pylist())
+
+
+def memory(field: str) -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def measure(reader: str, path: str) -> dict[str, float]:
+    """The loop only parses: it keeps nothing, checks nothing and makes no arrays."""
+    from twinrl.offline import read_log
+
+    read_log({"action": [0], "reward": [0]})
+    before, start, size = memory("VmRSS"), time.perf_counter(), 0
+    if reader == "loop":
+        with open(path) as file:
+            for line in file:
+                json.loads(line)
+    else:
+        log = read_log(path)
+        arrays = [log.features, *vars(log.choices).values(), *vars(log.decisions).values()]
+        size = sum(array.nbytes for array in arrays if array is not None)
+    return {"seconds": time.perf_counter() - start, "peak": memory("VmHWM") - before, "size": size}
+
+
+def median_of(repeats: int, reader: str, path: Path) -> dict[str, float]:
+    command = [sys.executable, __file__, "--measure", reader, str(path)]
+    runs = [json.loads(subprocess.check_output(command)) for _ in range(repeats)]
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        print(json.dumps(measure(*arguments.measure)))
+        return
+    rows, repeats = arguments.rows, arguments.repeats
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_log(folder, rows // 10)
+        write_log(folder, rows)
+        small, large = (median_of(repeats, "twinrl", folder / f"{n}.parquet") for n in (rows // 10, rows))
+        loop, lines = (median_of(repeats, reader, folder / f"{rows}.jsonl") for reader in ("loop", "twinrl"))
+    print(f"{rows:,} transitions of {FEATURES} features, the median of {repeats}")
+    print(f"json.loads loop {loop['seconds']:.2f} s; twinrl, JSON Lines {lines['seconds']:.2f} s")
+    print(
+        f"twinrl, Parquet {large['seconds']:.2f} s: {loop['seconds'] / large['seconds']:.1f}x (at least 10)"
+    )
+    print(f"peak {large['peak'] / 1e6:.0f} MB: {large['peak'] / large['size']:.2f}x the arrays (under 3)")
+    print(f"ten times the rows: {large['seconds'] / small['seconds']:.1f}x the time (at most 12)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from twinrl.core.errors import InputError, OverwriteError
+from twinrl.offline import read_log, record
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.json.gz", "log.parquet"])
+def test_a_recording_replays_in_its_environment(tmp_path, name):
+    log = read_log(record(lambda obs: [0.25, 0.75], "CartPole-v1", tmp_path / name, episodes=2, seed=5))
+    decisions, env = log.decisions, gym.make("CartPole-v1")
+    actions = log.choices.taken[decisions.state]
+    assert_array_equal(decisions.propensity, np.where(actions, 0.75, 0.25))
+    assert_array_equal(log.features[0], env.reset(seed=5)[0])
+    for index in range(log.lengths[0]):
+        obs, _, ended, *_ = env.step(actions[index])
+        assert_array_equal(log.features[decisions.next_state[index]], obs)
+        assert decisions.terminal[index] == ended
+
+
+def test_masks_and_time_limits_are_recorded(tmp_path):
+    log = read_log(record(None, "Taxi", tmp_path / "log.jsonl", episodes=1))
+    allowed = log.choices.masks[log.decisions.state].sum(axis=1)
+    assert allowed.max() < 6 and not log.decisions.terminal.any()
+    assert_allclose(log.decisions.propensity, 1 / allowed)
+
+
+def test_continuous_actions_have_densities(tmp_path):
+    log = read_log(record(None, "Pendulum-v1", tmp_path / "log.jsonl", episodes=1))
+    assert log.continuous and set(log.decisions.propensity) == {0.25}
+
+
+def test_nothing_is_overwritten_or_half_written(tmp_path):
+    with pytest.raises(InputError, match=r"episode 0, step 0: .* sum of 1"):
+        record(lambda obs: [1, 1], "CartPole-v1", tmp_path / "log.jsonl")
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "log.jsonl").touch()
+    with pytest.raises(OverwriteError):
+        record(None, "CartPole-v1", tmp_path / "log.jsonl")

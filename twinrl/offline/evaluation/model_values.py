@@ -1,0 +1,95 @@
+"""Score each episode with value models that were fitted on other episodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrl.core.ops import Array
+from twinrl.offline.evaluation.basis import action_embedding, state_basis
+from twinrl.offline.evaluation.trajectories import Trajectories
+from twinrl.offline.evaluation.value_model import Design, ValueModel
+from twinrl.offline.logs.log import Log
+
+_MAX_FITTED = 30_000
+"""A value model is fitted on about this many decisions at most: far more than it has weights."""
+_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Target:
+    """The policy under evaluation, at each of a log's decisions."""
+
+    probabilities: Array
+    """`[decisions, actions or candidates]`. What a row lacks of 1 lies on actions that the log never took."""
+    candidates: Array | None = None
+    """For a log of continuous actions: the features of the actions that the columns stand for."""
+
+
+@dataclass(frozen=True)
+class ModelValues:
+    q: Array
+    v: Array
+    """For each decision, from fitted Q evaluation."""
+    starts: dict[str, Array]
+    """For `dm` and `fqe`: each episode's estimated value at its start."""
+    pulls: dict[str, Array]
+    """And how far it moves the other episodes' summed values, through the fit."""
+    bounds: tuple[float, float]
+    """The least and the most that the log's rewards allow."""
+
+
+def trajectories(log: Log, gamma: float, ratio: Array | None = None) -> Trajectories:
+    decisions = log.decisions
+    return Trajectories(decisions.starts, decisions.reward, gamma**decisions.time_diff, ratio)
+
+
+def cross_fit(log: Log, target: Target, gamma: float, rng: np.random.Generator) -> ModelValues:
+    """Split the episodes in two; each half is scored by the models of the other."""
+    designer, count = _Designer(log, target, rng), len(log.lengths)
+    q, v = np.zeros((2, len(log.decisions.reward)))
+    starts = {name: np.zeros(count) for name in ("dm", "fqe")}
+    pulls = {name: np.zeros(count) for name in starts}
+    halves = np.array_split(rng.permutation(count), 2)
+    for fitted, scored in (halves, halves[::-1]):
+        fitted = fitted[: np.searchsorted(log.lengths[fitted].cumsum(), _MAX_FITTED) + 1]
+        model = ValueModel(trajectories(log.select(fitted), gamma), designer(log.decisions_of(fitted)))
+        fits = {"dm": model.direct(), "fqe": model.fitted_q()}
+        for rows in _chunks(log.decisions_of(scored)):
+            q[rows], v[rows] = fits["fqe"].values(designer(rows))
+        gradient: Array | float = 0.0
+        for episodes in _chunks(scored):
+            first = designer(log.decisions.starts[episodes])
+            gradient = gradient + (first.basis.T @ first.expected).ravel()
+            for name, fit in fits.items():
+                starts[name][episodes] = fit.values(first)[1]
+        for name, fit in fits.items():
+            pull = model.pulls(fit, np.asarray(gradient))
+            pulls[name][fitted] = pull - pull.mean()
+    return ModelValues(q, v, starts, pulls, trajectories(log, gamma).bounds())
+
+
+def _chunks(indices: Array) -> list[Array]:
+    return np.array_split(indices, len(indices) // _CHUNK + 1)
+
+
+class _Designer:
+    def __init__(self, log: Log, target: Target, rng: np.random.Generator) -> None:
+        self._log, self._target = log, target
+        self._embed = action_embedding(log, rng)
+        self._basis = state_basis(log, self._logged(log.decisions.state[:1]).shape[1], rng)
+
+    def _logged(self, states: Array) -> Array:
+        choices = self._log.choices
+        return self._embed(choices.taken[states] if choices.vectors is None else choices.vectors[states])
+
+    def __call__(self, rows: Array) -> Design:
+        states, probabilities = self._log.decisions.state[rows], self._target.probabilities[rows]
+        width = probabilities.shape[1]
+        if self._log.choices.candidates is None:
+            shared = self._target.candidates
+            expected = probabilities @ self._embed(np.arange(width) if shared is None else shared)
+        else:
+            candidates = self._log.choices.padded(states, width)[0]
+            expected = sum(probabilities[:, [k]] * self._embed(candidates[:, k]) for k in range(width))
+        expected[:, 0] = 1.0  # An action that the log never took counts as an average one.
+        return Design(self._basis(rows), self._logged(states), expected)

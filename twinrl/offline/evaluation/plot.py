@@ -1,0 +1,51 @@
+"""Draw each estimate and its interval against the logging policy's own value."""
+
+import os
+from pathlib import Path
+
+from twinrl.core.errors import InputError, OverwriteError, import_extra
+from twinrl.core.files import replacing
+from twinrl.offline.evaluation.results import TITLES, Estimates
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+_SPAN = 10
+
+
+def check_path(path: str | os.PathLike[str]) -> None:
+    """Refuse a plot that could not be written, before the work that it shows."""
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{os.fspath(path)}: a plot's name must end in one of {', '.join(_SUFFIXES)}.")
+    if os.path.isdir(path):
+        raise OverwriteError(f"{os.fspath(path)}: is a folder. Name a file for the plot.")
+    import_extra("matplotlib", "plots", "A plot")
+
+
+def draw(estimates: Estimates, path: str | os.PathLike[str]) -> None:
+    check_path(path)
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.6 + 0.4 * len(estimates)), dpi=110, layout="constrained")
+    axes, logged = figure.add_subplot(), estimates["logged"]
+    axes.axvline(logged.value, color="0.5", linestyle=":", linewidth=1)
+    # One estimator with a huge interval would otherwise flatten all the others.
+    reach = _SPAN * max(
+        abs(logged.value), *(abs(estimates[n].value) for n in ("wis", "fqe") if n in estimates), 1e-9
+    )
+    for row, (name, each) in enumerate(estimates.items()):
+        low, value, high = (min(max(x, -reach), reach) for x in (each.low, each.value, each.high))
+        colour = "0.3" if name == "logged" else "C0"
+        axes.plot([low, high], [row, row], color=colour, linewidth=2)
+        axes.plot(value, row, "o", color=colour)
+        for end, true, marker in ((low, each.low, "<"), (high, each.high, ">")):
+            if end != true:
+                axes.plot(end, row, marker, color=colour)
+        axes.annotate(
+            f"{each.value:.4g}", (value, row), (0, 5), textcoords="offset points", ha="center", size=8
+        )
+    axes.set_yticks(range(len(estimates)), [TITLES[name] for name in estimates])
+    axes.set_ylim(len(estimates) - 0.5, -0.7)
+    axes.set_xlabel(f"discounted return per episode, with {estimates.confidence * 100:g}% intervals")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(estimates.conclusion(), size="medium")
+    with replacing(path) as draft:
+        figure.savefig(draft)

@@ -1,0 +1,95 @@
+"""What an evaluation found: as a mapping, a table, JSON values and a plot."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from twinrl.core.text import printable, table
+
+TITLES = {
+    "logged": "the logging policy itself",
+    "is": "per-decision importance sampling",
+    "wis": "weighted importance sampling",
+    "dm": "direct method",
+    "dr": "doubly robust",
+    "wdr": "weighted doubly robust",
+    "magic": "MAGIC",
+    "fqe": "fitted Q evaluation",
+}
+Verdict = Literal["better", "worse", "unclear", "unsupported"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A discounted return per episode, and its bootstrap interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Estimates(Mapping[str, Estimate]):
+    """Each estimator's result by its name, and how far the log supports them."""
+
+    estimates: dict[str, Estimate]
+    missing: dict[str, str]
+    """The estimators that this log does not allow, and why."""
+    effective_sample_size: float | None
+    improvement: Estimate | None
+    """`wdr` less `logged`, on the same resamples."""
+    verdict: Verdict
+    warnings: tuple[str, ...]
+    episodes: int
+    gamma: float
+    confidence: float
+
+    def __getitem__(self, name: str) -> Estimate:
+        return self.estimates[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.estimates)
+
+    def __len__(self) -> int:
+        return len(self.estimates)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def conclusion(self) -> str:
+        if self.verdict == "unsupported" or self.improvement is None:
+            return "This log cannot say whether the target is better than the logging policy."
+        gain = self.improvement
+        start = (
+            "No clear difference from" if self.verdict == "unclear" else f"The target is {self.verdict} than"
+        )
+        return (
+            f"{start} the logging policy: {gain.value:+.4g} an episode ({gain.low:+.4g} to {gain.high:+.4g})."
+        )
+
+    def __str__(self) -> str:
+        rows = [
+            (name, TITLES[name], *(f"{number:.6g}" for number in asdict(estimate).values()))
+            for name, estimate in self.items()
+        ]
+        lines = [
+            f"Discounted return per episode at gamma {self.gamma:g}, "
+            f"with {self.confidence * 100:g}% intervals, from {self.episodes:,} episodes.\n",
+            table(("name", "estimator", "value", "low", "high"), rows) + "\n",
+        ]
+        if self.effective_sample_size is not None:
+            lines.append(f"Effective sample size: {self.effective_sample_size:,.1f} episodes.")
+        for reason in dict.fromkeys(self.missing.values()):
+            lines.append(
+                f"No {', '.join(name for name, why in self.missing.items() if why == reason)}: {reason}"
+            )
+        return printable(
+            "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings), self.conclusion()])
+        )
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the estimates and their intervals to a PNG, SVG or PDF file."""
+        from twinrl.offline.evaluation.plot import draw
+
+        draw(self, path)

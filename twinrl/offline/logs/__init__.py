@@ -1,0 +1,1 @@
+"""Read logs of decisions, by columns, into arrays."""
