@@ -72,8 +72,10 @@ _DEFAULTS = {
 }
 
 
-def resolve_distribution(given: Choice | PerPart | None, space: Space) -> Choice | PerPart:
-    """A choice for every leaf of `space` that `given` leaves open."""
+def resolve_distribution(
+    given: Choice | PerPart | None, space: Space, box: Choice | PerPart | None = None
+) -> Choice | PerPart:
+    """A choice for every leaf of `space` that `given` leaves open; for a `Box` it is `box`, if there is one."""
     parts = tree.children(space)
     if isinstance(given, Choice) and (parts is None or not given.cls.per_leaf):
         given.cls.parameters(space, given.options)
@@ -81,13 +83,15 @@ def resolve_distribution(given: Choice | PerPart | None, space: Space) -> Choice
     named = {}
     if isinstance(given, PerPart):
         named = {tree.find_child(space, name)[0]: part for name, part in given.parts.items()}
+    if box is not None and isinstance(space, spaces.Box):
+        return resolve_distribution(box, space)
     if parts is None:
         return _choose(next(cls for kind, cls in _DEFAULTS.items() if isinstance(space, kind)))
     resolved = {}
     for key, part in parts:
         with at(str(key)):
             resolved[str(key)] = resolve_distribution(
-                given if isinstance(given, Choice) else named.get(key), part
+                given if isinstance(given, Choice) else named.get(key), part, box
             )
     return PerPart(resolved)
 

@@ -44,6 +44,10 @@ class Encoder(Piece):
         """This encoder with every option that follows from `space` filled in."""
         return self
 
+    def sized(self, scores: int) -> Self:
+        """Under `output_layer: false`, this encoder once it is told how many scores it must give."""
+        return self
+
     def survey(self, space: Space, path: Path, found: Survey) -> None:
         """Note what must be known before the observation is read. A `max_length` option bounds every `Sequence`."""
         for inner, leaf in tree.leaves(space, path):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, Self
 
-from twinrl.core.distributions.choice import DistributionSpec, resolve_distribution
+from twinrl.core.distributions.base import Free
+from twinrl.core.distributions.choice import DistributionSpec, choices, resolve_distribution
 from twinrl.core.errors import SpecError
 from twinrl.core.networks.actions import Actions, PolicyActions
 from twinrl.core.networks.activations import Activation
@@ -56,6 +57,10 @@ class Head(Piece):
     def has_value(self) -> bool:
         return False
 
+    def direct_scores(self, actions: Layout) -> int | None:
+        """How many scores the encoder must give, if this head has no output layer."""
+        return None
+
     def shared(self) -> dict[str, Any]:
         """The options on which all routes must agree."""
         raise NotImplementedError
@@ -99,13 +104,29 @@ class PolicyHead(Head):
     activation: Activation = "tanh"
     layer_norm: bool = False
     distribution: DistributionSpec | None = None
+    box_distribution: DistributionSpec | None = None
+    """For each `Box` that `distribution` leaves open, in place of the default Gaussian."""
     output_layer: bool = True
     init: Init = HIDDEN
     output_init: Init = SMALL
 
     def resolve(self, space: Space, actions: Layout) -> Self:
         with at("distribution"):
-            return self.replace(distribution=resolve_distribution(self.distribution, actions.space))
+            resolved = resolve_distribution(self.distribution, actions.space, self.box_distribution)
+        return self.replace(distribution=resolved, box_distribution=None)
+
+    def direct_scores(self, actions: Layout) -> int | None:
+        if self.output_layer or self.distribution is None:
+            return None
+        declared = [
+            c.cls.parameters(space, c.options) for _, space, c in choices(self.distribution, actions.space)
+        ]
+        return sum(
+            math.prod(shape)
+            for shapes in declared
+            for shape in shapes.values()
+            if not isinstance(shape, Free)
+        )
 
     def shared(self) -> dict[str, Any]:
         return {"distribution": self.distribution}

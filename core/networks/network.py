@@ -35,10 +35,13 @@ class Network:
             with at("preprocessors", index):
                 step, space = preprocessor.build(scope.child("preprocessors", index), space)
             self._preprocessors.append(step)
-        with at("encoder"):
-            encoder = resolve_encoder(spec.encoder, space)
         with at("head"):
             head = None if spec.head is None else spec.head.resolve(self.observations.space, self.actions)
+        scores = head and head.direct_scores(self.actions)
+        with at("encoder"):
+            encoder = resolve_encoder(
+                spec.encoder.sized(scores) if spec.encoder and scores else spec.encoder, space
+            )
         self.spec = spec = spec.replace(encoder=encoder, head=head)
         features = self._build_towers(scope, space)
         self.head, self._score = None, None

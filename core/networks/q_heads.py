@@ -76,6 +76,9 @@ class QHead(Head):
     def has_value(self) -> bool:
         return self.dueling
 
+    def direct_scores(self, actions: Layout) -> int | None:
+        return None if self.output_layer else math.prod(actions.fields[0].counts) * self.num_atoms
+
     def shared(self) -> dict[str, Any]:
         bounds = {"v_min": self.v_min, "v_max": self.v_max} if self.num_atoms > 1 else {}
         return {"num_atoms": self.num_atoms, **bounds}

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field
 
 # Importing a module registers its pieces.
-from twinrl.core.networks import attention, composites, q_heads, routing  # noqa: F401
+from twinrl.core.networks import attention, composites, feature_scaling, q_heads, rllib_encoder, routing  # noqa: F401
 from twinrl.core.networks.encoders import EncoderSpec
 from twinrl.core.networks.heads import ActorCriticHead, HeadSpec
 from twinrl.core.networks.memory import MemorySpec
 from twinrl.core.networks.preprocessors import Key, PreprocessorSpec
 from twinrl.core.specs.options import AnyCase, Options
+from twinrl.core.specs.rllib import translate
 
 
 def _listed(value: Any) -> Any:
@@ -30,6 +31,14 @@ class ModelSpec(Options):
     value_tower: Annotated[Literal["shared", "separate"], AnyCase] = "shared"
     mask_key: Key | None = None
     freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+
+    @classmethod
+    def from_rllib(cls, config: Mapping[str, Any]) -> "ModelSpec":
+        """The spec for an RLlib model config, with DQN's keys if it has any. Keys left out take RLlib's defaults.
+
+        A key that would change the network and cannot be honoured is an error; one that would not is a warning.
+        """
+        return cls.read(translate(config))
 
 
 SpecSource: TypeAlias = ModelSpec | Mapping[str, Any] | str | os.PathLike[str]

@@ -1,0 +1,215 @@
+"""Translate an RLlib model config into a spec."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from twinrl.core.errors import InputTypeError, SpecError, suggest
+
+_INITIALIZED = (
+    "fcnet_weights", "fcnet_bias", "conv_kernel", "conv_bias", "conv_transpose_kernel", "conv_transpose_bias",
+    "post_fcnet_weights", "post_fcnet_bias", "lstm_weights", "lstm_bias",
+)  # fmt: skip
+_MODEL: dict[str, Any] = {
+    "fcnet_hiddens": [256, 256],
+    "fcnet_activation": "tanh",
+    "conv_filters": None,
+    "conv_activation": "relu",
+    "post_fcnet_hiddens": [],
+    "post_fcnet_activation": "relu",
+    "free_log_std": False,
+    "log_std_clip_param": 20.0,
+    "no_final_linear": False,
+    "vf_share_layers": True,
+    "use_lstm": False,
+    "lstm_cell_size": 256,
+    "lstm_use_prev_action": False,
+    "lstm_use_prev_reward": False,
+    "lstm_use_prev_action_reward": -1,
+    "use_attention": False,
+    "attention_num_transformer_units": 1,
+    "attention_dim": 64,
+    "attention_num_heads": 1,
+    "attention_head_dim": 32,
+    "attention_memory_inference": 50,
+    "attention_memory_training": 50,
+    "attention_position_wise_mlp_dim": 32,
+    "attention_init_gru_gate_bias": 2.0,
+    "attention_use_n_prev_actions": 0,
+    "attention_use_n_prev_rewards": 0,
+    "custom_model": None,
+    "custom_model_config": {},
+    "custom_action_dist": None,
+    "custom_preprocessor": None,
+    **{f"{part}_initializer{suffix}": None for part in _INITIALIZED for suffix in ("", "_config")},
+    "max_seq_len": 20,
+    "always_check_shapes": False,
+    "framestack": True,
+    "dim": 84,
+    "grayscale": False,
+    "zero_mean": True,
+    "encoder_latent_dim": None,
+    "_time_major": False,
+    "_use_default_native_models": -1,
+    "_disable_preprocessor_api": False,
+    "_disable_action_flattening": False,
+}
+_DQN: dict[str, Any] = {
+    "hiddens": [256],
+    "dueling": True,
+    "num_atoms": 1,
+    "noisy": False,
+    "sigma0": 0.5,
+    "v_min": -10.0,
+    "v_max": 10.0,
+    "add_layer_norm": False,
+}
+_ALIASES = {"q_hiddens": "hiddens", "use_noisy": "noisy"}
+# Where one of these is set and not read, the network is still the one that RLlib would build.
+_HARMLESS = {
+    "max_seq_len": "it is a setting of training, not of the model",
+    "always_check_shapes": "twinrl always checks shapes",
+    "_disable_": "twinrl never flattens a space",
+    "lstm_(cell|use)": "use_lstm is off",
+    "attention_": "use_attention is off",
+    "custom_model_config": "there is no custom_model",
+    "free_log_std|log_std_clip_param": "the head has no Gaussian of twinrl's own",
+    "vf_share_layers": "a Q head has no separate value network",
+    "no_final_linear": "in RLlib too, memory or DQN's hidden layers bring their own output layer",
+}
+
+
+class _Config:
+    """Gives RLlib's default for what is left out, and knows which keys have been read."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.given: dict[str, Any] = {}
+        self.read: set[str] = set()
+        inner = config["model"] if isinstance(config.get("model"), Mapping) else {}
+        for typed, value in [*inner.items(), *(item for item in config.items() if item[1] is not inner)]:
+            key = _ALIASES.get(typed, typed)
+            if key in self.given and self.given[key] != value:
+                raise SpecError(f"RLlib config: {key} is given twice, with different values.")
+            self.given[key] = list(value) if isinstance(value, tuple) else value
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return self.given.get(key, (_MODEL | _DQN)[key])
+
+    def init(self, part: str, key: str) -> dict[str, Any]:
+        """A torch or Keras initialiser's name, as the option `key`."""
+        name, settings = self[f"{part}_initializer"], self[f"{part}_initializer_config"] or {}
+        if name is None:
+            return {}
+        if set(settings) - {"gain"}:
+            raise SpecError(
+                f"RLlib config: {part}_initializer_config: only `gain` can be honoured, got {settings}."
+            )
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(getattr(name, "__name__", name))).strip("_")
+        return {key: {"type": words, **settings}}
+
+    def report(self) -> None:
+        defaults, refused = _MODEL | _DQN, []
+        for key, value in self.given.items():
+            if key not in defaults:
+                hint = suggest(key, defaults)
+                refused.append(
+                    f"{key} is not a key of a model config{f'. {hint}' if hint.startswith('Did') else '.'}"
+                )
+            elif key not in self.read and value != defaults[key]:
+                reason = next((why for keys, why in _HARMLESS.items() if re.match(keys, key)), None)
+                if reason is None:
+                    refused.append(f"{key}: {value!r} cannot be honoured.")
+                else:
+                    warnings.warn(f"RLlib config: {key} is not carried over: {reason}.", stacklevel=4)
+        if refused:
+            raise SpecError(f"RLlib config: {' '.join(refused)} Remove what you can do without.")
+
+
+def translate(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec, as a mapping. Any of DQN's keys makes the head a Q head."""
+    if not isinstance(source, Mapping):
+        raise InputTypeError(f"expected an RLlib model config, which is a dict, got {type(source).__name__}.")
+    config = _Config(source)
+    spec = {"encoder": _encoder(config), "memory": _memory(config)}
+    if _DQN.keys() & config.given.keys():
+        spec["head"] = _q_head(config)
+    else:
+        spec["head"] = _actor_critic(config)
+        spec["value_tower"] = "shared" if config["vf_share_layers"] else "separate"
+    if spec["memory"] is None and not spec["head"].get("hidden") and config["no_final_linear"]:
+        spec["head"]["output_layer"] = False
+    if config["custom_preprocessor"] is not None:
+        spec["preprocessors"] = [config["custom_preprocessor"]]
+    config.report()
+    return spec
+
+
+def _encoder(config: _Config) -> Any:
+    if config["custom_model"] is not None:
+        return {**config["custom_model_config"], "type": config["custom_model"]}
+    keys = ["fcnet_hiddens", "fcnet_activation", "conv_filters", "conv_activation", "post_fcnet_hiddens"]
+    encoder = {"type": "rllib", **{key: config[key] for key in keys}}
+    if "post_fcnet_activation" in config.given:
+        encoder["post_fcnet_activation"] = config["post_fcnet_activation"] or "linear"
+    for part in ("fcnet_weights", "conv_kernel", "post_fcnet_weights"):
+        encoder |= config.init(part, f"{part.rpartition('_')[0]}_init")
+    return encoder
+
+
+def _memory(config: _Config) -> Any:
+    if config["use_lstm"] and config["use_attention"]:
+        raise SpecError("RLlib config: use_lstm and use_attention cannot both be set.")
+    if config["use_lstm"]:
+        both = config["lstm_use_prev_action_reward"] is True
+        return {
+            "type": "lstm",
+            "size": config["lstm_cell_size"],
+            "prev_actions": int(both or bool(config["lstm_use_prev_action"])),
+            "prev_rewards": int(both or bool(config["lstm_use_prev_reward"])),
+            **config.init("lstm_weights", "init"),
+        }
+    if not config["use_attention"]:
+        return None
+    windows = config["attention_memory_inference"], config["attention_memory_training"]
+    if windows[0] != windows[1]:
+        raise SpecError(
+            f"RLlib config: attention_memory_inference is {windows[0]} and attention_memory_training is "
+            f"{windows[1]}. twinrl acts and trains with one window, so make them equal."
+        )
+    names = {
+        "layers": "num_transformer_units",
+        "size": "dim",
+        "heads": "num_heads",
+        "head_size": "head_dim",
+        "mlp_size": "position_wise_mlp_dim",
+        "gate_bias": "init_gru_gate_bias",
+        "prev_actions": "use_n_prev_actions",
+        "prev_rewards": "use_n_prev_rewards",
+    }
+    return {
+        "type": "gtrxl",
+        "window": windows[0],
+        **{own: config[f"attention_{key}"] for own, key in names.items()},
+    }
+
+
+def _actor_critic(config: _Config) -> Any:
+    small = {"type": "normc", "gain": 0.01}
+    head = {"type": "actor_critic", "output_init": small, "value_init": small}
+    if config["custom_action_dist"] is not None:
+        return {**head, "distribution": config["custom_action_dist"]}
+    limit, free = config["log_std_clip_param"], config["free_log_std"]
+    if not isinstance(limit, int | float):
+        raise SpecError(f"RLlib config: log_std_clip_param: expected a number, got {limit!r}.")
+    bounds = {"min_log_std": -min(limit, 1e30), "max_log_std": min(limit, 1e30)}
+    return {
+        **head,
+        "box_distribution": {"type": "gaussian", "log_std": "free" if free else "network", **bounds},
+    }
+
+
+def _q_head(config: _Config) -> Any:
+    same = {key: config[key] for key in ("dueling", "num_atoms", "noisy", "sigma0", "v_min", "v_max")}
+    return {"type": "q", "hidden": config["hiddens"] or [], "layer_norm": config["add_layer_norm"], **same}
