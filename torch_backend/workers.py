@@ -9,6 +9,7 @@ from torch import distributed
 from twinrl.core.errors import RunError
 from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array, Tensor
+from twinrl.core.runtime import parse_device
 
 
 class Group(Workers):
@@ -22,6 +23,12 @@ class Group(Workers):
 
     def average(self, gradient: Tensor) -> Tensor:
         return self._add_up(gradient).div_(self.size)
+
+    def device(self, name: str) -> str:
+        """Workers on one machine each take the GPU of their local rank."""
+        if ":" in name or parse_device(name)[0] == "cpu" or not torch.cuda.is_available():
+            return name
+        return f"gpu:{torch.cuda.current_device()}"
 
     def close(self) -> None:
         if self._owned:

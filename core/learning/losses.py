@@ -88,3 +88,8 @@ def surprise(ops: Ops, predicted: Tensor, actual: Tensor) -> Tensor:
 
 def curiosity_loss(inverse: Tensor, forward: Tensor, beta: float) -> Tensor:
     return inverse * (1 - beta) + forward * beta
+
+
+def weighted(ops: Ops, rows: Tensor, weight: Tensor | None) -> Tensor:
+    """The sum of `rows` with each one's share as its `weight`; with no weights, their mean."""
+    return ops.mean(rows) if weight is None else ops.sum(rows * weight)

@@ -19,6 +19,10 @@ class Workers:
     def close(self) -> None:
         """Leave the group."""
 
+    def device(self, name: str) -> str:
+        """The device that `name` means for this worker."""
+        return name
+
     def gather(self, array: Array) -> Array:
         """Every worker's array, stacked in order of rank."""
         stacked = np.zeros((self.size, *array.shape), array.dtype)

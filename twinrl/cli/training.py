@@ -1,5 +1,89 @@
-"""Commands."""
+"""The `train` command."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from twinrl.cli import console
+from twinrl.core.errors import InputError, MissingFileError, suggest
+
 app = typer.Typer()
+_ALGORITHMS = ("ppo", "dqn", "sac")
+
+
+@app.command()
+def train(
+    config: Annotated[
+        str | None, typer.Argument(metavar="ppo|dqn|sac|CONFIG", help="An algorithm, or a run config's file.")
+    ] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="ID", help="A Gymnasium id, such as CartPole-v1.")
+    ] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="N", help="Environment steps in all, such as 1e5.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="One seed gives the same run on any backend.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="A new folder for the run.")] = None,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Continue this run from its checkpoint.")
+    ] = None,
+    backend: console.Backend = None,
+    device: console.Device = None,
+    imports: console.Imports = None,
+    as_json: console.Json = False,
+) -> None:
+    """Train a model with PPO, DQN or SAC, or resume a run."""
+    from twinrl.training.config import read_config
+    from twinrl.training.loop import training_backend
+    from twinrl.training.runs import RunFolder
+    from twinrl.training.session import session
+
+    if resume is None:
+        run = Path(
+            console.require(out and str(out), "--out", "it names the folder that the run is written to.")
+        )
+        source = _source(config, env)
+    elif config is not None or env is not None or seed is not None:
+        raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
+    else:
+        run, source = resume, RunFolder.read_config(resume)
+    backend = training_backend(backend, resume)
+    console.prepare(imports, [backend])
+    steps = steps and steps.replace("_", "")
+    settings = read_config(source, env=env, steps=steps, seed=seed, device=device, imports=imports)
+    with session(settings, backend, out, resume) as started:
+        started.loop.run(started.checkpoint)
+        if started.trainer.workers.rank == 0:
+            _report(run, backend, started.trainer.steps, as_json)
+
+
+def _source(config: str | None, env: str | None) -> Any:
+    if config is None:
+        raise InputError("name an algorithm (ppo, dqn or sac) or a config file, or give --resume RUN.")
+    if config.lower() in _ALGORITHMS and not os.path.isfile(config):
+        console.require(env, "--env", "it names the environment to train in, such as CartPole-v1.")
+        return {"algorithm": config}
+    if not os.path.exists(config):
+        raise MissingFileError(
+            f"{config}: neither a file nor an algorithm. {suggest(config.lower(), _ALGORITHMS)}"
+        )
+    return config
+
+
+def _report(run: Path, backend: str, steps: int, as_json: bool) -> None:
+    from twinrl.training.runs import read_metrics
+
+    metrics = read_metrics(run)
+    figures = {name: float(metrics[name][1][-1]) for name in ("return", "eval_return") if name in metrics}
+    if "eval_return" in metrics:
+        figures["best_eval_return"] = float(metrics["eval_return"][1].max())
+    if as_json:
+        console.say_json({"run": run, "backend": backend, "steps": steps, **figures})
+    else:
+        console.say(f"Trained for {steps:,} steps on {backend}. The model is in {run}.")
+        if figures:
+            console.say(", ".join(f"{name} {value:.5g}" for name, value in figures.items()))

@@ -1,0 +1,43 @@
+"""Named arrays as one flat vector, and named tensors in groups."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from twinrl.core.ops import Array, Ops, Shape, Tensor
+
+T = TypeVar("T")
+
+
+class Packing:
+    """Where each named array lies in a flat vector: in sorted order, so that every backend agrees."""
+
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self.shapes = dict(sorted(shapes.items()))
+        self._sizes = [math.prod(shape) for shape in self.shapes.values()]
+        self.size = sum(self._sizes)
+
+    def pack(self, arrays: Mapping[str, Array], dtype: str) -> Array:
+        return np.concatenate([np.zeros(0), *(arrays[name] for name in self.shapes)], axis=None).astype(dtype)
+
+    def split(self, ops: Ops, vector: Tensor) -> list[Tensor]:
+        """The arrays in `vector`, in order. They are views, where the backend has them."""
+        parts = ops.split(vector, self._sizes, 0) if self._sizes else []
+        shaped = zip(parts, self.shapes.values(), strict=True)
+        return [part if len(shape) == 1 else ops.reshape(part, shape) for part, shape in shaped]
+
+    def join(self, ops: Ops, tensors: Mapping[str, Tensor]) -> Tensor:
+        return ops.concat([ops.reshape(tensors[name], (-1,)) for name in self.shapes], 0)
+
+
+def grouped(group: str, named: Mapping[str, T]) -> dict[str, T]:
+    """`named`, with each name put under `group`: batches and results are flat."""
+    return {f"{group}/{name}": value for name, value in named.items()}
+
+
+def members(group: str, named: Mapping[str, T]) -> dict[str, T]:
+    """The inverse of `grouped`."""
+    prefix = f"{group}/"
+    return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}

@@ -1,0 +1,141 @@
+"""The models of a run: the one that acts, and those that only serve its learning."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from twinrl import backends, models, storage
+from twinrl.core.distributions.choice import resolve_distribution
+from twinrl.core.errors import SpecError, TwinRLError
+from twinrl.core.learning.learner import Learner
+from twinrl.core.learning.network import Network
+from twinrl.core.learning.workers import Workers
+from twinrl.core.networks import leaves
+from twinrl.core.networks.observations import split_observation
+from twinrl.core.networks.plan import Plan
+from twinrl.core.networks.scope import at
+from twinrl.core.runtime import Runtime
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.model import ModelSpec
+from twinrl.training.config import Init, RunConfig
+
+_HEAD_TYPES = {"ppo": ("actor_critic",), "dqn": ("q", "parametric_q"), "sac": ("policy",)}
+_DEFAULT_MLP: dict[str, dict[str, Any]] = {
+    "ppo": {},
+    "dqn": {"hidden": (128, 128), "activation": "relu", "init": "fan_in_uniform"},
+    "sac": {"hidden": (256, 256), "activation": "relu", "init": "fan_in_uniform"},
+}
+
+
+def plan_model(config: RunConfig, observation_space: Space, action_space: Space) -> Plan:
+    """The plan of the model that acts. One that the algorithm cannot train is refused."""
+    algorithm = config.algorithm.type
+    with at("model"):
+        spec = config.model or _default_spec(config, observation_space, action_space)
+        routes = getattr(spec.head, "routes", None)
+        heads = list(routes.values()) if routes else [spec.head]
+        if (found := heads[0].type if heads[0] else "null") not in _HEAD_TYPES[algorithm]:
+            wanted = " or ".join(_HEAD_TYPES[algorithm])
+            raise SpecError(f"{algorithm} needs a head of type {wanted}, and this one is {found}.")
+        if algorithm == "sac":
+            spec = spec.replace(head=_squashed(spec.head, action_space))
+        return Plan(spec, observation_space, action_space)
+
+
+def _default_spec(config: RunConfig, observation_space: Space, action_space: Space) -> ModelSpec:
+    saved = storage.describe(config.init.source).plan.spec if config.init else None
+    if saved and config.init and config.init.only is None:
+        return saved
+    algorithm = config.algorithm
+    encoder = Plan({"head": None}, observation_space, action_space).spec.encoder
+    assert encoder is not None
+    spec: dict[str, Any] = {"encoder": encoder, "head": {"type": algorithm.head}}
+    if encoder.type == "mlp":
+        spec["encoder"] = encoder.replace(**_DEFAULT_MLP[algorithm.type])
+        spec["value_tower"] = "separate" if algorithm.type == "ppo" else "shared"
+    for part in (config.init and config.init.only) or ():
+        if (name := part.partition(".")[0]) in ModelSpec.model_fields:
+            spec[name] = getattr(saved, name)
+    return ModelSpec.read(spec)
+
+
+def _squashed(head: Any, action_space: Space) -> Any:
+    """SAC's policy is a squashed Gaussian, unless the head says otherwise."""
+    if head.type == "routed":
+        return head.replace(
+            routes={tag: _squashed(route, action_space) for tag, route in head.routes.items()}
+        )
+    if head.distribution is not None:
+        return head
+    head = head.replace(distribution="squashed_gaussian")
+    try:
+        resolve_distribution(head.distribution, action_space)
+    except SpecError as error:
+        raise SpecError(f"sac needs continuous actions; for others use ppo or dqn. {error}") from None
+    return head
+
+
+def start_from(model: Any, init: Init) -> None:
+    """Give `model` the saved weights that `init` names."""
+    runtime = backends.runtime(model)
+    try:
+        native = storage.describe(init.source).plan.native
+        saved = storage.load(init.source, runtime.name if native else backends.REFEREE)
+        models.set_weights(model, models.get_weights(saved), init.only)
+    except TwinRLError as error:
+        raise type(error)(f"init: {error}") from None
+
+
+def build_beside(model: Runtime, plan: Plan, seed: int, name: str) -> Runtime:
+    """A further model on `model`'s backend and device, with initial weights of its own."""
+    own_seed = int(np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(1)[0])
+    weights = plan.initial_weights(own_seed, model.dtype)
+    return backends.runtime(backends.load(model.name).from_plan(plan, weights, model.dtype, model.device))
+
+
+def plan_features(main: Plan, preprocessors: Any, encoder: Any, bare: bool = False) -> tuple[Plan, int]:
+    """An encoder of what the main model's encoder sees, and its width. A `bare` default has no dense layers."""
+    seen = split_observation(main.spec, main.observation_space, main.actions)[1].space
+    spec = {"preprocessors": preprocessors, "encoder": encoder, "head": None}
+    plan = Plan(spec, seen, main.action_space)
+    if bare and encoder is None and plan.spec.encoder and plan.spec.encoder.type != "cnn":
+        plan = Plan({**spec, "encoder": plan.spec.encoder.replace(hidden=())}, seen, main.action_space)
+    shapes = {field.name: field.shape for field in main.observations.fields}
+    for field in plan.observations.fields:
+        if shapes.get(field.name) != field.shape:
+            raise SpecError(f"encoder: its max_length for {field.name} must be that of the model's encoder.")
+    probe = Plan(plan.spec.replace(head="q"), seen, spaces.Discrete(1))
+    return plan, probe.parameters["head.q.output.kernel"].shape[0]
+
+
+def vector_space(width: int) -> Space:
+    return spaces.Box(-np.inf, np.inf, (width,), np.float32)
+
+
+def make_learner(networks: list[Network], workers: Workers) -> Learner:
+    """A learner on the networks' backend and device, holding their initial state."""
+    runtimes = [model for network in networks for model in network.models.values()]
+    layers = [leaf for model in runtimes for leaf in model.plan.leaves.values()]
+    if workers.size > 1:
+        _refuse_batch_statistics(runtimes)
+    first, on_cpu = runtimes[0], "cpu" in runtimes[0].device.lower()
+    slow = (leaves.Native, leaves.Conv) if on_cpu else (leaves.Native,)
+    fuse = not any(isinstance(leaf, slow) for leaf in layers)
+    learner: Learner = backends.load(first.name, "learner").Learner(first.ops, first.device, workers, fuse)
+    for network in networks:
+        learner.write(network.initial_state())
+    return learner
+
+
+def _refuse_batch_statistics(runtimes: list[Runtime]) -> None:
+    for model in runtimes:
+        unlearned = set(model.shapes()) - set(model.trainable())
+        for name, leaf in model.plan.leaves.items():
+            buffers = isinstance(leaf, leaves.Native) and any(key.startswith(f"{name}.") for key in unlearned)
+            if not leaf.frozen and (isinstance(leaf, leaves.BatchNorm) or buffers):
+                raise SpecError(
+                    f"{name}: batch norm's statistics would differ from worker to worker. "
+                    "Use layer_norm, freeze that part, or train in one process."
+                )

@@ -1,0 +1,107 @@
+"""The environments as a model sees them: flat named arrays, with the memory that the model carries."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.errors import InputError, SpecError
+from twinrl.core.learning.learner import Arrays
+from twinrl.core.learning.workers import Workers
+from twinrl.core.networks.plan import Plan
+from twinrl.core.ops import Array
+from twinrl.models import HOST
+from twinrl.training.environments import Environments, Step
+
+
+class Collector:
+    """`seen` holds each row's observation, mask, and previous action and reward; `memory` holds its state."""
+
+    def __init__(self, envs: Environments, plan: Plan, dtype: str) -> None:
+        self.envs, self._plan, self._dtype = envs, plan, dtype
+        self._types = [(f.name, dtype if f.dtype.kind == "f" else f.dtype) for f in plan.observations.fields]
+        self.memory = {f"state.{k}": np.zeros((envs.count, *x), dtype) for k, x in plan.state_shapes.items()}
+        if envs.masks is not None:
+            try:
+                plan.acting_head().mask.gather(HOST, envs.masks, (envs.count,))
+            except InputError as error:
+                raise SpecError(f"env: info[{error}] To ignore it, set masks: false.") from None
+        nothing = [np.zeros((envs.count, *field.shape), field.dtype) for field in plan.actions.fields]
+        self._previous = self._history(nothing, np.zeros(envs.count))
+        self.seen = self._read(envs.observations, envs.masks)
+
+    def inputs(self) -> Arrays:
+        """What the model acts on next."""
+        return self._timed(self.seen, self.envs.starts)
+
+    def continuation(self, following: Arrays) -> Arrays:
+        """The model's inputs for the successors that `step` gave, as if no episode had ended."""
+        return self._timed(following, np.zeros(self.envs.count, bool))
+
+    def step(self, actions: Sequence[Array], outputs: Arrays) -> tuple[Step, dict[str, Array]]:
+        """Take each field of the actions, and the memory among `outputs`. Also gives each row's true successor."""
+        layout = self._plan.actions
+        taken = [field.member(action) for field, action in zip(layout.fields, actions, strict=True)]
+        step = self.envs.step(layout.nest(taken))
+        if self.memory:
+            self.memory = {name: outputs[name] for name in self.memory}
+            self._previous = self._history(taken, step.rewards)
+        following = self._read(step.next_observations, step.next_masks)
+        self.seen = self._read(self.envs.observations, self.envs.masks) if step.episodes else following
+        return step, following
+
+    def state(self, workers: Workers) -> dict[str, Any]:
+        """Of every worker's environments, in order, so that any number of workers can take it up."""
+        lanes = self.envs.snapshot()["lanes"]
+        if workers.size > 1:
+            message = json.dumps(lanes, default=lambda array: array.tolist()).encode()
+            lanes = [lane for part in workers.exchange(message) for lane in json.loads(part)]
+        carried = {name: join_rows(workers, x) for name, x in (self.memory | self._previous).items()}
+        return {"lanes": lanes, "carried": carried}
+
+    def restore(
+        self, state: Mapping[str, Any], rows: slice, steps: int, note: Callable[[str], None]
+    ) -> list[int]:
+        """Returns the rows whose episodes did not replay."""
+        fresh = self.envs.restore({"steps": steps, "lanes": state["lanes"][rows]})
+        if fresh:
+            note(
+                f"{len(fresh)} of {self.envs.count} episodes did not replay from their seeds, and start afresh. "
+                "The run goes on, but not bit for bit as an unbroken one would."
+            )
+        self.memory = {name: state["carried"][name][rows] for name in self.memory}
+        self._previous = {name: state["carried"][name][rows] for name in self._previous}
+        self.seen = self._read(self.envs.observations, self.envs.masks)
+        return fresh
+
+    def _read(self, observations: Any, masks: Array | None) -> dict[str, Array]:
+        values = self._plan.observations.flatten(observations)
+        seen = {name: np.asarray(x, dtype) for (name, dtype), x in zip(self._types, values, strict=True)}
+        if masks is not None:
+            seen["action_mask"] = masks.reshape(len(masks), -1)
+        return seen | self._previous if self._previous else seen
+
+    def _history(self, actions: Sequence[Array], rewards: Array) -> dict[str, Array]:
+        plan = self._plan
+        previous = {"prev_reward": rewards.astype(self._dtype)} if plan.prev_rewards else {}
+        if plan.prev_actions:
+            previous |= {field.name: x for field, x in zip(plan.actions.fields, actions, strict=True)}
+        return previous
+
+    def _timed(self, seen: Arrays, starts: Array) -> Arrays:
+        if not self.memory:
+            return seen
+        return (
+            {name: x[:, None] for name, x in seen.items()} | self.memory | {"episode_start": starts[:, None]}
+        )
+
+
+def join_rows(workers: Workers, array: Array, axis: int = 0) -> Array:
+    """Every worker's `array`, end to end along `axis`."""
+    if workers.size == 1:
+        return array
+    parts = [
+        np.frombuffer(part, array.dtype).reshape(array.shape) for part in workers.exchange(array.tobytes())
+    ]
+    return np.concatenate(parts, axis)

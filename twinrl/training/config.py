@@ -1,0 +1,165 @@
+"""The config of a run."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from twinrl.core.errors import InputTypeError, SpecError
+from twinrl.core.specs.documents import check_limits, read_document
+from twinrl.core.specs.model import ModelSpec
+from twinrl.core.specs.options import AnyCase, Count, Options, Positive, Size, canonical_word
+from twinrl.plugins import import_module
+from twinrl.training.algorithms import AlgorithmSpec, Ppo, Switch
+from twinrl.training.environments import EnvConfig
+
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+PathText = Annotated[str, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
+
+
+class Init(Options):
+    """Start from a saved model's weights, or from those under the parts in `only`."""
+
+    source: PathText = Field(alias="from")
+    only: Names | None = None
+
+
+class Evaluation(Options):
+    every: Size | None = None
+    """Left out, it depends on the algorithm."""
+    episodes: Size = 5
+    deterministic: bool = True
+    seed: Count = 1_000_000
+    """Far from the seeds of `twinrl evaluate`, which then does not score the episodes that chose the best."""
+    max_steps: Size | None = None
+
+
+class RunConfig(Options):
+    """A config can name modules to import, so trust one as you would a script."""
+
+    env: EnvConfig
+    algorithm: AlgorithmSpec = Field(default_factory=Ppo)
+    model: ModelSpec | None = None
+    """Left out: that of `init`, or else the algorithm's default."""
+    init: Init | None = None
+    steps: Size = 100_000
+    seed: Count = 0
+    checkpoint_every: Size = 50_000
+    log_every: Size = 1000
+    evaluation: Annotated[Evaluation | None, Switch] = Evaluation()
+    imports: Names = ()
+    device: str = "cpu"
+    dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
+    act_on: Annotated[Literal["auto", "numpy", "backend"], AnyCase] = "auto"
+    worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+
+    @field_validator("init", mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"from": value} if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _head_for_the_algorithm(cls, spec: Any, info: ValidationInfo) -> Any:
+        """A spec may be a file's path, and may leave its head, or its head's type, to the algorithm."""
+        if isinstance(spec, str | os.PathLike):
+            spec = read_document(spec) or {}
+        if isinstance(spec, ModelSpec) and "head" not in spec.model_fields_set:
+            spec = {name: getattr(spec, name) for name in spec.model_fields_set}
+        if not isinstance(spec, Mapping) or "algorithm" not in info.data:
+            return spec
+        key = key_of(spec, "head")
+        return {**spec, key: _typed(spec.get(key, {}), info.data["algorithm"].head)}
+
+
+ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def key_of(mapping: Mapping[Any, Any], name: str) -> Any:
+    """The key `name` as the user has typed it."""
+    return next((key for key in mapping if canonical_word(key) == name), name)
+
+
+def _typed(head: Any, default: str) -> Any:
+    if not isinstance(head, Mapping):
+        return head
+    typed = {key_of(head, "type"): default, **head}
+    key = key_of(head, "routes")
+    if isinstance(routes := head.get(key), Mapping):
+        typed[key] = {tag: _typed(route, default) for tag, route in routes.items()}
+    elif isinstance(routes, list | tuple):
+        typed[key] = [_typed(route, default) for route in routes]
+    return typed
+
+
+def read_config(source: ConfigSource, **overrides: Any) -> RunConfig:
+    """Import the modules that a config names, then validate it. Overrides that are None do not count.
+
+    An `env` override replaces the id and keeps the wrappers; `imports` are added to the config's own.
+    """
+    data, prefix = _as_mapping(source)
+    for name, value in overrides.items():
+        key = key_of(data, name)
+        if value is None:
+            continue
+        if name == "imports":
+            value = [*_listed(data.get(key)), *(each for each in value if each not in _listed(data.get(key)))]
+        elif name == "env" and isinstance(env := data.get(key), Mapping):
+            value = {k: v for k, v in env.items() if canonical_word(k) not in ("id", "factory")} | {
+                "id": value
+            }
+        data[key] = value
+    key = key_of(data, "imports")
+    # With its whole path, a file is found again when the run is resumed from another folder.
+    data[key] = [os.path.abspath(x) if str(x).endswith(".py") else x for x in _listed(data.get(key))]
+    for module in data[key]:
+        if isinstance(module, str):
+            import_module(module)
+    try:
+        return RunConfig.read(data)
+    except SpecError as error:
+        raise SpecError(f"{prefix}{error}") from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_mapping(source: ConfigSource) -> tuple[dict[str, Any], str]:
+    """The config's keys and values, and what its errors start with."""
+    if isinstance(source, RunConfig):
+        return {name: getattr(source, name) for name in RunConfig.model_fields}, ""
+    if isinstance(source, Mapping):
+        check_limits(source, "config")
+        return dict(source), ""
+    if not isinstance(source, str | os.PathLike):
+        raise InputTypeError(f"config: expected a mapping or a file's path, got {type(source).__name__}.")
+    data = read_document(source)
+    if not isinstance(data, dict | None):
+        raise SpecError(f"{os.fspath(source)}: expected keys and values, got {data!r:.80}.")
+    return _beside(Path(source).parent, data or {}), f"{os.fspath(source)}: "
+
+
+def _beside(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
+    """A path in a config file is looked for beside that file first, and then from the working folder."""
+
+    def found(value: Any) -> Any:
+        return (
+            str(folder / value)
+            if isinstance(value, str) and value and os.path.exists(folder / value)
+            else value
+        )
+
+    for name in ("model", "init", "imports"):
+        value = data.get(key := key_of(data, name))
+        if name == "imports" and value is not None:
+            data[key] = [found(each) if str(each).endswith(".py") else each for each in _listed(value)]
+        elif name == "init" and isinstance(value, dict):
+            data[key] = {k: found(v) if canonical_word(k) == "from" else v for k, v in value.items()}
+        elif isinstance(value, str):
+            data[key] = found(value)
+    return data

@@ -1,0 +1,200 @@
+"""The loop of every run, online or offline: advance, log, evaluate, checkpoint, and stop cleanly."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from twinrl import backends
+from twinrl.core.errors import InputError
+from twinrl.core.learning.workers import Workers
+from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
+
+
+class Trainer(ABC):
+    """What the loop drives. With several workers all of them call each method, except where noted."""
+
+    steps = 0
+    label, unit = "", "steps"
+    shown: tuple[str, ...] = ("return", "eval_return")
+    """The metrics on the progress bar."""
+    score: str | None = "eval_return"
+    """The metric of `evaluate` whose highest value marks the best model."""
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Do one indivisible piece of work, and add to `steps`."""
+
+    @abstractmethod
+    def report(self) -> dict[str, float]:
+        """The metrics since the last report."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, float]:
+        """Measure the present model, using none of the run's randomness. Only the first worker does."""
+
+    @abstractmethod
+    def model(self) -> Any:
+        """The model on the run's backend, with the present weights. It needs no other worker."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """All that the run's future depends on, as arrays and JSON values."""
+
+    @abstractmethod
+    def restore(self, state: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        """Take up a `state`. `note` tells the user of anything that could not be restored."""
+
+
+class Report(NamedTuple):
+    """What a callback gets with each row of metrics. `model()` gives the present model."""
+
+    step: int
+    metrics: dict[str, float]
+    model: Callable[[], Any]
+
+
+Callback: TypeAlias = Callable[[Report], bool | None]
+"""Returning False ends the run, after a checkpoint."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Timetable:
+    """In the trainer's steps. Each thing happens after the piece of work that reaches a multiple."""
+
+    steps: int
+    log_every: int
+    checkpoint_every: int
+    evaluate_every: int | None
+
+
+def training_backend(name: str | None, resume: str | os.PathLike[str] | None = None) -> str:
+    """The backend to train on. A resumed run keeps its last one, if that is installed and none is named."""
+    if name is None and resume is not None:
+        name = next(
+            (last for last in RunFolder.read_backends(resume)[-1:] if last in backends.installed()), None
+        )
+    if (backend := backends.resolve(name)) == backends.REFEREE:
+        raise InputError(
+            "the numpy backend has no gradients, so it cannot train. Use torch or tf; "
+            "to install one, run in a clone of twinrl: pip install '.[torch]'"
+        )
+    return backend
+
+
+def join_workers(backend: str, timeout: float) -> Workers:
+    """The workers that the backend's launcher has started, or this process alone. Call it before any model is built."""
+    workers: Workers = backends.load(backend, "workers").join(timeout)
+    return workers
+
+
+@contextlib.contextmanager
+def run_folder(
+    path: str | os.PathLike[str] | None,
+    config: Mapping[str, Any],
+    backend: str,
+    workers: Workers,
+    resume: bool,
+) -> Iterator[tuple[RunFolder | None, Checkpoint | None]]:
+    """The run's folder, for the first worker alone, and the checkpoint to start from, for all."""
+    if path is None:
+        yield None, None
+    elif workers.rank > 0:
+        yield None, RunFolder.read_checkpoint(path) if resume else None
+    else:
+        with RunFolder.open(path, backend) if resume else RunFolder.create(path, config, backend) as folder:
+            checkpoint = folder.resume()
+            if resume and folder.read_config(path) != config:
+                if checkpoint and config["steps"] < min(checkpoint.step, folder.read_config(path)["steps"]):
+                    raise InputError(
+                        f"{folder.path}: is already at step {checkpoint.step:,}. "
+                        f"steps is the new total, so {config['steps']:,} is too few."
+                    )
+                folder.write_config(config)
+            yield folder, checkpoint
+
+
+class Loop:
+    """Runs a trainer to the end of its timetable. With no folder, nothing is written."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        timetable: Timetable,
+        workers: Workers,
+        folder: RunFolder | None,
+    ) -> None:
+        self._trainer, self._timetable, self._workers = trainer, timetable, workers
+        self._folder = folder
+        self._best: float | None = None
+
+    def run(
+        self,
+        checkpoint: Checkpoint | None = None,
+        callback: Callback | None = None,
+        show_progress: bool = True,
+    ) -> None:
+        trainer, total, first = self._trainer, self._timetable.steps, self._workers.rank == 0
+        done = checkpoint.step if checkpoint else 0
+        bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show_progress and first)
+        with Interrupts() as interrupts, bar:
+            if checkpoint:
+                self._best, trainer.steps = checkpoint.state["best"], checkpoint.step
+                trainer.restore(checkpoint.state["trainer"], bar.note)
+            self._clock, stop = (time.perf_counter(), trainer.steps), False
+            while trainer.steps < total and not stop:
+                before = trainer.steps
+                trainer.advance()
+                stop = not self._record(before, bar, callback) or interrupts.requested
+                if self._workers.size > 1:
+                    stop = bool(self._workers.sum(np.array([stop], np.int64))[0])
+                if stop or self._due(before, self._timetable.checkpoint_every):
+                    self._checkpoint()
+            if stop and self._folder:
+                bar.note(f"Stopped at step {trainer.steps:,}, with a checkpoint in {self._folder.path}.")
+
+    def _due(self, before: int, every: int | None) -> bool:
+        now = self._trainer.steps
+        return every is not None and (now // every > before // every or now >= self._timetable.steps)
+
+    def _record(self, before: int, bar: Progress, callback: Callback | None) -> bool:
+        """Log and evaluate, if it is time. False if the callback asks to stop."""
+        trainer = self._trainer
+        evaluating = self._due(before, self._timetable.evaluate_every)
+        if not (evaluating or self._due(before, self._timetable.log_every)):
+            bar.update(trainer.steps)
+            return True
+        metrics = trainer.report()
+        if self._workers.rank > 0:
+            return True
+        seconds, steps = time.perf_counter() - self._clock[0], trainer.steps - self._clock[1]
+        metrics[f"{trainer.unit}_per_second"] = steps / seconds
+        if evaluating:
+            metrics |= trainer.evaluate()
+            self._keep_if_best(metrics)
+        if self._folder:
+            self._folder.log(trainer.steps, metrics)
+        bar.update(trainer.steps, {name: metrics[name] for name in trainer.shown if name in metrics})
+        answer = callback(Report(trainer.steps, metrics, trainer.model)) if callback else None
+        self._clock = (time.perf_counter(), trainer.steps)
+        return answer is None or bool(answer)
+
+    def _keep_if_best(self, metrics: Mapping[str, float]) -> None:
+        score = metrics.get(self._trainer.score or "")
+        if score is not None and (self._best is None or score >= self._best):
+            self._best = score
+            if self._folder:
+                self._folder.save_best(self._trainer.model())
+
+    def _checkpoint(self) -> None:
+        if self._folder or self._workers.size > 1:
+            state = {"best": self._best, "trainer": self._trainer.state()}
+            if self._folder:
+                self._folder.save_checkpoint(self._trainer.steps, state, self._trainer.model())
+            # No worker may leave, and so make its launcher end the job, while the first is still writing.
+            self._workers.sum(np.zeros(1))

@@ -1,0 +1,102 @@
+"""PPO's experience: a fixed number of steps from each environment, in preallocated arrays."""
+
+import numpy as np
+
+from twinrl.core.learning.learner import Arrays, Tensors
+from twinrl.core.learning.network import Models
+from twinrl.core.networks.plan import Plan
+from twinrl.core.ops import Array
+from twinrl.models import HOST
+from twinrl.training.actor import Actor, flat_outputs
+from twinrl.training.batches import merge_leading
+from twinrl.training.collector import Collector
+from twinrl.training.replay.budget import require_memory
+
+
+def sample_actions(models: Models, inputs: Tensors) -> Tensors:
+    """The model's outputs, and under `action/` the fields of the sample that `action_noise` stands for."""
+    model = models["model"]
+    outputs, layout = model(inputs), model.plan.actions
+    actions = layout.flatten(model.distribution(outputs).sample(noise=inputs["action_noise"]))
+    for field, action in zip(layout.fields, actions, strict=True):
+        outputs[f"action/{field.name}"] = action
+    return flat_outputs(outputs)
+
+
+def _value(models: Models, inputs: Tensors) -> Tensors:
+    return {"value": models["model"](inputs)["value"]}
+
+
+def _log_prob(models: Models, outputs: Tensors) -> Tensors:
+    model, layout = models["model"], models["model"].plan.actions
+    actions = layout.nest([outputs[f"action/{field.name}"] for field in layout.fields])
+    return {"log_prob": model.distribution(outputs).log_prob(actions)}
+
+
+class Rollout:
+    """Arrays `[steps, envs, ...]`. The memory is kept only before every `length` steps."""
+
+    def __init__(self, collector: Collector, plan: Plan, steps: int, length: int, successors: bool) -> None:
+        self._collector, self._plan, self.steps, self.length = collector, plan, steps, length
+        self.envs = collector.envs.count
+        sizes = [sum(x.nbytes for x in arrays.values()) for arrays in (collector.seen, collector.memory)]
+        require_memory(
+            steps * (sizes[0] * (1 + successors) + sizes[1] // length + 64 * self.envs),
+            f"a rollout of {steps:,} steps in {self.envs:,} environments",
+            "Lower rollout_steps or num_envs.",
+        )
+        self.seen, self.memory = (
+            _allocate(collector.seen, steps),
+            _allocate(collector.memory, steps // length),
+        )
+        self.following = _allocate(collector.seen, steps) if successors else {}
+        self.outputs: dict[str, Array] = {}
+        self.rewards, self.next_values = np.zeros((2, steps, self.envs))
+        self.starts, self.terminated, self.truncated = np.zeros((3, steps, self.envs), bool)
+        self.episodes: list[tuple[float, int]] = []
+
+    def collect(self, actor: Actor, noise: Array) -> None:
+        """Fill the arrays, acting with one row of `noise` for each step."""
+        collector, timed = self._collector, self._plan.has_memory
+        names = [f"action/{field.name}" for field in self._plan.actions.fields]
+        self.episodes = []
+        for time in range(self.steps):
+            _store(self.seen, time, collector.seen)
+            self.starts[time] = collector.envs.starts
+            if timed and time % self.length == 0:
+                _store(self.memory, time // self.length, collector.memory)
+            outputs = actor(
+                sample_actions,
+                {**collector.inputs(), "action_noise": noise[time, :, None] if timed else noise[time]},
+            )
+            rows = {k: x[:, 0] for k, x in outputs.items() if k not in self.memory} if timed else outputs
+            if "action_mask" in rows and not actor.in_numpy:  # A graph cannot raise.
+                self._plan.acting_head().returned_mask.refuse_empty_rows(HOST, rows["action_mask"])
+            self.outputs = self.outputs or _allocate(rows, self.steps)
+            _store(self.outputs, time, rows)
+            step, following = collector.step([rows[name] for name in names], outputs)
+            _store(self.following, time, following)
+            self.rewards[time], self.terminated[time], self.truncated[time] = step[2:5]
+            self.episodes += step.episodes
+            if time == self.steps - 1 or (step.episodes and step.truncated.any()):
+                self.next_values[time] = actor(_value, collector.continuation(following))["value"].reshape(-1)
+        np.copyto(self.next_values[:-1], self.outputs["value"][1:], where=~self.truncated[:-1])
+        self.next_values[self.terminated] = 0
+
+    def log_probs(self, actor: Actor) -> Array:
+        """Of the actions taken, as flat rows. One call for the rollout is far cheaper than one for each step."""
+        return actor(_log_prob, flat_rows(self.outputs))["log_prob"]
+
+
+def flat_rows(arrays: Arrays) -> dict[str, Array]:
+    """`[steps, envs, ...]` as `[steps * envs, ...]`."""
+    return {name: merge_leading(array) for name, array in arrays.items()}
+
+
+def _allocate(example: Arrays, steps: int) -> dict[str, Array]:
+    return {name: np.zeros((steps, *rows.shape), rows.dtype) for name, rows in example.items()}
+
+
+def _store(arrays: Arrays, time: int, rows: Arrays) -> None:
+    for name, array in arrays.items():
+        array[time] = rows[name]

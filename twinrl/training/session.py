@@ -1,0 +1,110 @@
+"""`twinrl.train`: from a config, or from a run's folder, to a trained model."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from twinrl import backends
+from twinrl.core.errors import InputError
+from twinrl.core.learning.workers import Workers
+from twinrl.training.building import plan_model, start_from
+from twinrl.training.config import ConfigSource, RunConfig, read_config
+from twinrl.training.dqn import DqnTrainer
+from twinrl.training.environments import Environments, describe_env
+from twinrl.training.loop import Callback, Loop, Timetable, join_workers, run_folder, training_backend
+from twinrl.training.online import OnlineTrainer
+from twinrl.training.ppo import PpoTrainer
+from twinrl.training.runs import Checkpoint, RunFolder
+from twinrl.training.sac import SacTrainer
+
+Folder = str | os.PathLike[str]
+_TRAINERS: dict[str, type[OnlineTrainer]] = {"ppo": PpoTrainer, "dqn": DqnTrainer, "sac": SacTrainer}
+_FIXED_ON_RESUME = ("env", "algorithm", "model", "seed", "dtype")
+
+
+def train(
+    config: ConfigSource | None = None,
+    backend: str | None = None,
+    out: Folder | None = None,
+    *,
+    resume: Folder | None = None,
+    steps: int | None = None,
+    device: Any = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Any:
+    """Train a model, and return it. The run is written to the folder `out`; with none, nothing is written.
+
+    `resume` continues the run in that folder, on the backend that it last used unless `backend` names another.
+    It needs the `config` again only if that held a function. `steps` and `device` override the config's.
+    `callback(report)` gets each row of metrics, and ends the run by returning False.
+    """
+    if config is None and resume is None:
+        raise InputError("train needs a config, or the folder of a run to resume.")
+    backend = training_backend(backend, resume)
+    source = RunFolder.read_config(resume or "") if config is None else config
+    with session(
+        read_config(source, steps=steps, device=device and str(device)), backend, out, resume
+    ) as run:
+        run.loop.run(run.checkpoint, callback, progress)
+        return run.trainer.model()
+
+
+class Session(NamedTuple):
+    trainer: OnlineTrainer
+    loop: Loop
+    checkpoint: Checkpoint | None
+
+
+@contextlib.contextmanager
+def session(config: RunConfig, backend: str, out: Folder | None, resume: Folder | None) -> Iterator[Session]:
+    """A run that is ready to go. Its workers, environments and folder are open until the block ends."""
+    if resume is not None and out is not None and os.path.realpath(out) != os.path.realpath(resume):
+        raise InputError("a resumed run goes on in its own folder, so it takes no other `out`.")
+    with contextlib.ExitStack() as stack:
+        workers = join_workers(backend, config.worker_timeout)
+        stack.callback(workers.close)
+        if out is not None and resume is None and workers.rank == 0:
+            RunFolder.check_free(out)
+        trainer = _prepare(config, backend, workers, resume, stack)
+        path, saved = out if resume is None else resume, trainer.config.to_dict()
+        folder, checkpoint = stack.enter_context(
+            run_folder(path, saved, backend, workers, resume is not None)
+        )
+        yield Session(trainer, Loop(trainer, _timetable(config), workers, folder), checkpoint)
+
+
+def _prepare(
+    config: RunConfig, backend: str, workers: Workers, resume: Folder | None, stack: contextlib.ExitStack
+) -> OnlineTrainer:
+    """Do all that can refuse a config, before anything is written."""
+    share = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
+    envs = stack.enter_context(Environments(config.env, share.stop - share.start, config.seed, share.start))
+    plan = plan_model(config, envs.observation_space, envs.action_space)
+    config = config.replace(model=plan.spec)
+    if resume is not None:
+        _check_unchanged(config, resume)
+    weights = plan.initial_weights(config.seed, config.dtype)
+    model = backends.load(backend).from_plan(plan, weights, config.dtype, workers.device(config.device))
+    backends.runtime(model).metadata.update(describe_env(config.env))
+    if config.init and not (resume is not None and os.path.exists(os.path.join(resume, "checkpoint"))):
+        start_from(model, config.init)
+    return _TRAINERS[config.algorithm.type](config, envs, model, workers)
+
+
+def _check_unchanged(config: RunConfig, run: Folder) -> None:
+    saved, given = RunFolder.read_config(run), config.to_dict()
+    if isinstance(saved.get("env"), dict):  # These change how an environment is made, and not what it does.
+        saved["env"] |= {key: given["env"][key] for key in ("factory", "processes")}
+    earlier = read_config(saved).to_dict()
+    for name in _FIXED_ON_RESUME:
+        if earlier[name] != given[name]:
+            raise InputError(
+                f"{os.fspath(run)}: was started with another {name}. To change it, start a new run with `init`."
+            )
+
+
+def _timetable(config: RunConfig) -> Timetable:
+    evaluate_every = config.evaluation and (config.evaluation.every or config.algorithm.evaluate_every)
+    return Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every)

@@ -1,0 +1,57 @@
+"""Let preprocessors, such as the observation normaliser, see what a run observes."""
+
+import numpy as np
+
+from twinrl.core.learning.learner import Arrays, Learner
+from twinrl.core.learning.network import Network
+from twinrl.core.networks.call import BoundLayers, Call
+from twinrl.core.networks.plan import Plan
+from twinrl.core.networks.scope import within
+from twinrl.core.ops import Array
+from twinrl.models import HOST
+
+_VALUES_AT_ONCE = 1 << 22
+
+
+class Statistics:
+    """Those of one network's preprocessors. They are worked out on the host, in float64."""
+
+    def __init__(self, network: Network, learner: Learner) -> None:
+        self._network, self._learner = network, learner
+        self.parts = [part for part, model in network.models.items() if _keeps_statistics(model.plan)]
+
+    def update(self, seen: Arrays) -> dict[str, Array]:
+        """Learn from rows of observations. Returns the vector that changed, which the learner now holds."""
+        network = self._network
+        vectors = self._learner.read(network.vectors)
+        weights = network.weights(HOST, vectors)
+        for part in self.parts:
+            own = {name: x for name, x in weights[part].items() if within(name, "preprocessors")}
+            for name, value in _observe(network.models[part].plan, own, seen).items():
+                own[name][...] = value
+        changed = {network.fixed_name: vectors[network.fixed_name]}
+        self._learner.write(changed)
+        return changed
+
+
+def _keeps_statistics(plan: Plan) -> bool:
+    steps = (leaf for name, leaf in plan.leaves.items() if within(name, "preprocessors") and not leaf.frozen)
+    return any(parameter.statistic for leaf in steps for parameter in leaf.parameters.values())
+
+
+def _observe(plan: Plan, weights: Arrays, seen: Arrays) -> dict[str, Array]:
+    """The statistics after `seen`, which is taken in pieces since images grow eightfold in float64."""
+    fields = {field.name: seen[field.name] for field in plan.observations.fields}
+    count, values = len(next(iter(fields.values()))), sum(x.size for x in fields.values())
+    size = max(1, count * _VALUES_AT_ONCE // values)
+    exact, changed = {name: x.astype(np.float64) for name, x in weights.items()}, {}
+    for start in range(0, count, size):
+        rows = {name: x[start : start + size] for name, x in fields.items()}
+        layers = BoundLayers(HOST, exact | changed)
+        call = Call(
+            HOST, layers, inputs={k: x[:, None] for k, x in rows.items()} if plan.has_memory else rows
+        )
+        call.updating = True
+        plan.network.preprocess(call, plan.network.read(call)[1])
+        changed |= layers.assigned
+    return changed

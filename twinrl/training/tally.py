@@ -1,0 +1,55 @@
+"""Metrics between two reports."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from twinrl.core.errors import RunError
+
+RECENT_EPISODES = 100
+
+
+class Tally:
+    """Means since the last report, and the returns and lengths of the most recent episodes."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = {}
+        self._recent: list[list[float]] = []
+        self._episodes = 0
+
+    def add(self, values: Mapping[str, float], step: int) -> None:
+        """A value that is not finite ends the run, before anything that it has spoiled is saved."""
+        for name, value in values.items():
+            if not math.isfinite(value):
+                raise RunError(
+                    f"step {step:,}: the {name} is {'NaN' if math.isnan(value) else 'infinite'}, so training "
+                    "has diverged. Lower the learning_rate, or scale the observations and rewards."
+                )
+            entry = self._sums.setdefault(name, [0.0, 0])
+            entry[0] += value
+            entry[1] += 1
+
+    def add_episodes(self, episodes: Iterable[Any]) -> None:
+        for total, length in episodes:
+            self._recent.append([total, length])
+            self._episodes += 1
+        del self._recent[:-RECENT_EPISODES]
+
+    def report(self) -> dict[str, float]:
+        metrics = {}
+        if self._recent:
+            returns, lengths = (sum(column) / len(column) for column in zip(*self._recent, strict=True))
+            metrics = {"return": returns, "length": lengths, "episodes": self._episodes}
+        metrics |= {name: total / count for name, (total, count) in self._sums.items()}
+        self._sums = {}
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        return {"sums": self._sums, "recent": self._recent, "episodes": self._episodes}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._sums, self._recent, self._episodes = (
+            dict(state["sums"]),
+            list(state["recent"]),
+            state["episodes"],
+        )
