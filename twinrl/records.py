@@ -134,7 +134,7 @@ class _Names(_Records):
             return flags
         if numbers is None or numbers.min() < 0 or numbers.max() >= len(flags):
             raise InputError(f"action_mask: expected {len(self._index)} places, got {len(flags)}.")
-        return flags[numbers]
+        return np.asarray(flags[numbers])
 
     def _allowed(self, offered: Any) -> Array:
         """An action that the log never had cannot be scored, so it is never chosen."""
@@ -144,7 +144,7 @@ class _Names(_Records):
             and len(offered) == len(self._index)
             and (self.schema.possible_as_mask or len(set(offered)) < len(offered))
         ):
-            return np.asarray(offered) != 0
+            return np.array(offered, bool)
         names = {category_text(np.argmax(x) if is_sequence(x) else x) for x in offered}
         allowed = np.array([name in names for name in self._index])
         if not allowed.any():

@@ -101,7 +101,7 @@ class RecordReader:
         try:
             pixels = np.asarray(value, np.float32)
         except (TypeError, ValueError):
-            pixels = np.zeros(0)
+            pixels = np.zeros(0, np.float32)
         if (*pixels.shape, 1)[: max(pixels.ndim, 3)] != image.shape:
             raise InputError(
                 f"{what}: {image.part}: expected an image of shape {image.shape}, got {pixels.shape}."

@@ -63,8 +63,10 @@ class LogSchema(Options):
         if self.features or not self.images:  # With no features at all, a model reads one constant.
             parts["features"] = spaces.Box(-np.inf, np.inf, (len(self.features) or 1,), np.float32)
         for image in self.images:
-            bounds = (0, 255) if image.dtype == "uint8" else (-np.inf, np.inf)
-            parts[image.part] = spaces.Box(*bounds, image.shape, np.dtype(image.dtype).type)
+            if image.dtype == "uint8":
+                parts[image.part] = spaces.Box(0, 255, image.shape, np.uint8)
+            else:
+                parts[image.part] = spaces.Box(-np.inf, np.inf, image.shape, np.float32)
         if self.parametric:
             candidate = spaces.Box(-np.inf, np.inf, (len(self.action_features),), np.float32)
             parts["candidates"] = spaces.Sequence(candidate, stack=True)

@@ -47,10 +47,9 @@ def _log_options(context: typer.Context, config: Path | None = None) -> dict[str
     given = {name: value for name, value in options.items() if value is not None}
     if config is None:
         return given
-    from twinrl.offline.config import OfflineConfig
-    from twinrl.offline.logs.reading import with_options
+    from twinrl.offline.config import read_config
 
-    return with_options(OfflineConfig.read(config).log, given).model_dump(exclude_defaults=True)
+    return read_config(config, {"log": given}).log.model_dump(exclude_defaults=True)
 
 
 def _report(result: Any, json: bool) -> None:
@@ -114,8 +113,8 @@ def train(
     flags = {"steps": steps, "seed": seed, "gamma": gamma, "log": _log_options(context) or None}
     changes = {name: value for name, value in flags.items() if value is not None}
     if resume is None:
-        console.require(log and str(log), "LOG", "the log to learn from.")
-        console.require(out and str(out), "--out", "the folder for the run.")
+        console.require(str(log) if log else None, "LOG", "the log to learn from.")
+        console.require(str(out) if out else None, "--out", "the folder for the run.")
     request = training.read_request(log, config, changes, out, resume, backend)
     console.prepare(imports, [request.backend])
     outcome = training.run(request, device=device)
@@ -161,7 +160,12 @@ def evaluate(
         check_path(plot)
     console.prepare(imports, [backend or REFEREE])
     target = model if model == UNIFORM else twinrl.load(model, backend=backend or REFEREE)
-    settings = {"gamma": gamma, "temperature": temperature, "held_out": held_out, "seed": seed}
+    settings: dict[str, Any] = {
+        "gamma": gamma,
+        "temperature": temperature,
+        "held_out": held_out,
+        "seed": seed,
+    }
     estimates = twinrl.offline.evaluate(log, target, **settings | _log_options(context, config))
     if plot is not None:
         estimates.plot(plot)

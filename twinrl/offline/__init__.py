@@ -4,5 +4,6 @@ from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.inspection import inspect
 from twinrl.offline.logs.reading import read_log
 from twinrl.offline.recording import record
+from twinrl.offline.training import train
 
-__all__ = ["evaluate", "inspect", "read_log", "record"]
+__all__ = ["evaluate", "inspect", "read_log", "record", "train"]

@@ -23,7 +23,7 @@ class Batches:
     ) -> None:
         self._log, self._plan, self._config = log, plan, config
         self._share = workers.share(config.batch_size, "batch_size")
-        self.observations = LogObservations(log, schema)
+        self._observations = LogObservations(log, schema)
         decisions = log.decisions
         # A real end reads its own state in place of a next one, and discounts that to nothing.
         self._next = np.where(decisions.terminal, decisions.state, decisions.next_state)
@@ -46,7 +46,7 @@ class Batches:
         drawn = [self._draw_one(int(step)) for step in steps]
         rows = np.stack([rows for rows, _ in drawn])
         states, following, sarsa = decisions.state[rows], self._next[rows], config.target == "sarsa"
-        inputs = self._inputs(states, True)
+        inputs = self.inputs(states, True)
         inputs |= {
             f"noise.{name}": np.stack([noise[name] for _, noise in drawn]) for name in self._plan.noise
         }
@@ -59,7 +59,7 @@ class Batches:
         }
         if sarsa:
             batch["next_action"] = choices.taken[following].astype(np.int64)
-        return batch | grouped("inputs", inputs) | grouped("next", self._inputs(following, sarsa))
+        return batch | grouped("inputs", inputs) | grouped("next", self.inputs(following, sarsa))
 
     def _draw_one(self, step: int) -> tuple[Array, dict[str, Array]]:
         rng, size = np.random.default_rng([self._config.seed, step]), self._config.batch_size
@@ -68,8 +68,8 @@ class Batches:
         noise = self._plan.draw_noise(rng, size)
         return rows, {name: x[share] if self._plan.noise[name].per_row else x for name, x in noise.items()}
 
-    def _inputs(self, states: Array, with_taken: bool) -> dict[str, Any]:
+    def inputs(self, states: Array, with_taken: bool) -> dict[str, Any]:
         layout, masks = self._plan.observations, self._log.choices.masks
-        arrays = layout.flatten(self.observations(states, with_taken), 2)
+        arrays = layout.flatten(self._observations(states, with_taken), 2)
         inputs = {field.name: array for field, array in zip(layout.fields, arrays, strict=True)}
         return inputs if masks is None else inputs | {"action_mask": masks[states]}

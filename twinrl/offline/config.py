@@ -1,10 +1,13 @@
 """The settings of a run that learns from a log."""
 
 import os
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
+from twinrl.core.errors import SpecError
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.q_learning import ErrorLoss
 from twinrl.core.learning.schedules import Scheduled, constant
@@ -20,25 +23,39 @@ from twinrl.core.specs.options import (
     Size,
     canonical_word,
 )
+from twinrl.core.specs.registry import Piece
 from twinrl.offline.logs.options import LogOptions
+from twinrl.offline.logs.reading import with_options
 from twinrl.training.algorithms import Rate, Weight
+from twinrl.training.config import Init, key_of
 
 
 def _spec_values(model: Any) -> Any:
-    """A spec as plain values. It is validated once the log has said which head it needs."""
+    """A spec as JSON values. It is validated once the log has said which head it needs."""
     if isinstance(model, ModelSpec):
         return {key: value for key, value in model.to_dict().items() if key in model.model_fields_set}
-    values = read_document(model) if isinstance(model, str | os.PathLike) else model
-    return (
-        {canonical_word(key): value for key, value in values.items()}
-        if isinstance(values, dict)
-        else values or {}
-    )
+    values = read_document(model) if isinstance(model, str | os.PathLike) else _plain(model)
+    if not isinstance(values, dict):
+        return values or {}
+    return {canonical_word(key): value for key, value in values.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Options):
+        return value.to_dict()
+    if isinstance(value, type) and issubclass(value, Piece):
+        return value.registry.name_of(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 class OfflineConfig(Options):
     log: LogOptions = LogOptions()
     model: Annotated[dict[str, Any], BeforeValidator(_spec_values)] = Field(default_factory=dict)
+    init: Annotated[
+        Init | None, BeforeValidator(lambda x: {"from": x} if isinstance(x, str | os.PathLike) else x)
+    ] = None
 
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     gamma: Fraction = 0.99
@@ -63,3 +80,22 @@ class OfflineConfig(Options):
     evaluate_every: Size | None = 2000
     checkpoint_every: Size = 2000
     seed: Count = 0
+    dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
+    worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+
+
+ConfigSource: TypeAlias = OfflineConfig | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def read_config(source: ConfigSource | None, changes: Mapping[str, Any]) -> OfflineConfig:
+    """A config with `changes`. A spec's path in a file is looked for beside that file first."""
+    if isinstance(source, str | os.PathLike) and isinstance(data := read_document(source), dict):
+        spec = data.get(key := key_of(data, "model"))
+        if isinstance(spec, str) and os.path.isfile(beside := Path(source).parent / spec):
+            data[key] = beside
+        try:
+            source = OfflineConfig.read(data)
+        except SpecError as error:
+            raise SpecError(f"{source}: {error}") from None
+    config = OfflineConfig.read({} if source is None else source)
+    return config.replace(**{**changes, "log": with_options(config.log, changes.get("log", {}))})

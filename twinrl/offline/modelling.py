@@ -8,10 +8,12 @@ import numpy as np
 from twinrl.core.errors import SpecError
 from twinrl.core.networks.encoders import Encoder
 from twinrl.core.networks.feature_scaling import Column, ScaleFeatures, ScaleFeaturesLayer
+from twinrl.core.networks.initializers import FAN_IN
 from twinrl.core.networks.stacks import Mlp, Stack
 from twinrl.core.ops import Array
 from twinrl.core.specs.log_schema import Feature, LogSchema
 from twinrl.core.specs.model import ModelSpec
+from twinrl.core.specs.options import canonical_word, text_keys
 from twinrl.core.specs.registry import loose
 from twinrl.offline.logs.log import Log
 from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
@@ -74,7 +76,7 @@ def _spread(actions: Array, count: int) -> Array:
 
 def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema) -> ModelSpec:
     """`given`, with a head that suits the log's actions, and scaling in front of its own preprocessors."""
-    head = given.get("head", {"type": "parametric_q" if schema.parametric else "q"})
+    head = given.get("head", {})
     columns = infer_columns(schema.action_features, _action_features(log)) if schema.parametric else None
     try:
         spec = ModelSpec.read({**given, "head": _completed(head, columns)})
@@ -89,7 +91,7 @@ def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema) -> ModelSp
         return spec
     encoder = spec.encoder
     if encoder is None and not schema.images:
-        encoder = Mlp(hidden=(64, 64), activation="relu")
+        encoder = Mlp(hidden=(64, 64), activation="relu", init=FAN_IN)
     return spec.replace(preprocessors=(*_scaling(log, schema), *own), encoder=encoder)
 
 
@@ -104,15 +106,23 @@ def _scaling(log: Log, schema: LogSchema) -> list[ScaleFeatures]:
             pixels = log.images[image.name][states[:: len(states) // 200 + 1]].astype(np.float64)
             columns[image.part] = [Column(center=pixels.mean(), scale=pixels.std() or 1.0)]
     nested = len(schema.parts()) > 1
-    return [ScaleFeatures(columns=each, key=(part,) if nested else ()) for part, each in columns.items()]
+    return [
+        ScaleFeatures(columns=tuple(each), key=(part,) if nested else ()) for part, each in columns.items()
+    ]
 
 
 def _completed(head: Any, columns: list[Column] | None) -> Any:
     """A head's spec. A parametric one learns where its candidates are, and scales them."""
-    head = dict(head) if isinstance(head, Mapping) else {"type": head}
-    kind, wanted = loose(str(head.get("type"))), "q" if columns is None else "parametric_q"
-    if kind == "routed" and isinstance(head.get("routes"), Mapping):
-        return head | {"routes": {tag: _completed(route, columns) for tag, route in head["routes"].items()}}
+    head = (
+        {canonical_word(key): x for key, x in head.items()} if isinstance(head, Mapping) else {"type": head}
+    )
+    wanted = "q" if columns is None else "parametric_q"
+    kind = loose(str(head.setdefault("type", wanted)))
+    if kind == "routed":
+        routes = text_keys(head.get("routes"))
+        if not isinstance(routes, Mapping):
+            return head
+        return head | {"routes": {tag: _completed(route, columns) for tag, route in routes.items()}}
     if kind != loose(wanted):
         how = "are discrete" if columns is None else "are given by features"
         raise SpecError(
@@ -132,11 +142,11 @@ def _scaled(given: Any, columns: list[Column]) -> Stack:
     except ValueError as error:
         raise SpecError(f"head.candidate_encoder: {error}") from None
     if isinstance(encoder, Mlp):
-        encoder = Stack(layers=[layer for layer, _ in encoder.dense_layers(encoder.hidden)])
+        encoder = Stack(layers=tuple(layer for layer, _ in encoder.dense_layers(encoder.hidden)))
     if not isinstance(encoder, Stack):
         raise SpecError(
             "head.candidate_encoder: a log's candidates are vectors, which need an mlp or a stack."
         )
     if any(isinstance(layer, ScaleFeaturesLayer) for layer in encoder.layers):
         return encoder
-    return encoder.replace(layers=(ScaleFeaturesLayer(columns=columns), *encoder.layers))
+    return encoder.replace(layers=(ScaleFeaturesLayer(columns=tuple(columns)), *encoder.layers))

@@ -103,12 +103,12 @@ class LogObservations:
         if not schema.candidates:
             raise InputError(f"{self._log.name}: lists no possible actions for the model to choose among.")
         assert choices.vectors is not None
-        length = len(schema.candidates) + with_taken
+        count = len(schema.candidates) + with_taken
         values = np.zeros((*states.shape, schema.max_candidates, len(schema.action_features)), np.float32)
-        values[..., int(with_taken) : length, :] = schema.candidates
+        values[..., int(with_taken) : count, :] = schema.candidates
         if with_taken:
             values[..., 0, :] = self._actions(choices.vectors[states])
-        return {"values": values, "length": np.full(states.shape, length, np.int64)}
+        return {"values": values, "length": np.full(states.shape, count, np.int64)}
 
 
 class SpaceObservations:

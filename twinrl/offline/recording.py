@@ -75,7 +75,8 @@ def _model_decisions(policy: Any, env: Any, reward_clip: float | None) -> Decide
 
     def decide(obs: Any, mask: Array | None, reward: float, start: bool) -> tuple[Any, float]:
         nonlocal state
-        batch = concatenate(space, [obs], create_empty_array(space, 1))
+        empty: Any = create_empty_array(space, 1)
+        batch = concatenate(space, [obs], empty)
         masks, rewards = None if mask is None else mask[None], np.clip([reward], -clip, clip)
         decision = policy.step(batch, None if start else state, action_mask=masks, reward=rewards)
         state = decision.state

@@ -35,7 +35,7 @@ def _infer(feature: Feature, column: Array) -> Column:
         low, high = (distinct[0], distinct[-1]) if len(distinct) else (0.0, 0.0)
         return Column(center=low, scale=high - low or max(abs(low), 1.0), flag_missing=missing)
     whole = len(distinct) <= min(_MAX_LEVELS, len(values) // 2) and (distinct == distinct.round()).all()
-    levels = distinct.tolist() if whole else []
+    levels = tuple(distinct.tolist()) if whole else ()
     unit = max(float(np.median(np.abs(values[values != 0]))), 1e-20)
     compressed = np.sign(values) * np.log1p(np.abs(values) / unit)
     skewed = _tails(values) > _HEAVY_TAILS and _tails(compressed) < _tails(values) / 2

@@ -51,7 +51,7 @@ def evaluate(
     """
     model = _model(target)
     past = None if model is None else provenance_of(backends.runtime(model).metadata)
-    defaults = {"gamma": past.gamma, "temperature": past.temperature} if past else {}
+    defaults: dict[str, Any] = {"gamma": past.gamma, "temperature": past.temperature} if past else {}
     if isinstance(target, twinrl.Policy):
         defaults["temperature"] = target.temperature
     given = {name: x for name, x in (("gamma", gamma), ("temperature", temperature)) if x is not None}

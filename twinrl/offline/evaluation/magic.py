@@ -14,7 +14,7 @@ def return_lengths(horizon: int) -> list[int]:
 
 def covariance(shares: Array) -> Array:
     """Of the partial returns, from each episode's share `[episodes, returns]` of them."""
-    return np.atleast_2d(np.cov(shares, rowvar=False)) * len(shares)
+    return np.atleast_2d(np.cov(shares, rowvar=False) * len(shares))
 
 
 def blend(returns: Array, spread: Array, low: float, high: float) -> float:

@@ -90,6 +90,8 @@ class _Designer:
             expected = probabilities @ self._embed(np.arange(width) if shared is None else shared)
         else:
             candidates = self._log.choices.padded(states, width)[0]
-            expected = sum(probabilities[:, [k]] * self._embed(candidates[:, k]) for k in range(width))
+            expected = np.asarray(
+                sum(probabilities[:, [k]] * self._embed(candidates[:, k]) for k in range(width))
+            )
         expected[:, 0] = 1.0  # An action that the log never took counts as an average one.
         return Design(self._basis(rows), self._logged(states), expected)

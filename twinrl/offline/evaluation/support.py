@@ -15,7 +15,7 @@ _MODELLED = ("dm", "dr", "wdr", "magic", "fqe")
 
 
 def missing_estimators(log: Log) -> dict[str, str]:
-    missing = {}
+    missing: dict[str, str] = {}
     if len(log.lengths) < 2:
         missing |= dict.fromkeys(_MODELLED, "a value model needs other episodes than the one that it scores.")
     if log.continuous:

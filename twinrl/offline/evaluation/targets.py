@@ -180,4 +180,4 @@ class ModelTarget:
         logs = [
             ops.to_numpy(dist.log_prob(np.full(len(outputs["dist_inputs"]), action))) for action in actions
         ]
-        return np.exp(np.transpose(logs), dtype=np.float64)
+        return np.asarray(np.exp(np.transpose(logs), dtype=np.float64))

@@ -65,7 +65,7 @@ class _Gathered:
             )
         self._states.append(self._reader.read(state, rows))
         self._next_states.append(block := self._reader.read(following, rows))
-        self._has_next.append(~np.isnan(block.matrix).all(axis=0))
+        self._has_next.append(np.asarray(~np.isnan(block.matrix).all(axis=0)))
         if block.images:
             self._has_next[-1] |= np.any([each.present() for _, each in following], axis=0)
         # Copies, since the Parquet reader's buffers are several times as large as what they hold.
@@ -124,8 +124,11 @@ class _Gathered:
         decisions, episodes = Joiner(fields, choices, has_next, continues, self.options, self.notes).join()
         whole = len(roles[0].state) == 1 and not roles[0].state[0].name
         schema = LogSchema(
-            features=features,
-            images=[Image(name=key, shape=a.shape[1:], dtype=a.dtype.name) for key, a in images.items()],
+            features=tuple(features),
+            images=tuple(
+                Image(name=key, shape=a.shape[1:], dtype="uint8" if a.dtype == np.uint8 else "float32")
+                for key, a in images.items()
+            ),
             state_field=roles[0].state[0].column if whole else None,
             possible_field=columns.get("possible_actions"),
             **actions,

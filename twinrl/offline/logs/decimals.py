@@ -54,7 +54,7 @@ def _fits(cells: Cells, rows: int | None = None) -> dict[str, Array]:
 
 
 def _evidence(fit: dict[str, Array]) -> set[str]:
-    return {mark for mark, other in (".,", ",.") if (fit[mark] & ~fit[other]).any()}  # type: ignore[str-unpack]
+    return {mark for mark, other in ((".", ","), (",", ".")) if (fit[mark] & ~fit[other]).any()}
 
 
 def _choose(cells: Cells, fit: dict[str, Array], marks: set[str], separator: str) -> str:

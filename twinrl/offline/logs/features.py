@@ -103,7 +103,7 @@ class FeatureReader:
         codes = self._codes[name] = self._codes.get(name) or {}
         encoded = cells.text().dictionary_encode()
         table = [codes.setdefault(category_text(text), len(codes)) for text in encoded.dictionary.to_pylist()]
-        return np.array([*table, np.nan])[encoded.indices.fill_null(-1).to_numpy()]
+        return np.asarray(np.array([*table, np.nan])[encoded.indices.fill_null(-1).to_numpy()])
 
     def _image(self, name: str, cells: Cells, shape: tuple[int, ...], items: Cells) -> Array:
         if self._image_shapes.setdefault(name, shape) != shape:

@@ -1,6 +1,7 @@
 """A log in memory."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -131,7 +132,7 @@ class Log:
     def select(self, episodes: Array) -> "Log":
         """The same log with only these episodes' decisions. The states are shared."""
         rows, starts = self.decisions_of(episodes), np.concatenate([[0], self.lengths[episodes].cumsum()])
-        kept = {
+        kept: dict[str, Any] = {
             name: None if a is None else a[rows]
             for name, a in vars(self.decisions).items()
             if name != "starts"

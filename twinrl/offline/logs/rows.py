@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from twinrl.core.errors import FormatError
+from twinrl.core.spaces.raw_features import is_sequence
 from twinrl.core.specs.log_schema import category_text, feature_path
 from twinrl.offline.logs.cells import Locate, from_numpy
 
 MAX_DEPTH = 32
-MAX_COLUMNS = 20_000
+MAX_COLUMNS = 10_000
 _SHAPES = {"map": "a map", "list": "a list", "value": "a single value"}
 
 
@@ -58,7 +59,7 @@ def _shape(value: Any) -> str | None:
         return None
     if isinstance(value, Mapping):
         return "map"
-    return "list" if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else "value"
+    return "list" if is_sequence(value) else "value"
 
 
 def _single_values(values: list[Any]) -> Any:

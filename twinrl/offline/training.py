@@ -1,0 +1,190 @@
+"""`twinrl.offline.train`: from a log, or from a run's folder, to a trained model."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import twinrl
+from twinrl import backends
+from twinrl.core.errors import InputError
+from twinrl.core.learning.workers import Workers
+from twinrl.core.networks.scope import at
+from twinrl.core.specs import log_schema
+from twinrl.core.text import printable
+from twinrl.offline import provenance
+from twinrl.offline.config import ConfigSource, OfflineConfig, read_config
+from twinrl.offline.evaluation.evaluating import evaluate
+from twinrl.offline.evaluation.results import Estimates
+from twinrl.offline.logs.log import Log
+from twinrl.offline.logs.reading import as_log
+from twinrl.offline.modelling import model_schema, model_spec
+from twinrl.offline.trainer import OfflineTrainer
+from twinrl.training.building import start_from
+from twinrl.training.loop import Callback, Loop, Timetable, join_workers, run_folder, training_backend
+from twinrl.training.runs import RunFolder
+
+Folder = str | os.PathLike[str]
+_SOURCE = "offline_source"
+"""The entry of a run's saved config that says which log it learns from."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A run whose settings have been checked, before any slow work."""
+
+    source: Any
+    config: OfflineConfig
+    backend: str
+    folder: Folder | None
+    fingerprint: str | None
+    """That of the log so far, if the run is resumed."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Any
+    folder: Folder | None
+    steps: int
+    held_out: Log | None
+    first_worker: bool
+
+    def _estimates(self) -> Estimates | None:
+        return None if self.held_out is None else evaluate(self.held_out, self.model)
+
+    def to_dict(self) -> dict[str, Any]:
+        found = self._estimates()
+        return {"out": self.folder, "steps": self.steps, "held_out": found and found.to_dict()}
+
+    def __str__(self) -> str:
+        found, done = self._estimates(), f"Trained for {self.steps:,} updates. The run is in {self.folder}."
+        return done if found is None else f"{done}\n\nOn the held-out episodes:\n{found}"
+
+
+def train(
+    log: Any = None,
+    config: ConfigSource | None = None,
+    backend: str | None = None,
+    out: Folder | None = None,
+    *,
+    resume: Folder | None = None,
+    steps: int | None = None,
+    device: Any = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Any:
+    """Learn a policy from `log`, and return its model. With no `out`, nothing is written.
+
+    `resume` continues the run in that folder; it needs the `log` again only if that was not a path, or has
+    moved. `callback(report)` gets each row of metrics, and ends the run by returning False.
+    """
+    request = read_request(log, config, {} if steps is None else {"steps": steps}, out, resume, backend)
+    return run(request, device, callback, progress).model
+
+
+def is_offline_run(folder: Folder) -> bool:
+    return _SOURCE in RunFolder.read_config(folder)
+
+
+def read_request(
+    log: Any,
+    config: ConfigSource | None,
+    changes: Mapping[str, Any],
+    out: Folder | None,
+    resume: Folder | None,
+    backend: str | None,
+) -> Request:
+    if resume is None:
+        if log is None:
+            raise InputError("train needs a log, or the folder of a run to resume.")
+        return Request(log, read_config(config, changes), training_backend(backend, None), out, None)
+    if (
+        config is not None
+        or set(changes) - {"steps"}
+        or (out and os.path.realpath(out) != os.path.realpath(resume))
+    ):
+        raise InputError("a resumed run keeps its settings and its folder. Only steps may change.")
+    saved = RunFolder.read_config(resume)
+    if not isinstance(origin := saved.pop(_SOURCE, None), dict):
+        raise InputError(
+            f"{os.fspath(resume)}: this run did not learn from a log. Use twinrl train --resume."
+        )
+    if log is None and not origin.get("path"):
+        raise InputError(f"{os.fspath(resume)}: its log was not one file or folder. Pass that log again.")
+    source, settings = origin["path"] if log is None else log, read_config(saved, changes)
+    return Request(
+        source, settings, training_backend(backend, resume), resume, str(origin.get("fingerprint"))
+    )
+
+
+def run(
+    request: Request, device: Any = None, callback: Callback | None = None, progress: bool = True
+) -> Outcome:
+    config, resumed = request.config, request.fingerprint is not None
+    with contextlib.ExitStack() as stack:
+        workers = join_workers(request.backend, config.worker_timeout)
+        stack.callback(workers.close)
+        if request.folder is not None and not resumed and workers.rank == 0:
+            RunFolder.check_free(request.folder)
+        log = as_log(request.source, config.log)
+        config, mark = config.replace(log=log.options), provenance.fingerprint(log)
+        if resumed and mark != request.fingerprint:
+            raise InputError(
+                f"{log.name}: this is not the log that the run started with. Start a new run from init."
+            )
+        trainer, held_out = _prepare(log, mark, config, request, device, workers)
+        path = os.path.abspath(request.source) if isinstance(request.source, str | os.PathLike) else None
+        origin = {"path": path if path is None or os.path.exists(path) else log.name, "fingerprint": mark}
+        saved = config.to_dict() | {_SOURCE: origin}
+        folder, checkpoint = stack.enter_context(
+            run_folder(request.folder, saved, request.backend, workers, resumed)
+        )
+        if progress and workers.rank == 0:
+            _tell(log, trainer, held_out is None and config.holdout > 0)
+        every = None if held_out is None else config.evaluate_every
+        timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, every)
+        Loop(trainer, timetable, workers, folder).run(checkpoint, callback, progress)
+        return Outcome(trainer.model(), request.folder, trainer.steps, held_out, workers.rank == 0)
+
+
+def _prepare(
+    log: Log, fingerprint: str, config: OfflineConfig, request: Request, device: Any, workers: Workers
+) -> tuple[OfflineTrainer, Log | None]:
+    learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
+    learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
+    schema = model_schema(learning, config.max_candidates)
+    spec, spaces = (
+        model_spec(config.model, learning, schema),
+        (schema.observation_space(), schema.action_space()),
+    )
+    with at("model"):
+        model = twinrl.build(
+            spec, *spaces, request.backend, seed=config.seed, dtype=config.dtype, device=device
+        )
+    settings = {name: getattr(config, name) for name in ("log", "gamma", "temperature", "holdout", "seed")}
+    backends.runtime(model).metadata.update(
+        {
+            log_schema.METADATA_KEY: schema.to_dict(),
+            provenance.METADATA_KEY: provenance.Provenance(fingerprint=fingerprint, **settings).to_dict(),
+        }
+    )
+    started = request.fingerprint is not None and os.path.exists(
+        os.path.join(request.folder or "", "checkpoint")
+    )
+    if config.init is not None and not started:
+        start_from(model, config.init)
+    return OfflineTrainer(config, learning, held_out, schema, model, workers), held_out
+
+
+def _tell(log: Log, trainer: OfflineTrainer, too_small: bool) -> None:
+    notes = list(log.notes)
+    if trainer.batches.unusable:
+        notes.append(
+            f"{trainer.batches.unusable:,} last decisions give no update: what followed them is not logged."
+        )
+    if too_small:
+        notes.append("The log has too few episodes to hold any out, so no estimates are reported.")
+    for note in notes:
+        print(printable(note), file=sys.stderr)
