@@ -1,0 +1,88 @@
+"""The results as JSON, as tables and as a plot."""
+
+import dataclasses
+import json
+import statistics
+from pathlib import Path
+
+from reporting import describe_machine, markdown_table, write_text
+
+from timing import results as tables
+from timing.results import Result
+from timing.turns import Settings
+
+# What the subject's and the reference's columns are called.
+_COLUMNS = {
+    tables.FASTER: ("twinrl", "Stable-Baselines3"),
+    tables.START_UP: ("twinrl", "Stable-Baselines3"),
+    tables.CEILING: ("training", "environment alone"),
+    tables.NATIVE: ("built", "by hand"),
+    tables.GROWTH: ("large", "small"),
+    tables.IMPORTS: ("twinrl", "torch"),
+}
+_COLOURS = {"torch": "C1", "tf": "C0", "numpy": "C2"}
+
+
+def record(out: Path, part: str, results: list[Result], settings: Settings, order: list[str]) -> None:
+    """Print one part's results, and put them in the place of its earlier ones."""
+    print(_tables(results), end="\n\n", flush=True)
+    file = out / "speed.json"
+    parts = json.loads(file.read_text()) if file.exists() else {}
+    machine = describe_machine("stable-baselines3")
+    setting = f"{machine}. Threads: {settings.threads}. Device: {settings.device}. Laps: {settings.laps}."
+    parts[part] = {"setting": setting, "results": [dataclasses.asdict(result) for result in results]}
+    parts = {name: parts[name] for name in order if name in parts}
+    write_text(file, json.dumps(parts, indent=1))
+
+    every = [Result(**row) for saved in parts.values() for row in saved["results"]]
+    settings_used = dict.fromkeys(saved["setting"] for saved in parts.values())
+    method = "A ratio is the median over pairs of neighbouring laps, with the lowest and highest in brackets."
+    write_text(out / "speed.md", "\n\n".join([*settings_used, method, _tables(every)]))
+    if faster := [result for result in every if result.table == tables.FASTER]:
+        _plot(faster, out / "speed.png")
+
+
+def _tables(results: list[Result]) -> str:
+    blocks = []
+    for title, columns in _COLUMNS.items():
+        if rows := [_row(result) for result in results if result.table == title]:
+            blocks += [f"### {title}", markdown_table(["work", "on", *columns, "ratio", "target"], rows)]
+    return "\n\n".join(blocks)
+
+
+def _row(result: Result) -> list[str]:
+    figures = [
+        f"{_number(statistics.median(each))} {result.unit}" for each in (result.values, result.references)
+    ]
+    ratio, target = f"{result.ratio:.2f}", ""
+    if len(result.ratios) > 1:
+        ratio += f" ({min(result.ratios):.2f} to {max(result.ratios):.2f})"
+    if result.met is not None:
+        bound = f"at least {result.at_least:g}" if result.at_least else f"at most {result.at_most:.3g}"
+        target = f"{bound}: {'met' if result.met else '**missed**'}"
+    return [result.work, result.subject, *figures, ratio, target]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.3 * len(results)), dpi=110, layout="constrained")
+    axes = figure.add_subplot()
+    for row, result in enumerate(results):
+        spread = [[result.ratio - min(result.ratios)], [max(result.ratios) - result.ratio]]
+        axes.barh(row, result.ratio, xerr=spread, color=_COLOURS[result.subject], ecolor="0.3")
+        axes.plot(result.at_least, row, "kd", markersize=5, label=None if row else "target")
+        label = {"xytext": (8, 0), "textcoords": "offset points", "va": "center"}
+        axes.annotate(f"{result.ratio:.1f}x", (max(*result.ratios, result.at_least), row), **label)
+    axes.set_yticks(range(len(results)), [f"{result.work}: {result.subject}" for result in results])
+    axes.axvline(1, color="0.3", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("times as fast as Stable-Baselines3")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,40 @@
+"""One row of the report."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+
+FASTER = "Against Stable-Baselines3"
+START_UP = "Start-up, in seconds"
+CEILING = "Share of the environment's own rate"
+NATIVE = "Forward and backward, against the same network written by hand"
+GROWTH = "Ten times the size"
+IMPORTS = "Import time, against `import torch`"
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """`values[i]` and `references[i]` were measured next to each other."""
+
+    table: str
+    work: str
+    subject: str
+    unit: str
+    values: Sequence[float]
+    references: Sequence[float]
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def ratios(self) -> list[float]:
+        return [value / reference for value, reference in zip(self.values, self.references, strict=True)]
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_least is not None:
+            return self.ratio >= self.at_least
+        return None if self.at_most is None else self.ratio <= self.at_most

@@ -1,0 +1,167 @@
+"""Each training job, as twinrl and as Stable-Baselines3 take it. Networks and gradient steps are equal."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+IMAGES = gym.spaces.Box(0, 255, (84, 84, 4), np.uint8)
+NATURE = {
+    "type": "cnn",
+    "filters": [[32, 8, 4], [64, 4, 2], [64, 3, 1]],
+    "padding": "valid",
+    "hidden": [512],
+    "activation": "relu",
+}
+
+
+class Workload(NamedTuple):
+    title: str
+    make_env: Callable[[], gym.Env]
+    warm_up: int
+    lap: int
+    """In environment steps. A multiple of `warm_up`, which holds whole rounds of collecting and updating."""
+    targets: tuple[float, float]
+    """For torch and for TensorFlow."""
+    model: dict[str, Any]
+    algorithm: dict[str, Any]
+    sb3_class: str
+    sb3: dict[str, Any]
+
+
+class Frames(gym.Env):
+    """Ready-made frames, so that the time is the learner's and not an emulator's."""
+
+    def __init__(self) -> None:
+        self.observation_space, self.action_space = IMAGES, gym.spaces.Discrete(6)
+        self._frames = np.random.default_rng(0).integers(256, size=(100, *IMAGES.shape), dtype=np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._time = 0
+        return self._frames[0], {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self._time += 1
+        return self._frames[self._time], float(action == self._time % 6), self._time == 99, False, {}
+
+
+def _mlp(activation: str, *hidden: int) -> dict[str, Any]:
+    return {"type": "mlp", "hidden": hidden, "activation": activation}
+
+
+def _ppo(steps: int, batch: int, **own: Any) -> dict[str, Any]:
+    shared = {"num_envs": 8, "epochs": 4, "learning_rate": 3e-4, "normalize_rewards": False}
+    return {"type": "ppo", "rollout_steps": steps, "batch_size": batch, **shared, **own}
+
+
+def _sb3_ppo(policy: str, steps: int, batch: int, **network: Any) -> dict[str, Any]:
+    shared = {"n_epochs": 4, "learning_rate": 3e-4, "policy_kwargs": network}
+    return {"policy": policy, "n_steps": steps, "batch_size": batch, **shared}
+
+
+_CARTPOLE = functools.partial(gym.make, "CartPole-v1", disable_env_checker=True)
+_TOWERS = {"pi": [64, 64], "vf": [64, 64]}
+
+WORKLOADS = {
+    "ppo": Workload(
+        title="PPO, CartPole",
+        make_env=_CARTPOLE,
+        warm_up=1024,
+        lap=10_240,
+        targets=(3.5, 6),
+        model={"encoder": _mlp("tanh", 64, 64), "value_tower": "separate"},
+        algorithm=_ppo(128, 256),
+        sb3_class="PPO",
+        sb3=_sb3_ppo("MlpPolicy", 128, 256, net_arch=_TOWERS),
+    ),
+    "dqn": Workload(
+        title="DQN, CartPole",
+        make_env=_CARTPOLE,
+        warm_up=1000,
+        lap=2000,
+        targets=(2, 3),
+        model={"encoder": _mlp("relu", 64, 64), "head": {"type": "q"}},
+        algorithm={
+            "type": "dqn",
+            "num_envs": 1,
+            "batch_size": 64,
+            "train_every": 4,
+            "learning_starts": 900,
+            "learning_rate": 1e-3,
+            "replay_size": 10_000,
+            "target_update_every": 500,
+            "epsilon": 0.05,
+            "n_step": 1,
+            "double": False,
+        },
+        sb3_class="DQN",
+        sb3={
+            "policy": "MlpPolicy",
+            "policy_kwargs": {"net_arch": [64, 64]},
+            "batch_size": 64,
+            "train_freq": 4,
+            "learning_starts": 900,
+            "learning_rate": 1e-3,
+            "buffer_size": 10_000,
+            "target_update_interval": 500,
+            "exploration_initial_eps": 0.05,
+            "exploration_final_eps": 0.05,
+        },
+    ),
+    "sac": Workload(
+        title="SAC, Pendulum",
+        make_env=functools.partial(gym.make, "Pendulum-v1", disable_env_checker=True),
+        warm_up=100,
+        lap=100,
+        targets=(1.3, 1.5),
+        model={"encoder": _mlp("relu", 256, 256), "head": {"type": "policy"}},
+        algorithm={
+            "type": "sac",
+            "num_envs": 1,
+            "batch_size": 256,
+            "learning_starts": 90,
+            "learning_rate": 3e-4,
+            "replay_size": 10_000,
+            "critic": {"hidden": [256, 256]},
+        },
+        sb3_class="SAC",
+        sb3={
+            "policy": "MlpPolicy",
+            "policy_kwargs": {"net_arch": [256, 256]},
+            "batch_size": 256,
+            "learning_starts": 90,
+            "learning_rate": 3e-4,
+            "buffer_size": 10_000,
+        },
+    ),
+    "lstm": Workload(
+        title="PPO with an LSTM",
+        make_env=_CARTPOLE,
+        warm_up=1024,
+        lap=2048,
+        targets=(2, 3),
+        model={
+            "encoder": _mlp("tanh"),
+            "memory": {"type": "lstm", "size": 128},
+            "head": {"type": "actor_critic", "hidden": [64, 64], "activation": "tanh"},
+            "value_tower": "separate",
+        },
+        algorithm=_ppo(128, 256, sequence_length=128),
+        sb3_class="RecurrentPPO",
+        sb3=_sb3_ppo("MlpLstmPolicy", 128, 256, net_arch=_TOWERS, lstm_hidden_size=128),
+    ),
+    "pixels": Workload(
+        title="PPO on 84x84x4 frames",
+        make_env=Frames,
+        warm_up=256,
+        lap=256,
+        targets=(1, 1),
+        model={"encoder": NATURE, "value_tower": "shared"},
+        algorithm=_ppo(32, 128),
+        sb3_class="PPO",
+        sb3=_sb3_ppo("CnnPolicy", 32, 128),
+    ),
+}

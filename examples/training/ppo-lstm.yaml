@@ -1,0 +1,19 @@
+# CartPole with the velocities hidden: an LSTM has to infer them.
+imports: tasks.py
+env: CartPoleNoVelocity-v0
+model:
+  preprocessors: [{type: normalize}]
+  encoder: {type: mlp, hidden: [32], activation: tanh}
+  memory: {type: lstm, size: 32, prev_actions: 1}
+  head: {type: actor_critic, hidden: [32]}
+algorithm:
+  type: ppo
+  num_envs: 16
+  rollout_steps: 64
+  sequence_length: 16
+  batch_size: 256
+  epochs: 4
+  gamma: 0.98
+  gae_lambda: 0.9
+  learning_rate: {start: 3e-3, end: 0}
+steps: 150000
