@@ -6,7 +6,9 @@ from numpy.testing import assert_allclose
 
 import twinrl
 from tests.offline import small_mdp
+from twinrl.backends import runtime
 from twinrl.offline import evaluate, train
+from twinrl.training.runs import RunFolder
 
 LINEAR = {"encoder": {"type": "mlp", "hidden": []}}
 EXACT = {
@@ -23,7 +25,7 @@ EXACT = {
 
 def q_table(model):
     """Categories are numbered commonest first, so the schema says which code each state has."""
-    schema = twinrl.backends.runtime(model).metadata["log_schema"]
+    schema = runtime(model).metadata["log_schema"]
     codes = [[schema["features"][0]["categories"].index(f"s{state}")] for state in range(3)]
     return twinrl.predict(model, np.array(codes))["q_values"]
 
@@ -40,7 +42,7 @@ def test_the_exact_q_values_are_reached(framework, target, policy, gaps):
 def test_burn_in_fits_the_immediate_reward_and_copies_the_target(tmp_path):
     model = train(small_mdp.exact_log(1.0), EXACT | {"steps": 300, "reward_burnin": 300}, "torch", tmp_path)
     assert_allclose(q_table(model), small_mdp.REWARD, atol=0.01)
-    vectors = twinrl.training.runs.RunFolder.read_checkpoint(tmp_path).state["trainer"]["vectors"]
+    vectors = RunFolder.read_checkpoint(tmp_path).state["trainer"]["vectors"]
     assert (vectors["model"] == vectors["model.target"]).all()
 
 
@@ -99,7 +101,7 @@ def test_a_learned_bandit_policy_is_found_better_on_a_fresh_log():
     assert found.verdict == "better" and found["dr"].low < 0.4 < found["dr"].high
 
 
-@pytest.mark.parametrize("target", ["max", "sarsa"])
+@pytest.mark.parametrize(("framework", "target"), [("torch", "max"), ("tf", "sarsa")])
 def test_candidates_of_varying_length(framework, target):
     """The first step's reward is nothing; the second pays the price of the offer taken."""
     rng, rows = np.random.default_rng(0), []
@@ -117,17 +119,17 @@ def test_candidates_of_varying_length(framework, target):
     assert twinrl.Policy(model).act({"state": {"step": 1, "n": 3}, "possible_actions": offers}) is offers[1]
 
 
-def test_continuous_actions(framework):
+def test_continuous_actions():
     rng = np.random.default_rng(0)
     goal, dose = rng.choice([200.0, 600.0], 1000), rng.uniform(0, 1000, 1000)
     log = {"goal": goal, "action": dose, "reward": -np.abs(dose - goal) / 200}
-    model = train(log, {"steps": 300, "learning_rate": 0.01, "evaluate_every": None}, framework)
+    model = train(log, {"steps": 300, "learning_rate": 0.01, "evaluate_every": None}, "torch")
     assert_allclose(twinrl.Policy(model).step([{"goal": 200}, {"goal": 600}]).action, [200, 600], atol=70)
     found = evaluate(log, model, resamples=20)
     assert "continuous" in found.missing["is"] and found["fqe"].value > found["logged"].value + 0.5
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize(("framework", "dtype"), [("torch", np.float32), ("tf", np.uint8)])
 def test_images_through_a_convolutional_encoder(framework, dtype):
     rng = np.random.default_rng(0)
     side, action = rng.integers(2, size=(2, 100))

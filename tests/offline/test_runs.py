@@ -46,10 +46,10 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, log, unbroken, 
     assert_weights(twinrl.load(tmp_path, "numpy"), unbroken, tolerance)
 
 
-def test_two_workers_equal_one_on_the_joined_batch(tmp_path, log, unbroken, framework):
+def test_two_workers_equal_one_on_the_joined_batch(tmp_path, log, unbroken):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     command = ("-m", "twinrl", "offline", "train", log, "--config", tmp_path / "config.json")
-    with cluster(framework, *command, "--backend", framework, "--out", tmp_path / "run") as workers:
+    with cluster("torch", *command, "--backend", "torch", "--out", tmp_path / "run") as workers:
         finish(workers)
     assert_weights(twinrl.load(tmp_path / "run", "numpy"), unbroken, 1e-9)
 

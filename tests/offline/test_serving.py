@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import twinrl
+from twinrl.backends import runtime
 from twinrl.core.networks.feature_scaling import Column, FeatureScaler
 from twinrl.core.specs.log_schema import MISSING
 from twinrl.offline import evaluate, train
@@ -107,6 +108,13 @@ def test_a_record_gets_the_logs_action_and_an_observation_the_environments(actio
     policy = twinrl.Policy(train(log, QUICK | {"steps": 30}, "torch"))
     assert np.array_equal(policy.act({"0": 1, "1": 5}), actions[1])
     assert np.array_equal(policy.act(np.array([1.0, 5.0])), in_environment)
+
+
+def test_a_native_call_takes_nan_as_missing(run, backend):
+    model = twinrl.load(run, backend)
+    outputs = model(np.array([[1, np.nan], [1, MISSING]], np.float32))
+    values = runtime(model).ops.to_numpy(outputs["q_values"])
+    assert np.isfinite(values).all() and (values[0] == values[1]).all()
 
 
 def test_a_trained_model_has_parity(run):

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from twinrl.core.errors import SpecError
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.q_learning import ErrorLoss
-from twinrl.core.learning.schedules import Scheduled, constant
+from twinrl.core.learning.schedules import Schedule, Scheduled
 from twinrl.core.specs.documents import read_document
 from twinrl.core.specs.model import ModelSpec
 from twinrl.core.specs.options import (
@@ -60,7 +60,7 @@ class OfflineConfig(Options):
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     gamma: Fraction = 0.99
     conservative_weight: Weight | None = None
-    """Left out: 1, or on a log of one-step episodes a tenth of the rewards' standard deviation."""
+    """Left out: 2, or on a log of one-step episodes a tenth of the rewards' standard deviation."""
     reward_burnin: Count = 0
     target_update_rate: Rate = 0.01
     double: bool = True
@@ -71,7 +71,8 @@ class OfflineConfig(Options):
 
     steps: Size = 10_000
     batch_size: Annotated[Size, Field(le=1_000_000)] = 128
-    learning_rate: Scheduled = constant(1e-3)
+    learning_rate: Scheduled = Schedule(start=1e-3, end=5e-5, steps=10_000)
+    """Its length is fixed, so that a run resumed with more steps equals one that had them from the start."""
     optimizer: Optimizer = Optimizer()
     max_grad_norm: Positive | None = None
 

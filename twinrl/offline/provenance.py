@@ -33,7 +33,7 @@ def provenance_of(metadata: Mapping[str, Any]) -> Provenance | None:
 
 
 def fingerprint(log: Log) -> str:
-    """The same for the same decisions, in whatever file format and order of rows."""
+    """The same for the same decisions, in whatever file format."""
     digest, decisions = hashlib.sha256(), log.decisions
     for array in (decisions.starts, decisions.reward, log.choices.taken[decisions.state]):
         digest.update(array.astype(np.float64).tobytes())

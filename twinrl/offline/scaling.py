@@ -8,9 +8,9 @@ from twinrl.core.networks.feature_scaling import Column
 from twinrl.core.ops import Array
 from twinrl.core.specs.log_schema import MISSING, Feature
 
-MAX_CATEGORIES = 256
+MAX_CATEGORIES = 512
 """Rarer categories than the commonest of this many look to a model like ones it has never seen."""
-_MAX_LEVELS = 32
+_MAX_LEVELS = 100
 _SAMPLE = 100_000
 _HEAVY_TAILS = 20.0
 
@@ -34,7 +34,7 @@ def _infer(feature: Feature, column: Array) -> Column:
     if len(distinct) <= 2:  # Standardising a rare flag would make it outweigh every other feature.
         low, high = (distinct[0], distinct[-1]) if len(distinct) else (0.0, 0.0)
         return Column(center=low, scale=high - low or max(abs(low), 1.0), flag_missing=missing)
-    whole = len(distinct) <= min(_MAX_LEVELS, len(values) // 2) and (distinct == distinct.round()).all()
+    whole = len(distinct) <= min(_MAX_LEVELS, len(values) // 4) and (distinct == distinct.round()).all()
     levels = tuple(distinct.tolist()) if whole else ()
     unit = max(float(np.median(np.abs(values[values != 0]))), 1e-20)
     compressed = np.sign(values) * np.log1p(np.abs(values) / unit)

@@ -27,6 +27,7 @@ from twinrl.training.tally import Tally
 _UPDATES_AT_ONCE = 50
 _VALUES_AT_ONCE = 1 << 23
 _STATISTICS_ROWS = 20_000
+_PENALTY = 2.0
 _BANDIT_PENALTY = 0.1
 
 
@@ -74,7 +75,7 @@ class OfflineTrainer(Trainer):
         if self._config.conservative_weight is not None:
             return self._config.conservative_weight
         if not self._log.decisions.terminal.all():
-            return 1.0
+            return _PENALTY
         return _BANDIT_PENALTY * float(self._log.decisions.reward.std()) * self._config.reward_scale
 
     def _observe_states(self) -> None:
