@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from twinrl.core.ops import Ops as Ops
     from twinrl.core.specs.model import ModelSpec as ModelSpec
     from twinrl.core.specs.options import Options as Options
+    from twinrl.interop.export import export as export
+    from twinrl.interop.sb3 import import_sb3 as import_sb3
     from twinrl.models import build as build
     from twinrl.models import convert as convert
     from twinrl.models import distribution as distribution
@@ -52,6 +54,8 @@ _MODULES = {
     "core.ops": "Ops",
     "core.specs.model": "ModelSpec",
     "core.specs.options": "Options",
+    "interop.export": "export",
+    "interop.sb3": "import_sb3",
     "models": "build convert distribution draw_noise get_weights initial_state predict set_weights update_statistics",
     "parity.check": "check_parity",
     "pieces": "register_distribution register_layer register_model register_preprocessor",

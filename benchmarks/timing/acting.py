@@ -6,7 +6,7 @@ import gymnasium as gym
 
 from timing.results import FASTER, Result
 from timing.turns import Clock, Settings, seconds_per_call, take_turns
-from timing.workloads import WORKLOADS
+from timing.workloads import WORKLOADS, import_sb3
 
 TARGETS = {"torch": 1.5, "tf": 1.0, "numpy": 8.0}
 
@@ -24,9 +24,7 @@ def _act(name: str, clock: Clock) -> None:
     workload = WORKLOADS["ppo"]
     env = gym.make("CartPole-v1")
     if name == "sb3":
-        from stable_baselines3 import PPO
-
-        act = PPO("MlpPolicy", env, policy_kwargs=workload.sb3["policy_kwargs"], device="cpu").predict
+        act = import_sb3().PPO(env=env, device="cpu", **workload.sb3 | {"batch_size": 128}).predict
     else:
         import twinrl
 

@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from timing.results import CEILING, FASTER, START_UP, Result
 from timing.turns import FRAMEWORKS, Clock, Lap, Settings, seconds_per_call, take_turns
-from timing.workloads import WORKLOADS, Workload
+from timing.workloads import WORKLOADS, Workload, import_sb3
 
 _STEPS_NEVER_REACHED = 10**8
 
@@ -64,8 +64,8 @@ def train_twinrl(workload: Workload, backend: str, settings: Settings, clock: Cl
 
 
 def train_sb3(workload: Workload, settings: Settings, clock: Clock) -> None:
+    stable_baselines3 = import_sb3()
     import sb3_contrib
-    import stable_baselines3
     import torch
     from stable_baselines3.common.env_util import make_vec_env
 
@@ -104,7 +104,10 @@ def step_alone(workload: Workload, clock: Clock) -> None:
         for batch in batches:
             vector.step(batch)
 
-    forms = {"stepped one by one": one_by_one, "in its own vector form": all_at_once}
+    forms = {
+        "stepped one by one": one_by_one,
+        f"in its own vector form ({vector.num_envs} copies)": all_at_once,
+    }
     while True:
         clock.lap(
             {name: 100 * vector.num_envs / seconds_per_call(call, 0.15) for name, call in forms.items()}

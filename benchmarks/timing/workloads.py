@@ -1,7 +1,10 @@
 """Each training job, as twinrl and as Stable-Baselines3 take it. Networks and gradient steps are equal."""
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -46,6 +49,12 @@ class Frames(gym.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         self._time += 1
         return self._frames[self._time], float(action == self._time % 6), self._time == 99, False, {}
+
+
+def import_sb3() -> ModuleType:
+    """Where TensorFlow is installed, SB3's logger imports it, and that should not count against SB3."""
+    sys.modules["tensorflow"] = None
+    return importlib.import_module("stable_baselines3")
 
 
 def _mlp(activation: str, *hidden: int) -> dict[str, Any]:

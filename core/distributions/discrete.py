@@ -54,9 +54,16 @@ class Categorical(Distribution):
     def _index(self, actions: Tensor) -> Tensor:
         return self.layout.fields[0].index(self.ops, actions)
 
-    def log_probabilities(self) -> Tensor:
+    def logits(self) -> Tensor:
         """Of every choice: `[N, n]` for a `Discrete`, else `[N, *shape, most choices]`."""
-        return self.ops.log_softmax(self._grid(self.params["logits"]))
+        return self._grid(self.params["logits"])
+
+    def log_probabilities(self) -> Tensor:
+        return self.ops.log_softmax(self.logits())
+
+    def has_no_choice(self) -> Tensor:
+        """Bools `[N]`: whether all choices of some component are masked."""
+        return self.total(self.ops.cast(self.ops.max(self.logits(), -1) <= self.ops.lowest)) > 0
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
         ops, logits = self.ops, self.params["logits"]

@@ -46,7 +46,11 @@ def blank(ops: Ops, x: Tensor, keep: Tensor | None, filler: Any = 0) -> Tensor:
     """`x` with `filler` wherever `keep`, which has its leading axes, is false."""
     if keep is None:
         return x
-    return ops.where(keep[(..., *[None] * (len(x.shape) - len(keep.shape)))], x, filler)
+    keep = keep[(*[slice(None)] * len(keep.shape), *[None] * (len(x.shape) - len(keep.shape)))]
+    if "bool" not in str(x.dtype):
+        return ops.where(keep, x, filler)
+    # ONNX Runtime cannot choose between bools.
+    return x & keep if filler is False else x | ~keep if filler is True else (x & keep) | (filler & ~keep)
 
 
 def read_fields(

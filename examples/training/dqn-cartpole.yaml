@@ -1,6 +1,7 @@
 # Double DQN with five-step returns. The rate falls to zero, so that the last model is a settled one.
 env: CartPole-v1
 model:
+  preprocessors: [{type: normalize}]
   encoder: {type: mlp, hidden: [64, 64], activation: relu}
 algorithm:
   type: dqn

@@ -18,4 +18,4 @@ algorithm:
     encoder: {type: mlp, hidden: [32], activation: tanh}
     hidden: [64]
     learning_rate: 3e-3
-steps: 80000
+steps: 100000

@@ -13,4 +13,4 @@ algorithm:
   gamma: 0.95
   entropy_weight: 0.01
   learning_rate: 3e-3
-steps: 80000
+steps: 100000
