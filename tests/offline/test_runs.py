@@ -102,3 +102,10 @@ def test_a_model_remembers_how_its_log_is_read():
 def test_what_cannot_train_is_refused(config, message):
     with pytest.raises(twinrl.TwinRLError, match=message):
         train({"x": np.arange(4), "action": [0, 1] * 2, "reward": [1, 0] * 2}, {"steps": 9} | config, "torch")
+
+
+def test_a_model_of_continuous_actions_plays_in_its_environment(tmp_path, cli):
+    log = record(None, "Pendulum-v1", tmp_path / "log.jsonl", episodes=1)
+    train(log, {"steps": 2}, "torch", tmp_path / "run")
+    flags = ("--env", "Pendulum-v1", "--episodes", 1, "--backend", "numpy", "--json")
+    assert -2000 < json.loads(cli("evaluate", tmp_path / "run", *flags)[1])["mean_return"] < 0
