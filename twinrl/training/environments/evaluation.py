@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-import twinrl
+from twinrl.backends import runtime
 from twinrl.core.errors import InputError, RunError, TwinRLError
+from twinrl.core.runtime import Runtime
+from twinrl.policy import Policy
+from twinrl.records import translator
 from twinrl.training.environments.batches import flat_mask
 from twinrl.training.environments.config import EnvConfig
 from twinrl.training.environments.group import MASK_KEY
@@ -72,15 +75,13 @@ def evaluate(
     and is fastest with its NumPy actor as the model. An environment that is registered with no time limit
     is stopped after 30,000 steps, unless `max_steps` says otherwise.
     """
-    from twinrl.backends import runtime
-
     if episodes < 1 or seed < 0 or (max_steps is not None and max_steps < 1):
         raise InputError("episodes and max_steps must be 1 or more, and seed 0 or more.")
     config = saved_env(runtime(model).metadata, env)
-    policy = twinrl.Policy(model, seed=seed, temperature=temperature)
+    policy = Policy(model, seed=seed, temperature=temperature)
     with contextlib.ExitStack() as stack:
         made = stack.enter_context(make_env(config, "rgb_array" if video else None))
-        _check_actions(model.action_space, made, config)
+        _check_actions(runtime(model), made.action_space, config)
         add_frame = stack.enter_context(recording(made, video)) if video else lambda: None
         limit = max_steps or max(MAX_STEPS, (made.spec and made.spec.max_episode_steps) or 0)
         played = [
@@ -91,12 +92,10 @@ def evaluate(
     return Evaluation(returns, lengths, sum(illegal), episodes - sum(finished))
 
 
-def _check_actions(own: spaces.Space[Any], env: Env, config: EnvConfig) -> None:
-    theirs = env.action_space
-    # A model that learned from a log knows the actions that it saw, not the environment's bounds.
-    boxes = isinstance(own, spaces.Box) and isinstance(theirs, spaces.Box) and own.shape == theirs.shape
-    if own != theirs and not boxes:
-        raise InputError(f"the model acts in {own}, but {config.name} takes actions in {theirs}.")
+def _check_actions(model: Runtime, space: spaces.Space[Any], config: EnvConfig) -> None:
+    own = model.plan.action_space
+    if own != space and not translator(model).answers_in(space):
+        raise InputError(f"the model acts in {own}, but {config.name} takes actions in {space}.")
 
 
 def _play(

@@ -53,7 +53,7 @@ class Ring:
         """Give each of these rings a new place for its row of `observation`. Returns the places evicted."""
         self.newest[lanes] += self.lanes
         places = self.newest[lanes] % self.size
-        evicted = (places + self.margin * self.lanes) % self.size if self.margin else places
+        evicted: Array = (places + self.margin * self.lanes) % self.size if self.margin else places
         self.count -= int(np.count_nonzero(self.live[evicted]))
         self.live[evicted] = False
         self.age[places] = age
@@ -87,11 +87,11 @@ class Ring:
         self.count = int(np.count_nonzero(self.live))
 
     def _arrays(self) -> dict[str, Array]:
-        return (
-            {"reward": self.reward, "age": self.age, "live": self.live, "terminal": self.terminal}
-            | {f"observation.{name}": array for name, array in self.observations.items()}
-            | {f"step.{name}": array for name, array in self.steps.items()}
-        )
+        return {
+            **{name: getattr(self, name) for name in ("reward", "age", "live", "terminal")},
+            **{f"observation.{name}": array for name, array in self.observations.items()},
+            **{f"step.{name}": array for name, array in self.steps.items()},
+        }
 
     def _allocate(self, examples: Fields) -> dict[str, Array]:
         return {name: np.zeros((self.size, *a.shape[1:]), dtype=a.dtype) for name, a in examples.items()}

@@ -18,7 +18,6 @@ Curve = tuple[Array, Array]
 """Steps, and the values at them."""
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-_POINTS = 200
 _COLUMNS = 3
 
 
@@ -31,17 +30,17 @@ class Panel(NamedTuple):
 
 def summarise(curves: Sequence[Curve]) -> tuple[Array, Array, Array, Array]:
     """Steps, and the lowest, median and highest value at each, among the runs that reach that step."""
-    thinned = [_thin(steps, values) for steps, values in curves]
+    thinned = [thin(steps, values) for steps, values in curves]
     grid = np.unique(np.concatenate([steps for steps, _ in thinned]))
     rows = np.array([np.interp(grid, *curve, left=np.nan, right=np.nan) for curve in thinned])
     return grid, np.nanmin(rows, axis=0), np.nanmedian(rows, axis=0), np.nanmax(rows, axis=0)
 
 
-def _thin(steps: Array, values: Array) -> Curve:
+def thin(steps: Array, values: Array, points: int = 200) -> Curve:
     """A long curve as the means of equal stretches."""
-    if len(steps) <= _POINTS:
+    if len(steps) <= points:
         return steps, values
-    means = np.array([part.mean(axis=0) for part in np.array_split(np.stack([steps, values], 1), _POINTS)])
+    means = np.array([part.mean(axis=0) for part in np.array_split(np.stack([steps, values], 1), points)])
     return means[:, 0], means[:, 1]
 
 

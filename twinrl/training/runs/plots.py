@@ -58,8 +58,8 @@ def _read(path: Path) -> _Run:
         raise InputError(f"{path}: has logged nothing yet.")
     settings = json.dumps({key: config[key] for key in config if key not in _INCIDENTAL}, sort_keys=True)
     env: Any = config.get("env") or ""
-    name = env.get("id") or env.get("factory") if isinstance(env, dict) else env
-    return _Run(path, settings, " then ".join(RunFolder.read_backends(path)), str(name), metrics)
+    env = env.get("id") or env.get("factory") if isinstance(env, dict) else env
+    return _Run(path, settings, " then ".join(RunFolder.read_backends(path)), str(env), metrics)
 
 
 def _default_metric(runs: Sequence[_Run]) -> str:
