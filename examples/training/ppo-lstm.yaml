@@ -6,6 +6,7 @@ model:
   encoder: {type: mlp, hidden: [32], activation: tanh}
   memory: {type: lstm, size: 32, prev_actions: 1}
   head: {type: actor_critic, hidden: [32]}
+  value_tower: separate
 algorithm:
   type: ppo
   num_envs: 16
@@ -14,6 +15,7 @@ algorithm:
   batch_size: 256
   epochs: 4
   gamma: 0.98
-  gae_lambda: 0.9
+  gae_lambda: 0.95
+  entropy_weight: 0.003
   learning_rate: {start: 3e-3, end: 0}
-steps: 150000
+steps: 120000

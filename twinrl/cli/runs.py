@@ -1,5 +1,6 @@
 """`twinrl evaluate` and `twinrl plot`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +32,7 @@ def evaluate(
     import twinrl
     from twinrl.training import environments
 
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn in memory; no display is needed.
     console.prepare(imports, [backend])
     result = environments.evaluate(
         twinrl.load(model, backend=backend, device=device),

@@ -50,6 +50,7 @@ def test_a_saved_factory_is_found_again_by_its_name():
         ("CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("Acrobot-v0", "Did you mean 'Acrobot-v1'"),
         ("Warehouse-v7", "--import"),
+        ("MyCartPole-v1", "Did you mean.*--import"),
     ],
 )
 def test_a_bad_config_says_what_to_do(source, message):

@@ -92,9 +92,10 @@ def find_spec(env_id: str) -> EnvSpec:
         return max(found, key=lambda spec: spec.version or 0)
     versions = [known for known in gym.registry if _family(known) == _family(name)]
     hint = suggest(name, versions or gym.registry)
-    if not hint.startswith("Did"):
-        hint = "For one of your own, import the module that registers it (--import MODULE)."
-    raise SpecError(f"no environment is registered as {name!r:.200}. {hint}")
+    raise SpecError(
+        f"no environment is registered as {name!r:.200}. {hint + ' ' if hint.startswith('Did') else ''}"
+        "For one of your own, import the module that registers it (--import MODULE)."
+    )
 
 
 def _family(env_id: str) -> str:
