@@ -14,7 +14,7 @@ from twinrl.tf_backend.ops import TfOps
 
 
 class Slot(NamedTuple):
-    """Where a canonical weight lives: a variable, perhaps one row of it, perhaps with a GRU's gates in Keras's order."""
+    """Where a canonical weight lives: a variable or one row of it, perhaps with a GRU's gates in Keras's order."""
 
     variable: Any
     row: int | None = None
@@ -71,7 +71,13 @@ class LayerNormalization(keras.layers.LayerNormalization):
 def _recurrent(cls: Any, leaf: leaves.Recurrent, settings: dict[str, Any]) -> Any:
     extra = {"unit_forget_bias": False} if isinstance(leaf, leaves.Lstm) else {"reset_after": True}
     zeros = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros"}
-    return cls(leaf.size, return_sequences=True, return_state=True, seed=0, **zeros, **extra, **settings)
+    layer = cls(leaf.size, return_sequences=True, return_state=True, seed=0, **zeros, **extra, **settings)
+    for part in (
+        layer,
+        layer.cell,
+    ):  # These serve dropout, which is off, and would count among the variables.
+        part._seed_generators.clear()
+    return layer
 
 
 # Each gives the layer, and the shape of its input after the batch axis.

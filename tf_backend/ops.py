@@ -35,7 +35,7 @@ class TfOps(Ops):
         return x if x.dtype == dtype else tf.cast(x, dtype)
 
     def asarray(self, value: Any, kind: Kind = "float") -> Tensor:
-        if isinstance(value, np.ndarray | int | float):  # No float64 constant gets into a float32 graph.
+        if isinstance(value, (np.ndarray, int, float)):  # No float64 constant gets into a float32 graph.
             return tf.constant(np.asarray(value).astype(self._types[kind].as_numpy_dtype))
         return super().asarray(value, kind)
 

@@ -80,7 +80,7 @@ def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
 def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
     """The memory at an episode's start, as the model's own tensors. It is empty for a model with no memory."""
     runtime = backends.runtime(model)
-    if isinstance(batch_size, int | float) and not (isinstance(batch_size, int) and batch_size >= 1):
+    if isinstance(batch_size, (int, float)) and not (isinstance(batch_size, int) and batch_size >= 1):
         raise InputError(f"batch_size: expected a whole number from 1 up, got {batch_size}.")
     return {key: runtime.ops.zeros((batch_size, *shape)) for key, shape in runtime.plan.state_shapes.items()}
 
@@ -118,7 +118,7 @@ def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
 
 
 def get_weights(model: Any) -> dict[str, Array]:
-    """Copies of all weights and statistics by canonical name, the same on every backend. Kernels are `[..., in, out]`."""
+    """Copies of all weights by canonical name, the same on every backend. Kernels are `[..., in, out]`."""
     return backends.runtime(model).get_weights()
 
 

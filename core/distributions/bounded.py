@@ -36,7 +36,7 @@ def centre_and_radius(distribution: Distribution) -> tuple[Tensor, Tensor, float
 
 @DISTRIBUTIONS.ships("beta")
 class Beta(Distribution):
-    """Stretched over the `Box`. Each concentration is 1 + softplus of its input, so there is one mode (Chou et al., 2017)."""
+    """Stretched over the `Box`. A concentration is 1 + softplus, so there is one mode (Chou et al., 2017)."""
 
     per_leaf = True
 

@@ -11,6 +11,7 @@ from twinrl.core.networks.initializers import Initializer
 from twinrl.core.ops import Array, Carry, Ops, Pair, Shape, Tensor
 
 Weights = Mapping[str, Tensor]
+Stepped = tuple[Carry, Tensor]  # By name, since torch.compile cannot evaluate the subscript.
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ class Recurrent(Leaf):
         x, state, start, valid = inputs
         flags = tuple(flag[..., None] for flag in (start, valid) if flag is not None)
 
-        def step(old: Carry, now: Carry) -> tuple[Carry, Tensor]:
+        def step(old: Carry, now: Carry) -> Stepped:
             before = old if start is None else tuple(ops.where(now[1], 0.0, part) for part in old)
             new = self.cell(ops, weights, now[0], before)
             if valid is not None:

@@ -71,6 +71,6 @@ def mask_parts(mask: Any, depth: int) -> list[Any]:
 def _rank(value: Any) -> int:
     if isinstance(value, Mapping):
         return 1 + _rank(next(iter(value.values()), 0))
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return 1 + (_rank(value[0]) if value else 0)
     return len(getattr(value, "shape", ()))

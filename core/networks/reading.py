@@ -14,11 +14,11 @@ from twinrl.core.spaces.layout import Layout, numbers
 
 def as_tensor(ops: Ops, value: Any, name: str, shape: Sequence[Any] | None = None) -> Tensor:
     """`value` in its own dtype. In `shape`, whatever is not an int matches any size."""
-    if not hasattr(value, "shape") or (isinstance(value, np.ndarray | np.generic) and not ops.tracing()):
+    if not hasattr(value, "shape") or (isinstance(value, (np.ndarray, np.generic)) and not ops.tracing()):
         value = numbers(value, name)
     x = ops.tensor(value)
     if shape is not None and not fits(x.shape, shape):
-        wanted = ", ".join(str(size) if isinstance(size, int | str) else "any" for size in shape)
+        wanted = ", ".join(str(size) if isinstance(size, (int, str)) else "any" for size in shape)
         raise InputError(
             f"{name}: expected the shape ({wanted}{',' * (len(shape) == 1)}), got {tuple(x.shape)}."
         )

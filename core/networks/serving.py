@@ -100,7 +100,7 @@ class Serving:
     def decide(self, ops: Ops, layers: Layers, scores: Tensor) -> dict[str, Tensor]:
         """The deterministic action, and the probabilities of discrete ones.
 
-        A row with a wrong input, or with no action left to choose, gets NaN; or, for whole numbers, one below the lowest.
+        A row with a wrong input, or with no action left to choose, gets NaN, or one below the lowest action.
         """
         plan, head = self.plan, self.plan.acting_head()
         dist = plan.distribution(ops, layers, {head.key: scores}, self.temperature or 1.0)

@@ -20,7 +20,7 @@ def compact(values: Array) -> Any:
 
 def constant(ops: Ops, value: Any, kind: Any = "float") -> Tensor:
     """The result of `compact`, ready to combine with a tensor."""
-    return value if isinstance(value, int | float) else ops.asarray(value, kind)
+    return value if isinstance(value, (int, float)) else ops.asarray(value, kind)
 
 
 class Field:

@@ -73,7 +73,7 @@ class Layout:
                 nested = tree.put(nested, path, _pad(value, depth, space, element))
         for path, size in self._tuples:
             value = tree.get(nested, path, self.root)
-            if isinstance(value, tuple | list) and len(value) != size:
+            if isinstance(value, (tuple, list)) and len(value) != size:
                 where = tree.dotted(self.root, path)
                 raise InputError(f"{where}: expected a tuple of {size} parts, got {len(value)}.")
         return [tree.get(nested, field.path, self.root) for field in self.fields]
@@ -109,7 +109,7 @@ def _pad_rows(batch: Any, depth: int, space: Padded, element: Layout) -> list[Ar
 def _pad_one(sequence: Any, space: Padded, element: Layout) -> list[Array]:
     if not hasattr(sequence, "__len__"):
         raise InputError(f"{element.root}: expected a sequence, got {sequence!r:.80}.")
-    if len(sequence) and (space.stack or isinstance(sequence, Mapping | np.ndarray)):
+    if len(sequence) and (space.stack or isinstance(sequence, (Mapping, np.ndarray))):
         columns = element.flatten(sequence)
     else:
         items = [element.flatten(item, 0) for item in sequence]

@@ -91,7 +91,7 @@ def find(space: Space, key: Any) -> tuple[Path, Space]:
     if isinstance(key, str) and key not in (str(name) for name, _ in children(space) or ()):
         key = key.split(".")
     path = []
-    for step in key if isinstance(key, list | tuple) else [key]:
+    for step in key if isinstance(key, (list, tuple)) else [key]:
         name, space = find_child(space, step)
         path.append(name)
     return tuple(path), space

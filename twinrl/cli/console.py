@@ -18,6 +18,9 @@ Backend = Annotated[
     typer.Option(help="torch, tf or numpy. Default: $TWINRL_BACKEND, else the first that is installed."),
 ]
 Device = Annotated[str | None, typer.Option(help="cpu (the default), gpu, gpu:N, or auto.")]
+Env = Annotated[
+    str | None, typer.Option(help="A Gymnasium id, or a YAML file with a run config's `env` settings.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Imports = Annotated[
     list[str] | None,
@@ -97,6 +100,13 @@ def reports_only() -> Iterator[None]:
             yield
     finally:
         _reports.pop()
+
+
+def env_settings(named: str) -> Any:
+    """What `--env` stands for: an id, or the content of a file."""
+    from twinrl.core.specs.documents import read_document
+
+    return read_document(named) if named.lower().endswith((".yaml", ".yml", ".json")) else named
 
 
 def require(value: str | None, flag: str, reason: str) -> str:

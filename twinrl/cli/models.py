@@ -1,5 +1,132 @@
-"""Commands."""
+"""`twinrl summary` and `twinrl parity`."""
+
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from twinrl.cli import console
+
+if TYPE_CHECKING:
+    from twinrl.core.networks.plan import Plan
+
 app = typer.Typer()
+
+Source = Annotated[
+    str, typer.Argument(metavar="SPEC|MODEL", help="A YAML or JSON spec, a saved model or a run.")
+]
+
+
+@app.command()
+def summary(
+    source: Source, env: console.Env = None, imports: console.Imports = None, json: console.Json = False
+) -> None:
+    """Show a model's layers, shapes and parameter counts. Loads no framework."""
+    from twinrl.core.networks.plan import Plan
+    from twinrl.storage import describe
+
+    console.prepare(imports)
+    if Path(source).is_dir():
+        plan = describe(source).plan
+    else:
+        with _open_env(env) as environment:
+            plan = Plan(source, environment.observation_space, environment.action_space)
+    report = _summarise(plan)
+    if json:
+        console.say_json(report)
+        return
+    rows = [(row["name"], row["type"], row["shape"], f"{row['parameters']:,}") for row in report["layers"]]
+    console.say(f"observations: {_brief(plan.observation_space)}\nactions: {_brief(plan.action_space)}\n")
+    console.say_table(("layer", "type", "output shape", "parameters"), rows)
+    native = f" Not counted: the native {', '.join(plan.native)}." if plan.native else ""
+    console.say(f"\n{report['parameters']:,} parameters, of which {report['trainable']:,} learn.{native}")
+
+
+def _brief(space: Any) -> str:
+    text = " ".join(str(space).split())
+    return text if len(text) <= 300 else f"{text[:297]}..."
+
+
+def _summarise(plan: "Plan") -> dict[str, Any]:
+    sizes = {name: sum(p.size for p in leaf.parameters.values()) for name, leaf in plan.leaves.items()}
+    return {
+        "layers": [
+            {"name": row.name, "type": row.kind, "shape": row.shape, "parameters": sizes.get(row.name, 0)}
+            for row in plan.rows
+        ],
+        "parameters": sum(sizes.values()),
+        "trainable": sum(parameter.size for parameter in plan.parameters.values() if parameter.trainable),
+        "spec": plan.spec.to_dict(),
+    }
+
+
+@app.command()
+def parity(
+    source: Source,
+    env: console.Env = None,
+    backend: console.Backend = None,
+    dtype: Annotated[str | None, typer.Option(help="float32 or float64. Default: the model's own.")] = None,
+    device: console.Device = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Check that the installed backends give the same outputs, log-probabilities and gradients."""
+    import twinrl
+    from twinrl import backends
+
+    console.prepare(imports)
+    observations = None
+    # NumPy reads the input first, so that a mistake in it is reported before the frameworks take seconds to load.
+    if Path(source).is_dir():
+        model = twinrl.load(source, backends.REFEREE, dtype=dtype)
+        if env is not None:
+            with _open_env(env, backends.runtime(model).metadata) as environment:
+                observations = _play(environment, model, seed)
+    else:
+        with _open_env(env) as environment:
+            spaces = environment.observation_space, environment.action_space
+            model = twinrl.build(source, *spaces, backends.REFEREE, seed=seed, dtype=dtype or "float32")
+            observations = _play(environment, model, seed)
+    console.prepare(backends=[backend, *backends.installed()])
+    with console.quiet():
+        model = twinrl.convert(model, backends.resolve(backend), device=device)
+        report = twinrl.check_parity(model, observations=observations, seed=seed)
+    if json:
+        console.say_json(report.to_dict())
+    else:
+        console.say(report)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _open_env(env: str | None, metadata: Any = None) -> Any:
+    """For a saved model, prepared as in its training."""
+    from twinrl.training.environments import make_env, saved_env
+
+    named = console.require(
+        env, "--env", "a spec takes its spaces from an environment, as in --env CartPole-v1."
+    )
+    settings = console.env_settings(named)
+    with console.quiet():
+        return make_env(settings if metadata is None else saved_env(metadata, settings))
+
+
+def _play(environment: Any, model: Any, seed: int) -> list[Any]:
+    """The observations of some steps, in the model's own terms. The model acts, so that its masks hold."""
+    from twinrl import backends
+    from twinrl.policy import Policy
+    from twinrl.records import translator
+
+    translate, observations = translator(backends.runtime(model)), []
+    policy = Policy(model, seed) if model.spec.head is not None else None
+    environment.action_space.seed(seed)
+    obs, _ = environment.reset(seed=seed)
+    for _ in range(64):
+        observations.append(translate.one(copy.deepcopy(obs), None)[0])
+        action = environment.action_space.sample() if policy is None else policy.act(obs, reward=0.0)
+        obs, _, terminated, truncated, _ = environment.step(action)
+        if terminated or truncated:
+            obs, _ = environment.reset()
+    return observations

@@ -43,7 +43,7 @@ def difference_errors(model: Any, case: Case, gradients: Mapping[str, Array]) ->
             best = min(best, abs((ahead + behind) / 2 - claimed) / scale)
             if best <= ACCURACY:
                 break
-        if best <= ACCURACY or abs(ahead - behind) / scale < best:
+        if best <= ACCURACY or abs(ahead - behind) / scale < 100 * ACCURACY:
             errors[name] = best
     return errors
 

@@ -1,0 +1,156 @@
+"""The shared wiring of stacks, against hand-worked values and plain torch."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from torch.nn import functional
+
+import twinrl
+from tests.models import IMAGE, RAW, THREE, VECTOR, build, call, features, gradients, normal
+from twinrl.core.networks.initializers import Initializer
+
+
+def stack(*layers):
+    return {"encoder": {"type": "stack", "layers": list(layers)}, "head": None}
+
+
+def test_a_convolutional_stack_equals_plain_torch(backend):
+    conv = {"type": "conv2d", "channels": 3, "kernel": 3}
+    block = {"type": "residual", "layers": ["relu", {**conv, "padding": "same"}]}
+    model = build(
+        stack(conv, block, "max_pool", "layer_norm", {"type": "dense", "units": 2}), IMAGE, backend=backend
+    )
+    w = {
+        name.removeprefix("encoder.layers."): torch.tensor(x) for name, x in twinrl.get_weights(model).items()
+    }
+    pixels = np.random.default_rng(0).integers(256, size=(2, 9, 8, 3), dtype=np.uint8)
+
+    x = torch.tensor(pixels / 255).permute(0, 3, 1, 2)
+    x = functional.conv2d(x, w["0.kernel"].permute(3, 2, 0, 1), w["0.bias"])
+    x = x + functional.conv2d(
+        x.relu(), w["1.layers.1.kernel"].permute(3, 2, 0, 1), w["1.layers.1.bias"], padding=1
+    )
+    x = functional.layer_norm(
+        functional.max_pool2d(x, 2).permute(0, 2, 3, 1), (3,), w["3.scale"], w["3.offset"]
+    )
+    assert_allclose(call(model, pixels)["features"], x.flatten(1) @ w["4.kernel"] + w["4.bias"], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("max_pool", [-1, -3, -7, -9]), ("avg_pool", [-3, -4.5, -7.5, -9])]
+)
+def test_padding_does_not_count_in_a_pool(backend, kind, expected):
+    encoder = {"type": "stack", "layers": [{"type": kind, "padding": "same"}]}
+    found = features(encoder, spaces.Box(-9, 0, (3, 3, 1)), -np.arange(1, 10).reshape(1, 3, 3, 1), backend)
+    assert_allclose(found, [expected])
+
+
+def test_batch_norm_moves_its_statistics_in_training_only(backend):
+    model = twinrl.build(stack("batch_norm"), spaces.Box(0, 9, (1,)), THREE, backend, dtype="float64")
+    model([[0.0], [4.0]])
+    assert twinrl.get_weights(model)["encoder.layers.0.mean"] == 0
+    assert_allclose(call(model, [[0.0], [4.0]], training=True)["features"], [[-1], [1]], atol=1e-5)
+    weights = twinrl.get_weights(model)
+    assert_allclose([weights["encoder.layers.0.mean"], weights["encoder.layers.0.variance"]], [[0.2], [1.3]])
+    assert_allclose(call(model, [[1.5]])["features"], [[1.3 / np.sqrt(1.30001)]])
+
+
+def test_batch_norm_leaves_padding_out(backend):
+    spec = {"encoder": {"type": "set", "max_length": 3, "element": stack("batch_norm")["encoder"]}}
+    model = twinrl.build(spec, spaces.Sequence(spaces.Box(0, 9, (1,))), THREE, backend)
+    model({"values": [[[2.0], [4.0], [9.0]]], "length": [2]}, training=True)
+    assert_allclose(twinrl.get_weights(model)["encoder.element.layers.0.mean"], [0.3], rtol=1e-6)
+
+
+def test_frozen_parts_do_not_learn_nor_move_their_statistics(framework):
+    spec = {**stack({"type": "dense", "units": 3}, "batch_norm"), "head": {}, "freeze": ["encoder"]}
+    model = build(spec, backend=framework)
+    before = twinrl.get_weights(model)
+    found = gradients(model, lambda: model(normal(5, 4), training=True)["value"])
+    assert {name.split(".")[0] for name in found} == {"head"}
+    np.testing.assert_equal(twinrl.get_weights(model), before)
+
+
+def test_dropout_keeps_the_mean_and_follows_its_noise(backend):
+    model, ones = (
+        twinrl.build(stack({"type": "dropout", "rate": 0.2}), VECTOR, THREE, backend),
+        np.ones((2000, 4)),
+    )
+    assert_array_equal(call(model, ones)["features"], 1)
+    fresh = call(model, ones, training=True)["features"]
+    assert set(np.unique(fresh)) == {0, 1.25}
+    assert abs(fresh.mean() - 1) < 0.04
+    noise = twinrl.draw_noise(model, np.random.default_rng(1), 2000)
+    seeded = call(model, ones, training=True, noise=np.random.default_rng(1))["features"]
+    assert_array_equal(call(model, ones, training=True, noise=noise)["features"], seeded)
+
+
+def test_each_component_has_its_own_embedding_rows(backend):
+    model = build(
+        stack({"type": "embedding", "size": 2}), spaces.MultiDiscrete([2, 3], start=[1, 0]), backend=backend
+    )
+    table = twinrl.get_weights(model)["encoder.layers.0.table"]
+    assert_allclose(call(model, [[2, 1]])["features"], [[*table[1], *table[3]]])
+    grid = build(stack({"type": "embedding", "size": 2}), spaces.Box(0, 3, (2,), int), backend=backend)
+    with pytest.raises(twinrl.TwinRLError, match="row 0 holds 4"):
+        twinrl.predict(grid, [[0, 4]])
+
+
+def test_a_shorthand_is_its_stack():
+    layers = [{"type": "dense", "units": 5, "activation": "tanh"}]
+    x = normal(2, 4)
+    assert_array_equal(
+        features({"type": "mlp", "hidden": [5]}, VECTOR, x), features(stack(*layers)["encoder"], VECTOR, x)
+    )
+
+
+@pytest.mark.parametrize("shape", [(6, 3), (3, 6), (2, 2, 3, 4)])
+def test_orthogonal_with_a_gain(shape):
+    matrix = Initializer(gain=2).draw(np.random.default_rng(0), shape).reshape(-1, shape[-1])
+    assert_allclose(np.linalg.svd(matrix, compute_uv=False), 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "variance"),
+    [
+        ("xavier_uniform", 2 / 900),
+        ("glorot_normal", 2 / 900),
+        ("he_normal", 2 / 300),
+        ("lecun_uniform", 1 / 300),
+        ("fan_in_uniform", 1 / 900),
+        ("normc", 1 / 300),
+    ],
+)
+def test_initialisers_have_their_variance(name, variance):
+    assert_allclose(
+        Initializer(type=name).draw(np.random.default_rng(0), (300, 600)).var(), variance, rtol=0.02
+    )
+
+
+def test_the_normaliser_changes_only_when_told_and_is_saved(backend, tmp_path):
+    space = spaces.Dict(x=VECTOR, image=spaces.Box(0, 255, (1, 1, 1), np.uint8))
+    model = twinrl.build(
+        {"preprocessors": ["normalize"], "encoder": RAW, "head": None}, space, THREE, backend
+    )
+    x = 5 + 3 * normal(40, 4)
+    obs = {"x": x, "image": np.full((40, 1, 1, 1), 255)}
+    model(obs, training=True)
+    assert twinrl.get_weights(model)["preprocessors.0.x.count"] == 0
+    for rows in (slice(0, 1), slice(1, 25), slice(25, 40)):
+        twinrl.update_statistics(model, {key: value[rows] for key, value in obs.items()})
+    twinrl.save(model, tmp_path / "m")
+    found = twinrl.predict(twinrl.load(tmp_path / "m", "numpy"), obs)["features"]
+    assert_allclose(found, np.c_[np.ones(40), (x - x.mean(0)) / x.std(0)], atol=1e-5)
+
+
+def test_a_frozen_normaliser_stays_and_a_nan_changes_nothing():
+    frozen = twinrl.build(
+        {"preprocessors": ["normalize"], "freeze": ["preprocessors"]}, VECTOR, THREE, "numpy"
+    )
+    twinrl.update_statistics(frozen, normal(3, 4))
+    model = twinrl.build({"preprocessors": ["normalize"]}, VECTOR, THREE, "numpy")
+    with pytest.raises(twinrl.TwinRLError, match="holds nan"):
+        twinrl.update_statistics(model, np.full((1, 4), np.nan))
+    assert [twinrl.get_weights(each)["preprocessors.0.count"] for each in (frozen, model)] == [0, 0]

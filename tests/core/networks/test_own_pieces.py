@@ -1,0 +1,108 @@
+import keras
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+
+import twinrl
+from tests.models import THREE, VECTOR, Gain, TwoPaths, build, call, gradients, normal
+
+
+def stack(*layers):
+    return {"encoder": {"type": "stack", "layers": list(layers)}, "head": None}
+
+
+@pytest.mark.parametrize("given", [{"type": "gain", "start": 3}, {"type": Gain, "start": 3}, Gain(start=3)])
+def test_a_layer_by_name_by_class_or_as_an_instance(backend, given):
+    model, x = twinrl.build(stack(given), VECTOR, THREE, backend, dtype="float64"), normal(2, 4)
+    assert_allclose(call(model, x)["features"], np.tanh(3 * x))
+    assert model.spec.to_dict()["encoder"]["layers"] == [{"type": "gain", "start": 3.0}]
+
+
+def test_options_are_validated():
+    with pytest.raises(twinrl.SpecError, match=r"encoder: unknown key 'widht'. Did you mean 'width'\?"):
+        build({"encoder": {"type": "two_paths", "widht": 2}})
+    with pytest.raises(twinrl.SpecError, match="width: expected a valid integer"):
+        TwoPaths(width="wide")
+
+
+def test_a_piece_that_was_never_registered_saves_and_loads_in_this_process(tmp_path):
+    class Unlisted(Gain):
+        pass
+
+    twinrl.save(build(stack(Unlisted)), tmp_path / "m")
+    assert isinstance(twinrl.load(tmp_path / "m", "numpy").spec.encoder.layers[0], Unlisted)
+
+
+def test_a_wrong_promise_of_shape_is_caught():
+    class Liar(twinrl.Layer):
+        def build(self, scope, shape):
+            return lambda call, x: x, (7,)
+
+    with pytest.raises(twinrl.SpecError, match=r"promised rows of shape \(7,\), but `forward` gave \(4,\)"):
+        build(stack(Liar))(normal(1, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "message"), [("dense", Gain, "taken by a built-in"), ("x", torch.nn.ReLU, "scope.native")]
+)
+def test_wrong_registrations(name, cls, message):
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        twinrl.register_layer(name, cls)
+
+
+def torch_module():
+    module = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.BatchNorm1d(2))
+    torch.nn.init.constant_(module[0].weight, 0.5)
+    return module
+
+
+def keras_layer():
+    dense = keras.layers.Dense(2, kernel_initializer=keras.initializers.Constant(0.5))
+    return keras.Sequential([dense, keras.layers.BatchNormalization()])
+
+
+class Pretrained(twinrl.Encoder):
+    framework: str
+
+    def build(self, scope, space):
+        factory = {"torch": torch_module, "tf": keras_layer}[self.framework]
+        return scope.native("net", space.shape, **{self.framework: factory}), 2
+
+
+def test_a_native_piece_keeps_its_weights_learns_and_saves(framework, tmp_path):
+    model, x = (
+        twinrl.build({"encoder": Pretrained(framework=framework)}, VECTOR, THREE, framework),
+        normal(5, 4),
+    )
+    before = twinrl.get_weights(model)
+    kernel = next(name for name, value in before.items() if value.size == 8)
+    assert np.all(before[kernel] == 0.5)
+    assert gradients(model, lambda: model(x)["value"])[kernel].any()
+    np.testing.assert_equal(twinrl.get_weights(model), before)
+    model(x, training=True)
+    twinrl.save(model, tmp_path / "m")
+    loaded = twinrl.load(tmp_path / "m", framework)
+    np.testing.assert_equal(twinrl.get_weights(loaded), twinrl.get_weights(model))
+    assert any(not np.array_equal(value, before[name]) for name, value in twinrl.get_weights(loaded).items())
+
+
+def test_other_backends_refuse_a_native_piece_by_name(framework):
+    model = twinrl.build({"encoder": Pretrained(framework=framework)}, VECTOR, THREE, framework)
+    for other in {"torch", "tf", "numpy"} - {framework}:
+        with pytest.raises(
+            twinrl.TwinRLError, match=f"encoder.net is native to {framework}, so the {other} backend"
+        ):
+            twinrl.convert(model, other)
+
+
+def test_a_frozen_native_piece_stays(framework):
+    spec = {"encoder": Pretrained(framework=framework), "freeze": ["encoder"]}
+    model = twinrl.build(spec, VECTOR, spaces.Discrete(2), framework)
+    before = twinrl.get_weights(model)
+    assert all(
+        name.startswith("head.")
+        for name in gradients(model, lambda: model(normal(5, 4), training=True)["value"])
+    )
+    np.testing.assert_equal(twinrl.get_weights(model), before)

@@ -1,0 +1,102 @@
+"""The check can fail, and says where."""
+
+import numpy as np
+import pytest
+import torch
+
+import twinrl
+from tests.models import THREE, VECTOR, build
+from twinrl import backends
+from twinrl.parity.measure import error
+
+SPEC = {"encoder": {"type": "mlp", "hidden": [4, 4], "layer_norm": True}}
+
+
+@pytest.fixture(params=["float32", "float64"])
+def pair(request):
+    model = build(SPEC, backend="torch", dtype=request.param)
+    return model, twinrl.convert(model, "tf")
+
+
+def test_a_transposed_kernel(pair):
+    name = "encoder.layers.3.kernel"
+    twinrl.set_weights(pair[1], {name: twinrl.get_weights(pair[1])[name].T}, only=[name])
+    report = twinrl.check_parity(*pair)
+    assert not report.ok
+    assert report.first_difference == "encoder.layers.3"
+    assert "FAILS at encoder.layers.3" in str(report)
+
+
+def test_an_epsilon_changed_on_a_native_layer(pair):
+    pair[1].get_layer("encoder_layers_1").epsilon = 1e-3
+    assert twinrl.check_parity(*pair).first_difference == "encoder.layers.1"
+    assert twinrl.check_parity(pair[1]).first_difference == "encoder.layers.1"
+
+
+def spoil_gradient(model):
+    """The layer's output is unchanged, and half of its gradient is lost."""
+    model.get_submodule("encoder.layers.3").register_forward_hook(lambda _, __, y: 0.5 * y + 0.5 * y.detach())
+
+
+def test_a_wrong_gradient(pair):
+    spoil_gradient(pair[0])
+    report = twinrl.check_parity(*pair)
+    assert {c.quantity for c in report.comparisons if not c.ok} == {"gradients"}
+    assert report.first_difference == "encoder.layers.3.kernel"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_with_one_framework_finite_differences_check_the_gradient(monkeypatch, dtype):
+    monkeypatch.setattr(backends, "installed", lambda: ["torch", "numpy"])
+    model = build(SPEC, backend="torch", dtype=dtype)
+    report = twinrl.check_parity(model)
+    assert report.ok
+    assert "torch vs finite differences" in str(report)
+    spoil_gradient(model)
+    assert twinrl.check_parity(model).first_difference == "encoder.layers.3.kernel"
+
+
+def test_finite_differences_pass_over_a_relu_that_sits_at_zero():
+    model = twinrl.build({"encoder": {"type": "mlp", "activation": "relu"}}, VECTOR, THREE, "torch")
+    assert twinrl.check_parity(model, twinrl.convert(model, "numpy"), observations=[np.zeros(4)]).ok
+
+
+def test_float64_decides_after_a_miss_by_rounding():
+    # Large, nearly equal inputs lose most of their digits in a layer norm.
+    model = build({"encoder": {"type": "stack", "layers": ["layer_norm"]}}, backend="torch", dtype="float32")
+    report = twinrl.check_parity(
+        model, observations=list(1000 + np.random.default_rng(0).random((8, 4), np.float32))
+    )
+    again = [c for c in report.comparisons if c.float64_error is not None]
+    assert report.ok
+    assert again
+    assert all(c.error > c.tolerance and c.float64_error < 1e-9 for c in again)
+    assert "in float64" in str(report)
+
+
+def test_a_nan_never_passes():
+    model = build(SPEC, backend="torch")
+    twin = twinrl.convert(model, "torch")
+    for each in (model, twin):
+        with torch.no_grad():
+            next(each.head.parameters())[0, 0] = torch.nan
+    assert not twinrl.check_parity(model, twin).ok
+
+
+def test_the_error_leaves_masked_places_out_of_its_scale():
+    low = np.finfo(np.float32).min
+    assert error(np.float32([4, low]), np.float32([3, low])) == 0.25
+    assert error(np.float32([4, low]), np.float32([4, -1e30])) == np.inf
+
+
+def test_the_check_changes_neither_model():
+    model = build({"encoder": {"type": "stack", "layers": ["batch_norm"]}}, backend="torch")
+    before = twinrl.get_weights(model)
+    assert twinrl.check_parity(model).ok
+    np.testing.assert_equal(twinrl.get_weights(model), before)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_models_of_other_shapes_are_refused():
+    with pytest.raises(twinrl.TwinRLError, match="not twins"):
+        twinrl.check_parity(build({}), build(SPEC))

@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import twinrl
+from tests.models import build
+from twinrl.torch_backend.ops import TorchOps
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("spec", "env", "module"),
+    [
+        ("mlp", "CartPole-v1", None),
+        ("mlp", "Pendulum-v1", None),
+        ("mlp", "Blackjack-v1", None),
+        ("minigrid", "MiniGrid-Empty-5x5-v0", None),
+        ("impala", "examples.frames", None),
+        ("rainbow", EXAMPLES / "pong_frames.yaml", None),
+        ("everything", "Chores-v0", "chores.py"),
+        ("full_gaussian", "Pendulum-v1", "full_gaussian.py"),
+    ],
+)
+def test_parity_holds_on_real_environments(cli, tmp_path, spec, env, module):
+    if env == "examples.frames":
+        env = tmp_path / "small.yaml"
+        env.write_text("id: ALE/Pong-v5\natari: {screen_size: 24}\nframe_stack: 2")
+    imports = ["--import", EXAMPLES / module] if module else []
+    status, out, err = cli("parity", EXAMPLES / "specs" / f"{spec}.yaml", "--env", env, "--json", *imports)
+    assert (status, json.loads(out)["ok"], err) == (0, True, "")
+
+
+def test_parity_of_a_saved_model_and_its_exit_status_when_a_backend_is_wrong(cli, tmp_path, monkeypatch):
+    twinrl.save(build({}), tmp_path / "m")
+    assert cli("parity", tmp_path / "m", "--backend", "TF")[0] == 0
+    monkeypatch.setattr(TorchOps, "tanh", lambda self, x: 1.001 * x.tanh())
+    status, out, _ = cli("parity", tmp_path / "m")
+    assert status == 1
+    assert "The first layer that differs: encoder.layers.0" in out
+
+
+def test_summary_counts_the_nature_network(cli):
+    arguments = ("summary", EXAMPLES / "specs" / "nature_dqn.yaml", "--env", EXAMPLES / "pong_frames.yaml")
+    assert json.loads(cli(*arguments, "--json")[1])["parameters"] == 1_687_206
+    assert "(7, 7, 64)" in cli(*arguments)[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "extra", "message"),
+    [
+        ("head: {type: q, duelling: true}", ["--env", "CartPole-v1"], "Did you mean 'dueling'"),
+        ('"\\e[31m": 1', ["--env", "CartPole-v1"], "\\x1b[31m"),
+        ("{}", [], "--env is needed"),
+        ("{}", ["--env", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
+        ("{}", ["--env", "MiniGrid-Empty-5x5-v0"], "obs.mission: MissionSpace spaces are not supported"),
+        ("{}", ["--env", "CartPole-v1", "--import", "no_such_module"], "importing no_such_module failed"),
+    ],
+)
+@pytest.mark.parametrize("command", ["summary", "parity"])
+def test_bad_input_is_one_message_and_status_2(cli, tmp_path, command, text, extra, message):
+    (tmp_path / "spec.yaml").write_text(text)
+    status, out, err = cli(command, tmp_path / "spec.yaml", *extra)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_an_entry_point_registers_pieces(cli, tmp_path, monkeypatch):
+    (tmp_path / "plugged.py").write_text(
+        "import twinrl\nfrom tests.models import Gain\nclass Plugged(Gain): ...\n"
+        "twinrl.register_layer('plugged', Plugged)"
+    )
+    (info := tmp_path / "plugged-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plugged\nVersion: 1.0")
+    (info / "entry_points.txt").write_text("[twinrl.plugins]\nmine = plugged")
+    (tmp_path / "spec.yaml").write_text("encoder: {type: stack, layers: [plugged]}")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "encoder.layers.0.gain" in cli("summary", tmp_path / "spec.yaml", "--env", "CartPole-v1")[1]

@@ -1,0 +1,122 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import log_softmax
+
+import twinrl
+from tests.models import THREE, VECTOR, build, normal
+from tests.parity.catalogue import BOUNDED, NESTED_ACTIONS
+
+SPACES = [
+    NESTED_ACTIONS,
+    spaces.Box(-1, 1, ()),
+    spaces.Box(0.1, 0.3, (2,), np.float64),
+    spaces.Box(-np.inf, np.inf, (2,)),
+    spaces.Box(1, 3, (2,), np.uint8),
+    spaces.Box(0, 1, (2,), bool),
+    spaces.MultiDiscrete([[2, 3]], dtype=np.int8),
+    spaces.Tuple([spaces.Discrete(1, start=4), spaces.Dict()]),
+]
+
+
+@pytest.mark.parametrize("space", SPACES, ids=lambda space: str(space)[:30])
+def test_actions_are_members_of_the_space(space):
+    model = build({}, action_space=space, dtype="float32")
+    twinrl.set_weights(model, {name: 4 * x for name, x in twinrl.get_weights(model).items()})
+    policy = twinrl.Policy(model)
+    assert all(
+        space.contains(policy.act(x, deterministic=index % 2)) for index, x in enumerate(normal(30, 4))
+    )
+    assert gym.vector.utils.batch_space(space, 5).contains(policy.step(normal(5, 4)).action)
+
+
+@pytest.mark.parametrize("distribution", ["squashed_gaussian", "beta", "deterministic"])
+def test_saturated_distributions_stay_inside(distribution):
+    model = build({"head": {"distribution": distribution}}, action_space=BOUNDED, dtype="float32")
+    twinrl.set_weights(model, {name: 200 * x for name, x in twinrl.get_weights(model).items()})
+    assert all(
+        BOUNDED.contains(twinrl.Policy(model).act(x, index % 2)) for index, x in enumerate(normal(20, 4))
+    )
+
+
+def test_a_model_saved_from_keras_acts_alike_on_every_backend(tmp_path):
+    env = gym.make("CartPole-v1")
+    twinrl.save(build({}, env.observation_space, env.action_space, "tf", "float32"), tmp_path / "m")
+    played = []
+    for backend in ("tf", "torch", "numpy"):
+        policy, (obs, _), actions = (
+            twinrl.Policy(twinrl.load(tmp_path / "m", backend), seed=5),
+            env.reset(seed=0),
+            [],
+        )
+        for _ in range(200):
+            actions.append(policy.act(obs))
+            obs, _, done, _, _ = env.step(actions[-1])
+            obs = env.reset()[0] if done else obs
+        played.append(actions)
+    assert played[0] == played[1] == played[2]
+    assert set(played[0]) == {0, 1}
+
+
+def test_a_q_policy_is_greedy_or_a_softmax_with_its_propensity(backend):
+    model, x = build({"head": {"type": "q"}}, backend=backend), np.tile(normal(1, 4), (5000, 1))
+    q = twinrl.predict(model, x[:1])["q_values"][0]
+    for temperature in (None, 0):
+        greedy = twinrl.Policy(model, temperature=temperature).step(x)
+        assert_array_equal(greedy.action, q.argmax())
+        assert_array_equal(greedy.log_prob, 0)
+    soft, expected = twinrl.Policy(model, temperature=0.5).step(x), log_softmax(q / 0.5)
+    assert_allclose(soft.log_prob, expected[soft.action])
+    assert_allclose(np.bincount(soft.action) / 5000, np.exp(expected), atol=0.025)
+
+
+def test_act_and_step_carry_what_a_sequence_gives(backend):
+    spec = {"memory": {"type": "lstm", "size": 3, "prev_actions": 2, "prev_rewards": 1}}
+    model, x, rewards = build(spec, backend=backend), normal(1, 6, 4), normal(1, 6, seed=1)
+    starts, mask = np.arange(6)[None] == 4, np.tile([1, 0, 1], (1, 6, 1))
+    one, batched, state, decisions = twinrl.Policy(model), twinrl.Policy(model), None, []
+    for t in range(6):
+        if starts[0, t]:
+            one.reset()
+        decisions.append(
+            batched.step(x[:, t], state, starts[:, t], action_mask=mask[:, t], reward=rewards[:, t])
+        )
+        state = decisions[-1].state
+        assert one.act(x[0, t], action_mask=mask[0, t], reward=rewards[0, t]) == decisions[-1].action[0] != 1
+    actions = np.stack([decision.action for decision in decisions], 1)
+    outputs = model(
+        x, action_mask=mask, episode_start=starts, prev_action=np.roll(actions, 1, 1), prev_reward=rewards
+    )
+    dist = twinrl.distribution(model, outputs)
+    assert_allclose(
+        dist.ops.to_numpy(dist.log_prob(actions))[0], [decision.log_prob[0] for decision in decisions]
+    )
+
+
+def test_a_reward_may_be_left_out_only_at_an_episodes_start():
+    policy = twinrl.Policy(build({"memory": {"type": "gru", "size": 3, "prev_rewards": 1}}))
+    policy.act(np.zeros(4))
+    with pytest.raises(twinrl.TwinRLError, match="reward is needed"):
+        policy.act(np.zeros(4))
+    policy.reset()
+    assert THREE.contains(policy.act(np.zeros(4)))
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: twinrl.Policy(build({})).act(np.zeros(5)), r"obs: expected the shape \(4,\), got \(5,\)"),
+        (lambda: twinrl.Policy(build({})).act([0, np.nan, 0, 0]), "obs: row 0 holds nan"),
+        (lambda: twinrl.Policy(build({}, THREE)).act(1.5), "obs: row 0 holds 1.5"),
+        (lambda: twinrl.Policy(build({})).act(np.zeros(4), action_mask=[0, 0, 0]), "masks every action"),
+        (lambda: twinrl.Policy(build({"head": None})), "head: null"),
+        (lambda: twinrl.Policy(build({}), temperature=1.0), "Q heads only"),
+        (lambda: twinrl.Policy(build({"head": "q"}), temperature=-1), "from 0 up"),
+        (lambda: twinrl.Policy(VECTOR), "expected a model"),
+    ],
+)
+def test_wrong_uses(use, message):
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        use()
