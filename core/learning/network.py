@@ -8,6 +8,7 @@ from twinrl.core.learning.descent import Descent
 from twinrl.core.learning.learner import Learner, Tensors
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.packing import Packing, members
+from twinrl.core.learning.recording import Recorder
 from twinrl.core.networks.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.runtime import Runtime
@@ -76,8 +77,9 @@ class Network:
 
     def bind(self, ops: Ops, state: Tensors, learned: Sequence[Tensor] | None = None) -> Models:
         weights = self.weights(ops, state, learned)
+        bind: Any = ops.bind if isinstance(ops, Recorder) else lambda model, own: model.bind(own)
         return {
-            part: Bound(ops, model.plan, model.bind(weights[part])) for part, model in self.models.items()
+            part: Bound(ops, model.plan, bind(model, weights[part])) for part, model in self.models.items()
         }
 
     def bind_target(self, ops: Ops, state: Tensors) -> Models:

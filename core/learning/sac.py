@@ -125,7 +125,9 @@ class SacUpdate:
 def _sample(policy: Models, inputs: Tensors, noise: Tensor, training: bool) -> tuple[Tensor, Tensor]:
     model = policy["model"]
     action, log_prob = model.distribution(model(inputs, training)).sample_and_log_prob(noise=noise)
-    return model.plan.actions.encode(model.ops, action, scale=False), log_prob
+    # The density is that of the action scaled to [-1, 1], so that no setting depends on the action's units.
+    log_radius = float(np.log(action_scale(model.plan.actions)[1]).sum())
+    return model.plan.actions.encode(model.ops, action, scale=False), log_prob + log_radius
 
 
 def _scaled(ops: Ops, actions: Layout, action: Tensor) -> Tensor:

@@ -1,17 +1,20 @@
 """Run a network's models for a few rows at a time, with the learner's present weights."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from twinrl.core.errors import RunError, SpecError
-from twinrl.core.learning.learner import Arrays, Learner, Query, Tensors
+from twinrl.core.learning.learner import Arrays, Learner, Tensors
 from twinrl.core.learning.network import Bound, Models, Network
+from twinrl.core.learning.recording import record
 from twinrl.core.networks import leaves
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.networks.plan import Plan
-from twinrl.core.ops import Array
+from twinrl.core.ops import Array, Ops
 from twinrl.numpy_backend.ops import NumpyOps
 
 Decide: TypeAlias = Callable[[Models, Tensors], Tensors]
@@ -26,7 +29,7 @@ class Actor:
 
     def __init__(self, network: Network, learner: Learner, rows: int, act_on: str = "auto") -> None:
         self._network, self._learner = network, learner
-        self._queries: dict[Decide, Query] = {}
+        self._programs: dict[Decide, Callable[[Arrays], dict[str, Array]]] = {}
         plans = [model.plan for model in network.models.values()]
         native = [name for plan in plans for name in plan.native]
         if native and act_on == "numpy":
@@ -36,11 +39,8 @@ class Actor:
         self.vectors = network.vectors if self.in_numpy else ()
         """What a run of updates must fetch for `refresh`."""
         if self.in_numpy:
-            ops, self._copies = NumpyOps(learner.ops.dtype), learner.read(self.vectors)
-            self._models = {
-                part: Bound(ops, network.models[part].plan, BoundLayers(ops, weights))
-                for part, weights in network.weights(ops, self._copies).items()
-            }
+            self._ops, self._copies = NumpyOps(learner.ops.dtype), learner.read(self.vectors)
+            self._weights = network.weights(self._ops, self._copies)
 
     def refresh(self, vectors: Arrays) -> None:
         """Take whichever of the network's vectors are among `vectors`."""
@@ -49,18 +49,42 @@ class Actor:
                 self._copies[name][:] = vectors[name]
 
     def __call__(self, decide: Decide, inputs: Arrays) -> dict[str, Array]:
-        if self.in_numpy:
-            return dict(decide(self._models, inputs))
-        if decide not in self._queries:
-            network, ops = self._network, self._learner.ops
-            self._queries[decide] = lambda state, tensors: decide(network.bind(ops, state), tensors)
-        outputs = self._learner.query(self._queries[decide], inputs)
-        if any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values()):
-            raise RunError(
-                "the model gave a NaN. An observation is outside its space or names no route, "
-                "or the weights have diverged."
-            )
+        """The outputs as arrays. For each `decide`, the inputs must always have the same names and shapes."""
+        if decide not in self._programs:
+            self._programs[decide] = self._compile(decide, inputs)
+        outputs = self._programs[decide](inputs)
+        # A compiled model answers a wrong value with a NaN in all of its float outputs.
+        for output in outputs.values():
+            if output.dtype.kind == "f":
+                if math.isnan(np.minimum.reduce(output, None)):
+                    self._explain(decide, inputs)
+                break
         return outputs
+
+    def _compile(self, decide: Decide, inputs: Arrays) -> Callable[[Arrays], dict[str, Array]]:
+        if not self.in_numpy:
+            network, ops = self._network, self._learner.ops
+            return functools.partial(
+                self._learner.query, lambda state, x: decide(network.bind(ops, state), x)
+            )
+
+        def through(recorder: Any, symbols: Tensors) -> Tensors:
+            return decide(self._bind(recorder, recorder.variables(self._weights)), symbols)
+
+        models = self._bind(self._ops, self._weights)
+        return record(self._ops, through, inputs) or (lambda inputs: dict(decide(models, inputs)))
+
+    def _bind(self, ops: Ops, weights: Mapping[str, Tensors]) -> Models:
+        models = self._network.models
+        return {part: Bound(ops, models[part].plan, BoundLayers(ops, own)) for part, own in weights.items()}
+
+    def _explain(self, decide: Decide, inputs: Arrays) -> NoReturn:
+        """Run the models step by step, which names a wrong value."""
+        network, ops = self._network, NumpyOps(self._learner.ops.dtype)
+        if not any(model.plan.native for model in network.models.values()):
+            with np.errstate(all="ignore"):
+                decide(self._bind(ops, network.weights(ops, self._learner.read(network.vectors))), inputs)
+        raise RunError("the model gave a NaN: an observation is far too large, or training has diverged.")
 
 
 def _products(plan: Plan) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.errors import InputError
+from twinrl.core.errors import InputError, StorageError
 from twinrl.core.learning.workers import Workers
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
 
@@ -148,15 +148,23 @@ class Loop:
                 trainer.restore(checkpoint.state["trainer"], bar.note)
             self._clock, stop = (time.perf_counter(), trainer.steps), False
             while trainer.steps < total and not stop:
-                before = trainer.steps
-                trainer.advance()
-                stop = not self._record(before, bar, callback) or interrupts.requested
-                if self._workers.size > 1:
-                    stop = bool(self._workers.sum(np.array([stop], np.int64))[0])
-                if stop or self._due(before, self._timetable.checkpoint_every):
-                    self._checkpoint()
+                stop = self._turn(interrupts, bar, callback)
             if stop and self._folder:
                 bar.note(f"Stopped at step {trainer.steps:,}, with a checkpoint in {self._folder.path}.")
+
+    def _turn(self, interrupts: Interrupts, bar: Progress, callback: Callback | None) -> bool:
+        """Advance once, and do what is then due. True if any worker has been asked to stop."""
+        before = self._trainer.steps
+        self._trainer.advance()
+        try:
+            stop = not self._record(before, bar, callback) or interrupts.requested
+            if self._workers.size > 1:
+                stop = bool(self._workers.sum(np.array([stop], np.int64))[0])
+            if stop or self._due(before, self._timetable.checkpoint_every):
+                self._checkpoint()
+        except StorageError as error:
+            raise StorageError(f"step {self._trainer.steps:,}: {error}") from None
+        return stop
 
     def _due(self, before: int, every: int | None) -> bool:
         now = self._trainer.steps

@@ -70,7 +70,7 @@ class Rollout:
                 {**collector.inputs(), "action_noise": noise[time, :, None] if timed else noise[time]},
             )
             rows = {k: x[:, 0] for k, x in outputs.items() if k not in self.memory} if timed else outputs
-            if "action_mask" in rows and not actor.in_numpy:  # A graph cannot raise.
+            if "action_mask" in rows:  # A compiled model cannot raise.
                 self._plan.acting_head().returned_mask.refuse_empty_rows(HOST, rows["action_mask"])
             self.outputs = self.outputs or _allocate(rows, self.steps)
             _store(self.outputs, time, rows)

@@ -43,8 +43,6 @@ class SacTrainer(OffPolicyTrainer):
         super().__init__(config, envs, model, workers)
         self._centre, self._radius = action_scale(self.plan.actions)
         entropy = -len(self._radius) if settings.target_entropy is None else settings.target_entropy
-        # Log-probabilities are of the actions at their own scale, which adds this to their entropy.
-        entropy += float(np.log(self._radius).sum())
         temperature = Descent("log_temperature", settings.optimizer)
         self.learner.write(temperature.initial_state(np.array([math.log(settings.temperature)])))
         self.learner.write({"critics.target": self.learner.read(["critics"])["critics"]})
