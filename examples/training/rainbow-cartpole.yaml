@@ -1,6 +1,7 @@
 # Rainbow: double Q, n-step returns, prioritised replay, and a dueling, distributional, noisy head.
 env: CartPole-v1
 model:
+  preprocessors: [{type: normalize}]
   encoder: {type: mlp, hidden: [64], activation: relu}
   head: {type: q, hidden: [64], dueling: true, noisy: true, num_atoms: 21, v_min: 0, v_max: 100}
 algorithm:
