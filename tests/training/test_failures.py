@@ -90,10 +90,10 @@ def test_a_killed_process_resumes_bit_for_bit(name, status, saved, unbroken, tmp
 
 def test_ctrl_c_checkpoints_first(tmp_path, monkeypatch, cli):
     monkeypatch.setenv("FAULT", "SIGINT")
-    (tmp_path / "config.json").write_text(json.dumps(faulty()))
+    (tmp_path / "config.json").write_text(json.dumps(faulty(PPO | {"num_envs": 1})))
     status, _, error = cli("train", tmp_path / "config.json", "--backend", "torch", "--out", tmp_path / "run")
-    assert status == 130 and "Stopped at step 160" in error
-    assert RunFolder.read_checkpoint(tmp_path / "run").step == 160
+    assert status == 130 and "Stopped at step 80" in error
+    assert RunFolder.read_checkpoint(tmp_path / "run").step == 80
 
 
 def test_a_run_is_never_overwritten(unbroken):

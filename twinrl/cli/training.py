@@ -44,7 +44,9 @@ def train(
 
     if resume is None:
         run = Path(
-            console.require(out and str(out), "--out", "it names the folder that the run is written to.")
+            console.require(
+                str(out) if out else None, "--out", "it names the folder that the run is written to."
+            )
         )
         source = _source(config, env)
     elif config is not None or env is not None or seed is not None:
@@ -78,7 +80,9 @@ def _report(run: Path, backend: str, steps: int, as_json: bool) -> None:
     from twinrl.training.runs import read_metrics
 
     metrics = read_metrics(run)
-    figures = {name: float(metrics[name][1][-1]) for name in ("return", "eval_return") if name in metrics}
+    figures: dict[str, float] = {
+        name: float(metrics[name][1][-1]) for name in ("return", "eval_return") if name in metrics
+    }
     if "eval_return" in metrics:
         figures["best_eval_return"] = float(metrics["eval_return"][1].max())
     if as_json:

@@ -41,15 +41,17 @@ class OnlineTrainer(Trainer):
             Actor(n, self.learner, envs.count, config.act_on) for n in (self.network, *curious)
         )
         self._actors = [self.actor, *rest]
-        self.curiosity = settings.curiosity and Curiosity(
-            settings.curiosity, curious[0], self.learner, rest[0]
-        )
+        self.curiosity: Curiosity | None = None
+        if settings.curiosity:
+            self.curiosity = Curiosity(settings.curiosity, curious[0], self.learner, rest[0])
         self.statistics = [each for network in networks if (each := Statistics(network, self.learner)).parts]
         self.rewards = (
             RewardNormalizer(settings.num_envs, settings.gamma) if settings.normalize_rewards else None
         )
         self.acting_rng, self.learning_rng = np.random.default_rng(config.seed).spawn(2)
         self.tally, self.updates = Tally(), 0
+        self.fresh_rows: list[int] = []
+        """The environments whose episodes `restore` could not replay."""
 
     def further_networks(self) -> list[Network]:
         """Those that the algorithm trains beside the model."""

@@ -96,7 +96,7 @@ class PpoTrainer(OnlineTrainer):
     def _table(self, rewards: Array, metrics: dict[str, float]) -> Arrays:
         """The rollout as flat rows, under the names that the update takes."""
         settings, rollout = self.settings, self.rollout
-        values, ends = rollout.outputs["value"], rollout.terminated | rollout.truncated
+        values, ends = rollout.values, rollout.terminated | rollout.truncated
         discounts = settings.gamma * ~rollout.terminated
         advantages = generalized_advantages(
             rewards, values, rollout.next_values, discounts, ends, settings.gae_lambda

@@ -106,5 +106,7 @@ def _check_unchanged(config: RunConfig, run: Folder) -> None:
 
 
 def _timetable(config: RunConfig) -> Timetable:
-    evaluate_every = config.evaluation and (config.evaluation.every or config.algorithm.evaluate_every)
+    evaluate_every = (
+        (config.evaluation.every or config.algorithm.evaluate_every) if config.evaluation else None
+    )
     return Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every)

@@ -44,7 +44,8 @@ def _observe(plan: Plan, weights: Arrays, seen: Arrays) -> dict[str, Array]:
     fields = {field.name: seen[field.name] for field in plan.observations.fields}
     count, values = len(next(iter(fields.values()))), sum(x.size for x in fields.values())
     size = max(1, count * _VALUES_AT_ONCE // values)
-    exact, changed = {name: x.astype(np.float64) for name, x in weights.items()}, {}
+    exact = {name: x.astype(np.float64) for name, x in weights.items()}
+    changed: dict[str, Array] = {}
     for start in range(0, count, size):
         rows = {name: x[start : start + size] for name, x in fields.items()}
         layers = BoundLayers(HOST, exact | changed)
