@@ -61,7 +61,9 @@ class History:
         """`latest` holds, by kind, the encoded `[B, T, width]` from just before each step: zeros unless `known`."""
         ops, started = call.ops, call.state[self.started]
         call.state[self.started] = (
-            started * 0 + 1 if time.lengths is None else ops.where(time.lengths > 0, 1.0, started)
+            ops.zeros((time.batch,)) + 1
+            if time.lengths is None
+            else ops.where(time.lengths > 0, 1.0, started)
         )
         columns = []
         for name, older, key in self.parts:

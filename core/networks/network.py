@@ -193,6 +193,7 @@ def _poisoned(call: Call, outputs: dict[str, Tensor], time: Timeline | None) -> 
         return x + where[(..., *[None] * (len(x.shape) - len(where.shape)))]
 
     if time is not None:
-        poison = ops.cumsum(ops.reshape(poison, call.lead), 1)
-        call.state = {key: spoil(x, poison[:, -1]) for key, x in call.state.items()}
+        poison = ops.reshape(poison, call.lead)
+        call.state = {key: spoil(x, ops.sum(poison, 1)) for key, x in call.state.items()}
+        poison = ops.cumsum(poison, 1)
     return {key: x if key == "action_mask" else spoil(x, poison) for key, x in outputs.items()}

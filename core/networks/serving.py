@@ -104,7 +104,8 @@ class Serving:
         """
         plan, head = self.plan, self.plan.acting_head()
         dist = plan.distribution(ops, layers, {head.key: scores}, self.temperature or 1.0)
-        sound = ~ops.any(~(ops.abs(scores) <= -ops.lowest), 1)
+        # Counted, since LiteRT's converter turns `not <=` into `>`, which a NaN passes.
+        sound = ops.sum(ops.cast(ops.abs(scores) <= -ops.lowest), 1) == scores.shape[1]
         for part in dist.parts:
             if isinstance(part, Categorical):
                 sound = sound & ~part.has_no_choice()

@@ -1,5 +1,93 @@
-"""Commands."""
+"""`twinrl export` and `twinrl import`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from twinrl.cli import console
+
 app = typer.Typer()
+importers = typer.Typer(help="Bring a model in from another library.", no_args_is_help=True)
+app.add_typer(importers, name="import")
+
+
+@app.command()
+def export(
+    model: Annotated[Path, typer.Argument(help="A saved model, a run, or RUN/best.")],
+    format: Annotated[str, typer.Option(help="onnx, litert, savedmodel or torch.")],
+    out: Annotated[Path, typer.Option(help="The file, or for savedmodel the folder, to write.")],
+    action_mask: Annotated[
+        bool | None,
+        typer.Option(help="Add an action_mask input. Default: if it was trained with such masks."),
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Make a Q head's probabilities a softmax.")
+    ] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="The backend to check against. Default: the format's own.")
+    ] = None,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Write the whole policy as one deployable file, and check it in its real runtime."""
+    from twinrl.interop import export as exporting
+    from twinrl.storage import describe, load
+
+    writer = exporting.FORMATS[exporting.format_name(format)]
+    console.prepare(imports)
+    describe(model)  # A wrong path is reported before a framework takes seconds to load.
+    console.prepare(backends=[writer, backend or writer])
+    try:
+        with console.quiet():
+            source = load(model, backend or writer)
+            done = exporting.export(source, out, format, action_mask=action_mask, temperature=temperature)
+    except exporting.ExportCheckError as error:
+        console.say_json({"ok": False, "message": str(error)}) if json else console.say(error)
+        raise typer.Exit(1) from None
+    if json:
+        console.say_json({"ok": True, **dataclasses.asdict(done)})
+        return
+    ports = [("input", done.inputs), ("output", done.outputs)]
+    rows = [
+        (side, name, dtype, f"[{', '.join(['batch', *map(str, shape)])}]")
+        for side, named in ports
+        for name, (dtype, shape) in named.items()
+    ]
+    console.say_table(("", "name", "dtype", "shape"), rows)
+    console.say(f"\nwrote {out}; its largest error against the model is {done.error:.1e}")
+
+
+@importers.command()
+def sb3(
+    file: Annotated[Path, typer.Argument(help="The agent's .zip.")],
+    out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    vecnormalize: Annotated[Path | None, typer.Option(help="The saved VecNormalize statistics.")] = None,
+    env: console.Env = None,
+    channels_last: Annotated[
+        bool, typer.Option("--channels-last", help="Take images as [height, width, channels].")
+    ] = False,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Import a Stable-Baselines3 agent. Needs neither it nor torch, and runs no pickle's code."""
+    from twinrl import backends
+    from twinrl.interop.sb3 import import_sb3
+    from twinrl.storage import save
+
+    console.prepare(imports)
+    with console.quiet():
+        settings = None if env is None else console.env_settings(env)
+        model, notes = import_sb3(
+            file,
+            vecnormalize=vecnormalize,
+            env=settings,
+            channels_last=channels_last,
+            backend=backends.REFEREE,
+        )
+    save(model, out)
+    if json:
+        console.say_json({"ok": True, "path": out, "notes": notes, "spec": model.spec.to_dict()})
+    else:
+        console.say("\n".join([f"wrote {out}", *(f"- {note}" for note in notes)]))

@@ -1,0 +1,191 @@
+import importlib
+import json
+import os
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
+
+import twinrl
+from tests.models import IMAGE, THREE, VECTOR, build, normal
+from tests.parity import catalogue
+from tests.parity.catalogue import BOUNDED, ENTRIES, ITEMS, MULTI, RAINBOW, SMALL
+from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
+from twinrl.core.networks.plan import Plan
+from twinrl.interop.export import FORMATS
+from twinrl.parity.samples import sample_observations
+
+
+def inputs(**entries):
+    """One model with the encoder of each catalogue entry, since each export takes seconds."""
+    encoders = {name: ENTRIES[entry][0]["encoder"] for name, entry in entries.items()}
+    return {"type": "multi_input", "inputs": encoders}, spaces.Dict(
+        {n: ENTRIES[e][1] for n, e in entries.items()}
+    )
+
+
+LAYERS, LAYERS_SPACE = inputs(
+    a="activations", b="conv", c="pools", d="norms", e="residual", f="embedding", g="embedded grid", h="cnn",
+    i="set mean", j="set sum", k="set max", m="own layer", n="own model",
+)  # fmt: skip
+EVERY_ACTION = spaces.Dict(
+    a=spaces.Tuple([THREE, THREE]), b=spaces.MultiBinary(2), c=MULTI, d=BOUNDED, e=BOUNDED, f=BOUNDED, g=BOUNDED,
+    h=spaces.Box(-2, 2, (2,), np.int16), i=spaces.Discrete(2, start=-1),
+)  # fmt: skip
+PER_LEAF = {
+    "a": "autoregressive",
+    "d": "squashed_gaussian",
+    "e": "beta",
+    "f": "deterministic",
+    "g": "full_gaussian",
+}
+MODELS = {
+    "layers": ({"encoder": LAYERS, "head": None}, LAYERS_SPACE, THREE),
+    "distributions": (
+        {
+            **ENTRIES["scale_features"][0],
+            "memory": {"type": "lstm", "size": 4, "layers": 2, "prev_actions": 2, "prev_rewards": 2},
+            "head": {"distribution": PER_LEAF},
+            "value_tower": "separate",
+        },
+        VECTOR,
+        EVERY_ACTION,
+    ),
+    "routed": ({**ENTRIES["routed"][0], "preprocessors": ["normalize"]}, catalogue.MIXED, THREE),
+    "candidates": (
+        {
+            "memory": {"type": "gru", "size": 4},
+            "head": {
+                "type": "routed",
+                "tag": {"key": "task"},
+                "routes": [{**RAINBOW, "type": "parametric_q", "candidates_key": "items"}] * 2,
+            },
+        },
+        spaces.Dict(items=ITEMS, task=spaces.Discrete(2), frame=IMAGE),
+        THREE,
+    ),
+    "joint": (
+        {"encoder": SMALL, "mask_key": 1, "head": "q"},
+        spaces.Tuple([VECTOR, spaces.MultiBinary(9)]),
+        MULTI,
+    ),
+    "policy": ({"encoder": SMALL, "head": "policy"}, VECTOR, THREE),
+}
+
+
+@pytest.fixture(params=list(FORMATS))
+def exported(request, tmp_path):
+    def write(model, **options):
+        done = twinrl.export(model, tmp_path / "policy", request.param, **options)
+        module = importlib.import_module(f"twinrl.{FORMATS[request.param]}_backend.export")
+        return done, getattr(module, f"open_{request.param}")(done.path)
+
+    return write
+
+
+def test_these_models_cover_every_type():
+    assert types_in([Plan(*entry).spec.to_dict() for entry in MODELS.values()]) >= BUILTIN_TYPES
+
+
+@pytest.mark.parametrize("name", sorted(set(MODELS) - {"policy"}))
+def test_the_file_acts_as_the_policy_does(exported, name):
+    model, rng = build(*MODELS[name], dtype="float32"), np.random.default_rng(5)
+    done, run = exported(model)
+    assert done.error < 1e-5
+    plan, state = model.plan, None
+    feed = {port: np.zeros((4, *shape), dtype) for port, (dtype, shape) in done.inputs.items()}
+    for _ in range(5):
+        obs, reward = sample_observations(plan, rng, (4,)), rng.standard_normal(4, np.float32)
+        feed |= {
+            port: x.astype(done.inputs[port][0])
+            for port, x in zip(feed, plan.observations.flatten(obs), strict=False)
+        }
+        found = run(feed | ({"prev_reward": reward} if plan.prev_rewards else {}))
+        if plan.head is None:
+            assert_allclose(found["features"], twinrl.predict(model, obs)["features"], atol=1e-4)
+            continue
+        decision = twinrl.Policy(model).step(obs, state, deterministic=True, reward=reward)
+        state = decision.state
+        for field, action in zip(plan.actions.fields, plan.actions.flatten(decision.action), strict=True):
+            assert_allclose(found[field.name.replace(".", "_")], action, atol=1e-4)
+        feed |= {port: found[port.removeprefix("prev_")] for port in feed if port.startswith("prev_action")}
+        feed |= {port: found[f"next_{port}"] for port in feed if port.startswith("state_")}
+
+
+def test_a_mask_input_probabilities_and_rows_that_cannot_act(exported):
+    head = {"type": "routed", "tag": {"index": 0}, "routes": [{"type": "q"}] * 2}
+    model = build({"encoder": SMALL, "head": head}, action_space=spaces.Discrete(3, start=1), dtype="float32")
+    done, run = exported(model, action_mask=True, temperature=0.5)
+    assert done.inputs == {"obs": ("float32", (4,)), "action_mask": ("bool", (3,))}
+    obs = np.float32(np.c_[[0, 1, 7], normal(3, 3)])
+    found = run({"obs": obs, "action_mask": np.array([[1, 0, 1], [0, 0, 0], [1, 1, 1]], bool)})
+    q = twinrl.predict(model, obs[:1])["q_values"][0] + [0, -np.inf, 0]
+    assert_allclose(found["probabilities"][0], softmax(q / 0.5), atol=1e-5)
+    assert_array_equal(found["action"], [q.argmax() + 1, 0, 0])
+    assert np.isnan(found["probabilities"][1:]).all()
+
+
+def test_softplus_in_litert_goes_past_88(tmp_path):
+    spec = {"encoder": {"type": "stack", "layers": ["softplus"]}, "head": None}
+    assert (
+        twinrl.export(build(spec, spaces.Box(100, 200, (2,))), tmp_path / "m.tflite", "tflite").error < 1e-6
+    )
+
+
+class Gamma(twinrl.Layer):
+    def build(self, scope, shape):
+        return lambda call, x: call.ops.digamma(1 + x * x), shape
+
+
+@pytest.mark.parametrize("format", ["onnx", "litert"])
+def test_what_a_format_cannot_express_is_refused_by_name(tmp_path, format):
+    with pytest.raises(twinrl.TwinRLError, match=f"(?i){format} cannot express this model: .*digamma"):
+        twinrl.export(build({"encoder": {"type": "stack", "layers": [Gamma]}}), tmp_path / "m", format)
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_command_prints_the_error_and_a_failed_check_leaves_the_old_file(cli, tmp_path, monkeypatch):
+    from twinrl.torch_backend.ops import TorchOps
+
+    twinrl.save(build(*MODELS["policy"], "tf"), tmp_path / "m")
+    arguments = (
+        "export",
+        tmp_path / "m",
+        "--format",
+        "ONNX",
+        "--out",
+        tmp_path / "m.onnx",
+        "--backend",
+        "numpy",
+    )
+    status, out, err = cli(*arguments, "--json")
+    assert (status, err) == (0, "")
+    assert json.loads(out)["error"] < 1e-5
+    good = (tmp_path / "m.onnx").read_bytes()
+    monkeypatch.setattr(TorchOps, "tanh", lambda self, x: 1.001 * x.tanh())
+    status, out, _ = cli(*arguments)
+    assert status == 1
+    assert "differs from the model in dist_inputs" in out
+    assert (tmp_path / "m.onnx").read_bytes() == good
+    assert sorted(os.listdir(tmp_path)) == ["m", "m.onnx"]
+
+
+@pytest.mark.parametrize("format", ["onnx", "savedmodel"])
+def test_a_folder_of_other_files_is_never_replaced(tmp_path, format):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError):
+        twinrl.export(build({}), tmp_path, format)
+
+
+def test_a_native_piece_exports_in_its_own_frameworks_formats(framework, tmp_path):
+    from tests.core.networks.test_own_pieces import Pretrained
+
+    model = twinrl.build({"encoder": Pretrained(framework=framework)}, VECTOR, THREE, framework)
+    for format, writer in FORMATS.items():
+        if writer == framework:
+            assert twinrl.export(model, tmp_path / format, format).error < 1e-5
+        else:
+            with pytest.raises(twinrl.TwinRLError, match=f"encoder.net is native to {framework}"):
+                twinrl.export(model, tmp_path / format, format)

@@ -1,0 +1,285 @@
+import base64
+import io
+import json
+import os
+import pickle
+import zipfile
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+import twinrl
+from tests.models import THREE, VECTOR
+from twinrl.interop import sb3_archive
+from twinrl.interop.export import FORMATS
+from twinrl.interop.pickles import read_pickle
+
+FRAME = spaces.Box(0, 255, (40, 44, 3), np.uint8)
+WIDE = spaces.Box(np.float32([-2, 0]), np.float32([2, 5]))
+MIXED = spaces.Dict([("z", VECTOR), ("frame", FRAME), ("a", THREE), ("m", spaces.MultiDiscrete([2, 3]))])
+SMALL = {"net_arch": [6, 5]}
+
+
+class Blank(gym.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 0.0, False, False, {}
+
+
+def agent_file(tmp_path, algorithm, policy, env, settings=SMALL, **options):
+    """An agent with large random weights, so that its actions depend on all of them."""
+    replay = {"buffer_size": 1} if algorithm in (DQN, SAC, TD3) else {}
+    agent = algorithm(policy, env, policy_kwargs=dict(settings), seed=0, device="cpu", **replay, **options)
+    with torch.no_grad():
+        for parameter in agent.policy.parameters():
+            parameter.normal_(0, 2 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.3)
+    agent.save(tmp_path / "agent.zip")
+    return agent, tmp_path / "agent.zip"
+
+
+def batch_of(space, count=40):
+    batched = gym.vector.utils.batch_space(space, count)
+    batched.seed(0)
+    return batched.sample()
+
+
+LSTM = {**SMALL, "lstm_hidden_size": 4, "n_lstm_layers": 2}
+AGENTS = {
+    "ppo": (
+        PPO,
+        "MlpPolicy",
+        VECTOR,
+        spaces.MultiDiscrete([2, 3]),
+        {"net_arch": {"pi": [6], "vf": [3, 4]}},
+        {},
+    ),
+    "ppo box": (PPO, "MlpPolicy", THREE, WIDE, {"net_arch": [], "activation_fn": torch.nn.ELU}, {}),
+    "ppo sde": (PPO, "MlpPolicy", VECTOR, WIDE, {**SMALL, "squash_output": True}, {"use_sde": True}),
+    "ppo flat image": (PPO, "MlpPolicy", spaces.Box(0, 255, (5, 4, 3), np.uint8), THREE, SMALL, {}),
+    "ppo cnn": (PPO, "CnnPolicy", FRAME, THREE, {"share_features_extractor": False}, {}),
+    "a2c mixed": (A2C, "MultiInputPolicy", MIXED, spaces.MultiBinary(3), SMALL, {}),
+    "dqn": (DQN, "MlpPolicy", VECTOR, THREE, {**SMALL, "activation_fn": torch.nn.LeakyReLU}, {}),
+    "dqn cnn": (DQN, "CnnPolicy", FRAME, THREE, {"normalize_images": False}, {}),
+    "sac": (SAC, "MlpPolicy", VECTOR, WIDE, SMALL, {}),
+    "sac sde": (SAC, "MultiInputPolicy", MIXED, WIDE, SMALL, {"use_sde": True}),
+    "lstm": (RecurrentPPO, "MlpLstmPolicy", VECTOR, WIDE, LSTM, {}),
+    "lstm shared": (
+        RecurrentPPO,
+        "MultiInputLstmPolicy",
+        MIXED,
+        THREE,
+        {**LSTM, "shared_lstm": True, "enable_critic_lstm": False},
+        {},
+    ),
+    "lstm actor": (RecurrentPPO, "CnnLstmPolicy", FRAME, THREE, {**LSTM, "enable_critic_lstm": False}, {}),
+}
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_imported_agent_gives_sb3s_own_actions_on_every_backend(tmp_path, name):
+    algorithm, policy, observations, actions, settings, options = AGENTS[name]
+    agent, file = agent_file(tmp_path, algorithm, policy, Blank(observations, actions), settings, **options)
+    model, _ = twinrl.import_sb3(file, channels_last=True, backend="numpy")
+    assert model.observation_space == observations
+    for backend in ("numpy", "torch", "tf"):
+        own, theirs, state = twinrl.Policy(twinrl.convert(model, backend)), None, None
+        for _ in range(3):
+            obs = batch_of(observations)
+            expected, theirs = agent.predict(obs, state=theirs, deterministic=True)
+            decision = own.step(obs, state, deterministic=True)
+            state = decision.state
+            assert_allclose(decision.action, expected, atol=1e-4)
+    if algorithm in (PPO, A2C):
+        values = agent.policy.predict_values(agent.policy.obs_to_tensor(obs)[0]).detach()[:, 0]
+        assert_allclose(twinrl.predict(model, obs)["value"], values, atol=1e-4)
+
+
+def test_sacs_spread_is_carried_over_too(tmp_path):
+    agent, file = agent_file(tmp_path, SAC, "MlpPolicy", Blank(VECTOR, WIDE))
+    mean, log_std, _ = agent.actor.get_action_dist_params(torch.tensor(batch_of(VECTOR)))
+    found = twinrl.predict(twinrl.import_sb3(file, backend="numpy")[0], batch_of(VECTOR))["dist_inputs"]
+    assert_allclose(
+        np.c_[found[:, :2], found[:, 2:].clip(-20, 2)], torch.cat([mean, log_std], 1).detach(), atol=1e-5
+    )
+
+
+def test_a_maskable_agent_keeps_its_mask_through_export(tmp_path):
+    agent, file = agent_file(tmp_path, MaskablePPO, "MlpPolicy", Blank(VECTOR, THREE))
+    model, mask = twinrl.import_sb3(file, backend="numpy")[0], np.tile([[0, 1, 1], [1, 0, 1]], (20, 1))
+    expected = agent.predict(batch_of(VECTOR), deterministic=True, action_masks=mask)[0]
+    assert_allclose(
+        twinrl.Policy(model).step(batch_of(VECTOR), deterministic=True, action_mask=mask).action, expected
+    )
+    assert "action_mask" in twinrl.export(model, tmp_path / "m.pt2", "torch").inputs
+
+
+@pytest.mark.parametrize(("space", "keys"), [(VECTOR, None), (spaces.Dict(a=VECTOR, b=VECTOR), ["b"])])
+def test_vecnormalize(tmp_path, space, keys):
+    env = VecNormalize(DummyVecEnv([lambda: Blank(space, WIDE)]), clip_obs=1.5, norm_obs_keys=keys)
+    agent, file = agent_file(tmp_path, A2C, "MultiInputPolicy" if keys else "MlpPolicy", env)
+    agent.learn(20).save(file)
+    env.save(tmp_path / "stats.pkl")
+    assert any("--vecnormalize" in note for note in twinrl.import_sb3(file, backend="numpy")[1])
+    model, _ = twinrl.import_sb3(file, vecnormalize=tmp_path / "stats.pkl", backend="numpy")
+    expected = agent.predict(env.normalize_obs(batch_of(space)), deterministic=True)[0]
+    assert_allclose(
+        twinrl.Policy(model).step(batch_of(space), deterministic=True).action, expected, atol=1e-5
+    )
+
+
+def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_path):
+    from twinrl import backends
+
+    def returns(act):
+        env, totals = gym.make("CartPole-v1"), []
+        for seed in range(3):
+            (obs, _), done = env.reset(seed=seed), False
+            totals.append(0)
+            while not done:
+                obs, reward, terminated, truncated, _ = env.step(int(act(obs[None])[0]))
+                totals[-1], done = totals[-1] + reward, terminated or truncated
+        return totals
+
+    agent = PPO("MlpPolicy", "CartPole-v1", n_steps=512, seed=0, device="cpu").learn(1024)
+    agent.save(tmp_path / "agent.zip")
+    expected = returns(lambda obs: agent.predict(obs, deterministic=True)[0])
+    assert cli("import", "sb3", tmp_path / "agent.zip", "--out", tmp_path / "m")[0] == 0
+    for format, writer in FORMATS.items():
+        status, out, err = cli(
+            "export", tmp_path / "m", "--format", format, "--out", tmp_path / format, "--json"
+        )
+        assert (status, json.loads(out)["ok"], err) == (0, True, "")
+        run = getattr(backends.load(writer, "export"), f"open_{format}")(tmp_path / format)
+        assert returns(lambda obs, run=run: run({"obs": obs})["action"]) == expected
+
+
+def rewrite(file, **changes):
+    with zipfile.ZipFile(file) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, changes.get(name.partition(".")[0], lambda same: same)(content))
+
+
+def with_setting(key, value):
+    pickled = {":serialized:": base64.b64encode(pickle.dumps(value)).decode()}
+    return lambda data: json.dumps({**json.loads(data), key: pickled})
+
+
+def torch_bytes(value, **options):
+    torch.save(value, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def cartpole(tmp_path):
+    return agent_file(tmp_path, PPO, "MlpPolicy", "CartPole-v1")[1]
+
+
+def test_weights_in_torchs_older_format(cartpole):
+    expected = twinrl.get_weights(twinrl.import_sb3(cartpole, backend="numpy")[0])
+    rewrite(
+        cartpole,
+        policy=lambda data: torch_bytes(torch.load(io.BytesIO(data)), _use_new_zipfile_serialization=False),
+    )
+    np.testing.assert_equal(twinrl.get_weights(twinrl.import_sb3(cartpole, backend="numpy")[0]), expected)
+
+
+@pytest.mark.parametrize(
+    "place", ["observation_space", "policy_kwargs", "policy_class", "weights", "vecnormalize"]
+)
+def test_a_pickles_code_never_runs(cartpole, tmp_path, place):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "stats.pkl").write_bytes(pickle.dumps(Marker()))
+    if place == "weights":
+        rewrite(cartpole, policy=lambda _: torch_bytes({"w": Marker()}))
+    elif place != "vecnormalize":
+        rewrite(cartpole, data=with_setting(place, Marker()))
+    with pytest.raises(twinrl.TwinRLError, match="mkdir"):
+        twinrl.import_sb3(cartpole, vecnormalize=tmp_path / "stats.pkl" if place == "vecnormalize" else None)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_env_supplies_spaces_that_cannot_be_read_and_must_fit(cartpole):
+    with pytest.raises(twinrl.TwinRLError, match="but the environment has"):
+        twinrl.import_sb3(cartpole, env="Acrobot-v1")
+    rewrite(cartpole, data=with_setting("observation_space", None))
+    with pytest.raises(twinrl.TwinRLError, match="Pass --env"):
+        twinrl.import_sb3(cartpole)
+    assert twinrl.import_sb3(cartpole, env="CartPole-v1", backend="numpy")[0].observation_space.shape == (4,)
+
+
+def test_what_is_not_supported_is_named(tmp_path):
+    class Doubler(FlattenExtractor):
+        def forward(self, observations):
+            return 2 * super().forward(observations)
+
+    for algorithm, settings, name in (
+        (TD3, SMALL, "TD3Policy"),
+        (PPO, {"features_extractor_class": Doubler}, "custom feature extractor Doubler"),
+        (PPO, {"activation_fn": torch.nn.Hardswish}, "Hardswish"),
+    ):
+        with pytest.raises(twinrl.TwinRLError, match=name):
+            twinrl.import_sb3(agent_file(tmp_path, algorithm, "MlpPolicy", Blank(VECTOR, WIDE), settings)[1])
+
+
+def test_damaged_and_oversized_archives(cli, cartpole, tmp_path, monkeypatch):
+    (tmp_path / "cut.zip").write_bytes(cartpole.read_bytes()[:5000])
+    status, _, err = cli("import", "sb3", tmp_path / "cut.zip", "--out", tmp_path / "m")
+    assert (status, err.count("\n"), (tmp_path / "m").exists()) == (2, 1, False)
+    monkeypatch.setattr(sb3_archive, "MAX_WEIGHT_BYTES", 100)
+    with pytest.raises(twinrl.TwinRLError, match=r"policy\.pth unpacks to .* over the limit"):
+        twinrl.import_sb3(cartpole)
+
+
+def test_random_corruption_of_the_pickles_is_always_a_clear_error(cartpole):
+    rng, whole, refused = np.random.default_rng(0), cartpole.read_bytes(), 0
+
+    def spoil(data):
+        data = bytearray(data)
+        data[rng.integers(min(len(data), 1500))] = rng.integers(256)
+        return bytes(data)
+
+    def spoil_setting(data):
+        settings = json.loads(data)
+        entry = settings[rng.choice(["observation_space", "action_space", "policy_class"])]
+        entry[":serialized:"] = base64.b64encode(spoil(base64.b64decode(entry[":serialized:"]))).decode()
+        return json.dumps(settings)
+
+    def spoil_weights(data):
+        return spoil(torch_bytes(torch.load(io.BytesIO(data)), _use_new_zipfile_serialization=False))
+
+    for trial in range(200):
+        cartpole.write_bytes(whole)
+        rewrite(cartpole, **({"data": spoil_setting} if trial % 2 else {"policy": spoil_weights}))
+        try:
+            twinrl.import_sb3(cartpole, backend="numpy")
+        except twinrl.TwinRLError:
+            refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_data_reads_as_itself(protocol):
+    from twinrl.interop.pickles import array
+
+    plain = {"a": [1, 2.5, None, True, ("x", 2**70)], 3: {}}
+    assert read_pickle(pickle.dumps(plain, protocol)) == plain
+    for value in (np.arange(6.0).reshape(2, 3).T, np.arange(3, dtype=">i4"), np.float32(2)):
+        np.testing.assert_equal(array(read_pickle(pickle.dumps(value, protocol))), value)

@@ -1,0 +1,101 @@
+"""TensorFlow's deployment formats: a SavedModel with a serving signature, and LiteRT."""
+
+import math
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from twinrl.core.errors import import_extra
+from twinrl.core.networks.serving import Serving
+from twinrl.core.ops import Array, Kind, Ops, Tensor
+from twinrl.core.runtime import Runtime
+from twinrl.tf_backend.ops import TfOps
+
+Runner = Callable[[Mapping[str, Array]], dict[str, Array]]
+
+
+class _LiteOps(TfOps):
+    """The same functions, in the operators that LiteRT has built in."""
+
+    def __init__(self) -> None:
+        super().__init__("float32")
+        self._types["int"] = tf.int32  # Many of its kernels lack int64.
+
+    def cast(self, x: Tensor, kind: Kind = "float") -> Tensor:
+        if kind == "int" and x.dtype == tf.int64:  # A wrong value must not wrap around into the range.
+            x = tf.minimum(tf.maximum(x, -(2**31)), 2**31 - 1)
+        return super().cast(x, kind)
+
+    def arange(self, count: object) -> Tensor:
+        return tf.range(count) if tf.is_tensor(count) else self.asarray(np.arange(count), "int")  # type: ignore[call-overload]
+
+    def split(self, x: Tensor, sizes: Sequence[int], axis: int = -1) -> list[Tensor]:
+        if x.dtype != tf.bool:
+            return super().split(x, sizes, axis)
+        return [part > 0 for part in super().split(self.cast(x), sizes, axis)]
+
+    def argmax(self, x: Tensor, axis: int = -1) -> Tensor:
+        return tf.argmax(x, axis, output_type=tf.int32)
+
+    def softplus(self, x: Tensor) -> Tensor:
+        """LiteRT's own stops at 88.4."""
+        return tf.nn.relu(x) + tf.math.log(1 + tf.exp(-tf.abs(x)))
+
+    def erf(self, x: Tensor) -> Tensor:
+        """Abramowitz and Stegun's 7.1.26, whose error of 1.5e-7 is that of float32 itself."""
+        t = 1 / (1 + 0.3275911 * tf.abs(x))
+        terms = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+        size = 1 - sum(c * math.prod([t] * power) for power, c in enumerate(terms, 1)) * tf.exp(-x * x)
+        return tf.where(x < 0, -size, size)
+
+
+def _save(serving: Serving, runtime: Runtime, ops: Ops, path: Path) -> None:
+    # Plain variables: from a Keras model's own, LiteRT's converter gives garbage and no error.
+    weights = {name: tf.Variable(x, trainable=False) for name, x in runtime.get_weights().items()}
+
+    def serve(**tensors: Tensor) -> dict[str, Tensor]:
+        layers = runtime.bind({name: tf.convert_to_tensor(variable) for name, variable in weights.items()})
+        layers.ops = ops
+        outputs = serving(ops, layers, tensors)
+        return {name: tf.cast(x, tf.int64) if x.dtype.is_integer else x for name, x in outputs.items()}
+
+    signature = {
+        port.name: tf.TensorSpec((None, *port.shape), port.dtype, port.name) for port in serving.inputs
+    }
+    module = tf.Module()
+    module.weights = list(weights.values())
+    graph = tf.function(serve, autograph=False).get_concrete_function(**signature)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, str(path), {"serving_default": graph}, options)
+
+
+def write_savedmodel(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    _save(serving, runtime, runtime.ops, path)
+
+
+def open_savedmodel(path: Path) -> Runner:
+    loaded = tf.saved_model.load(str(path))
+
+    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = loaded.signatures["serving_default"](**{name: tf.constant(x) for name, x in inputs.items()})
+        return {name: x.numpy() for name, x in outputs.items()}
+
+    return run
+
+
+def write_litert(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    import_extra("ai_edge_litert", "litert", "export to LiteRT")
+    with tempfile.TemporaryDirectory() as folder:
+        _save(serving, runtime, _LiteOps(), Path(folder))
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        path.write_bytes(converter.convert())
+
+
+def open_litert(path: Path) -> Runner:
+    interpreter = import_extra("ai_edge_litert.interpreter", "litert", "running LiteRT").Interpreter
+    signature = interpreter(model_content=path.read_bytes()).get_signature_runner()
+    return lambda inputs: dict(signature(**inputs))

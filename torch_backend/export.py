@@ -1,0 +1,108 @@
+"""torch's deployment formats: a `torch.export` program, and ONNX."""
+
+import contextlib
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from twinrl.core.errors import import_extra
+from twinrl.core.networks.serving import Serving
+from twinrl.core.ops import Array, Tensor
+from twinrl.core.runtime import Runtime
+
+Runner = Callable[[Mapping[str, Array]], dict[str, Array]]
+
+
+class _Policy(torch.nn.Module):
+    def __init__(self, serving: Serving, runtime: Runtime) -> None:
+        super().__init__()
+        weights = runtime.get_weights()
+        self.serving, self.runtime = serving, runtime
+        self.buffer_names = {name: f"w{index}" for index, name in enumerate(weights)}
+        for name, array in weights.items():
+            self.register_buffer(self.buffer_names[name], torch.as_tensor(array))
+
+        # torch.export matches the free batch axis to named parameters, and cannot for `**tensors`.
+        named = [
+            inspect.Parameter(port.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for port in serving.inputs
+        ]
+
+        def forward(**tensors: Tensor) -> dict[str, Tensor]:
+            return self._serve(tensors)
+
+        forward.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
+        self.forward = forward
+
+    def _serve(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        layers = self.runtime.bind(
+            {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
+        )
+        return self.serving(self.runtime.ops, layers, tensors)
+
+
+@contextlib.contextmanager
+def _no_chatter() -> Iterator[None]:
+    """The exporters warn about their own internals; what matters is checked afterwards."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _program(serving: Serving, runtime: Runtime, example: Mapping[str, Array]) -> Any:
+    """`example` must have more than one row, or the batch size is fixed in silence."""
+    tensors, batch = {name: torch.tensor(x) for name, x in example.items()}, torch.export.Dim("batch")
+    shapes = {name: {0: batch} for name in tensors}
+    return torch.export.export(_Policy(serving, runtime).eval(), (), tensors, dynamic_shapes=shapes)
+
+
+def write_torch(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    with _no_chatter():
+        program = _program(serving, runtime, example)
+    # Example inputs would be stored as a pickle, and stack traces would hold this machine's paths.
+    program.example_inputs = None
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+
+
+def open_torch(path: Path) -> Runner:
+    with _no_chatter(), path.open("rb") as file:
+        module = torch.export.load(file).module()
+
+    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = module(**{name: torch.tensor(x) for name, x in inputs.items()})
+        return {name: x.numpy(force=True) for name, x in outputs.items()}
+
+    return run
+
+
+def write_onnx(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx", "export to ONNX")
+    with _no_chatter():
+        outputs = list(_Policy(serving, runtime)(**{name: torch.tensor(x) for name, x in example.items()}))
+        program = _program(serving, runtime, example)
+        exported = torch.onnx.export(program, input_names=list(example), output_names=outputs, verbose=False)
+    graph = exported.model.graph
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+    for node in graph.all_nodes():
+        node.metadata_props.clear()
+    exported.save(path, external_data=False)
+
+
+def open_onnx(path: Path) -> Runner:
+    onnxruntime = import_extra("onnxruntime", "onnx", "running ONNX")
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, dict(inputs)), strict=True))

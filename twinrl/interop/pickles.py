@@ -1,0 +1,175 @@
+"""Read a pickle as plain data. Nothing that it names is imported or called.
+
+Every object becomes a `Record` of its class's name, its arguments and its state. Readers then accept only the
+names that they list.
+"""
+
+import io
+import math
+import pickletools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.errors import FormatError
+from twinrl.core.ops import Array
+
+MAX_OPERATIONS = 1_000_000
+
+_LITERALS = {
+    "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE", "STRING",
+    "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINBYTES",
+    "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
+}  # fmt: skip
+
+
+@dataclass(eq=False, repr=False)
+class Record:
+    """A class or function by its dotted name; or, with `args`, what calling it would have made."""
+
+    name: str
+    args: tuple[Any, ...] | None = None
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        # cloudpickle stores a class from a script whole, with its name as the second argument.
+        if self.name.endswith("._make_skeleton_class") and self.args and isinstance(self.args[1], str):
+            return self.args[1][:200]
+        if self.name.endswith("._class_setstate") and self.args and isinstance(self.args[0], Record):
+            return repr(self.args[0])
+        return self.name[:200]
+
+
+def read_pickle(data: bytes | io.BytesIO) -> Any:
+    """The first pickle in `data`. A stream is left just after it."""
+    machine = _Machine()
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+        if count > MAX_OPERATIONS:
+            raise FormatError(f"a pickle has more than {MAX_OPERATIONS:,} operations, which is the limit.")
+        machine.run(opcode.name, argument)
+    return machine.stack.pop()
+
+
+class _Machine:
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+
+    def take(self, count: int | None = None) -> list[Any]:
+        """The top `count` values, or those since the last mark."""
+        start = self.marks.pop() if count is None else len(self.stack) - count
+        if start < 0:
+            raise IndexError("the pickle's stack ran out")
+        taken, self.stack[start:] = self.stack[start:], []
+        return taken
+
+    def run(self, name: str, argument: Any) -> None:
+        match name:
+            case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
+                pass
+            case "MARK":
+                self.marks.append(len(self.stack))
+            case "POP" | "POP_MARK":
+                self.take(1 if name == "POP" else None)
+            case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                self.memo[len(self.memo) if argument is None else argument] = self.stack[-1]
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                values = self.take(1 if name == "APPEND" else None)
+                if isinstance(self.stack[-1], list):
+                    self.stack[-1].extend(values)
+            case "SETITEM" | "SETITEMS":
+                pairs = _keyed(self.take(2 if name == "SETITEM" else None))
+                mapping(self.stack[-1], any_class=True).update(pairs)
+            case "BUILD":
+                (state,) = self.take(1)
+                self.stack[-1].state = state
+            case _:
+                value = self.make(name, argument)
+                self.stack.append(value)
+
+    def make(self, name: str, argument: Any) -> Any:
+        match name:
+            case _ if name in _LITERALS:
+                return argument
+            case "NEWTRUE" | "NEWFALSE":
+                return name == "NEWTRUE"
+            case "GET" | "BINGET" | "LONG_BINGET":
+                return self.memo[argument]
+            case "EMPTY_LIST" | "EMPTY_SET" | "LIST" | "FROZENSET":
+                return self.take(0 if name.startswith("EMPTY") else None)
+            case "EMPTY_DICT" | "DICT":
+                return _keyed(self.take(0 if name == "EMPTY_DICT" else None))
+            case "EMPTY_TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3" | "TUPLE":
+                return tuple(self.take(None if name == "TUPLE" else int(name[5]) if name[5].isdigit() else 0))
+            case "GLOBAL" | "STACK_GLOBAL":
+                return Record(".".join(argument.split(" ") if name == "GLOBAL" else self.take(2)))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                function, arguments, *_ = self.take(3 if name == "NEWOBJ_EX" else 2)
+                return Record(function.name, tuple(arguments))
+            case "BINPERSID":
+                return Record("persistent", tuple(self.take(1)[0]))
+        raise FormatError(f"a pickle uses the operation {name}, which is not allowed.")
+
+
+def _keyed(flat: list[Any]) -> dict[Any, Any]:
+    """Hashing a nested key can take for ever, and no reader looks one up."""
+    return {
+        key: value for key, value in zip(flat[::2], flat[1::2], strict=True) if isinstance(key, str | int)
+    }
+
+
+def mapping(value: Any, any_class: bool = False) -> dict[Any, Any]:
+    """The items of a dict or an `OrderedDict`."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, Record) and (any_class or value.name == "collections.OrderedDict"):
+        return value.items
+    raise not_allowed(value, "a dict")
+
+
+def not_allowed(value: Any, expected: str) -> FormatError:
+    found = repr(value) if isinstance(value, Record) else type(value).__name__
+    return FormatError(f"expected {expected}, found {found}, which is not on the list of what may be read.")
+
+
+def dtype(value: Any) -> np.dtype[Any]:
+    """A NumPy dtype of plain numbers."""
+    if (
+        isinstance(value, Record)
+        and value.name == "numpy.dtype"
+        and value.args
+        and isinstance(value.args[0], str)
+    ):
+        found = np.dtype(value.args[0][:4])
+        if found.kind in "fiub":
+            return found.newbyteorder(">") if value.state and value.state[1] == ">" else found
+    raise not_allowed(value, "a dtype of numbers")
+
+
+def array(value: Any) -> Array:
+    """A number, a short list of numbers, or a NumPy scalar or array."""
+    if isinstance(value, int | float) or (
+        isinstance(value, list | tuple) and all(isinstance(x, int | float) for x in value)
+    ):
+        return np.asarray(value)
+    if isinstance(value, list | tuple) and all(isinstance(x, Record) for x in value):
+        return np.asarray([array(x).item() for x in value])
+    name = value.name.replace("numpy._core.", "numpy.core.") if isinstance(value, Record) else ""
+    if name == "numpy.core.multiarray.scalar":
+        (kind, data), shape, order = value.args, (), "C"
+    elif name == "numpy.core.multiarray._reconstruct":
+        _, shape, kind, fortran, data = value.state
+        order = "F" if fortran else "C"
+    elif name == "numpy.core.numeric._frombuffer":
+        data, kind, shape, order = value.args
+    else:
+        raise not_allowed(value, "an array")
+    if isinstance(data, Record) and data.name == "_codecs.encode" and data.args:  # Bytes, in protocol 2.
+        data = data.args[0].encode("latin1")
+    flat = np.frombuffer(data, dtype(kind))
+    if flat.size != math.prod(map(int, shape)):
+        raise FormatError("an array's data does not fit its shape.")
+    return flat.reshape(shape, order=order).astype(flat.dtype.newbyteorder("="))  # type: ignore[call-overload, no-any-return]

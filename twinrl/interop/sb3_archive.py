@@ -1,0 +1,188 @@
+"""Read what Stable-Baselines3 saves, with neither it nor torch, and without running any pickle."""
+
+import base64
+import contextlib
+import io
+import json
+import math
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from twinrl.core.errors import FormatError, TwinRLError, UnsupportedError
+from twinrl.core.files import read_bytes
+from twinrl.core.ops import Array
+from twinrl.core.spaces.tree import Space, dotted
+from twinrl.interop import pickles
+from twinrl.interop.pickles import Record
+
+MAX_FILE_BYTES = 2 << 30
+MAX_WEIGHT_BYTES = 1 << 30
+MAX_SETTINGS_BYTES = 128 << 20
+
+_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGES = {"torch.FloatStorage": "<f4", "torch.DoubleStorage": "<f8", "torch.LongStorage": "<i8"}
+_DAMAGE = (
+    zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, TypeError, LookupError,
+    AttributeError, AssertionError, ArithmeticError, RuntimeError,
+)  # fmt: skip
+
+
+@contextlib.contextmanager
+def reading(where: object) -> Iterator[None]:
+    """Report whatever damaged content causes as one error about `where`."""
+    try:
+        yield
+    except TwinRLError as error:
+        raise type(error)(f"{where}: {error}") from None
+    except _DAMAGE as error:
+        cause = (
+            f"{error} is missing"
+            if isinstance(error, KeyError)
+            else f"{type(error).__name__}: {error!s:.200}"
+        )
+        raise FormatError(f"{where}: damaged, or not from Stable-Baselines3: {cause}.") from None
+
+
+def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    if name not in archive.namelist():
+        raise FormatError(f"holds no {name}, so it is damaged or not from Stable-Baselines3.")
+    if (size := archive.getinfo(name).file_size) > limit:
+        raise FormatError(f"{name} unpacks to {size:,} bytes, over the limit of {limit:,}.")
+    with archive.open(name) as member:
+        return member.read(size)
+
+
+class Archive:
+    """An agent's `.zip`: its settings, and its policy's weights by their torch names."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        content = read_bytes(path, MAX_FILE_BYTES)
+        with reading(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
+            self._settings = dict(json.loads(_member(archive, "data", MAX_SETTINGS_BYTES)))
+            self.weights = _state_dict(_member(archive, "policy.pth", MAX_WEIGHT_BYTES))
+
+    def has(self, key: str) -> bool:
+        return self._settings.get(key) is not None
+
+    def setting(self, key: str) -> Any:
+        """A JSON value, or the records of a pickled one."""
+        value = self._settings[key]
+        if isinstance(value, dict) and ":serialized:" in value:
+            return pickles.read_pickle(base64.b64decode(value[":serialized:"]))
+        return value
+
+
+def _state_dict(content: bytes) -> dict[str, Array]:
+    saved, read_storage = _zipped(content) if content.startswith(b"PK") else _streamed(content)
+    weights, total = {}, 0
+    for name, (key, dtype, layout) in _tensors(saved).items():
+        data = read_storage(key)
+        if (total := total + len(data)) > MAX_WEIGHT_BYTES:
+            raise FormatError(
+                f"the weights unpack to more than {MAX_WEIGHT_BYTES:,} bytes, which is the limit."
+            )
+        weights[name] = _view(data, dtype, *layout)
+    return weights
+
+
+def _tensors(saved: Any) -> dict[str, tuple[str, np.dtype[Any], tuple[Any, ...]]]:
+    """Each tensor's storage, its dtype, and its offset, shape and strides."""
+    found = {}
+    for name, tensor in pickles.mapping(saved).items():
+        if not (
+            isinstance(tensor, Record) and tensor.name == "torch._utils._rebuild_tensor_v2" and tensor.args
+        ):
+            raise pickles.not_allowed(tensor, "a tensor")
+        _, kind, key, *_ = tensor.args[0].args
+        if kind.name not in _STORAGES or not isinstance(key, str):
+            raise pickles.not_allowed(kind, "a tensor of float32 or float64")
+        found[str(name)] = key, np.dtype(_STORAGES[kind.name]), tensor.args[1:4]
+    return found
+
+
+def _zipped(content: bytes) -> tuple[Any, Callable[[str], bytes]]:
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    root = archive.namelist()[0].partition("/")[0]
+    saved = pickles.read_pickle(_member(archive, f"{root}/data.pkl", MAX_SETTINGS_BYTES))
+    return saved, lambda key: _member(archive, f"{root}/data/{key}", MAX_WEIGHT_BYTES)
+
+
+def _streamed(content: bytes) -> tuple[Any, Callable[[str], bytes]]:
+    """Before torch 1.6: a magic number, a version, a platform, the object and its storages' keys; then their data."""
+    stream = io.BytesIO(content)
+    magic = pickles.read_pickle(stream)
+    if magic != _TORCH_MAGIC:
+        raise pickles.not_allowed(magic, "torch's file format")
+    _, _, saved, keys = (pickles.read_pickle(stream) for _ in range(4))
+    sizes, storages = {key: dtype.itemsize for key, dtype, _ in _tensors(saved).values()}, {}
+    for key in filter(lambda key: isinstance(key, str), keys):
+        (count,) = struct.unpack("<Q", stream.read(8))
+        storages[key] = stream.read(count * sizes[key])
+    return saved, storages.__getitem__
+
+
+def _view(data: bytes, dtype: np.dtype[Any], offset: int, shape: Any, strides: Any) -> Array:
+    sizes, steps = [int(size) for size in shape], [int(stride) * dtype.itemsize for stride in strides]
+    if math.prod(sizes) * dtype.itemsize > len(data):
+        raise FormatError("a tensor is larger than its data.")
+    # The constructor checks that the view stays inside the buffer.
+    return np.ndarray(sizes, dtype, data, int(offset) * dtype.itemsize, steps).copy()
+
+
+def read_space(value: Any) -> Space:
+    """A space pickled by `gym` or by `gymnasium`."""
+    if not isinstance(value, Record) or not value.name.startswith(("gym.spaces.", "gymnasium.spaces.")):
+        raise pickles.not_allowed(value, "a space")
+    state, kind = pickles.mapping(value.state), value.name.rpartition(".")[2]
+    if kind == "Dict":
+        parts = pickles.mapping(state["spaces"])
+        if any(isinstance(part, Record) and part.name == value.name for part in parts.values()):
+            raise UnsupportedError("a Dict inside a Dict is not a space of Stable-Baselines3.")
+        return spaces.Dict([(key, read_space(part)) for key, part in parts.items()])
+    if kind == "Box":
+        low, high = pickles.array(state["low"]), pickles.array(state["high"])
+        return spaces.Box(low, high, dtype=pickles.dtype(state["dtype"]).type)
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(pickles.array(state["n"]).tolist())
+    if kind not in ("Discrete", "MultiDiscrete") or pickles.array(state.get("start", 0)).any():
+        raise UnsupportedError(
+            f"the space {kind} is not one that Stable-Baselines3 handles, or does not start at 0."
+        )
+    if kind == "Discrete":
+        return spaces.Discrete(int(pickles.array(state["n"])))
+    return spaces.MultiDiscrete(pickles.array(state["nvec"]))
+
+
+def read_vecnormalize(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array]] | None:
+    """The `normalize` preprocessor and its weights; None if only rewards were normalised."""
+    content = read_bytes(path, MAX_SETTINGS_BYTES)
+    with reading(path):
+        saved = pickles.read_pickle(content)
+        if not (
+            isinstance(saved, Record)
+            and saved.name == "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
+        ):
+            raise pickles.not_allowed(saved, "a VecNormalize")
+        state = pickles.mapping(saved.state)
+        if not state["norm_obs"]:
+            return None
+        moments = state["obs_rms"]
+        by_key = {None: moments} if isinstance(moments, Record) else pickles.mapping(moments)
+        clip, epsilon = (float(pickles.array(state[key])) for key in ("clip_obs", "epsilon"))
+        spec = {"type": "normalize", "clip": clip if math.isfinite(clip) else None, "epsilon": epsilon}
+        spec["keys"] = [[] if key is None else [key] for key in by_key]
+        weights = {
+            dotted("preprocessors.0", (own,) if key is None else (key, own)): pickles.array(
+                running.state[theirs]
+            )
+            for key, running in by_key.items()
+            for own, theirs in (("mean", "mean"), ("variance", "var"), ("count", "count"))
+        }
+        return spec, weights
