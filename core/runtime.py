@@ -1,6 +1,7 @@
 """What twinrl needs from a native model, whichever backend built it."""
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -40,6 +41,14 @@ class Runtime(ABC):
     @abstractmethod
     def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
         """The outputs in evaluation mode, as fast as this backend can: NumPy in, NumPy out."""
+
+    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
+        """`predict` for many calls on inputs like these, less the value. It may answer a wrong value with NaN."""
+        return functools.partial(self.predict, with_value=False)
+
+    def explain(self, inputs: Inputs) -> None:
+        """Run eagerly, which raises for the wrong value that a graph answered with NaN."""
+        self.plan.forward(self.ops, self.layers, {name: self.ops.tensor(x) for name, x in inputs.items()})
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of every weight, those of native pieces included."""

@@ -1,11 +1,13 @@
 """Plan to NumPy model: the referee in float64, and the fastest way to act on a few observations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from twinrl.core.errors import RunError
+from twinrl.core.learning.recording import record
+from twinrl.core.networks.call import BoundLayers
 from twinrl.core.networks.inputs import Inputs
 from twinrl.core.networks.leaves import Native
 from twinrl.core.networks.plan import Plan
@@ -37,6 +39,13 @@ class NumpyRuntime(Runtime):
 
     def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
         return self.plan.forward(self.ops, self.layers, inputs, with_value=with_value)
+
+    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
+        def run(recorder: Any, symbols: Inputs) -> dict[str, Any]:
+            layers = BoundLayers(recorder, recorder.variables(self.weights))
+            return self.plan.forward(recorder, layers, symbols, with_value=False)
+
+        return record(self.ops, run, inputs) or super().stepper(inputs)
 
 
 class NumpyModel(NativeModel):

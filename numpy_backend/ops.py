@@ -165,10 +165,8 @@ class NumpyOps(Ops):
 
     def linear(self, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.ndim > 2:  # One large product is much faster than NumPy's loop over the leading axes.
-            y = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], kernel.shape[-1])
-        else:
-            y = x @ kernel
-        return y if bias is None else y + bias
+            return self.linear(x.reshape(-1, x.shape[-1]), kernel, bias).reshape(*x.shape[:-1], -1)
+        return x.dot(kernel) if bias is None else x.dot(kernel) + bias
 
     def solve_triangular(self, lower: Tensor, b: Tensor) -> Tensor:
         return np.linalg.solve(np.tril(lower), b[..., None])[..., 0]

@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -120,3 +122,16 @@ def test_a_reward_may_be_left_out_only_at_an_episodes_start():
 def test_wrong_uses(use, message):
     with pytest.raises(twinrl.TwinRLError, match=message):
         use()
+
+
+def test_a_policy_follows_new_weights_and_its_copy_follows_its_own_model(backend):
+    def prefer(model, action):
+        twinrl.set_weights(model, {"head.q.output.bias": 99 * np.eye(3)[action]}, only=["head.q.output.bias"])
+
+    policy = twinrl.Policy(build({"head": "q"}, backend=backend))
+    for action in (1, 2):
+        prefer(policy.model, action)
+        assert policy.act(np.zeros(4)) == action
+    other = copy.deepcopy(policy)
+    prefer(other.model, 0)
+    assert (policy.act(np.zeros(4)), other.act(np.zeros(4))) == (2, 0)

@@ -63,14 +63,27 @@ class TfRuntime(Runtime):
         timed = self.plan.has_memory and next(iter(inputs.values())).shape[1] > 1
         key = (with_value, timed, *((name, x.dtype) for name, x in inputs.items()))
         if key not in self._graphs:
-            self._graphs[key] = self._trace(inputs, with_value, timed)
-        outputs = map_outputs(self.ops.to_numpy, self._graphs[key](*map(tf.constant, inputs.values())))
+            self._graphs[key] = self._trace(inputs, with_value, 1 + timed)
+        outputs: dict[str, Any] = self._graphs[key](inputs)
         if np.isnan(outputs["features" if self.plan.head is None else self.plan.head.key]).any():
-            # A graph answers a wrong value with NaN; the eager call raises, and names it.
-            self.plan.forward(self.ops, self.layers, {name: tf.constant(x) for name, x in inputs.items()})
+            self.explain(inputs)
         return outputs
 
-    def _trace(self, inputs: Inputs, with_value: bool, timed: bool) -> Any:
+    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
+        graph = self._trace(inputs, with_value=False, open_axes=0)
+        if self.plan.native or "GPU" in self.device:
+            return graph
+
+        def step(given: Inputs) -> dict[str, Any]:
+            # On one row, handing each operation to a thread pool takes longer than running it.
+            with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+                return graph(given)
+
+        return step
+
+    def _trace(self, inputs: Inputs, with_value: bool, open_axes: int) -> Callable[[Inputs], dict[str, Any]]:
+        """A graph that takes any size in the first `open_axes` of batch and time."""
+
         def run(*tensors: Tensor) -> dict[str, Any]:
             named = dict(zip(names, tensors, strict=True))
             with tf.device(self.device):
@@ -78,10 +91,18 @@ class TfRuntime(Runtime):
 
         names, signature = list(inputs), []
         for name, x in inputs.items():
-            open_axes = 2 if timed and name != "lengths" and not name.startswith("state.") else 1
-            signature.append(tf.TensorSpec((*[None] * open_axes, *x.shape[open_axes:]), x.dtype))
+            count = min(open_axes, 1 if name == "lengths" or name.startswith("state.") else 2)
+            signature.append(tf.TensorSpec((*[None] * count, *x.shape[count:]), x.dtype))
         with _original_errors():
-            return tf.function(run, autograph=False).get_concrete_function(*signature)
+            graph = tf.function(run, autograph=False).get_concrete_function(*signature)
+        captured = graph.captured_inputs
+
+        def call(given: Inputs) -> dict[str, Any]:
+            # The public call spends longer on matching its arguments than a small model takes to run.
+            outputs = graph._call_flat([tf.constant(x) for x in given.values()], captured)
+            return map_outputs(self.ops.to_numpy, outputs)
+
+        return call
 
     def bind(self, weights: Mapping[str, Tensor]) -> BoundLayers:
         return TensorLayers(self.ops, weights, self.native)

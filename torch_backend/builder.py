@@ -1,6 +1,7 @@
 """Plan to `torch.nn.Module`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,7 +32,10 @@ class TorchRuntime(Runtime):
         self.model, self.plan, self.metadata = model, model.plan, model.metadata
         self.ops = TorchOps(_NAMES[anchor.dtype], anchor.device)
         self.layers = ModuleLayers(self.ops, model)
-        self.device = str(anchor.device)
+
+    @functools.cached_property
+    def device(self) -> str:  # type: ignore[override]
+        return str(self.ops.device)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, Slot]]:
         for leaf in self.plan.leaves.values():
@@ -54,11 +58,15 @@ class TorchRuntime(Runtime):
 
     def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
         ops = self.ops
-        with torch.no_grad():
+        with torch.inference_mode():
             tensors = {key: ops.tensor(x) for key, x in inputs.items()}
             return map_outputs(
                 ops.to_numpy, self.plan.forward(ops, self.layers, tensors, with_value=with_value)
             )
+
+    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
+        """A new view for each call, since `.to()` may have moved the model."""
+        return lambda given: TorchRuntime(self.model).predict(given, with_value=False)
 
     def bind(self, weights: Mapping[str, Tensor]) -> BoundLayers:
         return TensorLayers(self.ops, weights, self.model)

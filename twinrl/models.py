@@ -50,7 +50,9 @@ def predict(model: Any, obs: Any, action_mask: Any = None, **memory: Any) -> dic
     runtime = backends.runtime(model)
     if memory.get("state") and isinstance(memory["state"], Mapping):
         memory["state"] = to_host(runtime, memory["state"])
-    return run_checked(runtime, runtime.plan.gather(HOST, obs, action_mask=action_mask, **memory))
+    inputs = runtime.plan.gather(HOST, obs, action_mask=action_mask, **memory)
+    check_finite(runtime, inputs)
+    return runtime.predict(inputs)
 
 
 def to_host(runtime: Runtime, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,11 +60,16 @@ def to_host(runtime: Runtime, state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: runtime.ops.to_numpy(x) if hasattr(x, "numpy") else x for key, x in state.items()}
 
 
-def run_checked(runtime: Runtime, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
-    limit = -runtime.ops.lowest
-    if not all(x.dtype.kind != "f" or float(np.abs(x).max()) <= limit for x in inputs.values()):
-        refuse_non_finite(runtime.plan, inputs, runtime.dtype)
-    return runtime.predict(inputs, with_value)
+def largest(x: Array) -> float:
+    """The greatest magnitude in `x`; NaN if it holds one."""
+    return float(np.maximum.reduce(np.abs(x), None))
+
+
+def check_finite(runtime: Runtime, inputs: Inputs) -> None:
+    for x in inputs.values():
+        if x.dtype.kind == "f" and not largest(x) <= -runtime.ops.lowest:
+            return refuse_non_finite(runtime.plan, inputs, runtime.dtype)
+    return None
 
 
 def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:

@@ -1,7 +1,7 @@
 """Act with a model: observations in, members of the action space out."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,19 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, RunError
+from twinrl.core.learning.recording import record
 from twinrl.core.networks.call import BoundLayers
-from twinrl.core.networks.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation
+from twinrl.core.networks.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
 from twinrl.core.networks.masks import mask_parts
 from twinrl.core.networks.reading import as_tensor
-from twinrl.core.ops import Array
+from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.runtime import Runtime
 from twinrl.core.spaces.layout import numbers
-from twinrl.models import HOST, run_checked, to_host
+from twinrl.models import HOST, check_finite, largest, to_host
 from twinrl.numpy_backend.ops import NumpyOps
 from twinrl.records import translator
+
+Arrays = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -51,33 +54,42 @@ class Policy:
         except (TypeError, ValueError):
             raise InputError(f"seed: expected a whole number from 0 up, got {seed!r}.") from None
         self._state: dict[str, Array] | None = None
-        self._hosts: dict[str, tuple[NumpyOps, BoundLayers]] = {}
+        self._steppers: dict[Any, Callable[[Inputs], dict[str, Any]]] = {}
+        self._choosers: dict[Any, Callable[[list[Array]], list[Array]] | None] = {}
 
     def reset(self) -> None:
         """Forget the memory that `act` carries: call it when an episode starts."""
         self._state = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A recording holds the weights of this model, not those of its copy."""
+        return vars(self) | {"_steppers": {}, "_choosers": {}}
+
     def act(self, obs: Any, deterministic: bool = False, action_mask: Any = None, reward: Any = None) -> Any:
         """The action for one observation. `reward` is that of the last action, if the memory takes rewards."""
-        runtime, layout = backends.runtime(self.model), self._plan.observations
+        runtime, plan = backends.runtime(self.model), self._plan
         given, mask = self._translator.one(obs, action_mask)
-        values = zip(layout.fields, layout.flatten(given, 0), strict=True)
-        batch = [as_tensor(HOST, x, f.name, f.shape if f.length is None else None)[None] for f, x in values]
+        inputs = gather_one(plan, HOST, given)
         if mask is not None:
-            mask = np.concatenate([numbers(part, "action_mask").ravel() for part in mask_parts(mask, 0)])[
-                None
-            ]
-        rewards = None if reward is None or not self._plan.prev_rewards else np.reshape(reward, -1)
-        actions, _, state = self._decide(
-            runtime, layout.nest(batch), self._state, None, deterministic, mask, rewards
-        )
-        self._state = state or None
+            flags = np.concatenate([numbers(part, "action_mask").ravel() for part in mask_parts(mask, 0)])
+            inputs["action_mask"] = self._head.mask.gather(HOST, flags[None], (1,))
+        if plan.has_memory:
+            inputs = self._with_memory(
+                inputs, 1, self._state, None, None if reward is None else np.ravel(reward)
+            )
+        check_finite(runtime, inputs)
+        key = tuple([x.dtype for x in inputs.values()]), mask is None
+        if key not in self._steppers:
+            self._steppers[key] = runtime.stepper(inputs)
+        outputs, state = self._read(runtime, inputs, self._steppers[key](inputs))
+        actions = self._choose_one(runtime, outputs, deterministic or self._greedy())
+        self._state = self._carry(state, actions) or None
         # A Box of shape () holds arrays, and a Discrete holds scalars.
         one = [
             x[0] if field.discrete else x[0, ...]
-            for field, x in zip(self._plan.actions.fields, actions, strict=True)
+            for field, x in zip(plan.actions.fields, actions, strict=True)
         ]
-        return self._translator.action(self._plan.actions.nest(one), obs)
+        return self._translator.action(plan.actions.nest(one), obs)
 
     def step(
         self,
@@ -89,61 +101,81 @@ class Policy:
         reward: Any = None,
     ) -> Decision:
         """Decide for a batch, carrying nothing. Pass the last decision's `state`, which holds its actions too."""
-        runtime = backends.runtime(self.model)
+        runtime, plan = backends.runtime(self.model), self._plan
         given, mask = self._translator.batch(obs, action_mask)
         if state is not None and not isinstance(state, Mapping):
             raise InputTypeError(f"state: expected the last decision's state, got {type(state).__name__}.")
-        state = to_host(runtime, state) if state else None
-        actions, dist, after = self._decide(runtime, given, state, episode_start, deterministic, mask, reward)
-        nested = self._plan.actions.nest(actions)
+        inputs, lead = gather_observation(plan, HOST, given, timed=False)
+        if mask is not None:
+            inputs["action_mask"] = self._head.mask.gather(HOST, mask, lead)
+        if plan.has_memory:
+            inputs = self._with_memory(
+                inputs, lead[0], to_host(runtime, state) if state else None, episode_start, reward
+            )
+        elif state:
+            raise InputError("state was given, but this model has no memory.")
+        check_finite(runtime, inputs)
+        outputs, after = self._read(runtime, inputs, runtime.predict(inputs, with_value=False))
+        dist = self._distribution(runtime, outputs)
+        actions = self._choose(dist, deterministic or self._greedy())
+        nested = plan.actions.nest(actions)
         log_prob = dist.ops.to_numpy(dist.log_prob(nested))
         log_prob = np.zeros_like(log_prob) if self._greedy() else log_prob
-        return Decision(self._translator.actions(nested, obs), log_prob, after)
+        return Decision(self._translator.actions(nested, obs), log_prob, self._carry(after, actions))
 
     def _greedy(self) -> bool:
         return self._head.key == "q_values" and not self.temperature
 
-    def _decide(
-        self, runtime: Runtime, obs: Any, state: Any, start: Any, deterministic: bool, mask: Any, reward: Any
-    ) -> tuple[list[Array], Product, dict[str, Array]]:
-        plan, head = self._plan, self._head
-        inputs, lead = gather_observation(plan, HOST, obs, timed=False)
-        if mask is not None:
-            inputs["action_mask"] = head.mask.gather(HOST, mask, lead)
-        if plan.has_memory:
-            inputs = {name: x[:, None] for name, x in inputs.items()} | self._memory(
-                lead[0], state, start, reward
-            )
-        elif state:
-            raise InputError("state was given, but this model has no memory.")
-        outputs = run_checked(runtime, inputs, with_value=False)
-        after = outputs.pop("state", {})
-        outputs = {key: x[:, 0] for key, x in outputs.items()} if plan.has_memory else outputs
-        if not np.isfinite(outputs[head.key]).all():
-            raise RunError(
-                f"the model's {head.key} hold a NaN or an infinity: its weights may have diverged."
-            )
-        dist = self._distribution(runtime, outputs)
-        chosen = dist.mode() if deterministic or self._greedy() else dist.sample(self._rng)
-        values = zip(plan.actions.fields, plan.actions.flatten(chosen), strict=True)
-        actions = [field.member(dist.ops.to_numpy(x)) for field, x in values]
-        if plan.prev_actions:
-            after |= {
-                POLICY_STATE + f.name: x.copy() for f, x in zip(plan.actions.fields, actions, strict=True)
-            }
-        return actions, dist, after
+    def _read(self, runtime: Runtime, inputs: Inputs, outputs: dict[str, Any]) -> tuple[Arrays, Arrays]:
+        """This step's outputs, and the state."""
+        key, state = self._head.key, outputs.pop("state", {})
+        if not largest(outputs[key]) < math.inf:
+            runtime.explain(inputs)
+            raise RunError(f"the model's {key} hold a NaN or an infinity: its weights may have diverged.")
+        return {name: x[:, 0] for name, x in outputs.items()} if self._plan.has_memory else outputs, state
+
+    def _carry(self, state: Arrays, actions: list[Array]) -> Arrays:
+        if not self._plan.prev_actions:
+            return state
+        return state | {
+            POLICY_STATE + f.name: x.copy() for f, x in zip(self._plan.actions.fields, actions, strict=True)
+        }
+
+    def _choose(self, dist: Product, deterministic: bool) -> list[Array]:
+        layout = self._plan.actions
+        chosen = layout.flatten(dist.mode() if deterministic else dist.sample(self._rng))
+        return [field.member(dist.ops.to_numpy(x)) for field, x in zip(layout.fields, chosen, strict=True)]
+
+    def _choose_one(self, runtime: Runtime, outputs: Arrays, deterministic: bool) -> list[Array]:
+        """As `_choose`, from a recording: for one row, making the distribution takes longer than the model."""
+        head, scores = self._head, outputs[self._head.key]
+        key = deterministic, self.temperature, scores.dtype
+        if key not in self._choosers:
+            self._choosers[key] = None if head.factors.has_networks else self._record(scores, deterministic)
+        if (chooser := self._choosers[key]) is None:
+            return self._choose(self._distribution(runtime, outputs), deterministic)
+        head.returned_mask.refuse_empty_rows(HOST, outputs.get("action_mask"))
+        chosen = chooser([scores] if deterministic else [scores, head.factors.draw_noise(self._rng, (1,))])
+        return [field.member(x) for field, x in zip(self._plan.actions.fields, chosen, strict=True)]
+
+    def _record(self, scores: Array, deterministic: bool) -> Callable[[list[Array]], list[Array]] | None:
+        def choose(ops: Ops, given: list[Tensor]) -> list[Tensor]:
+            outputs = {self._head.key: given[0]}
+            dist = self._plan.distribution(ops, BoundLayers(ops, {}), outputs, self.temperature or 1.0)
+            return self._plan.actions.flatten(dist.mode() if deterministic else dist.sample(noise=given[1]))
+
+        noise = [] if deterministic else [self._head.factors.draw_noise(np.random.default_rng(0), (1,))]
+        return record(NumpyOps(scores.dtype.name), choose, [scores, *noise])
 
     def _distribution(self, runtime: Runtime, outputs: dict[str, Array]) -> Product:
         """In NumPy, which is fastest on a few rows, unless it runs networks whose weights the model holds."""
         if self._head.factors.has_networks:
             return self._plan.distribution(runtime.ops, runtime.layers, outputs)
-        dtype = outputs[self._head.key].dtype.name
-        if dtype not in self._hosts:
-            self._hosts[dtype] = (ops := NumpyOps(dtype), BoundLayers(ops, {}))
-        return self._plan.distribution(*self._hosts[dtype], outputs, self.temperature or 1.0)
+        ops = NumpyOps(outputs[self._head.key].dtype.name)
+        return self._plan.distribution(ops, BoundLayers(ops, {}), outputs, self.temperature or 1.0)
 
-    def _memory(self, batch: int, state: Any, start: Any, reward: Any) -> Inputs:
-        """The memory's inputs for one step. What came before may be left out only where an episode starts."""
+    def _with_memory(self, inputs: Inputs, batch: int, state: Any, start: Any, reward: Any) -> Inputs:
+        """`inputs` as a sequence of one step. What came before may be left out only where an episode starts."""
         plan = self._plan
         start = np.zeros(batch, bool) if start is None else as_tensor(HOST, start, "episode_start", (batch,))
         fields, held = plan.actions.fields, state or {}
@@ -178,4 +210,4 @@ class Policy:
             "prev_action": plan.actions.nest([np.asarray(x)[:, None] for x in last]),
             "prev_reward": rewards[:, None],
         }
-        return gather_memory(plan, HOST, (batch, 1), given)
+        return {name: x[:, None] for name, x in inputs.items()} | gather_memory(plan, HOST, (batch, 1), given)

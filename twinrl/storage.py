@@ -124,7 +124,8 @@ def describe(path: str | os.PathLike[str]) -> Saved:
             raise FormatError("it is not the description of a twinrl model.")
         if data["format_version"] > VERSION:
             raise FormatError(
-                f"it has format version {data['format_version']}, and this twinrl reads up to {VERSION}. Upgrade twinrl."
+                f"it has format version {data['format_version']}, and this twinrl reads up to {VERSION}. "
+                "Upgrade twinrl."
             )
         spaces = [space_from_json(data[key]) for key in ("observation_space", "action_space")]
         # A spec given as text would be read as the path of another file.

@@ -19,6 +19,12 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 
+_LAWS: dict[str, Callable[[np.random.Generator, Shape], Array]] = {
+    "normal": lambda rng, shape: rng.standard_normal(shape, np.float32),
+    "uniform": lambda rng, shape: rng.random(shape, np.float32),
+    "gumbel": lambda rng, shape: rng.gumbel(0.0, 1.0, shape).astype(np.float32),
+}
+
 
 def _ints(shape: Sequence[Any]) -> Shape:
     return tuple(int(size) for size in shape)
@@ -53,13 +59,9 @@ class Factors:
 
     def draw_noise(self, rng: np.random.Generator, lead: Shape) -> Array:
         """float32 `[*lead, noise_size]`, so that every dtype gets the same draws."""
-        laws: dict[str, Callable[..., Array]] = {
-            "normal": lambda size: rng.standard_normal(size, np.float32),
-            "uniform": lambda size: rng.random(size, np.float32),
-            "gumbel": lambda size: rng.gumbel(size=size).astype(np.float32),
-        }
         parts = [
-            laws[kind]((*lead, size)) for (kind, _), size in zip(self.noise, self.noise_sizes, strict=True)
+            _LAWS[kind](rng, (*lead, size))
+            for (kind, _), size in zip(self.noise, self.noise_sizes, strict=True)
         ]
         return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((*lead, 0), np.float32), *parts], -1)
 

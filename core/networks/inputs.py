@@ -38,6 +38,20 @@ def gather_observation(
     return inputs, lead
 
 
+def gather_one(plan: "Plan", ops: Ops, obs: Any) -> Inputs:
+    """One observation, as a batch of one with no time axis."""
+    inputs: Inputs = {}
+    for field, value in zip(plan.observations.fields, plan.observations.flatten(obs, 0), strict=True):
+        if field.length is not None:
+            x = as_tensor(ops, value, field.name, ("length", *field.leaf_shape))
+            inputs[field.name] = _refit(ops, inputs, field, x[None], 1)
+        elif type(value) is np.ndarray and value.shape == field.shape and value.dtype == field.dtype:
+            inputs[field.name] = value[None]
+        else:
+            inputs[field.name] = as_tensor(ops, value, field.name, field.shape)[None]
+    return inputs
+
+
 def _refit(ops: Ops, inputs: Inputs, field: Field, x: Tensor, axis: int) -> Tensor:
     """A sequence's values at the model's padded length."""
     shape, full = ops.shape(x), field.shape[0]

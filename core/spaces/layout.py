@@ -67,6 +67,8 @@ class Layout:
 
         A `Sequence` that comes as Gymnasium gives it is padded.
         """
+        if self._template == 0:
+            return [nested]
         for path, space, element in self._sequences:
             value = tree.get(nested, path, self.root)
             if not (isinstance(value, Mapping) and set(value) == {"values", "length"}):
