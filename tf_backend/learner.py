@@ -173,9 +173,11 @@ class _Program:
 
         traced = group.replicated(flat) if group else flat
         function = tf.function(traced, jit_compile=owner.fuse and not group, autograph=False)
-        self._function = function.get_concrete_function(*self._inputs.specs())
+        self._concrete = function.get_concrete_function(*self._inputs.specs())
+        # This skips binding the arguments, which is a third of a small update's call.
+        self._function, self._captured = self._concrete.inference_fn.call_flat, self._concrete.captured_inputs
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
-        buffers = self._inputs.pack_arrays(inputs)
+        buffers = self._inputs.pack_arrays(inputs) + self._captured
         results = self._group.call(self._function, *buffers) if self._group else self._function(*buffers)
         return self._results.unpack_arrays(results)

@@ -72,7 +72,10 @@ class Learner(learner.Learner):
         return self.workers.average(flat) if isinstance(self.workers, Group) else flat
 
     def _tensor(self, array: Array) -> Tensor:
-        return self.ops.tensor(array.astype(self.ops.dtype, copy=False) if array.dtype.kind == "f" else array)
+        array = array.astype(self.ops.dtype, copy=False) if array.dtype.kind == "f" else array
+        if self.device == "cpu" and array.dtype.kind in "fib" and array.flags.carray:
+            return torch.from_numpy(array)
+        return self.ops.tensor(array)
 
 
 def _leaves(weights: Sequence[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Adam, RMSprop and SGD over one flat vector, with the meanings that `torch.optim` gives them."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -56,17 +57,15 @@ class Optimizer(Options):
 
         The bias corrections are worked out here, in float64, where they cost a step nothing.
         """
-        rows = np.empty((count, 3))
-        rows[:] = learning_rate, self._setting("epsilon"), 1 - learning_rate * self.weight_decay
-        if self.type == "adam":
-            steps = np.arange(done + 1, done + count + 1)
-            beta1, beta2 = self._setting("beta1"), self._setting("beta2")
-            root = np.sqrt((1 - beta2**steps) / (1 - beta2))
-            rows[:, 0] *= root * (1 - beta1) / (1 - beta1**steps)
-            rows[:, 1] *= root
-        elif self.type == "rmsprop":
-            rows[:, :2] /= np.sqrt(1 - self._setting("decay"))
-        return rows
+        rate, epsilon, shrink = learning_rate, self._setting("epsilon"), 1 - learning_rate * self.weight_decay
+        if self.type != "adam":
+            root = 1 / math.sqrt(1 - self._setting("decay"))
+            return np.tile([rate * root, epsilon * root, shrink], (count, 1))
+        beta1, beta2, rows = self._setting("beta1"), self._setting("beta2"), []
+        for step in range(done + 1, done + count + 1):
+            root = math.sqrt((1 - beta2**step) / (1 - beta2))
+            rows.append((rate * root * (1 - beta1) / (1 - beta1**step), epsilon * root, shrink))
+        return np.array(rows)
 
     def apply(
         self, ops: Ops, weights: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], coefficients: Tensor

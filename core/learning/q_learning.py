@@ -59,7 +59,9 @@ class QUpdate:
             action = ops.argmax(_successors(self.network.bind(ops, state)["model"], batch)["q_values"])
         else:
             action = ops.argmax(following["q_values"])
-        value, discount = ops.pick(following["q_values"], action), batch["discount"]
+        greedy = not (self.double or "next_action" in batch)
+        value = ops.max(following["q_values"], -1) if greedy else ops.pick(following["q_values"], action)
+        discount = batch["discount"]
         if "action_mask" in following:  # A successor with no possible action has no future.
             discount = ops.where(value > ops.lowest, discount, 0.0)
         if "atom_logits" not in following:

@@ -56,7 +56,7 @@ class Actor:
         # A compiled model answers a wrong value with a NaN in all of its float outputs.
         for output in outputs.values():
             if output.dtype.kind == "f":
-                if math.isnan(np.minimum.reduce(output, None)):
+                if math.isnan(output.item(output.argmax())):  # A NaN counts as the largest.
                     self._explain(decide, inputs)
                 break
         return outputs

@@ -60,6 +60,8 @@ class DqnTrainer(OffPolicyTrainer):
         settings, routes = self.settings, getattr(self.plan.spec.head, "routes", {0: self.plan.spec.head})
         noisy = [head.noisy for head in routes.values()]
         self._noisy = any(noisy)
+        self._plain = not self._head.field.shape and self._head.field.lowest == 0
+        """Whether an action is its own index."""
         self._epsilon = settings.epsilon or (constant(0) if all(noisy) else _EXPLORATION)
         self.update = QUpdate(self.learner, self.network, settings.double, settings.loss)
         if self.plan.has_memory:
@@ -83,16 +85,15 @@ class DqnTrainer(OffPolicyTrainer):
         else:
             outputs = self.actor(_score, inputs)
         scores, mask = outputs["q_values"].reshape(count, -1), outputs.get("action_mask")
-        self._head.returned_mask.refuse_empty_rows(HOST, mask)
-        choices, epsilon = (
-            scores.argmax(1),
-            1.0 if self.steps < self.settings.learning_starts else self.now(self._epsilon),
-        )
+        if mask is not None:  # A compiled model cannot raise.
+            self._head.returned_mask.refuse_empty_rows(HOST, mask)
+        epsilon = 1.0 if self.steps < self.settings.learning_starts else self.now(self._epsilon)
+        choices = scores.argmax(1)
         for row, draw in enumerate(rng.random(count).tolist()):
             if draw < epsilon:
                 legal = range(scores.shape[1]) if mask is None else np.flatnonzero(mask[row])
                 choices[row] = legal[rng.integers(len(legal))]
-        return [self._head.action(HOST, choices)], outputs
+        return [choices if self._plain else self._head.action(HOST, choices)], outputs
 
     def draw(self, count: int, beta: float) -> tuple[dict[str, Array], Array, Array]:
         settings, shape = self.settings, (count, self.settings.batch_size)

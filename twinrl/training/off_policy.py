@@ -134,7 +134,7 @@ class OffPolicyTrainer(OnlineTrainer):
             self.updates += count
 
     def summarize(self, results: Arrays, batches: Arrays) -> dict[str, float]:
-        return {name: float(results[name].sum()) / results[name].size for name in self.logged}
+        return {name: sum(results[name].ravel().tolist()) / results[name].size for name in self.logged}
 
     def _learn_curiosity(self, count: int) -> dict[str, float]:
         if not self.curiosity:
