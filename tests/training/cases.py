@@ -62,6 +62,11 @@ CASES = {
         },
         "algorithm": PPO | {"sequence_length": 4, "entropy_weight": {"start": 0.1, "end": 0, "steps": 100}},
     },
+    "ppo_attention": {
+        "env": "CartPole-v1",
+        "model": {"encoder": SMALL, "memory": {"type": "gtrxl", "size": 8, "prev_actions": 1}},
+        "algorithm": PPO | {"sequence_length": 4},
+    },
     "ppo_nested": {"env": _nested, "algorithm": PPO | {"curiosity": True}, "act_on": "backend"},
     "dqn": {
         "env": {"id": "CartPole-v1", "frame_stack": 2},

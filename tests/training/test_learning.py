@@ -16,6 +16,7 @@ SAC |= {"critic": {"hidden": [32]}, "train_every": 2}
 SMALL = {"encoder": {"type": "mlp", "hidden": [16]}}
 NORMALIZED = SMALL | {"preprocessors": ["normalize"]}
 RAINBOW = {"hidden": [16], "dueling": True, "noisy": True, "num_atoms": 11, "v_min": -1, "v_max": 3}
+CANDIDATES = {"type": "parametric_q", "candidates_key": "offers"}
 # The encoder has no layers, so only the routes can give the two tasks their opposite actions.
 ROUTED = {"encoder": {"type": "mlp", "hidden": []}, "head": {"type": "routed", "tag": {}, "routes": [{}, {}]}}
 
@@ -46,6 +47,7 @@ def run(env, algorithm, model, steps, **arguments):
         pytest.param(toy_envs.Masked, DQN, SMALL, 400, id="dqn-masked"),
         pytest.param(toy_envs.Toy, DQN | {"prioritized": True}, SMALL | {"head": RAINBOW}, 400, id="rainbow"),
         pytest.param(toy_envs.Recall, DQN | {"burn_in": 2}, memory("gru"), 600, id="dqn-gru"),
+        pytest.param(toy_envs.Shop, DQN, SMALL | {"head": CANDIDATES}, 600, id="dqn-parametric"),
         pytest.param(toy_envs.Aim, SAC, NORMALIZED, 900, id="sac"),
     ],
 )

@@ -151,3 +151,17 @@ class Unrepeatable(Toy):
 
     def observe(self):
         return np.random.default_rng().random(1, np.float32)
+
+
+class Shop(Toy):
+    """One to three offers; the one that is taken pays if none is higher."""
+
+    observation_space = spaces.Dict(day=spaces.Discrete(1), offers=spaces.Sequence(spaces.Box(0, 1, (1,))))
+    action_space = spaces.Discrete(3)
+
+    def observe(self):
+        self.offers = self.np_random.permutation([0.0, 0.5, 1.0])[: self.np_random.integers(1, 4)]
+        return {"day": 0, "offers": tuple(self.offers[:, None].astype(np.float32))}
+
+    def reward(self, action):
+        return self.offers[action] == self.offers.max()
