@@ -21,6 +21,8 @@ _LOWEST = {
     "float32": -3.4028234663852886e38,
     "float64": -1.7976931348623157e308,
 }
+EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
+"""Each float type holds every whole number up to this."""
 
 
 class Ops(ABC):

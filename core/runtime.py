@@ -14,6 +14,9 @@ from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import ModelSpec
 
+TAKES_MASK = "takes_action_mask"
+"""The key of a model's metadata which says that it was trained with masks from outside the observation."""
+
 
 class Runtime(ABC):
     """A view of one native model."""

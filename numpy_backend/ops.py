@@ -8,7 +8,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from twinrl.core.ops import Array, Axis, Kind, Ops, Pair, Tensor, same_padding
+from twinrl.core.spaces.layout import numbers
 
+# Faster than the methods of an array, which pass through Python.
+_ADD: Any = np.add.reduce
+_MAXIMUM: Any = np.maximum.reduce
+_LOGICAL_OR: Any = np.logical_or.reduce
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _lgamma = np.vectorize(math.lgamma, otypes=[np.float64])
 
@@ -25,7 +30,7 @@ class NumpyOps(Ops):
         self._types = {"float": np.dtype(dtype), "int": np.dtype(np.int64), "bool": np.dtype(np.bool_)}
 
     def tensor(self, value: Any) -> Tensor:
-        return np.asarray(value)
+        return value if type(value) is np.ndarray else numbers(value, "a tensor")
 
     def cast(self, x: Tensor, kind: Kind = "float") -> Tensor:
         return np.asarray(x, self._types[kind])
@@ -138,16 +143,16 @@ class NumpyOps(Ops):
         return self.cast(np.log(far) - 0.5 / far - series - steps)
 
     def sum(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return np.add.reduce(x, axis, keepdims=keepdims)
+        return _ADD(x, axis, keepdims=keepdims)
 
     def mean(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
         return x.mean(axis, keepdims=keepdims)
 
     def max(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return np.maximum.reduce(x, axis, keepdims=keepdims)
+        return _MAXIMUM(x, axis, keepdims=keepdims)
 
     def any(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return np.logical_or.reduce(x, axis, keepdims=keepdims)
+        return _LOGICAL_OR(x, axis, keepdims=keepdims)
 
     def argmax(self, x: Tensor, axis: int = -1) -> Tensor:
         return x.argmax(axis)

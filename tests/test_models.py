@@ -94,3 +94,27 @@ def test_a_missing_device_is_an_error_and_auto_falls_back(backend):
     assert twinrl.predict(twinrl.build({}, VECTOR, THREE, backend, device="auto"), normal(1, 4))[
         "value"
     ].shape == (1,)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda m: twinrl.predict(m, normal(2, 3, 4), state=np.zeros((2, 3))), "state: expected the dict"),
+        (lambda m: m(normal(2, 3, 4), mask=0), "unknown argument 'mask'"),
+        (lambda m: twinrl.initial_state(m, None), "batch_size"),
+        (lambda m: twinrl.update_statistics(m, normal(2, 3, 4), lengths=[1]), "lengths: expected the shape"),
+        (
+            lambda m: twinrl.predict(twinrl.convert(m, "numpy", dtype="float16"), normal(2, 3, 4)),
+            "Use float32",
+        ),
+        (
+            lambda m: twinrl.distribution(m, m(normal(2, 3, 4))).kl(
+                twinrl.distribution(m, m(normal(3, 2, 4)))
+            ),
+            "two batches of one shape",
+        ),
+    ],
+)
+def test_wrong_calls(use, message):
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        use(build({"preprocessors": ["normalize"], "memory": {"type": "gru", "size": 3}}))

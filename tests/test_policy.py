@@ -135,3 +135,9 @@ def test_a_policy_follows_new_weights_and_its_copy_follows_its_own_model(backend
     other = copy.deepcopy(policy)
     prefer(other.model, 0)
     assert (policy.act(np.zeros(4)), other.act(np.zeros(4))) == (2, 0)
+
+
+def test_a_deterministic_policy_is_sure_of_its_clipped_action():
+    model = twinrl.build({"head": {"distribution": "deterministic"}}, VECTOR, spaces.Box(1, 2, (1,)), "numpy")
+    decision = twinrl.Policy(model).step(np.zeros((1, 4)))
+    assert (decision.action, decision.log_prob) == (1, 0)

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from safetensors.numpy import load_file, save_file
 
 import twinrl
@@ -119,3 +120,11 @@ def test_saving_replaces_a_model_and_nothing_else(saved):
         with pytest.raises(FileExistsError, match="Choose another path"):
             twinrl.save(build({}), path)
     assert (saved / "notes.txt").read_text() == "mine"
+
+
+def test_a_resolved_spec_may_pass_the_limits_of_a_typed_one(tmp_path):
+    space = IMAGE
+    for _ in range(55):
+        space = spaces.Dict(a=space)
+    twinrl.save(model := build({}, space), tmp_path / "m")
+    assert twinrl.load(tmp_path / "m", "numpy").spec == model.spec

@@ -18,7 +18,15 @@ from twinrl.core.ops import Array, Tensor
 from twinrl.core.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import SpecSource
-from twinrl.torch_backend.layers import MODULES, ModuleLayers, Slot, TensorLayers, module_at, native_tensors
+from twinrl.torch_backend.layers import (
+    MODULES,
+    ModuleLayers,
+    Slot,
+    TensorLayers,
+    module_at,
+    module_path,
+    native_tensors,
+)
 from twinrl.torch_backend.ops import FLOATS, TorchOps
 
 _NAMES = {dtype: name for name, dtype in FLOATS.items()}
@@ -26,6 +34,7 @@ _NAMES = {dtype: name for name, dtype in FLOATS.items()}
 
 class TorchRuntime(Runtime):
     name = "torch"
+    ops: TorchOps
 
     def __init__(self, model: "TorchModel") -> None:
         anchor = model._buffers["anchor"]
@@ -117,11 +126,12 @@ class TorchModel(NativeModel, nn.Module):
         if isinstance(leaf, leaves.Recurrent):
             self.recurrent_parameters[leaf.name] = module._parameters
         parent: Any = self
-        for part in leaf.path[:-1]:  # `add_module` would refuse an observation key such as "type".
+        *outer, last = module_path(leaf)
+        for part in outer:
             parent = parent._modules.setdefault(part, nn.Module())
-        if (placeholder := parent._modules.get(leaf.path[-1])) is not None:
+        if (placeholder := parent._modules.get(last)) is not None:
             module._modules.update(placeholder._modules)
-        parent._modules[leaf.path[-1]] = module
+        parent._modules[last] = module
 
     @property
     def twinrl_runtime(self) -> TorchRuntime:

@@ -45,6 +45,7 @@ SLOTS: dict[str, dict[str, Slot]] = {
     "native": {},
 }
 SLOTS["gru"] = {**SLOTS["lstm"], "recurrent_bias": Slot("bias_hh_l0")}
+_TAKEN = frozenset(dir(nn.Module()))
 
 
 class Weight(nn.Module):
@@ -122,8 +123,13 @@ MODULES: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def module_path(leaf: leaves.Leaf) -> list[str]:
+    """An observation's key may be `training` or `type`, which a module already has."""
+    return [f"%{part}" if part in _TAKEN else part for part in leaf.path]
+
+
 def module_at(root: Any, leaf: leaves.Leaf) -> Any:
-    for part in leaf.path:
+    for part in module_path(leaf):
         root = root._modules[part]
     return root
 

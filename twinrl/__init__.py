@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from twinrl.storage import load as load
     from twinrl.storage import save as save
     from twinrl.training import train as train
+    from twinrl.training.environments import evaluate as evaluate
+    from twinrl.training.environments import model_env as model_env
 
 # Each name is imported when it is first used, so that `import twinrl` costs next to nothing.
 _MODULES = {
@@ -62,6 +64,7 @@ _MODULES = {
     "policy": "Policy",
     "storage": "load save",
     "training": "train",
+    "training.environments": "evaluate model_env",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted([*_HOMES, "offline"])

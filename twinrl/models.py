@@ -12,7 +12,7 @@ from twinrl.core.errors import InputError, InputTypeError, suggest
 from twinrl.core.networks.call import BoundLayers, Call
 from twinrl.core.networks.inputs import Inputs, gather_observation
 from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.reading import refuse_rng_in_graph
+from twinrl.core.networks.reading import as_tensor, refuse_rng_in_graph
 from twinrl.core.networks.scope import within
 from twinrl.core.ops import Array, Tensor, untouched
 from twinrl.core.runtime import Runtime
@@ -48,7 +48,7 @@ def predict(model: Any, obs: Any, action_mask: Any = None, **memory: Any) -> dic
     With memory it also takes `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
     """
     runtime = backends.runtime(model)
-    if memory.get("state") and isinstance(memory["state"], Mapping):
+    if isinstance(memory.get("state"), Mapping):
         memory["state"] = to_host(runtime, memory["state"])
     inputs = runtime.plan.gather(HOST, obs, action_mask=action_mask, **memory)
     check_finite(runtime, inputs)
@@ -87,7 +87,8 @@ def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
 def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
     """The memory at an episode's start, as the model's own tensors. It is empty for a model with no memory."""
     runtime = backends.runtime(model)
-    if isinstance(batch_size, (int, float)) and not (isinstance(batch_size, int) and batch_size >= 1):
+    given = isinstance(batch_size, (int, np.integer))
+    if batch_size < 1 if given else isinstance(batch_size, (float, str, type(None))):
         raise InputError(f"batch_size: expected a whole number from 1 up, got {batch_size}.")
     return {key: runtime.ops.zeros((batch_size, *shape)) for key, shape in runtime.plan.state_shapes.items()}
 
@@ -109,9 +110,11 @@ def draw_noise(model: Any, rng: np.random.Generator, batch_shape: int | tuple[in
 def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
     """Let the model's preprocessors see a batch of observations. Nothing else changes their statistics."""
     runtime = backends.runtime(model)
-    plan, (inputs, _) = runtime.plan, gather_observation(runtime.plan, HOST, obs)
+    plan, (inputs, lead) = runtime.plan, gather_observation(runtime.plan, HOST, obs)
+    if lengths is not None and not plan.has_memory:
+        raise InputError("lengths was given, but this model has no memory.")
     if lengths is not None:
-        inputs["lengths"] = numbers(lengths, "lengths")
+        inputs["lengths"] = as_tensor(HOST, lengths, "lengths", lead[:1])
     weights = {
         name: x.astype(np.float64)
         for name, x in runtime.get_weights().items()

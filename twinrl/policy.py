@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from twinrl.core.errors import InputError, InputTypeError, RunError
 from twinrl.core.learning.recording import record
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.networks.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
-from twinrl.core.networks.masks import mask_parts
 from twinrl.core.networks.reading import as_tensor
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.runtime import Runtime
@@ -46,7 +46,9 @@ class Policy:
         self._translator = translator(runtime)
         if temperature is not None and self._head.key != "q_values":
             raise InputError("temperature applies to Q heads only; this model has a distribution of its own.")
-        if temperature is not None and not 0 <= temperature < math.inf:
+        if temperature is not None and not (
+            isinstance(temperature, Real) and 0 <= float(temperature) < math.inf
+        ):
             raise InputError(f"temperature: expected a number from 0 up, got {temperature}.")
         self.temperature = temperature
         try:
@@ -71,11 +73,10 @@ class Policy:
         given, mask = self._translator.one(obs, action_mask)
         inputs = gather_one(plan, HOST, given)
         if mask is not None:
-            flags = np.concatenate([numbers(part, "action_mask").ravel() for part in mask_parts(mask, 0)])
-            inputs["action_mask"] = self._head.mask.gather(HOST, flags[None], (1,))
+            inputs["action_mask"] = self._head.mask.gather(HOST, mask, ())[None]
         if plan.has_memory:
             inputs = self._with_memory(
-                inputs, 1, self._state, None, None if reward is None else np.ravel(reward)
+                inputs, 1, self._state, None, None if reward is None else numbers(reward, "reward").ravel()
             )
         check_finite(runtime, inputs)
         key = tuple([x.dtype for x in inputs.values()]), mask is None

@@ -24,6 +24,7 @@ from twinrl.core.networks.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.runtime import float_type
 from twinrl.core.spaces.serial import space_from_json, space_to_json
+from twinrl.core.specs.model import ModelSpec
 from twinrl.models import checked_weights
 
 FORMAT, VERSION = "twinrl-model", 1
@@ -60,11 +61,20 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         "weights_sha256": _digest(weights),
     }
     text = json.dumps(description, indent=1, allow_nan=False)
+    if _resolved_spec(description["spec"]).to_dict() != description["spec"]:
+        raise SpecError(
+            "the spec does not read back as it was written, so the options of a piece cannot be saved."
+        )
     _check_replaceable(folder)
     with replacing(folder) as draft:
         draft.mkdir()
         (draft / DESCRIPTION).write_text(text, encoding="utf-8")
         write_arrays(draft / WEIGHTS, weights)
+
+
+def _resolved_spec(data: Any) -> ModelSpec:
+    """With every default written out, a spec may well pass the limits on one that is typed."""
+    return ModelSpec(**data)
 
 
 def _digest(weights: Mapping[str, Array]) -> str:
@@ -128,8 +138,7 @@ def describe(path: str | os.PathLike[str]) -> Saved:
                 "Upgrade twinrl."
             )
         spaces = [space_from_json(data[key]) for key in ("observation_space", "action_space")]
-        # A spec given as text would be read as the path of another file.
-        plan = Plan(dict(data["spec"].items()), *spaces)
+        plan = Plan(_resolved_spec(data["spec"]), *spaces)
         return Saved(
             folder, plan, float_type(data["dtype"]), dict(data["metadata"]), str(data["weights_sha256"])
         )

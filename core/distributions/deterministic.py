@@ -12,7 +12,7 @@ from twinrl.core.ops import Shape, Tensor
 
 @DISTRIBUTIONS.ships("deterministic")
 class Deterministic(Distribution):
-    """All mass on one action. What equals it, to the precision of float32 parity, has log-probability 0."""
+    """All mass on one action. It has log-probability 0, to within 1e-4, and so has what `Policy` clips it to."""
 
     reparameterized = True
     per_leaf = True
@@ -30,7 +30,9 @@ class Deterministic(Distribution):
 
     def log_prob(self, actions: Tensor) -> Tensor:
         ops, own = self.ops, self.params["action"]
-        misses = self.total(ops.cast(ops.abs(actions - own) > 1e-4 * (1 + ops.abs(own))))
+        inside = self.layout.fields[0].nearest(ops, own)
+        off, off_inside = (ops.abs(actions - x) > 1e-4 * (1 + ops.abs(x)) for x in (own, inside))
+        misses = self.total(ops.cast(off & off_inside))
         return ops.where(misses > 0, ops.lowest, self.entropy())
 
     def entropy(self) -> Tensor:

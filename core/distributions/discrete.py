@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -23,7 +23,7 @@ def require_space(name: str, space: Any, *kinds: type) -> None:
 class Categorical(Distribution):
     """Logits come flat, component after component; zero noise gives the mode."""
 
-    masked_parameter = "logits"
+    masked_parameter: ClassVar[str | None] = "logits"
     per_leaf = True
 
     @classmethod

@@ -12,7 +12,7 @@ from twinrl.core.distributions.choice import Choice
 from twinrl.core.errors import InputError, InputTypeError
 from twinrl.core.networks.call import Call
 from twinrl.core.networks.masks import MaskRule
-from twinrl.core.networks.reading import as_tensor, read_fields, refuse_rng_in_graph
+from twinrl.core.networks.reading import as_tensor, fits, read_fields, refuse_rng_in_graph
 from twinrl.core.networks.scope import Scope
 from twinrl.core.ops import Array, Ops, Shape, Tensor, untouched
 from twinrl.core.spaces import tree
@@ -144,10 +144,7 @@ class Product(Distribution):
         ops, size = self.ops, self._plan.noise_size
         x = ops.cast(as_tensor(ops, noise, "noise"))
         shape, depth = ops.shape(x), len(self._lead)
-        sizes = zip(shape[:depth], self._lead, strict=False)
-        if math.prod(shape[depth:]) != size or any(
-            isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes
-        ):
+        if math.prod(shape[depth:]) != size or not fits(shape[:depth], self._lead):
             raise InputError(f"noise: expected the shape {(*self._lead, size)}, got {shape}.")
         return x if len(shape) == 2 and depth == 1 else ops.reshape(x, (-1, size))
 
@@ -195,4 +192,6 @@ class Product(Distribution):
             other._plan is not self._plan and other.space != self.space
         ):
             raise InputError("kl needs two distributions of the same type over the same action space.")
+        if not fits(other._lead, self._lead):
+            raise InputError(f"kl needs two batches of one shape, got {self._lead} and {other._lead}.")
         return self._sum([own.kl(theirs) for own, theirs in zip(self.parts, other.parts, strict=True)])

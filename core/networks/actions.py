@@ -77,7 +77,7 @@ class PolicyActions(Actions):
                 refusal = f"{factor.cls.__name__} names no `masked_parameter`"
             self._maskable += [key == name for key in factor.shapes]
         self.mask = self.returned_mask = MaskRule(
-            [n for field in layout.fields for n in field.counts], refusal
+            {field.path: field.counts for field in layout.fields}, refusal
         )
 
     def apply_mask(self, ops: Ops, scores: Tensor, mask: Tensor) -> Tensor:
@@ -110,7 +110,10 @@ class QActions(Actions):
             )
         factor = Factor(scope, self.field.path, self.field.space, Choice(JointCategorical, Options()))
         self.factors = Factors(layout, [factor])
-        self.mask, self.returned_mask = MaskRule(self.field.counts), MaskRule([self.count])
+        self.mask, self.returned_mask = (
+            MaskRule({self.field.path: self.field.counts}),
+            MaskRule({(): [self.count]}),
+        )
 
     def widen_mask(self, ops: Ops, mask: Tensor) -> Tensor:
         joint, *rest = ops.split(mask, self.field.counts)

@@ -14,6 +14,7 @@ from twinrl.core.networks.initializers import HIDDEN, Init
 from twinrl.core.networks.layers import LAYERS, Built, Layer
 from twinrl.core.networks.scope import Scope
 from twinrl.core.ops import Array, Pair, Shape, Tensor, same_padding
+from twinrl.core.spaces.field import MAX_WIDTH
 from twinrl.core.specs.options import AnyCase, Size
 
 Window = Annotated[
@@ -27,6 +28,10 @@ def slide(shape: Shape, size: Pair, stride: Pair, padding: str) -> Pair:
     """The height and width that a sliding window leaves."""
     if len(shape) != 3:
         raise SpecError(f"needs an image (height, width, channels), but the shape {shape} reaches it.")
+    if (padded := (shape[0] + size[0]) * (shape[1] + size[1]) * shape[2]) > 4 * MAX_WIDTH:
+        raise SpecError(
+            f"the padded image would hold {padded:,} values, over the limit of {4 * MAX_WIDTH:,}."
+        )
     if padding == "same":
         return math.ceil(shape[0] / stride[0]), math.ceil(shape[1] / stride[1])
     if size[0] > shape[0] or size[1] > shape[1]:

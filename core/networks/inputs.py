@@ -67,7 +67,7 @@ def _refit(ops: Ops, inputs: Inputs, field: Field, x: Tensor, axis: int) -> Tens
         )
     if ops.tracing():
         inputs[field.length.name] = ops.where(lacking, -1, length)
-    kind: Any = "int" if field.discrete else "float"
+    kind: Any = "int" if field.discrete and "float" not in str(x.dtype) else "float"
     padded = ops.concat([ops.cast(x, kind), ops.zeros((*shape[:axis], *field.shape), kind)], axis)
     return ops.reshape(padded[(*[slice(None)] * axis, slice(full))], (*shape[:axis], *field.shape))
 

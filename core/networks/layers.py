@@ -55,7 +55,7 @@ class _Listed(Options):
 
 
 def read_layers(layers: Sequence[Any]) -> tuple[Layer, ...]:
-    return _Listed(layers=layers).layers
+    return _Listed.read({"layers": layers}).layers
 
 
 def build_stack(

@@ -7,33 +7,61 @@ from typing import Any
 
 from twinrl.core.errors import InputError
 from twinrl.core.networks.call import Call, row_name
-from twinrl.core.networks.reading import as_tensor, blank
+from twinrl.core.networks.reading import as_tensor, blank, fits
 from twinrl.core.ops import Ops, Tensor
-from twinrl.core.spaces.tree import sorted_keys
+from twinrl.core.spaces import tree
+from twinrl.core.spaces.tree import Path
 
 
 class MaskRule:
-    """`counts` are the choices of each component. `refusal` says why this model takes no mask, if so."""
+    """`leaves` holds the path of each discrete leaf, and its components' numbers of choices.
 
-    def __init__(self, counts: Sequence[int], refusal: str = "") -> None:
-        self.counts, self.size = tuple(counts), sum(counts)
-        self.refusal = refusal or ("" if counts else "the action space has no Discrete or MultiDiscrete part")
+    `refusal` says why this model takes no mask, if so.
+    """
+
+    def __init__(self, leaves: Mapping[Path, Sequence[int]], refusal: str = "") -> None:
+        self.leaves = {path: tuple(counts) for path, counts in leaves.items() if counts}
+        self.counts = tuple(count for counts in self.leaves.values() for count in counts)
+        self.size = sum(self.counts)
+        self.refusal = refusal or (
+            "" if self.size else "the action space has no Discrete or MultiDiscrete part"
+        )
+
+    def parts(self, mask: Any, depth: int) -> list[tuple[Any, int]]:
+        """Each array of a mask, with the flags that it must hold. One array holds all; a nest mirrors the actions."""
+        if not _is_nest(mask, depth):
+            return [(mask, self.size)]
+        found = []
+        for path, counts in self.leaves.items():
+            part = tree.get(mask, path, "action_mask")
+            components = _arrays(part, depth)
+            if len(components) not in (1, len(counts)) or isinstance(part, Mapping):
+                raise InputError(
+                    f"{tree.dotted('action_mask', path)}: expected one array, or a tuple with one for each of the "
+                    f"{len(counts)} components."
+                )
+            found += list(zip(components, counts if len(components) > 1 else [sum(counts)], strict=True))
+        if sum(part is not None for part, _ in found) != sum(x is not None for x in _arrays(mask, depth)):
+            raise InputError(
+                "action_mask: has a part that is not a Discrete or MultiDiscrete of the action space."
+            )
+        return found
 
     def gather(self, ops: Ops, mask: Any, lead: tuple[Any, ...]) -> Tensor:
-        """A mask `[*lead, size]` from one array, or from a tuple or dict of them as Gymnasium's `sample` takes."""
+        """A mask `[*lead, size]`. As in Gymnasium's `sample`, a part that is None allows everything."""
         if self.refusal:
             raise InputError(f"action_mask: this model takes none: {self.refusal}.")
-        parts = [as_tensor(ops, part, "action_mask") for part in mask_parts(mask, len(lead))]
-        widths = [math.prod(part.shape[len(lead) :]) for part in parts]
-        if sum(widths) != self.size or any(len(part.shape) <= len(lead) for part in parts):
-            shapes = " and ".join(str(tuple(part.shape)) for part in parts)
-            raise InputError(
-                f"action_mask: expected {self.size} flags for each row of the batch, got {shapes}."
-            )
-        if len(parts) > 1 or len(parts[0].shape) > len(lead) + 1:
-            flat = zip(parts, widths, strict=True)
-            parts = [ops.cast(ops.reshape(x, (*ops.shape(x)[: len(lead)], width))) for x, width in flat]
-        return as_tensor(ops, ops.concat(parts), "action_mask", (*lead, self.size))
+        parts = []
+        for part, width in self.parts(mask, len(lead)):
+            x = ~ops.zeros((*lead, width), "bool") if part is None else as_tensor(ops, part, "action_mask")
+            rows, flags = tuple(x.shape)[: len(lead)], tuple(x.shape)[len(lead) :]
+            if not flags or math.prod(flags) != width or not fits(rows, lead):
+                each = f" for each of {' x '.join(map(str, lead))} rows" if lead else ""
+                raise InputError(
+                    f"action_mask: expected {width} flags{each}, got the shape {tuple(x.shape)}."
+                )
+            parts.append(x if len(flags) == 1 else ops.reshape(x, (*lead, width)))
+        return parts[0] if len(parts) == 1 else ops.concat([ops.cast(x) for x in parts])
 
     def read(self, call: Call, mask: Tensor, name: str) -> Tensor:
         """Rows `[N, size]` as bools. A row of padding allows everything."""
@@ -59,13 +87,19 @@ class MaskRule:
                 raise InputError(f"action_mask: {row} masks every action{which}, so there is none to choose.")
 
 
-def mask_parts(mask: Any, depth: int) -> list[Any]:
-    """The arrays in a nested mask. A tuple of rows is one array; a tuple of batches is several."""
-    if isinstance(mask, Mapping):
-        return [part for key in sorted_keys(mask) for part in mask_parts(mask[key], depth)]
-    if isinstance(mask, tuple) and mask and _rank(mask[0]) > depth:
-        return [part for item in mask for part in mask_parts(item, depth)]
-    return [mask]
+def _is_nest(mask: Any, depth: int) -> bool:
+    """A tuple of rows is one array; a tuple of batches is several."""
+    return isinstance(mask, Mapping) or (
+        isinstance(mask, tuple) and any(item is None or _rank(item) > depth for item in mask)
+    )
+
+
+def _arrays(mask: Any, depth: int) -> list[Any]:
+    if not _is_nest(mask, depth):
+        return [mask]
+    return [
+        x for item in (mask.values() if isinstance(mask, Mapping) else mask) for x in _arrays(item, depth)
+    ]
 
 
 def _rank(value: Any) -> int:

@@ -8,7 +8,7 @@ from twinrl.core.networks.call import Call
 from twinrl.core.networks.encoders import build_encoder, resolve_encoder
 from twinrl.core.networks.heads import Site, Trunk
 from twinrl.core.networks.memory import History
-from twinrl.core.networks.observations import check_mask_fields, split_observation
+from twinrl.core.networks.observations import check_mask, split_observation
 from twinrl.core.networks.reading import blank, read_fields
 from twinrl.core.networks.scope import Scope, at
 from twinrl.core.networks.timeline import Timeline
@@ -51,7 +51,8 @@ class Network:
                 site = Site(features, self.observations.space, self.head, spec.memory is not None)
                 self._score = head.build(scope.child("head"), site)
         if spec.mask_key is not None:
-            check_mask_fields(self.mask_fields, self.head and self.head.mask)
+            rule = None if self.head is None else self.head.mask
+            check_mask(self.observations, spec.mask_key, self.mask_fields, rule)
         self._state_shapes, self._has_memory = scope.tables.state, spec.memory is not None
         self._value_steers = self._has_memory or (self.head is not None and self.head.key == "q_values")
 
@@ -130,8 +131,8 @@ class Network:
             steps = ops.asarray(call.lead[1], "int")
             bad = (ops.cast(lengths, "int") < 0) | (ops.cast(lengths, "int") > steps)
             bad = bad | (ops.floor(lengths) != lengths) if "float" in str(lengths.dtype) else bad
-            spread = (ops.broadcast_to(x[:, None], call.lead) for x in (bad, lengths))
-            call.refuse(*spread, "lengths", "a whole number from 0 to the length of the time axis")
+            flags, given = (ops.broadcast_to(x[:, None], call.lead) for x in (bad, lengths))
+            call.refuse(flags, given, "lengths", "a whole number from 0 to the length of the time axis")
             lengths = ops.where(bad, steps, ops.cast(lengths, "int"))
         time = Timeline(ops, call.lead, None if start is None else ops.cast(start, "bool"), lengths)
         call.valid = None if time.valid is None else ops.reshape(time.valid, (-1,))

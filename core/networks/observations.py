@@ -1,11 +1,9 @@
 """Which parts of an observation a model reads, and which of them its encoder sees."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
-from gymnasium import spaces
-
-from twinrl.core.errors import SpecError
+from twinrl.core.errors import InputError, SpecError
 from twinrl.core.networks.encoders import Survey
 from twinrl.core.networks.masks import MaskRule
 from twinrl.core.networks.scope import at
@@ -52,16 +50,26 @@ def _except(space: Space, ignored: set[Path], needed: list[Path]) -> set[Path]:
     return (ignored - kept) | {path for path in others if not any(_inside(path, part) for part in needed)}
 
 
-def check_mask_fields(fields: Sequence[Field], rule: MaskRule | None) -> None:
+def check_mask(read: Layout, key: Any, fields: Sequence[Field], rule: MaskRule | None) -> None:
+    """The part at `key` must be a mask as a call would take it."""
     with at("mask_key"):
         if rule is None or rule.refusal:
             raise SpecError(f"this model takes no mask: {rule.refusal if rule else 'it has no head'}.")
-        if not all(
-            isinstance(field.space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete)
-            for field in fields
-        ):
+        if not fields or any(field.length or not field.shape for field in fields):
             raise SpecError(
                 "must name a MultiBinary, a Box or a MultiDiscrete of 0 and 1, or a Tuple or Dict of them."
             )
-        if (size := sum(math.prod(field.shape) for field in fields)) != rule.size:
-            raise SpecError(f"that part holds {size} flags, but the action space has {rule.size} choices.")
+        nested = (
+            fields[0] if len(fields) == 1 else tree.get(read.nest(read.fields), tree.find(read.space, key)[0])
+        )
+        try:
+            parts = rule.parts(nested, 0)
+        except InputError as error:
+            raise SpecError(
+                f"a mask of several parts must be nested as the action space is. {error}"
+            ) from None
+        for field, width in parts:
+            if field is None or field.size != width:
+                raise SpecError(
+                    f"a part of it holds {field.size if field else 0} flags, for {width} choices."
+                )

@@ -74,7 +74,7 @@ class Plan:
             isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0
         ):
             raise InputError(f"seed: expected a whole number from 0 up, got {seed!r}.")
-        entropy = np.random.SeedSequence(seed).entropy
+        entropy: Any = np.random.SeedSequence(seed).entropy
         return {
             name: initial_value(
                 parameter, functools.partial(np.random.default_rng, [entropy, zlib.crc32(name.encode())])
@@ -112,8 +112,12 @@ class Plan:
         lengths: Any = None,
         prev_action: Any = None,
         prev_reward: Any = None,
+        **unknown: Any,
     ) -> Inputs:
         """The arguments of a call as the flat dict that `forward` takes; `inputs.py` lists its keys."""
+        for name in unknown:
+            known = ("action_mask", "state", "episode_start", "lengths", "prev_action", "prev_reward")
+            raise InputTypeError(f"unknown argument {name!r}. {suggest(name, known)}")
         inputs, lead = gathering.gather_observation(self, ops, obs)
         if action_mask is not None:
             inputs["action_mask"] = self.acting_head().mask.gather(ops, action_mask, lead)
@@ -129,7 +133,9 @@ class Plan:
         if self.has_memory:
             inputs |= gathering.gather_memory(self, ops, lead, timed)
         elif used := [
-            name for name, value in timed.items() if value is not None and not (name == "state" and not value)
+            name
+            for name, value in timed.items()
+            if value is not None and not (isinstance(value, Mapping) and not value)
         ]:
             raise InputError(f"{used[0]} was given, but this model has no memory.")
         return inputs

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.errors import SpecError
+from twinrl.core.errors import SpecError, UnsupportedError
 from twinrl.core.networks.call import Call, Forward
 from twinrl.core.networks.scope import Scope, at
 from twinrl.core.ops import Tensor
@@ -83,6 +83,10 @@ class Normalize(Preprocessor):
 
         def forward(call: Call, given: tuple[Tensor, Tensor | None]) -> Tensor:
             ops, (x, length) = call.ops, given
+            if "16" in ops.dtype:
+                raise UnsupportedError(
+                    f"{scope.name}: {ops.dtype} cannot hold a normaliser's statistics. Use float32."
+                )
             moments = mean(call), variance(call)
             if call.updating and not mean.frozen:
                 *moments, seen = _merge(call, *_rows(call, field, x, length), (*moments, count(call)))  # type: ignore[assignment]

@@ -60,7 +60,8 @@ def read_fields(
 
     Padding, and rows that are not `valid`, may hold anything; a harmless value takes its place.
     """
-    ops, read = call.ops, {}
+    ops = call.ops
+    read: dict[str, Tensor] = {}
     for field, x in zip(layout.fields, values, strict=True):
         keep = valid
         if field.length is not None:  # The length of a row that is not valid is 0 by now.

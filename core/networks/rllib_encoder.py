@@ -1,5 +1,6 @@
 """The encoder that RLlib's catalogue picks for a space. It resolves to ordinary encoders, and is never saved."""
 
+import warnings
 from typing import Any, Self
 
 from gymnasium import spaces
@@ -52,6 +53,7 @@ class RllibEncoder(Encoder):
 
     def resolve(self, space: Space) -> Any:
         ranks = [_rank(leaf) for _, leaf in tree.leaves(space)]
+        self._report_unused(ranks)
         if tree.children(space) is not None and max(ranks) > 1:
             if self.outputs is not None:
                 raise SpecError("no_final_linear has no meaning for nested observations that hold an image.")
@@ -63,12 +65,21 @@ class RllibEncoder(Encoder):
         if self.outputs is not None:
             last = layers.pop() if layers else Dense(units=1, activation=activation, init=self.fcnet_init)
             layers.append(last.replace(**{"channels" if isinstance(last, Conv) else "units": self.outputs}))
-        return Stack(layers=layers).resolve(space)
+        return Stack(layers=tuple(layers)).resolve(space)
+
+    def _report_unused(self, ranks: list[int]) -> None:
+        for prefix, used in (("conv_", 3 in ranks), ("fcnet_", set(ranks) != {3})):
+            for key, field in RllibEncoder.model_fields.items():
+                if key.startswith(prefix) and not used and getattr(self, key) != field.default:
+                    reason = "RLlib gives convolutions to a Box of rank 3, and dense layers to the rest"
+                    warnings.warn(
+                        f"RLlib config: {key} does not apply to this space: {reason}.", stacklevel=2
+                    )
 
     def _branch(self, space: Space) -> Encoder:
         parts = tree.children(space)
         if parts is None:
-            return Stack(layers=self._body(space))
+            return Stack(layers=tuple(self._body(space)))
         inputs = {str(key): self._branch(part) for key, part in parts if any(tree.leaves(part))}
         return MultiInput(inputs=inputs)
 
@@ -88,7 +99,7 @@ class RllibEncoder(Encoder):
                     f"conv_filters[{index}]: expected [channels, kernel, stride], got {list(entry)}."
                 )
             # RLlib pads all but the last, unless a fourth entry says otherwise.
-            padding = entry[3] if len(entry) == 4 else "valid" if index == len(filters) - 1 else "same"
+            padding: Any = entry[3] if len(entry) == 4 else "valid" if index == len(filters) - 1 else "same"
             geometry = dict(zip(("channels", "kernel", "stride"), entry, strict=False))
             layers.append(
                 Conv(**geometry, padding=padding, activation=self.conv_activation, init=self.conv_init)

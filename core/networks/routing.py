@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from twinrl.core.errors import SpecError
+from twinrl.core.errors import SpecError, UnsupportedError
 from twinrl.core.networks.actions import Actions
 from twinrl.core.networks.call import Call
 from twinrl.core.networks.encoders import Survey
@@ -13,7 +13,7 @@ from twinrl.core.networks.heads import HEADS, Head, HeadSpec, Score, Site, Trunk
 from twinrl.core.networks.preprocessors import Key
 from twinrl.core.networks.reading import blank
 from twinrl.core.networks.scope import Scope, at
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import EXACT_UP_TO, Tensor
 from twinrl.core.spaces import field as fields
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
@@ -97,10 +97,15 @@ class RoutedHead(Head):
         for tag, route in self.routes.items():
             with at("routes", str(tag)):
                 routes[tag] = route.build(scope.child("routes", tag), site)
+        largest = 0 if field.discrete else max(map(abs, routes))
         expected = f"the tag of a route: {', '.join(map(str, routes))}"
 
         def forward(call: Call, trunk: Trunk) -> dict[str, Tensor]:
             ops = call.ops
+            if largest >= EXACT_UP_TO[ops.dtype]:
+                raise UnsupportedError(
+                    f"{field.name}: {ops.dtype} cannot tell tags near {largest} apart. Use Discrete."
+                )
             tags = ops.reshape(tree.get(trunk.obs, field.path), (-1, field.size))[:, position]
             chosen = [tags == tag for tag in routes]
             known = ops.any(ops.stack(chosen, 1), 1)

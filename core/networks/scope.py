@@ -117,7 +117,11 @@ class Scope:
     ) -> leaves.Weight:
         """A tensor that `weight(call)` reads. A statistic does not learn; `weight.assign(call, new)` changes it."""
         shape = tuple(int(size) for size in shape)
-        start = Initializer(type=init) if isinstance(init, str) else init
+        start = Initializer.read({"type": init}) if isinstance(init, str) else init
+        if not isinstance(start, Initializer) and np.shape(start) not in ((), shape):
+            raise SpecError(
+                f"the weight {name!r} has the shape {shape}, and its initial value {np.shape(start)}."
+            )
         parameter = leaves.Parameter(shape, start, statistic=statistic)
         return self.child(name).add(leaves.Weight(value=parameter), shape)
 

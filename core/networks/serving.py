@@ -134,12 +134,7 @@ class Serving:
 def _member(ops: Ops, field: Field, x: Tensor, sound: Tensor) -> Tensor:
     """As `Field.member`, in a graph."""
     if not (field.discrete or field.binary):
-        x = x if field.dtype.kind == "f" else ops.floor(x + 0.5)
-        low, high = (
-            ops.asarray(np.clip(bound, -1e38, 1e38))
-            for bound in (field.low.astype(float), field.high.astype(float))
-        )
-        x = ops.clip(x, low, high)
+        x = field.nearest(ops, x)
     if field.dtype.kind == "f":
         return blank(ops, x, sound, np.nan)
     outside = np.maximum(field.low.astype(np.int64), -(2**31) + 1) - 1

@@ -27,7 +27,7 @@ from twinrl.core.networks.layers import (
     flatten,
 )
 from twinrl.core.networks.scope import Scope, at
-from twinrl.core.ops import Shape, Tensor
+from twinrl.core.ops import EXACT_UP_TO, Shape, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field, compact, constant
 from twinrl.core.spaces.images import guess_channels, to_channels_last
@@ -79,7 +79,7 @@ def _embedded(scope: Scope, layer: Embedding, space: Space, channels: str | None
 
     def forward(call: Call, obs: Any) -> Tensor:
         ops, x = call.ops, tree.get(obs, field.path)
-        if largest > _EXACT_UP_TO[ops.dtype]:
+        if largest >= EXACT_UP_TO[ops.dtype]:
             raise UnsupportedError(f"{table.name}: {ops.dtype} cannot hold this Box's indices. Use Discrete.")
         index = ops.cast(x, "int") - constant(ops, first, "int")
         if not field.discrete:
@@ -90,9 +90,6 @@ def _embedded(scope: Scope, layer: Embedding, space: Space, channels: str | None
         return ops.reshape(ops.transpose(rows, order) if order else rows, (-1, *shape))
 
     return forward, shape
-
-
-_EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
 @ENCODERS.ships("stack")
@@ -156,7 +153,7 @@ class _Shorthand(Encoder):
         self, scope: Scope, space: Space, placed: Sequence[Any], channels: Any = None
     ) -> Encoded:
         stack = Stack(
-            layers=[layer for layer, _ in placed], channels=channels, scale_images=self.scale_images
+            layers=tuple(layer for layer, _ in placed), channels=channels, scale_images=self.scale_images
         )
         return stack.build_at(scope, space, [where for _, where in placed])
 
@@ -189,16 +186,16 @@ class Cnn(_Shorthand):
                 "For an image among other leaves, use multi_input."
             )
         channels = self.channels or guess_channels(field.shape)
-        filters, padding, hidden = self.filters, "valid", ()
+        filters, padding, hidden = self.filters, "valid", self.hidden
         if filters is None:
             filters, padding, hidden = _default_filters(to_channels_last(field.shape, channels)[1])
-        hidden = hidden if self.hidden is None else self.hidden
+        hidden = (hidden or ()) if self.hidden is None else self.hidden
         return self.replace(
             filters=filters, padding=self.padding or padding, channels=channels, hidden=hidden
         )
 
     def build(self, scope: Scope, space: Space) -> Encoded:
-        shared = {"padding": self.padding, "activation": self.activation, "init": self.init}
+        shared: dict[str, Any] = {"padding": self.padding, "activation": self.activation, "init": self.init}
         convolutions = [
             (Conv(channels=channels, kernel=kernel, stride=stride, **shared), ("filters", index))
             for index, (channels, kernel, stride) in enumerate(self.filters or ())

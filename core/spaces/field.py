@@ -29,6 +29,9 @@ class Field:
     Inside a `Sequence`, `shape` starts with the padded length, and `length` is the field that holds the true one.
     """
 
+    lowest: Any
+    highest: Any
+
     def __init__(self, root: str, path: Path, space: Space, length: "Field | None" = None) -> None:
         self.name, self.path, self.space, self.length = dotted(root, path), path, space, length
         if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
@@ -56,8 +59,9 @@ class Field:
             f"a whole number from {self.lowest} to {self.highest}" if self.discrete or self.binary else ""
         )
         self.width = sum(self.counts) or self.size
-        if self.width > MAX_WIDTH:
-            raise SpecError(f"{self.name}: {self.width:,} values is over the limit of {MAX_WIDTH:,}.")
+        held = self.size * max(self.counts, default=1) * (length.highest if length else 1)
+        if held > MAX_WIDTH:
+            raise SpecError(f"{self.name}: {held:,} values is over the limit of {MAX_WIDTH:,}.")
         self.scaled = isinstance(space, spaces.Box) and self.dtype == np.uint8 and len(self.leaf_shape) > 1
         if self.scaled:
             self._span = compact(np.maximum(self.high.astype(np.float64) - self.low, 1))
@@ -65,6 +69,7 @@ class Field:
             with np.errstate(all="ignore"):  # Only a bounded Box uses these.
                 radius = (self.high.astype(np.float64) - self.low) / 2
                 self.centre, self.radius = compact(self.low + radius), compact(radius)
+                self._float_bounds = [np.asarray(bound, np.float64) for bound in (self.low, self.high)]
                 self.log_radius = float(np.log(radius).sum())
         if len(self.counts) > 1:
             self._owner = np.repeat(np.arange(self.size), self.counts)
@@ -114,6 +119,11 @@ class Field:
             if len(x.shape) == 2 and not (self.discrete and self.leaf_shape)
             else ops.reshape(x, (-1, self.width))
         )
+
+    def nearest(self, ops: Ops, x: Tensor) -> Tensor:
+        """As `member`, for a `Box`, in floats on any backend."""
+        low, high = (ops.asarray(bound) for bound in self._float_bounds)
+        return ops.clip(x if self.dtype.kind == "f" else ops.floor(x + 0.5), low, high)
 
     def member(self, x: Array) -> Array:
         """The nearest values that belong to the space, in its dtype."""

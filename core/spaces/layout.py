@@ -21,6 +21,8 @@ def numbers(value: Any, name: str) -> Array:
         raise InputError(f"{name}: cannot be read as one array of numbers: {error}") from None
     if array.dtype.kind not in "fiub":
         raise InputTypeError(f"{name}: expected numbers, got {value!r:.80}.")
+    if array.itemsize > 8 or not array.dtype.isnative:  # No framework takes these.
+        return array.astype(np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("="))
     return array
 
 
@@ -43,6 +45,10 @@ class Layout:
         if isinstance(space, Unread):
             return None
         if isinstance(space, Padded) and length is None:
+            if not any(tree.leaves(space.feature_space)):
+                raise SpecError(
+                    f"{tree.dotted(self.root, path)}: the items of this Sequence hold nothing to read."
+                )
             counted = self._add(spaces.Discrete(space.max_length + 1), (*path, "length"), None)
             values = self._add(space.feature_space, (*path, "values"), self._fields[counted])
             self._sequences.append((path, space, Layout(space.feature_space, tree.dotted(self.root, path))))
@@ -69,6 +75,13 @@ class Layout:
         """
         if self._template == 0:
             return [nested]
+        if (
+            depth == 0
+            and isinstance(nested, np.ndarray)
+            and nested.ndim
+            and isinstance(self.space, spaces.Tuple)
+        ):
+            nested = tuple(nested)
         for path, space, element in self._sequences:
             value = tree.get(nested, path, self.root)
             if not (isinstance(value, Mapping) and set(value) == {"values", "length"}):

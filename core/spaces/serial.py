@@ -37,7 +37,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
     return {"type": "Unread", "name": space.name if isinstance(space, Unread) else type(space).__name__}
 
 
-def _key(key: Any) -> str | int:
+def _key(key: Any) -> Any:
     if isinstance(key, str):
         return key
     if isinstance(key, int | np.integer):

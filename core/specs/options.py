@@ -1,5 +1,6 @@
 """The base of every spec and config, and the translation of its errors into one message."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
@@ -41,7 +42,7 @@ def text_keys(value: Any) -> Any:
 AnyCase = BeforeValidator(canonical_word)
 """Annotates a `Literal` so that it takes any letter case."""
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
-Number = Annotated[float, BeforeValidator(_not_a_bool)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Count = Annotated[Integer, Field(ge=0)]
 Size = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
@@ -67,10 +68,19 @@ def explain(error: ValidationError) -> str:
     return f"{where}: {cause}" if where else cause
 
 
+def _spell_infinities(value: Any) -> Any:
+    """JSON has none, and a float field reads the text back."""
+    if isinstance(value, dict):
+        return {key: _spell_infinities(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spell_infinities(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 class Options(BaseModel):
     """Frozen, validated settings: a pydantic model that refuses unknown keys and suggests the nearest."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ser_json_inf_nan="constants")
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -120,7 +130,8 @@ class Options(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, defaults included, that `read` takes back."""
-        return self.model_dump(mode="json", by_alias=True)
+        plain: dict[str, Any] = _spell_infinities(self.model_dump(mode="json", by_alias=True))
+        return plain
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""

@@ -1,5 +1,6 @@
 """Pieces of a model that a spec selects by `type`, and the names that they go by."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -56,14 +57,12 @@ class Registry(Generic[T]):
         return self._classes.get(loose(name)) in self.builtin.values()
 
     def name_of(self, cls: type[T]) -> str:
-        """A class that was passed directly goes by its own name, so that this process can load it again."""
+        """A class that was passed directly goes by its own name, numbered if that is taken, so that it loads again."""
         if cls not in self._names:
-            taken = self._classes.get(loose(cls.__name__))
-            clash = taken is not None and (taken.__module__, taken.__qualname__) != (
-                cls.__module__,
-                cls.__qualname__,
+            names = (
+                cls.__name__ if count == 1 else f"{cls.__name__}_{count}" for count in itertools.count(1)
             )
-            self.add(f"{cls.__module__}.{cls.__qualname__}" if clash else cls.__name__, cls)
+            self.add(next(name for name in names if loose(name) not in self._classes), cls)
         return self._names[cls]
 
     def split(self, value: Any) -> tuple[type[T], dict[str, Any]]:

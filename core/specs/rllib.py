@@ -95,7 +95,13 @@ class _Config:
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
-        return self.given.get(key, (_MODEL | _DQN)[key])
+        default = (_MODEL | _DQN)[key]
+        value = self.given.get(key, default)
+        if isinstance(default, bool) and value not in (True, False, None):
+            raise SpecError(f"RLlib config: {key}: expected True or False, got {value!r}.")
+        if key.endswith("_config") and not isinstance(value or {}, Mapping):
+            raise SpecError(f"RLlib config: {key}: expected a dict, got {value!r}.")
+        return value
 
     def init(self, part: str, key: str) -> dict[str, Any]:
         """A torch or Keras initialiser's name, as the option `key`."""
@@ -148,7 +154,7 @@ def translate(source: Mapping[str, Any]) -> dict[str, Any]:
 
 def _encoder(config: _Config) -> Any:
     if config["custom_model"] is not None:
-        return {**config["custom_model_config"], "type": config["custom_model"]}
+        return {**(config["custom_model_config"] or {}), "type": config["custom_model"]}
     keys = ["fcnet_hiddens", "fcnet_activation", "conv_filters", "conv_activation", "post_fcnet_hiddens"]
     encoder = {"type": "rllib", **{key: config[key] for key in keys}}
     if "post_fcnet_activation" in config.given:

@@ -53,6 +53,8 @@ def train(
         raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
     else:
         run, source = resume, RunFolder.read_config(resume)
+        if "algorithm" not in source and "log" in source:
+            raise InputError(f"{resume}: this run learned from a log. Use twinrl offline train --resume.")
     backend = training_backend(backend, resume)
     console.prepare(imports, [backend])
     steps = steps and steps.replace("_", "")

@@ -12,6 +12,7 @@ from twinrl import backends
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, UnsupportedError, suggest
 from twinrl.core.files import replacing
 from twinrl.core.networks.serving import Serving
+from twinrl.core.runtime import TAKES_MASK
 from twinrl.core.specs.registry import loose
 from twinrl.interop.verification import TOLERANCE, sample_inputs, verify
 from twinrl.models import convert
@@ -20,8 +21,6 @@ FORMATS = {"onnx": "torch", "torch": "torch", "litert": "tf", "savedmodel": "tf"
 """The backend that writes each format."""
 _OTHER_NAMES = {"tflite": "litert", "pt2": "torch", "torch.export": "torch", "pytorch": "torch"}
 _SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
-TAKES_MASK = "takes_action_mask"
-"""The key of a model's metadata which says that it was trained with masks from outside the observation."""
 
 
 class ExportCheckError(RunError):

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from twinrl import backends
 from twinrl.core.errors import FormatError, InputError, TwinRLError, UnsupportedError
 from twinrl.core.networks.plan import Plan
+from twinrl.core.runtime import TAKES_MASK
 from twinrl.core.spaces.tree import Space
 from twinrl.interop import pickles
-from twinrl.interop.export import TAKES_MASK
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3_archive import Archive, read_space, read_vecnormalize, reading
 from twinrl.interop.sb3_features import is_pixels
@@ -109,7 +109,8 @@ def _environment(env: Any) -> tuple[tuple[Space, Space] | None, dict[str, Any]]:
     from twinrl.training.environments import EnvConfig, describe_env, make_env
 
     with make_env(env) as made:
-        return (made.observation_space, made.action_space), describe_env(EnvConfig.of(env))
+        both = made.observation_space, made.action_space
+    return both, describe_env(EnvConfig.of(env))
 
 
 def _map_images(space: Space, change: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Space:

@@ -176,7 +176,11 @@ def read_vecnormalize(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dic
         moments = state["obs_rms"]
         by_key = {None: moments} if isinstance(moments, Record) else pickles.mapping(moments)
         clip, epsilon = (float(pickles.array(state[key])) for key in ("clip_obs", "epsilon"))
-        spec = {"type": "normalize", "clip": clip if math.isfinite(clip) else None, "epsilon": epsilon}
+        spec: dict[str, Any] = {
+            "type": "normalize",
+            "clip": clip if math.isfinite(clip) else None,
+            "epsilon": epsilon,
+        }
         spec["keys"] = [[] if key is None else [key] for key in by_key]
         weights = {
             dotted("preprocessors.0", (own,) if key is None else (key, own)): pickles.array(

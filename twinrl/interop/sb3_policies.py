@@ -135,7 +135,7 @@ class Translation:
         hidden = self._stream(
             [*trunk, *transfer.linears("mlp_extractor.policy_net"), "action_net"], "head.policy", rows
         )
-        head = {"type": "policy", "hidden": hidden, "activation": self._activation("tanh")}
+        head: dict[str, Any] = {"type": "policy", "hidden": hidden, "activation": self._activation("tanh")}
         if has_value:
             layers = [*trunk, *transfer.linears("mlp_extractor.value_net"), "value_net"]
             head |= {"type": "actor_critic", "value_hidden": self._stream(layers, "head.value", rows)}

@@ -84,10 +84,6 @@ def train(
     return run(request, device, callback, progress).model
 
 
-def is_offline_run(folder: Folder) -> bool:
-    return _SOURCE in RunFolder.read_config(folder)
-
-
 def read_request(
     log: Any,
     config: ConfigSource | None,

@@ -102,7 +102,8 @@ def loss(model: Any, case: Case) -> float:
 
 def measure(model: Any, case: Case) -> dict[str, Arrays]:
     """Arrays by quantity and name. A quantity that this model or mode lacks is left out."""
-    runtime, seen = backends.runtime(model), []
+    runtime = backends.runtime(model)
+    seen: list[dict[str, Tensor]] = []
 
     def run() -> Tensor:
         seen.extend(_tensors(model, case))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from twinrl import backends
 from twinrl.core.errors import InputError, StorageError
@@ -142,7 +143,8 @@ class Loop:
         trainer, total, first = self._trainer, self._timetable.steps, self._workers.rank == 0
         done = checkpoint.step if checkpoint else 0
         bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show_progress and first)
-        with Interrupts() as interrupts, bar:
+        # NumPy's idle threads spin after each product, on the cores that the framework's threads then need.
+        with Interrupts() as interrupts, bar, threadpool_limits(1, user_api="blas"):
             if checkpoint:
                 self._best, trainer.steps = checkpoint.state["best"], checkpoint.step
                 trainer.restore(checkpoint.state["trainer"], bar.note)

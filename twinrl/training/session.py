@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from twinrl import backends
 from twinrl.core.errors import InputError
 from twinrl.core.learning.workers import Workers
+from twinrl.core.runtime import TAKES_MASK
 from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
 from twinrl.training.dqn import DqnTrainer
@@ -87,7 +88,7 @@ def _prepare(
         _check_unchanged(config, resume)
     weights = plan.initial_weights(config.seed, config.dtype)
     model = backends.load(backend).from_plan(plan, weights, config.dtype, workers.device(config.device))
-    backends.runtime(model).metadata.update(describe_env(config.env))
+    backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
     if config.init and not (resume is not None and os.path.exists(os.path.join(resume, "checkpoint"))):
         start_from(model, config.init)
     return _TRAINERS[config.algorithm.type](config, envs, model, workers)

@@ -191,3 +191,47 @@ def test_the_tag_is_read_before_preprocessing_and_even_if_the_encoder_ignores_it
 def test_routes_must_share_their_outputs(routes, message):
     with pytest.raises(twinrl.SpecError, match=message):
         build({"head": {"type": "routed", "tag": {"index": 0}, "routes": routes}})
+
+
+PAIR = spaces.Dict(a=spaces.Discrete(2), b=spaces.MultiDiscrete([2, 3]), c=VECTOR)
+
+
+def test_a_nested_mask_mirrors_the_action_space(backend):
+    policy = twinrl.Policy(build({}, action_space=PAIR, backend=backend))
+    action = policy.act(np.zeros(4), action_mask={"b": ([0, 1], [0, 0, 1]), "a": [1, 0], "c": None})
+    assert (action["a"], *action["b"]) == (0, 1, 2)
+    outputs = call(policy.model, np.zeros((1, 4)), action_mask={"a": None, "b": [[0, 1, 1, 0, 0]]})
+    assert_array_equal(outputs["action_mask"], [[1, 1, 0, 1, 1, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ({"a": [1, 0], "B": [1] * 5}, "with the key 'b'"),
+        ({"a": [1, 0], "b": ([1, 1, 1], [1, 1])}, "expected 2 flags"),
+        ({"a": [1, 0], "b": [1] * 5, "d": [1]}, "not a Discrete or MultiDiscrete"),
+    ],
+)
+def test_a_mask_nested_another_way_is_refused(mask, message):
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        twinrl.Policy(build({}, action_space=PAIR)).act(np.zeros(4), action_mask=mask)
+
+
+def test_a_nested_mask_in_the_observation_must_mirror_it_too():
+    def space(**flags):
+        return spaces.Dict(
+            x=VECTOR, legal=spaces.Dict({key: spaces.MultiBinary(n) for key, n in flags.items()})
+        )
+
+    policy = twinrl.Policy(build({"mask_key": "legal"}, space(a=2, b=5), PAIR))
+    action = policy.act({"x": np.zeros(4), "legal": {"a": [0, 1], "b": [1, 0, 0, 1, 0]}})
+    assert (action["a"], *action["b"]) == (1, 0, 1)
+    for wrong in (space(a=5, b=2), space(first=2, second=5)):
+        with pytest.raises(twinrl.SpecError, match="mask_key"):
+            build({"mask_key": "legal"}, wrong, PAIR)
+
+
+def test_tags_that_the_float_type_cannot_tell_apart_are_refused():
+    spec = {"head": {"type": "routed", "tag": {"index": 0}, "routes": {2**24: "q", 2**24 + 1: "q"}}}
+    with pytest.raises(twinrl.TwinRLError, match="cannot tell tags"):
+        twinrl.predict(build(spec, spaces.Box(0, 2**30, (1,), np.int64), dtype="float32"), [[2**24]])

@@ -106,3 +106,18 @@ def test_a_frozen_native_piece_stays(framework):
         for name in gradients(model, lambda: model(normal(5, 4), training=True)["value"])
     )
     np.testing.assert_equal(twinrl.get_weights(model), before)
+
+
+def test_classes_of_one_name_stay_apart_and_an_infinite_option_survives(tmp_path):
+    def times(factor):
+        class Same(twinrl.Layer):
+            cap: float = np.inf
+
+            def build(self, scope, shape):
+                return lambda call, x: call.ops.minimum(x * factor, self.cap), shape
+
+        return Same
+
+    twinrl.save(build(stack(times(2), times(3))), tmp_path / "m")
+    build(stack(times(5)))
+    assert_allclose(call(twinrl.load(tmp_path / "m", "numpy"), np.ones((1, 4)))["features"], 6)

@@ -180,3 +180,32 @@ def test_a_long_sequence_is_never_cut(backend):
         model({"values": np.zeros((1, 3), int), "length": [3]})
     with pytest.raises(twinrl.TwinRLError, match="over the 1 items"):
         model({"values": np.zeros((1, 1), int), "length": [2]})
+
+
+def test_a_fraction_in_a_short_padded_sequence_is_refused():
+    with pytest.raises(twinrl.TwinRLError, match=r"holds 1\.5"):
+        twinrl.predict(build({}, spaces.Sequence(THREE)), {"values": [[1.5, 0]], "length": [1]})
+
+
+def test_a_key_that_a_module_also_has_and_arrays_of_any_byte_order(backend):
+    model = build({"preprocessors": ["normalize"]}, spaces.Dict(training=VECTOR), backend=backend)
+    expected = twinrl.predict(model, {"training": normal(2, 4)})["value"]
+    for dtype in (">f8", np.longdouble):
+        assert_allclose(call(model, {"training": normal(2, 4).astype(dtype)})["value"], expected)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "space"),
+    [
+        ({"type": "set", "max_length": 10**6}, spaces.Sequence(spaces.Box(0, 1, (84, 84, 4)))),
+        (
+            {"type": "stack", "layers": [{"type": "max_pool", "kernel": 10**5, "padding": "same"}]},
+            MIXED["image"],
+        ),
+        (RAW, spaces.MultiDiscrete([10**5] + [2] * 20_000)),
+    ],
+    ids=["sequence", "pool", "components"],
+)
+def test_what_one_row_could_not_hold_is_refused(encoder, space):
+    with pytest.raises(twinrl.SpecError, match="over the limit"):
+        twinrl.build({"encoder": encoder}, space, THREE, "numpy")

@@ -130,3 +130,12 @@ def test_what_cannot_be_honoured_is_refused(config, message):
 def test_what_does_not_change_the_network_is_a_warning():
     with pytest.warns(UserWarning, match="max_seq_len"):
         ModelSpec.from_rllib({"max_seq_len": 64, "dim": 84})
+
+
+def test_keys_for_another_kind_of_space_are_reported_and_a_flag_is_not_text():
+    with pytest.warns(UserWarning, match="conv_filters does not apply"):
+        built({"conv_filters": [[4, 3, 1]]})
+    with pytest.warns(UserWarning, match="fcnet_hiddens does not apply"):
+        built({"fcnet_hiddens": [7]}, FRAMES)
+    with pytest.raises(SpecError, match="use_lstm: expected True or False"):
+        ModelSpec.from_rllib({"use_lstm": "false"})

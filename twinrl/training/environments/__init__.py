@@ -5,7 +5,7 @@ from twinrl.training.environments.evaluation import Evaluation, evaluate
 from twinrl.training.environments.frames import Stacking
 from twinrl.training.environments.making import make_env
 from twinrl.training.environments.rewards import RewardNormalizer
-from twinrl.training.environments.saved import describe_env, saved_env
+from twinrl.training.environments.saved import describe_env, model_env, saved_env
 from twinrl.training.environments.vector import Environments, Step
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "describe_env",
     "evaluate",
     "make_env",
+    "model_env",
     "saved_env",
 ]

@@ -7,9 +7,10 @@ from typing import Any
 
 import gymnasium as gym
 
+from twinrl.backends import runtime
 from twinrl.core.errors import FormatError, InputError, SpecError
 from twinrl.training.environments.config import EnvConfig, WrapperConfig
-from twinrl.training.environments.making import find_spec, split_name
+from twinrl.training.environments.making import Env, find_spec, make_env, split_name
 
 KEY = "environment"
 
@@ -47,6 +48,11 @@ def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
     wrappers = [loaded for wrapper in config.wrappers if (loaded := _already_imported(wrapper, given))]
     options = {key: value for key, value in config.options.items() if same and key != "render_mode"}
     return config.replace(wrappers=wrappers, options=options)
+
+
+def model_env(model: Any, env: Any = None) -> Env:
+    """The model's environment, or `env` (an id or a factory), wrapped as in its training. Close it after use."""
+    return make_env(saved_env(runtime(model).metadata, env))
 
 
 def _is_registered_as(saved_id: str, env_id: str) -> bool:
