@@ -1,0 +1,106 @@
+"""Write twinrl/spec.schema.json, from which editors complete and check spec files. A test keeps it current."""
+
+import inspect
+import json
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from twinrl import ModelSpec
+from twinrl.core.distributions.base import DISTRIBUTIONS
+from twinrl.core.networks.activations import ACTIVATIONS
+from twinrl.core.networks.encoders import ENCODERS
+from twinrl.core.networks.heads import HEADS
+from twinrl.core.networks.initializers import Initializer
+from twinrl.core.networks.layers import LAYERS
+from twinrl.core.networks.memory import MEMORIES
+from twinrl.core.networks.preprocessors import PREPROCESSORS
+from twinrl.core.networks.routing import Tag
+
+FILE = Path(__file__).parents[1] / "twinrl" / "spec.schema.json"
+REGISTRIES = (PREPROCESSORS, ENCODERS, LAYERS, MEMORIES, HEADS, DISTRIBUTIONS)
+
+
+def ref(kind):
+    return {"$ref": f"#/definitions/{kind}"}
+
+
+def optional(schema):
+    return {"anyOf": [schema, {"type": "null"}]}
+
+
+def by_part(schema):
+    return {"type": ["object", "array"], "additionalProperties": schema, "items": schema}
+
+
+def named(known):
+    """Offers the built-in names, and allows those of the user's own pieces."""
+    return {"anyOf": [{"enum": sorted(known)}, {"type": "string"}]}
+
+
+# Fields whose validators take more than their annotation shows.
+WINDOW = {"type": ["integer", "array", "null"], "items": {"type": "integer"}}
+SPECIAL = {
+    **dict.fromkeys(("encoder", "element", "candidate_encoder"), optional(ref("encoder"))),
+    **dict.fromkeys(("distribution", "box_distribution"), optional(ref("distributions"))),
+    **dict.fromkeys(("kernel", "stride", "hidden", "value_hidden"), WINDOW),
+    "filters": {"type": ["array", "null"]},
+    "columns": {"type": "array"},
+    "memory": optional(ref("memory")),
+    "head": optional(ref("head")),
+    "routes": by_part(ref("head")),
+    "inputs": by_part({"anyOf": [{"const": "ignore"}, ref("encoder")]}),
+    "preprocessors": {"type": "array", "items": ref("preprocessor")},
+    "activation": named(ACTIVATIONS),
+    "tag": ref("tag"),
+}
+
+
+def field_schema(name, field):
+    if name == "layers" and field.annotation is not int:
+        return {"type": "array", "items": ref("layer")}
+    if field.annotation is Initializer:
+        return ref("init")
+    schema = SPECIAL.get(name) or TypeAdapter(field.annotation).json_schema()
+    return (
+        {**schema, "default": field.default}
+        if isinstance(field.default, bool | int | float | str)
+        else schema
+    )
+
+
+def options(cls, **more):
+    fields = {name: field_schema(name, field) for name, field in cls.model_fields.items()}
+    required = [name for name, field in cls.model_fields.items() if field.is_required()]
+    return {
+        "type": "object",
+        "properties": fields | more,
+        "required": required,
+        "additionalProperties": False,
+    }
+
+
+def piece(registry):
+    names = named([*registry.builtin, *(ACTIVATIONS if registry is LAYERS else ())])
+    cases = []
+    for name, cls in sorted(registry.builtin.items()):
+        own = options(
+            getattr(cls, "Options", cls), type={"description": inspect.cleandoc(cls.__doc__ or name)}
+        )
+        cases.append({"if": {"properties": {"type": {"const": name}}, "required": ["type"]}, "then": own})
+    return {"anyOf": [names, {"type": "object", "properties": {"type": names}, "allOf": cases}]}
+
+
+def schema():
+    init = options(Initializer)
+    definitions = {registry.kind: piece(registry) for registry in REGISTRIES} | {
+        "distributions": {"anyOf": [ref("distribution"), by_part(ref("distributions"))]},
+        "init": {"anyOf": [init["properties"]["type"], init]},
+        "tag": options(Tag),
+    }
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "twinrl model spec"}
+    return header | options(ModelSpec) | {"definitions": definitions}
+
+
+if __name__ == "__main__":
+    FILE.write_text(json.dumps(schema(), indent=1) + "\n")

@@ -1,0 +1,46 @@
+"""Models and runs that earlier versions saved still open, and give what they gave."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
+
+import twinrl
+from tests.golden.make import outputs_of, resume
+from twinrl import storage
+from twinrl.parity.measure import error
+from twinrl.training.runs import checkpoints
+
+HERE = Path(__file__).parent
+
+
+def each(kind):
+    files = sorted(HERE.glob(f"*/*.{kind}.safetensors"))
+    return pytest.mark.parametrize(
+        "file", files, ids=lambda file: f"{file.parent.name}-{file.name.split('.')[0]}"
+    )
+
+
+@each("outputs")
+def test_a_saved_model_gives_its_outputs(file, backend):
+    arrays = load_file(file)
+    inputs = {key.removeprefix("in:"): x for key, x in arrays.items() if key.startswith("in:")}
+    found = outputs_of(twinrl.load(file.with_name(file.name.split(".")[0]), backend), inputs)
+    assert found.keys() == {key for key in arrays if key.startswith("out:")}
+    assert max(error(arrays[key], x) for key, x in found.items()) < 1e-5
+
+
+@each("resumed")
+def test_a_checkpoint_resumes_to_its_weights(file, framework, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(file.parent, tmp_path / "copy"))
+    name, expected = file.name.split(".")[0], load_file(file)
+    before = twinrl.get_weights(twinrl.load(name, "numpy"))
+    assert max(error(expected[key], before[key]) for key in expected) > 1e-4
+    for key, x in resume(name, framework).items():
+        assert_allclose(x, expected[key], atol=1e-7, err_msg=key)
+
+
+def test_the_present_formats_have_golden_files():
+    assert (HERE / str(max(storage.VERSION, checkpoints.FORMAT)) / "ppo" / "checkpoint").is_dir()
