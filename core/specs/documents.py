@@ -55,7 +55,8 @@ def read_document(path: str | os.PathLike[str]) -> Any:
     except json.JSONDecodeError as error:
         if Path(path).suffix.lower() == ".json":
             raise SpecError(f"{name}: line {error.lineno}: not valid JSON: {error.msg}.") from None
-        document = _parse_yaml(text, name)
+        # Text copied from a web page has no-break spaces where YAML needs plain ones.
+        document = _parse_yaml(text.replace("\u00a0", " "), name)
     check_limits(document, name)
     return document
 

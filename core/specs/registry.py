@@ -41,7 +41,7 @@ class Registry(Generic[T]):
     def add(self, name: str, cls: type[T]) -> None:
         """Register a user's class. A later one replaces it, as when a notebook's cell runs again."""
         if not isinstance(name, str) or not loose(name):
-            raise InputTypeError(f"the name of a {self.kind} must be text, got {name!r}.")
+            raise InputTypeError(f"the {self.kind}'s name must be text, got {name!r}.")
         if not (isinstance(cls, type) and issubclass(cls, self.base)):
             raise InputTypeError(
                 f"{name}: expected a subclass of twinrl.{self.base.__name__}, got {cls!r:.100}. "
@@ -77,9 +77,7 @@ class Registry(Generic[T]):
             self.name_of(chosen)
             return chosen, options
         if not isinstance(chosen, str):
-            raise ValueError(
-                f"expected the name of a {self.kind}, or {{type: name, ...}}, got {chosen!r:.80}."
-            )
+            raise ValueError(f"expected the {self.kind}'s name, or {{type: name, ...}}, got {chosen!r:.80}.")
         if loose(chosen) not in self._classes:
             raise ValueError(
                 f"unknown {self.kind} {chosen!r}. {suggest(chosen, self._names.values())}{self._how(chosen)}"

@@ -150,3 +150,16 @@ def test_evaluating_needs_no_framework_and_no_other_extra():
         f"import twinrl; print(twinrl.offline.evaluate({THREE}, [0.8, 0.2])['wis'].value)"
     )
     assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(8 / 9)
+
+
+@pytest.mark.parametrize("ages", ["whole", "fractional"])
+def test_the_value_model_finds_one_feature_that_matters_beside_one_that_does_not(ages):
+    rng = np.random.default_rng(0)
+    city, action, age = rng.integers(2, size=3000), rng.integers(2, size=3000), rng.uniform(18, 70, 3000)
+    columns = {
+        "city": np.array(["Bonn", "Oslo"])[city],
+        "age": age.astype(int) if ages == "whole" else age,
+        "action": action,
+        "reward": rng.random(3000) < np.where(city == action, 0.5, 0.15),
+    }
+    assert evaluate(columns, np.eye(2)[city])["fqe"].value == pytest.approx(0.5, abs=0.05)

@@ -62,7 +62,8 @@ def test_the_whole_path_on_the_command_line(tmp_path, log, cli):
     assert json.loads(cli("offline", "evaluate", log, "--model", run, "--held-out", "--json")[1]) == held_out
     assert "learned from these episodes" in cli("offline", "evaluate", log, "--model", run / "best")[1]
     assert json.loads(cli("evaluate", run, "--env", "CartPole-v1", "--json")[1])["mean_return"] >= 8
-    assert cli("offline", "train", "--resume", run, "--steps", 20)[0] == 0
+    assert cli("offline", "train", "--resume", run, "--steps", 15)[0] == 0
+    assert cli("train", "--resume", run, "--steps", 20)[0] == 0
     assert_array_equal(read_metrics(run)["estimate_wdr"][0], [10, 20])
     status, _, err = cli("offline", "train", log, "--out", run)
     assert status == 2 and "already holds a run" in err

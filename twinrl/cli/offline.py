@@ -115,7 +115,12 @@ def train(
     if resume is None:
         console.require(str(log) if log else None, "LOG", "the log to learn from.")
         console.require(str(out) if out else None, "--out", "the folder for the run.")
-    request = training.read_request(log, config, changes, out, resume, backend)
+    carry_out(training.read_request(log, config, changes, out, resume, backend), device, imports, json)
+
+
+def carry_out(request: Any, device: str | None, imports: list[str] | None, json: bool) -> None:
+    from twinrl.offline import training
+
     console.prepare(imports, [request.backend])
     outcome = training.run(request, device=device)
     if outcome.first_worker:

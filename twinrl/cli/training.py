@@ -54,7 +54,7 @@ def train(
     else:
         run, source = resume, RunFolder.read_config(resume)
         if "algorithm" not in source and "log" in source:
-            raise InputError(f"{resume}: this run learned from a log. Use twinrl offline train --resume.")
+            return _resume_from_log(resume, steps, out, backend, device, imports, as_json)
     backend = training_backend(backend, resume)
     console.prepare(imports, [backend])
     steps = steps and steps.replace("_", "")
@@ -63,6 +63,23 @@ def train(
         started.loop.run(started.checkpoint)
         if started.trainer.workers.rank == 0:
             _report(run, backend, started.trainer.steps, as_json)
+    return None
+
+
+def _resume_from_log(
+    run: Path,
+    steps: str | None,
+    out: Path | None,
+    backend: str | None,
+    device: Any,
+    imports: Any,
+    as_json: bool,
+) -> None:
+    from twinrl.cli.offline import carry_out
+    from twinrl.offline.training import read_request
+
+    changes = {} if steps is None else {"steps": steps}
+    carry_out(read_request(None, None, changes, out, run, backend), device, imports, as_json)
 
 
 def _source(config: str | None, env: str | None) -> Any:

@@ -18,6 +18,7 @@ CLEAN = "encoder: {type: mlp, hidden: [100000, 8], activation: relu}\nhead: {typ
         b"encoder: {type: MLP, hidden: [1e5, 8], activation: ReLU}\nhead: {type: Q, sigma0: 3e-4}",
         b"Encoder: {Type: mlp, Hidden: ['1e5', 8.0], activation: relu}\nhead: {type: q, sigma0: '3e-4'}",
         ("# é\n\n" + CLEAN).replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(" ", "\u00a0").encode(),
         ("# é\n" + CLEAN).encode("utf-16"),
         ("# é\n" + CLEAN).encode("cp1252"),
     ],

@@ -46,9 +46,12 @@ def state_basis(log: Log, embedding_size: int, rng: np.random.Generator) -> Basi
     limited = lengths.max() > 1 and (lengths == lengths.max()).sum() > max(1, len(lengths) // 20)
     step = (np.arange(len(state)) - np.repeat(log.decisions.starts[:-1], lengths)) * limited
     sample = rng.permutation(len(state))[:_SAMPLE]
-    if not log.images and (table := _table(log.features, state, step, sample, MAX_WEIGHTS // embedding_size)):
-        return table
     scale = _scaler(log.schema.features, log.features[state[sample]])
+    if not log.images and (table := _table(log.features, state, step, sample, MAX_WEIGHTS // embedding_size)):
+        if log.features.shape[1] < 2 or scale(log.features[:1]).shape[1] > size:
+            return table
+        # A table alone shares nothing between states, so an effect of one feature would be learned cell by cell.
+        return lambda rows: np.hstack([table(rows), scale(log.features[state[rows]])])
     pictures = [_projection(images, state[sample]) for images in log.images.values()]
 
     def inputs(rows: Array) -> Array:
@@ -113,7 +116,8 @@ def _expansion(sample: Array, size: int, rng: np.random.Generator, curved: bool)
     units = size - 1 - linear.shape[1] if curved and width else 0
     directions = rng.normal(size=(width, units))
     mixed = (sample - mean) @ directions
-    spread = np.maximum(mixed.std(axis=0), 1e-12)
+    # Together the mixtures weigh as much as one input, or a penalty that tames them would drown the inputs too.
+    spread = np.maximum(mixed.std(axis=0), 1e-12) * np.sqrt(units)
     # Each unit bends at a state that the log holds, so that none is idle.
     bends = mixed[rng.integers(len(sample), size=units), np.arange(units)]
 

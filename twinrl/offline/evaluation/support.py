@@ -73,3 +73,5 @@ def _cautions(log: Log, episodes: Trajectories, found: Mapping[str, Estimate]) -
         yield f"{cut.sum():,} of {len(cut):,} episodes were cut off. Estimates count rewards up to the cut."
     if "dm" in found and (found["dm"].low > found["fqe"].high or found["fqe"].low > found["dm"].high):
         yield "dm and fqe disagree, so the value model is unstable on this log. Trust neither."
+    if "dr" in found and (found["dr"].low > found["fqe"].high or found["fqe"].low > found["dr"].high):
+        yield "fqe and dr disagree. With correct propensities dr is unbiased, so the value model is off here."

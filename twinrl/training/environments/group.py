@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import hashlib
+import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +44,13 @@ def episode_seed(seed: int, number: int, episode: int) -> int:
     """A seed from 2**30 up to 2**31, so that no training episode is also an evaluation episode."""
     digest = hashlib.blake2b(f"{seed} {number} {episode}".encode(), digest_size=4).digest()
     return FIRST_TRAINING_SEED + int.from_bytes(digest, "little") % FIRST_TRAINING_SEED
+
+
+def _raised(error: Exception) -> str:
+    """With the place, since the command line shows no traceback and a bare `assert` has no message."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    said = f": {str(error).rstrip('.')}" if str(error) else ""
+    return f"raised {type(error).__name__}{said} (at {Path(frame.filename).name}, line {frame.lineno})"
 
 
 def _copy(value: Any) -> Any:
@@ -135,7 +144,7 @@ class Group:
                 observations.append(lane.observation)
                 masks.append(lane.mask)
         except Exception as error:
-            cause = f"raised {type(error).__name__}: {error}"
+            cause = _raised(error)
             if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in batches.leaves(action)):
                 cause += " (its action holds a NaN)"
             raise EnvFailure(lane.number, cause) from error
@@ -159,5 +168,5 @@ class Group:
             try:
                 results.append(work(lane, row))
             except Exception as error:
-                raise EnvFailure(lane.number, f"raised {type(error).__name__}: {error}") from error
+                raise EnvFailure(lane.number, _raised(error)) from error
         return results
