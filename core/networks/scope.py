@@ -91,6 +91,10 @@ class Scope:
         """Put `leaf` at this place; `shape` is that of its output."""
         if self.name in self.tables.leaves:
             raise SpecError(f"two layers are called {self.name!r}. Give each its own name.")
+        if any(size < 1 for parameter in leaf.parameters.values() for size in parameter.shape):
+            raise SpecError(
+                f"{self.name} would have weights of shape {[p.shape for p in leaf.parameters.values()]}."
+            )
         leaf.name, leaf.path = self.name, self.path
         leaf.frozen = any(within(leaf.name, part) for part in self.tables.frozen)
         leaf.names = {key: leaf.canonical(key) for key in leaf.parameters}

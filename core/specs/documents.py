@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,8 @@ def _parse_yaml(text: str, name: str) -> Any:
 
     try:
         _measure_yaml(text, name)
-        return YAML(typ="safe", pure=True).load(text)
+        with warnings.catch_warnings(action="ignore"):  # Such as for an anchor used again, which YAML allows.
+            return YAML(typ="safe", pure=True).load(text)
     except SpecError:
         raise
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError, OverflowError) as error:

@@ -26,6 +26,7 @@ class Metrics:
     def __init__(self, folder: Path, mark: Mapping[str, int] | None = None) -> None:
         self._csv, self._events = folder / CSV_NAME, folder / EVENTS_NAME
         rows = _read_rows(self._csv, mark["rows"]) if mark and self._csv.exists() else []
+        _series(self._csv, rows)  # Damage is reported before the training, not after it.
         self._columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
         self._rewrite(rows)
         with _writing(self._events), self._events.open("ab") as file:
@@ -61,15 +62,19 @@ class Metrics:
 def read_metrics(run: str | os.PathLike[str]) -> dict[str, tuple[Array, Array]]:
     """For each metric of a run, finished or not: the steps at which it was logged, and its values."""
     path = Path(run) / CSV_NAME
+    return _series(path, _read_rows(path))
+
+
+def _series(path: Path, rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[Array, Array]]:
     points: dict[str, list[tuple[float, float]]] = {}
-    for number, row in enumerate(_read_rows(path), start=1):
+    for number, row in enumerate(map(dict, rows), start=1):
         try:
             step = float(row.pop("step").replace(",", "."))
             for name, cell in row.items():
                 points.setdefault(name, []).append((step, float(cell.replace(",", "."))))
         except (KeyError, ValueError):
             raise FormatError(
-                f"{path}: row {number}: expected a step and numbers, got {row!r:.200}."
+                f"{path}: row {number}: expected a step and numbers, got {row!r:.200}. Mend or delete the file."
             ) from None
     return {name: (np.array(pairs)[:, 0], np.array(pairs)[:, 1]) for name, pairs in points.items()}
 
