@@ -19,7 +19,7 @@ from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import SpecSource
 from twinrl.tf_backend.layers import KerasLayers, Slot, TensorLayers, make_layer, slots
-from twinrl.tf_backend.ops import TfOps
+from twinrl.tf_backend.ops import TfOps, on_this_thread
 
 
 class TfRuntime(Runtime):
@@ -75,8 +75,7 @@ class TfRuntime(Runtime):
             return graph
 
         def step(given: Inputs) -> dict[str, Any]:
-            # On one row, handing each operation to a thread pool takes longer than running it.
-            with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            with on_this_thread():
                 return graph(given)
 
         return step

@@ -1,5 +1,6 @@
 """Training in TensorFlow. A whole run of updates is one compiled call, and the state stays in variables."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from twinrl.core.learning import learner
 from twinrl.core.learning.learner import Arrays, Loss, Query, Tensors, Update
 from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.tf_backend.ops import on_this_thread
 from twinrl.tf_backend.workers import Group
 
 _SHARED_BUFFER_LIMIT = 16_384
@@ -161,6 +163,7 @@ class _Program:
         self, owner: Learner, body: Callable[[Tensors], Tensors], example: Arrays, group: Group | None
     ) -> None:
         floats, self._group = owner.ops.dtype, group
+        self._one_kernel = owner.fuse and "GPU" not in owner.device
         self._inputs = _Parcels(
             {name: (x.shape, floats if x.dtype.kind == "f" else x.dtype.name) for name, x in example.items()}
         )
@@ -179,5 +182,7 @@ class _Program:
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         buffers = self._inputs.pack_arrays(inputs) + self._captured
-        results = self._group.call(self._function, *buffers) if self._group else self._function(*buffers)
-        return self._results.unpack_arrays(results)
+        if self._group:
+            return self._results.unpack_arrays(self._group.call(self._function, *buffers))
+        with on_this_thread() if self._one_kernel else contextlib.nullcontext():
+            return self._results.unpack_arrays(self._function(*buffers))

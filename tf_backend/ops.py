@@ -18,6 +18,11 @@ def _like(value: Any, other: Tensor) -> Tensor:
     return value if tf.is_tensor(value) else tf.constant(value, other.dtype)
 
 
+def on_this_thread() -> Any:
+    """A context in which a graph runs with no thread pool: for small work, the hand-over takes the longer."""
+    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+
+
 class TfOps(Ops):
     def __init__(self, dtype: str = "float32") -> None:
         super().__init__(dtype)

@@ -109,6 +109,7 @@ class TorchModel(NativeModel, nn.Module):
         super().__init__()
         self.plan = plan
         self.metadata: dict[str, Any] = {}
+        self.module_paths = {name: module_path(leaf) for name, leaf in plan.leaves.items()}
         self.recurrent_parameters: dict[str, Any] = {}
         # Follows `.to()`, so that a model with no weights still knows its dtype and device.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
@@ -126,7 +127,7 @@ class TorchModel(NativeModel, nn.Module):
         if isinstance(leaf, leaves.Recurrent):
             self.recurrent_parameters[leaf.name] = module._parameters
         parent: Any = self
-        *outer, last = module_path(leaf)
+        *outer, last = self.module_paths[leaf.name]
         for part in outer:
             parent = parent._modules.setdefault(part, nn.Module())
         if (placeholder := parent._modules.get(last)) is not None:

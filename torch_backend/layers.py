@@ -128,10 +128,12 @@ def module_path(leaf: leaves.Leaf) -> list[str]:
     return [f"%{part}" if part in _TAKEN else part for part in leaf.path]
 
 
-def module_at(root: Any, leaf: leaves.Leaf) -> Any:
-    for part in module_path(leaf):
-        root = root._modules[part]
-    return root
+def module_at(model: Any, leaf: leaves.Leaf) -> Any:
+    """Looked up on each call, so that a module that the user has swapped in is the one that runs."""
+    module = model
+    for part in model.module_paths[leaf.name]:
+        module = module._modules[part]
+    return module
 
 
 def native_tensors(leaf: leaves.Leaf, module: Any) -> Iterator[tuple[str, Tensor, Slot]]:
