@@ -79,7 +79,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     parser.add_argument("--runs", type=Path, default=EXAMPLES.parents[1] / "runs" / "learning")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "results")
     parser.add_argument("--again", action="store_true", help="train afresh, in place of earlier results")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):

@@ -35,7 +35,7 @@ def main() -> int:
     parser.add_argument("--laps", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--threads", type=int, default=cores(), help="for every contender alike")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="for the training parts")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "results")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")

@@ -69,7 +69,10 @@ def _save(serving: Serving, runtime: Runtime, ops: Ops, path: Path) -> None:
     module.weights = list(weights.values())
     graph = tf.function(serve, autograph=False).get_concrete_function(**signature)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(path), {"serving_default": graph}, options)
+    try:
+        tf.saved_model.save(module, str(path), {"serving_default": graph}, options)
+    except tf.errors.OpError as error:  # The graph is already traced, so this is the file system.
+        raise OSError(error.message.rpartition("; ")[2].partition(" [Op:")[0]) from error
 
 
 def write_savedmodel(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:

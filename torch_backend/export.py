@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -71,8 +72,9 @@ def write_torch(serving: Serving, runtime: Runtime, example: Mapping[str, Array]
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+    # torch's own writer aborts the process when a disk is full.
+    torch.export.save(program, buffer := io.BytesIO())
+    path.write_bytes(buffer.getbuffer())
 
 
 def open_torch(path: Path) -> Runner:

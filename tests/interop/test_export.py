@@ -1,6 +1,8 @@
 import importlib
 import json
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -189,3 +191,19 @@ def test_a_native_piece_exports_in_its_own_frameworks_formats(framework, tmp_pat
         else:
             with pytest.raises(twinrl.TwinRLError, match=f"encoder.net is native to {framework}"):
                 twinrl.export(model, tmp_path / format, format)
+
+
+@pytest.mark.parametrize("format", ["torch", "savedmodel"])
+def test_a_full_disk_is_one_error_and_leaves_nothing(tmp_path, format):
+    code = f"""
+import resource, twinrl
+from gymnasium.spaces import Discrete
+model = twinrl.build({{}}, Discrete(99), Discrete(2), "numpy")
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+try:
+    twinrl.export(model, "out", {format!r})
+except twinrl.TwinRLError as error:
+    print(error)
+"""
+    done = subprocess.run([sys.executable, "-B", "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, os.listdir(tmp_path)) == ("out: cannot be written: File too large.\n", [])
