@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from twinrl.core.distributions.gaussian import SquashedGaussian
 from twinrl.core.learning import losses
 from twinrl.core.learning.descent import Descent
 from twinrl.core.learning.learner import Learner, Tensors
@@ -125,6 +126,11 @@ class SacUpdate:
 def _sample(policy: Models, inputs: Tensors, noise: Tensor, training: bool) -> tuple[Tensor, Tensor]:
     model = policy["model"]
     action, log_prob = model.distribution(model(inputs, training)).sample_and_log_prob(noise=noise)
+    layout = model.plan.actions
+    if any(factor.cls is not SquashedGaussian for factor in model.plan.acting_head().factors.factors):
+        # The critics have only ever seen actions as the environment got them.
+        values = zip(layout.fields, layout.flatten(action), strict=True)
+        action = layout.nest([field.nearest(model.ops, x) for field, x in values])
     # The density is that of the action scaled to [-1, 1], so that no setting depends on the action's units.
     log_radius = float(np.log(action_scale(model.plan.actions)[1]).sum())
     return model.plan.actions.encode(model.ops, action, scale=False), log_prob + log_radius

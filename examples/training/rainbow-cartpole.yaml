@@ -2,15 +2,15 @@
 env: CartPole-v1
 model:
   preprocessors: [{type: normalize}]
-  encoder: {type: mlp, hidden: [64], activation: relu}
-  head: {type: q, hidden: [64], dueling: true, noisy: true, num_atoms: 21, v_min: 0, v_max: 100}
+  encoder: {type: mlp, hidden: [64, 64], activation: relu}
+  head: {type: q, hidden: [64], dueling: true, noisy: true, sigma0: 0.25, num_atoms: 21, v_min: 0, v_max: 100}
 algorithm:
   type: dqn
   num_envs: 4
   batch_size: 128
   train_every: 16
-  n_step: 5
+  n_step: 8
   prioritized: {alpha: 0.5, beta: {start: 0.4, end: 1}}
-  learning_rate: {start: 3e-3, end: 0}
+  learning_rate: {start: 2e-3, end: 0}
   target_update_every: 256
 steps: 50000

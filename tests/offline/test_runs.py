@@ -64,7 +64,7 @@ def test_the_whole_path_on_the_command_line(tmp_path, log, cli):
     assert json.loads(cli("evaluate", run, "--env", "CartPole-v1", "--json")[1])["mean_return"] >= 8
     assert cli("offline", "train", "--resume", run, "--steps", 15)[0] == 0
     assert cli("train", "--resume", run, "--steps", 20)[0] == 0
-    assert_array_equal(read_metrics(run)["estimate_wdr"][0], [10, 20])
+    assert_array_equal(read_metrics(run)["estimate_wdr"][0], [10, 15, 20])
     status, _, err = cli("offline", "train", log, "--out", run)
     assert status == 2 and "already holds a run" in err
 
@@ -110,3 +110,66 @@ def test_a_model_of_continuous_actions_plays_in_its_environment(tmp_path, cli):
     train(log, {"steps": 2}, "torch", tmp_path / "run")
     flags = ("--env", "Pendulum-v1", "--episodes", 1, "--backend", "numpy", "--json")
     assert -2000 < json.loads(cli("evaluate", tmp_path / "run", *flags)[1])["mean_return"] < 0
+
+
+def offers(cities, actions=("coat", "hat")):
+    rng = np.random.default_rng(0)
+    city, action = rng.choice(["Oslo", "Rome"], 200, p=cities), rng.integers(2, size=200)
+    return {
+        "city": city,
+        "age": rng.random(200),
+        "action": np.take(actions, action),
+        "reward": (city == "Rome") == action,
+    }
+
+
+def test_init_keeps_the_meaning_of_features_whatever_their_order_and_shares(tmp_path):
+    first = train(offers([0.7, 0.3]), {"steps": 20}, "torch", tmp_path / "a")
+    later = dict(reversed((offers([0.3, 0.7]) | {"age": np.arange(200) / 3}).items()))
+    config = {"steps": 1, "learning_rate": 0, "init": tmp_path / "a"}
+    train(later, config, "torch", tmp_path / "b")
+    records = [{"city": "Oslo", "age": 0.2}, {"city": "Rome", "age": 0.9}]
+    expected, found = (
+        twinrl.Policy(model, temperature=1.0).step(records, deterministic=True)
+        for model in (first, train(later, resume=tmp_path / "b", steps=2))
+    )
+    assert list(found.action) == list(expected.action)
+    np.testing.assert_allclose(found.log_prob, expected.log_prob)
+    for other, message in (
+        (offers([0.5, 0.5], ("hat", "scarf")), "actions"),
+        (later | {"size": later["age"]}, "size"),
+    ):
+        with pytest.raises(twinrl.SpecError, match=f"init: .*{message}"):
+            train(other, config, "torch")
+
+
+@pytest.mark.parametrize(
+    "change", [{"time_diff": [9, 9]}, {"terminal": [False, False]}, {"action": ["c", "d"]}]
+)
+def test_any_change_to_the_log_is_noticed_on_resume(tmp_path, change):
+    rows = {
+        "mdp_id": [0, 0],
+        "x": [1.0, 2.0],
+        "action": ["a", "b"],
+        "reward": [0, 1],
+        "terminal": [False, True],
+    }
+    train(rows, {"steps": 1}, "torch", tmp_path)
+    with pytest.raises(twinrl.TwinRLError, match="not the log that the run started with"):
+        train(rows | change, resume=tmp_path, steps=2)
+
+
+def test_evaluate_takes_gamma_from_a_config(cli, tmp_path):
+    (tmp_path / "log.csv").write_text("mdp_id,x,action,reward\n0,1,a,1\n0,2,b,1\n")
+    (tmp_path / "c.yaml").write_text("gamma: 0.5")
+    _, out, _ = cli(
+        "offline",
+        "evaluate",
+        tmp_path / "log.csv",
+        "--model",
+        "uniform",
+        "--config",
+        tmp_path / "c.yaml",
+        "--json",
+    )
+    assert json.loads(out)["estimates"]["logged"]["value"] == 1.5

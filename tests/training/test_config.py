@@ -1,5 +1,7 @@
+import functools
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -160,3 +162,31 @@ def test_a_bad_command_gets_one_message(arguments, message, tmp_path, cli, monke
     status, out, error = cli("train", *arguments.split())
     assert (status, out) == (2, "") and message in error and error.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_an_encoder_brings_its_normaliser(tmp_path):
+    first = twinrl.train(
+        SHORT | {"algorithm": PPO, "model": {"preprocessors": ["normalize"]}}, "torch", tmp_path
+    )
+    later = twinrl.train(SHORT | {"algorithm": PPO, "init": {"from": tmp_path, "only": ["encoder"]}}, "torch")
+    seen = [twinrl.get_weights(model)["preprocessors.0.count"] for model in (first, later)]
+    assert seen[1] == 2 * seen[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"env": "Pendulum-v1", "algorithm": "sac", "model": {"head": {"distribution": "gaussian"}}},
+            "without end",
+        ),
+        ({"algorithm": {"type": "dqn", "burn_in": 2}}, "no memory"),
+        (
+            {"algorithm": "dqn", "env": functools.cache(lambda: gym.make("CartPole-v1")), "evaluation": {}},
+            "same object",
+        ),
+    ],
+)
+def test_what_would_train_wrongly_is_refused(change, message):
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        twinrl.train(SHORT | change, "torch")

@@ -6,6 +6,7 @@ Command modules import their work inside each command, so that `--help` stays fa
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -41,4 +42,6 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    # A diverging run is reported in one message, without NumPy's warnings on the way there.
+    warnings.filterwarnings("ignore", "(overflow|invalid value) encountered", RuntimeWarning, r"twinrl\.")
     sys.exit(run(sys.argv[1:]))

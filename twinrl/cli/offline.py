@@ -88,7 +88,7 @@ def train(
     config: _Config = None,
     out: Annotated[Path | None, typer.Option(help="A new folder for the run.")] = None,
     resume: Annotated[Path | None, typer.Option(metavar="RUN", help="Continue this run.")] = None,
-    steps: Annotated[int | None, typer.Option(help="Minibatch updates in all.")] = None,
+    steps: Annotated[str | None, typer.Option(metavar="N", help="Minibatch updates in all.")] = None,
     seed: Annotated[
         int | None, typer.Option(help="Of the weights, the batches and the held-out part.")
     ] = None,
@@ -158,6 +158,9 @@ def evaluate(
     """Estimate what a model would have earned, beside what the logging policy did."""
     import twinrl.offline
     from twinrl.backends import REFEREE
+    from twinrl.core.specs.documents import read_document
+    from twinrl.core.specs.options import canonical_word
+    from twinrl.offline.config import read_config
     from twinrl.offline.evaluation.evaluating import UNIFORM
     from twinrl.offline.evaluation.plot import check_path
 
@@ -171,6 +174,10 @@ def evaluate(
         "held_out": held_out,
         "seed": seed,
     }
+    if config is not None:
+        filed, written = read_config(config, {}), set(map(canonical_word, read_document(config) or ()))
+        unset = (name for name in ("gamma", "temperature") if settings[name] is None)
+        settings |= {name: getattr(filed, name) for name in unset if name in written}
     estimates = twinrl.offline.evaluate(log, target, **settings | _log_options(context, config))
     if plot is not None:
         estimates.plot(plot)

@@ -18,7 +18,10 @@ def evaluate(
     episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(help="The first episode's seed; the rest count on from it.")] = 0,
     sample: Annotated[
-        bool, typer.Option("--sample", help="Draw actions, rather than take the best.")
+        bool,
+        typer.Option(
+            "--sample", help="Draw actions, rather than take the best. A Q head needs --temperature."
+        ),
     ] = False,
     temperature: Annotated[float | None, typer.Option(help="Draw from a softmax over Q-values.")] = None,
     max_steps: Annotated[int | None, typer.Option(help="Stop an episode after this many steps.")] = None,

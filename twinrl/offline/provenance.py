@@ -35,10 +35,16 @@ def provenance_of(metadata: Mapping[str, Any]) -> Provenance | None:
 def fingerprint(log: Log) -> str:
     """The same for the same decisions, in whatever file format."""
     digest, decisions = hashlib.sha256(), log.decisions
-    for array in (decisions.starts, decisions.reward, log.choices.taken[decisions.state]):
+    choices, ongoing = log.choices, decisions.next_state >= 0
+    digest.update(repr([str(action) for action in log.actions]).encode())
+    steps = (decisions.starts, decisions.reward, decisions.time_diff, decisions.terminal, ongoing)
+    for array in (*steps, choices.taken[decisions.state]):
         digest.update(array.astype(np.float64).tobytes())
-    for states in np.array_split(decisions.state, len(decisions.state) // 65_536 + 1):
-        digest.update(np.nan_to_num(log.features[states]).tobytes())
+    tables = (log.features, *log.images.values(), choices.masks, choices.vectors, choices.counts)
+    read = np.concatenate([decisions.state, decisions.next_state[ongoing]])
+    for states in np.array_split(read, len(read) // 4096 + 1):
+        for table in tables:
+            digest.update(b"" if table is None else np.nan_to_num(table[states]).tobytes())
     return digest.hexdigest()
 
 

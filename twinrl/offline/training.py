@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import twinrl
-from twinrl import backends
+from twinrl import backends, storage
 from twinrl.core.errors import InputError
 from twinrl.core.learning.workers import Workers
 from twinrl.core.networks.scope import at
@@ -20,7 +20,7 @@ from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
 from twinrl.offline.logs.log import Log
 from twinrl.offline.logs.reading import as_log
-from twinrl.offline.modelling import model_schema, model_spec
+from twinrl.offline.modelling import inherit, model_schema, model_spec
 from twinrl.offline.trainer import OfflineTrainer
 from twinrl.training.building import start_from
 from twinrl.training.loop import Callback, Loop, Timetable, join_workers, run_folder, training_backend
@@ -150,9 +150,15 @@ def _prepare(
 ) -> tuple[OfflineTrainer, Log | None]:
     learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
     learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
-    schema = model_schema(learning, config.max_candidates)
+    schema, given = model_schema(learning, config.max_candidates), config.model
+    started = request.fingerprint is not None and os.path.exists(
+        os.path.join(request.folder or "", "checkpoint")
+    )
+    if config.init is not None:  # A run that has started holds all that it inherited.
+        source = storage.describe(request.folder if started and request.folder else config.init.source)
+        given, schema = inherit(given, schema, source, config.init.only)
     spec, spaces = (
-        model_spec(config.model, learning, schema),
+        model_spec(given, learning, schema),
         (schema.observation_space(), schema.action_space()),
     )
     with at("model"):
@@ -165,9 +171,6 @@ def _prepare(
             log_schema.METADATA_KEY: schema.to_dict(),
             provenance.METADATA_KEY: provenance.Provenance(fingerprint=fingerprint, **settings).to_dict(),
         }
-    )
-    started = request.fingerprint is not None and os.path.exists(
-        os.path.join(request.folder or "", "checkpoint")
     )
     if config.init is not None and not started:
         start_from(model, config.init)

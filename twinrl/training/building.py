@@ -58,7 +58,13 @@ def _default_spec(config: RunConfig, observation_space: Space, action_space: Spa
     for part in (config.init and config.init.only) or ():
         if (name := part.partition(".")[0]) in ModelSpec.model_fields:
             spec[name] = getattr(saved, name)
+    if saved and config.init and _takes_encoder(config.init):
+        spec["preprocessors"] = saved.preprocessors
     return ModelSpec.read(spec)
+
+
+def _takes_encoder(init: Init) -> bool:
+    return any(part.partition(".")[0] == "encoder" for part in init.only or ())
 
 
 def _squashed(head: Any, action_space: Space) -> Any:
@@ -83,7 +89,11 @@ def start_from(model: Any, init: Init) -> None:
     try:
         native = storage.describe(init.source).plan.native
         saved = storage.load(init.source, runtime.name if native else backends.REFEREE)
-        models.set_weights(model, models.get_weights(saved), init.only)
+        weights, only = models.get_weights(saved), init.only
+        if only and _takes_encoder(init) and saved.spec.preprocessors == model.spec.preprocessors:
+            # An encoder's weights mean nothing without the statistics that its inputs were scaled by.
+            only = (*only, *(name for name in weights if name.startswith("preprocessors.")))
+        models.set_weights(model, weights, only)
     except TwinRLError as error:
         raise type(error)(f"init: {error}") from None
 

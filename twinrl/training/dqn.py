@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrl.core.errors import SpecError
 from twinrl.core.learning.learner import Arrays, Tensors
 from twinrl.core.learning.network import Models
 from twinrl.core.learning.packing import grouped
@@ -58,6 +59,10 @@ class DqnTrainer(OffPolicyTrainer):
         assert isinstance(config.algorithm, Dqn) and isinstance(self.plan.head, QActions)
         self.settings, self._head = config.algorithm, self.plan.head
         settings, routes = self.settings, getattr(self.plan.spec.head, "routes", {0: self.plan.spec.head})
+        defaults = Dqn()
+        for name in ("sequence_length", "burn_in"):
+            if getattr(settings, name) != getattr(defaults, name) and not self.plan.has_memory:
+                raise SpecError(f"algorithm.{name}: the model has no memory, so rows are single steps.")
         noisy = [head.noisy for head in routes.values()]
         self._noisy = any(noisy)
         self._plain = not self._head.field.shape and self._head.field.lowest == 0

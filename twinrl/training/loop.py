@@ -12,7 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from twinrl import backends
-from twinrl.core.errors import InputError, StorageError
+from twinrl.core.errors import InputError, InputTypeError, StorageError
 from twinrl.core.learning.workers import Workers
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
 
@@ -141,6 +141,8 @@ class Loop:
         show_progress: bool = True,
     ) -> None:
         trainer, total, first = self._trainer, self._timetable.steps, self._workers.rank == 0
+        if callback is not None and not callable(callback):
+            raise InputTypeError(f"callback: expected a function, got {type(callback).__name__}.")
         done = checkpoint.step if checkpoint else 0
         bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show_progress and first)
         # NumPy's idle threads spin after each product, on the cores that the framework's threads then need.

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.distributions.deterministic import Deterministic
+from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.errors import SpecError
 from twinrl.core.learning.descent import Descent
 from twinrl.core.learning.learner import Arrays
@@ -103,5 +105,11 @@ def _check_policy(plan: Plan) -> None:
     if not (continuous and plan.acting_head().factors.reparameterized):
         raise SpecError(
             "model.head.distribution: sac needs continuous actions whose samples have gradients, "
-            "as squashed_gaussian and gaussian give."
+            "as squashed_gaussian gives."
         )
+    for factor in plan.acting_head().factors.factors:
+        if factor.cls is Deterministic or (factor.cls is Gaussian and factor.layout.space.is_bounded()):
+            raise SpecError(
+                "model.head.distribution: sac rewards entropy, which a deterministic policy lacks and which a "
+                "gaussian gains without end beyond the action's bounds. Use squashed_gaussian."
+            )

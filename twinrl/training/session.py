@@ -82,6 +82,9 @@ def _prepare(
     """Do all that can refuse a config, before anything is written."""
     share = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
     envs = stack.enter_context(Environments(config.env, share.stop - share.start, config.seed, share.start))
+    if config.env.factory is not None and config.evaluation and envs.count == 1:
+        # Two copies show a factory that returns one object, which evaluation would reset in mid-episode.
+        Environments(config.env.replace(processes=0), 2, config.seed).close()
     plan = plan_model(config, envs.observation_space, envs.action_space)
     config = config.replace(model=plan.spec)
     if resume is not None:

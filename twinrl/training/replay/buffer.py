@@ -78,7 +78,6 @@ class Replay:
         self._gamma, self._n_step, self._alpha, self._epsilon = gamma, n_step, alpha, epsilon
         self._tree = SumTree(self._ring.size) if alpha > 0 else None
         self._top_priority = 1.0
-        self.nbytes = self._ring.nbytes
 
     def __len__(self) -> int:
         return self._ring.count
