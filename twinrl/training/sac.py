@@ -108,7 +108,8 @@ def _check_policy(plan: Plan) -> None:
             "as squashed_gaussian gives."
         )
     for factor in plan.acting_head().factors.factors:
-        if factor.cls is Deterministic or (factor.cls is Gaussian and factor.layout.space.is_bounded()):
+        space: Any = factor.layout.space
+        if factor.cls is Deterministic or (factor.cls is Gaussian and space.is_bounded()):
             raise SpecError(
                 "model.head.distribution: sac rewards entropy, which a deterministic policy lacks and which a "
                 "gaussian gains without end beyond the action's bounds. Use squashed_gaussian."
