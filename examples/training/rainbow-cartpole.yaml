@@ -13,4 +13,6 @@ algorithm:
   prioritized: {alpha: 0.5, beta: {start: 0.4, end: 1}}
   learning_rate: {start: 2e-3, end: 0}
   target_update_every: 256
+  # With the noisy layers as its only exploration, some seeds settle on a poor policy.
+  epsilon: {start: 1, end: 0.04, steps: 8000}
 steps: 50000

@@ -72,7 +72,7 @@ def test_a_bad_cell(tmp_path, change, message):
         ("a.csv", "action;reward\n0;1,200\n", "line 2: reward: '1,200' reads two ways"),
         ("a.csv", CSV.splitlines()[0], "no rows"),
         ("a.csv", "", "no rows"),
-        ("a.gz", gzip.compress(LINES.encode())[:-20], "truncated or damaged"),
+        ("a.gz", gzip.compress(LINES.encode(), mtime=0)[:-20], "truncated or damaged"),
         ("a.parquet", b"PAR1 and no more", "truncated or damaged"),
         ("a.bin", b"\x00\x01\x02", "not a log"),
     ],

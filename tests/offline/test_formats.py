@@ -66,7 +66,7 @@ FILES = {
     "shuffled.json": "\r\n\r\n".join(LINES.splitlines()[::-1]).encode("utf-8-sig"),
     "mixed.jsonl": LINES.replace("1200.5", '"1200.5"').replace(": 7,", ': "7",', 1).encode(),
     "array.json": json.dumps(ROWS, indent=2).encode(),
-    "log.json.gz": gzip.compress(LINES.encode()),
+    "log.json.gz": gzip.compress(LINES.encode(), mtime=0),
     "log.csv.bz2": bz2.compress(CSV.encode()),
     "misnamed": lzma.compress(LINES.encode()),
     "log.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
