@@ -25,7 +25,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_examples_exist(page):
     text = page.read_text()
-    linked = [page.parent / target for target in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
+    linked = [page.parent / target for target in re.findall(r"\]\((?!http)([^)#]+)", prose)]
     named = [
         ROOT / path for path in re.findall(r"(?<![\w/])(?:examples|benchmarks|ci)/[\w/-]+\.(?:py|yaml)", text)
     ]

@@ -79,7 +79,7 @@ AGENTS = {
     "lstm shared": (
         RecurrentPPO,
         "MultiInputLstmPolicy",
-        MIXED,
+        spaces.Dict([("z", VECTOR), ("frame", FRAME)]),  # sb3-contrib cannot build this over a Discrete.
         THREE,
         {**LSTM, "shared_lstm": True, "enable_critic_lstm": False},
         {},

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import signal
 import subprocess
 import sys
 
@@ -88,7 +89,10 @@ def test_a_killed_process_resumes_bit_for_bit(name, status, saved, unbroken, tmp
     assert_same_run(unbroken, run)
 
 
-def test_ctrl_c_checkpoints_first(tmp_path, monkeypatch, cli):
+def test_ctrl_c_checkpoints_first(tmp_path, monkeypatch, cli, request):
+    # A job that a shell starts in the background inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setenv("FAULT", "SIGINT")
     (tmp_path / "config.json").write_text(json.dumps(faulty(PPO | {"num_envs": 1})))
     status, _, error = cli("train", tmp_path / "config.json", "--backend", "torch", "--out", tmp_path / "run")
