@@ -60,6 +60,11 @@ def to_host(runtime: Runtime, state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: runtime.ops.to_numpy(x) if hasattr(x, "numpy") else x for key, x in state.items()}
 
 
+def portable(dtype: str) -> str:
+    """The type in which a model's numbers leave it: NumPy has no bfloat16."""
+    return "float32" if dtype == "bfloat16" else dtype
+
+
 def largest(x: Array) -> float:
     """The greatest magnitude in `x`; NaN if it holds one."""
     return float(np.maximum.reduce(np.abs(x), None))
@@ -74,7 +79,7 @@ def check_finite(runtime: Runtime, inputs: Inputs) -> None:
 
 def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
     """Name the first NaN or infinity that the model would read. Padding may hold any."""
-    ops = NumpyOps("float32" if dtype == "bfloat16" else dtype)
+    ops = NumpyOps(portable(dtype))
     call = Call(ops, BoundLayers(ops, {}), inputs=inputs)
     call.finite = True
     with np.errstate(all="ignore"):
@@ -161,7 +166,7 @@ def checked_weights(
     if extra := [name for name in given if name not in shapes]:
         raise InputError(f"the model has no weight {extra[0]}{_and_more(extra)}.")
     arrays = {name: numbers(weights[name], name) for name in wanted}
-    limit = NumpyOps("float32" if dtype == "bfloat16" else dtype).lowest
+    limit = NumpyOps(portable(dtype)).lowest
     for name, array in arrays.items():
         if array.shape != shapes[name]:
             raise InputError(f"{name}: expected the shape {shapes[name]}, got {array.shape}.")
@@ -177,7 +182,7 @@ def _and_more(names: list[str]) -> str:
 def convert(model: Any, backend: str, *, dtype: Any = None, device: Any = None) -> Any:
     """A twin of `model` on `backend`, with its own copy of the weights."""
     source = backends.runtime(model)
-    kind = dtype or ("float32" if source.dtype == "bfloat16" else source.dtype)
+    kind = dtype or portable(source.dtype)
     twin = backends.load(backend).from_plan(source.plan, {}, kind, device)
     set_weights(twin, source.get_weights())
     backends.runtime(twin).metadata.update(copy.deepcopy(source.metadata))

@@ -25,7 +25,7 @@ from twinrl.core.ops import Array
 from twinrl.core.runtime import float_type
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.model import ModelSpec
-from twinrl.models import checked_weights
+from twinrl.models import checked_weights, portable
 
 FORMAT, VERSION = "twinrl-model", 1
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -45,7 +45,7 @@ _DAMAGE = (
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write `model` to the folder `path`, whole or not at all. Only an earlier saved model is ever replaced."""
     runtime, folder = backends.runtime(model), Path(path)
-    dtype = "float32" if runtime.dtype == "bfloat16" else runtime.dtype
+    dtype = portable(runtime.dtype)
     weights = runtime.get_weights()
     checked_weights(
         runtime.shapes(), weights, dtype

@@ -151,9 +151,7 @@ def _prepare(
     learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
     learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
     schema, given = model_schema(learning, config.max_candidates), config.model
-    started = request.fingerprint is not None and os.path.exists(
-        os.path.join(request.folder or "", "checkpoint")
-    )
+    started = request.fingerprint is not None and RunFolder.has_checkpoint(request.folder or "")
     if config.init is not None:  # A run that has started holds all that it inherited.
         source = storage.describe(request.folder if started and request.folder else config.init.source)
         given, schema = inherit(given, schema, source, config.init.only)

@@ -92,7 +92,7 @@ def _prepare(
     weights = plan.initial_weights(config.seed, config.dtype)
     model = backends.load(backend).from_plan(plan, weights, config.dtype, workers.device(config.device))
     backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
-    if config.init and not (resume is not None and os.path.exists(os.path.join(resume, "checkpoint"))):
+    if config.init and not (resume is not None and RunFolder.has_checkpoint(resume)):
         start_from(model, config.init)
     return _TRAINERS[config.algorithm.type](config, envs, model, workers)
 

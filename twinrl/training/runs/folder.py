@@ -107,6 +107,10 @@ class RunFolder:
         """Replace the config, as when a run is resumed with more steps."""
         self._write_json(CONFIG_NAME, config)
 
+    @staticmethod
+    def has_checkpoint(path: str | os.PathLike[str]) -> bool:
+        return (Path(path) / "checkpoint").exists()
+
     def resume(self) -> Checkpoint | None:
         """The last checkpoint, if any. Metrics logged after it are dropped, since they will come again."""
         content = _read_checkpoint(self.path)
@@ -170,7 +174,7 @@ class RunFolder:
 
 
 def _read_checkpoint(run: Path) -> dict[str, Any] | None:
-    return checkpoints.read_checkpoint(run / "checkpoint") if (run / "checkpoint").exists() else None
+    return checkpoints.read_checkpoint(run / "checkpoint") if RunFolder.has_checkpoint(run) else None
 
 
 def _is_leftover(entry: Path) -> bool:
