@@ -84,6 +84,11 @@ def train(
     return run(request, device, callback, progress).model
 
 
+def is_offline_run(path: Folder) -> bool:
+    """Whether the run in this folder learns from a log."""
+    return isinstance(RunFolder.read_config(path).get(_SOURCE), dict)
+
+
 def read_request(
     log: Any,
     config: ConfigSource | None,
@@ -102,11 +107,12 @@ def read_request(
         or (out and os.path.realpath(out) != os.path.realpath(resume))
     ):
         raise InputError("a resumed run keeps its settings and its folder. Only steps may change.")
-    saved = RunFolder.read_config(resume)
-    if not isinstance(origin := saved.pop(_SOURCE, None), dict):
+    if not is_offline_run(resume):
         raise InputError(
             f"{os.fspath(resume)}: this run did not learn from a log. Use twinrl train --resume."
         )
+    saved = RunFolder.read_config(resume)
+    origin = saved.pop(_SOURCE)
     if log is None and not origin.get("path"):
         raise InputError(f"{os.fspath(resume)}: its log was not one file or folder. Pass that log again.")
     source, settings = origin["path"] if log is None else log, read_config(saved, changes)
