@@ -31,7 +31,8 @@ class Ops(ABC):
     Tensors themselves give `+ - * / ** @`, comparisons, `& | ~`, `len(x.shape)` and basic slicing, with
     `None` and `...`. Operands must be of one kind: use `cast`. A Python number goes with any tensor.
 
-    Where frameworks disagree, the meaning stated here holds on all of them.
+    Where frameworks disagree, the meaning stated here holds on all of them. `tensor`, `tracing` and `random` are
+    for twinrl's own use: a piece takes its randomness from `Scope.noise`.
     """
 
     def __init__(self, dtype: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrl.core.arguments import flag
 from twinrl.core.errors import RunError
 from twinrl.core.learning.recording import record
 from twinrl.core.networks.call import BoundLayers
@@ -64,7 +65,7 @@ class NumpyModel(NativeModel):
     ) -> dict[str, Any]:
         runtime = self.twinrl_runtime
         inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
-        return self.plan.forward(runtime.ops, runtime.layers, inputs, bool(training))
+        return self.plan.forward(runtime.ops, runtime.layers, inputs, flag("training", training))
 
 
 def start() -> None:

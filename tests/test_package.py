@@ -1,6 +1,7 @@
 """What is installed, and what gets imported."""
 
 import configparser
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -69,3 +70,15 @@ run([*sys.argv[1:], "--backend", {missing!r}])
     assert "finite differences" in done.stdout
     assert done.stderr.count("\n") == 1
     assert f"pip install '.[{missing}]'" in done.stderr
+
+
+def test_the_version_is_that_of_the_package(cli):
+    assert cli("--version")[:2] == (0, f"twinrl {importlib.metadata.version('twinrl')}\n")
+
+
+def test_a_report_that_cannot_be_written_is_one_message():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "twinrl", "--version"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, done.stderr) == (2, "twinrl: [Errno 28] No space left on device\n")

@@ -115,7 +115,7 @@ def test_a_reward_may_be_left_out_only_at_an_episodes_start():
         (lambda: twinrl.Policy(build({})).act(np.zeros(4), action_mask=[0, 0, 0]), "masks every action"),
         (lambda: twinrl.Policy(build({"head": None})), "head: null"),
         (lambda: twinrl.Policy(build({}), temperature=1.0), "Q heads only"),
-        (lambda: twinrl.Policy(build({"head": "q"}), temperature=-1), "from 0 up"),
+        (lambda: twinrl.Policy(build({"head": "q"}), temperature=-1), "greater than or equal to 0"),
         (lambda: twinrl.Policy(VECTOR), "expected a model"),
     ],
 )

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from twinrl.core.arguments import flag
 from twinrl.core.errors import RunError, TwinRLError
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.networks.inputs import Inputs
@@ -170,7 +171,7 @@ class KerasModel(NativeModel, keras.Model):
             contextlib.nullcontext() if runtime.ops.tracing() else tf.device(runtime.device),
         ):
             inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
-            mode = {} if training is None else {"training": training}
+            mode = {} if training is None else {"training": flag("training", training)}
             return super().__call__(inputs, gathered=True, **mode)
 
     @untouched

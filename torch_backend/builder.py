@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from twinrl.core.arguments import flag
 from twinrl.core.errors import RunError
 from twinrl.core.networks import leaves
 from twinrl.core.networks.call import BoundLayers
@@ -150,9 +151,8 @@ class TorchModel(NativeModel, nn.Module):
         anchor = self._buffers["anchor"]
         ops = TorchOps(_NAMES[anchor.dtype], anchor.device)
         inputs = self.plan.gather(ops, obs, action_mask=action_mask, noise=noise, **memory)
-        return self.plan.forward(
-            ops, ModuleLayers(ops, self), inputs, self.training if training is None else training
-        )
+        mode = self.training if training is None else flag("training", training)
+        return self.plan.forward(ops, ModuleLayers(ops, self), inputs, mode)
 
 
 def start() -> None:

@@ -1,12 +1,13 @@
 """Build a model, run it, and move its weights."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.arguments import checked
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, suggest
 from twinrl.core.networks.call import BoundLayers, Call
@@ -19,11 +20,13 @@ from twinrl.core.runtime import Runtime
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import SpecSource
+from twinrl.core.specs.options import Size, Sizes
 from twinrl.numpy_backend.ops import NumpyOps
 
 HOST = NumpyOps("float64")
 
 
+@checked
 def build(
     spec: SpecSource,
     observation_space: Space,
@@ -92,9 +95,12 @@ def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
 def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
     """The memory at an episode's start, as the model's own tensors. It is empty for a model with no memory."""
     runtime = backends.runtime(model)
-    given = isinstance(batch_size, (int, np.integer))
-    if batch_size < 1 if given else isinstance(batch_size, (float, str, type(None))):
-        raise InputError(f"batch_size: expected a whole number from 1 up, got {batch_size}.")
+    if isinstance(batch_size, int | np.integer):
+        wrong = isinstance(batch_size, bool) or batch_size < 1
+    else:  # A size that a graph leaves open.
+        wrong = not runtime.ops.tracing() and "int" not in str(getattr(batch_size, "dtype", ""))
+    if wrong:
+        raise InputError(f"batch_size: expected a whole number from 1 up, got {batch_size!r:.80}.")
     return {key: runtime.ops.zeros((batch_size, *shape)) for key, shape in runtime.plan.state_shapes.items()}
 
 
@@ -106,7 +112,8 @@ def distribution(model: Any, outputs: Mapping[str, Any]) -> Product:
 
 
 @untouched
-def draw_noise(model: Any, rng: np.random.Generator, batch_shape: int | tuple[int, ...]) -> dict[str, Array]:
+@checked
+def draw_noise(model: Any, rng: np.random.Generator, batch_shape: Size | Sizes) -> dict[str, Array]:
     """The `noise=` of one training-mode call, to pass into a compiled graph. `batch_shape` is its leading axes."""
     runtime = backends.runtime(model)
     return runtime.plan.draw_noise(refuse_rng_in_graph(runtime.ops, rng), int(np.prod(batch_shape)))
@@ -120,16 +127,26 @@ def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
         raise InputError("lengths was given, but this model has no memory.")
     if lengths is not None:
         inputs["lengths"] = as_tensor(HOST, lengths, "lengths", lead[:1])
+    if any(
+        within(name, "preprocessors") for name in plan.native
+    ):  # Only its own backend runs a native piece.
+        call = Call(
+            runtime.ops, runtime.layers, inputs={name: runtime.ops.tensor(x) for name, x in inputs.items()}
+        )
+        return _show_preprocessors(plan, call)
     weights = {
         name: x.astype(np.float64)
         for name, x in runtime.get_weights().items()
         if within(name, "preprocessors")
     }
     layers = BoundLayers(HOST, weights)
-    call = Call(HOST, layers, inputs=inputs)
+    _show_preprocessors(plan, Call(HOST, layers, inputs=inputs))
+    return set_weights(model, layers.assigned, only=list(layers.assigned))
+
+
+def _show_preprocessors(plan: Plan, call: Call) -> None:
     call.updating = call.finite = True
     plan.network.preprocess(call, plan.network.read(call)[1])
-    set_weights(model, layers.assigned, only=list(layers.assigned))
 
 
 def get_weights(model: Any) -> dict[str, Array]:
@@ -137,7 +154,7 @@ def get_weights(model: Any) -> dict[str, Array]:
     return backends.runtime(model).get_weights()
 
 
-def set_weights(model: Any, weights: Mapping[str, Any], only: Iterable[str] | str | None = None) -> None:
+def set_weights(model: Any, weights: Mapping[str, Any], only: Collection[str] | str | None = None) -> None:
     """Assign all weights, or those under the parts in `only`, such as `["encoder"]`. A failure changes nothing."""
     runtime = backends.runtime(model)
     runtime.set_weights(checked_weights(runtime.shapes(), weights, runtime.dtype, only))
@@ -147,13 +164,13 @@ def checked_weights(
     shapes: Mapping[str, tuple[int, ...]],
     weights: Mapping[str, Any],
     dtype: str,
-    only: Iterable[str] | str | None = None,
+    only: Collection[str] | str | None = None,
 ) -> dict[str, Array]:
     if not isinstance(weights, Mapping):
         raise InputTypeError(f"weights: expected a dict from name to array, got {type(weights).__name__}.")
-    parts = None if only is None else [only] if isinstance(only, str) else list(only)
+    parts = None if only is None else list(only) if isinstance(only, list | tuple | Set) else [only]
     for part in parts or ():
-        if not any(within(name, part) for name in shapes):
+        if not isinstance(part, str) or not any(within(name, part) for name in shapes):
             raise InputError(
                 f"only: the model has no weights at {part!r}. {suggest(part, {n.split('.')[0] for n in shapes})}"
             )
@@ -179,10 +196,11 @@ def _and_more(names: list[str]) -> str:
     return f", and {len(names) - 1} more" if len(names) > 1 else ""
 
 
+@checked
 def convert(model: Any, backend: str, *, dtype: Any = None, device: Any = None) -> Any:
     """A twin of `model` on `backend`, with its own copy of the weights."""
     source = backends.runtime(model)
-    kind = dtype or portable(source.dtype)
+    kind = portable(source.dtype) if dtype is None else dtype
     twin = backends.load(backend).from_plan(source.plan, {}, kind, device)
     set_weights(twin, source.get_weights())
     backends.runtime(twin).metadata.update(copy.deepcopy(source.metadata))

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.arguments import checked, flag
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, RunError
 from twinrl.core.learning.recording import record
@@ -18,6 +18,7 @@ from twinrl.core.networks.reading import as_tensor
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.runtime import Runtime
 from twinrl.core.spaces.layout import numbers
+from twinrl.core.specs.options import Count, NonNegative
 from twinrl.models import HOST, check_finite, largest, to_host
 from twinrl.numpy_backend.ops import NumpyOps
 from twinrl.records import translator
@@ -40,21 +41,14 @@ class Policy:
     On a Q head it is greedy, or a softmax of the Q-values at a `temperature` above 0.
     """
 
-    def __init__(self, model: Any, seed: int | None = 0, temperature: float | None = None) -> None:
+    @checked
+    def __init__(self, model: Any, seed: Count | None = 0, temperature: NonNegative | None = None) -> None:
         runtime = backends.runtime(model)
         self.model, self._plan, self._head = model, runtime.plan, runtime.plan.acting_head()
         self._translator = translator(runtime)
         if temperature is not None and self._head.key != "q_values":
             raise InputError("temperature applies to Q heads only; this model has a distribution of its own.")
-        if temperature is not None and not (
-            isinstance(temperature, Real) and 0 <= float(temperature) < math.inf
-        ):
-            raise InputError(f"temperature: expected a number from 0 up, got {temperature}.")
-        self.temperature = temperature
-        try:
-            self._rng = np.random.default_rng(seed)
-        except (TypeError, ValueError):
-            raise InputError(f"seed: expected a whole number from 0 up, got {seed!r}.") from None
+        self.temperature, self._rng = temperature, np.random.default_rng(seed)
         self._state: dict[str, Array] | None = None
         self._steppers: dict[Any, Callable[[Inputs], dict[str, Any]]] = {}
         self._choosers: dict[Any, Callable[[list[Array]], list[Array]] | None] = {}
@@ -83,7 +77,7 @@ class Policy:
         if key not in self._steppers:
             self._steppers[key] = runtime.stepper(inputs)
         outputs, state = self._read(runtime, inputs, self._steppers[key](inputs))
-        actions = self._choose_one(runtime, outputs, deterministic or self._greedy())
+        actions = self._choose_one(runtime, outputs, flag("deterministic", deterministic) or self._greedy())
         self._state = self._carry(state, actions) or None
         # A Box of shape () holds arrays, and a Discrete holds scalars.
         one = [
@@ -118,7 +112,7 @@ class Policy:
         check_finite(runtime, inputs)
         outputs, after = self._read(runtime, inputs, runtime.predict(inputs, with_value=False))
         dist = self._distribution(runtime, outputs)
-        actions = self._choose(dist, deterministic or self._greedy())
+        actions = self._choose(dist, flag("deterministic", deterministic) or self._greedy())
         nested = plan.actions.nest(actions)
         log_prob = dist.ops.to_numpy(dist.log_prob(nested))
         log_prob = np.zeros_like(log_prob) if self._greedy() else log_prob

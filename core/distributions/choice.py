@@ -7,9 +7,8 @@ from typing import Annotated, Any
 from gymnasium import spaces
 from pydantic import TypeAdapter
 
+from twinrl.core.distributions import deterministic  # noqa: F401  Importing it registers it.
 from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution
-from twinrl.core.distributions.bounded import Beta
-from twinrl.core.distributions.deterministic import Deterministic
 from twinrl.core.distributions.discrete import Bernoulli, Categorical, MultiCategorical
 from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.networks.scope import at
@@ -17,16 +16,6 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import Options, text_keys
 from twinrl.core.specs.registry import AsDict, chosen_by, loose
-
-__all__ = [
-    "Beta",
-    "Choice",
-    "Deterministic",
-    "DistributionSpec",
-    "PerPart",
-    "choices",
-    "resolve_distribution",
-]
 
 
 @dataclass(frozen=True)

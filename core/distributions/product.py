@@ -9,7 +9,7 @@ import numpy as np
 
 from twinrl.core.distributions.base import Distribution, Free
 from twinrl.core.distributions.choice import Choice
-from twinrl.core.errors import InputError, InputTypeError
+from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
 from twinrl.core.networks.call import Call
 from twinrl.core.networks.masks import MaskRule
 from twinrl.core.networks.reading import as_tensor, fits, read_fields, refuse_rng_in_graph
@@ -18,6 +18,7 @@ from twinrl.core.ops import Array, Ops, Shape, Tensor, untouched
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
+from twinrl.core.specs.options import as_shape
 
 _LAWS: dict[str, Callable[[np.random.Generator, Shape], Array]] = {
     "normal": lambda rng, shape: rng.standard_normal(shape, np.float32),
@@ -26,22 +27,27 @@ _LAWS: dict[str, Callable[[np.random.Generator, Shape], Array]] = {
 }
 
 
-def _ints(shape: Sequence[Any]) -> Shape:
-    return tuple(int(size) for size in shape)
-
-
 class Factor:
     """The plan of one distribution: its part of the space, and its columns of `dist_inputs` and of the noise."""
 
     def __init__(self, scope: Scope, path: Path, space: Space, choice: Choice) -> None:
         self.path, self.cls, self.options = path, choice.cls, choice.options
         self.layout = Layout(space, "action")
-        declared = self.cls.parameters(space, self.options)
-        self.free = {name: shape.start for name, shape in declared.items() if isinstance(shape, Free)}
-        self.shapes = {name: _ints(s.shape if isinstance(s, Free) else s) for name, s in declared.items()}
-        self.noise = {
-            name: (kind, _ints(shape)) for name, (kind, shape) in self.cls.noise(space, self.options).items()
-        }
+        declared, noise = self.cls.parameters(space, self.options), self.cls.noise(space, self.options)
+        try:
+            self.free = {name: shape.start for name, shape in declared.items() if isinstance(shape, Free)}
+            self.shapes = {
+                name: as_shape(s.shape if isinstance(s, Free) else s) for name, s in declared.items()
+            }
+            self.noise = {name: (kind, as_shape(shape)) for name, (kind, shape) in noise.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise SpecError(
+                f"{self.cls.__name__}: `parameters` must give a dict of shapes, and `noise` one of (kind, shape); "
+                f"got {declared!r:.100} and {noise!r:.100}."
+            ) from None
+        for kind, _ in self.noise.values():
+            if kind not in _LAWS:
+                raise SpecError(f"{self.cls.__name__}.noise: unknown kind {kind!r}. {suggest(kind, _LAWS)}")
         self.nets = dict(self.cls.networks(scope.child("distribution", *path), space, self.options))
 
 

@@ -11,6 +11,7 @@ from twinrl.core.networks.activations import Activation
 from twinrl.core.networks.call import Call, Forward
 from twinrl.core.networks.encoders import (
     ENCODERS,
+    IGNORE,
     Encoded,
     Encoder,
     EncoderSpec,
@@ -20,15 +21,12 @@ from twinrl.core.networks.encoders import (
 )
 from twinrl.core.networks.initializers import HIDDEN, Init
 from twinrl.core.networks.scope import Scope, at
-from twinrl.core.networks.stacks import Sizes
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Padded, Path, Space
-from twinrl.core.specs.options import AnyCase, Size, canonical_word, text_keys
+from twinrl.core.specs.options import AnyCase, Size, Sizes, canonical_word, text_keys
 from twinrl.core.specs.registry import AsDict, chosen_by
-
-IGNORE = "ignore"
 
 
 def _encoder_or_ignore(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """What every encoder is, and which one a space gets by default."""
 
+import operator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
@@ -14,10 +15,11 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.images import is_image
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import Options
-from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
+from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, chosen_by
 
 Encoded = tuple[Forward, int]
-ENCODERS: Registry["Encoder"] = Registry("encoder", "register_model")
+IGNORE = "ignore"
+ENCODERS: Registry["Encoder"] = Registry("encoder", "register_model", reserved=[IGNORE])
 
 
 @dataclass
@@ -83,10 +85,12 @@ def resolve_encoder(encoder: Encoder | None, space: Space, inner: bool = False) 
 
 
 def build_encoder(scope: Scope, encoder: Encoder, space: Space) -> Encoded:
-    forward, features = encoder.build(scope, space)
+    forward, size = check_built(
+        encoder, encoder.build(scope, space), "its number of features", operator.index
+    )
     if encoder.type in ENCODERS.builtin:
-        return forward, features
-    size, name = int(features), f"{scope.name} (output)"
+        return forward, size
+    name = f"{scope.name} (output)"
     scope.note(encoder.type, (size,))
 
     def checked(call: Call, obs: Any) -> Tensor:

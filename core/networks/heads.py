@@ -14,10 +14,10 @@ from twinrl.core.networks.call import Call, Forward
 from twinrl.core.networks.encoders import Survey
 from twinrl.core.networks.initializers import HIDDEN, SMALL, UNIT, Init
 from twinrl.core.networks.scope import Scope, at
-from twinrl.core.networks.stacks import Sizes
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
+from twinrl.core.specs.options import Sizes, as_shape
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by, loose
 
 HEADS: Registry["Head"] = Registry("head")
@@ -122,7 +122,7 @@ class PolicyHead(Head):
             c.cls.parameters(space, c.options) for _, space, c in choices(self.distribution, actions.space)
         ]
         return sum(
-            math.prod(shape)
+            math.prod(as_shape(shape))
             for shapes in declared
             for shape in shapes.values()
             if not isinstance(shape, Free)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainValidator
 
 from twinrl.core.ops import Array, Shape
 from twinrl.core.specs.options import Number, Options, canonical_word
@@ -68,10 +68,14 @@ def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> Array:
     return np.asarray(q if rows >= columns else q.T)
 
 
-Init = Annotated[
-    Initializer, BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
-]
+def _from_name(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+Init = Annotated[Initializer, BeforeValidator(_from_name)]
 """An `Initializer` in a spec: `he_normal`, or `{type: orthogonal, gain: 0.01}`."""
+InitLike = Annotated[Any, PlainValidator(lambda value: Initializer.model_validate(_from_name(value)))]
+"""The same, as an argument."""
 
 HIDDEN = Initializer(gain=math.sqrt(2))
 UNIT = Initializer()

@@ -14,11 +14,11 @@ from twinrl.core.networks.call import Call, Forward
 from twinrl.core.networks.initializers import HIDDEN, Init, Initializer
 from twinrl.core.networks.scope import Scope, at
 from twinrl.core.ops import Shape, Tensor
-from twinrl.core.specs.options import Fraction, Number, Options, Positive, Size
-from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by, loose
+from twinrl.core.specs.options import Fraction, Number, Options, Positive, Size, as_shape
+from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, chosen_by, loose
 
 Built = tuple[Forward, Shape]
-LAYERS: Registry["Layer"] = Registry("layer", "register_layer")
+LAYERS: Registry["Layer"] = Registry("layer", "register_layer", reserved=SPELLINGS)
 
 
 class Layer(Piece):
@@ -70,8 +70,7 @@ def build_stack(
     for index, layer in enumerate(layers[first:], first):
         inner = scope.child(index)
         with at(*(places[index] if places else (index,))):
-            step, shape = layer.build(inner, shape)
-        shape = tuple(int(size) for size in shape)
+            step, shape = check_built(layer, layer.build(inner, shape), "its output's shape", as_shape)
         if inner.name not in scope.tables.leaves:
             inner.note(layer.type, shape)
         steps.append((step, f"{inner.name} (output)", shape if layer.type not in LAYERS.builtin else None))

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import gymnasium
+
 from twinrl.core.errors import SpecError
 from twinrl.core.networks.call import Call
 from twinrl.core.networks.encoders import build_encoder, resolve_encoder
@@ -17,6 +19,7 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import ModelSpec
+from twinrl.core.specs.registry import check_built
 
 
 class Network:
@@ -33,7 +36,8 @@ class Network:
         space, self._preprocessors = self._seen.space, []
         for index, preprocessor in enumerate(spec.preprocessors):
             with at("preprocessors", index):
-                step, space = preprocessor.build(scope.child("preprocessors", index), space)
+                built = preprocessor.build(scope.child("preprocessors", index), space)
+                step, space = check_built(preprocessor, built, "the space of what it gives", _as_space)
             self._preprocessors.append(step)
         with at("head"):
             head = None if spec.head is None else spec.head.resolve(self.observations.space, self.actions)
@@ -184,6 +188,12 @@ class Network:
         for other in masks[1:]:
             mask = mask & other
         return {**outputs, head.key: head.apply_mask(ops, outputs[head.key], mask), "action_mask": mask}
+
+
+def _as_space(space: Any) -> Space:
+    if not isinstance(space, gymnasium.Space):
+        raise TypeError
+    return space
 
 
 def _poisoned(call: Call, outputs: dict[str, Tensor], time: Timeline | None) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.arguments import checked
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
 from twinrl.core.networks import inputs as gathering
@@ -20,6 +21,7 @@ from twinrl.core.networks.scope import Scope, Tables, initial_value, within
 from twinrl.core.ops import Array, Ops, Shape, Tensor, untouched
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import ModelSpec, SpecSource
+from twinrl.core.specs.options import Count
 
 
 class Plan:
@@ -44,12 +46,8 @@ class Plan:
         self.spec = self.network.spec
         self.observations, self.actions = self.network.observations, self.network.actions
         self.head: Actions | None = self.network.head
-        self.leaves, self.noise, self.state_shapes, self.rows = (
-            tables.leaves,
-            tables.noise,
-            tables.state,
-            tables.rows,
-        )
+        self.leaves, self.noise = tables.leaves, tables.noise
+        self.state_shapes, self.rows = tables.state, tables.rows
         self.parameters = {
             leaf.names[key]: parameter
             for leaf in self.leaves.values()
@@ -68,12 +66,9 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.spec, self.observation_space, self.action_space)
 
-    def initial_weights(self, seed: int | None = 0, dtype: str = "float32") -> dict[str, Array]:
+    @checked
+    def initial_weights(self, seed: Count | None = 0, dtype: str = "float32") -> dict[str, Array]:
         """Each weight has its own stream, so that adding a layer leaves the others' initial values alone."""
-        if seed is not None and (
-            isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0
-        ):
-            raise InputError(f"seed: expected a whole number from 0 up, got {seed!r}.")
         entropy: Any = np.random.SeedSequence(seed).entropy
         return {
             name: initial_value(

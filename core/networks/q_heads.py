@@ -17,12 +17,11 @@ from twinrl.core.networks.heads import HEADS, Head, Score, Site, Trunk, check_di
 from twinrl.core.networks.initializers import FAN_IN, Init, Initializer
 from twinrl.core.networks.preprocessors import Key
 from twinrl.core.networks.scope import Scope, at
-from twinrl.core.networks.stacks import Sizes
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
-from twinrl.core.specs.options import Number, Size
+from twinrl.core.specs.options import NonNegative, Number, Size, Sizes
 
 
 def noisy_dense(scope: Scope, inputs: int, outputs: int, init: Initializer, sigma0: float) -> Forward:
@@ -61,7 +60,7 @@ class QHead(Head):
     v_min: Number = -10.0
     v_max: Number = 10.0
     noisy: bool = False
-    sigma0: Annotated[Number, Field(ge=0)] = 0.5
+    sigma0: NonNegative = 0.5
     layer_norm: bool = False
     """Between each hidden layer and its activation; with no hidden layers, on the head's input."""
     output_layer: bool = True

@@ -2,22 +2,25 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from twinrl.core.errors import SpecError
+from twinrl.core.arguments import checked
+from twinrl.core.errors import InputError, InputTypeError, SpecError
 from twinrl.core.networks import leaves
-from twinrl.core.networks.activations import ACTIVATIONS
+from twinrl.core.networks.activations import ACTIVATIONS, Activation
 from twinrl.core.networks.call import Call, Forward
-from twinrl.core.networks.initializers import HIDDEN, UNIT, Initializer
+from twinrl.core.networks.initializers import HIDDEN, Initializer, InitLike
 from twinrl.core.ops import Array, Shape, Tensor
+from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space, segment
-from twinrl.core.specs.options import place
+from twinrl.core.specs.options import AnyCase, Size, Sizes, place
 
 L = TypeVar("L", bound=leaves.Leaf)
+Factory = Callable[[], Any] | None
 MAX_LAYERS = 20_000
 MAX_PARAMETERS = 1_000_000_000
 
@@ -63,10 +66,10 @@ class PlacedError(SpecError):
 
 @contextlib.contextmanager
 def at(*keys: Any) -> Iterator[None]:
-    """Put `keys` before the place of any `SpecError` raised inside."""
+    """Put `keys` before the place of any `SpecError` raised inside. A piece's misuse of its scope is one too."""
     try:
         yield
-    except SpecError as error:
+    except (SpecError, InputError, InputTypeError) as error:
         inner, cause = (error.keys, error.cause) if isinstance(error, PlacedError) else ((), str(error))
         placed = PlacedError(f"{place((*keys, *inner))}: {cause}")
         placed.keys, placed.cause = (*keys, *inner), cause
@@ -116,28 +119,31 @@ class Scope:
         if count > MAX_PARAMETERS:
             raise SpecError(f"the model has {count:,} parameters, over the limit of {MAX_PARAMETERS:,}.")
 
-    def weight(
-        self, name: str, shape: Shape, init: Initializer | str | float | Array = 0.0, statistic: bool = False
-    ) -> leaves.Weight:
-        """A tensor that `weight(call)` reads. A statistic does not learn; `weight.assign(call, new)` changes it."""
-        shape = tuple(int(size) for size in shape)
-        start = Initializer.read({"type": init}) if isinstance(init, str) else init
-        if not isinstance(start, Initializer) and np.shape(start) not in ((), shape):
+    @checked
+    def weight(self, name: str, shape: Sizes, init: Any = 0.0, statistic: bool = False) -> leaves.Weight:
+        """A tensor that `weight(call)` reads. A statistic does not learn; `weight.assign(call, new)` changes it.
+
+        `init` is a number, an array, or an initialiser as a spec gives one.
+        """
+        if isinstance(init, str | Mapping):
+            init = Initializer.read({"type": init} if isinstance(init, str) else init)
+        elif not isinstance(init, Initializer) and numbers(init, "init").shape not in ((), shape):
             raise SpecError(
-                f"the weight {name!r} has the shape {shape}, and its initial value {np.shape(start)}."
+                f"the weight {name!r} has the shape {shape}, and its initial value {np.shape(init)}."
             )
-        parameter = leaves.Parameter(shape, start, statistic=statistic)
+        parameter = leaves.Parameter(shape, init, statistic=statistic)
         return self.child(name).add(leaves.Weight(value=parameter), shape)
 
+    @checked
     def dense(
-        self, name: str, inputs: int, outputs: int, init: Initializer = UNIT, bias: bool = True
+        self, name: str, inputs: Size, outputs: Size, init: InitLike = "orthogonal", bias: bool = True
     ) -> Forward:
         """`x [..., inputs]` to `[..., outputs]`."""
-        leaf = leaves.Dense(int(inputs), int(outputs), init, 0.0 if bias else None)
-        return self.child(name).add(leaf, (leaf.outputs,))
+        return self.child(name).add(leaves.Dense(inputs, outputs, init, 0.0 if bias else None), (outputs,))
 
+    @checked
     def mlp(
-        self, name: str, inputs: int, hidden: Sequence[int], outputs: int, activation: str = "tanh"
+        self, name: str, inputs: Size, hidden: Sequence[Size], outputs: Size, activation: Activation = "tanh"
     ) -> Forward:
         """Hidden layers with an activation, then a linear one."""
         scope = self.child(name)
@@ -171,12 +177,13 @@ class Scope:
 
         return forward, inputs
 
-    def stack(self, name: str, layers: Sequence[Any], shape: Shape) -> tuple[Forward, Shape]:
+    @checked
+    def stack(self, name: str, layers: Sequence[Any], shape: Sizes) -> tuple[Forward, Shape]:
         """Layers as a spec lists them, on inputs `[N, *shape]`; and the shape that they give."""
         from twinrl.core.networks.layers import build_stack, read_layers
 
         with at(name):
-            return build_stack(self.child(name), read_layers(layers), tuple(shape))
+            return build_stack(self.child(name), read_layers(layers), shape)
 
     def encoder(self, name: str, spec: Any, space: Space) -> tuple[Forward, int]:
         """An encoder as a spec gives it (None: the default) for `space`; and its number of features."""
@@ -185,22 +192,35 @@ class Scope:
         with at(name):
             return build_encoder(self.child(name), resolve_encoder(read_encoder(spec), space), space)
 
-    def native(self, name: str, shape: Shape, **factories: Callable[[], Any]) -> Forward:
+    @checked
+    def native(self, name: str, shape: Sizes, *, torch: Factory = None, tf: Factory = None) -> Forward:
         """A framework's own module, for inputs `[N, *shape]`: `torch=make_module`, `tf=make_layer`, or both."""
-        return self.child(name).add(leaves.Native(tuple(shape), factories), ())
+        factories = {key: make for key, make in {"torch": torch, "tf": tf}.items() if make is not None}
+        made = any(hasattr(make, "training") or hasattr(make, "built") for make in factories.values())
+        if made or not factories or not all(map(callable, factories.values())):
+            raise SpecError(f"{name}: pass a function that makes a new module, as in torch=lambda: Net().")
+        return self.child(name).add(leaves.Native(shape, factories), ())
 
+    @checked
     def noise(
-        self, name: str, kind: Literal["normal", "uniform"], shape: Shape, per_row: bool = True
+        self,
+        name: str,
+        kind: Annotated[Literal["normal", "uniform"], AnyCase],
+        shape: Sizes,
+        per_row: bool = True,
     ) -> Callable[[Call, Tensor], Tensor]:
-        """Randomness for training mode. `noise(call, x)` is `[len(x), *shape]`, or `shape` if not `per_row`."""
-        full, shape = self.child(name).name, tuple(shape)
+        """`noise(call, x)` is `[len(x), *shape]`, or `shape` if not `per_row`. In evaluation mode it is its mean."""
+        full = self.child(name).name
+        if full in self.tables.noise:
+            raise SpecError(f"two draws are called {full!r}. Give each its own name.")
         self.tables.noise[full] = Noise(kind, (self.repeat, *shape) if per_row else shape, per_row)
 
         def draw(call: Call, x: Tensor) -> Tensor:
             ops, given = call.ops, call.inputs.get(f"noise.{full}")
-            if given is None:
-                return ops.random(kind, (ops.shape(x)[0], *shape) if per_row else shape)
-            return ops.reshape(ops.cast(given), (-1, *shape) if per_row else shape)
+            if call.training and given is not None:
+                return ops.reshape(ops.cast(given), (-1, *shape) if per_row else shape)
+            size = (ops.shape(x)[0], *shape) if per_row else shape
+            return ops.random(kind, size) if call.training else ops.zeros(size) + 0.5 * (kind == "uniform")
 
         return draw
 

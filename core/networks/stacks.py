@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from gymnasium import spaces
-from pydantic import BeforeValidator
 
 from twinrl.core.errors import SpecError, UnsupportedError
 from twinrl.core.networks import leaves
@@ -33,12 +32,9 @@ from twinrl.core.spaces.field import Field, compact, constant
 from twinrl.core.spaces.images import guess_channels, to_channels_last
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import AnyCase, Size
+from twinrl.core.specs.options import AnyCase, Size, Sizes
 
 Channels = Annotated[Literal["first", "last"], AnyCase]
-Sizes = Annotated[
-    tuple[Size, ...], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
-]
 
 
 def _only_leaf(space: Space) -> Field | None:

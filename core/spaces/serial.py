@@ -1,5 +1,6 @@
 """Spaces to and from JSON values."""
 
+import inspect
 import math
 from typing import Any
 
@@ -69,9 +70,7 @@ def space_from_json(data: Any) -> Space:
         case "Box":
             return _box(data)
         case "Discrete":
-            # Gymnasium 1.2.0 takes no dtype here.
-            typed = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
-            return spaces.Discrete(data["n"], start=data["start"], **typed)
+            return _discrete(data)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
         case "Unread":
@@ -82,6 +81,14 @@ def space_from_json(data: Any) -> Space:
 def _check_size(shape: list[Any]) -> None:
     if math.prod(int(size) for size in shape) > MAX_WIDTH:
         raise ValueError(f"a space of shape {shape} is over the limit of {MAX_WIDTH:,} values")
+
+
+def _discrete(data: Any) -> Space:
+    if "dtype" in inspect.signature(spaces.Discrete).parameters:
+        return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+    space = spaces.Discrete(data["n"], start=data["start"])  # Gymnasium 1.2.0 takes no dtype.
+    space.dtype = np.dtype(data["dtype"])
+    return space
 
 
 def _box(data: Any) -> Space:

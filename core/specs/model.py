@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field
 
 # Importing a module registers its pieces.
-from twinrl.core.networks import attention, composites, feature_scaling, q_heads, rllib_encoder, routing  # noqa: F401
+from twinrl.core.networks import (  # noqa: F401
+    attention,
+    composites,
+    feature_scaling,
+    q_heads,
+    rllib_encoder,
+    routing,
+    stacks,
+)
 from twinrl.core.networks.encoders import EncoderSpec
 from twinrl.core.networks.heads import ActorCriticHead, HeadSpec
 from twinrl.core.networks.memory import MemorySpec

@@ -1,8 +1,11 @@
 """The base of every spec and config, and the translation of its errors into one message."""
 
 import math
+import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -45,13 +48,26 @@ Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Count = Annotated[Integer, Field(ge=0)]
 Size = Annotated[Integer, Field(ge=1)]
+Sizes = Annotated[
+    tuple[Size, ...], BeforeValidator(lambda value: [value] if isinstance(value, Integral) else value)
+]
+NonNegative = Annotated[Number, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
+
+
+def as_shape(value: Any) -> tuple[int, ...]:
+    """Whole numbers of any type, or one alone, as a shape. Raises a built-in error for anything else."""
+    return tuple(map(operator.index, [value] if isinstance(value, Integral) else value))
 
 
 def place(keys: Sequence[Any]) -> str:
     """A path into a document, such as `encoder.filters[2]`."""
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).lstrip(".")
+
+
+_NOT_A_KEY = re.compile(r"str|int|.*\[.*\]")
+"""pydantic may end a place with the member of a union that it tried, or with `[key]`."""
 
 
 def explain(error: ValidationError) -> str:
@@ -64,7 +80,10 @@ def explain(error: ValidationError) -> str:
     else:
         wanted = first["msg"].replace("Input should be", "expected").replace("a valid tuple", "a list")
         cause = f"{wanted[0].lower()}{wanted[1:]}, got {first['input']!r:.80}."
-    where = place([key for key in first["loc"] if key != "[key]"])
+    keys = list(first["loc"])
+    if keys and _NOT_A_KEY.fullmatch(str(keys[-1])):
+        keys.pop()
+    where = place(keys)
     return f"{where}: {cause}" if where else cause
 
 

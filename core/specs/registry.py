@@ -1,12 +1,13 @@
 """Pieces of a model that a spec selects by `type`, and the names that they go by."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import PlainSerializer, PlainValidator
 
-from twinrl.core.errors import InputError, InputTypeError, suggest
+from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
 from twinrl.core.specs.options import Options
 
 T = TypeVar("T")
@@ -21,10 +22,13 @@ def loose(name: str) -> str:
 class Registry(Generic[T]):
     """The classes of one kind of piece, by name."""
 
-    def __init__(self, kind: str, register: str | None = None) -> None:
-        self.kind, self._register = kind, register
+    def __init__(self, kind: str, register: str | None = None, reserved: Iterable[str] = ()) -> None:
+        """`reserved` are words that mean something else in the place of such a piece."""
+        self.kind, self._register, self._reserved = kind, register, frozenset(reserved)
         self.base: type[Any] = object
         self.builtin: dict[str, type[T]] = {}
+        self.spellings: list[str] = []
+        """The built-in names, and their aliases."""
         self._classes: dict[str, type[T]] = {}
         self._names: dict[type[T], str] = {}
 
@@ -33,6 +37,7 @@ class Registry(Generic[T]):
 
         def add(cls: C) -> C:
             self.builtin[name], self._names[cls] = cls, name
+            self.spellings += [name, *aliases]
             self._classes.update({loose(spelling): cls for spelling in (name, *aliases)})
             return cls
 
@@ -51,10 +56,15 @@ class Registry(Generic[T]):
             raise InputError(
                 f"{name!r} is taken by a built-in {self.kind}. Register a subclass, by a new name."
             )
+        for option in getattr(cls, "Options", cls).model_fields:  # type: ignore[union-attr]
+            if option == "type" or hasattr(getattr(self.base, "Options", self.base), option):
+                raise InputError(
+                    f"{cls.__name__}: twinrl needs the name {option!r} itself. Rename that option."
+                )
         self._classes[loose(name)], self._names[cls] = cls, name
 
     def _is_builtin(self, name: str) -> bool:
-        return self._classes.get(loose(name)) in self.builtin.values()
+        return loose(name) in self._reserved or self._classes.get(loose(name)) in self.builtin.values()
 
     def name_of(self, cls: type[T]) -> str:
         """A class that was passed directly goes by its own name, numbered if that is taken, so that it loads again."""
@@ -62,7 +72,8 @@ class Registry(Generic[T]):
             names = (
                 cls.__name__ if count == 1 else f"{cls.__name__}_{count}" for count in itertools.count(1)
             )
-            self.add(next(name for name in names if loose(name) not in self._classes), cls)
+            taken = self._reserved.union(self._classes)
+            self.add(next(name for name in names if loose(name) not in taken), cls)
         return self._names[cls]
 
     def split(self, value: Any) -> tuple[type[T], dict[str, Any]]:
@@ -109,6 +120,7 @@ class Piece(Options):
     def choose(cls, value: Any) -> Any:
         """The piece that a spec's entry stands for."""
         if isinstance(value, cls):
+            cls.registry.name_of(value.__class__)
             return value
         chosen, options = cls.registry.split(value)
         return chosen.model_validate(options)
@@ -120,3 +132,13 @@ AsDict = PlainSerializer(lambda piece: piece if isinstance(piece, str) else piec
 def chosen_by(choose: Callable[[Any], Any]) -> PlainValidator:
     """With `AsDict`, annotates a field that holds a piece."""
     return PlainValidator(lambda value: choose(value))
+
+
+def check_built(piece: Piece, result: Any, second: str, convert: Callable[[Any], T]) -> tuple[Any, T]:
+    """What a user's `build` returned: a function, then `second`, which `convert` takes or raises for."""
+    with contextlib.suppress(TypeError, ValueError):
+        forward, described = result
+        if callable(forward):
+            return forward, convert(described)
+    name = type(piece).__name__
+    raise SpecError(f"{name}.build must return a function of (call, x) and {second}, got {result!r:.150}.")

@@ -60,7 +60,7 @@ def quiet() -> Iterator[None]:
 
 def say(text: object) -> None:
     """Print a report for a person. Control characters in it are shown, not obeyed."""
-    print(printable(str(text)), file=_report_stream())
+    print(printable(str(text)), file=_report_stream(), flush=True)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -69,7 +69,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def say_json(report: Mapping[str, Any]) -> None:
     """Print strict JSON: a NaN or an infinity becomes null."""
-    print(json.dumps(_plain(report), indent=2, allow_nan=False), file=_report_stream())
+    print(json.dumps(_plain(report), indent=2, allow_nan=False), file=_report_stream(), flush=True)
 
 
 def _plain(value: Any) -> Any:

@@ -8,15 +8,16 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+import twinrl
 from twinrl.cli import console, interop, models, offline, runs, training
 from twinrl.core.errors import TwinRLError
 from twinrl.core.text import printable
 
 app = typer.Typer(
-    help="One model spec; equal native models in PyTorch, TensorFlow and NumPy.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -26,13 +27,29 @@ for commands in (models, training, runs, offline, interop):
     app.add_typer(commands.app)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        console.say(f"twinrl {twinrl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """One model spec; equal native models in PyTorch, TensorFlow and NumPy."""
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     try:
         with contextlib.nullcontext() if "--help" in arguments else console.reports_only():
             app(list(arguments), prog_name="twinrl")
-    except TwinRLError as error:
-        print(printable(f"twinrl: {error}"), file=sys.stderr)
+    except (TwinRLError, OSError, MemoryError) as error:
+        cause = f"out of memory. {error}" if isinstance(error, MemoryError) else error
+        print(printable(f"twinrl: {cause}"), file=sys.stderr)
         return 2
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -44,4 +61,9 @@ def main() -> None:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     # A diverging run is reported in one message, without NumPy's warnings on the way there.
     warnings.filterwarnings("ignore", "(overflow|invalid value) encountered", RuntimeWarning, r"twinrl\.")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # It is reported already, and Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)

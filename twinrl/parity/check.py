@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.arguments import checked
 from twinrl.core.errors import InputError, MissingExtraError, UnsupportedError
 from twinrl.core.networks.scope import within
+from twinrl.core.specs.options import Count
 from twinrl.models import convert, get_weights, set_weights
 from twinrl.parity.differences import ACCURACY, difference_errors
 from twinrl.parity.measure import Arrays, Case, error, measure, trace
@@ -20,8 +22,9 @@ VALUE_TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
 GRADIENT_TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
 
 
+@checked
 def check_parity(
-    model: Any, twin: Any = None, *, observations: Sequence[Any] | None = None, seed: int = 0
+    model: Any, twin: Any = None, *, observations: Sequence[Any] | None = None, seed: Count = 0
 ) -> ParityReport:
     """Compare `model` with `twin`, as they stand. Neither is changed.
 

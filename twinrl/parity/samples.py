@@ -64,8 +64,11 @@ def sample_observations(plan: Plan, rng: np.random.Generator, lead: Shape) -> An
 
 def _arrange(plan: Plan, observations: Sequence[Any], lead: Shape) -> Any:
     """Single observations, repeated if there are too few, as one batch."""
-    if len(observations) == 0:
-        raise InputError("observations: expected a list of observations, got an empty one.")
+    listed = isinstance(observations, Sequence) or np.shape(observations)
+    if not listed or len(observations) == 0:
+        raise InputError(
+            f"observations: expected a list of one or more observations, got {observations!r:.80}."
+        )
     layout, rows = plan.observations, math.prod(lead)
     chosen = np.linspace(0, len(observations) - 1, rows).round().astype(int)
     columns = zip(*(layout.flatten(observations[index], 0) for index in chosen), strict=True)

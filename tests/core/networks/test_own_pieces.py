@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pydantic
 import pytest
 import torch
 from gymnasium import spaces
@@ -45,7 +46,12 @@ def test_a_wrong_promise_of_shape_is_caught():
 
 
 @pytest.mark.parametrize(
-    ("name", "cls", "message"), [("dense", Gain, "taken by a built-in"), ("x", torch.nn.ReLU, "scope.native")]
+    ("name", "cls", "message"),
+    [
+        ("dense", Gain, "taken by a built-in"),
+        ("Swish", Gain, "taken by a built-in"),
+        ("x", torch.nn.ReLU, "scope.native"),
+    ],
 )
 def test_wrong_registrations(name, cls, message):
     with pytest.raises(twinrl.TwinRLError, match=message):
@@ -121,3 +127,91 @@ def test_classes_of_one_name_stay_apart_and_an_infinite_option_survives(tmp_path
     twinrl.save(build(stack(times(2), times(3))), tmp_path / "m")
     build(stack(times(5)))
     assert_allclose(call(twinrl.load(tmp_path / "m", "numpy"), np.ones((1, 4)))["features"], 6)
+
+
+def layer_that(declare):
+    class Own(twinrl.Layer):
+        def build(self, scope, shape):
+            return declare(scope, shape)
+
+    return Own
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda scope, shape: scope.dense("d", 4, 2), "Own.build must return a function"),
+        (lambda scope, shape: (scope.dense("d", 4, 2), 2.5), "and its output's shape"),
+        (lambda scope, shape: scope.dense("d", 4, 0), "outputs: expected greater than or equal to 1"),
+        (lambda scope, shape: scope.mlp("d", 4, [3], 2, "rellu"), "Did you mean 'relu'"),
+        (lambda scope, shape: scope.weight("w", shape, [1, 2]), r"has the shape \(4,\)"),
+        (lambda scope, shape: scope.noise("n", "gaussian", shape), "kind: expected 'normal' or 'uniform'"),
+        (lambda scope, shape: [scope.noise("n", "normal", shape) for _ in "ab"], "two draws are called"),
+        (lambda scope, shape: scope.native("n", shape, pytorch=torch_module), "Did you mean 'torch'"),
+        (lambda scope, shape: scope.native("n", shape, torch=torch_module()), "makes a new module"),
+        (lambda scope, shape: scope.native("n", shape, tf=keras_layer()), "makes a new module"),
+    ],
+)
+def test_a_misuse_of_the_scope_is_named_with_its_place(declare, message):
+    with pytest.raises(twinrl.SpecError, match=rf"encoder.layers\[0\]: .*{message}"):
+        build(stack(layer_that(declare)))
+
+
+def test_the_scope_takes_names_and_sizes_as_a_spec_does():
+    def declare(scope, shape):
+        first, weight = (
+            scope.dense("d", 4, np.int64(2), "Zeros"),
+            scope.weight("w", 2, {"type": "constant", "gain": 3}),
+        )
+        return lambda call, x: first(call, x) + weight(call), 2
+
+    model = twinrl.build(stack(layer_that(declare)), VECTOR, THREE, "numpy")
+    assert_allclose(call(model, normal(5, 4))["features"], np.full((5, 2), 3))
+
+
+@pytest.mark.parametrize(("kind", "mean"), [("normal", 0), ("uniform", 0.5)])
+def test_noise_is_its_mean_in_evaluation_mode(backend, kind, mean):
+    noisy = layer_that(lambda scope, shape: (scope.noise("n", kind, shape), shape))
+    model, x = twinrl.build(stack(noisy), VECTOR, THREE, backend), normal(2, 4)
+    assert_allclose(twinrl.predict(model, x)["features"], np.full((2, 4), mean))
+    assert np.unique(call(model, x, training=True)["features"]).size == 8
+
+
+def test_a_class_named_as_an_activation_is_not_taken_for_it(tmp_path):
+    class Mish(Gain):
+        pass
+
+    twinrl.save(build(stack(Mish)), tmp_path / "m")
+    assert isinstance(twinrl.load(tmp_path / "m", "numpy").spec.encoder.layers[0], Mish)
+
+
+@pytest.mark.filterwarnings("ignore:Field name")
+@pytest.mark.parametrize("option", ["type", "resolve"])
+def test_an_option_may_not_hide_a_member(option):
+    cls = pydantic.create_model("Clash", __base__=twinrl.Encoder, **{option: (int, 1)})
+    with pytest.raises(twinrl.TwinRLError, match=f"needs the name '{option}' itself"):
+        twinrl.register_model("clash", cls)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "noise", "message"),
+    [
+        ({"a": "three"}, {}, "must give a dict of shapes"),
+        ({"a": 3}, {"z": ("gauss", 3)}, "unknown kind 'gauss'"),
+    ],
+)
+def test_a_distribution_that_declares_wrongly(shapes, noise, message):
+    members = {"parameters": staticmethod(lambda *_: shapes), "noise": staticmethod(lambda *_: noise)}
+    with pytest.raises(twinrl.SpecError, match=message):
+        build({"head": {"distribution": type("Wrong", (twinrl.Distribution,), members)}})
+
+
+def test_statistics_follow_a_native_preprocessor(framework):
+    class Doubled(twinrl.Preprocessor):
+        def build(self, scope, space):
+            makers = {"torch": lambda: torch.nn.LeakyReLU(2), "tf": lambda: keras.layers.LeakyReLU(2)}
+            return scope.native("net", space.shape, **makers), space
+
+    model = twinrl.build({"preprocessors": [Doubled, "normalize"]}, VECTOR, THREE, framework)
+    twinrl.update_statistics(model, np.full((3, 4), -0.25))
+    assert_allclose(twinrl.get_weights(model)["preprocessors.1.mean"], np.full(4, -0.5))
