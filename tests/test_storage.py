@@ -31,6 +31,10 @@ def edit_weights(folder, change):
     save_file(weights, folder / "weights.safetensors")
 
 
+def content(model):
+    return [twinrl.get_weights(model), model.spec.to_dict(), repr(model.observation_space)]
+
+
 def cut(file):
     file.write_bytes(file.read_bytes()[:-9])
 
@@ -58,6 +62,7 @@ def test_the_saved_spec_leaves_nothing_to_a_default(tmp_path):
             "format version 2, and this twinrl reads up to 1",
         ),
         (lambda m: edit(m, lambda d: d.update(spec="/dev/zero")), "damaged"),
+        (lambda m: edit(m, lambda d: d["spec"]["encoder"].update(activation="relu")), "damaged or edited"),
         (lambda m: edit(m, lambda d: d.pop("action_space")), "'action_space' is missing"),
         (lambda m: edit(m, lambda d: d["observation_space"].update(shape=[10**6] * 2)), "over the limit"),
         (
@@ -85,15 +90,15 @@ def test_loading_never_imports_what_a_file_names(saved):
 
 
 @pytest.mark.parametrize("name", ["model.json", "weights.safetensors"])
-def test_random_corruption_gives_an_error_or_the_same_weights(saved, name):
+def test_random_corruption_gives_an_error_or_the_same_model(saved, name):
     rng, whole = np.random.default_rng(0), (saved / name).read_bytes()
-    expected, refused = twinrl.get_weights(twinrl.load(saved, "numpy")), 0
+    expected, refused = content(twinrl.load(saved, "numpy")), 0
     for _ in range(200):
         data = bytearray(whole)
         data[rng.integers(len(data))] = rng.choice(list(b'0129-e"[]{},:nx\xff'))
         (saved / name).write_bytes(data)
         try:
-            np.testing.assert_equal(twinrl.get_weights(twinrl.load(saved, "numpy")), expected)
+            np.testing.assert_equal(content(twinrl.load(saved, "numpy")), expected)
         except twinrl.TwinRLError:
             refused += 1
     assert refused > 150
@@ -128,3 +133,33 @@ def test_a_resolved_spec_may_pass_the_limits_of_a_typed_one(tmp_path):
         space = spaces.Dict(a=space)
     twinrl.save(model := build({}, space), tmp_path / "m")
     assert twinrl.load(tmp_path / "m", "numpy").spec == model.spec
+
+
+def test_a_spec_that_is_called_model_json_is_not_replaced(tmp_path):
+    (tmp_path / "model.json").write_text('{"head": "q"}')
+    with pytest.raises(FileExistsError, match=r"holds model\.json"):
+        twinrl.save(build({}), tmp_path)
+
+
+def test_a_damaged_model_is_replaced(saved):
+    cut(saved / "model.json")
+    twinrl.save(build({"head": "q"}), saved)
+    assert twinrl.load(saved, "numpy").spec.head.type == "q"
+
+
+def test_another_layout_of_the_description_is_no_damage(saved):
+    before, file = content(twinrl.load(saved, "numpy")), saved / "model.json"
+    text = json.dumps(json.loads(file.read_text()), indent=4, sort_keys=True)
+    file.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    np.testing.assert_equal(content(twinrl.load(saved, "numpy")), before)
+
+
+def test_a_model_that_is_replaced_while_it_is_read_opens_whole(saved, monkeypatch):
+    read, newer = storage.read_arrays, build({"head": "q"})
+
+    def replace_first(path):
+        twinrl.save(newer, saved)
+        return read(path)
+
+    monkeypatch.setattr(storage, "read_arrays", replace_first)
+    np.testing.assert_equal(content(twinrl.load(saved, "numpy")), content(newer))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.arguments import PathName, checked
 from twinrl.core.errors import (
     FormatError,
     InputError,
@@ -39,17 +40,18 @@ _DAMAGE = (
     AssertionError,
     OverflowError,
     RecursionError,
+    SyntaxError,  # From NumPy, for a dtype with a comma in it.
 )
 
 
-def save(model: Any, path: str | os.PathLike[str]) -> None:
+@checked
+def save(model: Any, path: PathName) -> None:
     """Write `model` to the folder `path`, whole or not at all. Only an earlier saved model is ever replaced."""
     runtime, folder = backends.runtime(model), Path(path)
     dtype = portable(runtime.dtype)
     weights = runtime.get_weights()
-    checked_weights(
-        runtime.shapes(), weights, dtype
-    )  # What `load` would refuse must not replace a good model.
+    # What `load` would refuse must not replace a good model.
+    checked_weights(runtime.shapes(), weights, dtype)
     description = {
         "format": FORMAT,
         "format_version": VERSION,
@@ -60,7 +62,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         "metadata": runtime.metadata,
         "weights_sha256": _digest(weights),
     }
-    text = json.dumps(description, indent=1, allow_nan=False)
+    text = json.dumps({**description, "sha256": _seal(description)}, indent=1, allow_nan=False)
     if _resolved_spec(description["spec"]).to_dict() != description["spec"]:
         raise SpecError(
             "the spec does not read back as it was written, so the options of a piece cannot be saved."
@@ -85,12 +87,30 @@ def _digest(weights: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
+def _seal(description: Mapping[str, Any]) -> str:
+    """A checksum of the values alone, which other line ends or another layout leave as it is."""
+    plain = json.loads(json.dumps({key: value for key, value in description.items() if key != "sha256"}))
+    return hashlib.sha256(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _is_foreign(file: Path) -> bool:
+    """Whether `file` is sound JSON of another kind, such as a spec. A damaged description may be replaced."""
+    try:
+        data = json.loads(read_bytes(file, MAX_DESCRIPTION_BYTES))
+    except (ValueError, RecursionError, MissingFileError):
+        return False
+    return not (isinstance(data, dict) and (data.get("format") == FORMAT or "weights_sha256" in data))
+
+
 def _check_replaceable(folder: Path) -> None:
     if not os.path.exists(folder):
         return
     if not folder.is_dir():
         raise OverwriteError(f"{folder}: is a file, and a saved model is a folder. Choose another path.")
-    if others := sorted(set(os.listdir(folder)) - {DESCRIPTION, WEIGHTS, ".DS_Store"}):
+    ours = (
+        {WEIGHTS, ".DS_Store"} if _is_foreign(folder / DESCRIPTION) else {DESCRIPTION, WEIGHTS, ".DS_Store"}
+    )
+    if others := sorted(set(os.listdir(folder)) - ours):
         raise OverwriteError(
             f"{folder}: holds {others[0]}, which saving there would delete. Choose another path."
         )
@@ -139,6 +159,11 @@ def describe(path: str | os.PathLike[str]) -> Saved:
             )
         spaces = [space_from_json(data[key]) for key in ("observation_space", "action_space")]
         plan = Plan(_resolved_spec(data["spec"]), *spaces)
+        if data["sha256"] != _seal(data):
+            raise FormatError(
+                "damaged or edited: its checksum does not match. To change a model, build the new spec and use "
+                "set_weights."
+            )
         return Saved(
             folder, plan, float_type(data["dtype"]), dict(data["metadata"]), str(data["weights_sha256"])
         )
@@ -151,13 +176,26 @@ def describe(path: str | os.PathLike[str]) -> Saved:
         raise FormatError(f"{file}: truncated or damaged: {cause}.") from None
 
 
-def load(
-    path: str | os.PathLike[str], backend: str | None = None, *, dtype: Any = None, device: Any = None
-) -> Any:
-    """Open a saved model on any backend. A run means its last model, and `RUN/best` its best."""
+def _read(path: str | os.PathLike[str]) -> tuple[Saved, dict[str, Array], bool]:
+    """The description, the weights, and whether they belong together.
+
+    A run that is still going may swap the folder between the two reads; then both are read again.
+    """
     saved = describe(path)
-    file, plan, kind = saved.folder / WEIGHTS, saved.plan, float_type(dtype or saved.dtype)
-    weights = read_arrays(file)
+    while True:
+        weights = read_arrays(saved.folder / WEIGHTS)
+        if _digest(weights) == saved.digest:
+            return saved, weights, True
+        before, saved = saved, describe(path)
+        if saved.digest == before.digest:
+            return saved, weights, False
+
+
+@checked
+def load(path: PathName, backend: str | None = None, *, dtype: Any = None, device: Any = None) -> Any:
+    """Open a saved model on any backend. A run means its last model, and `RUN/best` its best."""
+    saved, weights, sound = _read(path)
+    file, plan, kind = saved.folder / WEIGHTS, saved.plan, float_type(saved.dtype if dtype is None else dtype)
 
     def check(shapes: Mapping[str, tuple[int, ...]]) -> None:
         try:
@@ -167,7 +205,7 @@ def load(
 
     if not plan.native:  # Before the model is allocated: a damaged spec may describe a huge one.
         check({name: parameter.shape for name, parameter in plan.parameters.items()})
-    if _digest(weights) != saved.digest:
+    if not sound:
         raise FormatError(
             f"{file}: damaged, or from another model: its checksum is not the one in {DESCRIPTION}."
         )
