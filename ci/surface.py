@@ -2,21 +2,27 @@
 
 import dataclasses
 import inspect
+import json
+import typing
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import typer
 
 import twinrl
 from ci.spec_schema import REGISTRIES
-from twinrl import numpy_backend, tf_backend, torch_backend
+from twinrl import backends, numpy_backend, tf_backend, torch_backend
 from twinrl.cli.main import app
-from twinrl.core.distributions.product import Product
-from twinrl.core.networks.activations import ACTIVATIONS
+from twinrl.core.networks.activations import SPELLINGS
+from twinrl.core.networks.initializers import Initializer
+from twinrl.core.networks.leaves import Weight
 from twinrl.interop.export import Export
 from twinrl.offline.config import OfflineConfig
 from twinrl.offline.evaluation.results import Estimates
-from twinrl.parity.report import ParityReport
+from twinrl.parity.report import Comparison, ParityReport
 from twinrl.policy import Decision
+from twinrl.training.algorithms import ALGORITHMS
 from twinrl.training.config import RunConfig
 from twinrl.training.environments import Evaluation
 from twinrl.training.loop import Report
@@ -26,86 +32,115 @@ FILE = Path(__file__).parents[1] / "tests" / "surface.txt"
 # Of these classes, only what the manual names is public.
 MEMBERS = {
     "Call": "",
-    "Distribution": "parameters noise networks draw draw_and_log_prob mode log_prob entropy kl total space",
+    "Distribution": "Options reparameterized masked_parameter parameters noise networks draw draw_and_log_prob "
+    "mode log_prob entropy kl total space",
     "Encoder": "build",
-    "Layer": "build",
+    "Layer": "build spatial",
     "ModelSpec": "read to_dict replace from_rllib",
     "Options": "",
     "Preprocessor": "build",
-    "Product": "sample sample_and_log_prob mode log_prob entropy kl",
     "Scope": "weight dense mlp stack encoder noise native",
+    "Weight": "assign",
 }
+PRIVATE_OPS = ("tensor", "tracing", "random")
 
 
 def signature(name, function):
     """A line for each argument, with its position and its default."""
     yield name
-    for index, argument in enumerate(inspect.signature(function).parameters.values()):
+    arguments = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for index, argument in enumerate(arguments):
         place = argument.kind.name.lower() if argument.kind > argument.POSITIONAL_OR_KEYWORD else index
         default = "" if argument.default is argument.empty else f"={argument.default!r}"
-        if argument.name != "self":
-            yield f"{name}({place}: {argument.name}{default})"
+        yield f"{name}({place}: {argument.name}{default})"
+
+
+def members(name, value, names):
+    fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    for member in names:
+        found = None if member in fields else getattr(value, member)
+        yield from signature(f"{name}.{member}", found) if inspect.isroutine(found) else [f"{name}.{member}"]
 
 
 def public(name, value):
     if not inspect.isclass(value):
         yield from signature(name, value) if callable(value) else [name]
         return
-    yield name
-    if value is twinrl.Policy:
-        yield from signature(name, value)
+    yield from signature(name, value) if value in (twinrl.Policy, twinrl.Free) else [name]
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    own = " ".join(member for member in [*vars(value), *fields] if not member.startswith("_"))
-    for member in MEMBERS.get(value.__name__, own).split():
-        yield from public(f"{name}.{member}", getattr(value, member, None))
+    own = [member for member in [*vars(value), *fields] if not member.startswith("_")]
+    own = [member for member in own if value is not twinrl.Ops or member not in PRIVATE_OPS]
+    yield from members(name, value, MEMBERS[value.__name__].split() if value.__name__ in MEMBERS else own)
 
 
-def options_in(annotation):
-    if inspect.isclass(annotation) and issubclass(annotation, twinrl.Options):
-        yield annotation
-    for inner in getattr(annotation, "__args__", ()):
-        yield from options_in(inner)
+def live_objects():
+    """What only an instance has."""
+    space = gym.spaces.Discrete(2)
+    for backend in backends.installed():
+        model = twinrl.build({}, space, space, backend)
+        yield from signature(f"{backend} model", getattr(model, "forward", model.__call__))
+        yield from members(f"{backend} model", model, ["spec", "observation_space", "action_space"])
+    dist = twinrl.distribution(model, model(np.zeros(1, int)))
+    names = ["sample", "sample_and_log_prob", "mode", "log_prob", "entropy", "kl", "parts"]
+    yield from members("returned distribution", dist, names)
+    yield from members("twinrl.Distribution", dist.parts[0], ["ops", "options", "params", "nets"])
+    yield from members("twinrl.Call", twinrl.Call(dist.ops, None), ["ops", "training", "updating"])
+    yield from members("twinrl.Ops", dist.ops, ["dtype", "lowest"])
 
 
-def keys(name, cls):
-    """Each key of a spec or config. Pieces are listed by their registries."""
+def inside(annotation):
+    yield annotation
+    for inner in typing.get_args(annotation):
+        yield from inside(inner)
+
+
+def keys(name, cls, defaults=False):
+    """Each key of a spec or config, and the words that it takes. Pieces are listed by their registries."""
     yield name
     for key, field in cls.model_fields.items():
         here = f"{name}.{field.alias or key}"
         yield here
-        for inner in options_in(field.annotation):
-            if not hasattr(inner, "registry") and inner is not twinrl.ModelSpec:
-                tag = inner.model_fields.get("type")
-                yield from keys(
-                    f"{here}[{tag.default}]" if tag and isinstance(tag.default, str) else here, inner
-                )
+        if defaults and not field.is_required() and field.default_factory is None:
+            yield f"{here}={json.dumps(field.default, default=twinrl.Options.to_dict)}"
+        for inner in inside(field.annotation):
+            if typing.get_origin(inner) is typing.Literal:
+                yield from (f"{here}: {word}" for word in typing.get_args(inner))
+            nested = inspect.isclass(inner) and issubclass(inner, twinrl.Options)
+            if nested and not hasattr(inner, "registry") and inner not in (twinrl.ModelSpec, Initializer):
+                yield from keys(here, inner, defaults)
+
+
+def documents():
+    # A saved model holds its own defaults, but not those of a spec that a user's piece hands to its scope.
+    yield from keys("spec", twinrl.ModelSpec, defaults=True)
+    yield from keys("init", Initializer, defaults=True)
+    yield from (f"activation {name}" for name in SPELLINGS)
+    for registry in (*REGISTRIES, ALGORITHMS):
+        yield from (f"{registry.kind} {spelling}" for spelling in registry.spellings)
+        for name, cls in registry.builtin.items():
+            yield from keys(
+                f"{registry.kind} {name}", getattr(cls, "Options", cls), registry is not ALGORITHMS
+            )
+    yield from keys("config", RunConfig)
+    yield from keys("offline config", OfflineConfig)
 
 
 def flags(name, command):
     yield name
-    yield from (
-        f"{name} {flag}" for parameter in command.params for flag in parameter.opts if flag.startswith("-")
-    )
+    for parameter in command.params:
+        yield from (f"{name} {flag if flag.startswith('-') else 'ARGUMENT'}" for flag in parameter.opts)
     for inner, each in getattr(command, "commands", {}).items():
         yield from flags(f"{name} {inner}", each)
 
 
 def surface():
-    lines = [f"activation {name}" for name in ACTIVATIONS]
+    lines = [*documents(), *live_objects(), *flags("command twinrl", typer.main.get_command(app))]
     for module in (twinrl, twinrl.offline, torch_backend, tf_backend, numpy_backend):
         for name in module.__all__:
             lines += public(f"{module.__name__}.{name}", getattr(module, name))
-    for returned in (Decision, Estimates, Evaluation, Export, ParityReport, Product, Report):
+    for returned in (Comparison, Decision, Estimates, Evaluation, Export, ParityReport, Report, Weight):
         lines += public(f"returned {returned.__name__}", returned)
-    lines += [
-        *keys("spec", twinrl.ModelSpec),
-        *keys("config", RunConfig),
-        *keys("offline config", OfflineConfig),
-    ]
-    for registry in REGISTRIES:
-        for name, cls in registry.builtin.items():
-            lines += keys(f"{registry.kind} {name}", getattr(cls, "Options", cls))
-    return {*lines, *flags("command twinrl", typer.main.get_command(app))}
+    return set(lines)
 
 
 if __name__ == "__main__":
