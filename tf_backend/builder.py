@@ -1,6 +1,7 @@
 """Plan to `keras.Model`."""
 
 import contextlib
+import random
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from twinrl.core.ops import Array, Tensor, untouched
 from twinrl.core.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.model import SpecSource
+from twinrl.core.specs.model import ModelSpec, SpecSource
 from twinrl.tf_backend.layers import KerasLayers, Slot, TensorLayers, make_layer, slots
 from twinrl.tf_backend.ops import TfOps, on_this_thread
 
@@ -192,8 +193,11 @@ class KerasModel(NativeModel, keras.Model):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "KerasModel":
+        """With fresh weights, as `clone_model` promises, seeded from the generator that Keras itself uses."""
         spaces = (space_from_json(config[key]) for key in ("observation_space", "action_space"))
-        model = cls(Plan(config["spec"], *spaces), config["dtype"], find_device(None), config["name"])
+        plan = Plan(ModelSpec(**config["spec"]), *spaces)
+        model = cls(plan, config["dtype"], find_device(None), config["name"])
+        model.twinrl_runtime.set_weights(plan.initial_weights(random.getrandbits(32), config["dtype"]))
         model.twinrl_runtime.metadata.update(config["metadata"])
         return model
 

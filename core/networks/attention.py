@@ -121,7 +121,7 @@ class Gtrxl(Memory):
             content = (q + content_bias(call)[:, None]) @ ops.transpose(k, (0, 1, 3, 2))
             by_distance = (q + position_bias(call)[:, None]) @ ops.transpose(r, (0, 1, 3, 2))
             scores = (content + chunks.by_key(by_distance, heads)) * (1 / math.sqrt(depth))
-            mixed = ops.softmax(ops.where(chunks.visible, scores, ops.lowest)) @ v
+            mixed = ops.softmax(ops.where(chunks.visible, ops.cast(scores), ops.lowest)) @ v
             return output(call, chunks.join(ops.transpose(mixed, (0, 2, 1, 3)), heads * depth))
 
         return forward

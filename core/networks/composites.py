@@ -198,7 +198,7 @@ def mean_of_present(call: Call, items: tuple[Tensor, Tensor]) -> Tensor:
 
 def _max(call: Call, items: tuple[Tensor, Tensor]) -> Tensor:
     ops, (x, present) = call.ops, items
-    return ops.where(present[:, :1], ops.max(ops.where(present[..., None], x, ops.lowest), 1), 0.0)
+    return ops.where(present[:, :1], ops.max(ops.where(present[..., None], ops.cast(x), ops.lowest), 1), 0.0)
 
 
 _POOLS: dict[str, Forward] = {"sum": _sum, "mean": mean_of_present, "max": _max}

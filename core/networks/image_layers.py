@@ -87,7 +87,9 @@ class MaxPool(_Pool):
 
         def forward(call: Call, x: Tensor) -> Tensor:
             ops = call.ops
-            return ops.max_pool(ops.pad_image(x, pads[0], pads[1], ops.lowest) if pads else x, size, stride)
+            if pads:
+                x = ops.pad_image(ops.cast(x), pads[0], pads[1], ops.lowest)
+            return ops.max_pool(x, size, stride)
 
         return forward, after
 

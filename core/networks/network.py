@@ -187,7 +187,8 @@ class Network:
         mask = masks[0]
         for other in masks[1:]:
             mask = mask & other
-        return {**outputs, head.key: head.apply_mask(ops, outputs[head.key], mask), "action_mask": mask}
+        scores = ops.cast(outputs[head.key])  # Under autocast its type may not hold `ops.lowest`.
+        return {**outputs, head.key: head.apply_mask(ops, scores, mask), "action_mask": mask}
 
 
 def _as_space(space: Any) -> Space:

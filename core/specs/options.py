@@ -110,6 +110,14 @@ class Options(BaseModel):
     # Tells pydantic to keep validating nested options itself, so that their errors keep their place.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except ValidationError:
+            raise SpecError(
+                f"{name}: a spec is frozen. `replace({name}=...)` gives a changed copy."
+            ) from None
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:

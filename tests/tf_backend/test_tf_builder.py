@@ -117,3 +117,16 @@ def test_keras_on_another_backend_is_explained(monkeypatch):
     monkeypatch.setattr(keras.config, "backend", lambda: "jax")
     with pytest.raises(twinrl.TwinRLError, match="Keras is set to the jax backend"):
         tf_build({}, VECTOR, THREE)
+
+
+def test_a_clone_has_fresh_weights_that_keras_seeds():
+    model = tf_build({}, VECTOR, THREE)
+
+    def kernel_of_a_clone(seed):
+        keras.utils.set_random_seed(seed)
+        return twinrl.get_weights(keras.models.clone_model(model))["encoder.layers.1.kernel"]
+
+    first, again, other = map(kernel_of_a_clone, (1, 1, 2))
+    assert_allclose(first @ first.T, 2 * np.eye(64), atol=1e-5)
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)

@@ -126,3 +126,14 @@ def test_compiled_with_inductor_it_draws_fresh_noise_and_answers_a_wrong_tag_wit
     assert first.isnan().all(1).tolist() == first.isnan().any(1).tolist() == [False, True, False]
     assert not torch.equal(first[0], second[0])
     assert twinrl.get_weights(compiled).keys() == model.plan.parameters.keys()
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["pools", "set max", "gtrxl", "q direct"])
+def test_under_autocast_masked_places_stay_finite(name, half):
+    model = build(*ENTRIES[name], "torch", "float32")
+    arguments, key = sample_call(model.plan, np.random.default_rng(0), True), model.plan.head.key
+    with torch.autocast("cpu", half):
+        found = model(**arguments)[key]
+    assert not arguments["action_mask"].all()
+    assert_allclose(found.detach(), model(**arguments)[key].detach(), atol=0.1)

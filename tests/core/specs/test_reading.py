@@ -109,3 +109,13 @@ def test_a_spec_is_frozen_and_its_constructor_raises_twinrl_errors():
         ModelSpec().value_tower = "separate"
     with pytest.raises(SpecError, match="value_tower"):
         ModelSpec(value_tower="both")
+
+
+def test_a_spec_is_frozen():
+    with pytest.raises(twinrl.SpecError, match=r"replace\(memory=\.\.\.\)"):
+        twinrl.ModelSpec().memory = "lstm"
+
+
+def test_the_place_of_a_wrong_key_is_the_key():
+    with pytest.raises(twinrl.SpecError, match=r"^mask_key: expected"):
+        twinrl.ModelSpec.read({"mask_key": 1.5})
