@@ -14,7 +14,7 @@ from gymnasium import spaces
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.core.runtime import Runtime
-from twinrl.core.spaces.raw_features import RecordReader, is_sequence
+from twinrl.core.spaces.raw_features import RecordReader, is_blank, is_sequence
 from twinrl.core.specs.log_schema import LogSchema, category_text, observation, schema_of
 
 
@@ -70,7 +70,10 @@ def _rows(batch: Any) -> list[Any]:
 
 class _Records(Translator):
     def __init__(self, schema: LogSchema) -> None:
-        self.schema, self._reader = schema, RecordReader(schema.features, schema.images)
+        self.schema, self._reader = (
+            schema,
+            RecordReader(schema.features, schema.images, decimal=schema.decimal),
+        )
 
     def _state(self, record: Any) -> dict[str, Any]:
         if hasattr(record, "iloc"):
@@ -87,7 +90,9 @@ class _Records(Translator):
         if not (isinstance(record, Mapping) or hasattr(record, "iloc")):
             return None
         offered = record.get(self.schema.possible_field or "", record.get("possible_actions"))
-        if offered is not None and not (is_sequence(offered) and len(offered)):
+        if is_blank(offered):
+            return None
+        if not (is_sequence(offered) and len(offered)):
             raise InputError(f"obs: possible actions: expected a list of one or more, got {offered!r:.80}.")
         return offered
 
@@ -139,14 +144,15 @@ class _Names(_Records):
     def _allowed(self, offered: Any) -> Array:
         """An action that the log never had cannot be scored, so it is never chosen."""
         flags = not any(isinstance(x, str) or is_sequence(x) or x not in (0, 1) for x in offered)
-        if (
-            flags
-            and len(offered) == len(self._index)
-            and (self.schema.possible_as_mask or len(set(offered)) < len(offered))
-        ):
+        if flags and (self.schema.possible_as_mask or len(set(offered)) < len(offered)):
+            if len(offered) != len(self._index):
+                raise InputError(
+                    f"obs: possible actions: expected a mask of {len(self._index)}, got {offered!r:.80}."
+                )
             return np.array(offered, bool)
-        names = {category_text(np.argmax(x) if is_sequence(x) else x) for x in offered}
-        allowed = np.array([name in names for name in self._index])
+        places = {int(np.argmax(x)) for x in offered if is_sequence(x)}
+        names = {category_text(x) for x in offered if not is_sequence(x)}
+        allowed = np.array([name in names or place in places for name, place in self._index.items()])
         if not allowed.any():
             raise InputError(f"obs: the model knows none of the possible actions {offered!r:.80}.")
         return allowed
@@ -171,7 +177,7 @@ class _Candidates(_Records):
 
     def __init__(self, schema: LogSchema) -> None:
         super().__init__(schema)
-        self._action_reader = RecordReader(schema.action_features, absent=0.0)
+        self._action_reader = RecordReader(schema.action_features, absent=0.0, decimal=schema.decimal)
         self._saved = np.array(schema.candidates, np.float32)
         self._one_hot = len(self._saved) > 1 and np.array_equal(self._saved, np.eye(len(self._saved)))
 

@@ -8,11 +8,23 @@ import numpy as np
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import MAX_DEPTH
-from twinrl.core.specs.log_schema import MISSING, UNSEEN, Feature, Image, category_text, feature_path
+from twinrl.core.spaces.written_numbers import BLANKS, TRUTHS, standard
+from twinrl.core.specs.log_schema import (
+    MISSING,
+    UNSEEN,
+    Feature,
+    Image,
+    category_text,
+    feature_path,
+    name_key,
+)
 
-TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-BLANKS = ("na", "n/a", "nan", "null", "none", "#n/a", "<na>", "-")
-"""Stand for a missing value among numbers. Among names they are names."""
+
+def is_blank(value: Any) -> bool:
+    """Whether `value` is how a record or a data frame leaves a cell empty."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (not is_sequence(value) and str(value) in ("nan", "<NA>", "NaT"))
 
 
 def is_sequence(value: Any) -> bool:
@@ -23,7 +35,11 @@ class RecordReader:
     """Reads maps by name, and lists by name or else by position. `absent` is a number that is left out."""
 
     def __init__(
-        self, features: Sequence[Feature], images: Sequence[Image] = (), absent: float = MISSING
+        self,
+        features: Sequence[Feature],
+        images: Sequence[Image] = (),
+        absent: float = MISSING,
+        decimal: str = ".",
     ) -> None:
         self.names = [feature.name for feature in features]
         self._images = {image.name: image for image in images}
@@ -31,7 +47,9 @@ class RecordReader:
             f.categories and {text: code for code, text in enumerate(f.categories)} for f in features
         ]
         self.numeric = not any(self._codes)
-        self._absent = absent
+        self._absent, self._decimal = absent, decimal
+        self._known = {*self.names, *self._images}
+        self._by_key = {name_key(name): name for name in (*self.names, *self._images)}
 
     def read(self, record: Any, what: str) -> tuple[Array, dict[str, Array]]:
         """The features, and the images by their keys in an observation."""
@@ -43,10 +61,14 @@ class RecordReader:
                 raise InputError(
                     f"{what}: expected the features {self._listing()}; got {len(values)} values."
                 )
-            if values.keys() != {*self.names, *self._images}:
+            if values.keys() != self._known:
                 values = dict(zip([*self.names, *self._images], values.values(), strict=True))
-        elif values and self.names and values.keys().isdisjoint([*self.names, *self._images]):
-            raise InputError(f"{what}: has none of the features {self._listing()}; got {list(values)[:10]}.")
+        elif not self._known <= values.keys():
+            values = self._respelled(values)
+            if values and self.names and self._known.isdisjoint(values):
+                raise InputError(
+                    f"{what}: has none of the features {self._listing()}; got {list(values)[:10]}."
+                )
         vector = [
             self._value(values.get(n), codes, what, n)
             for n, codes in zip(self.names, self._codes, strict=True)
@@ -55,6 +77,11 @@ class RecordReader:
             image.part: self._image(values.get(name), image, what) for name, image in self._images.items()
         }
         return np.array(vector, np.float32), images
+
+    def _respelled(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Under the log's own spelling of each name, so that `Age` does not leave `age` missing."""
+        others = {name: x for name, x in values.items() if name not in self._known}
+        return {self._by_key.get(name_key(name), name): x for name, x in others.items()} | values
 
     def plain(self, array: Array) -> bool:
         """Whether `array` needs no more than `numbers`."""
@@ -84,10 +111,14 @@ class RecordReader:
             yield name, value
 
     def _value(self, value: Any, codes: Any, what: str, name: str) -> float:
-        text = "" if value is None or str(value) in ("nan", "<NA>") else category_text(value)
+        if is_blank(value):
+            return MISSING if codes else self._absent
+        text = category_text(value)
+        if isinstance(value, str) and not (codes and text in codes):
+            text = value = category_text(standard(text, self._decimal))
         if codes:
-            return float(codes.get(text, UNSEEN)) if text else MISSING
-        if not text or text.lower() in BLANKS:
+            return float(codes.get(text, UNSEEN))
+        if text.lower() in BLANKS:
             return self._absent
         try:
             number = TRUTHS[text.lower()] if text.lower() in TRUTHS else float(value)

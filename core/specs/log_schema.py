@@ -1,12 +1,13 @@
 """What a log's columns mean. A model trained from a log carries this, so that it can take raw records."""
 
+import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
-from pydantic import StrictInt, StrictStr, ValidationError
+from pydantic import StrictBool, StrictInt, StrictStr, ValidationError
 
 from twinrl.core.errors import FormatError
 from twinrl.core.specs.options import Options, Size, explain
@@ -16,6 +17,7 @@ MISSING = float(np.finfo(np.float32).min)
 """Stands for a missing feature in an observation, where a NaN would be refused."""
 UNSEEN = -1.0
 """The code of a category that the schema does not list."""
+ActionName = StrictBool | StrictInt | StrictStr
 
 
 class Feature(Options):
@@ -42,10 +44,12 @@ class LogSchema(Options):
     state_field: str | None = None
     """The one field that holds the whole state, if there is one."""
     possible_field: str | None = None
+    decimal: Literal[".", ","] = "."
+    """The decimal mark of numbers that the log writes as text."""
 
     action_form: Literal["name", "one_hot", "map", "list", "number"] = "name"
     """How the log writes an action. The last three describe it by features."""
-    actions: tuple[StrictInt | StrictStr, ...] = ()
+    actions: tuple[ActionName, ...] = ()
     """The names of discrete actions, in the order of their indices."""
     possible_as_mask: bool = False
     action_features: tuple[Feature, ...] = ()
@@ -96,12 +100,19 @@ def schema_of(metadata: Mapping[str, Any]) -> LogSchema | None:
 
 
 def category_text(value: object) -> str:
-    """The text that a value has as a category: `3`, `3.0` and `" 3"` are one category."""
-    if isinstance(value, bool | np.bool_):
-        return str(value).lower()
+    """The text that a value has as a category: `3`, `3.0`, `" 3"` and `"3.0"` are one category."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    return unicodedata.normalize("NFC", str(value).strip())
+    text = unicodedata.normalize("NFC", str(value).strip())
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    # pandas writes a column of whole numbers this way once it has a blank.
+    return text[:-2] if text.endswith(".0") and re.fullmatch(r"-?\d+\.0", text) else text
+
+
+def name_key(name: str) -> str:
+    """A name without its letter case and punctuation: `MDP ID` and `mdpId` are `mdp_id`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())
 
 
 def feature_path(parent: str, key: object) -> str:

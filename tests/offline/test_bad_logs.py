@@ -6,6 +6,7 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -66,6 +67,10 @@ def test_a_bad_cell(tmp_path, change, message):
         ("a.csv", "Title\n\n" + CSV.replace("\n10,0", "\n,,,\n10,0").replace(",3,", ",x,"), "line 8: reward"),
         ("a.csv", CSV.replace("Oslo", "Oslo,Norway"), "line 3: 9 cells, but the header has 8"),
         ("a.csv", CSV.replace("Oslo", '"Oslo'), "line 3"),
+        ("a.csv", CSV.replace("Rome", '"Rome', 2), "line 2: a quote is left open"),
+        ("a.csv", "action,reward\n0,$1\n0,$2\n0,£3\n", "line 4: reward: '£3' is in another currency"),
+        ("a.csv", "episode,t,action,reward\n0,1/2/24,0,1\n0,2/1/24,0,1\n", "line 2: t: .* reads two ways"),
+        ("a.csv", "episode,t,action,reward\n0,1.2.2024,0,1\n0,soon,0,1\n", "line 3: t: expected a date"),
         ("a.csv", CSV + "Total,,,,,1202,,\n", "line 6"),
         ("a.csv", CSV.replace("reward", "revenue"), "no column is called reward.*--field reward=COLUMN"),
         ("a.csv", CSV.replace("city", "speed"), "two columns are called 'speed'"),
@@ -111,3 +116,23 @@ def test_random_damage_never_gives_a_traceback(tmp_path, suffix):
         with contextlib.suppress(TwinRLError):
             read += bool(str(inspect(path)))
     assert 0 < read < 150
+
+
+def test_files_that_mark_ends_in_opposite_ways(tmp_path):
+    (tmp_path / "a.csv").write_text("action,reward,terminal\n0,1,1\n")
+    (tmp_path / "b.csv").write_text("action,reward,not_terminal\n0,1,0\n")
+    with pytest.raises(TwinRLError, match=r"b\.csv: has not_terminal"):
+        read_log(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pd.Series([1, 2]),
+        pd.DataFrame([[0, 1, 2]], columns=["action", "reward", "reward"]),
+        {"action": [0], "reward": np.array([1j])},
+    ],
+)
+def test_python_values_that_are_no_log(source):
+    with pytest.raises(TwinRLError):
+        read_log(source)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from twinrl import TwinRLError
 from twinrl.offline import read_log
 
 
@@ -150,3 +151,20 @@ def test_times_order_an_episode():
     decisions = read_log(columns, time_diff="sequence").decisions
     assert_array_equal(decisions.reward, [1, 2])
     assert decisions.time_diff[0] == pytest.approx(30)
+
+
+def test_listed_numbers_are_names_and_not_places():
+    columns = {"action": [1, 2], "reward": [0, 0]}
+    assert read_log(columns, actions=["2", "1"]).actions == (2, 1)
+    with pytest.raises(TwinRLError, match="row 1: action: 0 is not among the actions"):
+        read_log(columns | {"action": [0, 2]}, actions=["1", "2"])
+
+
+def test_a_one_hot_vector_names_a_place_among_listed_numbers():
+    log = read_log({"action": [[1, 0, 0], [0, 0, 1]], "reward": [0, 0]}, actions=[2, 1, 0])
+    assert_array_equal(log.choices.taken, [0, 2])
+
+
+def test_an_empty_not_terminal_marks_no_end():
+    columns = {"mdp_id": [0, 0], "action": [0, None], "reward": [1, None], "not_terminal": [True, None]}
+    assert not read_log(columns).decisions.terminal.any()

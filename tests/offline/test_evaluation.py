@@ -4,11 +4,12 @@ import sys
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium import spaces
 
 import twinrl
-from tests.offline import small_mdp
+from tests.offline import noisy_offers, small_mdp
 from twinrl.offline import evaluate, read_log, record
 from twinrl.offline.evaluation.model_values import Target, cross_fit
 
@@ -163,3 +164,22 @@ def test_the_value_model_finds_one_feature_that_matters_beside_one_that_does_not
         "reward": rng.random(3000) < np.where(city == action, 0.5, 0.15),
     }
     assert evaluate(columns, np.eye(2)[city])["fqe"].value == pytest.approx(0.5, abs=0.05)
+
+
+def test_noisy_rewards_do_not_draw_the_value_model_to_the_logged_mean():
+    logged, best = noisy_offers.values()
+    logs = [noisy_offers.sampled_log(3000, np.random.default_rng(seed)) for seed in range(4)]
+    found = np.mean([evaluate(*each, resamples=20)["fqe"].value for each in logs])
+    assert abs(found - best) < (best - logged) / 3
+
+
+def test_a_frame_of_probabilities_goes_by_its_labels():
+    columns = THREE | {"action": ["a", "a", "b"]}
+    for target in (pd.DataFrame({"b": [0.2] * 3, "a": [0.8] * 3}), pd.Series({"b": 0.2, "a": 0.8})):
+        assert evaluate(columns, target)["is"].value == pytest.approx(3.2 / 3)
+
+
+def test_a_discount_for_each_second_is_pointed_out():
+    columns = THREE | {"mdp_id": [0, 0, 1], "timestamp": ["2024-03-01", "2024-03-02", "2024-03-01"]}
+    assert "time_diff of 86,400" in str(evaluate(columns, "uniform", time_diff="sequence"))
+    assert "time_diff of" not in str(evaluate(columns, "uniform"))

@@ -103,7 +103,7 @@ def test_python_values(source):
 def test_other_names_by_option_flag_and_config(tmp_path, cli):
     path = tmp_path / "log.csv"
     path.write_text(CSV.replace("reward", "revenue").replace("mdp_id", "user"))
-    check(read_log(path, reward="revenue", fields={"mdp_id": "User"}))
+    check(read_log(path, fields={"mdp_id": "User", "reward": "revenue"}))
     (tmp_path / "config.yaml").write_text("log: {fields: {mdp_id: user}}")
     flags = ("--field", "reward=revenue", "--config", tmp_path / "config.yaml", "--ignore", "city")
     status, out, _ = cli("offline", "inspect", path, *flags, "--json")
@@ -183,6 +183,78 @@ def test_inspect_names_each_kind_and_what_it_leaves_out():
         "reward": np.ones(500),
     }
     report = inspect(columns, categorical=["zip"])
-    kinds = [feature["kind"] for feature in report.features]
+    kinds = [feature["kind"] for feature in report.to_dict()["features"]]
     assert kinds == ["number", "skewed", "binary", "integer of 3 levels", "category of 2"]
     assert all(word in str(report) for word in ("request", "seen", "bandit", "\\x1b[31mred"))
+
+
+def written(tmp_path, text, **options):
+    (tmp_path / "log.csv").write_text(text, encoding="utf-8")
+    return read_log(tmp_path / "log.csv", **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV.replace("0.25", "25%")
+        .replace("0.75", "75.0%")
+        .replace("1200.5", '"$1,200.50"')
+        .replace("-2,", "-$2,"),
+        GERMAN.replace("0,25", "25 %")
+        .replace("1200,5", "1.200,50\u00a0€")
+        .replace("true", "WAHR")
+        .replace("false", "FALSCH"),
+    ],
+)
+def test_percentages_money_and_a_spreadsheets_truth_values(tmp_path, text):
+    check(written(tmp_path, text))
+
+
+def test_a_percentage_names_an_action_or_a_category(tmp_path):
+    log = written(tmp_path, "tier,rate,action,reward\n5%,5%,10%,1\n7%,7%,20%,0\n", categorical="tier")
+    assert (log.actions, log.schema.features[0].categories) == (("10%", "20%"), ("5%", "7%"))
+    assert_array_equal(log.features[:, 1], np.float32([0.05, 0.07]))
+
+
+@pytest.mark.parametrize(
+    ("later", "earlier"),
+    [
+        ("01.03.2024", "28.02.2024 12:00"),
+        ("01.03.24", "28.02.24 12:00:00"),
+        ("1/3/2024", "28/2/2024 12:00"),
+        ("3/1/24 12:00 AM", "2/28/24 12:00 PM"),
+        ("1-Mar-24", "28-Feb-24 12:00"),
+        ("2024/03/01", "2024/02/28 12:00"),
+    ],
+)
+def test_a_spreadsheets_dates_order_an_episode(tmp_path, later, earlier):
+    text = f"mdp_id;timestamp;action;reward\n0;{later};a;2\n0;{earlier};a;1\n"
+    decisions = written(tmp_path, text, time_diff="sequence").decisions
+    assert_array_equal(decisions.reward, [1, 2])
+    assert decisions.time_diff[0] == 36 * 3600
+
+
+def test_values_that_look_like_field_names_do_not_make_a_header(tmp_path):
+    assert written(tmp_path, "size,status,action,reward\nT,done,click,1\n").actions == ("click",)
+
+
+def test_tensors_are_numbers():
+    import torch
+
+    values = torch.tensor([0.5, 1.5], requires_grad=True)
+    for column in (values, list(values)):
+        log = read_log({"x": column, "action": torch.tensor([0, 1]), "reward": [0, 0]})
+        assert log.actions == (0, 1)
+        assert_array_equal(log.features, [[0.5], [1.5]])
+
+
+def test_notes_tell_of_a_likely_id_and_of_a_misspelt_ignore():
+    columns = {"customer": np.arange(60), "sale": np.ones(60), "action": [0] * 60, "reward": [0] * 60}
+    notes = " ".join(read_log(columns, ignore=["sales"]).notes)
+    assert "customer has another whole number" in notes and "does not have: sales" in notes
+    notes = " ".join(read_log(columns, ignore=["Customer"]).notes)
+    assert "another whole number" not in notes and "does not have" not in notes
+
+
+def test_one_of_each_is_singular():
+    assert str(inspect({"action": [0], "reward": [1]})).startswith("1 row, 1 decision, 1 episode (")

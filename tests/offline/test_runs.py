@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import twinrl
@@ -173,3 +174,36 @@ def test_evaluate_takes_gamma_from_a_config(cli, tmp_path):
         "--json",
     )
     assert json.loads(out)["estimates"]["logged"]["value"] == 1.5
+
+
+def test_flags_win_over_a_config_key_by_key(cli, tmp_path):
+    (tmp_path / "log.csv").write_text("user,action,sale,time_diff\n0,a,1,2\n0,b,1,2\n")
+    (tmp_path / "c.yaml").write_text(
+        "{gamma: 1, temperature: 1, log: {time_diff: one, fields: {mdp_id: user}}}"
+    )
+    flags = ("--config", tmp_path / "c.yaml", "--gamma", 0.5, "--field", "reward=sale", "--time-diff", "log")
+    _, out, _ = cli("offline", "evaluate", tmp_path / "log.csv", "--model", "uniform", *flags, "--json")
+    assert json.loads(out)["estimates"]["logged"]["value"] == 1.25
+
+
+def test_init_refuses_weights_that_never_saw_scaled_features(tmp_path, log):
+    spec = {"encoder": {"type": "mlp", "hidden": [64, 64]}, "head": "q"}
+    twinrl.save(twinrl.build(spec, spaces.Box(-9, 9, (4,)), spaces.Discrete(2), "numpy"), tmp_path / "m")
+    with pytest.raises(twinrl.SpecError, match="init: that model did not learn from a log"):
+        train(log, {"steps": 1, "init": tmp_path / "m"}, "torch")
+
+
+def test_init_takes_any_model_of_the_same_images(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
+    first = twinrl.build(
+        {"head": "q"}, spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.Discrete(2), "numpy", seed=3
+    )
+    twinrl.save(first, tmp_path / "m")
+    columns, config = (
+        {"obs": pixels, "action": [0, 1], "reward": [0, 1]},
+        {"steps": 1, "batch_size": 2, "learning_rate": 0},
+    )
+    second = train(columns, config | {"init": tmp_path / "m"}, "torch")
+    assert_allclose(*(twinrl.predict(model, pixels)["q_values"] for model in (first, second)), atol=1e-5)
+    with pytest.raises(twinrl.SpecError, match=r"model\.preprocessors: differ"):
+        train(columns, config | {"init": tmp_path / "m", "model": {"preprocessors": ["normalize"]}}, "torch")

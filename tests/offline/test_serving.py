@@ -1,5 +1,7 @@
 """A trained model takes raw records, and answers as its log writes actions."""
 
+import csv
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from twinrl.backends import runtime
 from twinrl.core.networks.feature_scaling import Column, FeatureScaler
 from twinrl.core.specs.log_schema import MISSING
 from twinrl.offline import evaluate, train
+from twinrl.records import translator
 
 QUICK = {"steps": 150, "learning_rate": 0.01, "holdout": 0}
 
@@ -119,3 +122,35 @@ def test_a_native_call_takes_nan_as_missing(run, backend):
 
 def test_a_trained_model_has_parity(run):
     assert twinrl.check_parity(twinrl.load(run, "torch")).ok
+
+
+def test_a_spreadsheets_row_is_read_as_its_log_was(tmp_path):
+    text = "Preis;Quote;Stufe;Neu;action;reward\n1.200;12,5%;1,5;WAHR;a;1\n3,5;50%;2;FALSCH;b;0\n"
+    (tmp_path / "log.csv").write_text(text)
+    model = train(tmp_path / "log.csv", {"steps": 1, "log": {"categorical": "Stufe"}}, "torch")
+    reader = translator(runtime(model))
+    read = [reader.one(row, None)[0] for row in csv.DictReader(text.splitlines(), delimiter=";")]
+    assert_allclose(read, [[1200, 0.125, 0, 1], [3.5, 0.5, 1, 0]])
+    assert_allclose(
+        reader.one({"preis": "0.5", "QUOTE": 1, "Stufe": 1.5, "Neu": True}, None)[0], [0.5, 1, 0, 1]
+    )
+
+
+def test_a_category_that_pandas_wrote_as_a_float_is_its_whole_number(tmp_path):
+    (tmp_path / "log.csv").write_text("shop,action,reward\n3.0,a,1\n7.0,a,1\n,a,1\n")
+    model = train(tmp_path / "log.csv", {"steps": 1, "log": {"categorical": "shop"}}, "torch")
+    assert translator(runtime(model)).one({"shop": 7}, None)[0] == [1]
+
+
+def test_truth_values_are_answered_as_such():
+    model = train({"x": [1, 1], "action": [False, True], "reward": [1, 0]}, QUICK | {"steps": 30}, "torch")
+    assert twinrl.Policy(model).act({"x": 1}) is False
+
+
+def test_a_mask_of_another_length_is_no_list_of_actions():
+    policy = twinrl.Policy(
+        train({"x": [1] * 3, "action": [0, 1, 2], "reward": [0] * 3}, {"steps": 1}, "torch")
+    )
+    with pytest.raises(twinrl.TwinRLError, match="expected a mask of 3"):
+        policy.act({"x": 1, "possible_actions": [0, 0, 1, 0]})
+    assert policy.act({"x": 1, "possible_actions": np.nan}) == policy.act({"x": 1})

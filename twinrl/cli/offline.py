@@ -33,8 +33,8 @@ _Gamma = Annotated[float | None, typer.Option(help="The discount for each unit o
 _Temperature = Annotated[float | None, typer.Option(help="Of the softmax over Q-values; 0 is greedy.")]
 
 
-def _log_options(context: typer.Context, config: Path | None = None) -> dict[str, Any]:
-    """The `log` settings that a command's flags give, over those of a config."""
+def _log_options(context: typer.Context) -> dict[str, Any]:
+    """The `log` settings that a command's flags give."""
     flags = context.params
     options = {name: flags[name] for name in ("time_limit", "last_row", "time_diff", "decimal")}
     for name in ("features", "ignore", "categorical", "actions"):
@@ -44,12 +44,20 @@ def _log_options(context: typer.Context, config: Path | None = None) -> dict[str
         if not sign:
             raise InputError(f"--field takes FIELD=COLUMN, as in --field reward=click, but got {field!r}.")
     options["fields"] = {field: column for field, _, column in pairs} or None
-    given = {name: value for name, value in options.items() if value is not None}
-    if config is None:
-        return given
-    from twinrl.offline.config import read_config
+    return {name: value for name, value in options.items() if value is not None}
 
-    return read_config(config, {"log": given}).log.model_dump(exclude_defaults=True)
+
+def _settings(context: typer.Context, config: Path | None, *names: str) -> dict[str, Any]:
+    """The `log` settings and those `names`: what the flags give, over what a config writes."""
+    from twinrl.offline.config import written_config
+
+    written, flags = written_config(config), _log_options(context)
+    filed = written.log.model_dump(exclude_unset=True)
+    filed |= {name: getattr(written, name) for name in names if name in written.model_fields_set}
+    flags |= {name: context.params[name] for name in names if context.params[name] is not None}
+    if "fields" in filed and "fields" in flags:
+        flags["fields"] = filed["fields"] | flags["fields"]
+    return filed | flags
 
 
 def _report(result: Any, json: bool) -> None:
@@ -78,7 +86,7 @@ def inspect(
     """Show what is understood of a log, and what is assumed."""
     import twinrl.offline
 
-    _report(twinrl.offline.inspect(log, **_log_options(context, config)), json)
+    _report(twinrl.offline.inspect(log, **_settings(context, config)), json)
 
 
 @offline.command()
@@ -158,9 +166,6 @@ def evaluate(
     """Estimate what a model would have earned, beside what the logging policy did."""
     import twinrl.offline
     from twinrl.backends import REFEREE
-    from twinrl.core.specs.documents import read_document
-    from twinrl.core.specs.options import canonical_word
-    from twinrl.offline.config import read_config
     from twinrl.offline.evaluation.evaluating import UNIFORM
     from twinrl.offline.evaluation.plot import check_path
 
@@ -168,17 +173,10 @@ def evaluate(
         check_path(plot)
     console.prepare(imports, [backend or REFEREE])
     target = model if model == UNIFORM else twinrl.load(model, backend=backend or REFEREE)
-    settings: dict[str, Any] = {
-        "gamma": gamma,
-        "temperature": temperature,
-        "held_out": held_out,
-        "seed": seed,
-    }
-    if config is not None:
-        filed, written = read_config(config, {}), set(map(canonical_word, read_document(config) or ()))
-        unset = (name for name in ("gamma", "temperature") if settings[name] is None)
-        settings |= {name: getattr(filed, name) for name in unset if name in written}
-    estimates = twinrl.offline.evaluate(log, target, **settings | _log_options(context, config))
+    settings = _settings(context, config, "gamma", "temperature")
+    if model == UNIFORM:  # A config's temperature is that of the model that it trains.
+        settings["temperature"] = temperature
+    estimates = twinrl.offline.evaluate(log, target, held_out=held_out, seed=seed, **settings)
     if plot is not None:
         estimates.plot(plot)
     _report(estimates, json)
@@ -201,6 +199,7 @@ def record(
     """Write a log, with propensities, of a policy's decisions in an environment."""
     import twinrl.offline
     from twinrl.backends import REFEREE
+    from twinrl.offline.wording import counted
 
     if model is None:
         console.require(env, "--env", "the environment to act in.")
@@ -210,4 +209,4 @@ def record(
     if json:
         console.say_json({"out": out, "episodes": episodes})
     else:
-        console.say(f"wrote {episodes:,} episodes to {out}")
+        console.say(f"Wrote {counted(episodes, 'episode')} to {out}.")

@@ -89,14 +89,21 @@ ConfigSource: TypeAlias = OfflineConfig | Mapping[str, Any] | str | os.PathLike[
 
 
 def read_config(source: ConfigSource | None, changes: Mapping[str, Any]) -> OfflineConfig:
-    """A config with `changes`. A spec's path in a file is looked for beside that file first."""
-    if isinstance(source, str | os.PathLike) and isinstance(data := read_document(source), dict):
-        spec = data.get(key := key_of(data, "model"))
-        if isinstance(spec, str) and os.path.isfile(beside := Path(source).parent / spec):
-            data[key] = beside
-        try:
-            source = OfflineConfig.read(data)
-        except SpecError as error:
-            raise SpecError(f"{source}: {error}") from None
-    config = OfflineConfig.read({} if source is None else source)
+    config = written_config(source)
     return config.replace(**{**changes, "log": with_options(config.log, changes.get("log", {}))})
+
+
+def written_config(source: ConfigSource | None) -> OfflineConfig:
+    """A config that knows which keys were written. A spec's path in a file is looked for beside it first."""
+    if not isinstance(source, str | os.PathLike):
+        return OfflineConfig.read({} if source is None else source)
+    data = read_document(source)
+    if not isinstance(data, dict | None):
+        raise SpecError(f"{source}: expected keys and values, got {data!r:.80}.")
+    spec = data and data.get(key := key_of(data, "model"))
+    if data and isinstance(spec, str) and os.path.isfile(beside := Path(source).parent / spec):
+        data[key] = beside
+    try:
+        return OfflineConfig.read(data or {})
+    except SpecError as error:
+        raise SpecError(f"{source}: {error}") from None

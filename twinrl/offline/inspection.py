@@ -1,6 +1,7 @@
 """Show what was understood of a log."""
 
-from dataclasses import asdict, dataclass
+import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,51 +12,37 @@ from twinrl.core.text import printable, table
 from twinrl.offline.logs.log import Log
 from twinrl.offline.logs.reading import read_log
 from twinrl.offline.scaling import MAX_CATEGORIES, describe, infer_columns
+from twinrl.offline.wording import counted
 
 _SHOWN = 40
+_LISTED = ("feature", "image", "action", "action feature")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection:
-    rows: int
-    episodes: int
-    decisions: int
-    reward_sum: float
-    mean_return: float
-    """Per episode, not discounted."""
-    ended: int
-    cut: int
-    lengths: dict[str, float]
-    propensities: dict[str, float] | None
-    time_diffs: dict[str, float]
-    fields: dict[str, str]
-    features: list[dict[str, Any]]
-    images: list[dict[str, Any]]
-    actions: list[dict[str, Any]]
-    """Each discrete action, and how often it was taken."""
-    action_features: list[dict[str, Any]]
-    possible_actions: dict[str, float] | None
-    notes: list[str]
+    """What was understood of a log. Print it, or take `to_dict`."""
+
+    _found: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """What `--json` prints."""
+        return copy.deepcopy(self._found)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
+        found = self._found
+        sizes = ", ".join(counted(found[f"{noun}s"], noun) for noun in ("row", "decision", "episode"))
         lines = [
-            f"{self.rows:,} rows, {self.decisions:,} decisions, {self.episodes:,} episodes "
-            f"({self.ended:,} ended, {self.cut:,} cut off)",
-            f"reward sum {self.reward_sum:,.10g}; {self.mean_return:.6g} an episode",
-            f"decisions an episode: {_span(self.lengths)}",
-            f"possible actions: {_span(self.possible_actions) or 'not listed'}",
-            f"propensities: {_span(self.propensities) or 'none'}",
-            f"time_diff: {_span(self.time_diffs)}",
+            f"{sizes} ({found['ended']:,} ended, {found['cut']:,} cut off)",
+            f"reward sum {found['reward_sum']:,.10g}; {found['mean_return']:.6g} an episode",
+            f"decisions an episode: {_span(found['lengths'])}",
+            f"possible actions: {_span(found['possible_actions']) or 'not listed'}",
+            f"propensities: {_span(found['propensities']) or 'none'}",
+            f"time_diff: {_span(found['time_diffs'])}",
         ]
-        fields = [{"field": field, "column": column} for field, column in self.fields.items()]
-        tables = [("", fields), ("feature", self.features), ("image", self.images), ("action", self.actions)]
-        parts = [
-            _table(title, rows) for title, rows in (*tables, ("action feature", self.action_features)) if rows
-        ]
-        return printable("\n\n".join(filter(None, ["\n".join(lines), *parts, "\n".join(self.notes)])))
+        tables = {"": [{"field": field, "column": column} for field, column in found["fields"].items()]}
+        tables |= {noun: found[f"{noun}s".replace(" ", "_")] for noun in _LISTED}
+        parts = [_table(title, rows) for title, rows in tables.items() if rows]
+        return printable("\n\n".join(filter(None, ["\n".join(lines), *parts, "\n".join(found["notes"])])))
 
 
 def inspect(log: Any, **options: Any) -> Inspection:
@@ -73,27 +60,26 @@ def inspect(log: Any, **options: Any) -> Inspection:
     ]
     uses = np.bincount(taken, minlength=len(read.actions))
     vectors = None if choices.vectors is None else choices.vectors[decisions.state]
-    return Inspection(
-        rows=read.rows,
-        episodes=read.episodes,
-        decisions=len(taken),
-        reward_sum=read.reward_sum,
-        mean_return=read.reward_sum / len(read.lengths),
-        ended=ended,
-        cut=len(read.lengths) - ended,
-        lengths=_range(read.lengths),
-        propensities=None if decisions.propensity is None else _range(decisions.propensity),
-        time_diffs=_range(decisions.time_diff),
-        fields=read.fields,
-        features=_features(schema.features, read.features[: read.rows]),
-        images=[image.to_dict() for image in schema.images],
-        actions=[
-            {"name": name, "taken": int(count)} for name, count in zip(read.actions, uses, strict=False)
-        ],
-        action_features=[] if vectors is None else _features(schema.action_features, vectors),
-        possible_actions=None if counts is None else _range(counts[decisions.state]),
-        notes=notes,
-    )
+    found = {
+        "rows": read.rows,
+        "episodes": read.episodes,
+        "decisions": len(taken),
+        "reward_sum": read.reward_sum,
+        "mean_return": read.reward_sum / len(read.lengths),
+        "ended": ended,
+        "cut": len(read.lengths) - ended,
+        "lengths": _range(read.lengths),
+        "propensities": None if decisions.propensity is None else _range(decisions.propensity),
+        "time_diffs": _range(decisions.time_diff),
+        "fields": dict(read.fields),
+        "features": _features(schema.features, read.features[: read.rows]),
+        "images": [image.to_dict() for image in schema.images],
+        "actions": [{"name": name, "taken": int(n)} for name, n in zip(read.actions, uses, strict=False)],
+        "action_features": [] if vectors is None else _features(schema.action_features, vectors),
+        "possible_actions": None if counts is None else _range(counts[decisions.state]),
+        "notes": notes,
+    }
+    return Inspection(found)
 
 
 def _range(values: Array) -> dict[str, float]:

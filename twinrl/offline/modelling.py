@@ -1,6 +1,6 @@
 """The schema and the spec of a model that is to learn from a log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,12 @@ from twinrl.core.networks.feature_scaling import Column, ScaleFeatures, ScaleFea
 from twinrl.core.networks.initializers import FAN_IN
 from twinrl.core.networks.stacks import Mlp, Stack
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import Feature, LogSchema, schema_of
+from twinrl.core.specs.log_schema import Feature, LogSchema
 from twinrl.core.specs.model import ModelSpec
 from twinrl.core.specs.options import canonical_word, text_keys
 from twinrl.core.specs.registry import loose
 from twinrl.offline.logs.log import Log
 from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
-from twinrl.storage import Saved
 
 _CONTINUOUS_CANDIDATES = 32
 _SAMPLE = 100_000
@@ -94,29 +93,6 @@ def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema) -> ModelSp
     if encoder is None and not schema.images:
         encoder = Mlp(hidden=(64, 64), activation="relu", init=FAN_IN)
     return spec.replace(preprocessors=(*_scaling(log, schema), *own), encoder=encoder)
-
-
-def inherit(
-    given: Mapping[str, Any], schema: LogSchema, source: Saved, only: Sequence[str] | None
-) -> tuple[dict[str, Any], LogSchema]:
-    """The spec and schema for weights from `source`, which must go on reading features as they learned them."""
-    earlier, spec = schema_of(source.metadata), source.plan.spec.to_dict()
-    if earlier is None:
-        return dict(given), schema
-    names = [{feature.name for feature in each.features} for each in (earlier, schema)]
-    if names[0] != names[1] or earlier.images != schema.images:
-        differing = ", ".join(sorted(names[0] ^ names[1])[:10]) or "its images"
-        raise SpecError(f"init: that model learned from other features than this log has: {differing}.")
-    with_head = only is None or any(part.partition(".")[0] == "head" for part in only)
-    if with_head and (earlier.actions, earlier.action_features) != (schema.actions, schema.action_features):
-        raise SpecError(
-            f"init: that model's actions are {list(earlier.actions or earlier.action_features)!s:.200}, and this "
-            "log's differ. List the same under log.actions, or take `only: [encoder]`."
-        )
-    merged = {"encoder": spec["encoder"], **({"head": spec["head"]} if with_head else {}), **given}
-    if with_head and "candidate_encoder" in spec["head"] and isinstance(merged["head"], Mapping):
-        merged["head"] = {**merged["head"], "candidate_encoder": spec["head"]["candidate_encoder"]}
-    return merged | {"preprocessors": spec["preprocessors"]}, schema.replace(features=earlier.features)
 
 
 def _scaling(log: Log, schema: LogSchema) -> list[ScaleFeatures]:

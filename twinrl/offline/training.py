@@ -18,10 +18,12 @@ from twinrl.offline import provenance
 from twinrl.offline.config import ConfigSource, OfflineConfig, read_config
 from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
+from twinrl.offline.inheriting import inherit
 from twinrl.offline.logs.log import Log
 from twinrl.offline.logs.reading import as_log
-from twinrl.offline.modelling import inherit, model_schema, model_spec
+from twinrl.offline.modelling import model_schema, model_spec
 from twinrl.offline.trainer import OfflineTrainer
+from twinrl.offline.wording import counted
 from twinrl.training.building import start_from
 from twinrl.training.loop import Callback, Loop, Timetable, join_workers, run_folder, training_backend
 from twinrl.training.runs import RunFolder
@@ -29,6 +31,7 @@ from twinrl.training.runs import RunFolder
 Folder = str | os.PathLike[str]
 _SOURCE = "offline_source"
 """The entry of a run's saved config that says which log it learns from."""
+_MANY_USES = 100
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Outcome:
         return {"out": self.folder, "steps": self.steps, "held_out": found and found.to_dict()}
 
     def __str__(self) -> str:
-        found, done = self._estimates(), f"Trained for {self.steps:,} updates. The run is in {self.folder}."
+        found = self._estimates()
+        done = f"Trained for {counted(self.steps, 'update')}. The run is in {self.folder}."
         return done if found is None else f"{done}\n\nOn the held-out episodes:\n{found}"
 
 
@@ -144,7 +148,7 @@ def run(
             run_folder(request.folder, saved, request.backend, workers, resumed)
         )
         if progress and workers.rank == 0:
-            _tell(log, trainer, held_out is None and config.holdout > 0)
+            _tell(log, trainer, config, held_out is not None)
         every = None if held_out is None else config.evaluate_every
         timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, every)
         Loop(trainer, timetable, workers, folder).run(checkpoint, callback, progress)
@@ -181,13 +185,20 @@ def _prepare(
     return OfflineTrainer(config, learning, held_out, schema, model, workers), held_out
 
 
-def _tell(log: Log, trainer: OfflineTrainer, too_small: bool) -> None:
+def _tell(log: Log, trainer: OfflineTrainer, config: OfflineConfig, holding_out: bool) -> None:
     notes = list(log.notes)
     if trainer.batches.unusable:
         notes.append(
-            f"{trainer.batches.unusable:,} last decisions give no update: what followed them is not logged."
+            f"In {counted(trainer.batches.unusable, 'episode')}, the last decision gives no update: "
+            "what followed it is not logged."
         )
-    if too_small:
+    uses = config.steps * config.batch_size // len(log.decisions.reward)
+    if log.decisions.terminal.all() and uses > _MANY_USES:
+        notes.append(
+            f"Each decision is used about {uses:,} times. If rewards are noisy, that fits the noise: "
+            "compare a run of fewer steps."
+        )
+    if config.holdout and not holding_out:
         notes.append("The log has too few episodes to hold any out, so no estimates are reported.")
     for note in notes:
         print(printable(note), file=sys.stderr)

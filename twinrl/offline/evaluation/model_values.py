@@ -29,7 +29,7 @@ class Target:
 class ModelValues:
     q: Array
     v: Array
-    """For each decision, from fitted Q evaluation."""
+    """For each decision, from the fitted Q evaluation that predicts single values best."""
     starts: dict[str, Array]
     """For `dm` and `fqe`: each episode's estimated value at its start."""
     pulls: dict[str, Array]
@@ -54,14 +54,16 @@ def cross_fit(log: Log, target: Target, gamma: float, rng: np.random.Generator) 
         fitted = fitted[: np.searchsorted(log.lengths[fitted].cumsum(), _MAX_FITTED) + 1]
         model = ValueModel(trajectories(log.select(fitted), gamma), designer(log.decisions_of(fitted)))
         fits = {"dm": model.direct(), "fqe": model.fitted_q()}
+        predictor = model.fitted_q(predictive=True)
         for rows in _chunks(log.decisions_of(scored)):
-            q[rows], v[rows] = fits["fqe"].values(designer(rows))
+            q[rows], v[rows] = predictor.values(designer(rows))
         gradient: Array | float = 0.0
         for episodes in _chunks(scored):
             first = designer(log.decisions.starts[episodes])
             gradient = gradient + (first.basis.T @ first.expected).ravel()
             for name, fit in fits.items():
-                starts[name][episodes] = fit.values(first)[1]
+                # Not held within bounds one by one: cutting off noise on one side would bias their mean.
+                starts[name][episodes] = first.values(fit.weights)[1]
         for name, fit in fits.items():
             pull = model.pulls(fit, np.asarray(gradient))
             pulls[name][fitted] = pull - pull.mean()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from twinrl.core.errors import InputError, OverwriteError, import_extra
 from twinrl.core.files import replacing
-from twinrl.offline.evaluation.results import TITLES, Estimates
+from twinrl.offline.evaluation.results import TITLES, Estimates, conclusion
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _SPAN = 10
@@ -46,6 +46,6 @@ def draw(estimates: Estimates, path: str | os.PathLike[str]) -> None:
     axes.set_ylim(len(estimates) - 0.5, -0.7)
     axes.set_xlabel(f"discounted return per episode, with {estimates.confidence * 100:g}% intervals")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(estimates.conclusion(), size="medium")
+    figure.suptitle(conclusion(estimates), size="medium")
     with replacing(path) as draft:
         figure.savefig(draft)

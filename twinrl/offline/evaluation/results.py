@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from twinrl.core.text import printable, table
+from twinrl.offline.wording import counted
 
 TITLES = {
     "logged": "the logging policy itself",
@@ -33,7 +34,7 @@ class Estimate:
 class Estimates(Mapping[str, Estimate]):
     """Each estimator's result by its name, and how far the log supports them."""
 
-    estimates: dict[str, Estimate]
+    _estimates: dict[str, Estimate]
     missing: dict[str, str]
     """The estimators that this log does not allow, and why."""
     effective_sample_size: float | None
@@ -46,27 +47,17 @@ class Estimates(Mapping[str, Estimate]):
     confidence: float
 
     def __getitem__(self, name: str) -> Estimate:
-        return self.estimates[name]
+        return self._estimates[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.estimates)
+        return iter(self._estimates)
 
     def __len__(self) -> int:
-        return len(self.estimates)
+        return len(self._estimates)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def conclusion(self) -> str:
-        if self.verdict == "unsupported" or self.improvement is None:
-            return "This log cannot say whether the target is better than the logging policy."
-        gain = self.improvement
-        start = (
-            "No clear difference from" if self.verdict == "unclear" else f"The target is {self.verdict} than"
-        )
-        return (
-            f"{start} the logging policy: {gain.value:+.4g} an episode ({gain.low:+.4g} to {gain.high:+.4g})."
-        )
+        """What `--json` prints."""
+        return {name.lstrip("_"): value for name, value in asdict(self).items()}
 
     def __str__(self) -> str:
         rows = [
@@ -75,7 +66,7 @@ class Estimates(Mapping[str, Estimate]):
         ]
         lines = [
             f"Discounted return per episode at gamma {self.gamma:g}, "
-            f"with {self.confidence * 100:g}% intervals, from {self.episodes:,} episodes.\n",
+            f"with {self.confidence * 100:g}% intervals, from {counted(self.episodes, 'episode')}.\n",
             table(("name", "estimator", "value", "low", "high"), rows) + "\n",
         ]
         if self.effective_sample_size is not None:
@@ -85,7 +76,7 @@ class Estimates(Mapping[str, Estimate]):
                 f"No {', '.join(name for name, why in self.missing.items() if why == reason)}: {reason}"
             )
         return printable(
-            "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings), self.conclusion()])
+            "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings), conclusion(self)])
         )
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -93,3 +84,12 @@ class Estimates(Mapping[str, Estimate]):
         from twinrl.offline.evaluation.plot import draw
 
         draw(self, path)
+
+
+def conclusion(estimates: Estimates) -> str:
+    """The verdict as a sentence."""
+    verdict, gain = estimates.verdict, estimates.improvement
+    if verdict == "unsupported" or gain is None:
+        return "This log cannot say whether the target is better than the logging policy."
+    start = "No clear difference from" if verdict == "unclear" else f"The target is {verdict} than"
+    return f"{start} the logging policy: {gain.value:+.4g} an episode ({gain.low:+.4g} to {gain.high:+.4g})."

@@ -8,6 +8,7 @@ from twinrl.offline.evaluation.model_values import Target
 from twinrl.offline.evaluation.results import Estimate, Verdict
 from twinrl.offline.evaluation.trajectories import Trajectories
 from twinrl.offline.logs.log import Log
+from twinrl.offline.wording import counted
 
 MIN_EFFECTIVE_EPISODES = 30
 _WEIGHTED = ("is", "wis", "dr", "wdr", "magic")
@@ -70,7 +71,13 @@ def _cautions(log: Log, episodes: Trajectories, found: Mapping[str, Estimate]) -
     last = episodes.starts[1:] - 1
     cut = ~log.decisions.terminal[last]
     if (cut * episodes.worth[last] * episodes.discount[last]).mean() > 0.05:
-        yield f"{cut.sum():,} of {len(cut):,} episodes were cut off. Estimates count rewards up to the cut."
+        yield f"Cut off: {cut.sum():,} of {counted(len(cut), 'episode')}. Estimates count rewards up to the cut."
+    gaps, discounts = (np.delete(each, last) for each in (log.decisions.time_diff, episodes.discount))
+    if len(gaps) and np.median(gaps) > 1 and np.median(discounts) < 0.01:
+        yield (
+            f"A typical step has a time_diff of {np.median(gaps):,.0f}, and gamma applies to each unit of that, "
+            "so later rewards count for next to nothing."
+        )
     if "dm" in found and (found["dm"].low > found["fqe"].high or found["fqe"].low > found["dm"].high):
         yield "dm and fqe disagree, so the value model is unstable on this log. Trust neither."
     if "dr" in found and (found["dr"].low > found["fqe"].high or found["fqe"].low > found["dr"].high):

@@ -47,8 +47,19 @@ def _as_indices(log: Log, start: int, count: int) -> Array | None:
     return np.array([int(text) - start for text in texts])
 
 
+def _in_order_of_actions(log: Log, given: Any) -> Any:
+    """A data frame's columns, or a series' entries, go by their labels where those are the actions."""
+    if not hasattr(given, "iloc"):
+        return given
+    labels, actions = (list(map(category_text, names)) for names in (given.axes[-1], log.actions))
+    if sorted(labels) != sorted(actions):
+        return given
+    return np.asarray(given)[..., [labels.index(action) for action in actions]]
+
+
 def from_array(log: Log, given: Any) -> Target:
     """One row for each of the log's rows, or for each that has an action; or one row for all."""
+    given = _in_order_of_actions(log, given)
     array, possible, states = numbers(given, "target").astype(np.float64), _possible(log), log.decisions.state
     acting = np.flatnonzero(log.choices.taken[: log.rows] >= 0)
     if array.ndim == 1:

@@ -2,6 +2,10 @@
 
 Q(s, a) is `basis(s) @ weights @ embedding(a)`. The fit is a ridge regression, so it needs no framework, no
 tuning and no luck, and the pull of each episode on it has a closed form.
+
+The penalty that predicts single values best shrinks the differences between actions, and so draws any policy's
+value towards the logging policy's. A mean over many states averages noise away but keeps that bias. So there
+are two penalties: the best predictor's, and a light one for fits whose mean is the estimate.
 """
 
 from dataclasses import dataclass
@@ -14,6 +18,8 @@ from twinrl.offline.evaluation.trajectories import Trajectories
 _CHUNK = 4096
 _PENALTIES = 10.0 ** np.arange(-3.0, 6.5, 0.5)
 _MAX_SWEEPS = 2000
+_DECISIONS_A_FREEDOM = 4
+"""The light penalty leaves a fit one degree of freedom for this many decisions, at most."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class ValueModel:
         self._low, self._high = episodes.bounds()
         self._gram = self._moments(None)
         self._flow = self._moments(self._onward)
-        self._ridge = self._choose_ridge()
+        self._predictive, self._light, self._absorbed = self._choose_penalties()
 
     def _moments(self, discounts: Array | None) -> Array:
         """Each decision's features times its own; or, given `discounts`, times the next decision's."""
@@ -87,8 +93,8 @@ class ValueModel:
         """The constant is not penalised, so the fit's errors always average zero."""
         return np.asarray(self._gram + np.diag([0.0, *[penalty] * (len(self._gram) - 1)]))
 
-    def _choose_ridge(self) -> Array:
-        """By generalised cross-validation, on the targets of a first fit."""
+    def _choose_penalties(self) -> tuple[float, float, float]:
+        """That of generalised cross-validation, the light one, and the share of the noise that the latter fits."""
         rewards = self._design.project(self._episodes.reward)
         targets = self._targets(_solve(self._penalised(1.0) - self._flow, rewards))
         targets, count, means = targets - targets.mean(), len(targets), self._gram[0, 1:] / len(targets)
@@ -96,21 +102,24 @@ class ValueModel:
         spectrum, along = spectrum.clip(0.0), (directions.T @ self._design.project(targets)[1:]) ** 2
         shrink = 1 / (spectrum + _PENALTIES[:, None])
         error = targets @ targets - (along * shrink * (2 - spectrum * shrink)).sum(axis=1)
+        freedom = (spectrum * shrink).sum(axis=1)
         # Counting each degree of freedom 1.4 times guards against too small a penalty (Kim and Gu, 2004).
-        freedom = np.maximum(count - 1 - 1.4 * (spectrum * shrink).sum(axis=1), 1e-9)
-        return self._penalised(_PENALTIES[np.argmin(np.maximum(error, 1e-12) / freedom**2)])
+        best = np.argmin(np.maximum(error, 1e-12) / np.maximum(count - 1 - 1.4 * freedom, 1e-9) ** 2)
+        light = min(int(best), int((freedom * _DECISIONS_A_FREEDOM > count).sum()))
+        return _PENALTIES[best], _PENALTIES[light], freedom[light] / count
 
     def direct(self) -> Fit:
         """Fit a linear model of the reward and of the next state's features, and solve it exactly."""
-        system = self._ridge - self._flow
+        system = self._penalised(self._light) - self._flow
         return Fit(_solve(system, self._design.project(self._episodes.reward)), system, self._low, self._high)
 
-    def fitted_q(self) -> Fit:
+    def fitted_q(self, predictive: bool = False) -> Fit:
         """Regress on reward plus discounted next value, again and again (Le, Voloshin and Yue, 2019).
 
         Next values are held within what the rewards allow, so unlike `direct` it cannot run away.
         """
-        inverse = np.linalg.inv(self._ridge)
+        ridge = self._penalised(self._predictive if predictive else self._light)
+        inverse = np.linalg.inv(ridge)
         weights, targets = np.zeros(len(inverse)), self._episodes.reward
         for _ in range(min(50 + 2 * int(self._episodes.lengths.max()), _MAX_SWEEPS)):
             weights = inverse @ self._design.project(targets)
@@ -119,15 +128,15 @@ class ValueModel:
                 break
         v = np.roll(self._design.values(weights)[1], -1)
         held = self._onward * ((v < self._low) | (v > self._high))
-        return Fit(weights, self._ridge - self._flow + self._moments(held), self._low, self._high)
+        return Fit(weights, ridge - self._flow + self._moments(held), self._low, self._high)
 
     def pulls(self, fit: Fit, gradient: Array) -> Array:
         """How far `gradient @ weights` moves when each episode is counted once more in the fit."""
         q = self._design.values(fit.weights)[0]
         leverage = self._design.values(_solve(fit.system.T, gradient))[0]
-        return np.asarray(
-            np.add.reduceat(leverage * (self._targets(fit.weights) - q), self._episodes.starts[:-1])
-        )
+        # A fit's errors on its own data are smaller than on new data, by the share that it has absorbed.
+        errors = (self._targets(fit.weights) - q) / (1 - self._absorbed)
+        return np.asarray(np.add.reduceat(leverage * errors, self._episodes.starts[:-1]))
 
 
 def _solve(matrix: Array, vector: Array) -> Array:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import Feature, Image, LogSchema
+from twinrl.core.specs.log_schema import Feature, Image, LogSchema, name_key
 from twinrl.offline.logs import names
 from twinrl.offline.logs.actions import read_actions
 from twinrl.offline.logs.cells import Cells, Locate, plain
@@ -20,6 +20,7 @@ from twinrl.offline.logs.sources import Piece, pieces
 
 _STATES = ("state_features", "next_state_features")
 _ID_ROWS = 50
+_ID_SAMPLE = 10_000
 
 
 def assemble(source: Any, name: str, options: LogOptions) -> Log:
@@ -38,7 +39,7 @@ class _Gathered:
     def __init__(self, options: LogOptions) -> None:
         self.options = options
         self.notes: list[str] = []
-        self.rows, self.typed = 0, True
+        self.rows, self.typed, self._decimal = 0, True, "."
         self._reader = FeatureReader(options.categorical, options.ignore)
         self._states: list[Block] = []
         self._next_states: list[Block] = []
@@ -74,13 +75,20 @@ class _Gathered:
         self._starts.append(self.rows)
         self._places.append(piece.locate)
         self.rows, self.typed = self.rows + rows, self.typed and piece.typed
+        self._decimal = "," if piece.decimal == "," else self._decimal
 
     def _assign(self, piece: Piece) -> names.Roles:
         columns = piece.table.column_names
         if len(set(columns)) < len(columns):
             raise FormatError(f"{piece.file}: two columns are called {max(columns, key=columns.count)!r}.")
         nested = {c for c in columns if pa.types.is_nested(plain(piece.table[c][:1]).type)}
-        return names.assign(piece.file, columns, nested, self.options)
+        roles = names.assign(piece.file, columns, nested, self.options)
+        ends = [
+            each.fields["terminal"] for each in (*self._files.values(), roles) if "terminal" in each.fields
+        ]
+        if len({name_key(column) == "notterminal" for column in ends}) > 1:
+            raise FormatError(f"{piece.file}: has {ends[-1]}, but an earlier file has {ends[0]}. Use one.")
+        return roles
 
     def _locate(self, row: int) -> str:
         piece = bisect.bisect_right(self._starts, row) - 1
@@ -131,9 +139,11 @@ class _Gathered:
             ),
             state_field=roles[0].state[0].column if whole else None,
             possible_field=columns.get("possible_actions"),
+            decimal=self._decimal,
             **actions,
         )
         self._note_omissions(roles, schema)
+        self._note_doubts(features, matrix)
         read = {field: columns[field] for field in names.USUAL_NAMES if field in columns}
         arrays = (matrix, images, choices, decisions)
         return Log(name, self.options, schema, read, self.rows, episodes, *arrays, tuple(self.notes))
@@ -149,9 +159,9 @@ class _Gathered:
 
     def _without_ids(self, features: list[Feature], matrix: Array) -> tuple[list[Feature], Array]:
         """Text that differs in nearly every row identifies the row; a model could only memorise it."""
-        wanted = set(map(names.key, (*self.options.categorical, *(self.options.features or ()))))
+        wanted = set(map(name_key, (*self.options.categorical, *(self.options.features or ()))))
         keep = [
-            len(f.categories or ()) <= max(_ID_ROWS, 0.9 * self.rows) or names.key(f.name) in wanted
+            len(f.categories or ()) <= max(_ID_ROWS, 0.9 * self.rows) or name_key(f.name) in wanted
             for f in features
         ]
         if all(keep):
@@ -161,22 +171,36 @@ class _Gathered:
         return [f for f, kept in zip(features, keep, strict=True) if kept], matrix[:, keep]
 
     def _check_categorical(self, log: str, features: list[Feature]) -> None:
-        known = {names.key(feature.name) for feature in features}
+        known = {name_key(feature.name) for feature in features}
         for name in self.options.categorical:
-            if names.key(name) not in known:
+            if name_key(name) not in known:
                 raise FormatError(f"{log}: categorical: there is no feature called {name!r}.")
 
     def _note_omissions(self, roles: list[names.Roles], schema: LogSchema) -> None:
         if unused := sorted({column for each in roles for column in each.unused}):
             self.notes.append(f"Columns not used: {', '.join(unused)}.")
+        found = {*map(name_key, unused), *self._reader.ignored}
+        if not schema.parametric and (absent := [n for n in self.options.ignore if name_key(n) not in found]):
+            self.notes.append(f"Cannot ignore what the log does not have: {', '.join(absent)}.")
         if self._reader.dates:
             self.notes.append(
                 f"Not used as features, since they are dates: {', '.join(sorted(self._reader.dates))}."
             )
         if not schema.features and not schema.images:
             self.notes.append("The log has no state features, so every decision looks the same.")
-        for feature in schema.features:
-            if feature.categories and len({text.casefold() for text in feature.categories}) < len(
-                feature.categories
-            ):
-                self.notes.append(f"{feature.name} has categories that differ only in case; they stay apart.")
+
+    def _note_doubts(self, features: list[Feature], matrix: Array) -> None:
+        for feature, values in zip(features, matrix[: min(self.rows, _ID_SAMPLE)].T, strict=True):
+            if feature.categories is not None:
+                if len({text.casefold() for text in feature.categories}) < len(feature.categories):
+                    self.notes.append(
+                        f"{feature.name} has categories that differ only in case; they stay apart."
+                    )
+            elif len(values) > _ID_ROWS and _all_differ(values):
+                self.notes.append(
+                    f"{feature.name} has another whole number in every row. If it is an id, use --ignore."
+                )
+
+
+def _all_differ(values: Array) -> bool:
+    return bool((values == values.round()).all()) and len(np.unique(values)) == len(values)

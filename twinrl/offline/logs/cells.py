@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.core.spaces.raw_features import BLANKS, TRUTHS
+from twinrl.core.spaces.written_numbers import BLANKS, TRUTHS
 
 Locate = Callable[[int], str]
 """From a row's position to its place for a person, such as `log.csv: line 7`."""

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from twinrl.core.errors import FormatError
+from twinrl.core.specs.log_schema import name_key
 from twinrl.offline.logs.cells import Cells, Locate, plain, to_mask
 from twinrl.offline.logs.decimals import standardise_numbers
 from twinrl.offline.logs.names import field_of
@@ -23,6 +24,7 @@ from twinrl.offline.logs.options import LogOptions
 from twinrl.offline.logs.rows import DECODER, column_of
 
 _HEADER_WITHIN = 50
+_LABELS = ("mdp_id", "action", "next_action")
 _LISTS = ("possible_actions", "possible_next_actions")
 
 
@@ -33,8 +35,11 @@ class _Header:
     line: int
 
 
-def read_csv(data: bytes, file: str, options: LogOptions) -> tuple[Any, Locate]:
-    """The rows in UTF-8 `data`: text with decimal points, or lists and maps where cells spell them out."""
+def read_csv(data: bytes, file: str, options: LogOptions) -> tuple[Any, Locate, str]:
+    """The rows in UTF-8 `data`, their places, and their decimal mark.
+
+    Cells are text with decimal points, or lists and maps where they spell those out.
+    """
     header = _find_header(data, file, options)
     cells = _read_fast(data, header)
     if cells is None:
@@ -51,6 +56,8 @@ def read_csv(data: bytes, file: str, options: LogOptions) -> tuple[Any, Locate]:
     texts = [
         Cells(plain(values), name, locate).text() for name, values in zip(header.names, cells, strict=True)
     ]
+    if b'"' in data and any(_holds_rows(text, header) for text in texts):
+        _refuse_stray_quotes(data, file, header)
     filled = pa.array(np.any([to_mask(text.is_valid()) for text in texts], axis=0))
     columns = [
         Cells(text.filter(filled), name, locate)
@@ -58,30 +65,50 @@ def read_csv(data: bytes, file: str, options: LogOptions) -> tuple[Any, Locate]:
         if name
     ]
     columns = [_structured(column, field_of(column.name, options) in _LISTS) for column in columns]
-    columns = standardise_numbers(columns, header.separator, options.decimal)
-    return pa.table([column.values for column in columns], [column.name for column in columns]), locate
+    categorical = set(map(name_key, options.categorical))
+    labels = {n for n in header.names if field_of(n, options) in _LABELS or name_key(n) in categorical}
+    columns, decimal = standardise_numbers(columns, labels, header.separator, options.decimal)
+    table = pa.table([column.values for column in columns], [column.name for column in columns])
+    return table, locate, decimal
 
 
-def _records(data: bytes, separator: str) -> Iterator[tuple[list[str], int]]:
+def _holds_rows(text: Any, header: _Header) -> bool:
+    """Whether a cell spans lines, and has as many separators as a row."""
+    spanning = text.filter(pc.match_substring_regex(text, r"[\r\n]"))
+    return (pc.max(pc.count_substring(spanning, header.separator)).as_py() or 0) >= len(header.names) - 1
+
+
+def _refuse_stray_quotes(data: bytes, file: str, header: _Header) -> None:
+    """Two quotes that were each left open close one another, and hide the rows between them in one cell."""
+    start = 1
+    try:
+        for _, end in _records(data, header.separator, strict=True):
+            start = end + 1
+    except csv.Error:
+        raise FormatError(f"{file}: line {start}: a quote is left open, and takes in later rows.") from None
+
+
+def _records(data: bytes, separator: str, strict: bool = False) -> Iterator[tuple[list[str], int]]:
     """Each record's trimmed cells, and the line on which it ends."""
     stream = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-    reader = csv.reader(stream, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=strict)
     for record in reader:
         yield [cell.strip() for cell in record], reader.line_num
 
 
 def _find_header(data: bytes, file: str, options: LogOptions) -> _Header:
     """Among the first rows, the one that names the most fields; titles and notes may stand above it."""
-    best, score = _Header(",", [], 0), (0, 0)
+    best, score = _Header(",", [], 0), (False, 0, 0)
     for separator in ",;\t|":
         try:
             for names, line in itertools.islice(_records(data, separator), _HEADER_WITHIN):
-                known = len({field_of(name, options) for name in names} - {None})
-                if (found := (known, sum(map(bool, names)) + (line == 1))) > score:
+                known = {field_of(name, options) for name in names} - {None}
+                found = ({"action", "reward"} <= known, len(known), sum(map(bool, names)) + (line == 1))
+                if found > score:
                     best, score = _Header(separator, names, line), found
         except csv.Error:
             continue
-    if score[1] < 2 or len(best.names) < 2:
+    if score[2] < 2 or len(best.names) < 2:
         raise FormatError(
             f"{file}: not a log: expected JSON Lines, a JSON array, CSV with a header, or Parquet."
         )

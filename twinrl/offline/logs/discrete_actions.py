@@ -10,12 +10,11 @@ import pyarrow as pa
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.core.spaces.raw_features import BLANKS
-from twinrl.core.specs.log_schema import category_text
+from twinrl.core.spaces.written_numbers import BLANKS
+from twinrl.core.specs.log_schema import ActionName, category_text, name_key
 from twinrl.offline.logs.cells import Cells, is_list, is_text
 from twinrl.offline.logs.features import natural_key
 from twinrl.offline.logs.log import Choices
-from twinrl.offline.logs.names import key
 from twinrl.offline.logs.options import LogOptions
 
 MAX_ACTIONS = 100_000
@@ -48,7 +47,8 @@ def read_discrete(
         max(int(n.max()) for _, n in (lists if as_mask else [taken[0].items()])) if as_mask or one_hot else 0
     )
     numeric = not (typed and is_text(taken[0].values.type))
-    names = list(options.actions or _names([*labels, *listed], width, numeric))
+    names: list[ActionName] = list(options.actions or _names([*labels, *listed], width))
+    names = _as_values(names) if numeric else names
     if width and width != len(names):
         raise taken[0].error(
             0, f"the masks or one-hot vectors have {width} places, for {len(names)} actions."
@@ -58,7 +58,9 @@ def read_discrete(
         raise FormatError("log.actions: an action is given twice.")
     # An index or a one-hot vector stands for the name at that place.
     positional = {str(place): place for place in range(len(names))}
-    if one_hot or (numeric and all(isinstance(name, str) for name in names)):
+    if one_hot:
+        index |= positional
+    elif numeric and not any(map(_WHOLE.fullmatch, index)):
         index = positional | index
     chosen = [label.indices(index) for label in labels]
     masks = None
@@ -115,7 +117,7 @@ def _are_masks(lists: list[tuple[Cells, Array]]) -> bool:
     if not np.isin(np.concatenate(values), (0, 1)).all():
         return False
     size = max(int(lengths.max()) for _, lengths in lists)
-    declared = any(pa.types.is_boolean(i.values.type) or key(i.name).endswith("mask") for i, _ in lists)
+    declared = any(pa.types.is_boolean(i.values.type) or name_key(i.name).endswith("mask") for i, _ in lists)
     if not (declared or size > 2):
         pairs = [(i.flags(), np.maximum(n, 0).cumsum()[n == 2]) for i, n in lists]
         if not any((flags[ends - 1] == flags[ends - 2]).any() for flags, ends in pairs):
@@ -127,19 +129,29 @@ def _are_masks(lists: list[tuple[Cells, Array]]) -> bool:
     return True
 
 
-def _names(labels: list[_Labels], width: int, numeric: bool) -> list[int | str]:
+def _are_whole(texts: list[str]) -> bool:
+    return all(re.fullmatch(r"0|-?[1-9]\d{0,30}", text) for text in texts)
+
+
+def _as_values(names: list[ActionName]) -> list[ActionName]:
+    """As whole numbers or truth values, if they all are, so that a model answers as the log is read."""
+    texts = list(map(category_text, names))
+    if _are_whole(texts):
+        return list(map(int, texts))
+    return [text == "true" for text in texts] if set(texts) <= {"true", "false"} else names
+
+
+def _names(labels: list[_Labels], width: int) -> list[str]:
     texts = sorted({text for label in labels for text in label.texts}, key=natural_key)
-    whole = all(re.fullmatch(r"0|-?[1-9]\d{0,30}", text) for text in texts)
-    if whole:
-        numbers = range(width) if width else sorted(map(int, texts))
-        return [number if numeric else str(number) for number in numbers]
+    if _are_whole(texts):
+        return list(map(str, range(width))) if width else sorted(texts, key=int)
     first = labels[0]
     if width:
         raise first.cells.error(
             0, "masks do not say which name has which place. List the names with --actions."
         )
     _refuse_lookalikes(texts, labels)
-    return list(texts)
+    return texts
 
 
 def _refuse_lookalikes(texts: list[str], labels: list[_Labels]) -> None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrl.core.ops import Array
+from twinrl.core.specs.log_schema import name_key
 from twinrl.offline.logs.cells import Cells
 from twinrl.offline.logs.log import Choices, Decisions
-from twinrl.offline.logs.names import key
 from twinrl.offline.logs.options import LogOptions
 from twinrl.offline.logs.ordering import Timeline, by_episode_id
+from twinrl.offline.wording import counted
 
 
 @dataclass
@@ -29,9 +30,9 @@ class Joiner:
     def __post_init__(self) -> None:
         self.rows = len(self.fields["action"].values)
         self.ended, self.cut = self._flags("terminal"), self._flags("truncated")
-        name = key(self.fields["terminal"].name) if "terminal" in self.fields else ""
+        name = name_key(self.fields["terminal"].name) if "terminal" in self.fields else ""
         if name == "notterminal":
-            self.ended = ~self.ended
+            self.ended = ~self.ended & self.fields["terminal"].present()
         if name.startswith("done"):
             self.ended &= ~self.cut
         self.bandit = self.has_next is None and not {"mdp_id", "terminal", "truncated"} & set(self.fields)
@@ -126,7 +127,8 @@ class Joiner:
         empty = np.flatnonzero(self.choices.exhausted()[state])
         if len(empty):
             self.notes.append(
-                f"{len(empty):,} last rows have an action but no possible ones: the row before gives them."
+                f"In {counted(len(empty), 'episode')}, the last row has an action but no possible ones: "
+                "the row before gives them."
             )
             self.choices.borrow(state[empty], state[empty - ~np.isin(empty, starts)])
         cut = ~terminal & (following >= 0) & self.choices.exhausted()[following]
@@ -142,7 +144,9 @@ class Joiner:
             "this episode has a reward, but no action at all.",
         )
         if alone.any():
-            self.notes.append(f"{alone.sum():,} episodes have only a closing row, and so no decision to use.")
+            self.notes.append(
+                f"There is only a closing row, and so no decision to use, in {counted(alone.sum(), 'episode')}."
+            )
         result, final = rewards[places], rewards[places[closed] + 1]
         result[closed] += final
         if final.any():
@@ -162,8 +166,8 @@ class Joiner:
             ended |= silent & (guess == "ended")
             if self.options.last_row is None:
                 self.notes.append(
-                    f"The last row of {silent.sum():,} episodes does not say whether they ended or were "
-                    f"cut off. Assumed: {guess}. To say otherwise, use --last-row."
+                    f"In {counted(silent.sum(), 'episode')}, the last row does not say whether it is an end or "
+                    f"a cut. Assumed: {guess}. To say otherwise, use --last-row."
                 )
         return self._apply_time_limit(ended, lengths)
 

@@ -10,17 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import Feature, category_text, feature_path
+from twinrl.core.specs.log_schema import Feature, category_text, feature_path, name_key
 from twinrl.offline.logs.cells import Cells, is_list, is_text, plain
-from twinrl.offline.logs.names import key
+from twinrl.offline.logs.dates import holds_dates
 from twinrl.offline.logs.rows import MAX_COLUMNS
 
 _MIN_IMAGE_SIDE = 8
 _LARGEST = 1e38
-_DATE = (
-    r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}"
-    r"|[A-Za-z]{3,9} \d\d?, \d{4})([T ,].*)?$"
-)
 
 
 def natural_key(name: str) -> list[Any]:
@@ -42,11 +38,13 @@ class FeatureReader:
     """Keeps names and category codes alike across the blocks that it reads."""
 
     def __init__(self, categorical: Sequence[str] = (), ignore: Sequence[str] = ()) -> None:
-        self._categorical, self._ignore = set(map(key, categorical)), set(map(key, ignore))
+        self._categorical, self._ignore = set(map(name_key, categorical)), set(map(name_key, ignore))
         self._codes: dict[str, dict[str, int] | None] = {}
         self._image_shapes: dict[str, tuple[int, ...]] = {}
         self.dates: set[str] = set()
         """The features left out because they hold dates."""
+        self.ignored: set[str] = set()
+        """The keys of the features left out on request."""
 
     def read(self, columns: Sequence[tuple[str, Cells]], rows: int) -> Block:
         block = Block(rows)
@@ -65,7 +63,10 @@ class FeatureReader:
 
     def _leaves(self, name: str, cells: Cells) -> Iterator[tuple[str, Array]]:
         values = cells.values
-        if values.null_count == len(values) or (name and key(name) in self._ignore):
+        if name and name_key(name) in self._ignore:
+            self.ignored.add(name_key(name))
+            return
+        if values.null_count == len(values):
             return
         if pa.types.is_struct(values.type):
             children = zip((child.name for child in values.type), values.flatten(), strict=True)
@@ -85,8 +86,8 @@ class FeatureReader:
             yield from self._leaves(feature_path(name, child), cells.having(values, f"{cells.name}.{child}"))
 
     def _single(self, name: str, cells: Cells) -> Array | None:
-        kind, forced = cells.values.type, key(name) in self._categorical
-        if not forced and (pa.types.is_temporal(kind) or (is_text(kind) and _holds_dates(cells))):
+        kind, forced = cells.values.type, name_key(name) in self._categorical
+        if not forced and (pa.types.is_temporal(kind) or (is_text(kind) and holds_dates(cells))):
             self.dates.add(name)
             return None
         if not forced and self._codes.get(name) is None:
@@ -151,11 +152,6 @@ class FeatureReader:
         categories = sorted(codes, key=lambda text: (-counts[codes[text]], text))
         column[known] = np.argsort([codes[text] for text in categories])[column[known].astype(np.int64)]
         return Feature(name=name, categories=tuple(categories))
-
-
-def _holds_dates(cells: Cells) -> bool:
-    sample = cells.values.drop_null()[:100]
-    return bool((pc.mean(pc.match_substring_regex(sample, _DATE).cast(pa.int8())).as_py() or 0) > 0.9)
 
 
 def _filled(cells: Cells) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import LogSchema
+from twinrl.core.specs.log_schema import ActionName, LogSchema
 from twinrl.offline.logs.options import LogOptions
 
 
@@ -88,7 +88,10 @@ class Decisions:
 
 @dataclass(frozen=True, repr=False)
 class Log:
-    """A log as arrays. Its states are its rows, in the order read, and then any next states."""
+    """A log as arrays. Only `rows`, `episodes`, `actions` and `notes` are public.
+
+    Its states are its rows, in the order read, and then any next states.
+    """
 
     name: str
     options: LogOptions
@@ -106,7 +109,7 @@ class Log:
     """What was assumed, and what was left out."""
 
     @property
-    def actions(self) -> tuple[int | str, ...]:
+    def actions(self) -> tuple[ActionName, ...]:
         """The discrete actions, in the order that an array of probabilities must have."""
         return self.schema.actions
 

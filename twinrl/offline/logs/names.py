@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from twinrl.core.errors import FormatError, suggest
+from twinrl.core.specs.log_schema import name_key
 from twinrl.offline.logs.options import LogOptions
 
 # The first of a field's names that a log has is the one used.
@@ -32,18 +33,15 @@ _BOOKKEEPING = re.compile(
 )
 
 
-def key(name: str) -> str:
-    """A name without its letter case and punctuation: `MDP ID` and `mdpId` are `mdp_id`."""
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
-_KEYS = {field: [key(name) for name in names.split()] for field, names in USUAL_NAMES.items()}
+_KEYS = {field: [name_key(name) for name in names.split()] for field, names in USUAL_NAMES.items()}
 
 
 def field_of(name: str, options: LogOptions) -> str | None:
     """The field that a column of this name would be."""
-    given = {key(column): field for field, column in options.fields if column is not None}
-    return given.get(key(name)) or next((field for field, keys in _KEYS.items() if key(name) in keys), None)
+    given = {name_key(column): field for field, column in options.fields if column is not None}
+    return given.get(name_key(name)) or next(
+        (field for field, keys in _KEYS.items() if name_key(name) in keys), None
+    )
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,8 @@ class Roles:
 
 def assign(file: str, columns: Sequence[str], nested: set[str], options: LogOptions) -> Roles:
     """The part that each of a file's columns plays. `nested` are those that hold lists or maps."""
-    ignored = {key(name) for name in options.ignore}
-    usable = [column for column in columns if key(column) not in ignored]
+    ignored = {name_key(name) for name in options.ignore}
+    usable = [column for column in columns if name_key(column) not in ignored]
     fields = _fields(file, usable, options)
     state = _state(file, usable, nested, fields, options)
     if "mdp_id" not in fields and options.fields.sequence_number is None:
@@ -76,7 +74,7 @@ def assign(file: str, columns: Sequence[str], nested: set[str], options: LogOpti
 def _find(file: str, name: str, columns: Sequence[str]) -> str | None:
     if name in columns:
         return name
-    found = [column for column in columns if key(column) == key(name)]
+    found = [column for column in columns if name_key(column) == name_key(name)]
     if len(found) > 1:
         raise FormatError(f"{file}: {found[0]!r} and {found[1]!r} both look like {name!r}. Use one spelling.")
     return found[0] if found else None
@@ -94,11 +92,11 @@ def _fields(file: str, columns: Sequence[str], options: LogOptions) -> dict[str,
     fields = {
         field: _require(file, name, columns, field) for field, name in options.fields if name is not None
     }
-    claimed = {key(name) for name in (*fields.values(), *(options.features or ()))}
+    claimed = {name_key(name) for name in (*fields.values(), *(options.features or ()))}
     for field, keys in _KEYS.items():
         if field not in fields:
             for usual in keys:
-                found = [column for column in columns if key(column) == usual and usual not in claimed]
+                found = [column for column in columns if name_key(column) == usual and usual not in claimed]
                 if len(found) > 1:
                     raise FormatError(
                         f"{file}: {found[0]!r} and {found[1]!r} both look like {field}. Keep one."
@@ -122,18 +120,18 @@ def _state(
     if options.features is None and whole is not None and (whole in nested or options.fields.state_features):
         return [StateColumn("" if whole in nested else whole, whole, following)]
 
-    by_key = {key(column): column for column in columns}
+    by_key = {name_key(column): column for column in columns}
 
     def after(column: str) -> str | None:
         if column == whole and following is not None:
             return following
-        return by_key.get(f"next{key(column)}") or by_key.get(f"{key(column)}next")
+        return by_key.get(f"next{name_key(column)}") or by_key.get(f"{name_key(column)}next")
 
     if options.features is not None:
         chosen = [_require(file, name, columns, "a feature") for name in options.features]
     else:
-        taken = {*fields.values(), *map(after, filter(key, columns))} - {whole}
-        chosen = [c for c in columns if c not in taken and not _BOOKKEEPING.fullmatch(key(c))]
+        taken = {*fields.values(), *map(after, filter(name_key, columns))} - {whole}
+        chosen = [c for c in columns if c not in taken and not _BOOKKEEPING.fullmatch(name_key(c))]
         chosen = [c for c in chosen if field_of(c, options) in (None, "state_features") or _is_feature(c)]
         if any(map(after, chosen)):
             chosen = list(filter(after, chosen))
@@ -145,4 +143,4 @@ def _state(
 
 def _is_feature(column: str) -> bool:
     """Whether a column that lost its field to a better name is known before the decision is made."""
-    return key(column) in ("t", "step", "timestep", "itemid")
+    return name_key(column) in ("t", "step", "timestep", "itemid")

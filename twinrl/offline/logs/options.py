@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, StrictInt, StrictStr
+from pydantic import BeforeValidator
 
+from twinrl.core.specs.log_schema import ActionName
 from twinrl.core.specs.options import AnyCase, Options, Size
 
 Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
@@ -36,7 +37,7 @@ class LogOptions(Options):
     """The columns that make up the state. Default: the state field, or else every column left over."""
     ignore: Names = ()
     categorical: Names = ()
-    actions: tuple[StrictInt | StrictStr, ...] | None = None
+    actions: tuple[ActionName, ...] | None = None
     """Every discrete action, in the order that masks and probabilities use."""
     continuous: bool | None = None
     """Whether actions written as numbers are quantities. Default: yes, unless they are whole or one-hot."""

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
+from twinrl.offline.logs import dates
 from twinrl.offline.logs.cells import Cells, is_text
 
 
@@ -78,6 +79,8 @@ def _times(cells: Cells) -> tuple[Array, float]:
             continue
     numbers, other = cells.parse()
     if other.any() and is_text(values.type):
+        if (seconds := dates.seconds(cells)) is not None:
+            return seconds, 1.0
         iso = pc.match_substring_regex(values, r"^\d{4}-\d\d-\d\d").to_numpy(zero_copy_only=False)
         other = other & ~iso if (other & ~iso).any() else other
     cells.refuse(

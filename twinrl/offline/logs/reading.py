@@ -6,24 +6,21 @@ from typing import Any
 
 from twinrl.core.errors import InputError, import_extra
 from twinrl.offline.logs.log import Log
-from twinrl.offline.logs.options import Fields, LogOptions
+from twinrl.offline.logs.options import LogOptions
 
 
 def read_log(source: Any, **options: Any) -> Log:
     """Read a file, a folder, a data frame, a mapping of columns, a list of rows or a Minari dataset.
 
-    `options` are those of a config's `log` section. `action="item"` is short for `fields={"action": "item"}`.
+    `options` are those of a config's `log` section.
     """
     return as_log(source, with_options(LogOptions(), options))
 
 
 def with_options(base: LogOptions, changes: Mapping[str, Any]) -> LogOptions:
     """`base`, changed by keyword arguments as `read_log` takes them."""
-    short = {
-        k: v for k, v in changes.items() if k in Fields.model_fields and k not in LogOptions.model_fields
-    }
-    given = LogOptions.read({key: value for key, value in changes.items() if key not in short})
-    fields = base.fields.replace(**given.fields.model_dump(exclude_none=True) | short)
+    given = LogOptions.read(changes)
+    fields = base.fields.replace(**given.fields.model_dump(exclude_none=True))
     return base.replace(**{key: getattr(given, key) for key in given.model_fields_set} | {"fields": fields})
 
 

@@ -30,11 +30,12 @@ def table_of(records: Sequence[Any], locate: Locate) -> Any:
 
 def column_of(values: Any, name: str, locate: Locate, depth: int = 1) -> Any:
     """Single values of mixed kinds become text. Lists, maps and single values may not mix."""
+    values = _untensored(values)
     if isinstance(values, np.ndarray) and values.dtype != object:
         return from_numpy(values)
     if depth > MAX_DEPTH:
         raise FormatError(f"{locate(0)}: {name:.40}: nested more than {MAX_DEPTH} levels deep, the limit.")
-    values = list(values)
+    values = list(map(_untensored, values))
     shapes = [_shape(value) for value in values]
     shape = max(_SHAPES, key=shapes.count)
     for row, found in enumerate(shapes):
@@ -48,6 +49,13 @@ def column_of(values: Any, name: str, locate: Locate, depth: int = 1) -> Any:
     if shape == "value":
         return _single_values(values)
     return (_maps if shape == "map" else _lists)(values, name, locate, depth)
+
+
+def _untensored(value: Any) -> Any:
+    """A framework's tensor as an array."""
+    if not hasattr(value, "numpy"):
+        return value
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
 def _shape(value: Any) -> str | None:

@@ -39,6 +39,7 @@ class Piece:
     locate: Locate
     typed: bool = True
     """False for CSV, where `3` may be a number or a name."""
+    decimal: str = "."
 
 
 def pieces(source: Any, options: LogOptions, notes: list[str]) -> Iterator[Piece]:
@@ -61,25 +62,23 @@ def _counting(name: str, start: int = 0) -> Locate:
 
 def _in_memory(source: Any, name: str) -> Piece:
     locate = _counting(name)
-    if hasattr(source, "iloc"):  # pandas' own conversion refuses mixed cells, and arrays in cells.
-        source = {column: _series(source[column]) for column in source.columns}
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        if (repeated := source.columns.duplicated()).any():
+            raise FormatError(f"{name}: two columns are called {source.columns[repeated.argmax()]!r}.")
+        source = dict(source.items())  # pandas' own conversion refuses mixed cells, and arrays in cells.
     if isinstance(source, Mapping):
         columns = {str(key): _array(value, str(key), locate) for key, value in source.items()}
         if len(lengths := {len(column): key for key, column in columns.items()}) > 1:
             shown = ", ".join(f"{key} has {length:,}" for length, key in lengths.items())
             raise InputError(f"{name}: every column needs one entry a row, but {shown}.")
         return Piece(pa.table(columns), name, locate)
-    if hasattr(source, "__arrow_c_stream__"):
+    if hasattr(source, "__arrow_c_stream__") and not hasattr(source, "iloc"):
         return Piece(pa.table(source), name, locate)
     if isinstance(source, Sequence):
         return Piece(table_of(source, locate), name, locate)
     raise InputTypeError(
         f"a log is a path, a data frame, a mapping of columns or a list of rows, not {type(source).__name__}."
     )
-
-
-def _series(series: Any) -> Any:
-    return series.where(series.notna(), None).tolist() if series.dtype == object else pa.array(series)
 
 
 def _array(values: Any, name: str, locate: Locate) -> Any:
@@ -90,7 +89,16 @@ def _array(values: Any, name: str, locate: Locate) -> Any:
         return children.to_struct_array()
     if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise InputTypeError(f"{name}: expected a column with one entry a row, got {values!r:.60}.")
-    return column_of(values, name, locate)
+    try:
+        if not hasattr(values, "iloc"):
+            return column_of(values, name, locate)
+        if values.ndim > 1:
+            return _array(dict(values.items()), name, locate)
+        if values.dtype == object:
+            return column_of(values.where(values.notna(), None).tolist(), name, locate)
+        return pa.array(values)
+    except pa.ArrowException as error:
+        raise InputTypeError(f"{name}: the column cannot be read: {error!s:.200}.") from None
 
 
 def _files(path: Path, notes: list[str]) -> list[Path]:
@@ -126,6 +134,8 @@ def _read_file(path: Path, options: LogOptions) -> Iterator[Piece]:
             yield _read_text(data, file, options)
     except PermissionError as error:
         raise StorageError(f"{file}: cannot be read: {error.strerror}.") from None
+    except NotImplementedError as error:
+        raise FormatError(f"{file}: cannot be read: {error}. Save it in another way.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
         raise FormatError(f"{file}: truncated or damaged: {str(error).strip().rstrip('.')}.") from None
 
@@ -169,8 +179,8 @@ def _read_text(data: bytes, file: str, options: LogOptions) -> Piece:
     if re.match(rb"\s*(\{|\[\s*[{\[\]])", data) or re.search(r"(?i)\.(jsonl?|ndjson)(\.\w+)?$", file):
         table, locate = read_json(data, file)
         return Piece(table, file, locate)
-    table, locate = read_csv(data, file, options)
-    return Piece(table, file, locate, typed=False)
+    table, locate, decimal = read_csv(data, file, options)
+    return Piece(table, file, locate, typed=False, decimal=decimal)
 
 
 def _read_parquet(source: Any, file: str) -> Iterator[Piece]:
