@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 import twinrl
@@ -77,3 +79,26 @@ def test_an_entry_point_registers_pieces(cli, tmp_path, monkeypatch):
     (tmp_path / "spec.yaml").write_text("encoder: {type: stack, layers: [plugged]}")
     monkeypatch.syspath_prepend(tmp_path)
     assert "encoder.layers.0.gain" in cli("summary", tmp_path / "spec.yaml", "--env", "CartPole-v1")[1]
+
+
+class Strict(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(5)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"action_mask": np.arange(5) == 3}
+
+    def step(self, action):
+        if action != 3:
+            raise ValueError("not allowed")
+        return 1, 0.0, False, False, self.reset()[1]
+
+
+@pytest.mark.parametrize(
+    ("masks", "status", "message"), [("true", 0, ""), ("false", 2, "ValueError: not allowed")]
+)
+def test_parity_keeps_to_an_environments_masks_and_reports_its_errors(cli, tmp_path, masks, status, message):
+    gym.registry["Strict-v0"] = gym.envs.registration.EnvSpec("Strict-v0", Strict)
+    (env := tmp_path / "env.yaml").write_text(f"id: Strict-v0\nmasks: {masks}")
+    found, _, err = cli("parity", EXAMPLES / "specs" / "mlp.yaml", "--env", env)
+    assert found == status
+    assert message in err

@@ -168,7 +168,7 @@ def checked_weights(
 ) -> dict[str, Array]:
     if not isinstance(weights, Mapping):
         raise InputTypeError(f"weights: expected a dict from name to array, got {type(weights).__name__}.")
-    parts = None if only is None else list(only) if isinstance(only, list | tuple | Set) else [only]
+    parts: Any = None if only is None else list(only) if isinstance(only, list | tuple | Set) else [only]
     for part in parts or ():
         if not isinstance(part, str) or not any(within(name, part) for name in shapes):
             raise InputError(

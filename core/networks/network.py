@@ -10,7 +10,7 @@ from twinrl.core.networks.call import Call
 from twinrl.core.networks.encoders import build_encoder, resolve_encoder
 from twinrl.core.networks.heads import Site, Trunk
 from twinrl.core.networks.memory import History
-from twinrl.core.networks.observations import check_mask, split_observation
+from twinrl.core.networks.observations import check_mask, split_observation, warn_of_unused_mask
 from twinrl.core.networks.reading import blank, read_fields
 from twinrl.core.networks.scope import Scope, at
 from twinrl.core.networks.timeline import Timeline
@@ -57,6 +57,8 @@ class Network:
         if spec.mask_key is not None:
             rule = None if self.head is None else self.head.mask
             check_mask(self.observations, spec.mask_key, self.mask_fields, rule)
+        elif self.head is not None and "mask_key" not in spec.model_fields_set:
+            warn_of_unused_mask(self._seen, self.head.mask)
         self._state_shapes, self._has_memory = scope.tables.state, spec.memory is not None
         self._value_steers = self._has_memory or (self.head is not None and self.head.key == "q_values")
 

@@ -1,5 +1,7 @@
 """Which parts of an observation a model reads, and which of them its encoder sees."""
 
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.model import ModelSpec
+
+_MASK_NAME = re.compile("mask|legal|(valid|avail|allowed).*action", re.IGNORECASE)
 
 
 def split_observation(
@@ -73,3 +77,14 @@ def check_mask(read: Layout, key: Any, fields: Sequence[Field], rule: MaskRule |
                 raise SpecError(
                     f"a part of it holds {field.size if field else 0} flags, for {width} choices."
                 )
+
+
+def warn_of_unused_mask(read: Layout, rule: MaskRule) -> None:
+    """Taken for features, a mask trains with no error, and the model goes on choosing masked actions."""
+    for field in () if rule.refusal else read.fields:
+        if field.path and field.size == rule.size and _MASK_NAME.search(str(field.path[-1])):
+            warnings.warn(
+                f"{field.name} looks like an action mask, but is read as features. To apply it, give the model "
+                f"mask_key: {'.'.join(map(str, field.path))}. If it is not one, say mask_key: null.",
+                stacklevel=1,
+            )

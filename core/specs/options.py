@@ -163,5 +163,5 @@ class Options(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
         fields = type(self).model_fields
-        values = {name: getattr(self, name) for name in fields} | changes
+        values = {name: getattr(self, name) for name in self.model_fields_set} | changes
         return type(self)(**{fields[k].alias or k if k in fields else k: v for k, v in values.items()})

@@ -61,6 +61,7 @@ def main() -> None:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     # A diverging run is reported in one message, without NumPy's warnings on the way there.
     warnings.filterwarnings("ignore", "(overflow|invalid value) encountered", RuntimeWarning, r"twinrl\.")
+    warnings.formatwarning = lambda message, *_, **__: printable(f"twinrl: warning: {message}\n")
     status = run(sys.argv[1:])
     try:
         sys.stdout.flush()

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from twinrl.cli import console
+from twinrl.core.errors import RunError, TwinRLError
 
 if TYPE_CHECKING:
     from twinrl.core.networks.plan import Plan
+    from twinrl.training.environments import EnvConfig
 
 app = typer.Typer()
 
@@ -30,7 +32,7 @@ def summary(
     if Path(source).is_dir():
         plan = describe(source).plan
     else:
-        with _open_env(env) as environment:
+        with _open_env(_env_config(env)) as environment:
             plan = Plan(source, environment.observation_space, environment.action_space)
     report = _summarise(plan)
     if json:
@@ -82,13 +84,13 @@ def parity(
     if Path(source).is_dir():
         model = twinrl.load(source, backends.REFEREE, dtype=dtype)
         if env is not None:
-            with _open_env(env, backends.runtime(model).metadata) as environment:
-                observations = _play(environment, model, seed)
+            with _open_env(config := _env_config(env, backends.runtime(model).metadata)) as environment:
+                observations = _play(environment, config, model, seed)
     else:
-        with _open_env(env) as environment:
+        with _open_env(config := _env_config(env)) as environment:
             spaces = environment.observation_space, environment.action_space
             model = twinrl.build(source, *spaces, backends.REFEREE, seed=seed, dtype=dtype or "float32")
-            observations = _play(environment, model, seed)
+            observations = _play(environment, config, model, seed)
     console.prepare(backends=[backend, *backends.installed()])
     with console.quiet():
         model = twinrl.convert(model, backends.resolve(backend), device=device)
@@ -101,32 +103,49 @@ def parity(
         raise typer.Exit(1)
 
 
-def _open_env(env: str | None, metadata: Any = None) -> Any:
+def _env_config(env: str | None, metadata: Any = None) -> "EnvConfig":
     """For a saved model, prepared as in its training."""
-    from twinrl.training.environments import make_env, saved_env
+    from twinrl.training.environments import EnvConfig, saved_env
 
     named = console.require(
         env, "--env", "a spec takes its spaces from an environment, as in --env CartPole-v1."
     )
     settings = console.env_settings(named)
     with console.quiet():
-        return make_env(settings if metadata is None else saved_env(metadata, settings))
+        return EnvConfig.of(settings) if metadata is None else saved_env(metadata, settings)
 
 
-def _play(environment: Any, model: Any, seed: int) -> list[Any]:
+def _open_env(config: "EnvConfig") -> Any:
+    from twinrl.training.environments import make_env
+
+    with console.quiet():
+        return make_env(config)
+
+
+def _play(environment: Any, config: "EnvConfig", model: Any, seed: int) -> list[Any]:
     """The observations of some steps, in the model's own terms. The model acts, so that its masks hold."""
     from twinrl import backends
     from twinrl.policy import Policy
     from twinrl.records import translator
+    from twinrl.training.environments.batches import flat_mask
 
     translate, observations = translator(backends.runtime(model)), []
     policy = Policy(model, seed) if model.spec.head is not None else None
     environment.action_space.seed(seed)
-    obs, _ = environment.reset(seed=seed)
-    for _ in range(64):
-        observations.append(translate.one(copy.deepcopy(obs), None)[0])
-        action = environment.action_space.sample() if policy is None else policy.act(obs, reward=0.0)
-        obs, _, terminated, truncated, _ = environment.step(action)
-        if terminated or truncated:
-            obs, _ = environment.reset()
+    try:
+        obs, info = environment.reset(seed=seed)
+        for _ in range(64):
+            observations.append(translate.one(copy.deepcopy(obs), None)[0])
+            mask = info.get("action_mask") if config.masks else None
+            if policy is None:
+                action = environment.action_space.sample()
+            else:
+                action = policy.act(obs, action_mask=None if mask is None else flat_mask(mask), reward=0.0)
+            obs, _, terminated, truncated, info = environment.step(action)
+            if terminated or truncated:
+                obs, info = environment.reset()
+    except TwinRLError:
+        raise
+    except Exception as error:
+        raise RunError(f"{config.name}, step {len(observations)}: {type(error).__name__}: {error}") from error
     return observations

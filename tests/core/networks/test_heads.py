@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -235,3 +237,13 @@ def test_tags_that_the_float_type_cannot_tell_apart_are_refused():
     spec = {"head": {"type": "routed", "tag": {"index": 0}, "routes": {2**24: "q", 2**24 + 1: "q"}}}
     with pytest.raises(twinrl.TwinRLError, match="cannot tell tags"):
         twinrl.predict(build(spec, spaces.Box(0, 2**30, (1,), np.int64), dtype="float32"), [[2**24]])
+
+
+def test_a_mask_that_is_read_as_features_gets_a_warning_unless_the_spec_says_so(tmp_path):
+    space = spaces.Dict(action_mask=spaces.MultiBinary(3), observation=VECTOR)
+    with pytest.warns(UserWarning, match="give the model mask_key: action_mask"):
+        twinrl.save(build(twinrl.ModelSpec().replace(memory="gru"), space), tmp_path / "m")
+    with warnings.catch_warnings(action="error"):
+        for spec in ({"mask_key": None}, {"mask_key": "action_mask"}, {"head": None}):
+            build(spec, space)
+        twinrl.load(tmp_path / "m", "numpy")
