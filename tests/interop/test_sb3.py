@@ -14,13 +14,13 @@ from numpy.testing import assert_allclose
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 import twinrl
 from tests.models import THREE, VECTOR
 from twinrl.interop import sb3_archive
 from twinrl.interop.export import FORMATS
-from twinrl.interop.pickles import read_pickle
+from twinrl.interop.pickles import array, read_pickle
 
 FRAME = spaces.Box(0, 255, (40, 44, 3), np.uint8)
 WIDE = spaces.Box(np.float32([-2, 0]), np.float32([2, 5]))
@@ -140,6 +140,88 @@ def test_vecnormalize(tmp_path, space, keys):
     )
 
 
+def test_normalised_images_follow_the_environments_channels(tmp_path):
+    frame = spaces.Box(0, 255, (5, 4, 3), np.uint8)
+    env = VecNormalize(VecTransposeImage(DummyVecEnv([lambda: Blank(frame, WIDE)])))
+    agent, file = agent_file(tmp_path, A2C, "MlpPolicy", env)
+    agent.learn(10).save(file)
+    env.save(stats := tmp_path / "stats.pkl")
+    model, _ = twinrl.import_sb3(file, vecnormalize=stats, env=lambda: Blank(frame, WIDE), backend="numpy")
+    obs = batch_of(frame)
+    expected = agent.predict(env.normalize_obs(obs.transpose(0, 3, 1, 2)), deterministic=True)[0]
+    assert_allclose(twinrl.Policy(model).step(obs, deterministic=True).action, expected, atol=1e-4)
+
+
+def test_statistics_that_cannot_apply_are_refused(tmp_path):
+    env, stats = VecNormalize(DummyVecEnv([lambda: Blank(VECTOR, WIDE)])), tmp_path / "stats.pkl"
+    _, file = agent_file(tmp_path, A2C, "MlpPolicy", VecFrameStack(env, 2))
+    for variance, message in ((1, "frames were stacked after normalising"), (-1, "a variance is negative")):
+        env.obs_rms.var[0] = variance
+        env.save(stats)
+        with pytest.raises(twinrl.TwinRLError, match=f"stats.pkl: .*{message}"):
+            twinrl.import_sb3(file, vecnormalize=stats)
+    frame = spaces.Box(0, 255, (3, 5, 4), np.uint8)
+    VecNormalize(DummyVecEnv([lambda: Blank(frame, WIDE)])).save(stats)
+    with pytest.raises(twinrl.TwinRLError, match="still takes for pixels"):
+        twinrl.import_sb3(agent_file(tmp_path, A2C, "MlpPolicy", Blank(frame, WIDE))[1], vecnormalize=stats)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "settings"),
+    [(SAC, "MlpPolicy", SMALL), (RecurrentPPO, "MlpLstmPolicy", {**LSTM, "enable_critic_lstm": False})],
+)
+def test_forgotten_statistics_are_mentioned_for_every_algorithm(tmp_path, algorithm, policy, settings):
+    env = VecNormalize(DummyVecEnv([lambda: Blank(VECTOR, WIDE)]))
+    agent, file = agent_file(tmp_path, algorithm, policy, env, settings)
+    agent.learn(0).save(file)
+    assert any("--vecnormalize" in note for note in twinrl.import_sb3(file, backend="numpy")[1])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "actions"), [(PPO, spaces.Box(-3, 3, (2,), np.int32)), (MaskablePPO, spaces.MultiBinary(3))]
+)
+def test_actions_are_those_that_predict_gives_whatever_the_space_declares(tmp_path, algorithm, actions):
+    agent, _ = agent_file(tmp_path, algorithm, "MlpPolicy", Blank(VECTOR, actions))
+    model, notes = twinrl.import_sb3(tmp_path / "agent", backend="numpy")
+    found = twinrl.Policy(model).step(batch_of(VECTOR), deterministic=True).action
+    assert_allclose(found, agent.predict(batch_of(VECTOR), deterministic=True)[0], atol=1e-5)
+    assert notes[0].startswith("Actions are")
+
+
+@pytest.mark.parametrize(
+    "actions", [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[0, 1])]
+)
+def test_a_start_that_sb3_ignores_is_refused_with_or_without_the_environment(tmp_path, actions):
+    _, file = agent_file(tmp_path, PPO, "MlpPolicy", Blank(VECTOR, actions))
+    with pytest.raises(twinrl.TwinRLError, match="does not start at 0"):
+        twinrl.import_sb3(file)
+    for change in ({}, {"data": with_setting("action_space", None)}):
+        rewrite(file, **change)
+        with pytest.raises(twinrl.TwinRLError, match="does not start at 0"):
+            twinrl.import_sb3(file, env=lambda: Blank(VECTOR, actions))
+
+
+def test_an_environment_with_other_pixels_or_bounds_is_refused(tmp_path):
+    frame = spaces.Box(0, 255, (3, 5, 4), np.uint8)
+    _, file = agent_file(tmp_path, PPO, "MlpPolicy", Blank(frame, WIDE))
+    for both in (
+        (spaces.Box(0, 100, frame.shape, np.uint8), WIDE),
+        (spaces.Box(0, 255, frame.shape, np.float32), WIDE),
+        (frame, spaces.Box(-1, 1, (2,))),
+    ):
+        with pytest.raises(twinrl.TwinRLError, match="but the environment has"):
+            twinrl.import_sb3(file, env=lambda both=both: Blank(*both))
+    with pytest.raises(twinrl.TwinRLError, match="has them first"):
+        twinrl.import_sb3(file, env=lambda: Blank(frame, WIDE), channels_last=True)
+
+
+def test_the_squash_output_of_old_releases_that_did_not_squash_is_refused(tmp_path):
+    _, file = agent_file(tmp_path, PPO, "MlpPolicy", Blank(VECTOR, WIDE))
+    rewrite(file, data=with_setting("policy_kwargs", {"squash_output": True}))
+    with pytest.raises(twinrl.TwinRLError, match="squash_output without use_sde"):
+        twinrl.import_sb3(file)
+
+
 def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_path):
     from twinrl import backends
 
@@ -248,6 +330,19 @@ def test_damaged_and_oversized_archives(cli, cartpole, tmp_path, monkeypatch):
         twinrl.import_sb3(cartpole)
 
 
+def test_a_damaged_count_dtype_or_compression_is_a_clear_error(cartpole):
+    rewrite(cartpole, data=with_setting("action_space", spaces.MultiDiscrete([2, 40_000_000])))
+    with pytest.raises(twinrl.TwinRLError, match="40,000,002 values"):
+        twinrl.import_sb3(cartpole)
+    with pytest.raises(twinrl.TwinRLError, match="a dtype of numbers"):
+        array(read_pickle(pickle.dumps(np.float32(1)).replace(b"f4", b"(,")))
+    with zipfile.ZipFile(cartpole, "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("data", str(list(range(99))))
+    cartpole.write_bytes((whole := cartpole.read_bytes())[:45] + b"\xff" * 10 + whole[55:])
+    with pytest.raises(twinrl.TwinRLError, match="LZMAError"):
+        twinrl.import_sb3(cartpole)
+
+
 def test_random_corruption_of_the_pickles_is_always_a_clear_error(cartpole):
     rng, whole, refused = np.random.default_rng(0), cartpole.read_bytes(), 0
 
@@ -277,8 +372,6 @@ def test_random_corruption_of_the_pickles_is_always_a_clear_error(cartpole):
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_plain_data_reads_as_itself(protocol):
-    from twinrl.interop.pickles import array
-
     plain = {"a": [1, 2.5, None, True, ("x", 2**70)], 3: {}}
     assert read_pickle(pickle.dumps(plain, protocol)) == plain
     for value in (np.arange(6.0).reshape(2, 3).T, np.arange(3, dtype=">i4"), np.float32(2)):

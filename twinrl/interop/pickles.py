@@ -7,6 +7,7 @@ names that they list.
 import io
 import math
 import pickletools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -142,10 +143,10 @@ def dtype(value: Any) -> np.dtype[Any]:
         and value.name == "numpy.dtype"
         and value.args
         and isinstance(value.args[0], str)
+        and re.fullmatch("b1|[fiu][1248]", value.args[0])
     ):
-        found = np.dtype(value.args[0][:4])
-        if found.kind in "fiub":
-            return found.newbyteorder(">") if value.state and value.state[1] == ">" else found
+        found = np.dtype(value.args[0])
+        return found.newbyteorder(">") if value.state and value.state[1] == ">" else found
     raise not_allowed(value, "a dtype of numbers")
 
 

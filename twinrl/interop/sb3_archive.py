@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import json
+import lzma
 import math
 import os
 import struct
@@ -13,12 +14,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from twinrl.core.errors import FormatError, TwinRLError, UnsupportedError
+from twinrl.core.errors import FormatError, TwinRLError
 from twinrl.core.files import read_bytes
 from twinrl.core.ops import Array
-from twinrl.core.spaces.tree import Space, dotted
 from twinrl.interop import pickles
 from twinrl.interop.pickles import Record
 
@@ -29,8 +28,8 @@ MAX_SETTINGS_BYTES = 128 << 20
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {"torch.FloatStorage": "<f4", "torch.DoubleStorage": "<f8", "torch.LongStorage": "<i8"}
 _DAMAGE = (
-    zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, TypeError, LookupError,
-    AttributeError, AssertionError, ArithmeticError, RuntimeError,
+    zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError, ValueError, TypeError,
+    LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError,
 )  # fmt: skip
 
 
@@ -63,6 +62,9 @@ class Archive:
     """An agent's `.zip`: its settings, and its policy's weights by their torch names."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Stable-Baselines3 adds the suffix on saving and on loading, so people leave it out.
+        if not os.path.isfile(path) and os.path.isfile(whole := f"{os.fspath(path)}.zip"):
+            path = whole
         content = read_bytes(path, MAX_FILE_BYTES)
         with reading(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
             self._settings = dict(json.loads(_member(archive, "data", MAX_SETTINGS_BYTES)))
@@ -134,59 +136,3 @@ def _view(data: bytes, dtype: np.dtype[Any], offset: int, shape: Any, strides: A
         raise FormatError("a tensor is larger than its data.")
     # The constructor checks that the view stays inside the buffer.
     return np.ndarray(sizes, dtype, data, int(offset) * dtype.itemsize, steps).copy()
-
-
-def read_space(value: Any) -> Space:
-    """A space pickled by `gym` or by `gymnasium`."""
-    if not isinstance(value, Record) or not value.name.startswith(("gym.spaces.", "gymnasium.spaces.")):
-        raise pickles.not_allowed(value, "a space")
-    state, kind = pickles.mapping(value.state), value.name.rpartition(".")[2]
-    if kind == "Dict":
-        parts = pickles.mapping(state["spaces"])
-        if any(isinstance(part, Record) and part.name == value.name for part in parts.values()):
-            raise UnsupportedError("a Dict inside a Dict is not a space of Stable-Baselines3.")
-        return spaces.Dict([(key, read_space(part)) for key, part in parts.items()])
-    if kind == "Box":
-        low, high = pickles.array(state["low"]), pickles.array(state["high"])
-        return spaces.Box(low, high, dtype=pickles.dtype(state["dtype"]).type)
-    if kind == "MultiBinary":
-        return spaces.MultiBinary(pickles.array(state["n"]).tolist())
-    if kind not in ("Discrete", "MultiDiscrete") or pickles.array(state.get("start", 0)).any():
-        raise UnsupportedError(
-            f"the space {kind} is not one that Stable-Baselines3 handles, or does not start at 0."
-        )
-    if kind == "Discrete":
-        return spaces.Discrete(int(pickles.array(state["n"])))
-    return spaces.MultiDiscrete(pickles.array(state["nvec"]))
-
-
-def read_vecnormalize(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array]] | None:
-    """The `normalize` preprocessor and its weights; None if only rewards were normalised."""
-    content = read_bytes(path, MAX_SETTINGS_BYTES)
-    with reading(path):
-        saved = pickles.read_pickle(content)
-        if not (
-            isinstance(saved, Record)
-            and saved.name == "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
-        ):
-            raise pickles.not_allowed(saved, "a VecNormalize")
-        state = pickles.mapping(saved.state)
-        if not state["norm_obs"]:
-            return None
-        moments = state["obs_rms"]
-        by_key = {None: moments} if isinstance(moments, Record) else pickles.mapping(moments)
-        clip, epsilon = (float(pickles.array(state[key])) for key in ("clip_obs", "epsilon"))
-        spec: dict[str, Any] = {
-            "type": "normalize",
-            "clip": clip if math.isfinite(clip) else None,
-            "epsilon": epsilon,
-        }
-        spec["keys"] = [[] if key is None else [key] for key in by_key]
-        weights = {
-            dotted("preprocessors.0", (own,) if key is None else (key, own)): pickles.array(
-                running.state[theirs]
-            )
-            for key, running in by_key.items()
-            for own, theirs in (("mean", "mean"), ("variance", "var"), ("count", "count"))
-        }
-        return spec, weights

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.errors import FormatError
+from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
-from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Space
+from twinrl.interop.sb3_spaces import is_pixels
 
 _NATURE = ((8, 4), (4, 2), (3, 1))
 
@@ -33,6 +32,12 @@ class Transfer:
     def drop(self, *prefixes: str) -> None:
         self.left = {name for name in self.left if not name.startswith(prefixes)}
 
+    def finished(self) -> dict[str, Array]:
+        """The canonical weights, once each of torch's has been moved or dropped."""
+        if self.left:
+            raise UnsupportedError(f"the weight {min(self.left)} belongs to no layer that twinrl knows.")
+        return self.weights
+
     def dense(self, theirs: str, own: str, rows: Array | None = None) -> int:
         """Move a linear layer, with its inputs in the order `rows`; return its number of outputs."""
         self.weights[f"{own}.kernel"] = reorder(self.take(f"{theirs}.weight").T, rows)
@@ -53,13 +58,6 @@ def reorder(kernel: Array, rows: Array | None) -> Array:
             f"a layer takes {len(kernel)} features, but the observation space gives {len(rows)}."
         )
     return kernel if rows is None else kernel[rows]
-
-
-def is_pixels(space: Space) -> bool:
-    """What Stable-Baselines3 transposes to channels-first, and divides by 255."""
-    if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8):
-        return False
-    return bool(np.all(space.low == 0) and np.all(space.high == 255))
 
 
 class Features(NamedTuple):
@@ -89,7 +87,7 @@ def _channels_last(shape: tuple[int, ...]) -> Array:
 def _leaf(transfer: Transfer, theirs: str, own: str, saved: Any, space: Any, scale: bool) -> Features:
     transposed, scaled = saved.shape != space.shape, {"scale_images": scale and is_pixels(saved)}
     if f"{theirs}.cnn.0.weight" not in transfer.source:
-        order = _channels_last(saved.shape) if transposed else np.arange(Layout(space).width)
+        order = _channels_last(saved.shape) if transposed else np.arange(spaces.flatdim(space))
         return Features({"type": "mlp", "hidden": [], **scaled}, order)
     filters, (channels, height, width) = [], saved.shape
     for index, (size, stride) in enumerate(_NATURE):

@@ -8,10 +8,10 @@ from gymnasium import spaces
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.networks.activations import SPELLINGS
 from twinrl.core.ops import Array
-from twinrl.core.spaces.tree import Space
 from twinrl.interop import pickles
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3_features import Features, Transfer, extractor, reorder
+from twinrl.interop.sb3_spaces import Spaces
 
 _EXTRACTORS = {
     f"stable_baselines3.common.torch_layers.{name}"
@@ -33,11 +33,9 @@ _NO_SDE = (
 class Translation:
     """Each of `actor_critic`, `dqn` and `sac` gives a spec, and leaves its weights in `transfer.weights`."""
 
-    def __init__(
-        self, weights: dict[str, Array], settings: dict[str, Any], saved: Space, space: Space, actions: Space
-    ) -> None:
+    def __init__(self, weights: dict[str, Array], settings: dict[str, Any], given: Spaces) -> None:
         self.transfer, self.settings = Transfer(weights), settings
-        self.saved, self.space, self.actions = saved, space, actions
+        self.saved, self.space, self.actions = given
         self.notes: list[str] = []
         custom = settings.get("features_extractor_class")
         if custom is not None and not (isinstance(custom, Record) and custom.name in _EXTRACTORS):
@@ -143,12 +141,20 @@ class Translation:
             transfer.drop("critic.", "mlp_extractor.value_net.", "value_net.")
             self.notes.append("The value is not carried over: it had no memory while the policy has one.")
         if isinstance(self.actions, spaces.Box):
-            self._free_log_std("log_std")
-            kind = "squashed_gaussian" if self.settings.get("squash_output") else "gaussian"
-            head["distribution"] = {"type": kind, "log_std": "free", "max_log_std": 20}
+            head["distribution"] = self._gaussian()
         # The first is another name for `features_extractor`, and so is the second where that is shared.
         transfer.drop("pi_features_extractor.", "vf_features_extractor.", "sde_features_extractor.")
         return spec | {"head": head}
+
+    def _gaussian(self) -> dict[str, Any]:
+        squashed = self.settings.get("squash_output")
+        if squashed and self.transfer.take("log_std").ndim == 1:
+            raise UnsupportedError(
+                "squash_output without use_sde rescales actions but does not squash them, "
+                "which has no equal in twinrl."
+            )
+        self._free_log_std("log_std")
+        return {"type": "squashed_gaussian" if squashed else "gaussian", "log_std": "free", "max_log_std": 20}
 
     def _lstm(self, theirs: str, own: str, order: Array) -> dict[str, Any]:
         transfer, layers = self.transfer, 0
