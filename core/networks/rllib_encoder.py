@@ -1,7 +1,7 @@
-"""The encoder that RLlib's catalogue picks for a space. It resolves to ordinary encoders, and is never saved."""
+"""The encoder that RLlib's catalogue picks for a space. It resolves to ordinary encoders."""
 
 import warnings
-from typing import Any, Self
+from typing import Any
 
 from gymnasium import spaces
 
@@ -31,6 +31,18 @@ def _rank(space: Space) -> int:
     return len(space.shape) if isinstance(space, spaces.Box) else 0
 
 
+def _has_branches(space: Space) -> bool:
+    return tree.children(space) is not None and any(_rank(leaf) > 1 for _, leaf in tree.leaves(space))
+
+
+def _stack(layers: list[Layer], space: Any) -> Stack:
+    """RLlib's images have their channels last. A stack of its standard frames, such as (4, 84, 84), cannot."""
+    if _rank(space) != 3:
+        return Stack(layers=tuple(layers))
+    first, middle, last = space.shape
+    return Stack(layers=tuple(layers), channels="first" if first < middle == last in _FILTERS else "last")
+
+
 @ENCODERS.ships("rllib")
 class RllibEncoder(Encoder):
     """What `ModelSpec.from_rllib` gives, since a config does not say what its observations are."""
@@ -45,27 +57,27 @@ class RllibEncoder(Encoder):
     post_fcnet_activation: Activation | None = None
     """Left out, it is relu; but right after `fcnet_hiddens` RLlib goes on with their activation."""
     post_fcnet_init: Init = Initializer(type="normc")
-    outputs: Size | None = None
-    """Under `output_layer: false`, the width of the last layer."""
 
-    def sized(self, scores: int) -> Self:
-        return self.replace(outputs=scores)
+    def sized(self, scores: int) -> Any:
+        return _Sized(**dict(self), outputs=scores)
 
     def resolve(self, space: Space) -> Any:
-        ranks = [_rank(leaf) for _, leaf in tree.leaves(space)]
-        self._report_unused(ranks)
-        if tree.children(space) is not None and max(ranks) > 1:
-            if self.outputs is not None:
-                raise SpecError("no_final_linear has no meaning for nested observations that hold an image.")
+        self._report_unused([_rank(leaf) for _, leaf in tree.leaves(space)])
+        if _has_branches(space):
             post = {"hidden": self.post_fcnet_hiddens, "activation": self.post_fcnet_activation or "relu"}
             return self._branch(space).replace(**post, init=self.post_fcnet_init).resolve(space)
-        follows_dense = _rank(space) != 3 and self.fcnet_hiddens
-        activation = self.post_fcnet_activation or (self.fcnet_activation if follows_dense else "relu")
-        layers = self._body(space) + _dense(self.post_fcnet_hiddens, activation, self.post_fcnet_init)
-        if self.outputs is not None:
-            last = layers.pop() if layers else Dense(units=1, activation=activation, init=self.fcnet_init)
-            layers.append(last.replace(**{"channels" if isinstance(last, Conv) else "units": self.outputs}))
-        return Stack(layers=tuple(layers)).resolve(space)
+        return _stack(self._layers(space), space).resolve(space)
+
+    def _layers(self, space: Space) -> list[Layer]:
+        theirs = self.fcnet_activation if _rank(space) < 2 and self.fcnet_hiddens else None
+        activation = self.post_fcnet_activation or theirs or "relu"
+        if self.post_fcnet_hiddens and theirs not in (None, activation):
+            warnings.warn(
+                f"RLlib config: post_fcnet_hiddens get {activation}, as post_fcnet_activation says. RLlib ignores "
+                f"that key for this space: set it to {theirs} for the network that it builds.",
+                stacklevel=2,
+            )
+        return self._body(space) + _dense(self.post_fcnet_hiddens, activation, self.post_fcnet_init)
 
     def _report_unused(self, ranks: list[int]) -> None:
         for prefix, used in (("conv_", 3 in ranks), ("fcnet_", set(ranks) != {3})):
@@ -79,7 +91,7 @@ class RllibEncoder(Encoder):
     def _branch(self, space: Space) -> Encoder:
         parts = tree.children(space)
         if parts is None:
-            return Stack(layers=tuple(self._body(space)))
+            return _stack(self._body(space), space)
         inputs = {str(key): self._branch(part) for key, part in parts if any(tree.leaves(part))}
         return MultiInput(inputs=inputs)
 
@@ -105,6 +117,22 @@ class RllibEncoder(Encoder):
                 Conv(**geometry, padding=padding, activation=self.conv_activation, init=self.conv_init)
             )
         return layers
+
+
+class _Sized(RllibEncoder):
+    """Under `no_final_linear`, whose last layer gives the `outputs`."""
+
+    outputs: Size
+
+    def resolve(self, space: Space) -> Any:
+        if _has_branches(space):
+            raise SpecError("no_final_linear has no meaning for nested observations that hold an image.")
+        return super().resolve(space)
+
+    def _layers(self, space: Space) -> list[Layer]:
+        alone = Dense(units=1, activation=self.post_fcnet_activation or "relu", init=self.fcnet_init)
+        *body, last = super()._layers(space) or [alone]
+        return [*body, last.replace(**{"channels" if isinstance(last, Conv) else "units": self.outputs})]
 
 
 def _dense(sizes: Sizes, activation: str, init: Initializer) -> list[Layer]:

@@ -65,6 +65,7 @@ _DQN: dict[str, Any] = {
     "v_max": 10.0,
     "add_layer_norm": False,
 }
+_NEW_STACK = r"(head_fcnet|fusionnet|fcnet_kernel|lstm_kernel)_\w+|\w+_initializer_kwargs|fcnet_use_layernorm"
 _ALIASES = {"q_hiddens": "hiddens", "use_noisy": "noisy"}
 # Where one of these is set and not read, the network is still the one that RLlib would build.
 _HARMLESS = {
@@ -78,6 +79,10 @@ _HARMLESS = {
     "vf_share_layers": "a Q head has no separate value network",
     "no_final_linear": "in RLlib too, memory or DQN's hidden layers bring their own output layer",
 }
+_OWN_MEMORY = (
+    "RLlib config: vf_share_layers is False, so the value gets its own encoder and memory. RLlib's old API stack "
+    "ignores that key when there is memory: set it to True for the network that it builds."
+)
 
 
 class _Config:
@@ -87,11 +92,12 @@ class _Config:
         self.given: dict[str, Any] = {}
         self.read: set[str] = set()
         inner = config["model"] if isinstance(config.get("model"), Mapping) else {}
-        for typed, value in [*inner.items(), *(item for item in config.items() if item[1] is not inner)]:
+        for typed, raw in [*inner.items(), *(item for item in config.items() if item[1] is not inner)]:
             key = _ALIASES.get(typed, typed)
+            value = list(raw) if isinstance(raw, tuple) else raw.tolist() if hasattr(raw, "tolist") else raw
             if key in self.given and self.given[key] != value:
                 raise SpecError(f"RLlib config: {key} is given twice, with different values.")
-            self.given[key] = list(value) if isinstance(value, tuple) else value
+            self.given[key] = value
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
@@ -105,20 +111,27 @@ class _Config:
 
     def init(self, part: str, key: str) -> dict[str, Any]:
         """A torch or Keras initialiser's name, as the option `key`."""
-        name, settings = self[f"{part}_initializer"], self[f"{part}_initializer_config"] or {}
-        if name is None:
+        if (name := self[f"{part}_initializer"]) is None:
             return {}
+        settings = self[f"{part}_initializer_config"] or {}
         if set(settings) - {"gain"}:
             raise SpecError(
                 f"RLlib config: {part}_initializer_config: only `gain` can be honoured, got {settings}."
             )
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(getattr(name, "__name__", name))).strip("_")
+        if words.lower() in ("uniform", "normal", "constant"):
+            raise SpecError(
+                f"RLlib config: {part}_initializer: {words} means one thing in torch and another in Keras. "
+                "Remove it, and set `init` in the spec."
+            )
         return {key: {"type": words, **settings}}
 
     def report(self) -> None:
         defaults, refused = _MODEL | _DQN, []
         for key, value in self.given.items():
-            if key not in defaults:
+            if re.fullmatch(_NEW_STACK, str(key)):
+                refused.append(f"{key} is a key of RLlib's new API stack, which is not translated.")
+            elif key not in defaults:
                 hint = suggest(key, defaults)
                 refused.append(
                     f"{key} is not a key of a model config{f'. {hint}' if hint.startswith('Did') else '.'}"
@@ -142,8 +155,10 @@ def translate(source: Mapping[str, Any]) -> dict[str, Any]:
     if _DQN.keys() & config.given.keys():
         spec["head"] = _q_head(config)
     else:
-        spec["head"] = _actor_critic(config)
+        spec["head"] = _actor_critic(config, spec["memory"] is not None)
         spec["value_tower"] = "shared" if config["vf_share_layers"] else "separate"
+    if spec["memory"] is not None and spec.get("value_tower") == "separate":
+        warnings.warn(_OWN_MEMORY, stacklevel=3)
     if spec["memory"] is None and not spec["head"].get("hidden") and config["no_final_linear"]:
         spec["head"]["output_layer"] = False
     if config["custom_preprocessor"] is not None:
@@ -154,7 +169,12 @@ def translate(source: Mapping[str, Any]) -> dict[str, Any]:
 
 def _encoder(config: _Config) -> Any:
     if config["custom_model"] is not None:
-        return {**(config["custom_model_config"] or {}), "type": config["custom_model"]}
+        options = config["custom_model_config"] or {}
+        if "type" in options:
+            raise SpecError(
+                "RLlib config: custom_model_config: `type` names the encoder. Rename that option."
+            )
+        return {**options, "type": config["custom_model"]}
     keys = ["fcnet_hiddens", "fcnet_activation", "conv_filters", "conv_activation", "post_fcnet_hiddens"]
     encoder = {"type": "rllib", **{key: config[key] for key in keys}}
     if "post_fcnet_activation" in config.given:
@@ -172,8 +192,8 @@ def _memory(config: _Config) -> Any:
         return {
             "type": "lstm",
             "size": config["lstm_cell_size"],
-            "prev_actions": int(both or bool(config["lstm_use_prev_action"])),
-            "prev_rewards": int(both or bool(config["lstm_use_prev_reward"])),
+            "prev_actions": int(bool(config["lstm_use_prev_action"]) or both),
+            "prev_rewards": int(bool(config["lstm_use_prev_reward"]) or both),
             **config.init("lstm_weights", "init"),
         }
     if not config["use_attention"]:
@@ -201,9 +221,9 @@ def _memory(config: _Config) -> Any:
     }
 
 
-def _actor_critic(config: _Config) -> Any:
-    small = {"type": "normc", "gain": 0.01}
-    head = {"type": "actor_critic", "output_init": small, "value_init": small}
+def _actor_critic(config: _Config, has_memory: bool) -> Any:
+    init = "glorot_uniform" if has_memory else {"type": "normc", "gain": 0.01}
+    head = {"type": "actor_critic", "output_init": init, "value_init": init}
     if config["custom_action_dist"] is not None:
         return {**head, "distribution": config["custom_action_dist"]}
     limit, free = config["log_std_clip_param"], config["free_log_std"]
@@ -218,4 +238,5 @@ def _actor_critic(config: _Config) -> Any:
 
 def _q_head(config: _Config) -> Any:
     same = {key: config[key] for key in ("dueling", "num_atoms", "noisy", "sigma0", "v_min", "v_max")}
-    return {"type": "q", "hidden": config["hiddens"] or [], "layer_norm": config["add_layer_norm"], **same}
+    head = {"type": "q", "hidden": config["hiddens"] or [], "layer_norm": config["add_layer_norm"], **same}
+    return head if same["noisy"] else {**head, "init": "glorot_uniform"}

@@ -31,6 +31,23 @@ def test_images_are_padded_but_for_the_last_convolution():
     assert [layer.padding for layer in model.spec.encoder.layers[:3]] == ["same", "same", "valid"]
 
 
+@pytest.mark.parametrize(("shape", "channels"), [((6, 7, 12), 12), ((6, 7, 7), 7), ((4, 84, 84), 4)])
+def test_channels_are_last_but_in_a_stack_of_standard_frames(shape, channels):
+    board, config = spaces.Box(0, 1, shape), {"conv_filters": [[2, [5, 5], 9]]}
+    for space in (board, spaces.Dict(board=board)):
+        assert kernels(built(config, space))[0] == (5, 5, channels, 2)
+
+
+def test_post_fcnet_layers_get_the_activation_that_rllib_gives_them():
+    def last(space, **config):
+        return built({"post_fcnet_hiddens": [5], **config}, space).spec.encoder.layers[-1].activation
+
+    assert (last(VECTOR), last(THREE), last(VECTOR, fcnet_hiddens=[])) == ("tanh", "tanh", "relu")
+    assert last(spaces.Box(0, 1, (3, 4))) == "relu"
+    with pytest.warns(UserWarning, match="set it to tanh"):
+        assert last(VECTOR, post_fcnet_activation="relu") == "relu"
+
+
 def test_nested_observations_with_an_image_get_a_branch_each():
     config = {"fcnet_hiddens": [6], "conv_filters": [[2, [42, 42], 1]], "post_fcnet_hiddens": [5]}
     model = built(config, spaces.Dict(a=FRAMES, b=spaces.Tuple([THREE, VECTOR])))
@@ -50,7 +67,11 @@ def test_no_final_linear_gives_the_last_layer_the_outputs_size():
 
 
 def test_memory():
-    spec = ModelSpec.from_rllib({"use_lstm": True, "lstm_use_prev_action": True, "vf_share_layers": False})
+    with pytest.warns(UserWarning, match="the value gets its own encoder and memory"):
+        spec = ModelSpec.from_rllib(
+            {"use_lstm": True, "lstm_use_prev_action": True, "vf_share_layers": False}
+        )
+    assert spec.head.output_init.type == spec.head.value_init.type == "glorot_uniform"
     assert (spec.memory.type, spec.memory.size, spec.memory.prev_actions, spec.memory.prev_rewards) == (
         "lstm",
         256,
@@ -80,6 +101,7 @@ def test_dqn_keys_give_a_q_head():
         "v_max": 3,
     }
     head = built(config).spec.head
+    assert built({"hiddens": [4]}).spec.head.init.type == "glorot_uniform"
     assert (head.type, head.hidden, head.dueling, head.noisy, head.num_atoms, head.v_max) == (
         "q",
         (6,),
@@ -117,6 +139,11 @@ def test_initialisers_by_either_frameworks_name():
         ({"grayscale": True, "_time_major": True}, "grayscale.*_time_major"),
         ({"fcnet_bias_initializer": "ones_"}, "fcnet_bias_initializer"),
         ({"custom_model": "two_paths", "fcnet_hiddens": [4]}, "fcnet_hiddens"),
+        ({"custom_model": "two_paths", "custom_model_config": {"type": 1}}, "Rename that option"),
+        ({"fcnet_weights_initializer": "uniform_"}, "one thing in torch"),
+        ({"fcnet_weights_initializer_config": {"gain": 2}}, "cannot be honoured"),
+        ({"head_fcnet_hiddens": [4]}, "new API stack"),
+        ({"dim": np.array([1, 2])}, "dim"),
         ({"use_lstm": True, "use_attention": True}, "cannot both"),
         ({"use_attention": True, "attention_memory_training": 10}, "one window"),
         ({"custom_model": "nowhere"}, "register_model"),
