@@ -2,19 +2,17 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from twinrl.core.errors import import_extra
-from twinrl.core.networks.serving import Serving
+from twinrl.core.networks.serving import Runner, Serving
 from twinrl.core.ops import Array, Kind, Ops, Tensor
 from twinrl.core.runtime import Runtime
 from twinrl.tf_backend.ops import TfOps
-
-Runner = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
 class _LiteOps(TfOps):

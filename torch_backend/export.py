@@ -5,18 +5,19 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from twinrl.core.errors import import_extra
-from twinrl.core.networks.serving import Serving
+from twinrl.core.networks.serving import Runner, Serving
 from twinrl.core.ops import Array, Tensor
 from twinrl.core.runtime import Runtime
 
-Runner = Callable[[Mapping[str, Array]], dict[str, Array]]
+OPSET = 20
+"""Fixed, so that a newer torch does not ask for a newer runtime."""
 
 
 class _Policy(torch.nn.Module):
@@ -94,7 +95,9 @@ def write_onnx(serving: Serving, runtime: Runtime, example: Mapping[str, Array],
     with _no_chatter():
         outputs = list(_Policy(serving, runtime)(**{name: torch.tensor(x) for name, x in example.items()}))
         program = _program(serving, runtime, example)
-        exported = torch.onnx.export(program, input_names=list(example), output_names=outputs, verbose=False)
+        exported = torch.onnx.export(
+            program, input_names=list(example), output_names=outputs, opset_version=OPSET, verbose=False
+        )
     graph = exported.model.graph
     for value in (*graph.inputs, *graph.outputs):
         value.shape = type(value.shape)(["batch", *value.shape[1:]])

@@ -1,7 +1,9 @@
 """The whole policy as one function of named tensors: what an exported file computes."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +14,13 @@ from twinrl.core.errors import InputError
 from twinrl.core.networks.call import Layers
 from twinrl.core.networks.plan import Plan
 from twinrl.core.networks.reading import blank
-from twinrl.core.ops import Ops, Shape, Tensor
+from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import Field, constant
+from twinrl.core.spaces.layout import Layout
+from twinrl.core.spaces.tree import Path
 
+Runner = Callable[[Mapping[str, Array]], dict[str, Array]]
+"""An exported file, loaded in its runtime."""
 _PORTABLE_INTEGERS = ("bool", "uint8", "int8", "int32", "int64")
 
 
@@ -27,25 +33,33 @@ class Port(NamedTuple):
     dtype: str
 
 
-def _identifiers(names: Iterable[str]) -> dict[str, str]:
-    """Names that every format accepts: lower-case letters, digits and underscores, each used once."""
-    chosen: dict[str, str] = {}
-    for name in names:
-        plain = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
-        while plain in chosen.values():
-            plain += "_2"
-        chosen[name] = plain
-    return chosen
+def _code(match: re.Match[str]) -> str:
+    return f"u{ord(match[0]):04x}"
 
 
-def _dtype(field: Field) -> str:
-    return (
-        "float32"
-        if field.dtype.kind == "f"
-        else field.dtype.name
-        if field.dtype.name in _PORTABLE_INTEGERS
-        else "int64"
-    )
+def _plain(root: str, path: Path) -> str:
+    text = re.sub(r"[^\x00-\x7f]", _code, "_".join([root, *map(str, path)]))
+    return re.sub(r"[^a-z0-9]+", "_", text.lower()).rstrip("_")
+
+
+def _exact(root: str, path: Path) -> str:
+    return f"{root}_{'__'.join(re.sub('[^a-z0-9_]', _code, str(key)) for key in path)}"
+
+
+def _names(layout: Layout) -> dict[str, str]:
+    """For each field, a name that every format accepts: lower-case ASCII letters, digits and underscores.
+
+    Keys that would share a name are spelled exactly, so that none gets the name that another suggests.
+    """
+    plain = {field: _plain(layout.root, field.path) for field in layout.fields}
+    uses = Counter(plain.values())
+    return {f.name: name if uses[name] == 1 else _exact(layout.root, f.path) for f, name in plain.items()}
+
+
+def _dtype(field: Field, kept: Collection[str] = ()) -> str:
+    if field.dtype.kind == "f":
+        return "float32"
+    return field.dtype.name if field.dtype.name in kept else "int64"
 
 
 class Serving:
@@ -53,30 +67,35 @@ class Serving:
 
     def __init__(self, plan: Plan, action_mask: bool = False, temperature: float | None = None) -> None:
         self.plan, self.temperature, head = plan, temperature, plan.head
+        if temperature is not None and (head is None or head.key != "q_values"):
+            raise InputError("temperature applies to Q heads only.")
         if temperature is not None and not (
-            head is not None and head.key == "q_values" and 0 <= temperature < np.inf
+            isinstance(temperature, Real) and 0 <= float(temperature) < np.inf
         ):
-            raise InputError("temperature applies to Q heads only, and must be a number from 0 up.")
-        ports = [(field.name, field.name, field.shape, _dtype(field)) for field in plan.observations.fields]
+            raise InputError(f"temperature: expected a number from 0 up, got {temperature!r:.80}.")
+        self.action_names = _names(plan.actions)
+        self.inputs = list(self._ports(action_mask))
+        for name, uses in Counter([*(p.name for p in self.inputs), *self.action_names.values()]).items():
+            if uses > 1:
+                raise InputError(
+                    f"the file would have two tensors named {name}. Rename that key of the space."
+                )
+
+    def _ports(self, action_mask: bool) -> Iterator[Port]:
+        plan, names = self.plan, _names(self.plan.observations)
+        for field in plan.observations.fields:
+            yield Port(names[field.name], field.name, field.shape, _dtype(field, _PORTABLE_INTEGERS))
         if action_mask:
             rule = plan.acting_head().mask
             if rule.refusal:
                 raise InputError(f"this model takes no action mask: {rule.refusal}.")
-            ports.append(("action_mask", "action_mask", (rule.size,), "bool"))
-        if plan.prev_actions:
-            ports += [(f"prev_{f.name}", f.name, f.shape, self._action_dtype(f)) for f in plan.actions.fields]
+            yield Port("action_mask", "action_mask", (rule.size,), "bool")
+        for field in plan.actions.fields if plan.prev_actions else ():
+            yield Port(f"prev_{self.action_names[field.name]}", field.name, field.shape, _dtype(field))
         if plan.prev_rewards:
-            ports.append(("prev_reward", "prev_reward", (), "float32"))
-        ports += [
-            (f"state.{key}", f"state.{key}", shape, "float32") for key, shape in plan.state_shapes.items()
-        ]
-        names = _identifiers(port[0] for port in ports)
-        self.inputs = [Port(names[name], *rest) for name, *rest in ports]  # type: ignore[arg-type]
-        self.action_names = _identifiers(field.name for field in plan.actions.fields)
-
-    @staticmethod
-    def _action_dtype(field: Field) -> str:
-        return "float32" if field.dtype.kind == "f" else "int64"
+            yield Port("prev_reward", "prev_reward", (), "float32")
+        for key, shape in plan.state_shapes.items():
+            yield Port(_plain("state", (key,)), f"state.{key}", shape, "float32")
 
     def __call__(self, ops: Ops, layers: Layers, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         timed = self.plan.has_memory

@@ -16,6 +16,7 @@ from tests.parity import catalogue
 from tests.parity.catalogue import BOUNDED, ENTRIES, ITEMS, MULTI, RAINBOW, SMALL
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
 from twinrl.core.networks.plan import Plan
+from twinrl.core.networks.serving import Serving
 from twinrl.interop.export import FORMATS
 from twinrl.parity.samples import sample_observations
 
@@ -129,6 +130,39 @@ def test_a_mask_input_probabilities_and_rows_that_cannot_act(exported):
     assert np.isnan(found["probabilities"][1:]).all()
 
 
+def test_the_names_of_inputs_never_change():
+    keys = ["A", "a", "a_2", "Left Eye", "x.y", "items_length", "速度"]
+    space = spaces.Dict({**dict.fromkeys(keys, VECTOR), "items": spaces.Sequence(THREE)})
+    memory = {"type": "lstm", "prev_actions": 2, "prev_rewards": 2}
+    serving = Serving(Plan({"memory": memory, "value_tower": "separate"}, space, spaces.Tuple([THREE])), True)
+    assert {port.key: port.name for port in serving.inputs} == {
+        "obs.A": "obs_u0041",
+        "obs.a": "obs_a",
+        "obs.a_2": "obs_a_2",
+        "obs.Left Eye": "obs_left_eye",
+        "obs.x%2Ey": "obs_x_y",
+        "obs.items_length": "obs_items_length",
+        "obs.items.length": "obs_items__length",
+        "obs.items.values": "obs_items_values",
+        "obs.速度": "obs_u901fu5ea6",
+        "action_mask": "action_mask",
+        "action.0": "prev_action_0",
+        "prev_reward": "prev_reward",
+        **{
+            f"state.memory.{key}": f"state_memory_{key}"
+            for key in ("started", "actions", "rewards", "h", "c")
+        },
+        **{f"state.value_tower.memory.{key}": f"state_value_tower_memory_{key}" for key in "hc"},
+    }
+    attention = Serving(Plan({"memory": "gtrxl"}, VECTOR, THREE))
+    assert [port.name for port in attention.inputs] == ["obs", "state_memory_steps", "state_memory_filled"]
+
+
+def test_an_output_may_not_take_an_inputs_name(tmp_path):
+    with pytest.raises(twinrl.TwinRLError, match="two tensors named action_mask"):
+        twinrl.export(build({}, VECTOR, spaces.Dict(mask=THREE)), tmp_path / "m", "torch", action_mask=True)
+
+
 def test_softplus_in_litert_goes_past_88(tmp_path):
     spec = {"encoder": {"type": "stack", "layers": ["softplus"]}, "head": None}
     assert (
@@ -175,10 +209,21 @@ def test_the_command_prints_the_error_and_a_failed_check_leaves_the_old_file(cli
 
 
 @pytest.mark.parametrize("format", ["onnx", "savedmodel"])
-def test_a_folder_of_other_files_is_never_replaced(tmp_path, format):
-    (tmp_path / "notes.txt").write_text("mine")
+@pytest.mark.parametrize("files", [["notes.txt"], ["variables/x.csv"], ["saved_model.pb", "assets/logo.png"]])
+def test_a_folder_of_other_files_is_never_replaced(tmp_path, format, files):
+    for name in files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
     with pytest.raises(FileExistsError):
         twinrl.export(build({}), tmp_path, format)
+
+
+def test_a_pipe_and_a_path_that_tensorflow_cannot_load_are_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FileExistsError, match="is not a file"):
+        twinrl.export(build({}), tmp_path / "pipe", "onnx")
+    with pytest.raises(ValueError, match="cannot load a SavedModel"):
+        twinrl.export(build({}), tmp_path / "try [1]" / "1", "savedmodel")
 
 
 def test_a_native_piece_exports_in_its_own_frameworks_formats(framework, tmp_path):

@@ -39,7 +39,7 @@ class Export:
 
 
 def format_name(name: str) -> str:
-    chosen = _OTHER_NAMES.get(loose(name), loose(name))
+    chosen = _OTHER_NAMES.get(loose(str(name)), loose(str(name)))
     if chosen not in FORMATS:
         raise InputError(f"there is no export format {name!r}. {suggest(chosen, FORMATS)}")
     return chosen
@@ -59,7 +59,7 @@ def export(
     `temperature` makes a Q head's `probabilities` a softmax. If the check fails, nothing is written.
     """
     format, source, target = format_name(format), backends.runtime(model), Path(path)
-    _check_replaceable(target, format)
+    _check_target(target, format)
     masked = bool(source.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
     serving, module = Serving(source.plan, masked, temperature), backends.load(FORMATS[format], "export")
     twin = backends.runtime(convert(model, FORMATS[format], dtype="float32"))
@@ -89,17 +89,28 @@ def export(
     )
 
 
-def _check_replaceable(target: Path, format: str) -> None:
+def _check_target(target: Path, format: str) -> None:
+    if format == "savedmodel" and "[" in os.path.realpath(target):
+        raise InputError(
+            f"{target}: TensorFlow cannot load a SavedModel whose path holds a [. Choose another."
+        )
     if not os.path.exists(target):
         return
-    if target.is_dir() != (format == "savedmodel"):
-        raise OverwriteError(
-            f"{target}: is a {'folder' if target.is_dir() else 'file'}, and a {format} export is not."
-        )
-    if target.is_dir() and (set(os.listdir(target)) - _SAVEDMODEL_ENTRIES or target.resolve() == Path.cwd()):
+    if not (target.is_dir() if format == "savedmodel" else target.is_file()):
+        wanted = "folder" if format == "savedmodel" else "file"
+        raise OverwriteError(f"{target}: is not a {wanted}, as the {format} export is. Choose another path.")
+    if format == "savedmodel" and (target.resolve() == Path.cwd() or not _holds_only_a_savedmodel(target)):
         raise OverwriteError(
             f"{target}: is not an earlier SavedModel, and exporting would replace it. Choose another path."
         )
+
+
+def _holds_only_a_savedmodel(folder: Path) -> bool:
+    """Or nothing. An export leaves `assets` empty, so what lies there is the user's."""
+    entries = {entry.name for entry in folder.iterdir()}
+    return not entries or (
+        "saved_model.pb" in entries and entries <= _SAVEDMODEL_ENTRIES and not any(folder.glob("assets/*"))
+    )
 
 
 def _cause(error: BaseException) -> str:

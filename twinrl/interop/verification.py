@@ -1,14 +1,14 @@
 """Compare an exported file, in its own runtime, with the model that it came from."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from twinrl import backends
 from twinrl.core.networks.routing import RoutedHead
-from twinrl.core.networks.serving import Serving
+from twinrl.core.networks.serving import Runner, Serving
 from twinrl.core.ops import Array
 from twinrl.models import convert
 from twinrl.parity.check import VALUE_TOLERANCE
@@ -65,7 +65,7 @@ def _within_rounding(serving: Serving, model: Any, inputs: Arrays, found: Arrays
     return error(double, found[name]) <= 4 * error(double, single) < math.inf
 
 
-def verify(serving: Serving, model: Any, run: Callable[[Arrays], Arrays]) -> Verdict:
+def verify(serving: Serving, model: Any, run: Runner) -> Verdict:
     """At several batch sizes; with memory, over several steps, feeding the file its own state."""
     plan, rng, worst = serving.plan, np.random.default_rng(1), Verdict(True, 0.0, "")
     if backends.runtime(model).dtype not in VALUE_TOLERANCE:
