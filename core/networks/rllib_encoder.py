@@ -12,10 +12,10 @@ from twinrl.core.networks.encoders import ENCODERS, Encoder
 from twinrl.core.networks.image_layers import Conv
 from twinrl.core.networks.initializers import Init, Initializer
 from twinrl.core.networks.layers import Dense, Layer
-from twinrl.core.networks.stacks import Sizes, Stack
+from twinrl.core.networks.stacks import Stack
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import Size
+from twinrl.core.specs.options import Size, Sizes
 
 # RLlib's filters for a square image, by its side.
 _FILTERS = {
