@@ -14,7 +14,7 @@ app = typer.Typer()
 @app.command()
 def evaluate(
     model: Annotated[Path, typer.Argument(help="A saved model, a run, or RUN/best.")],
-    env: Annotated[str | None, typer.Option(help="A Gymnasium id. Default: the one it trained on.")] = None,
+    env: console.Env = None,
     episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(help="The first episode's seed; the rest count on from it.")] = 0,
     sample: Annotated[
@@ -31,7 +31,7 @@ def evaluate(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Play episodes with a model and report its return."""
+    """Play episodes with a model and report its return. By default, in the environment that it trained in."""
     import twinrl
     from twinrl.training import environments
 
@@ -39,10 +39,10 @@ def evaluate(
     console.prepare(imports, [backend])
     result = environments.evaluate(
         twinrl.load(model, backend=backend, device=device),
-        env,
+        env and console.env_settings(env),
         episodes=episodes,
         seed=seed,
-        deterministic=not sample and not temperature,
+        deterministic=False if sample else None,
         temperature=temperature,
         max_steps=max_steps,
         video=video,

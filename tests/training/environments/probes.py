@@ -98,6 +98,23 @@ class Screen(gym.Env):
         return self.np_random.integers(256, size=self.observation_space.shape, dtype=np.uint8)
 
 
+class Told(gym.Env):
+    """Gives the mask, the final observation and the reward that it is told to, in episodes of one step."""
+
+    observation_space, action_space, stacking = spaces.Discrete(3), spaces.Discrete(3), "crates"
+
+    def __init__(self, mask=None, masked_at_first=True, final=0, reward=0):
+        self.info = {} if mask is None else {"action_mask": mask}
+        self.first, self.final, self.reward = self.info if masked_at_first else {}, final, reward
+
+    def reset(self, *, seed=None, options=None):
+        self.first, first = self.info, self.first
+        return 0, first
+
+    def step(self, action):
+        return self.final, self.reward, True, False, self.info
+
+
 class Doubled(gym.RewardWrapper):
     def reward(self, reward):
         return 2 * reward

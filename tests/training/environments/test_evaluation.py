@@ -1,4 +1,5 @@
 import json
+import resource
 import sys
 
 import gymnasium as gym
@@ -6,9 +7,9 @@ import imageio_ffmpeg
 import pytest
 
 import twinrl
-from tests.training.environments.probes import Counter
+from tests.training.environments.probes import Counter, Told
 from twinrl.backends import runtime
-from twinrl.core.errors import FormatError, InputError, RunError
+from twinrl.core.errors import FormatError, InputError, RunError, StorageError
 from twinrl.training.environments import EnvConfig, describe_env, evaluate, make_env, saved_env
 from twinrl.training.runs import RunFolder
 
@@ -114,6 +115,22 @@ def test_a_video_has_a_frame_for_each_observation(name, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == [name]
 
 
+def test_a_factory_is_asked_to_render(tmp_path):
+    evaluate(model_for(Counter), episodes=1, video=tmp_path / "a.gif")
+    assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "a.gif")[0] == 4
+
+
+def test_a_video_that_does_not_fit_on_the_disk_is_an_error(tmp_path):
+    model, limits = model_for("Counter-v0"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+    try:
+        with pytest.raises(StorageError, match=r"a\.mp4: cannot be written"):
+            evaluate(model, episodes=1, video=tmp_path / "a.mp4")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("fault", ["raise", "reward"])
 def test_a_fault_names_its_episode_and_leaves_no_video(fault, tmp_path):
     model = model_for({"id": "Counter-v0", "options": {"fault": fault}})
@@ -128,7 +145,7 @@ def test_a_fault_names_its_episode_and_leaves_no_video(fault, tmp_path):
         (["--env", "Acrobot-v1"], "the model acts in Discrete(2), but Acrobot-v1"),
         (["--env", "Blackjack-v1"], "evaluation in Blackjack-v1"),
         (["--env", "Nope-v0"], "no environment is registered"),
-        (["--episodes", 0], "1 or more"),
+        (["--episodes", 0], "episodes: expected greater than or equal to 1"),
         (["--video", "a.txt"], "must end in"),
     ],
 )
@@ -139,6 +156,35 @@ def test_bad_arguments_get_one_message(arguments, message, cli, tmp_path):
     assert message in error
 
 
-def test_a_model_with_no_record_needs_an_environment():
+@pytest.mark.parametrize("record", [{}, {"factory": "builtins:print"}, {"factory": "a_stranger:Env"}])
+def test_a_model_with_no_record_or_that_of_a_function_needs_an_environment(record):
     with pytest.raises(InputError, match="--env"):
-        evaluate(model_for(Counter))
+        saved_env({"environment": record})
+
+
+def test_a_factory_keeps_its_options(cli, tmp_path):
+    model = model_for({"factory": Counter, "options": {"length": 4}})
+    assert evaluate(model, episodes=1).returns == evaluate(model, Counter, episodes=1).returns == (10,)
+    assert evaluate(model, lambda: Counter(), episodes=1).returns == (6,)
+    twinrl.save(model, tmp_path / "model")
+    (tmp_path / "env.yaml").write_text(f"factory: {PROBES}:Counter\noptions: {{length: 5}}")
+    out = cli("evaluate", tmp_path / "model", "--env", tmp_path / "env.yaml", "--backend", "numpy", "--json")[
+        1
+    ]
+    assert json.loads(out)["mean_return"] == 15
+
+
+def test_a_q_head_draws_at_a_temperature_and_is_never_greedy_instead():
+    model = model_for("CartPole-v1", {"head": "q"})
+    drawn = evaluate(model, episodes=3, temperature=100)
+    assert drawn == evaluate(model, episodes=3, temperature=100, deterministic=False)
+    assert drawn != evaluate(model, episodes=3) == evaluate(model, episodes=3, temperature=0)
+    for arguments in ({"deterministic": False}, {"deterministic": True, "temperature": 1}):
+        with pytest.raises(InputError, match="temperature"):
+            evaluate(model, **arguments)
+
+
+@pytest.mark.parametrize("mask", [[0, 2], {"legal": None}])
+def test_with_masks_off_any_mask_is_ignored(mask):
+    source = {"factory": lambda: Told(mask), "masks": False}
+    assert evaluate(model_for(source), source, deterministic=False).illegal_actions == 0

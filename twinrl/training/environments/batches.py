@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def stack(space: Space[Any], items: Sequence[Any], name: str = "observation") -> Any:
-    """A batch that shares no memory with `items`. A wrong shape or a NaN is a `ValueError`."""
+    """A batch that shares no memory with `items`. A wrong shape, a NaN or an unknown choice is a `ValueError`."""
     if isinstance(space, _ARRAY_SPACES):
         return _stack_arrays(space, items, name)
     if isinstance(space, spaces.Dict):
@@ -37,10 +38,28 @@ def _stack_arrays(space: Space[Any], items: Sequence[Any], name: str) -> Array:
     if batch.shape[1:] != space.shape:
         raise ValueError(f"{name} has the shape {batch.shape[1:]}, but its space has {space.shape}")
     _check_finite(batch, name)
-    if batch.dtype == space.dtype:
-        return batch
+    if batch.dtype != space.dtype:
+        batch = _cast(space, batch, name)
+    if not isinstance(space, spaces.Box):
+        _check_choices(space, batch, name)
+    return batch
+
+
+def _check_choices(space: Any, batch: Array, name: str) -> None:
+    """The model checks these too, but a final observation first meets it in a loss, as a NaN."""
+    if isinstance(space, spaces.Discrete):
+        values = batch.tolist()
+        inside = space.start <= min(values) and max(values) < int(space.start) + int(space.n)
+    else:
+        lowest, count = (0, 2) if isinstance(space, spaces.MultiBinary) else (space.start, space.nvec)
+        inside = ((batch >= lowest) & (batch - lowest < count)).all()
+    if not inside:
+        raise ValueError(f"{name} is {batch[0].tolist()!s:.80}, which is not in its space, {space!s:.80}")
+
+
+def _cast(space: Space[Any], batch: Array, name: str) -> Array:
     if batch.dtype.kind not in "biuf":
-        raise ValueError(f"{name} is not made of numbers: {items[0]!r:.60}")
+        raise ValueError(f"{name} is not made of numbers: {batch.tolist()[0]!r:.60}")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = batch.astype(space.dtype)
     if not (np.isfinite(cast) if cast.dtype.kind == "f" else cast == batch).all():
@@ -99,7 +118,23 @@ def keyed_by_name(space: Space[Any], batch: Any) -> Any:
 
 
 def flat_mask(mask: Any) -> Array:
+    """One `info["action_mask"]` as booleans."""
+    flags: Array = stack_masks([mask])[0, ...]
+    return flags
+
+
+def stack_masks(masks: Sequence[Any]) -> Array:
     """Gymnasium gives a MultiDiscrete space's mask as a tuple; a model takes the parts end to end."""
-    if isinstance(mask, tuple):
-        return np.concatenate([leaf.ravel() for leaf in leaves(mask)]).astype(bool)
-    return np.asarray(mask, dtype=bool)
+    try:
+        values = np.array([np.concatenate([*leaves(x)], None) if isinstance(x, tuple) else x for x in masks])
+    except ValueError:
+        values = np.array(None)
+    if values.dtype.kind == "b":
+        return values
+    # A mask that is added to the logits, with 0 for an allowed action, would read as its opposite.
+    if values.dtype.kind not in "iuf" or (values != (flags := values.astype(bool))).any():
+        raise InputError(
+            "info['action_mask'] must be an array, or a tuple of arrays, with 1 for an allowed action and 0 for "
+            f"a masked one; got {masks[0]!r:.80}."
+        )
+    return flags

@@ -1,26 +1,38 @@
 """The `env:` of a run config."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 import gymnasium as gym
-from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from twinrl.core.errors import SpecError
 from twinrl.core.specs.options import Count, Options, Positive, Size
 
 # Their running statistics would be lost on resume and missing at inference.
-_STATEFUL_WRAPPERS = {
+STATEFUL_WRAPPERS = {
     "NormalizeObservation": "Give the model `preprocessors: [{type: normalize}]`.",
     "NormalizeReward": "Use the run's own reward normalisation.",
 }
+
+
+def _all_finite(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    try:
+        json.dumps(options, allow_nan=False)
+    except ValueError:
+        raise ValueError("an infinity or a NaN cannot be saved with the run. Use a large number.") from None
+    return options
+
+
+Arguments = Annotated[dict[str, JsonValue], AfterValidator(_all_finite)]
 
 
 class WrapperConfig(Options):
     """A class of `gymnasium.wrappers` by its name, or any other as `module:Class` or `file.py:Class`."""
 
     type: str
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Arguments = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -37,8 +49,8 @@ class WrapperConfig(Options):
     @classmethod
     def _keeps_no_statistics(cls, name: str) -> str:
         module, _, short = name.replace(":", ".").rpartition(".")
-        if short in _STATEFUL_WRAPPERS and module.partition(".")[0] in ("", "gymnasium"):
-            raise ValueError(f"{short} keeps statistics that cannot be saved. {_STATEFUL_WRAPPERS[short]}")
+        if short in STATEFUL_WRAPPERS and module.partition(".")[0] in ("", "gymnasium"):
+            raise ValueError(f"{short} keeps statistics that cannot be saved. {STATEFUL_WRAPPERS[short]}")
         return name.strip()
 
 
@@ -60,7 +72,7 @@ class EnvConfig(Options):
     id: str | None = None
     factory: Callable[..., Any] | str | None = None
     """In place of an id: a function that returns a fresh environment, or its name as `module:function`."""
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Arguments = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make` or the factory."""
     atari: AtariConfig | None = None
     wrappers: tuple[WrapperConfig, ...] = ()
@@ -99,7 +111,9 @@ class EnvConfig(Options):
         """The id, or the factory as `module:function`."""
         if self.id is not None or isinstance(self.factory, str):
             return str(self.id or self.factory)
-        return f"{self.factory.__module__}:{getattr(self.factory, '__qualname__', '<callable>')}"
+        return (
+            f"{getattr(self.factory, '__module__', '')}:{getattr(self.factory, '__qualname__', '<callable>')}"
+        )
 
 
 def _as_mapping(source: Any) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,8 +10,10 @@ import numpy as np
 from gymnasium import spaces
 
 from twinrl.backends import runtime
+from twinrl.core.arguments import Flag, PathName, checked
 from twinrl.core.errors import InputError, RunError, TwinRLError
 from twinrl.core.runtime import Runtime
+from twinrl.core.specs.options import Count, NonNegative, Size
 from twinrl.policy import Policy
 from twinrl.records import translator
 from twinrl.training.environments.batches import flat_mask
@@ -58,25 +59,25 @@ class _Episode(NamedTuple):
     finished: bool
 
 
+@checked
 def evaluate(
     model: Any,
     env: Any = None,
     *,
-    episodes: int = 10,
-    seed: int = 0,
-    deterministic: bool = True,
-    temperature: float | None = None,
-    max_steps: int | None = None,
-    video: str | os.PathLike[str] | None = None,
+    episodes: Size = 10,
+    seed: Count = 0,
+    deterministic: Flag | None = None,
+    temperature: NonNegative | None = None,
+    max_steps: Size | None = None,
+    video: PathName | None = None,
 ) -> Evaluation:
     """Run `episodes` episodes, seeded `seed`, `seed + 1`, ..., in an environment of their own.
 
-    An id or a factory is prepared as in the model's training; see `saved_env`. A run passes its `EnvConfig`,
-    and is fastest with its NumPy actor as the model. An environment that is registered with no time limit
-    is stopped after 30,000 steps, unless `max_steps` says otherwise.
+    An id or a factory is prepared as in the model's training. The model takes its best action, unless
+    `deterministic` is false or a Q head gets a `temperature`. An environment that is registered with no time
+    limit is stopped after 30,000 steps, unless `max_steps` says otherwise.
     """
-    if episodes < 1 or seed < 0 or (max_steps is not None and max_steps < 1):
-        raise InputError("episodes and max_steps must be 1 or more, and seed 0 or more.")
+    deterministic = _is_deterministic(runtime(model), deterministic, temperature)
     config = saved_env(runtime(model).metadata, env)
     policy = Policy(model, seed=seed, temperature=temperature)
     with contextlib.ExitStack() as stack:
@@ -92,10 +93,30 @@ def evaluate(
     return Evaluation(returns, lengths, sum(illegal), episodes - sum(finished))
 
 
+def _is_deterministic(model: Runtime, asked: bool | None, temperature: float | None) -> bool:
+    if asked and temperature:
+        raise InputError("a temperature draws actions, so it cannot be deterministic. Leave one of them out.")
+    if asked is False and not temperature and model.plan.acting_head().key == "q_values":
+        raise InputError(
+            "a Q head has no distribution of its own. To draw actions, give a temperature above 0."
+        )
+    return not temperature if asked is None else asked
+
+
 def _check_actions(model: Runtime, space: spaces.Space[Any], config: EnvConfig) -> None:
     own = model.plan.action_space
     if own != space and not translator(model).answers_in(space):
         raise InputError(f"the model acts in {own}, but {config.name} takes actions in {space}.")
+
+
+def _is_illegal(action: Any, space: spaces.Space[Any], mask: Any) -> bool:
+    """With `masks: false`, what the environment gives as a mask may be anything."""
+    if mask is None or not isinstance(space, spaces.Discrete):
+        return False
+    with contextlib.suppress(InputError):
+        flags = flat_mask(mask).ravel()
+        return bool(flags.size == space.n and not flags[action - space.start])
+    return False
 
 
 def _play(
@@ -108,21 +129,20 @@ def _play(
     add_frame: Callable[[], None],
 ) -> _Episode:
     total, length, illegal, ended, reward = 0.0, 0, 0, False, 0.0
-    space, clip = env.action_space, config.reward_clip or math.inf
+    clip = config.reward_clip or math.inf
     policy.reset()
     try:
         observation, info = env.reset(seed=seed)
         add_frame()
         while not ended and length < limit:
-            mask = None if info.get(MASK_KEY) is None else flat_mask(info[MASK_KEY])
+            mask = info.get(MASK_KEY)
             action = policy.act(
                 observation,
                 deterministic=deterministic,
-                action_mask=mask if config.masks else None,
+                action_mask=flat_mask(mask) if config.masks and mask is not None else None,
                 reward=min(max(reward, -clip), clip),
             )
-            if mask is not None and isinstance(space, spaces.Discrete):
-                illegal += not mask[action - space.start]
+            illegal += _is_illegal(action, env.action_space, mask)
             observation, given, terminated, truncated, info = env.step(action)
             reward, length, ended = float(given), length + 1, bool(terminated or truncated)
             if not math.isfinite(reward):

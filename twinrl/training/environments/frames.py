@@ -8,6 +8,7 @@ import numpy as np
 
 from twinrl.core.errors import SpecError
 from twinrl.core.ops import Array
+from twinrl.core.spaces.images import guess_channels
 
 
 class Stacking(NamedTuple):
@@ -33,7 +34,7 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
             )
         shape = space.shape
         self._shape = (*shape, 1) if len(shape) in (0, 2) else shape
-        channels_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
+        channels_first = len(shape) == 3 and guess_channels(shape) == "first"
         self.stacking = Stacking(frames, 0 if channels_first else -1)
         self._frames: deque[Array] = deque(maxlen=frames)
         low, high = (self._join([bound.reshape(self._shape)] * frames) for bound in (space.low, space.high))

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinrl.training.environments import batches
-from twinrl.training.environments.making import Env
+from twinrl.training.environments.frames import FrameStack
+from twinrl.training.environments.making import Env, refuse_running_statistics
 
 MASK_KEY = "action_mask"
 MAX_REPLAYED_STEPS = 200_000
@@ -50,6 +51,11 @@ def _raised(error: Exception) -> str:
     """With the place, since the command line shows no traceback and a bare `assert` has no message."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     said = f": {str(error).rstrip('.')}" if str(error) else ""
+    if frame.filename == __file__ and not isinstance(error, MemoryError):
+        return (
+            f"does not follow Gymnasium's interface{said}. reset must return (observation, info), and step "
+            "(observation, reward, terminated, truncated, info), with one number as the reward"
+        )
     return f"raised {type(error).__name__}{said} (at {Path(frame.filename).name}, line {frame.lineno})"
 
 
@@ -125,7 +131,8 @@ class Group:
             raise EnvFailure(
                 self._lanes[-1].number, "is the same object as another: make a fresh one each time"
             )
-        return env.observation_space, env.action_space, vars(env).get("stacking")
+        refuse_running_statistics(env)
+        return env.observation_space, env.action_space, env.stacking if isinstance(env, FrameStack) else None
 
     def reset(self) -> Outcome:
         self._each(lambda lane, _: lane.begin(0))

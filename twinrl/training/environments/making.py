@@ -1,7 +1,9 @@
 """Make one environment from an id, a factory or a config."""
 
+import contextlib
 import functools
 import importlib
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +20,7 @@ from twinrl.core.errors import (
     suggest,
 )
 from twinrl.plugins import import_module
-from twinrl.training.environments.config import EnvConfig
+from twinrl.training.environments.config import STATEFUL_WRAPPERS, EnvConfig
 from twinrl.training.environments.frames import FrameStack
 
 Env = gym.Env[Any, Any]
@@ -37,15 +39,23 @@ def env_maker(config: EnvConfig, render_mode: str | None = None) -> Callable[[],
     options: dict[str, Any] = dict(config.options)
     if config.id is None:
         factory = config.factory if callable(config.factory) else _find(config.name, "factory")
+        if render_mode and _takes(factory, "render_mode"):
+            options["render_mode"] = render_mode
     else:
         # The passive checker costs time on each step; observations and rewards are checked by the caller.
-        factory = functools.partial(gym.make, find_spec(config.id), disable_env_checker=True)
+        factory = functools.partial(gym.make, spec := find_spec(config.id), disable_env_checker=True)
         if render_mode:
             options["render_mode"] = render_mode
-        if config.atari and config.id.lower().startswith("ale/"):
+        if config.atari and spec.namespace == "ALE":
             options.setdefault("frameskip", 1)
     wrappers = [functools.partial(find_wrapper(each.type), **each.options) for each in config.wrappers]
     return functools.partial(_make, config, functools.partial(factory, **options), wrappers)
+
+
+def _takes(function: Any, argument: str) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return argument in inspect.signature(function).parameters
+    return False
 
 
 def _make(config: EnvConfig, factory: Callable[[], Any], wrappers: list[Any]) -> Env:
@@ -54,6 +64,9 @@ def _make(config: EnvConfig, factory: Callable[[], Any], wrappers: list[Any]) ->
         env = factory()
         if not isinstance(env, gym.Env):
             raise InputError(f"{config.name} returned {type(env).__name__}, not a gymnasium.Env.")
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gym.Space):
+                raise InputError(f"{config.name} needs a Gymnasium space as its {name}.")
         if config.atari:
             stage = f"Atari preprocessing of {config.name}"
             import_extra("cv2", "atari", "Atari preprocessing")
@@ -75,6 +88,23 @@ def _make(config: EnvConfig, factory: Callable[[], Any], wrappers: list[Any]) ->
         cause = str(error).partition(" was raised from the environment creator")[0]
         raise InputError(f"{stage} cannot be made: {type(error).__name__}: {cause}") from error
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
+
+
+def refuse_running_statistics(env: Env) -> None:
+    """A factory can apply the wrappers that a config may not name. Each copy would scale in its own way."""
+    while isinstance(env, gym.Wrapper):
+        for name, remedy in STATEFUL_WRAPPERS.items():
+            if isinstance(env, getattr(gym.wrappers, name)) and getattr(env, "update_running_mean", True):
+                raise SpecError(f"env: its wrapper {name} keeps statistics that cannot be saved. {remedy}")
+        env = env.env
+
+
+def with_exact_id(config: EnvConfig) -> EnvConfig:
+    """With the id as it is registered, so that a newer version never takes its place."""
+    if config.id is None:
+        return config
+    module, colon, _ = config.id.rpartition(":")
+    return config.replace(id=f"{module}{colon}{find_spec(config.id).id}")
 
 
 def find_spec(env_id: str) -> EnvSpec:

@@ -20,15 +20,13 @@ _RECORDERS = (gym.wrappers.RecordVideo, gym.wrappers.HumanRendering, gym.wrapper
 
 def describe_env(config: EnvConfig) -> dict[str, Any]:
     """Entries for a trained model's metadata: `runtime(model).metadata.update(describe_env(config))`."""
-    return {
-        KEY: {key: value for key, value in config.to_dict().items() if key not in ("factory", "processes")}
-    }
+    return {KEY: {key: value for key, value in config.to_dict().items() if key != "processes"}}
 
 
 def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
     """The environment in which to run a model, prepared as in its training.
 
-    `env` is an id or a factory; left out, it is the id that the model was trained on. A mapping or an
+    `env` is an id or a factory; left out, it is the one that the model was trained in. A mapping or an
     `EnvConfig` is taken as it stands. No module that the metadata names is imported.
     """
     if isinstance(env, EnvConfig | Mapping):
@@ -36,11 +34,12 @@ def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
     saved = metadata.get(KEY) or {}
     if not isinstance(saved, Mapping):
         raise FormatError(f"the model's record of its environment is damaged: {saved!r:.80}.")
-    saved_id = str(saved.get("id") or "").rpartition(":")[2]
-    if env is None and not saved_id:
-        raise InputError("this model does not record an environment's id. Name one with --env.")
-    given = EnvConfig.of(saved_id if env is None else env)
-    same = given.id is not None and _is_registered_as(saved_id, find_spec(given.id).id)
+    saved_id, factory = str(saved.get("id") or "").rpartition(":")[2], str(saved.get("factory") or "")
+    given = EnvConfig.of((saved_id or _imported_factory(factory)) if env is None else env)
+    if given.id is None:
+        same = "<" not in factory and split_name(factory)[1] == split_name(given.name)[1]
+    else:
+        same = _is_registered_as(saved_id, find_spec(given.id).id)
     try:
         config = EnvConfig.read({**saved, "id": given.id, "factory": given.factory, "processes": 0})
     except SpecError as error:
@@ -55,6 +54,25 @@ def model_env(model: Any, env: Any = None) -> Env:
     return make_env(saved_env(runtime(model).metadata, env))
 
 
+def _imported_factory(name: str) -> Any:
+    """A saved name could be that of any function, so only an environment's class is called unasked."""
+    source, attribute = split_name(name)
+    found = _loaded(source, attribute, gym.Env)
+    if found is None:
+        made = f"was trained in the factory {name:.200}" if name else "does not record an environment"
+        raise InputError(
+            f"this model {made}. Name its environment with --env: an id, or a YAML file with a run config's "
+            "`env`. For a class, --import of its module will do."
+        )
+    return found
+
+
+def _loaded(module: str, name: str, base: type) -> Any:
+    """A subclass of `base` that the user's own imports have loaded, or None."""
+    found = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
+    return found if isinstance(found, type) and issubclass(found, base) else None
+
+
 def _is_registered_as(saved_id: str, env_id: str) -> bool:
     return saved_id.lower() in (env_id.lower(), env_id.lower().rpartition("-v")[0])
 
@@ -63,8 +81,7 @@ def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig |
     """The wrapper, if it is a `gymnasium.Wrapper` that the user's own imports have loaded."""
     source, name = split_name(wrapper.type)
     module = Path(source).stem if source.endswith(".py") else source or "gymnasium.wrappers"
-    found = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
-    if not (isinstance(found, type) and issubclass(found, gym.Wrapper)):
+    if (found := _loaded(module, name, gym.Wrapper)) is None:
         raise InputError(
             f"the model was trained with the wrapper {wrapper.type} around {env.name}, and no such wrapper "
             f"class is loaded. If you trust that module, import it first (--import {source or 'MODULE'})."

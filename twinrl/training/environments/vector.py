@@ -62,8 +62,9 @@ class Environments:
             on_failure.callback(self.close)
             self.observation_space, self.action_space, self.stacking = self._group.describe()
             outcome = self._group.reset()
-            masked = self.config.masks and outcome.masks[0] is not None
-            self._mask_shape = batches.flat_mask(outcome.masks[0]).shape if masked else None
+            self._mask_shape = None
+            if self.config.masks and outcome.masks[0] is not None:
+                self._mask_shape = self._checked(batches.stack_masks, outcome.masks[:1]).shape[1:]
             self._observe(outcome)
             on_failure.pop_all()
         self.starts = np.ones(count, dtype=bool)
@@ -118,6 +119,11 @@ class Environments:
     def _observe(self, outcome: Outcome) -> None:
         self.observations = self._checked(self._stack_observations, outcome.observations)
         self.masks = None if self._mask_shape is None else self._checked(self._stack_masks, outcome.masks)
+        if self.masks is None and self.config.masks and outcome.masks[0] is not None:
+            raise EnvFailure(
+                self._first,
+                "gave info['action_mask'], but not at its first reset. Give it there too, or set masks: false",
+            )
 
     def _with_endings(self, step: Step, outcome: Outcome) -> Step:
         observations, masks = outcome.observations, outcome.masks
@@ -144,10 +150,10 @@ class Environments:
         return batches.stack(self.observation_space, items)
 
     def _stack_masks(self, items: Sequence[Any]) -> Array:
-        masks = [None if item is None else batches.flat_mask(item) for item in items]
-        if any(mask is None or mask.shape != self._mask_shape for mask in masks):
+        masks = None if any(item is None for item in items) else batches.stack_masks(items)
+        if masks is None or masks.shape[1:] != self._mask_shape:
             raise ValueError("info['action_mask'] is missing, or has another shape than at first")
-        return np.array(masks)
+        return masks
 
     def _checked(self, stack: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
         """`stack(items)`, or else a failure that names the environment at fault."""
