@@ -1,8 +1,12 @@
 """The processes that train one model together. A backend supplies the sum; the rest follows from it."""
 
+import json
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
-from twinrl.core.errors import RunError, SpecError
+from twinrl.core.errors import InputError, RunError, SpecError
 from twinrl.core.ops import Array
 
 
@@ -42,6 +46,15 @@ class Workers:
         joined[ends[self.rank] - len(message) : ends[self.rank]] = np.frombuffer(message, np.uint8)
         data = self.sum(joined.view(np.int64)).tobytes()
         return [data[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+
+    def require_same(self, settings: Mapping[str, Any]) -> None:
+        """Workers that start apart stay apart, while each steps by the others' gradients."""
+        first, *others = map(json.loads, self.exchange(json.dumps(settings).encode()))
+        for rank, other in enumerate(others, start=1):
+            if name := next((name for name in first if first[name] != other.get(name)), None):
+                raise InputError(
+                    f"{name}: differs between the workers 0 and {rank}. Give each the same command and files."
+                )
 
     def share(self, count: int, what: str) -> slice:
         """This worker's part of `count` things. `what` names the setting, for the error."""

@@ -40,6 +40,9 @@ SHORT = {"env": "CartPole-v1", "algorithm": PPO, "steps": 32, "evaluation": None
         ({"imports": ["no_such_module"]}, "importing no_such_module failed"),
         ({"steps": 0}, "steps: expected greater than or equal to 1"),
         ({"device": "gpu:99"}, "device gpu:99"),
+        ({"steps": 10**400}, "steps: expected less than"),
+        ({"init": {"from": ".", "only": []}}, "init.only"),
+        ({"algorithm": "dqn", "evaluation": {"deterministic": False}}, "a Q head has no distribution"),
     ],
 )
 def test_a_bad_config_is_refused_before_anything_is_written(changes, message, tmp_path):

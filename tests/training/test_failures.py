@@ -13,7 +13,7 @@ from tests.training.cases import DQN, PPO, SMALL, assert_same_run
 from tests.training.clusters import ROOT
 from tests.training.toy_envs import Masked, Toy
 from twinrl.core.errors import OverwriteError, RunError, StorageError
-from twinrl.training.runs import RunFolder, checkpoints
+from twinrl.training.runs import RunFolder, checkpoints, read_metrics
 
 
 def faulty(algorithm=PPO):
@@ -98,6 +98,29 @@ def test_ctrl_c_checkpoints_first(tmp_path, monkeypatch, cli, request):
     status, _, error = cli("train", tmp_path / "config.json", "--backend", "torch", "--out", tmp_path / "run")
     assert status == 130 and "Stopped at step 80" in error
     assert RunFolder.read_checkpoint(tmp_path / "run").step == 80
+
+
+def test_a_failure_in_the_evaluation_or_the_callback_keeps_the_training(unbroken, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise RunError("only one simulator can run")
+
+    monkeypatch.setattr("twinrl.training.online.evaluate", refuse)
+    with pytest.raises(RunError, match="only one simulator"):
+        twinrl.train(faulty() | {"evaluation": {"every": 32}}, "torch", tmp_path)
+    assert RunFolder.read_checkpoint(tmp_path).step == 32
+    with pytest.raises(ZeroDivisionError):
+        twinrl.train(faulty(), resume=tmp_path, callback=lambda report: 1 / (96 - report.step))
+    assert RunFolder.read_checkpoint(tmp_path).step == 96
+    twinrl.train(resume=tmp_path)
+    assert_same_run(unbroken, tmp_path)
+
+
+def test_a_run_that_ends_before_it_learns_says_so(cli, tmp_path):
+    out = cli("train", "dqn", "--env", "CartPole-v1", "--steps", 8, "--backend", "torch", "--out", tmp_path)[
+        1
+    ]
+    assert "learned nothing yet" in out
+    assert read_metrics(tmp_path)["epsilon"][1].tolist() == [1]
 
 
 def test_a_run_is_never_overwritten(unbroken):

@@ -7,8 +7,9 @@ import pytest
 import twinrl
 from tests.training.cases import CURIOUS, REGULARIZED, SMALL, assert_same_run
 from tests.training.clusters import cluster, finish
-from twinrl.core.errors import SpecError
+from twinrl.core.errors import InputError, SpecError
 from twinrl.core.learning.workers import Workers
+from twinrl.training.loop import run_folder
 from twinrl.training.runs import RunFolder
 
 CONFIG = {
@@ -73,3 +74,16 @@ def test_what_workers_cannot_share_is_refused(changes, message, monkeypatch):
     monkeypatch.setattr("twinrl.torch_backend.workers.join", lambda timeout: Workers(0, 2))
     with pytest.raises(SpecError, match=message):
         twinrl.train({"env": "CartPole-v1", **changes}, "torch")
+
+
+def test_workers_with_different_settings_are_refused_before_anything_is_written(tmp_path):
+    class BesideAnotherSeed(Workers):
+        def exchange(self, message):
+            return [message, message.replace(b'"seed": 0', b'"seed": 1')]
+
+    with (
+        pytest.raises(InputError, match="seed: differs between the workers 0 and 1"),
+        run_folder(tmp_path / "run", {"seed": 0}, "torch", BesideAnotherSeed(0, 2), resume=False),
+    ):
+        pass
+    assert not list(tmp_path.iterdir())

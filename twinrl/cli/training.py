@@ -18,9 +18,7 @@ def train(
     config: Annotated[
         str | None, typer.Argument(metavar="ppo|dqn|sac|CONFIG", help="An algorithm, or a run config's file.")
     ] = None,
-    env: Annotated[
-        str | None, typer.Option(metavar="ID", help="A Gymnasium id, such as CartPole-v1.")
-    ] = None,
+    env: console.Env = None,
     steps: Annotated[
         str | None, typer.Option(metavar="N", help="Environment steps in all, such as 1e5.")
     ] = None,
@@ -39,47 +37,32 @@ def train(
     """Train a model with PPO, DQN or SAC, or resume a run."""
     from twinrl.training.config import read_config
     from twinrl.training.loop import training_backend
-    from twinrl.training.runs import RunFolder
+    from twinrl.training.resuming import read_saved_config
     from twinrl.training.session import session
 
     if resume is None:
-        run = Path(
-            console.require(
-                str(out) if out else None, "--out", "it names the folder that the run is written to."
-            )
-        )
+        console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")
         source = _source(config, env)
     elif config is not None or env is not None or seed is not None:
         raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
-    else:
-        run, source = resume, RunFolder.read_config(resume)
-        if "algorithm" not in source and "log" in source:
-            return _resume_from_log(resume, steps, out, backend, device, imports, as_json)
     backend = training_backend(backend, resume)
     console.prepare(imports, [backend])
-    steps = steps and steps.replace("_", "")
-    settings = read_config(source, env=env, steps=steps, seed=seed, device=device, imports=imports)
+    total = {} if steps is None else {"steps": steps.replace("_", "")}
+    changes = {**total, "device": device, "imports": imports}
+    if resume is None:
+        settings = read_config(source, env=env and console.env_settings(env), seed=seed, **changes)
+    else:
+        from twinrl.cli.offline import carry_out
+        from twinrl.offline.training import is_offline_run, read_request
+
+        if is_offline_run(resume):
+            return carry_out(read_request(None, None, total, out, resume, backend), device, imports, as_json)
+        settings = read_saved_config(resume, **changes)
     with session(settings, backend, out, resume) as started:
         started.loop.run(started.checkpoint)
         if started.trainer.workers.rank == 0:
-            _report(run, backend, started.trainer.steps, as_json)
+            _report(Path(resume or out or ""), backend, started.trainer.steps, as_json)
     return None
-
-
-def _resume_from_log(
-    run: Path,
-    steps: str | None,
-    out: Path | None,
-    backend: str | None,
-    device: Any,
-    imports: Any,
-    as_json: bool,
-) -> None:
-    from twinrl.cli.offline import carry_out
-    from twinrl.offline.training import read_request
-
-    changes = {} if steps is None else {"steps": steps}
-    carry_out(read_request(None, None, changes, out, run, backend), device, imports, as_json)
 
 
 def _source(config: str | None, env: str | None) -> Any:
@@ -110,3 +93,5 @@ def _report(run: Path, backend: str, steps: int, as_json: bool) -> None:
         console.say(f"Trained for {steps:,} steps on {backend}. The model is in {run}.")
         if figures:
             console.say(", ".join(f"{name} {value:.5g}" for name, value in figures.items()))
+        if "updates" in metrics and not metrics["updates"][1][-1]:
+            console.say("It has learned nothing yet: the run ended before its learning_starts.")

@@ -10,8 +10,7 @@ from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFractio
 from twinrl.core.networks.activations import Activation
 from twinrl.core.networks.encoders import EncoderSpec
 from twinrl.core.networks.preprocessors import PreprocessorSpec
-from twinrl.core.networks.stacks import Sizes
-from twinrl.core.specs.options import Count, Fraction, Number, Options, Positive, Size
+from twinrl.core.specs.options import Count, Fraction, Number, Options, Positive, Size, Sizes
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
 
 Weight = Annotated[Number, Field(ge=0)]

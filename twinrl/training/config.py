@@ -1,11 +1,12 @@
 """The config of a run."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from twinrl.core.errors import InputTypeError, SpecError
 from twinrl.core.specs.documents import check_limits, read_document
@@ -25,7 +26,7 @@ class Init(Options):
     """Start from a saved model's weights, or from those under the parts in `only`."""
 
     source: PathText = Field(alias="from")
-    only: Names | None = None
+    only: Annotated[Names, Field(min_length=1)] | None = None
 
 
 class Evaluation(Options):
@@ -46,7 +47,7 @@ class RunConfig(Options):
     model: ModelSpec | None = None
     """Left out: that of `init`, or else the algorithm's default."""
     init: Init | None = None
-    steps: Size = 100_000
+    steps: Annotated[Size, Field(le=10**15)] = 100_000
     seed: Count = 0
     checkpoint_every: Size = 50_000
     log_every: Size = 1000
@@ -75,6 +76,14 @@ class RunConfig(Options):
         key = key_of(spec, "head")
         return {**spec, key: _typed(spec.get(key, {}), info.data["algorithm"].head)}
 
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.algorithm.head == "q" and self.evaluation and not self.evaluation.deterministic:
+            raise ValueError(
+                "evaluation.deterministic: a Q head has no distribution to draw from. Leave it out."
+            )
+        return self
+
 
 ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -99,30 +108,53 @@ def _typed(head: Any, default: str) -> Any:
 def read_config(source: ConfigSource, **overrides: Any) -> RunConfig:
     """Import the modules that a config names, then validate it. Overrides that are None do not count.
 
-    An `env` override replaces the id and keeps the wrappers; `imports` are added to the config's own.
+    An id as the `env` override keeps the wrappers. `imports` are added, in place of any file of the same name.
     """
-    data, prefix = _as_mapping(source)
+    data, file = _as_mapping(source)
     for name, value in overrides.items():
-        key = key_of(data, name)
-        if value is None:
-            continue
-        if name == "imports":
-            value = [*_listed(data.get(key)), *(each for each in value if each not in _listed(data.get(key)))]
-        elif name == "env" and isinstance(env := data.get(key), Mapping):
-            value = {k: v for k, v in env.items() if canonical_word(k) not in ("id", "factory")} | {
-                "id": value
-            }
-        data[key] = value
+        if value is not None:
+            data[key_of(data, name)] = _overridden(name, data.get(key_of(data, name)), value)
     key = key_of(data, "imports")
-    # With its whole path, a file is found again when the run is resumed from another folder.
-    data[key] = [os.path.abspath(x) if str(x).endswith(".py") else x for x in _listed(data.get(key))]
-    for module in data[key]:
-        if isinstance(module, str):
-            import_module(module)
+    data[key] = [_imported(name) if isinstance(name, str) else name for name in _listed(data.get(key))]
     try:
-        return RunConfig.read(data)
+        return _portable(RunConfig.read(data), Path(file).parent)
     except SpecError as error:
-        raise SpecError(f"{prefix}{error}") from None
+        raise SpecError(f"{file}: {error}" if file else str(error)) from None
+
+
+def _overridden(name: str, own: Any, value: Any) -> Any:
+    if name == "imports":
+        replaced = {os.path.basename(each) for each in value}
+        return [*(each for each in _listed(own) if os.path.basename(str(each)) not in replaced), *value]
+    if name == "env" and isinstance(own, Mapping) and isinstance(value, str):
+        return {k: v for k, v in own.items() if canonical_word(k) not in ("id", "factory")} | {"id": value}
+    return value
+
+
+def _imported(name: str) -> str:
+    """Import a module. Returns a name that finds it again from another working folder."""
+    file = getattr(import_module(name), "__file__", None)
+    local = os.path.abspath(name if name.endswith(".py") else f"{name}.py")
+    return local if name.endswith(".py") or file == local else name
+
+
+def _portable(config: RunConfig, folder: Path) -> RunConfig:
+    """The config with whole paths. A `file.py:Thing` becomes `file:Thing`, and its file one of the imports."""
+    env, imports = config.env, list(config.imports)
+
+    def by_module(name: Any) -> Any:
+        file, _, thing = name.rpartition(":") if isinstance(name, str) else ("", "", "")
+        if not file.endswith(".py"):
+            return name
+        imports.append(_imported(_found(folder, file)))
+        return f"{Path(file).stem}:{thing}"
+
+    wrappers = [wrapper.replace(type=by_module(wrapper.type)) for wrapper in env.wrappers]
+    return config.replace(
+        env=env.replace(id=by_module(env.id), factory=by_module(env.factory), wrappers=wrappers),
+        imports=list(dict.fromkeys(imports)),
+        init=config.init and config.init.replace(source=os.path.abspath(config.init.source)),
+    )
 
 
 def _listed(value: Any) -> list[Any]:
@@ -130,7 +162,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _as_mapping(source: ConfigSource) -> tuple[dict[str, Any], str]:
-    """The config's keys and values, and what its errors start with."""
+    """The config's keys and values, and the name of its file, if it has one."""
     if isinstance(source, RunConfig):
         return {name: getattr(source, name) for name in RunConfig.model_fields}, ""
     if isinstance(source, Mapping):
@@ -141,19 +173,18 @@ def _as_mapping(source: ConfigSource) -> tuple[dict[str, Any], str]:
     data = read_document(source)
     if not isinstance(data, dict | None):
         raise SpecError(f"{os.fspath(source)}: expected keys and values, got {data!r:.80}.")
-    return _beside(Path(source).parent, data or {}), f"{os.fspath(source)}: "
+    return _beside(Path(source).parent, data or {}), os.fspath(source)
+
+
+def _found(folder: Path, value: Any) -> Any:
+    """A path in a config file is looked for beside that file first, and then from the working folder."""
+    return (
+        str(folder / value) if isinstance(value, str) and value and os.path.exists(folder / value) else value
+    )
 
 
 def _beside(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
-    """A path in a config file is looked for beside that file first, and then from the working folder."""
-
-    def found(value: Any) -> Any:
-        return (
-            str(folder / value)
-            if isinstance(value, str) and value and os.path.exists(folder / value)
-            else value
-        )
-
+    found = functools.partial(_found, folder)
     for name in ("model", "init", "imports"):
         value = data.get(key := key_of(data, name))
         if name == "imports" and value is not None:

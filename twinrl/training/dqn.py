@@ -82,6 +82,9 @@ class DqnTrainer(OffPolicyTrainer):
         if not self.settings.target_update_rate and self.steps // every > before // every:
             self._copy_to_target()
 
+    def _present_epsilon(self) -> float:
+        return 1.0 if self.steps < self.settings.learning_starts else self.now(self._epsilon)
+
     def act(self) -> tuple[list[Array], Arrays]:
         rng, inputs, count = self.acting_rng, self.collector.inputs(), self.settings.num_envs
         if self._noisy:
@@ -92,8 +95,7 @@ class DqnTrainer(OffPolicyTrainer):
         scores, mask = outputs["q_values"].reshape(count, -1), outputs.get("action_mask")
         if mask is not None:  # A compiled model cannot raise.
             self._head.returned_mask.refuse_empty_rows(HOST, mask)
-        epsilon = 1.0 if self.steps < self.settings.learning_starts else self.now(self._epsilon)
-        choices = scores.argmax(1)
+        epsilon, choices = self._present_epsilon(), scores.argmax(1)
         for row, draw in enumerate(rng.random(count).tolist()):
             if draw < epsilon:
                 legal = range(scores.shape[1]) if mask is None else np.flatnonzero(mask[row])
@@ -142,4 +144,4 @@ class DqnTrainer(OffPolicyTrainer):
         return errors
 
     def report(self) -> dict[str, float]:
-        return super().report() | {"epsilon": self.now(self._epsilon)}
+        return super().report() | {"epsilon": self._present_epsilon()}

@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from twinrl import backends
-from twinrl.core.errors import InputError, InputTypeError, StorageError
+from twinrl import backends, models
+from twinrl.core.errors import FormatError, InputError, InputTypeError, StorageError
 from twinrl.core.learning.workers import Workers
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
+
+_SAME_FOR_ALL_WORKERS = ("seed", "steps", "algorithm", "model", "dtype", "log_every", "checkpoint_every")
 
 
 class Trainer(ABC):
@@ -52,8 +55,9 @@ class Trainer(ABC):
         """Take up a `state`. `note` tells the user of anything that could not be restored."""
 
 
-class Report(NamedTuple):
-    """What a callback gets with each row of metrics. `model()` gives the present model."""
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a callback gets with each row of metrics. Inside the callback, `model()` gives a copy to keep."""
 
     step: int
     metrics: dict[str, float]
@@ -72,6 +76,11 @@ class Timetable:
     log_every: int
     checkpoint_every: int
     evaluate_every: int | None
+
+
+def check_callback(callback: Any) -> None:
+    if callback is not None and not callable(callback):
+        raise InputTypeError(f"callback: expected a function, got {type(callback).__name__}.")
 
 
 def training_backend(name: str | None, resume: str | os.PathLike[str] | None = None) -> str:
@@ -103,6 +112,7 @@ def run_folder(
     resume: bool,
 ) -> Iterator[tuple[RunFolder | None, Checkpoint | None]]:
     """The run's folder, for the first worker alone, and the checkpoint to start from, for all."""
+    workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
     if path is None:
         yield None, None
     elif workers.rank > 0:
@@ -110,8 +120,13 @@ def run_folder(
     else:
         with RunFolder.open(path, backend) if resume else RunFolder.create(path, config, backend) as folder:
             checkpoint = folder.resume()
-            if resume and folder.read_config(path) != config:
-                if checkpoint and config["steps"] < min(checkpoint.step, folder.read_config(path)["steps"]):
+            if resume and (earlier := folder.read_config(path)) != config:
+                # A finished run is past its `steps` by the rest of a rollout.
+                if (
+                    checkpoint
+                    and config["steps"] < checkpoint.step
+                    and config["steps"] != earlier.get("steps")
+                ):
                     raise InputError(
                         f"{folder.path}: is already at step {checkpoint.step:,}. "
                         f"steps is the new total, so {config['steps']:,} is too few."
@@ -141,20 +156,33 @@ class Loop:
         show_progress: bool = True,
     ) -> None:
         trainer, total, first = self._trainer, self._timetable.steps, self._workers.rank == 0
-        if callback is not None and not callable(callback):
-            raise InputTypeError(f"callback: expected a function, got {type(callback).__name__}.")
+        check_callback(callback)
         done = checkpoint.step if checkpoint else 0
+        self._workers.require_same({"the checkpoint": done})
         bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show_progress and first)
         # NumPy's idle threads spin after each product, on the cores that the framework's threads then need.
         with Interrupts() as interrupts, bar, threadpool_limits(1, user_api="blas"):
             if checkpoint:
-                self._best, trainer.steps = checkpoint.state["best"], checkpoint.step
-                trainer.restore(checkpoint.state["trainer"], bar.note)
+                self._restore(checkpoint, bar)
             self._clock, stop = (time.perf_counter(), trainer.steps), False
             while trainer.steps < total and not stop:
                 stop = self._turn(interrupts, bar, callback)
-            if stop and self._folder:
-                bar.note(f"Stopped at step {trainer.steps:,}, with a checkpoint in {self._folder.path}.")
+            if stop:
+                self._note_stop(bar)
+
+    def _note_stop(self, bar: Progress) -> None:
+        if self._folder:
+            bar.note(f"Stopped at step {self._trainer.steps:,}, with a checkpoint in {self._folder.path}.")
+
+    def _restore(self, checkpoint: Checkpoint, bar: Progress) -> None:
+        try:
+            self._best, self._trainer.steps = checkpoint.state["best"], checkpoint.step
+            self._trainer.restore(checkpoint.state["trainer"], bar.note)
+        except KeyError as error:
+            raise FormatError(f"the checkpoint is from another kind of run: it lacks {error}.") from None
+        checkpoint.state.clear()  # It holds a second copy of the replay.
+        if self._folder:  # A kill may have come between the checkpoint and its model.
+            self._folder.save_model(self._trainer.model())
 
     def _turn(self, interrupts: Interrupts, bar: Progress, callback: Callback | None) -> bool:
         """Advance once, and do what is then due. True if any worker has been asked to stop."""
@@ -170,6 +198,17 @@ class Loop:
             raise StorageError(f"step {self._trainer.steps:,}: {error}") from None
         return stop
 
+    @contextlib.contextmanager
+    def _keeping_progress(self, bar: Progress) -> Iterator[None]:
+        """An evaluation or a callback that fails has not spoilt the training. Other workers cannot be told."""
+        try:
+            yield
+        except Exception as error:
+            if self._workers.size == 1 and not isinstance(error, StorageError):
+                self._checkpoint()
+                self._note_stop(bar)
+            raise
+
     def _due(self, before: int, every: int | None) -> bool:
         now = self._trainer.steps
         return every is not None and (now // every > before // every or now >= self._timetable.steps)
@@ -182,19 +221,33 @@ class Loop:
             bar.update(trainer.steps)
             return True
         metrics = trainer.report()
-        if self._workers.rank > 0:
-            return True
+        with self._keeping_progress(bar):
+            return self._workers.rank > 0 or self._publish(metrics, evaluating, bar, callback)
+
+    def _publish(
+        self, metrics: dict[str, float], evaluating: bool, bar: Progress, callback: Callback | None
+    ) -> bool:
+        trainer = self._trainer
         seconds, steps = time.perf_counter() - self._clock[0], trainer.steps - self._clock[1]
         metrics[f"{trainer.unit}_per_second"] = steps / seconds
-        if evaluating:
-            metrics |= trainer.evaluate()
-            self._keep_if_best(metrics)
-        if self._folder:
-            self._folder.log(trainer.steps, metrics)
+        try:
+            if evaluating:
+                metrics |= trainer.evaluate()
+                self._keep_if_best(metrics)
+        finally:
+            if self._folder:
+                self._folder.log(trainer.steps, metrics)
         bar.update(trainer.steps, {name: metrics[name] for name in trainer.shown if name in metrics})
-        answer = callback(Report(trainer.steps, metrics, trainer.model)) if callback else None
+        report = Report(trainer.steps, metrics, functools.partial(self._copy_of_model, trainer.steps))
+        answer = callback(report) if callback else None
         self._clock = (time.perf_counter(), trainer.steps)
         return answer is None or bool(answer)
+
+    def _copy_of_model(self, step: int) -> Any:
+        if step != self._trainer.steps:
+            raise InputError(f"the model of step {step:,} is gone. Call report.model() inside the callback.")
+        runtime = backends.runtime(model := self._trainer.model())
+        return models.convert(model, runtime.name, device=runtime.device)
 
     def _keep_if_best(self, metrics: Mapping[str, float]) -> None:
         score = metrics.get(self._trainer.score or "")

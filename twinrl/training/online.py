@@ -69,6 +69,8 @@ class OnlineTrainer(Trainer):
                 raise
             step = self.collector.envs.steps * self.workers.size
             raise RunError(f"step {step:,}: {error}") from error.__cause__
+        except MemoryError as error:
+            raise RunError(f"step {self.steps:,}: out of memory: {error}. Lower the batch_size.") from None
 
     def now(self, schedule: Schedule) -> float:
         return schedule.at(self.steps, self.config.steps)
@@ -123,7 +125,8 @@ class OnlineTrainer(Trainer):
         shapes = [
             {name: x.shape for name, x in each.items()} for each in (state["vectors"], self.learner.read())
         ]
-        if shapes[0] != shapes[1] or bool(self.rewards) != bool(state["rewards"]):
+        same_envs = len(state["collector"]["lanes"]) == self.config.algorithm.num_envs
+        if shapes[0] != shapes[1] or not same_envs or bool(self.rewards) != bool(state["rewards"]):
             raise FormatError(
                 "the checkpoint does not fit the run's config: one of the two has been changed."
             )

@@ -6,34 +6,44 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from twinrl import backends
+from twinrl.core.arguments import Flag, PathName, checked
 from twinrl.core.errors import InputError
 from twinrl.core.learning.workers import Workers
 from twinrl.core.runtime import TAKES_MASK
 from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
 from twinrl.training.dqn import DqnTrainer
-from twinrl.training.environments import Environments, describe_env
-from twinrl.training.loop import Callback, Loop, Timetable, join_workers, run_folder, training_backend
+from twinrl.training.environments import Environments, describe_env, with_exact_id
+from twinrl.training.loop import (
+    Callback,
+    Loop,
+    Timetable,
+    check_callback,
+    join_workers,
+    run_folder,
+    training_backend,
+)
 from twinrl.training.online import OnlineTrainer
 from twinrl.training.ppo import PpoTrainer
+from twinrl.training.resuming import check_unchanged, read_saved_config
 from twinrl.training.runs import Checkpoint, RunFolder
 from twinrl.training.sac import SacTrainer
 
 Folder = str | os.PathLike[str]
 _TRAINERS: dict[str, type[OnlineTrainer]] = {"ppo": PpoTrainer, "dqn": DqnTrainer, "sac": SacTrainer}
-_FIXED_ON_RESUME = ("env", "algorithm", "model", "seed", "dtype")
 
 
+@checked
 def train(
     config: ConfigSource | None = None,
     backend: str | None = None,
-    out: Folder | None = None,
+    out: PathName | None = None,
     *,
-    resume: Folder | None = None,
+    resume: PathName | None = None,
     steps: int | None = None,
     device: Any = None,
     callback: Callback | None = None,
-    progress: bool = True,
+    progress: Flag = True,
 ) -> Any:
     """Train a model, and return it. The run is written to the folder `out`; with none, nothing is written.
 
@@ -43,11 +53,13 @@ def train(
     """
     if config is None and resume is None:
         raise InputError("train needs a config, or the folder of a run to resume.")
+    check_callback(callback)
     backend = training_backend(backend, resume)
-    source = RunFolder.read_config(resume or "") if config is None else config
-    with session(
-        read_config(source, steps=steps, device=device and str(device)), backend, out, resume
-    ) as run:
+    changes = {"steps": steps, "device": None if device is None else str(device)}
+    settings = (
+        read_saved_config(resume or "", **changes) if config is None else read_config(config, **changes)
+    )
+    with session(settings, backend, out, resume) as run:
         run.loop.run(run.checkpoint, callback, progress)
         return run.trainer.model()
 
@@ -80,6 +92,7 @@ def _prepare(
     config: RunConfig, backend: str, workers: Workers, resume: Folder | None, stack: contextlib.ExitStack
 ) -> OnlineTrainer:
     """Do all that can refuse a config, before anything is written."""
+    config = config.replace(env=with_exact_id(config.env))
     share = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
     envs = stack.enter_context(Environments(config.env, share.stop - share.start, config.seed, share.start))
     if config.env.factory is not None and config.evaluation and envs.count == 1:
@@ -88,25 +101,13 @@ def _prepare(
     plan = plan_model(config, envs.observation_space, envs.action_space)
     config = config.replace(model=plan.spec)
     if resume is not None:
-        _check_unchanged(config, resume)
+        check_unchanged(config, resume)
     weights = plan.initial_weights(config.seed, config.dtype)
     model = backends.load(backend).from_plan(plan, weights, config.dtype, workers.device(config.device))
     backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
     if config.init and not (resume is not None and RunFolder.has_checkpoint(resume)):
         start_from(model, config.init)
     return _TRAINERS[config.algorithm.type](config, envs, model, workers)
-
-
-def _check_unchanged(config: RunConfig, run: Folder) -> None:
-    saved, given = RunFolder.read_config(run), config.to_dict()
-    if isinstance(saved.get("env"), dict):  # These change how an environment is made, and not what it does.
-        saved["env"] |= {key: given["env"][key] for key in ("factory", "processes")}
-    earlier = read_config(saved).to_dict()
-    for name in _FIXED_ON_RESUME:
-        if earlier[name] != given[name]:
-            raise InputError(
-                f"{os.fspath(run)}: was started with another {name}. To change it, start a new run with `init`."
-            )
 
 
 def _timetable(config: RunConfig) -> Timetable:

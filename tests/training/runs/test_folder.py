@@ -42,7 +42,9 @@ def test_a_checkpoint_gives_back_arrays_and_plain_values_exactly(run):
     run.save_checkpoint(7, state)
     with reopen(run, "tf") as again:
         step, found = again.resume()
-    assert step == RunFolder.read_checkpoint(run.path).step == 7
+        assert RunFolder.read_backends(run.path) == ["torch"]
+        again.save_checkpoint(8, found)
+    assert (step, RunFolder.read_checkpoint(run.path).step) == (7, 8)
     assert_equal(found, state)
     assert [(a.shape, a.dtype) for a in found["odd"]] == [(a.shape, a.dtype) for a in state["odd"]]
     assert RunFolder.read_config(run.path) == {"seed": 1}
@@ -81,7 +83,7 @@ def test_only_one_trainer_holds_a_run(run):
         ("arrays.safetensors", lambda data: data[:-1] + b"\x01", "checksum"),
         ("state.json", lambda data: data[:-4], "truncated or damaged"),
         ("state.json", lambda data: data.replace(b"0.25", b"0.35"), "checksum"),
-        ("state.json", lambda data: json.dumps(json.loads(data) | {"format": 2}).encode(), "has format 2"),
+        ("state.json", lambda data: data.replace(b'version": 1', b'version": 2'), "has format version 2"),
         ("state.json", lambda data: b"[]", "damaged"),
     ],
 )
@@ -91,6 +93,27 @@ def test_damage_is_detected(run, name, damage, message):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(FormatError, match=message):
         run.resume()
+
+
+def test_a_newer_run_is_named_as_such(run):
+    assert json.loads((run.path / "run.json").read_text())["format"] == "twinrl-run"
+    (run.path / "run.json").write_text('{"format": "twinrl-run", "format_version": 2}')
+    with pytest.raises(FormatError, match="Upgrade twinrl"):
+        RunFolder.read_config(run.path)
+
+
+def test_a_resolved_config_may_be_larger_than_one_that_is_typed(run):
+    run.write_config(config := {"model": "x" * 2**21})
+    assert RunFolder.read_config(run.path) == config
+
+
+def test_a_kill_between_two_renames_loses_no_checkpoint(run):
+    run.save_checkpoint(1, {"weights": np.ones(2)})
+    (run.path / "checkpoint").rename(run.path / ".checkpoint.draft-0a1b2c3d.old")
+    (run.path / ".checkpoint.draft-0a1b2c3d").mkdir()
+    with reopen(run) as again:
+        assert_equal(again.resume(), (1, {"weights": np.ones(2)}))
+    assert not list(run.path.glob(".*draft*"))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(run, monkeypatch):
@@ -146,7 +169,7 @@ def test_metrics_are_cut_back_to_the_checkpoint(run):
     run.log(100, {"return": 1.5, "loss": None})
     run.log(70_000, {"loss": np.float32(0.25)})
     run.save_checkpoint(70_000, {})
-    run.log(70_000, {"lost": 9})
+    run.log(75_000, {"lost": 9})
     with (run.path / "metrics.csv").open("a") as file:
         file.write("80000,2")
     assert set(read_metrics(run.path)) == {"return", "loss", "lost"}
@@ -160,6 +183,16 @@ def test_metrics_are_cut_back_to_the_checkpoint(run):
         (70_000, "loss", 0.25),
         (80_000, "return", -2),
     ]
+
+
+def test_sorted_metrics_are_cut_by_their_steps_and_lost_events_come_back(run):
+    run.log(1, {"return": 1.5})
+    run.save_checkpoint(1, {})
+    (run.path / "metrics.csv").write_text("step;return\n2;9\n1;1,5\n")
+    next(run.path.glob("*tfevents*")).unlink()
+    run.resume()
+    assert (run.path / "metrics.csv").read_text() == "step,return\n1,1.5\n"
+    assert tensorboard_scalars(run.path) == [(1, "return", 1.5)]
 
 
 def test_a_run_with_no_checkpoint_starts_its_metrics_again(run):
@@ -177,6 +210,7 @@ def test_a_metrics_name_is_never_a_formula(run):
 def test_metrics_saved_again_by_a_spreadsheet_read_the_same(tmp_path):
     (tmp_path / "metrics.csv").write_bytes("\ufeffstep;return\r\n10;1,5\r\n;\r\n20;2\r\n".encode())
     assert_equal(read_metrics(tmp_path), {"return": ([10, 20], [1.5, 2])})
-    (tmp_path / "metrics.csv").write_text("step,return\n10,high\n")
-    with pytest.raises(FormatError, match="row 1"):
-        read_metrics(tmp_path)
+    for row in ("10,high", '"1,024",2', "nan,2", ",2"):
+        (tmp_path / "metrics.csv").write_text(f"step,return\n{row}\n")
+        with pytest.raises(FormatError, match="line 2"):
+            read_metrics(tmp_path)

@@ -11,11 +11,13 @@ import numpy as np
 from twinrl.core.errors import FormatError, InputTypeError
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.ops import Array
+from twinrl.core.specs.documents import decode_text
 
 FORMAT = 1
+"""The version of a run's files."""
 _STATE, _ARRAYS = "state.json", "arrays.safetensors"
 _REFERENCE = "$array"
-_MAX_STATE_BYTES = 1 << 28
+_MAX_JSON_BYTES = 1 << 28
 
 
 class Checkpoint(NamedTuple):
@@ -27,7 +29,7 @@ def write_checkpoint(folder: Path, content: Mapping[str, Any]) -> None:
     """Replace `folder` in one step. `content` nests dicts, lists, arrays and JSON values."""
     arrays: dict[str, Array] = {}
     plain = _split(content, "", arrays)
-    document = {"format": FORMAT, "checksum": _checksum(plain, arrays), "content": plain}
+    document = stamp("checkpoint") | {"checksum": _checksum(plain, arrays), "content": plain}
     with replacing(folder) as draft:
         draft.mkdir()
         write_arrays(draft / _ARRAYS, arrays)
@@ -36,8 +38,7 @@ def write_checkpoint(folder: Path, content: Mapping[str, Any]) -> None:
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
     """What was written, with tuples as lists. Any change to either file is a `FormatError`."""
-    document = read_json(folder / _STATE, _MAX_STATE_BYTES)
-    check_format(folder / _STATE, document)
+    document = read_stamped(folder / _STATE, "checkpoint")
     arrays = read_arrays(folder / _ARRAYS)
     if document.get("checksum") != _checksum(document.get("content"), arrays):
         raise FormatError(f"{folder}: damaged: its content does not match its checksum.")
@@ -45,10 +46,10 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
     return content
 
 
-def read_json(path: Path, limit: int = 1 << 24) -> dict[str, Any]:
-    data = read_bytes(path, limit)
+def read_json(path: Path) -> dict[str, Any]:
+    text = decode_text(read_bytes(path, _MAX_JSON_BYTES))
     try:
-        document = json.loads(data)
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path}: truncated or damaged: {error}.") from None
     if not isinstance(document, dict):
@@ -56,12 +57,21 @@ def read_json(path: Path, limit: int = 1 << 24) -> dict[str, Any]:
     return document
 
 
-def check_format(path: Path, document: Mapping[str, Any]) -> None:
-    if (found := document.get("format")) != FORMAT:
+def stamp(kind: str) -> dict[str, Any]:
+    """The entries that say what a file is, as in a saved model."""
+    return {"format": f"twinrl-{kind}", "format_version": FORMAT}
+
+
+def read_stamped(path: Path, kind: str) -> dict[str, Any]:
+    document = read_json(path)
+    version = document.get("format_version")
+    if document.get("format") != stamp(kind)["format"] or type(version) is not int or version < 1:
+        raise FormatError(f"{path}: damaged, or not part of a twinrl {kind}.")
+    if version > FORMAT:
         raise FormatError(
-            f"{path}: has format {found!r:.20}, and this twinrl reads format {FORMAT}. "
-            "Use the twinrl that wrote it, or a newer one."
+            f"{path}: has format version {version}, and this twinrl reads up to {FORMAT}. Upgrade twinrl."
         )
+    return document
 
 
 def _checksum(plain: Any, arrays: Mapping[str, Array]) -> int:

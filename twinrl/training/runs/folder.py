@@ -20,12 +20,12 @@ from twinrl.core.errors import (
     TwinRLError,
 )
 from twinrl.core.files import replacing
-from twinrl.core.specs.documents import read_document
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
 from twinrl.training.runs.metrics import Metrics
 
 CONFIG_NAME, INFO_NAME, _LOCK_NAME, _DRAFTS = "config.json", "run.json", ".lock", ".*.draft-*"
+_CHECKPOINT, _MODEL = "checkpoint", "model"
 
 
 class RunFolder:
@@ -40,29 +40,31 @@ class RunFolder:
     has been checked and the replay allocated, so that a refused run leaves nothing behind.
     """
 
-    def __init__(self, path: Path, lock: filelock.BaseFileLock) -> None:
-        self.path, self._lock = path, lock
+    def __init__(self, path: Path, backend: str, lock: filelock.BaseFileLock) -> None:
+        self.path, self._backend, self._lock = path, backend, lock
         self._metrics: Metrics | None = None
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], config: Mapping[str, Any], backend: str) -> Self:
         """Start a run at a path that is free, or an empty folder."""
         cls.check_free(path)
-        with cls._locking(Path(path)) as run:
+        with cls._locking(Path(path), backend) as run:
             cls.check_free(path)
             run.write_config(config)
-            run._note_backend([], backend)
+            run._note_backend()
             return run
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], backend: str) -> Self:
         """Open a run in order to continue it on `backend`."""
         cls.read_config(path)
-        backends = cls.read_backends(path)
-        with cls._locking(Path(path)) as run:
-            for draft in run.path.glob(_DRAFTS):  # What a killed run was writing.
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-            run._note_backend(backends, backend)
+        with cls._locking(Path(path), backend) as run:
+            _clear_drafts(run.path)
+            if (run.path / _MODEL).exists() and not cls.has_checkpoint(path):
+                raise MissingFileError(
+                    f"{run.path}: its checkpoint is gone, so resuming would start again and replace its model. "
+                    "To train that model further, name it as `init` in the config of a new run."
+                )
             return run
 
     @staticmethod
@@ -81,10 +83,8 @@ class RunFolder:
         file = Path(path) / CONFIG_NAME
         if not os.path.isfile(file):
             raise MissingFileError(f"{Path(path)!s:.300}: not a run folder: it has no {CONFIG_NAME}.")
-        config = read_document(file)
-        if not isinstance(config, dict):
-            raise FormatError(f"{file}: damaged: expected keys and values.")
-        return config
+        RunFolder.read_backends(path)  # A newer format is named as such, and not by its unknown keys.
+        return checkpoints.read_json(file)
 
     @staticmethod
     def read_backends(path: str | os.PathLike[str]) -> list[str]:
@@ -92,7 +92,7 @@ class RunFolder:
         file = Path(path) / INFO_NAME
         if not os.path.exists(file):
             return []
-        checkpoints.check_format(file, info := checkpoints.read_json(file))
+        info = checkpoints.read_stamped(file, "run")
         if not isinstance(info.get("backends"), list):
             raise FormatError(f"{file}: damaged: it lists no backends.")
         return [str(name) for name in info["backends"]]
@@ -109,12 +109,12 @@ class RunFolder:
 
     @staticmethod
     def has_checkpoint(path: str | os.PathLike[str]) -> bool:
-        return (Path(path) / "checkpoint").exists()
+        return (Path(path) / _CHECKPOINT).exists()
 
     def resume(self) -> Checkpoint | None:
         """The last checkpoint, if any. Metrics logged after it are dropped, since they will come again."""
         content = _read_checkpoint(self.path)
-        self._metrics = Metrics(self.path, content["metrics"] if content else None)
+        self._metrics = Metrics(self.path, *((content["step"], content["event_bytes"]) if content else ()))
         return Checkpoint(content["step"], content["state"]) if content else None
 
     def log(self, step: int, values: Mapping[str, float | None]) -> None:
@@ -126,14 +126,15 @@ class RunFolder:
 
         `state` is any nesting of dicts with text keys, lists, NumPy arrays and JSON values.
         """
-        # The model goes first: a run whose checkpoint says that it has finished has its last model.
+        content = {"step": step, "event_bytes": self._started().flush(), "state": state}
+        self._note_backend()
+        checkpoints.write_checkpoint(self.path / _CHECKPOINT, content)
+        # The model goes last, so one with no checkpoint beside it never comes from a kill.
         if model is not None:
             self.save_model(model)
-        content = {"step": step, "metrics": self._started().mark(), "state": state}
-        checkpoints.write_checkpoint(self.path / "checkpoint", content)
 
     def save_model(self, model: Any) -> None:
-        twinrl.save(model, self.path / "model")
+        twinrl.save(model, self.path / _MODEL)
 
     def save_best(self, model: Any) -> None:
         twinrl.save(model, self.path / "best")
@@ -149,13 +150,13 @@ class RunFolder:
 
     @classmethod
     @contextlib.contextmanager
-    def _locking(cls, folder: Path) -> Iterator[Self]:
+    def _locking(cls, folder: Path, backend: str) -> Iterator[Self]:
         """Take the lock, and keep it unless the block raises. The system frees it when a process dies."""
         lock = filelock.FileLock(folder / _LOCK_NAME, blocking=False, thread_local=False)
         with _explaining(folder), contextlib.ExitStack() as on_failure:
             folder.mkdir(parents=True, exist_ok=True)
             on_failure.enter_context(lock)
-            yield cls(folder, lock)
+            yield cls(folder, backend, lock)
             on_failure.pop_all()
 
     def _started(self) -> Metrics:
@@ -164,9 +165,11 @@ class RunFolder:
         assert self._metrics is not None
         return self._metrics
 
-    def _note_backend(self, earlier: list[str], backend: str) -> None:
-        backends = earlier if earlier[-1:] == [backend] else [*earlier, backend]
-        self._write_json(INFO_NAME, {"format": checkpoints.FORMAT, "backends": backends})
+    def _note_backend(self) -> None:
+        """Only a backend whose work is in the checkpoint counts."""
+        earlier = self.read_backends(self.path) if self.has_checkpoint(self.path) else []
+        if earlier[-1:] != [self._backend]:
+            self._write_json(INFO_NAME, checkpoints.stamp("run") | {"backends": [*earlier, self._backend]})
 
     def _write_json(self, name: str, document: Mapping[str, Any]) -> None:
         with replacing(self.path / name) as draft:
@@ -174,7 +177,16 @@ class RunFolder:
 
 
 def _read_checkpoint(run: Path) -> dict[str, Any] | None:
-    return checkpoints.read_checkpoint(run / "checkpoint") if RunFolder.has_checkpoint(run) else None
+    return checkpoints.read_checkpoint(run / _CHECKPOINT) if RunFolder.has_checkpoint(run) else None
+
+
+def _clear_drafts(run: Path) -> None:
+    """Remove what a killed run was writing. A folder that it had set aside, and not yet replaced, goes back."""
+    for draft in sorted(run.glob(_DRAFTS)):
+        if draft.suffix == ".old" and not (place := run / draft.name.split(".")[1]).exists():
+            draft.rename(place)
+        else:
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def _is_leftover(entry: Path) -> bool:

@@ -18,78 +18,76 @@ from twinrl.training.runs import events
 
 CSV_NAME, EVENTS_NAME = "metrics.csv", "events.out.tfevents.twinrl"
 _MAX_BYTES = 1 << 30
+_Row = tuple[int, dict[str, float]]
 
 
 class Metrics:
-    """Appends rows. It starts by cutting both files back to `mark`, or to nothing."""
+    """Appends rows. It starts by cutting both files back to a checkpoint's `step`, or to nothing."""
 
-    def __init__(self, folder: Path, mark: Mapping[str, int] | None = None) -> None:
+    def __init__(self, folder: Path, step: int = -1, event_bytes: int = 0) -> None:
         self._csv, self._events = folder / CSV_NAME, folder / EVENTS_NAME
-        rows = _read_rows(self._csv, mark["rows"]) if mark and self._csv.exists() else []
-        _series(self._csv, rows)  # Damage is reported before the training, not after it.
-        self._columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
+        earlier = _read_rows(self._csv) if step >= 0 and self._csv.exists() else []
+        rows = [row for row in earlier if row[0] <= step]
+        self._columns = list(dict.fromkeys(name for _, numbers in rows for name in numbers))
         self._rewrite(rows)
         with _writing(self._events), self._events.open("ab") as file:
-            size = mark["event_bytes"] if mark and file.tell() >= mark["event_bytes"] else 0
+            size = event_bytes if file.tell() >= event_bytes else 0
             file.truncate(size)
-            file.write(b"" if size else events.header())
+            if not size:
+                file.writelines([events.header(), *(events.scalars(*row) for row in rows)])
 
     def log(self, step: int, values: Mapping[str, float | None]) -> None:
         numbers = {_as_text(name): float(value) for name, value in values.items() if value is not None}
         numbers.pop("step", None)
         if new := [name for name in numbers if name not in self._columns]:
             self._columns += new
-            self._rewrite(_read_rows(self._csv, self._rows))
-        cells = {"step": str(int(step))} | {name: repr(value) for name, value in numbers.items()}
-        _append(self._csv, _lines([[cells.get(name, "") for name in self._columns]]))
+            self._rewrite(_read_rows(self._csv))
+        _append(self._csv, _lines([self._cells(int(step), numbers)]))
         _append(self._events, events.scalars(int(step), numbers))
-        self._rows += 1
 
-    def mark(self) -> dict[str, int]:
-        """How much has been written, once it is safely on the disk."""
+    def flush(self) -> int:
+        """Put both files safely on the disk. Returns the size of TensorBoard's."""
         for path in (self._csv, self._events):
             with _writing(path), path.open("ab") as file:
                 os.fsync(file.fileno())
-        return {"rows": self._rows, "event_bytes": self._events.stat().st_size}
+        return self._events.stat().st_size
 
-    def _rewrite(self, rows: Sequence[Mapping[str, str]]) -> None:
-        cells = ([row.get(name, "") for name in self._columns] for row in rows)
+    def _cells(self, step: int, numbers: Mapping[str, float]) -> list[str]:
+        return [str(step), *(repr(numbers[name]) if name in numbers else "" for name in self._columns)]
+
+    def _rewrite(self, rows: Sequence[_Row]) -> None:
         with replacing(self._csv) as draft:
-            draft.write_bytes(_lines([self._columns, *cells]))
-        self._rows = len(rows)
+            draft.write_bytes(_lines([["step", *self._columns], *(self._cells(*row) for row in rows)]))
 
 
 def read_metrics(run: str | os.PathLike[str]) -> dict[str, tuple[Array, Array]]:
     """For each metric of a run, finished or not: the steps at which it was logged, and its values."""
-    path = Path(run) / CSV_NAME
-    return _series(path, _read_rows(path))
-
-
-def _series(path: Path, rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[Array, Array]]:
     points: dict[str, list[tuple[float, float]]] = {}
-    for number, row in enumerate(map(dict, rows), start=1):
-        try:
-            step = float(row.pop("step").replace(",", "."))
-            for name, cell in row.items():
-                points.setdefault(name, []).append((step, float(cell.replace(",", "."))))
-        except (KeyError, ValueError):
-            raise FormatError(
-                f"{path}: row {number}: expected a step and numbers, got {row!r:.200}. Mend or delete the file."
-            ) from None
+    for step, numbers in _read_rows(Path(run) / CSV_NAME):
+        for name, value in numbers.items():
+            points.setdefault(name, []).append((step, value))
     return {name: (np.array(pairs)[:, 0], np.array(pairs)[:, 1]) for name, pairs in points.items()}
 
 
-def _read_rows(path: Path, limit: int | None = None) -> list[dict[str, str]]:
-    """Each row's cells that are not empty. A spreadsheet may have saved the file with another separator."""
+def _read_rows(path: Path) -> list[_Row]:
+    """In order of step. A spreadsheet may have sorted the file, or saved it with another separator."""
     text = decode_text(read_bytes(path, _MAX_BYTES))
     whole_lines = text[: text.rfind("\n") + 1]  # A kill, or a writer still at work, leaves half a line.
     separator = next((mark for mark in ";\t" if text.replace('"', "", 2).startswith(f"step{mark}")), ",")
+    rows, point = [], "." if separator == "," else ","
+    reader = csv.reader(io.StringIO(whole_lines, newline=""), delimiter=separator)
     try:
-        header, *rows = list(csv.reader(io.StringIO(whole_lines, newline=""), delimiter=separator)) or [[]]
-    except csv.Error as error:
-        raise FormatError(f"{path}: damaged: {error}.") from None
-    filled = ({name: cell for name, cell in zip(header, row, strict=False) if cell} for row in rows)
-    return [row for row in filled if row][:limit]
+        header = next(reader, [])
+        for cells in filter(any, reader):
+            numbers = {k: float(x.replace(point, ".")) for k, x in zip(header, cells, strict=False) if x}
+            if not 0 <= (step := numbers.pop("step")) < 2**63 or step % 1:
+                raise ValueError
+            rows.append((int(step), numbers))
+    except (csv.Error, KeyError, ValueError):
+        raise FormatError(
+            f"{path}: line {reader.line_num}: expected a step and numbers. Mend or delete the file."
+        ) from None
+    return sorted(rows, key=lambda row: row[0])
 
 
 def _as_text(name: str) -> str:

@@ -14,7 +14,7 @@ from twinrl.training.runs.folder import CONFIG_NAME, RunFolder
 from twinrl.training.runs.metrics import CSV_NAME, read_metrics
 
 _PREFERRED = ("return", "eval_return", "loss")
-_INCIDENTAL = ("seed", "checkpoint_every")
+_INCIDENTAL = ("seed", "checkpoint_every", "imports", "worker_timeout")
 
 
 class _Run(NamedTuple):
