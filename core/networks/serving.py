@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -69,10 +68,6 @@ class Serving:
         self.plan, self.temperature, head = plan, temperature, plan.head
         if temperature is not None and (head is None or head.key != "q_values"):
             raise InputError("temperature applies to Q heads only.")
-        if temperature is not None and not (
-            isinstance(temperature, Real) and 0 <= float(temperature) < np.inf
-        ):
-            raise InputError(f"temperature: expected a number from 0 up, got {temperature!r:.80}.")
         self.action_names = _names(plan.actions)
         self.inputs = list(self._ports(action_mask))
         for name, uses in Counter([*(p.name for p in self.inputs), *self.action_names.values()]).items():

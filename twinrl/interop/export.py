@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.arguments import Flag, PathName, checked
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, UnsupportedError, suggest
 from twinrl.core.files import replacing
 from twinrl.core.networks.serving import Serving
 from twinrl.core.runtime import TAKES_MASK
+from twinrl.core.specs.options import NonNegative
 from twinrl.core.specs.registry import loose
 from twinrl.interop.verification import TOLERANCE, sample_inputs, verify
 from twinrl.models import convert
@@ -45,13 +47,14 @@ def format_name(name: str) -> str:
     return chosen
 
 
+@checked
 def export(
     model: Any,
-    path: str | os.PathLike[str],
+    path: PathName,
     format: str,
     *,
-    action_mask: bool | None = None,
-    temperature: float | None = None,
+    action_mask: Flag | None = None,
+    temperature: NonNegative | None = None,
 ) -> Export:
     """Write the whole policy as `onnx`, `litert`, `savedmodel` or `torch`, in float32, with a free batch size.
 

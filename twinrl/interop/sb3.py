@@ -1,10 +1,10 @@
 """Import an agent that Stable-Baselines3 or sb3-contrib saved."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 from twinrl import backends
+from twinrl.core.arguments import Flag, PathName, checked
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.networks.plan import Plan
 from twinrl.core.runtime import TAKES_MASK
@@ -47,12 +47,13 @@ _POLICIES = {
 }
 
 
+@checked
 def import_sb3(
-    path: str | os.PathLike[str],
+    path: PathName,
     *,
-    vecnormalize: str | os.PathLike[str] | None = None,
+    vecnormalize: PathName | None = None,
     env: Any = None,
-    channels_last: bool = False,
+    channels_last: Flag = False,
     backend: str | None = None,
 ) -> tuple[Any, list[str]]:
     """The model in an agent's `.zip`, and a list of what was not carried over. No pickle's code is run.
