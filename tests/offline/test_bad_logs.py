@@ -39,6 +39,7 @@ def rows(**third):
         ({"reward": "lots"}, "reward: expected a number, got 'lots'"),
         ({"reward": float("nan")}, "reward: expected a number"),
         ({"reward": float("inf")}, "reward: expected a number"),
+        ({"reward": 1e300}, r"reward: 1e\+300 is over the limit"),
         ({"reward": [1]}, "reward: expected a single value"),
         ({"state_features": [1]}, "state_features: expected a list of 2"),
         ({"state_features": None}, "state_features: expected a state"),
@@ -131,6 +132,7 @@ def test_files_that_mark_ends_in_opposite_ways(tmp_path):
         pd.Series([1, 2]),
         pd.DataFrame([[0, 1, 2]], columns=["action", "reward", "reward"]),
         {"action": [0], "reward": np.array([1j])},
+        {"action": [[]], "reward": [0], "terminal": [1], "possible_actions": [[{"k": 1}]]},
     ],
 )
 def test_python_values_that_are_no_log(source):

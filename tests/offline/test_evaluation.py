@@ -183,3 +183,11 @@ def test_a_discount_for_each_second_is_pointed_out():
     columns = THREE | {"mdp_id": [0, 0, 1], "timestamp": ["2024-03-01", "2024-03-02", "2024-03-01"]}
     assert "time_diff of 86,400" in str(evaluate(columns, "uniform", time_diff="sequence"))
     assert "time_diff of" not in str(evaluate(columns, "uniform"))
+
+
+def test_rarely_taken_actions_do_not_run_away_with_the_value_model():
+    rng, odds = np.random.default_rng(0), 0.8 ** np.arange(25)
+    columns = {"obs": rng.normal(size=(2000, 6)), "reward": rng.normal(size=2000)}
+    columns["action"] = rng.choice(25, 2000, p=odds / odds.sum())
+    found = evaluate(columns, "uniform", resamples=100)["fqe"]
+    assert -0.4 < found.low < 0 < found.high < 0.4

@@ -185,7 +185,7 @@ def evaluate(
 @offline.command()
 def record(
     out: Annotated[Path, typer.Option(help="The .jsonl, .jsonl.gz or .parquet file to write.")],
-    env: Annotated[str | None, typer.Option(help="A Gymnasium id. Default: the model's own.")] = None,
+    env: console.Env = None,
     model: Annotated[
         Path | None, typer.Option(help="A saved model or a run. Default: random actions.")
     ] = None,
@@ -196,7 +196,7 @@ def record(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Write a log, with propensities, of a policy's decisions in an environment."""
+    """Write a log, with propensities, of a policy's decisions in an environment: by default, its own."""
     import twinrl.offline
     from twinrl.backends import REFEREE
     from twinrl.offline.wording import counted
@@ -205,7 +205,9 @@ def record(
         console.require(env, "--env", "the environment to act in.")
     console.prepare(imports, [backend or REFEREE])
     policy = None if model is None else twinrl.load(model, backend=backend or REFEREE)
-    twinrl.offline.record(policy, env, out, episodes=episodes, seed=seed, temperature=temperature)
+    twinrl.offline.record(
+        policy, env and console.env_settings(env), out, episodes=episodes, seed=seed, temperature=temperature
+    )
     if json:
         console.say_json({"out": out, "episodes": episodes})
     else:

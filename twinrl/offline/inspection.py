@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrl.core.arguments import checked
 from twinrl.core.ops import Array
 from twinrl.core.specs.log_schema import MISSING, Feature
 from twinrl.core.text import printable, table
@@ -45,6 +46,7 @@ class Inspection:
         return printable("\n\n".join(filter(None, ["\n".join(lines), *parts, "\n".join(found["notes"])])))
 
 
+@checked
 def inspect(log: Any, **options: Any) -> Inspection:
     """Read a log, as `read_log` does, and summarise it."""
     read: Log = read_log(log, **options)

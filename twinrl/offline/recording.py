@@ -14,9 +14,11 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 import twinrl
 from twinrl import backends
+from twinrl.core.arguments import PathName, checked
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, import_extra
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
+from twinrl.core.specs.options import Count, Size
 from twinrl.training.environments import make_env, saved_env
 from twinrl.training.environments.batches import flat_mask
 from twinrl.training.environments.evaluation import MAX_STEPS
@@ -28,13 +30,14 @@ Decide = Callable[[Any, Array | None, float, bool], tuple[Any, float]]
 _SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".parquet")
 
 
+@checked
 def record(
     policy: Any,
     env: Any,
-    out: str | os.PathLike[str],
+    out: PathName,
     *,
-    episodes: int = 100,
-    seed: int = 0,
+    episodes: Size = 100,
+    seed: Count = 0,
     temperature: float | None = None,
 ) -> Path:
     """Play episodes, seeded `seed`, `seed + 1`, ..., and write their decisions as JSON Lines or Parquet.
@@ -47,8 +50,6 @@ def record(
         raise InputError(f"{path}: a log's name must end in one of {', '.join(_SUFFIXES)}.")
     if os.path.lexists(path):
         raise OverwriteError(f"{path}: already exists. Choose another name.")
-    if episodes < 1 or seed < 0:
-        raise InputError("episodes must be 1 or more, and seed 0 or more.")
     if isinstance(policy, str | os.PathLike):
         policy = twinrl.load(policy, backend=backends.REFEREE)
     if hasattr(policy, "twinrl_runtime"):

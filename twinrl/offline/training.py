@@ -9,6 +9,7 @@ from typing import Any
 
 import twinrl
 from twinrl import backends, storage
+from twinrl.core.arguments import Flag, PathName, Text, checked
 from twinrl.core.errors import InputError
 from twinrl.core.learning.workers import Workers
 from twinrl.core.networks.scope import at
@@ -25,7 +26,15 @@ from twinrl.offline.modelling import model_schema, model_spec
 from twinrl.offline.trainer import OfflineTrainer
 from twinrl.offline.wording import counted
 from twinrl.training.building import start_from
-from twinrl.training.loop import Callback, Loop, Timetable, join_workers, run_folder, training_backend
+from twinrl.training.loop import (
+    Callback,
+    Loop,
+    Timetable,
+    check_callback,
+    join_workers,
+    run_folder,
+    training_backend,
+)
 from twinrl.training.runs import RunFolder
 
 Folder = str | os.PathLike[str]
@@ -67,23 +76,25 @@ class Outcome:
         return done if found is None else f"{done}\n\nOn the held-out episodes:\n{found}"
 
 
+@checked
 def train(
     log: Any = None,
     config: ConfigSource | None = None,
-    backend: str | None = None,
-    out: Folder | None = None,
+    backend: Text | None = None,
+    out: PathName | None = None,
     *,
-    resume: Folder | None = None,
+    resume: PathName | None = None,
     steps: int | None = None,
     device: Any = None,
     callback: Callback | None = None,
-    progress: bool = True,
+    progress: Flag = True,
 ) -> Any:
     """Learn a policy from `log`, and return its model. With no `out`, nothing is written.
 
     `resume` continues the run in that folder; it needs the `log` again only if that was not a path, or has
     moved. `callback(report)` gets each row of metrics, and ends the run by returning False.
     """
+    check_callback(callback)
     request = read_request(log, config, {} if steps is None else {"steps": steps}, out, resume, backend)
     return run(request, device, callback, progress).model
 
@@ -162,8 +173,10 @@ def _prepare(
     learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
     schema, given = model_schema(learning, config.max_candidates), config.model
     started = request.fingerprint is not None and RunFolder.has_checkpoint(request.folder or "")
-    if config.init is not None:  # A run that has started holds all that it inherited.
-        source = storage.describe(request.folder if started and request.folder else config.init.source)
+    if config.init is not None:
+        # A run that has saved a model holds all that it inherited, so the earlier one may be gone.
+        own = os.path.join(request.folder or "", "model")
+        source = storage.describe(own if started and os.path.exists(own) else config.init.source)
         given, schema = inherit(given, schema, source, config.init.only)
     spec, spaces = (
         model_spec(given, learning, schema),

@@ -12,6 +12,8 @@ from twinrl.offline.evaluation.trajectories import Trajectories
 from twinrl.offline.logs.log import Log
 
 _MAGIC_INTERVAL = (0.05, 0.95)
+_LEAST = 1e-150
+"""A smaller propensity would overflow a float. This one is already reported as an overflow."""
 
 
 def estimate(
@@ -22,7 +24,7 @@ def estimate(
     ratio = None
     if "is" not in missing and log.decisions.propensity is not None:
         taken = log.choices.taken[log.decisions.state]
-        ratio = target.probabilities[np.arange(len(taken)), taken] / log.decisions.propensity
+        ratio = target.probabilities[np.arange(len(taken)), taken] / log.decisions.propensity.clip(_LEAST)
     episodes = trajectories(log, gamma, ratio)
     values = None if "fqe" in missing else cross_fit(log, target, gamma, fit_rng)
     statistics = _Statistics(episodes, values)
@@ -85,8 +87,12 @@ class _Statistics:
         if self.episodes.ratio is not None:
             results["wis"] = estimators.weighted_importance_sampling(self.episodes, counts)
             if self.values is not None:
-                partial = estimators.partial_returns(self.episodes, self.values.q, self.values.v, counts)
-                results |= {"wdr": partial[:, -1], "partial": partial[:, self._lengths()]}
+                q, v = self.values.q, self.values.v
+                results["wdr"] = estimators.partial_returns(self.episodes, q, v, counts)[:, -1]
+                q, v = self.values.blended
+                results["partial"] = estimators.partial_returns(self.episodes, q, v, counts)[
+                    :, self._lengths()
+                ]
         return results
 
     def _lengths(self) -> list[int]:
@@ -95,9 +101,8 @@ class _Statistics:
     def magic(self, returns: Array, resampled: Array) -> tuple[Array, Array]:
         """The blend is chosen anew in each resample, so that the interval holds the luck of that choice."""
         assert self.values is not None
-        shares = estimators.partial_return_shares(
-            self.episodes, self.values.q, self.values.v, self._lengths()
-        )
+        q, v = self.values.blended
+        shares = estimators.partial_return_shares(self.episodes, q, v, self._lengths())
         spread = magic.covariance(shares)
         below, above = np.quantile(resampled[:, -1], _MAGIC_INTERVAL) - returns[-1]
         blends = np.array(

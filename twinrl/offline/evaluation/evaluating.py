@@ -10,6 +10,7 @@ from pydantic import Field
 
 import twinrl
 from twinrl import backends
+from twinrl.core.arguments import Flag, checked
 from twinrl.core.errors import InputError
 from twinrl.core.specs.options import Count, Fraction, Number, Options, Size
 from twinrl.offline.evaluation import targets
@@ -31,13 +32,14 @@ class _Settings(Options):
     seed: Count
 
 
+@checked
 def evaluate(
     log: Any,
     target: Any,
     *,
     gamma: float | None = None,
     temperature: float | None = None,
-    held_out: bool = False,
+    held_out: Flag = False,
     confidence: float = 0.95,
     resamples: int = 1000,
     seed: int = 0,

@@ -30,6 +30,8 @@ class ModelValues:
     q: Array
     v: Array
     """For each decision, from the fitted Q evaluation that predicts single values best."""
+    blended: Array
+    """`[2, decisions]`: the same from that of `fqe`. MAGIC keeps some of its model's bias, so it takes these."""
     starts: dict[str, Array]
     """For `dm` and `fqe`: each episode's estimated value at its start."""
     pulls: dict[str, Array]
@@ -46,7 +48,7 @@ def trajectories(log: Log, gamma: float, ratio: Array | None = None) -> Trajecto
 def cross_fit(log: Log, target: Target, gamma: float, rng: np.random.Generator) -> ModelValues:
     """Split the episodes in two; each half is scored by the models of the other."""
     designer, count = _Designer(log, target, rng), len(log.lengths)
-    q, v = np.zeros((2, len(log.decisions.reward)))
+    (q, v), blended = np.zeros((2, 2, len(log.decisions.reward)))
     starts = {name: np.zeros(count) for name in ("dm", "fqe")}
     pulls = {name: np.zeros(count) for name in starts}
     halves = np.array_split(rng.permutation(count), 2)
@@ -56,7 +58,9 @@ def cross_fit(log: Log, target: Target, gamma: float, rng: np.random.Generator) 
         fits = {"dm": model.direct(), "fqe": model.fitted_q()}
         predictor = model.fitted_q(predictive=True)
         for rows in _chunks(log.decisions_of(scored)):
-            q[rows], v[rows] = predictor.values(designer(rows))
+            design = designer(rows)
+            q[rows], v[rows] = predictor.values(design)
+            blended[:, rows] = fits["fqe"].values(design)
         gradient: Array | float = 0.0
         for episodes in _chunks(scored):
             first = designer(log.decisions.starts[episodes])
@@ -67,7 +71,7 @@ def cross_fit(log: Log, target: Target, gamma: float, rng: np.random.Generator) 
         for name, fit in fits.items():
             pull = model.pulls(fit, np.asarray(gradient))
             pulls[name][fitted] = pull - pull.mean()
-    return ModelValues(q, v, starts, pulls, trajectories(log, gamma).bounds())
+    return ModelValues(q, v, blended, starts, pulls, trajectories(log, gamma).bounds())
 
 
 def _chunks(indices: Array) -> list[Array]:

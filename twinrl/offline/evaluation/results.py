@@ -1,10 +1,10 @@
 """What an evaluation found: as a mapping, a table, JSON values and a plot."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from twinrl.core.arguments import PathName, checked
 from twinrl.core.text import printable, table
 from twinrl.offline.wording import counted
 
@@ -79,7 +79,8 @@ class Estimates(Mapping[str, Estimate]):
             "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings), conclusion(self)])
         )
 
-    def plot(self, path: str | os.PathLike[str]) -> None:
+    @checked
+    def plot(self, path: PathName) -> None:
         """Draw the estimates and their intervals to a PNG, SVG or PDF file."""
         from twinrl.offline.evaluation.plot import draw
 

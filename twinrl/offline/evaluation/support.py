@@ -67,6 +67,11 @@ def _doubts(target: Target, episodes: Trajectories, size: float | None) -> Itera
         )
 
 
+def _reach(estimate: Estimate) -> float:
+    """Half its interval; or where that is empty, how far an iterated fit stops short of an exact one."""
+    return max((estimate.high - estimate.low) / 2, 0.01 * abs(estimate.value), 1e-9)
+
+
 def _cautions(log: Log, episodes: Trajectories, found: Mapping[str, Estimate]) -> Iterator[str]:
     last = episodes.starts[1:] - 1
     cut = ~log.decisions.terminal[last]
@@ -78,7 +83,7 @@ def _cautions(log: Log, episodes: Trajectories, found: Mapping[str, Estimate]) -
             f"A typical step has a time_diff of {np.median(gaps):,.0f}, and gamma applies to each unit of that, "
             "so later rewards count for next to nothing."
         )
-    if "dm" in found and (found["dm"].low > found["fqe"].high or found["fqe"].low > found["dm"].high):
-        yield "dm and fqe disagree, so the value model is unstable on this log. Trust neither."
+    if "dm" in found and abs(found["dm"].value - found["fqe"].value) > _reach(found["fqe"]):
+        yield "dm and fqe disagree, so the value model is unstable on this log. Disregard dm, and doubt fqe."
     if "dr" in found and (found["dr"].low > found["fqe"].high or found["fqe"].low > found["dr"].high):
         yield "fqe and dr disagree. With correct propensities dr is unbiased, so the value model is off here."

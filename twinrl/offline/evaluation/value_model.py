@@ -105,7 +105,9 @@ class ValueModel:
         freedom = (spectrum * shrink).sum(axis=1)
         # Counting each degree of freedom 1.4 times guards against too small a penalty (Kim and Gu, 2004).
         best = np.argmin(np.maximum(error, 1e-12) / np.maximum(count - 1 - 1.4 * freedom, 1e-9) ** 2)
-        light = min(int(best), int((freedom * _DECISIONS_A_FREEDOM > count).sum()))
+        # Beyond what one decision weighs, a penalty biases. Far below that, rare actions' values run wild.
+        enough = (freedom * _DECISIONS_A_FREEDOM <= count) & (min(1.0, _PENALTIES[best] / 101) <= _PENALTIES)
+        light = min(int(best), int((~enough).sum()))
         return _PENALTIES[best], _PENALTIES[light], freedom[light] / count
 
     def direct(self) -> Fit:

@@ -33,6 +33,8 @@ def read_actions(
         choices, schema = read_discrete(taken, offered, typed, options)
     else:
         choices, schema = _read_parametric(taken, offered, options)
+    if (choices.taken[: len(action.values)] < 0).all():  # Empty lists and maps are no actions either.
+        raise action.error(0, "no row has an action.")
     return choices, {"action_form": form, **schema}
 
 

@@ -39,7 +39,7 @@ class _Gathered:
     def __init__(self, options: LogOptions) -> None:
         self.options = options
         self.notes: list[str] = []
-        self.rows, self.typed, self._decimal = 0, True, "."
+        self.rows, self.typed, self._commas = 0, True, False
         self._reader = FeatureReader(options.categorical, options.ignore)
         self._states: list[Block] = []
         self._next_states: list[Block] = []
@@ -75,7 +75,7 @@ class _Gathered:
         self._starts.append(self.rows)
         self._places.append(piece.locate)
         self.rows, self.typed = self.rows + rows, self.typed and piece.typed
-        self._decimal = "," if piece.decimal == "," else self._decimal
+        self._commas |= piece.decimal == ","
 
     def _assign(self, piece: Piece) -> names.Roles:
         columns = piece.table.column_names
@@ -139,7 +139,7 @@ class _Gathered:
             ),
             state_field=roles[0].state[0].column if whole else None,
             possible_field=columns.get("possible_actions"),
-            decimal=self._decimal,
+            decimal="," if self._commas else ".",
             **actions,
         )
         self._note_omissions(roles, schema)

@@ -15,6 +15,8 @@ from twinrl.core.spaces.written_numbers import BLANKS, TRUTHS
 Locate = Callable[[int], str]
 """From a row's position to its place for a person, such as `log.csv: line 7`."""
 
+LARGEST = 1e38
+"""Models compute in float32, which holds little more."""
 NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 
 
@@ -118,6 +120,7 @@ class Cells:
         """Finite floats, or NaN in the empty cells that are not `required`."""
         numbers, other = self.parse()
         self.refuse(other | np.isinf(numbers) | (np.isnan(numbers) & required), "expected a number, got {}.")
+        self.refuse(np.abs(numbers) > LARGEST, "{} is over the limit of 1e38.")
         return numbers
 
     def flags(self) -> Array:

@@ -11,12 +11,11 @@ import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
 from twinrl.core.specs.log_schema import Feature, category_text, feature_path, name_key
-from twinrl.offline.logs.cells import Cells, is_list, is_text, plain
+from twinrl.offline.logs.cells import LARGEST, Cells, is_list, is_text, plain
 from twinrl.offline.logs.dates import holds_dates
 from twinrl.offline.logs.rows import MAX_COLUMNS
 
 _MIN_IMAGE_SIDE = 8
-_LARGEST = 1e38
 
 
 def natural_key(name: str) -> list[Any]:
@@ -96,7 +95,7 @@ class FeatureReader:
                 cells.refuse(
                     other, "expected a number as in other rows, got {}. Mend it, or use --categorical."
                 )
-                cells.refuse(np.abs(numbers) > _LARGEST, "expected a finite number, got {}.")
+                cells.refuse(np.abs(numbers) > LARGEST, "expected a finite number, got {}.")
                 if np.isnan(numbers).all():
                     return None
                 self._codes[name] = None

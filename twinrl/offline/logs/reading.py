@@ -4,11 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from twinrl.core.arguments import PathName, checked
 from twinrl.core.errors import InputError, import_extra
 from twinrl.offline.logs.log import Log
 from twinrl.offline.logs.options import LogOptions
 
 
+@checked
 def read_log(source: Any, **options: Any) -> Log:
     """Read a file, a folder, a data frame, a mapping of columns, a list of rows or a Minari dataset.
 
@@ -33,6 +35,11 @@ def as_log(source: Any, options: LogOptions) -> Log:
     import_extra("pyarrow", "logs", "Reading a log")
     from twinrl.offline.logs.assembly import assemble
 
-    return assemble(
-        source, os.fspath(source) if isinstance(source, str | os.PathLike) else "the log", options
-    )
+    if isinstance(source, str | os.PathLike):
+        return assemble(path := _path(source), path, options)
+    return assemble(source, "the log", options)
+
+
+@checked
+def _path(log: PathName) -> str:
+    return os.fspath(log)
