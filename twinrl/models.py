@@ -127,26 +127,14 @@ def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
         raise InputError("lengths was given, but this model has no memory.")
     if lengths is not None:
         inputs["lengths"] = as_tensor(HOST, lengths, "lengths", lead[:1])
-    if any(
-        within(name, "preprocessors") for name in plan.native
-    ):  # Only its own backend runs a native piece.
-        call = Call(
-            runtime.ops, runtime.layers, inputs={name: runtime.ops.tensor(x) for name, x in inputs.items()}
-        )
-        return _show_preprocessors(plan, call)
-    weights = {
-        name: x.astype(np.float64)
-        for name, x in runtime.get_weights().items()
-        if within(name, "preprocessors")
-    }
-    layers = BoundLayers(HOST, weights)
-    _show_preprocessors(plan, Call(HOST, layers, inputs=inputs))
-    return set_weights(model, layers.assigned, only=list(layers.assigned))
-
-
-def _show_preprocessors(plan: Plan, call: Call) -> None:
-    call.updating = call.finite = True
-    plan.network.preprocess(call, plan.network.read(call)[1])
+    if any(within(name, "preprocessors") for name in plan.native):  # Only its own backend runs such a piece.
+        tensors = {name: runtime.ops.tensor(x) for name, x in inputs.items()}
+        plan.network.observe(Call(runtime.ops, runtime.layers, inputs=tensors))
+        return
+    weights = runtime.get_weights().items()
+    layers = BoundLayers(HOST, {k: x.astype(np.float64) for k, x in weights if within(k, "preprocessors")})
+    plan.network.observe(Call(HOST, layers, inputs=inputs))
+    set_weights(model, layers.assigned, only=list(layers.assigned))
 
 
 def get_weights(model: Any) -> dict[str, Array]:

@@ -16,7 +16,7 @@ def import_module(name: str) -> ModuleType:
     """Import a module by its name, from the working folder too, or by the path of its `.py` file."""
     folder, module = os.getcwd(), name
     if name.endswith(".py"):
-        file = Path(name).resolve()
+        file = Path(os.path.expanduser(name)).resolve()
         if not file.is_file():
             raise MissingFileError(f"{name}: no such file to import.")
         folder, module = str(file.parent), file.stem

@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.specs.options import AnyCase, Number, Options, Positive
+from twinrl.core.specs.options import AnyCase, NonNegative, Number, Options, Positive
 
 _Decay = Annotated[Number, Field(ge=0, lt=1)]
+# A saved run holds null for a setting that was left out, so these can never change.
 _DEFAULTS: dict[str, dict[str, float]] = {
     # At torch's epsilon of 1e-8, Adam turns rounding in near-zero gradients into whole steps.
     "adam": {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-5},
@@ -28,7 +29,7 @@ class Optimizer(Options):
     decay: _Decay | None = None
     momentum: _Decay | None = None
     epsilon: Positive | None = None
-    weight_decay: Annotated[Number, Field(ge=0)] = 0.0
+    weight_decay: NonNegative = 0.0
 
     @model_validator(mode="wrap")
     @classmethod

@@ -6,17 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from twinrl.core.specs.options import AnyCase, Number, Options, Size
-
-_Level = Annotated[Number, Field(ge=0)]
+from twinrl.core.specs.options import AnyCase, NonNegative, Number, Options, Size
 
 
 class Schedule(Options):
     """From `start` to `end` over the first `steps` steps, or over a `fraction` of the run (default: all)."""
 
     type: Annotated[Literal["linear", "cosine", "exponential"], AnyCase] = "linear"
-    start: _Level
-    end: _Level
+    start: NonNegative
+    end: NonNegative
     steps: Size | None = None
     fraction: Annotated[Number, Field(gt=0, le=1)] | None = None
 
@@ -45,7 +43,7 @@ def constant(value: float) -> Schedule:
 
 
 class _Constant(Options):
-    value: _Level
+    value: NonNegative
 
 
 def _number_as_schedule(value: Any) -> Any:

@@ -54,6 +54,8 @@ class Call:
         self.inputs = {} if inputs is None else inputs
         self.updating = False
         """Whether preprocessors are being told to update their statistics."""
+        self.exploring = False
+        """Whether noise applies although this is evaluation mode, as when a noisy Q head acts."""
         self.finite = False
         """Whether to refuse a NaN or an infinity in the inputs."""
         self.with_value = True

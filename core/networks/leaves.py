@@ -227,5 +227,11 @@ class Native(Leaf):
             )
         return self.factories[backend]()
 
+    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Any:
+        raise UnsupportedError(
+            f"{self.name} is a native piece, and a run works its preprocessors' statistics out in NumPy. "
+            "Freeze the preprocessors, or move that piece into the encoder."
+        )
+
     def __call__(self, call: Call, *inputs: Any) -> Any:
         return super().__call__(call, inputs[0], call.training and not self.frozen)

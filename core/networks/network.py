@@ -47,7 +47,7 @@ class Network:
                 spec.encoder.sized(scores) if spec.encoder and scores else spec.encoder, space
             )
         self.spec = spec = spec.replace(encoder=encoder, head=head)
-        features = self._build_towers(scope, space)
+        self.features = features = self._build_towers(scope, space)
         self.head, self._score = None, None
         if head is not None:
             with at("head"):
@@ -129,6 +129,11 @@ class Network:
         for step in self._preprocessors:
             obs = step(call, obs)
         return obs
+
+    def observe(self, call: Call) -> None:
+        """Let the preprocessors update their statistics from the call's observations."""
+        call.updating = call.finite = True
+        self.preprocess(call, self.read(call)[1])
 
     def _read_time(self, call: Call) -> Timeline:
         ops, inputs = call.ops, call.inputs

@@ -137,11 +137,17 @@ class Plan:
 
     @untouched
     def forward(
-        self, ops: Ops, layers: Layers, inputs: Inputs, training: bool = False, with_value: bool = True
+        self,
+        ops: Ops,
+        layers: Layers,
+        inputs: Inputs,
+        training: bool = False,
+        with_value: bool = True,
+        exploring: bool = False,
     ) -> dict[str, Any]:
         """The model's outputs. Without `with_value`, an actor-critic that has no memory skips its value."""
         call = Call(ops, layers, training, inputs)
-        call.with_value = with_value
+        call.with_value, call.exploring = with_value, exploring
         return self.network(call)
 
     @untouched

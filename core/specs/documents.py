@@ -50,7 +50,7 @@ def _check_size(name: str, depth: int, count: int) -> None:
 def read_document(path: str | os.PathLike[str]) -> Any:
     """The plain values in a YAML 1.2 or JSON file. An empty file gives None."""
     name = os.fspath(path)
-    text = decode_text(read_bytes(path, MAX_BYTES))
+    text = decode_text(read_bytes(os.path.expanduser(path), MAX_BYTES))
     try:
         document = _parse_json(text, name)
     except json.JSONDecodeError as error:

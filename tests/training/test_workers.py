@@ -9,8 +9,8 @@ from tests.training.cases import CURIOUS, REGULARIZED, SMALL, assert_same_run
 from tests.training.clusters import cluster, finish
 from twinrl.core.errors import InputError, SpecError
 from twinrl.core.learning.workers import Workers
-from twinrl.training.loop import run_folder
 from twinrl.training.runs import RunFolder
+from twinrl.training.starting import run_folder
 
 CONFIG = {
     "env": {"factory": "tests.training.toy_envs:Faulty", "options": {"at": 40}},

@@ -166,11 +166,11 @@ def evaluate(
     """Estimate what a model would have earned, beside what the logging policy did."""
     import twinrl.offline
     from twinrl.backends import REFEREE
+    from twinrl.core.plots import prepare_plot
     from twinrl.offline.evaluation.evaluating import UNIFORM
-    from twinrl.offline.evaluation.plot import check_path
 
     if plot is not None:
-        check_path(plot)
+        prepare_plot(plot)
     console.prepare(imports, [backend or REFEREE])
     target = model if model == UNIFORM else twinrl.load(model, backend=backend or REFEREE)
     settings = _settings(context, config, "gamma", "temperature")

@@ -36,9 +36,9 @@ def train(
 ) -> None:
     """Train a model with PPO, DQN or SAC, or resume a run."""
     from twinrl.training.config import read_config
-    from twinrl.training.loop import training_backend
     from twinrl.training.resuming import read_saved_config
     from twinrl.training.session import session
+    from twinrl.training.starting import training_backend
 
     if resume is None:
         console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")

@@ -17,6 +17,7 @@ from twinrl.core.specs.options import (
     AnyCase,
     Count,
     Fraction,
+    NonNegative,
     Number,
     Options,
     Positive,
@@ -26,7 +27,7 @@ from twinrl.core.specs.options import (
 from twinrl.core.specs.registry import Piece
 from twinrl.offline.logs.options import LogOptions
 from twinrl.offline.logs.reading import with_options
-from twinrl.training.algorithms import Rate, Weight
+from twinrl.training.algorithms import Rate
 from twinrl.training.config import Init, key_of
 
 
@@ -59,7 +60,7 @@ class OfflineConfig(Options):
 
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     gamma: Fraction = 0.99
-    conservative_weight: Weight | None = None
+    conservative_weight: NonNegative | None = None
     """Left out: 2, or on a log of one-step episodes a tenth of the rewards' standard deviation."""
     reward_burnin: Count = 0
     target_update_rate: Rate = 0.01
@@ -67,7 +68,7 @@ class OfflineConfig(Options):
     loss: ErrorLoss = "mse"
     reward_scale: Positive = 1.0
     max_candidates: Annotated[Size, Field(le=100_000)] | None = None
-    temperature: Weight = 0.0
+    temperature: NonNegative = 0.0
 
     steps: Size = 10_000
     batch_size: Annotated[Size, Field(le=1_000_000)] = 128

@@ -26,16 +26,9 @@ from twinrl.offline.modelling import model_schema, model_spec
 from twinrl.offline.trainer import OfflineTrainer
 from twinrl.offline.wording import counted
 from twinrl.training.building import start_from
-from twinrl.training.loop import (
-    Callback,
-    Loop,
-    Timetable,
-    check_callback,
-    join_workers,
-    run_folder,
-    training_backend,
-)
+from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.runs import RunFolder
+from twinrl.training.starting import join_workers, run_folder, training_backend
 
 Folder = str | os.PathLike[str]
 _SOURCE = "offline_source"
@@ -94,7 +87,6 @@ def train(
     `resume` continues the run in that folder; it needs the `log` again only if that was not a path, or has
     moved. `callback(report)` gets each row of metrics, and ends the run by returning False.
     """
-    check_callback(callback)
     request = read_request(log, config, {} if steps is None else {"steps": steps}, out, resume, backend)
     return run(request, device, callback, progress).model
 

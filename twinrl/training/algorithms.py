@@ -10,10 +10,9 @@ from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFractio
 from twinrl.core.networks.activations import Activation
 from twinrl.core.networks.encoders import EncoderSpec
 from twinrl.core.networks.preprocessors import PreprocessorSpec
-from twinrl.core.specs.options import Count, Fraction, Number, Options, Positive, Size, Sizes
+from twinrl.core.specs.options import Count, Fraction, NonNegative, Number, Options, Positive, Size, Sizes
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
 
-Weight = Annotated[Number, Field(ge=0)]
 Rate = Annotated[Number, Field(gt=0, le=1)]
 Repeats = Annotated[Size, Field(le=1_000_000)]
 Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
@@ -24,7 +23,7 @@ ALGORITHMS: Registry["Algorithm"] = Registry("algorithm")
 class Curiosity(Options):
     """A bonus for surprise (Pathak et al., 2017). `hidden` is that of the forward and inverse models."""
 
-    eta: Weight = 0.1
+    eta: NonNegative = 0.1
     beta: Fraction = 0.2
     encoder: EncoderSpec | None = None
     hidden: Sizes = (128,)
@@ -67,7 +66,7 @@ class Ppo(Algorithm):
     gae_lambda: Fraction = 0.95
     clip_range: Scheduled = constant(0.2)
     value_clip: Positive | None = None
-    value_weight: Weight = 0.5
+    value_weight: NonNegative = 0.5
     entropy_weight: Scheduled = constant(0.0)
     normalize_advantages: bool = True
     target_kl: Positive | None = None

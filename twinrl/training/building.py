@@ -73,7 +73,7 @@ def _squashed(head: Any, action_space: Space) -> Any:
         return head.replace(
             routes={tag: _squashed(route, action_space) for tag, route in head.routes.items()}
         )
-    if head.distribution is not None:
+    if head.distribution is not None or head.box_distribution is not None:
         return head
     head = head.replace(distribution="squashed_gaussian")
     try:
@@ -116,8 +116,7 @@ def plan_features(main: Plan, preprocessors: Any, encoder: Any, bare: bool = Fal
     for field in plan.observations.fields:
         if shapes.get(field.name) != field.shape:
             raise SpecError(f"encoder: its max_length for {field.name} must be that of the model's encoder.")
-    probe = Plan(plan.spec.replace(head="q"), seen, spaces.Discrete(1))
-    return plan, probe.parameters["head.q.output.kernel"].shape[0]
+    return plan, plan.network.features
 
 
 def vector_space(width: int) -> Space:

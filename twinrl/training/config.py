@@ -19,7 +19,9 @@ from twinrl.training.environments import EnvConfig
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
-PathText = Annotated[str, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)]
+PathText = Annotated[
+    str, BeforeValidator(lambda x: os.path.expanduser(x) if isinstance(x, str | os.PathLike) else x)
+]
 
 
 class Init(Options):
@@ -134,7 +136,7 @@ def _overridden(name: str, own: Any, value: Any) -> Any:
 def _imported(name: str) -> str:
     """Import a module. Returns a name that finds it again from another working folder."""
     file = getattr(import_module(name), "__file__", None)
-    local = os.path.abspath(name if name.endswith(".py") else f"{name}.py")
+    local = os.path.abspath(os.path.expanduser(name) if name.endswith(".py") else f"{name}.py")
     return local if name.endswith(".py") or file == local else name
 
 

@@ -11,10 +11,8 @@ from twinrl.core.learning.packing import grouped
 from twinrl.core.learning.q_learning import QUpdate
 from twinrl.core.learning.schedules import Schedule, constant
 from twinrl.core.learning.workers import Workers
-from twinrl.core.networks import leaves
 from twinrl.core.networks.actions import QActions
-from twinrl.core.networks.call import Layers
-from twinrl.core.ops import Array, Tensor
+from twinrl.core.ops import Array
 from twinrl.models import HOST
 from twinrl.training.actor import flat_outputs
 from twinrl.training.algorithms import Dqn
@@ -22,24 +20,10 @@ from twinrl.training.config import RunConfig
 from twinrl.training.environments import Environments
 from twinrl.training.off_policy import OffPolicyTrainer
 
+# A saved run holds null for these two defaults, so they can never change.
 _EXPLORATION = Schedule(start=1, end=0.05, steps=10_000)
 _TARGET_UPDATE_EVERY = 500
 _WORST_ERROR_SHARE = 0.9
-
-
-class _RunningStatistics:
-    """Layers for acting in training mode: the noise applies, but no statistic is taken from so few rows."""
-
-    def __init__(self, layers: Layers) -> None:
-        self._layers, self.read = layers, layers.read
-
-    def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
-        if isinstance(leaf, leaves.BatchNorm | leaves.Native):
-            return self._layers.apply(leaf, inputs[0], False if isinstance(leaf, leaves.Native) else None)
-        return self._layers.apply(leaf, *inputs)
-
-    def assign(self, leaf: leaves.Leaf, key: str, value: Tensor) -> None:
-        pass
 
 
 def _score(models: Models, inputs: Tensors) -> Tensors:
@@ -48,7 +32,7 @@ def _score(models: Models, inputs: Tensors) -> Tensors:
 
 def _score_with_noise(models: Models, inputs: Tensors) -> Tensors:
     model = models["model"]
-    return flat_outputs(model._replace(layers=_RunningStatistics(model.layers))(inputs, training=True))
+    return flat_outputs(model.plan.forward(model.ops, model.layers, dict(inputs), exploring=True))
 
 
 class DqnTrainer(OffPolicyTrainer):

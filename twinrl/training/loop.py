@@ -3,21 +3,18 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from twinrl import backends, models
-from twinrl.core.errors import FormatError, InputError, InputTypeError, StorageError
+from twinrl.core.errors import FormatError, InputError, StorageError
 from twinrl.core.learning.workers import Workers
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
-
-_SAME_FOR_ALL_WORKERS = ("seed", "steps", "algorithm", "model", "dtype", "log_every", "checkpoint_every")
 
 
 class Trainer(ABC):
@@ -64,7 +61,7 @@ class Report:
     model: Callable[[], Any]
 
 
-Callback: TypeAlias = Callable[[Report], bool | None]
+Callback: TypeAlias = Annotated[Callable[[Report], bool | None], "checked"]
 """Returning False ends the run, after a checkpoint."""
 
 
@@ -76,63 +73,6 @@ class Timetable:
     log_every: int
     checkpoint_every: int
     evaluate_every: int | None
-
-
-def check_callback(callback: Any) -> None:
-    if callback is not None and not callable(callback):
-        raise InputTypeError(f"callback: expected a function, got {type(callback).__name__}.")
-
-
-def training_backend(name: str | None, resume: str | os.PathLike[str] | None = None) -> str:
-    """The backend to train on. A resumed run keeps its last one, if that is installed and none is named."""
-    if name is None and resume is not None:
-        name = next(
-            (last for last in RunFolder.read_backends(resume)[-1:] if last in backends.installed()), None
-        )
-    if (backend := backends.resolve(name)) == backends.REFEREE:
-        raise InputError(
-            "the numpy backend has no gradients, so it cannot train. Use torch or tf; "
-            "to install one, run in a clone of twinrl: pip install '.[torch]'"
-        )
-    return backend
-
-
-def join_workers(backend: str, timeout: float) -> Workers:
-    """The workers that the backend's launcher has started, or this process alone. Call it before any model is built."""
-    workers: Workers = backends.load(backend, "workers").join(timeout)
-    return workers
-
-
-@contextlib.contextmanager
-def run_folder(
-    path: str | os.PathLike[str] | None,
-    config: Mapping[str, Any],
-    backend: str,
-    workers: Workers,
-    resume: bool,
-) -> Iterator[tuple[RunFolder | None, Checkpoint | None]]:
-    """The run's folder, for the first worker alone, and the checkpoint to start from, for all."""
-    workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
-    if path is None:
-        yield None, None
-    elif workers.rank > 0:
-        yield None, RunFolder.read_checkpoint(path) if resume else None
-    else:
-        with RunFolder.open(path, backend) if resume else RunFolder.create(path, config, backend) as folder:
-            checkpoint = folder.resume()
-            if resume and (earlier := folder.read_config(path)) != config:
-                # A finished run is past its `steps` by the rest of a rollout.
-                if (
-                    checkpoint
-                    and config["steps"] < checkpoint.step
-                    and config["steps"] != earlier.get("steps")
-                ):
-                    raise InputError(
-                        f"{folder.path}: is already at step {checkpoint.step:,}. "
-                        f"steps is the new total, so {config['steps']:,} is too few."
-                    )
-                folder.write_config(config)
-            yield folder, checkpoint
 
 
 class Loop:
@@ -156,7 +96,6 @@ class Loop:
         show_progress: bool = True,
     ) -> None:
         trainer, total, first = self._trainer, self._timetable.steps, self._workers.rank == 0
-        check_callback(callback)
         done = checkpoint.step if checkpoint else 0
         self._workers.require_same({"the checkpoint": done})
         bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show_progress and first)

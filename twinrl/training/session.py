@@ -14,20 +14,13 @@ from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
 from twinrl.training.dqn import DqnTrainer
 from twinrl.training.environments import Environments, describe_env, with_exact_id
-from twinrl.training.loop import (
-    Callback,
-    Loop,
-    Timetable,
-    check_callback,
-    join_workers,
-    run_folder,
-    training_backend,
-)
+from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.online import OnlineTrainer
 from twinrl.training.ppo import PpoTrainer
 from twinrl.training.resuming import check_unchanged, read_saved_config
 from twinrl.training.runs import Checkpoint, RunFolder
 from twinrl.training.sac import SacTrainer
+from twinrl.training.starting import join_workers, run_folder, training_backend
 
 Folder = str | os.PathLike[str]
 _TRAINERS: dict[str, type[OnlineTrainer]] = {"ppo": PpoTrainer, "dqn": DqnTrainer, "sac": SacTrainer}
@@ -53,7 +46,6 @@ def train(
     """
     if config is None and resume is None:
         raise InputError("train needs a config, or the folder of a run to resume.")
-    check_callback(callback)
     backend = training_backend(backend, resume)
     changes = {"steps": steps, "device": None if device is None else str(device)}
     settings = (

@@ -52,7 +52,6 @@ def _observe(plan: Plan, weights: Arrays, seen: Arrays) -> dict[str, Array]:
         call = Call(
             HOST, layers, inputs={k: x[:, None] for k, x in rows.items()} if plan.has_memory else rows
         )
-        call.updating = True
-        plan.network.preprocess(call, plan.network.read(call)[1])
+        plan.network.observe(call)
         changed |= layers.assigned
     return changed

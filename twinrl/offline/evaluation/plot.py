@@ -1,27 +1,16 @@
 """Draw each estimate and its interval against the logging policy's own value."""
 
 import os
-from pathlib import Path
 
-from twinrl.core.errors import InputError, OverwriteError, import_extra
 from twinrl.core.files import replacing
+from twinrl.core.plots import prepare_plot
 from twinrl.offline.evaluation.results import TITLES, Estimates, conclusion
 
-_SUFFIXES = (".png", ".svg", ".pdf")
 _SPAN = 10
 
 
-def check_path(path: str | os.PathLike[str]) -> None:
-    """Refuse a plot that could not be written, before the work that it shows."""
-    if Path(path).suffix.lower() not in _SUFFIXES:
-        raise InputError(f"{os.fspath(path)}: a plot's name must end in one of {', '.join(_SUFFIXES)}.")
-    if os.path.isdir(path):
-        raise OverwriteError(f"{os.fspath(path)}: is a folder. Name a file for the plot.")
-    import_extra("matplotlib", "plots", "A plot")
-
-
 def draw(estimates: Estimates, path: str | os.PathLike[str]) -> None:
-    check_path(path)
+    prepare_plot(path)
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 1.6 + 0.4 * len(estimates)), dpi=110, layout="constrained")

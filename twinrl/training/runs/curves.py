@@ -4,20 +4,18 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinrl.core.errors import InputError, OverwriteError, import_extra
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
+from twinrl.core.plots import prepare_plot
 from twinrl.core.text import printable
 
 Curve = tuple[Array, Array]
 """Steps, and the values at them."""
 
-_SUFFIXES = (".png", ".svg", ".pdf")
 _COLUMNS = 3
 
 
@@ -46,11 +44,7 @@ def thin(steps: Array, values: Array, points: int = 200) -> Curve:
 
 def draw_curves(panels: Sequence[Panel], out: str | os.PathLike[str]) -> None:
     """Write a PNG, SVG or PDF. A label has the same colour in every panel."""
-    if Path(out).suffix.lower() not in _SUFFIXES:
-        raise InputError(f"{os.fspath(out)}: a plot's name must end in one of {', '.join(_SUFFIXES)}.")
-    if os.path.isdir(out):
-        raise OverwriteError(f"{os.fspath(out)}: is a folder. Name a file for the plot.")
-    matplotlib = import_extra("matplotlib", "plots", "A plot")
+    matplotlib = prepare_plot(out)
     from matplotlib.figure import Figure
 
     labels = list(dict.fromkeys(label for panel in panels for label in panel.groups))
