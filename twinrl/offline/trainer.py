@@ -45,13 +45,8 @@ class OfflineTrainer(Trainer):
         model: Any,
         workers: Workers,
     ) -> None:
-        self._config, self._log, self._held_out, self._model, self._workers = (
-            config,
-            log,
-            held_out,
-            model,
-            workers,
-        )
+        self._config, self._log, self._held_out = config, log, held_out
+        self._model, self._workers = model, workers
         self._runtime = backends.runtime(model)
         self.batches = Batches(log, schema, self._runtime.plan, config, workers)
         self._network = Network("model", {"model": self._runtime}, config.optimizer, config.max_grad_norm)
@@ -60,9 +55,8 @@ class OfflineTrainer(Trainer):
         self._update = QUpdate(self._learner, self._network, config.double, config.loss, self._penalty())
         self._tally = Tally()
         self._observe_states()
-        values = config.batch_size * sum(
-            math.prod(field.shape) for field in self._runtime.plan.observations.fields
-        )
+        self._row_values = sum(math.prod(field.shape) for field in self._runtime.plan.observations.fields)
+        values = config.batch_size * self._row_values
         intervals = (config.log_every, config.checkpoint_every, config.evaluate_every or _UPDATES_AT_ONCE)
         self._at_once = min(_UPDATES_AT_ONCE, max(1, _VALUES_AT_ONCE // values), *intervals)
         self._target = None if held_out is None else ModelTarget(held_out, model, config.temperature)
@@ -107,6 +101,16 @@ class OfflineTrainer(Trainer):
         metrics = {f"estimate_{name}": each.value for name, each in found.items()}
         size = found.effective_sample_size
         return metrics if size is None else metrics | {"effective_sample_size": size}
+
+    def reward_error(self, log: Log) -> float:
+        """The mean squared error of the logged actions' values as a guess of their rewards, on a sample of `log`."""
+        rows = np.arange(len(log.decisions.reward))
+        rows = rows[:: len(rows) * self._row_values // _VALUES_AT_ONCE + 1]
+        states, runtime = log.decisions.state[rows], backends.runtime(self.model())
+        # The parts of one log share their states.
+        inputs = {name: x[0] for name, x in self.batches.inputs(states[None], True).items()}
+        values = runtime.predict(inputs)["q_values"][np.arange(len(rows)), log.choices.taken[states]]
+        return float(np.mean((values / self._config.reward_scale - log.decisions.reward[rows]) ** 2))
 
     def model(self) -> Any:
         weights = self._network.weights(HOST, self._learner.read(self._network.vectors))

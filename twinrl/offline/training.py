@@ -1,6 +1,7 @@
 """`twinrl.offline.train`: from a log, or from a run's folder, to a trained model."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from twinrl.core.specs import log_schema
 from twinrl.core.text import printable
 from twinrl.offline import provenance
 from twinrl.offline.config import ConfigSource, OfflineConfig, read_config
+from twinrl.offline.duration import choose_steps, may_overfit
 from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
 from twinrl.offline.inheriting import inherit
@@ -33,7 +35,9 @@ from twinrl.training.starting import join_workers, run_folder, training_backend
 Folder = str | os.PathLike[str]
 _SOURCE = "offline_source"
 """The entry of a run's saved config that says which log it learns from."""
-_MANY_USES = 100
+_SHORTENED = (
+    "Training for {:,} updates: in a trial, more fitted the noise in the rewards. `steps` overrides this."
+)
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,15 @@ def run(
             raise InputError(
                 f"{log.name}: this is not the log that the run started with. Start a new run from init."
             )
-        trainer, held_out = _prepare(log, mark, config, request, device, workers)
+        learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
+        learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
+        prepare = functools.partial(_prepare, mark, request, device, workers)
+        notes = list(log.notes)
+        if may_overfit(learning, config):
+            steps = choose_steps(learning, config, functools.partial(prepare, config), workers)
+            notes += [_SHORTENED.format(steps)] * (steps < config.steps)
+            config = config.replace(steps=steps)
+        trainer = prepare(config, learning, held_out)
         path = os.path.abspath(request.source) if isinstance(request.source, str | os.PathLike) else None
         origin = {"path": path if path is None or os.path.exists(path) else log.name, "fingerprint": mark}
         saved = config.to_dict() | {_SOURCE: origin}
@@ -151,7 +163,7 @@ def run(
             run_folder(request.folder, saved, request.backend, workers, resumed)
         )
         if progress and workers.rank == 0:
-            _tell(log, trainer, config, held_out is not None)
+            _tell(notes, trainer, config, held_out is not None)
         every = None if held_out is None else config.evaluate_every
         timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, every)
         Loop(trainer, timetable, workers, folder).run(checkpoint, callback, progress)
@@ -159,10 +171,14 @@ def run(
 
 
 def _prepare(
-    log: Log, fingerprint: str, config: OfflineConfig, request: Request, device: Any, workers: Workers
-) -> tuple[OfflineTrainer, Log | None]:
-    learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
-    learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
+    fingerprint: str,
+    request: Request,
+    device: Any,
+    workers: Workers,
+    config: OfflineConfig,
+    learning: Log,
+    held_out: Log | None = None,
+) -> OfflineTrainer:
     schema, given = model_schema(learning, config.max_candidates), config.model
     started = request.fingerprint is not None and RunFolder.has_checkpoint(request.folder or "")
     if config.init is not None:
@@ -187,21 +203,14 @@ def _prepare(
     )
     if config.init is not None and not started:
         start_from(model, config.init)
-    return OfflineTrainer(config, learning, held_out, schema, model, workers), held_out
+    return OfflineTrainer(config, learning, held_out, schema, model, workers)
 
 
-def _tell(log: Log, trainer: OfflineTrainer, config: OfflineConfig, holding_out: bool) -> None:
-    notes = list(log.notes)
+def _tell(notes: list[str], trainer: OfflineTrainer, config: OfflineConfig, holding_out: bool) -> None:
     if trainer.batches.unusable:
         notes.append(
             f"In {counted(trainer.batches.unusable, 'episode')}, the last decision gives no update: "
             "what followed it is not logged."
-        )
-    uses = config.steps * config.batch_size // len(log.decisions.reward)
-    if log.decisions.terminal.all() and uses > _MANY_USES:
-        notes.append(
-            f"Each decision is used about {uses:,} times. If rewards are noisy, that fits the noise: "
-            "compare a run of fewer steps."
         )
     if config.holdout and not holding_out:
         notes.append("The log has too few episodes to hold any out, so no estimates are reported.")
