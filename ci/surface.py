@@ -19,8 +19,10 @@ from twinrl.core.networks.initializers import Initializer
 from twinrl.core.networks.leaves import Weight
 from twinrl.interop.export import Export
 from twinrl.offline.config import OfflineConfig
-from twinrl.offline.evaluation.results import Estimates
-from twinrl.parity.report import Comparison, ParityReport
+from twinrl.offline.evaluation.results import Estimate, Estimates
+from twinrl.offline.inspection import Inspection
+from twinrl.offline.logs.log import Log
+from twinrl.parity.report import ParityReport
 from twinrl.policy import Decision
 from twinrl.training.algorithms import ALGORITHMS
 from twinrl.training.config import RunConfig
@@ -36,12 +38,15 @@ MEMBERS = {
     "mode log_prob entropy kl total space",
     "Encoder": "build",
     "Layer": "build spatial",
+    "Log": "rows episodes actions notes",
     "ModelSpec": "read to_dict replace from_rllib",
     "Options": "",
+    "ParityReport": "ok first_difference to_dict",
     "Preprocessor": "build",
     "Scope": "weight dense mlp stack encoder noise native",
     "Weight": "assign",
 }
+RETURNED = (Decision, Estimate, Estimates, Evaluation, Export, Inspection, Log, ParityReport, Report, Weight)
 PRIVATE_OPS = ("tensor", "tracing", "random")
 
 
@@ -128,7 +133,8 @@ def documents():
 def flags(name, command):
     yield name
     for parameter in command.params:
-        yield from (f"{name} {flag if flag.startswith('-') else 'ARGUMENT'}" for flag in parameter.opts)
+        spellings = (*parameter.opts, *parameter.secondary_opts)
+        yield from (f"{name} {flag if flag.startswith('-') else 'ARGUMENT'}" for flag in spellings)
     for inner, each in getattr(command, "commands", {}).items():
         yield from flags(f"{name} {inner}", each)
 
@@ -138,7 +144,7 @@ def surface():
     for module in (twinrl, twinrl.offline, torch_backend, tf_backend, numpy_backend):
         for name in module.__all__:
             lines += public(f"{module.__name__}.{name}", getattr(module, name))
-    for returned in (Comparison, Decision, Estimates, Evaluation, Export, ParityReport, Report, Weight):
+    for returned in RETURNED:
         lines += public(f"returned {returned.__name__}", returned)
     return set(lines)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import shutil
 import sys
 import tempfile
@@ -47,6 +48,12 @@ SMALL_CNN = {"type": "cnn", "filters": [[2, 3, 2]]}
 def outputs_of(model, inputs):
     outputs = model.twinrl_runtime.predict(inputs)
     state = outputs.pop("state", {})
+    if model.spec.head is not None:
+        dist, to_numpy = twinrl.distribution(model, outputs), model.twinrl_runtime.ops.to_numpy
+        actions = model.plan.actions
+        modes = zip(actions.fields, actions.flatten(dist.mode()), strict=True)
+        outputs |= {field.name: to_numpy(x) for field, x in modes}
+        outputs["log_prob"] = to_numpy(dist.log_prob(dist.mode()))
     return {f"out:{key}": np.ascontiguousarray(x) for key, x in (outputs | state).items()}
 
 
@@ -71,6 +78,13 @@ def resume(name, backend):
     return twinrl.get_weights(train(resume=name, steps=RESUMED_STEPS, backend=backend))
 
 
+def serve(run):
+    """What a model from a log answers to raw records, and how sure it is."""
+    records = [{"city": "Oslo", "age": 0.3}, {"city": "Rome", "age": "0.9"}, {"city": "Lima"}]
+    decision = twinrl.Policy(twinrl.load(run, "numpy"), temperature=0.1).step(records, deterministic=True)
+    return {"actions": decision.action.tolist(), "log_probs": decision.log_prob.tolist()}
+
+
 def write_runs():
     shared = {"steps": STEPS, "dtype": "float64"}
     for name, config in RUNS.items():
@@ -84,6 +98,7 @@ def write_runs():
     twinrl.offline.train("log.csv", {**shared, "model": TINY, "batch_size": 8}, "torch", "offline")
     config = Path("offline/config.json")  # It holds the log's absolute path.
     config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
+    Path("offline.served.json").write_text(json.dumps(serve("offline")) + "\n")
     for name in (*RUNS, "offline"):
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copytree(".", scratch, dirs_exist_ok=True)

@@ -1,5 +1,6 @@
 """Models and runs that earlier versions saved still open, and give what they gave."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
 import twinrl
-from tests.golden.make import outputs_of, resume
+from tests.golden.make import outputs_of, resume, serve
 from twinrl import storage
 from twinrl.parity.measure import error
 from twinrl.training.runs import checkpoints
@@ -17,7 +18,7 @@ HERE = Path(__file__).parent
 
 
 def each(kind):
-    files = sorted(HERE.glob(f"*/*.{kind}.safetensors"))
+    files = sorted(HERE.glob(f"*/*.{kind}.*"))
     return pytest.mark.parametrize(
         "file", files, ids=lambda file: f"{file.parent.name}-{file.name.split('.')[0]}"
     )
@@ -40,6 +41,13 @@ def test_a_checkpoint_resumes_to_its_weights(file, framework, tmp_path, monkeypa
     assert max(error(expected[key], before[key]) for key in expected) > 1e-4
     for key, x in resume(name, framework).items():
         assert_allclose(x, expected[key], atol=1e-7, err_msg=key)
+
+
+@each("served")
+def test_a_model_from_a_log_answers_raw_records(file):
+    expected, found = json.loads(file.read_text()), serve(file.with_name("offline"))
+    assert found["actions"] == expected["actions"]
+    assert_allclose(found["log_probs"], expected["log_probs"], atol=1e-9)
 
 
 def test_the_present_formats_have_golden_files():
