@@ -191,6 +191,12 @@ class NumpyOps(Ops):
         flat = kernel.reshape(-1, kernel.shape[-1])
         return self.linear(patches.reshape(*patches.shape[:3], flat.shape[0]), flat, bias)
 
+    def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> Tensor:
+        if self.dtype != "float16":
+            return super().layer_norm(x, scale, offset, epsilon)
+        # A square overflows from 256 on.
+        return self.cast(super().layer_norm(x.astype(np.float32), scale, offset, epsilon))
+
     def max_pool(self, x: Tensor, size: Pair, stride: Pair) -> Tensor:
         return _windows(x, size, stride).max((-2, -1))
 

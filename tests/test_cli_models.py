@@ -102,3 +102,18 @@ def test_parity_keeps_to_an_environments_masks_and_reports_its_errors(cli, tmp_p
     found, _, err = cli("parity", EXAMPLES / "specs" / "mlp.yaml", "--env", env)
     assert found == status
     assert message in err
+
+
+def test_parity_names_a_missing_path_an_unfit_environment_and_a_layer_that_gives_nan(cli, tmp_path):
+    class Root(twinrl.Layer):
+        def build(self, scope, shape):
+            return lambda call, x: call.ops.sqrt(x - 9), shape
+
+    assert "no such spec, model or run" in cli("parity", tmp_path / "nope")[2]
+    twinrl.save(build({}), tmp_path / "m")
+    assert "Pendulum-v1 does not fit the model" in cli("parity", tmp_path / "m", "--env", "Pendulum-v1")[2]
+    twinrl.register_layer("root", Root)
+    (spec := tmp_path / "spec.yaml").write_text("encoder: {type: stack, layers: [root]}\nfreeze: Head")
+    with np.errstate(invalid="ignore"):
+        status, out, _ = cli("parity", spec, "--env", "CartPole-v1")
+    assert (status, out.split()[-1]) == (1, "encoder.layers.0")

@@ -2,6 +2,7 @@
 
 import configparser
 import importlib.metadata
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -82,3 +83,20 @@ def test_a_report_that_cannot_be_written_is_one_message():
             [sys.executable, "-m", "twinrl", "--version"], stdout=full, stderr=subprocess.PIPE, text=True
         )
     assert (done.returncode, done.stderr) == (2, "twinrl: [Errno 28] No space left on device\n")
+
+
+def test_what_native_code_prints_stays_out_of_the_json(tmp_path):
+    (tmp_path / "loud.py").write_text("import os; os.write(1, b'starting up')")
+    arguments = [
+        "summary",
+        ROOT / "examples/specs/mlp.yaml",
+        "--env",
+        "CartPole-v1",
+        "--import",
+        "loud",
+        "--json",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "twinrl", *arguments], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert (json.loads(done.stdout)["parameters"], done.stderr) == (9155, "starting up")

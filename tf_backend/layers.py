@@ -165,6 +165,8 @@ def make_layer(leaf: leaves.Leaf, name: str, dtype: str) -> Any:
 
 def slots(leaf: leaves.Leaf, layer: Any) -> Iterator[tuple[str, Slot]]:
     """The canonical name and the slot of each of a leaf's weights."""
+    if leaf.names and (getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False)):
+        raise leaves.altered(leaf)
     for key, slot in SLOTS[leaf.kind](layer).items():
         if slot.variable is not None:
             yield leaf.canonical(key), slot
@@ -195,6 +197,11 @@ class KerasLayers:
 
     def assign(self, leaf: leaves.Leaf, key: str, value: Tensor) -> None:
         SLOTS[leaf.kind](self.layers[leaf.name])[key].variable.assign(tf.stop_gradient(value))
+
+    def paused(self, path: tuple[str, ...]) -> bool:
+        """In Keras, a batch norm that is not `trainable` uses its running statistics."""
+        layer = self.layers.get(".".join(path))
+        return isinstance(layer, BatchNormalization) and not layer.trainable
 
 
 class TensorLayers(BoundLayers):

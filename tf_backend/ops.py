@@ -152,6 +152,8 @@ class TfOps(Ops):
         return x if axis == () else tf.reduce_sum(x, axis, keepdims)
 
     def mean(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+        if x.dtype == tf.float16:  # TensorFlow would count and add up in float16.
+            return tf.cast(self.mean(tf.cast(x, tf.float32), axis, keepdims), x.dtype)
         return x if axis == () else tf.reduce_mean(x, axis, keepdims)
 
     def max(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
@@ -194,6 +196,13 @@ class TfOps(Ops):
 
     def avg_pool(self, x: Tensor, size: Pair, stride: Pair) -> Tensor:
         return tf.nn.avg_pool2d(x, size, stride, "VALID")
+
+    def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> Tensor:
+        if x.dtype != tf.float16:
+            return super().layer_norm(x, scale, offset, epsilon)
+        # A square overflows from 256 on.
+        x, scale, offset = (tf.cast(part, tf.float32) for part in (x, scale, offset))
+        return self.cast(super().layer_norm(x, scale, offset, epsilon))
 
     def scan(
         self, step: Callable[[Carry, Carry], tuple[Carry, Tensor]], carry: Carry, xs: Carry

@@ -110,7 +110,7 @@ class TorchModel(NativeModel, nn.Module):
         super().__init__()
         self.plan = plan
         self.metadata: dict[str, Any] = {}
-        self.module_paths = {name: module_path(leaf) for name, leaf in plan.leaves.items()}
+        self.module_paths = {name: module_path(leaf.path) for name, leaf in plan.leaves.items()}
         self.recurrent_parameters: dict[str, Any] = {}
         # Follows `.to()`, so that a model with no weights still knows its dtype and device.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)

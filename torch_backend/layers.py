@@ -123,9 +123,9 @@ MODULES: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def module_path(leaf: leaves.Leaf) -> list[str]:
+def module_path(path: tuple[str, ...]) -> list[str]:
     """An observation's key may be `training` or `type`, which a module already has."""
-    return [f"%{part}" if part in _TAKEN else part for part in leaf.path]
+    return [f"%{part}" if part in _TAKEN else part for part in path]
 
 
 def module_at(model: Any, leaf: leaves.Leaf) -> Any:
@@ -143,13 +143,23 @@ def native_tensors(leaf: leaves.Leaf, module: Any) -> Iterator[tuple[str, Tensor
             yield leaf.canonical(name), tensor, Slot(name)
     for key, name in leaf.names.items():
         slot = SLOTS[leaf.kind][key]
-        yield name, getattr(module, slot.attribute), slot
+        tensor = getattr(module, slot.attribute, None)
+        if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
+            raise leaves.altered(leaf)
+        yield name, tensor, slot
 
 
-def _in_mode(module: Any, training: bool) -> Any:
-    if module.training != training:
-        module.train(training)
-    return module
+def _in_mode(module: Any, training: bool, run: Callable[[], Tensor]) -> Tensor:
+    """Run a native piece in one mode, and leave its modules in those that the user has set."""
+    if module.training == training:
+        return run()
+    modes = [(inner, inner.training) for inner in module.modules()]
+    module.train(training)
+    try:
+        return run()
+    finally:
+        for inner, mode in modes:
+            inner.training = mode
 
 
 class ModuleLayers:
@@ -167,7 +177,7 @@ class ModuleLayers:
             )
         module = module_at(self.model, leaf)
         if isinstance(leaf, leaves.Native):
-            return _in_mode(module, inputs[1])(inputs[0])
+            return _in_mode(module, inputs[1], lambda: module(inputs[0]))
         return module(*inputs)
 
     def read(self, leaf: leaves.Leaf, key: str) -> Tensor:
@@ -176,6 +186,17 @@ class ModuleLayers:
     def assign(self, leaf: leaves.Leaf, key: str, value: Tensor) -> None:
         with torch.no_grad():
             self.read(leaf, key).copy_(value)
+
+    def paused(self, path: tuple[str, ...]) -> bool:
+        """After `model.train()` and then `model.encoder.eval()`. A layer with no module follows the one around it."""
+        module = self.model
+        if not module.training:
+            return False
+        for part in module_path(path):
+            if part not in module._modules:
+                break
+            module = module._modules[part]
+        return not module.training
 
 
 class TensorLayers(BoundLayers):
@@ -196,9 +217,11 @@ class TensorLayers(BoundLayers):
         return leaf.compute(self.ops, self.of(leaf), *inputs)
 
     def _apply_native(self, leaf: leaves.Native, x: Tensor, training: bool) -> Tensor:
-        module, tensors = _in_mode(module_at(self.model, leaf), training), {}
+        module, tensors = module_at(self.model, leaf), {}
         for name, own, slot in native_tensors(leaf, module):
             tensors[slot.attribute] = self.weights[name].to(own.dtype)
             if training and not isinstance(own, nn.Parameter):  # The module may change a buffer in place.
                 self.assigned[name] = tensors[slot.attribute] = tensors[slot.attribute].detach().clone()
-        return torch.func.functional_call(module, tensors, (x,), tie_weights=False)
+        return _in_mode(
+            module, training, lambda: torch.func.functional_call(module, tensors, (x,), tie_weights=False)
+        )

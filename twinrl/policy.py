@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from twinrl import backends
 from twinrl.core.arguments import checked, flag
@@ -79,9 +80,9 @@ class Policy:
         outputs, state = self._read(runtime, inputs, self._steppers[key](inputs))
         actions = self._choose_one(runtime, outputs, flag("deterministic", deterministic) or self._greedy())
         self._state = self._carry(state, actions) or None
-        # A Box of shape () holds arrays, and a Discrete holds scalars.
+        # A Discrete holds scalars; any other space of shape () holds arrays.
         one = [
-            x[0] if field.discrete else x[0, ...]
+            x[0] if isinstance(field.space, Discrete) else x[0, ...]
             for field, x in zip(plan.actions.fields, actions, strict=True)
         ]
         return self._translator.action(plan.actions.nest(one), obs)

@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from twinrl import backends
 from twinrl.core.arguments import PathName, checked
@@ -63,9 +64,10 @@ def save(model: Any, path: PathName) -> None:
         "weights_sha256": _digest(weights),
     }
     text = json.dumps({**description, "sha256": _seal(description)}, indent=1, allow_nan=False)
-    if _resolved_spec(description["spec"]).to_dict() != description["spec"]:
+    if _values(_resolved_spec(description["spec"])) != _values(runtime.plan.spec):
         raise SpecError(
-            "the spec does not read back as it was written, so the options of a piece cannot be saved."
+            "the options of a piece would not read back from JSON as they are. Give each an exact type, "
+            "such as dict[int, float]."
         )
     _check_replaceable(folder)
     with replacing(folder) as draft:
@@ -77,6 +79,19 @@ def save(model: Any, path: PathName) -> None:
 def _resolved_spec(data: Any) -> ModelSpec:
     """With every default written out, a spec may well pass the limits on one that is typed."""
     return ModelSpec(**data)
+
+
+def _values(node: Any) -> Any:
+    """All that a spec holds, in a form in which a list equals a tuple and a NaN itself."""
+    if isinstance(node, type):  # A distribution, whose name has already been found again.
+        return None
+    if isinstance(node, BaseModel) or is_dataclass(node):
+        return _values(vars(node))
+    if isinstance(node, Mapping):
+        return {key: _values(item) for key, item in node.items()}
+    if isinstance(node, list | tuple):
+        return list(map(_values, node))
+    return "nan" if node != node else node
 
 
 def _digest(weights: Mapping[str, Array]) -> str:

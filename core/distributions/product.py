@@ -12,10 +12,11 @@ from twinrl.core.distributions.choice import Choice
 from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
 from twinrl.core.networks.call import Call
 from twinrl.core.networks.masks import MaskRule
-from twinrl.core.networks.reading import as_tensor, fits, read_fields, refuse_rng_in_graph
+from twinrl.core.networks.reading import as_tensor, blank, fits, read_fields, refuse_rng_in_graph
 from twinrl.core.networks.scope import Scope
 from twinrl.core.ops import Array, Ops, Shape, Tensor, untouched
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.field import constant
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import as_shape
@@ -117,9 +118,20 @@ class Product(Distribution):
 
     def _join(self, actions: Sequence[Any]) -> Any:
         pairs = zip(self.parts, actions, strict=True)
-        return self.layout.nest(
-            [self._restore(x) for part, action in pairs for x in part.layout.flatten(action)]
-        )
+        values = [self._restore(x) for part, action in pairs for x in part.layout.flatten(action)]
+        if (sound := self._sound_rows) is not None:
+            for index, field in enumerate(self.layout.fields):
+                if field.discrete:
+                    below = constant(self.ops, field.lowest - 1, "int")
+                    values[index] = blank(self.ops, values[index], sound, below)
+        return self.layout.nest(values)
+
+    @property
+    def _sound_rows(self) -> Tensor | None:
+        """In a graph, which cannot raise for them, false for the rows in which a mask leaves no choice."""
+        if self._mask is None or not self.ops.tracing():
+            return None
+        return self._rule.leaves_a_choice(self.ops, self._mask)
 
     def _sum(self, terms: Sequence[Tensor]) -> Tensor:
         for term in terms:
@@ -166,7 +178,8 @@ class Product(Distribution):
         drawn = [
             part.draw_and_log_prob(x) for part, x in zip(self.parts, self._noise(rng, noise), strict=True)
         ]
-        return self._join([action for action, _ in drawn]), self._sum([log_prob for _, log_prob in drawn])
+        log_prob = blank(self.ops, self._sum([each for _, each in drawn]), self._sound_rows, math.nan)
+        return self._join([action for action, _ in drawn]), log_prob
 
     @untouched
     def mode(self) -> Any:
@@ -194,6 +207,8 @@ class Product(Distribution):
     def kl(self, other: Any) -> Tensor:
         if not isinstance(other, Product) or type(other.ops) is not type(self.ops):
             raise InputTypeError("kl needs another result of twinrl.distribution, on the same backend.")
+        if other.ops.dtype != self.ops.dtype:
+            raise InputError(f"kl needs two models of one dtype, got {self.ops.dtype} and {other.ops.dtype}.")
         if list(map(type, other.parts)) != list(map(type, self.parts)) or (
             other._plan is not self._plan and other.space != self.space
         ):

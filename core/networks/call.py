@@ -23,6 +23,9 @@ class Layers(Protocol):
     def assign(self, leaf: "Leaf", key: str, value: Tensor) -> None:
         """Replace a statistic."""
 
+    def paused(self, path: tuple[str, ...]) -> bool:
+        """Whether the user has taken this place out of training mode, by the framework's own means."""
+
 
 class BoundLayers:
     """The leaves as pure functions of `weights`, by canonical name. New statistics collect in `assigned`."""
@@ -42,6 +45,9 @@ class BoundLayers:
 
     def assign(self, leaf: "Leaf", key: str, value: Tensor) -> None:
         self.assigned[leaf.names[key]] = self.ops.stop_gradient(value)
+
+    def paused(self, path: tuple[str, ...]) -> bool:
+        return False
 
 
 class Call:
@@ -67,6 +73,10 @@ class Call:
         self.state: dict[str, Tensor] = {}
         self.faults: list[Tensor] = []
         self.trace: dict[str, Tensor] | None = None
+
+    def trains(self, path: tuple[str, ...]) -> bool:
+        """Whether this place of the model is in training mode."""
+        return self.training and not self.layers.paused(path)
 
     def record(self, name: str, value: Tensor) -> None:
         if self.trace is not None:

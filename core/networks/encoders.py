@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from twinrl.core.errors import SpecError
 from twinrl.core.networks.call import Call, Forward
-from twinrl.core.networks.layers import check_shape
+from twinrl.core.networks.layers import as_promised
 from twinrl.core.networks.scope import Scope
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces import tree
@@ -94,8 +94,7 @@ def build_encoder(scope: Scope, encoder: Encoder, space: Space) -> Encoded:
     scope.note(encoder.type, (size,))
 
     def checked(call: Call, obs: Any) -> Tensor:
-        x = forward(call, obs)
-        check_shape(x, (size,), name)
+        x = as_promised(call, forward(call, obs), (size,), name)
         call.record(name, x)
         return x
 

@@ -79,20 +79,21 @@ def build_stack(
         for step, name, promised in steps:
             x = step(call, x)
             if promised is not None:
-                check_shape(x, promised, name)
+                x = as_promised(call, x, promised, name)
             call.record(name, x)
         return x
 
     return forward, shape
 
 
-def check_shape(x: Tensor, promised: Shape, name: str) -> None:
-    """Hold a user's piece to the shape that its `build` returned."""
+def as_promised(call: Call, x: Tensor, promised: Shape, name: str) -> Tensor:
+    """Hold a user's piece to the shape that its `build` returned, and to the model's float type."""
     given = tuple(x.shape)[1:]
     if len(given) != len(promised) or any(
         a is not None and a != b for a, b in zip(given, promised, strict=True)
     ):
         raise SpecError(f"{name}: `build` promised rows of shape {promised}, but `forward` gave {given}.")
+    return call.ops.cast(x)
 
 
 def flatten(call: Call, x: Tensor, shape: Shape) -> Tensor:
@@ -154,7 +155,7 @@ class BatchNorm(Layer):
 
         def forward(call: Call, x: Tensor) -> Tensor:
             ops, moments = call.ops, None
-            if call.training and not norm.frozen:
+            if call.trains(norm.path) and not norm.frozen:
                 moments, seen = _moments(call, ops.reshape(x, (-1, places, norm.size)))
                 for key, value in (("mean", moments[0]), ("variance", moments[1])):
                     old = call.layers.read(norm, key)
@@ -182,12 +183,12 @@ class Dropout(Layer):
     rate: Annotated[Number, Field(ge=0, lt=1)] = 0.5
 
     def build(self, scope: Scope, shape: Shape) -> Built:
-        noise = scope.noise("keep", "uniform", shape)
+        noise, path = scope.noise("keep", "uniform", shape), scope.path
         # Noise is float32, so this threshold drops the same units in every dtype.
         threshold, gain = float(np.float32(self.rate)), 1 / (1 - self.rate)
 
         def forward(call: Call, x: Tensor) -> Tensor:
-            return call.ops.where(noise(call, x) >= threshold, x * gain, 0.0) if call.training else x
+            return call.ops.where(noise(call, x) >= threshold, x * gain, 0.0) if call.trains(path) else x
 
         return forward, shape
 

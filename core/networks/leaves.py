@@ -53,6 +53,14 @@ class Leaf:
         return result
 
 
+def altered(leaf: Leaf) -> UnsupportedError:
+    """For a native layer that no longer holds its weights as plain floats."""
+    return UnsupportedError(
+        f"{leaf.name} has been quantised, adapted or replaced, so its weights have no canonical form. "
+        "Save, convert or export the model before that step."
+    )
+
+
 class Weight(Leaf):
     """A tensor that the wiring uses as it likes: `weight(call)` reads it."""
 
@@ -234,4 +242,4 @@ class Native(Leaf):
         )
 
     def __call__(self, call: Call, *inputs: Any) -> Any:
-        return super().__call__(call, inputs[0], call.training and not self.frozen)
+        return super().__call__(call, inputs[0], call.trains(self.path) and not self.frozen)

@@ -1,7 +1,9 @@
 """Action masks: one flag for each choice of each `Discrete` or `MultiDiscrete` component, in order."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,6 +75,10 @@ class MaskRule:
             )
             return mask != 0
         return blank(ops, mask, call.valid, True)
+
+    def leaves_a_choice(self, ops: Ops, mask: Tensor) -> Tensor:
+        """Bools `[...]`: whether a row of `mask [..., size]` allows a choice in each component."""
+        return functools.reduce(operator.and_, [ops.any(part, -1) for part in ops.split(mask, self.counts)])
 
     def refuse_empty_rows(self, ops: Ops, mask: Tensor | None) -> None:
         if mask is None or ops.tracing():

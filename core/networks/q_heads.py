@@ -34,7 +34,7 @@ def noisy_dense(scope: Scope, inputs: int, outputs: int, init: Initializer, sigm
 
     def forward(call: Call, x: Tensor) -> Tensor:
         ops, y = call.ops, mean(call, x)
-        if not (call.training or call.exploring):
+        if not (call.trains(mean.path) or call.exploring):
             return y
         draw = noise(call, x)
         root = ops.sqrt(ops.abs(draw))

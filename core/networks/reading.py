@@ -14,6 +14,10 @@ from twinrl.core.spaces.layout import Layout, numbers
 
 def as_tensor(ops: Ops, value: Any, name: str, shape: Sequence[Any] | None = None) -> Tensor:
     """`value` in its own dtype. In `shape`, whatever is not an int matches any size."""
+    if isinstance(value, (list, tuple)) and _are_alike_tensors(
+        value
+    ):  # Through NumPy they would lose their gradients.
+        value = ops.stack([ops.tensor(row) for row in value])
     if not hasattr(value, "shape") or (isinstance(value, (np.ndarray, np.generic)) and not ops.tracing()):
         value = numbers(value, name)
     x = ops.tensor(value)
@@ -23,6 +27,13 @@ def as_tensor(ops: Ops, value: Any, name: str, shape: Sequence[Any] | None = Non
             f"{name}: expected the shape ({wanted}{',' * (len(shape) == 1)}), got {tuple(x.shape)}."
         )
     return x
+
+
+def _are_alike_tensors(rows: Sequence[Any]) -> bool:
+    tensors = len(rows) > 0 and all(
+        hasattr(row, "device") and not isinstance(row, (np.ndarray, np.generic)) for row in rows
+    )
+    return tensors and all((row.shape, row.dtype) == (rows[0].shape, rows[0].dtype) for row in rows)
 
 
 def fits(given: Sequence[Any], wanted: Sequence[Any]) -> bool:

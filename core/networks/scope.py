@@ -217,10 +217,11 @@ class Scope:
 
         def draw(call: Call, x: Tensor) -> Tensor:
             ops, given = call.ops, call.inputs.get(f"noise.{full}")
-            if (call.training or call.exploring) and given is not None:
+            training = call.trains(self.path)
+            if (training or call.exploring) and given is not None:
                 return ops.reshape(ops.cast(given), (-1, *shape) if per_row else shape)
             size = (ops.shape(x)[0], *shape) if per_row else shape
-            return ops.random(kind, size) if call.training else ops.zeros(size) + 0.5 * (kind == "uniform")
+            return ops.random(kind, size) if training else ops.zeros(size) + 0.5 * (kind == "uniform")
 
         return draw
 

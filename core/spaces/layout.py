@@ -12,6 +12,8 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.tree import Padded, Path, Space, Unread
 
+_PADDED = {"values", "length"}
+
 
 def numbers(value: Any, name: str) -> Array:
     """`value` as a numeric array."""
@@ -49,6 +51,11 @@ class Layout:
                 raise SpecError(
                     f"{tree.dotted(self.root, path)}: the items of this Sequence hold nothing to read."
                 )
+            if space.stack and {key for key, _ in tree.children(space.feature_space) or ()} == _PADDED:
+                raise SpecError(
+                    f"{tree.dotted(self.root, path)}: stacked items with just the keys values and length look "
+                    "like a padded Sequence. Rename one."
+                )
             counted = self._add(spaces.Discrete(space.max_length + 1), (*path, "length"), None)
             values = self._add(space.feature_space, (*path, "values"), self._fields[counted])
             self._sequences.append((path, space, Layout(space.feature_space, tree.dotted(self.root, path))))
@@ -84,10 +91,16 @@ class Layout:
             nested = tuple(nested)
         for path, space, element in self._sequences:
             value = tree.get(nested, path, self.root)
-            if not (isinstance(value, Mapping) and set(value) == {"values", "length"}):
+            if not (isinstance(value, Mapping) and set(value) == _PADDED):
                 nested = tree.put(nested, path, _pad(value, depth, space, element))
         for path, size in self._tuples:
             value = tree.get(nested, path, self.root)
+            # With as many rows as parts, such a list would be read transposed.
+            if depth and isinstance(value, list) and value and all(isinstance(row, tuple) for row in value):
+                raise InputError(
+                    f"{tree.dotted(self.root, path)}: expected a tuple with one batch for each part, got a list "
+                    "of tuples. If those are rows, pass tuple(zip(*rows))."
+                )
             if isinstance(value, (tuple, list)) and len(value) != size:
                 where = tree.dotted(self.root, path)
                 raise InputError(f"{where}: expected a tuple of {size} parts, got {len(value)}.")

@@ -39,7 +39,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def _key(key: Any) -> Any:
-    if isinstance(key, str):
+    if isinstance(key, str | bool):
         return key
     if isinstance(key, int | np.integer):
         return int(key)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 # Importing a module registers its pieces.
 from twinrl.core.networks import (  # noqa: F401
@@ -20,13 +20,19 @@ from twinrl.core.networks.encoders import EncoderSpec
 from twinrl.core.networks.heads import ActorCriticHead, HeadSpec
 from twinrl.core.networks.memory import MemorySpec
 from twinrl.core.networks.preprocessors import Key, PreprocessorSpec
-from twinrl.core.specs.options import AnyCase, Options
+from twinrl.core.specs.options import AnyCase, Options, canonical_word
 from twinrl.core.specs.rllib import translate
 
 
 def _listed(value: Any) -> Any:
     """One entry, or none, may stand without its brackets."""
     return () if value is None else [value] if isinstance(value, str | Mapping) else value
+
+
+def _part(name: str) -> str:
+    """Its first word is a key of the spec, in any letter case. Later ones may be keys of a space."""
+    first, dot, rest = name.partition(".")
+    return f"{canonical_word(first)}{dot}{rest}"
 
 
 class ModelSpec(Options):
@@ -38,7 +44,7 @@ class ModelSpec(Options):
     head: HeadSpec | None = Field(default_factory=ActorCriticHead)
     value_tower: Annotated[Literal["shared", "separate"], AnyCase] = "shared"
     mask_key: Key | None = None
-    freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    freeze: Annotated[tuple[Annotated[str, AfterValidator(_part)], ...], BeforeValidator(_listed)] = ()
 
     @classmethod
     def from_rllib(cls, config: Mapping[str, Any]) -> "ModelSpec":

@@ -130,3 +130,37 @@ def test_a_clone_has_fresh_weights_that_keras_seeds():
     assert_allclose(first @ first.T, 2 * np.eye(64), atol=1e-5)
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+def test_batch_norm_that_is_not_trainable_keeps_its_statistics():
+    model = build({"encoder": {"type": "stack", "layers": ["batch_norm"]}}, backend="tf")
+    before, x, model.trainable = twinrl.get_weights(model), normal(6, 4), False
+    assert_allclose(call(model, x, training=True)["value"], call(model, x)["value"])
+    np.testing.assert_equal(twinrl.get_weights(model), before)
+
+
+@pytest.mark.parametrize("alter", [lambda m: m.quantize("int8"), lambda m: m.layers[0].enable_lora(2)])
+def test_a_quantised_or_adapted_model_is_not_saved_as_floats(alter, tmp_path):
+    alter(model := tf_build({}, VECTOR, THREE))
+    with pytest.raises(twinrl.TwinRLError, match=r"encoder\.layers\.0 has been quantised"):
+        twinrl.save(model, tmp_path / "m")
+
+
+def test_a_list_of_tensors_keeps_its_gradient():
+    model, x = build({}, backend="tf"), tf.constant(normal(4))
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        listed, stacked = model([x, x])["value"], model(tf.stack([x, x]))["value"]
+    assert_allclose(tape.gradient(listed, x), tape.gradient(stacked, x))
+
+
+def test_in_a_graph_a_row_with_no_choice_gets_no_valid_action():
+    model = tf_build({}, VECTOR, spaces.MultiDiscrete([2, 2], start=[0, 5]))
+
+    @tf.function
+    def draw(mask):
+        return twinrl.distribution(model, model(tf.zeros((2, 4)), action_mask=mask)).sample_and_log_prob()
+
+    actions, log_prob = draw(tf.constant([[1, 0, 0, 1], [1, 1, 0, 0]]))
+    assert actions.numpy().tolist() == [[0, 6], [-1, 4]]
+    np.testing.assert_equal(log_prob.numpy(), [0, np.nan])

@@ -137,3 +137,35 @@ def test_under_autocast_masked_places_stay_finite(name, half):
         found = model(**arguments)[key]
     assert not arguments["action_mask"].all()
     assert_allclose(found.detach(), model(**arguments)[key].detach(), atol=0.1)
+
+
+def test_a_part_that_is_put_in_evaluation_mode_stays_there():
+    head = {"type": "q", "noisy": True}
+    model, x = build({"encoder": LSTM["encoder"], "head": head}, backend="torch").train(), normal(6, 4)
+    before, calm = twinrl.get_weights(model), twinrl.predict(model, x)["q_values"]
+    model.encoder.eval()
+    assert not np.allclose(call(model, x)["q_values"], calm)
+    model.head.eval()
+    assert_allclose(call(model, x)["q_values"], calm)
+    np.testing.assert_equal(twinrl.get_weights(model), before)
+
+
+def test_a_native_piece_keeps_the_mode_that_it_was_given():
+    class Dropping(twinrl.Encoder):
+        def build(self, scope, space):
+            return scope.native("net", space.shape, torch=torch.nn.Dropout), 4
+
+    model, ones = torch_build({"encoder": Dropping, "head": None}, VECTOR, THREE).train(), np.ones((50, 4))
+    twinrl.predict(model, ones)
+    assert set(np.unique(call(model, ones)["features"])) == {0, 2}
+    model.encoder.eval()
+    assert set(np.unique(call(model, ones)["features"])) == {1}
+
+
+def test_a_layer_that_holds_no_plain_floats_has_no_canonical_weights():
+    model = torch_build({}, VECTOR, THREE)
+    model.head.value.output.weight = torch.nn.Parameter(
+        torch.ones(1, 64, dtype=torch.int8), requires_grad=False
+    )
+    with pytest.raises(twinrl.TwinRLError, match=r"head\.value\.output has been quantised"):
+        twinrl.get_weights(model)

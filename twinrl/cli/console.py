@@ -102,6 +102,13 @@ def reports_only() -> Iterator[None]:
         _reports.pop()
 
 
+def reserve_standard_output() -> None:
+    """From here on only `sys.stdout` reaches it. What a simulator in C prints goes to standard error."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)
+
+
 def env_settings(named: str) -> Any:
     """What `--env` stands for: an id, or the content of a file."""
     from twinrl.core.specs.documents import read_document

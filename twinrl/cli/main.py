@@ -62,6 +62,7 @@ def main() -> None:
     # A diverging run is reported in one message, without NumPy's warnings on the way there.
     warnings.filterwarnings("ignore", "(overflow|invalid value) encountered", RuntimeWarning, r"twinrl\.")
     warnings.formatwarning = lambda message, *_, **__: printable(f"twinrl: warning: {message}\n")
+    console.reserve_standard_output()
     status = run(sys.argv[1:])
     try:
         sys.stdout.flush()

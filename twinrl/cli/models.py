@@ -1,13 +1,13 @@
 """`twinrl summary` and `twinrl parity`."""
 
 import copy
-from pathlib import Path
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from twinrl.cli import console
-from twinrl.core.errors import RunError, TwinRLError
+from twinrl.core.errors import MissingFileError, RunError, TwinRLError
 
 if TYPE_CHECKING:
     from twinrl.core.networks.plan import Plan
@@ -29,7 +29,7 @@ def summary(
     from twinrl.storage import describe
 
     console.prepare(imports)
-    if Path(source).is_dir():
+    if _is_model(source):
         plan = describe(source).plan
     else:
         with _open_env(_env_config(env)) as environment:
@@ -43,6 +43,12 @@ def summary(
     console.say_table(("layer", "type", "output shape", "parameters"), rows)
     native = f" Not counted: the native {', '.join(plan.native)}." if plan.native else ""
     console.say(f"\n{report['parameters']:,} parameters, of which {report['trainable']:,} learn.{native}")
+
+
+def _is_model(source: str) -> bool:
+    if not os.path.exists(source):
+        raise MissingFileError(f"{source}: no such spec, model or run.")
+    return os.path.isdir(source)
 
 
 def _brief(space: Any) -> str:
@@ -81,7 +87,7 @@ def parity(
     console.prepare(imports)
     observations = None
     # NumPy reads the input first, so that a mistake in it is reported before the frameworks take seconds to load.
-    if Path(source).is_dir():
+    if _is_model(source):
         model = twinrl.load(source, backends.REFEREE, dtype=dtype)
         if env is not None:
             with _open_env(config := _env_config(env, backends.runtime(model).metadata)) as environment:
@@ -144,8 +150,10 @@ def _play(environment: Any, config: "EnvConfig", model: Any, seed: int) -> list[
             obs, _, terminated, truncated, info = environment.step(action)
             if terminated or truncated:
                 obs, info = environment.reset()
-    except TwinRLError:
-        raise
+    except RunError:  # The model gave a NaN, which the check goes on to locate.
+        return observations
+    except TwinRLError as error:
+        raise type(error)(f"{config.name} does not fit the model: {error}") from None
     except Exception as error:
         raise RunError(f"{config.name}, step {len(observations)}: {type(error).__name__}: {error}") from error
     return observations

@@ -154,3 +154,15 @@ def test_a_frozen_normaliser_stays_and_a_nan_changes_nothing():
     with pytest.raises(twinrl.TwinRLError, match="holds nan"):
         twinrl.update_statistics(model, np.full((1, 4), np.nan))
     assert [twinrl.get_weights(each)["preprocessors.0.count"] for each in (frozen, model)] == [0, 0]
+
+
+def test_norms_do_not_overflow_in_float16(backend):
+    def normed(layer, space, x):
+        spec = {"encoder": {"type": "stack", "layers": [layer]}, "head": None}
+        model = twinrl.build(spec, space, THREE, backend, dtype="float16")
+        return call(model, x, training=True)["features"]
+
+    found = normed("layer_norm", VECTOR, [[0, 300, 600, 900]])
+    assert_allclose(found, [np.array([-3, -1, 1, 3]) / 5**0.5], atol=2e-3)
+    many = np.arange(80_000).reshape(-1, 1) % 2
+    assert_allclose(normed("batch_norm", spaces.Box(0, 1, (1,)), many), 2 * many - 1, atol=2e-3)

@@ -215,3 +215,21 @@ def test_statistics_follow_a_native_preprocessor(framework):
     model = twinrl.build({"preprocessors": [Doubled, "normalize"]}, VECTOR, THREE, framework)
     twinrl.update_statistics(model, np.full((3, 4), -0.25))
     assert_allclose(twinrl.get_weights(model)["preprocessors.1.mean"], np.full(4, -0.5))
+
+
+def test_an_option_that_json_would_change_is_not_saved(tmp_path):
+    class Loose(Gain):
+        table: dict
+
+    class Exact(Gain):
+        table: dict[int, float]
+
+    with pytest.raises(twinrl.SpecError, match="would not read back"):
+        twinrl.save(build(stack(Loose(table={1: 3}))), tmp_path / "m")
+    twinrl.save(build(stack(Exact(table={1: 3}))), tmp_path / "m")
+    assert twinrl.load(tmp_path / "m", "numpy").spec.encoder.layers[0].table == {1: 3}
+
+
+def test_a_numpy_constant_leaves_the_float_type_alone():
+    halved = layer_that(lambda scope, shape: (lambda call, x: x / np.sqrt(4), shape))
+    assert call(build(stack(halved), dtype="float32"), normal(2, 4))["features"].dtype == np.float32

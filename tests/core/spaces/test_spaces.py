@@ -209,3 +209,27 @@ def test_a_key_that_a_module_also_has_and_arrays_of_any_byte_order(backend):
 def test_what_one_row_could_not_hold_is_refused(encoder, space):
     with pytest.raises(twinrl.SpecError, match="over the limit"):
         twinrl.build({"encoder": encoder}, space, THREE, "numpy")
+
+
+def test_a_list_of_rows_is_never_read_as_a_tuples_parts():
+    pair = spaces.Tuple([spaces.Discrete(5)] * 2)
+    model, rows = twinrl.build({}, pair, pair, "numpy"), [(1, 2), (3, 4)]
+    outputs = model(tuple(zip(*rows, strict=True)))
+    for use in (model, twinrl.distribution(model, outputs).log_prob):
+        with pytest.raises(twinrl.TwinRLError, match="got a list of tuples"):
+            use(rows)
+
+
+def test_stacked_items_may_not_look_like_padding():
+    items = spaces.Sequence(spaces.Dict(values=spaces.Discrete(2), length=spaces.Discrete(2)), stack=True)
+    with pytest.raises(twinrl.SpecError, match="Rename one"):
+        twinrl.build({}, items, spaces.Discrete(2), "numpy")
+
+
+def test_truth_values_as_keys_and_a_multi_discrete_of_no_shape(tmp_path):
+    space, actions = (
+        spaces.Dict({True: spaces.Discrete(2), False: spaces.Discrete(3)}),
+        spaces.MultiDiscrete(3),
+    )
+    twinrl.save(twinrl.build({"encoder": "multi_input"}, space, actions, "numpy"), tmp_path / "m")
+    assert twinrl.Policy(twinrl.load(tmp_path / "m", "numpy")).act({True: 1, False: 2}) in actions
