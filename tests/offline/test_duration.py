@@ -27,3 +27,11 @@ def test_exact_rewards_keep_the_default_and_given_steps_are_kept(tmp_path):
     assert RunFolder.read_config(tmp_path / "a")["steps"] == 10_000
     twinrl.offline.train(log | {"reward": rng.random(400)}, quick | {"steps": 3000}, "tf", tmp_path / "b")
     assert RunFolder.read_config(tmp_path / "b")["steps"] == 3000
+
+
+def test_large_rewards_get_a_scale_to_try(capsys):
+    log = {"x": [1, 2], "action": [0, 1], "reward": [0, 4000]}
+    twinrl.offline.train(log, {"steps": 1}, "torch")
+    assert "Try reward_scale: 0.0005" in capsys.readouterr().err
+    twinrl.offline.train(log, {"steps": 1, "reward_scale": 0.0005}, "torch")
+    assert "reward_scale" not in capsys.readouterr().err

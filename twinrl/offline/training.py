@@ -35,6 +35,7 @@ from twinrl.training.starting import join_workers, run_folder, training_backend
 Folder = str | os.PathLike[str]
 _SOURCE = "offline_source"
 """The entry of a run's saved config that says which log it learns from."""
+_LARGE_REWARDS = 100
 _SHORTENED = (
     "Training for {:,} updates: in a trial, more fitted the noise in the rewards. `steps` overrides this."
 )
@@ -163,7 +164,7 @@ def run(
             run_folder(request.folder, saved, request.backend, workers, resumed)
         )
         if progress and workers.rank == 0:
-            _tell(notes, trainer, config, held_out is not None)
+            _tell(notes, learning, trainer, config, held_out is not None)
         every = None if held_out is None else config.evaluate_every
         timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, every)
         Loop(trainer, timetable, workers, folder).run(checkpoint, callback, progress)
@@ -206,11 +207,18 @@ def _prepare(
     return OfflineTrainer(config, learning, held_out, schema, model, workers)
 
 
-def _tell(notes: list[str], trainer: OfflineTrainer, config: OfflineConfig, holding_out: bool) -> None:
+def _tell(
+    notes: list[str], learning: Log, trainer: OfflineTrainer, config: OfflineConfig, holding_out: bool
+) -> None:
     if trainer.batches.unusable:
         notes.append(
             f"In {counted(trainer.batches.unusable, 'episode')}, the last decision gives no update: "
             "what followed it is not logged."
+        )
+    if (spread := float(learning.decisions.reward.std()) * config.reward_scale) > _LARGE_REWARDS:
+        notes.append(
+            f"Rewards have a standard deviation of {spread:,.0f}, which is slow to learn. "
+            f"Try reward_scale: {config.reward_scale / spread:.1g} in a config."
         )
     if config.holdout and not holding_out:
         notes.append("The log has too few episodes to hold any out, so no estimates are reported.")
