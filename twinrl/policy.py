@@ -156,8 +156,7 @@ class Policy:
 
     def _record(self, scores: Array, deterministic: bool) -> Callable[[list[Array]], list[Array]] | None:
         def choose(ops: Ops, given: list[Tensor]) -> list[Tensor]:
-            outputs = {self._head.key: given[0]}
-            dist = self._plan.distribution(ops, BoundLayers(ops, {}), outputs, self.temperature or 1.0)
+            dist = self._without_weights(ops, {self._head.key: given[0]})
             return self._plan.actions.flatten(dist.mode() if deterministic else dist.sample(noise=given[1]))
 
         noise = [] if deterministic else [self._head.factors.draw_noise(np.random.default_rng(0), (1,))]
@@ -167,7 +166,9 @@ class Policy:
         """In NumPy, which is fastest on a few rows, unless it runs networks whose weights the model holds."""
         if self._head.factors.has_networks:
             return self._plan.distribution(runtime.ops, runtime.layers, outputs)
-        ops = NumpyOps(outputs[self._head.key].dtype.name)
+        return self._without_weights(NumpyOps(outputs[self._head.key].dtype.name), outputs)
+
+    def _without_weights(self, ops: Ops, outputs: Mapping[str, Tensor]) -> Product:
         return self._plan.distribution(ops, BoundLayers(ops, {}), outputs, self.temperature or 1.0)
 
     def _with_memory(self, inputs: Inputs, batch: int, state: Any, start: Any, reward: Any) -> Inputs:

@@ -68,13 +68,13 @@ def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> Array:
     return np.asarray(q if rows >= columns else q.T)
 
 
-def _from_name(value: Any) -> Any:
+def from_name(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
-Init = Annotated[Initializer, BeforeValidator(_from_name)]
+Init = Annotated[Initializer, BeforeValidator(from_name)]
 """An `Initializer` in a spec: `he_normal`, or `{type: orthogonal, gain: 0.01}`."""
-InitLike = Annotated[Any, PlainValidator(lambda value: Initializer.model_validate(_from_name(value)))]
+InitLike = Annotated[Any, PlainValidator(lambda value: Initializer.model_validate(from_name(value)))]
 """The same, as an argument."""
 
 HIDDEN = Initializer(gain=math.sqrt(2))

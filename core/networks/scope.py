@@ -13,7 +13,7 @@ from twinrl.core.errors import InputError, InputTypeError, SpecError
 from twinrl.core.networks import leaves
 from twinrl.core.networks.activations import ACTIVATIONS, Activation
 from twinrl.core.networks.call import Call, Forward
-from twinrl.core.networks.initializers import HIDDEN, Initializer, InitLike
+from twinrl.core.networks.initializers import HIDDEN, Initializer, InitLike, from_name
 from twinrl.core.ops import Array, Shape, Tensor
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space, segment
@@ -126,7 +126,7 @@ class Scope:
         `init` is a number, an array, or an initialiser as a spec gives one.
         """
         if isinstance(init, str | Mapping):
-            init = Initializer.read({"type": init} if isinstance(init, str) else init)
+            init = Initializer.read(from_name(init))
         elif not isinstance(init, Initializer) and numbers(init, "init").shape not in ((), shape):
             raise SpecError(
                 f"the weight {name!r} has the shape {shape}, and its initial value {np.shape(init)}."

@@ -62,6 +62,14 @@ def read_document(path: str | os.PathLike[str]) -> Any:
     return document
 
 
+def read_mapping(path: str | os.PathLike[str]) -> dict[Any, Any]:
+    """A file that must hold keys and values. An empty one holds none."""
+    document = read_document(path)
+    if not isinstance(document, dict | None):
+        raise SpecError(f"{os.fspath(path)}: expected keys and values, got {document!r:.80}.")
+    return document or {}
+
+
 def _parse_json(text: str, name: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}

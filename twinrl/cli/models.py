@@ -134,6 +134,7 @@ def _play(environment: Any, config: "EnvConfig", model: Any, seed: int) -> list[
     from twinrl.policy import Policy
     from twinrl.records import translator
     from twinrl.training.environments.batches import flat_mask
+    from twinrl.training.environments.group import MASK_KEY
 
     translate, observations = translator(backends.runtime(model)), []
     policy = Policy(model, seed) if model.spec.head is not None else None
@@ -142,7 +143,7 @@ def _play(environment: Any, config: "EnvConfig", model: Any, seed: int) -> list[
         obs, info = environment.reset(seed=seed)
         for _ in range(64):
             observations.append(translate.one(copy.deepcopy(obs), None)[0])
-            mask = info.get("action_mask") if config.masks else None
+            mask = info.get(MASK_KEY) if config.masks else None
             if policy is None:
                 action = environment.action_space.sample()
             else:

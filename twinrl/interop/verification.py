@@ -1,12 +1,12 @@
 """Compare an exported file, in its own runtime, with the model that it came from."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.learning.learner import Arrays
 from twinrl.core.networks.routing import RoutedHead
 from twinrl.core.networks.serving import Runner, Serving
 from twinrl.core.ops import Array
@@ -16,7 +16,6 @@ from twinrl.parity.measure import error
 from twinrl.parity.samples import sample_field, sample_mask, sample_observations
 
 TOLERANCE = VALUE_TOLERANCE["float32"]
-Arrays = Mapping[str, Array]
 
 
 class Verdict(NamedTuple):

@@ -11,7 +11,7 @@ from twinrl.core.errors import SpecError
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.q_learning import ErrorLoss
 from twinrl.core.learning.schedules import Schedule, Scheduled
-from twinrl.core.specs.documents import read_document
+from twinrl.core.specs.documents import read_document, read_mapping
 from twinrl.core.specs.model import ModelSpec
 from twinrl.core.specs.options import (
     AnyCase,
@@ -98,13 +98,11 @@ def written_config(source: ConfigSource | None) -> OfflineConfig:
     """A config that knows which keys were written. A spec's path in a file is looked for beside it first."""
     if not isinstance(source, str | os.PathLike):
         return OfflineConfig.read({} if source is None else source)
-    data = read_document(source)
-    if not isinstance(data, dict | None):
-        raise SpecError(f"{source}: expected keys and values, got {data!r:.80}.")
-    spec = data and data.get(key := key_of(data, "model"))
-    if data and isinstance(spec, str) and os.path.isfile(beside := Path(source).parent / spec):
+    data = read_mapping(source)
+    spec = data.get(key := key_of(data, "model"))
+    if isinstance(spec, str) and os.path.isfile(beside := Path(source).parent / spec):
         data[key] = beside
     try:
-        return OfflineConfig.read(data or {})
+        return OfflineConfig.read(data)
     except SpecError as error:
         raise SpecError(f"{source}: {error}") from None

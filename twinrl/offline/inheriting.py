@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from twinrl.core.errors import SpecError
 from twinrl.core.networks.feature_scaling import ScaleFeatures
-from twinrl.core.networks.scope import at
+from twinrl.core.networks.scope import at, within
 from twinrl.core.specs.log_schema import LogSchema, category_text, schema_of
 from twinrl.core.specs.model import ModelSpec
 from twinrl.storage import Saved
@@ -22,7 +22,7 @@ def inherit(
     if names[0] != names[1] or earlier.images != schema.images:
         differing = ", ".join(sorted(names[0] ^ names[1])[:10]) or "its images"
         raise SpecError(f"init: that model learned from other features than this log has: {differing}.")
-    with_head = only is None or any(part.partition(".")[0] == "head" for part in only)
+    with_head = only is None or any(within(part, "head") for part in only)
     if with_head and _actions(earlier) != _actions(schema):
         raise SpecError(
             f"init: that model's actions are {list(earlier.actions or earlier.action_features)!s:.200}, and this "

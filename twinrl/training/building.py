@@ -15,7 +15,7 @@ from twinrl.core.learning.workers import Workers
 from twinrl.core.networks import leaves
 from twinrl.core.networks.observations import split_observation
 from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.scope import at
+from twinrl.core.networks.scope import at, within
 from twinrl.core.runtime import Runtime
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import ModelSpec
@@ -64,7 +64,7 @@ def _default_spec(config: RunConfig, observation_space: Space, action_space: Spa
 
 
 def _takes_encoder(init: Init) -> bool:
-    return any(part.partition(".")[0] == "encoder" for part in init.only or ())
+    return any(within(part, "encoder") for part in init.only or ())
 
 
 def _squashed(head: Any, action_space: Space) -> Any:
@@ -92,7 +92,7 @@ def start_from(model: Any, init: Init) -> None:
         weights, only = models.get_weights(saved), init.only
         if only and _takes_encoder(init) and saved.spec.preprocessors == model.spec.preprocessors:
             # An encoder's weights mean nothing without the statistics that its inputs were scaled by.
-            only = (*only, *(name for name in weights if name.startswith("preprocessors.")))
+            only = (*only, *(name for name in weights if within(name, "preprocessors")))
         models.set_weights(model, weights, only)
     except TwinRLError as error:
         raise type(error)(f"init: {error}") from None

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from twinrl.core.errors import InputTypeError, SpecError
-from twinrl.core.specs.documents import check_limits, read_document
+from twinrl.core.specs.documents import check_limits, read_document, read_mapping
 from twinrl.core.specs.model import ModelSpec
 from twinrl.core.specs.options import AnyCase, Count, Options, Positive, Size, canonical_word
 from twinrl.plugins import import_module
@@ -172,10 +172,7 @@ def _as_mapping(source: ConfigSource) -> tuple[dict[str, Any], str]:
         return dict(source), ""
     if not isinstance(source, str | os.PathLike):
         raise InputTypeError(f"config: expected a mapping or a file's path, got {type(source).__name__}.")
-    data = read_document(source)
-    if not isinstance(data, dict | None):
-        raise SpecError(f"{os.fspath(source)}: expected keys and values, got {data!r:.80}.")
-    return _beside(Path(source).parent, data or {}), os.fspath(source)
+    return _beside(Path(source).parent, read_mapping(source)), os.fspath(source)
 
 
 def _found(folder: Path, value: Any) -> Any:
