@@ -16,6 +16,9 @@ from safetensors.numpy import load_file, save_file
 from twinrl.core.errors import FormatError, MissingFileError, StorageError, TwinRLError
 from twinrl.core.ops import Array
 
+# The first line of the text file that Git LFS leaves in place of a file that it has not downloaded.
+_LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
+
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
@@ -29,6 +32,26 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageError(f"{path!s:.300}: cannot be read: {error.strerror or error}.") from None
+
+
+def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
+    """Raise `FormatError` if `path` is a Git LFS pointer, and not the file that it stands for.
+
+    A folder, or a path that is missing or unreadable, passes: the caller's own read reports those.
+    """
+    file = Path(path)
+    try:
+        if not file.is_file():
+            return
+        with file.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER_START))
+    except OSError:
+        return
+    if start == _LFS_POINTER_START:
+        raise FormatError(
+            f"{file}: this is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its repository to download the file."
+        )
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
