@@ -1,10 +1,10 @@
 """Reads with a size limit, and writes that are whole or absent."""
 
 import contextlib
-import ctypes
+import glob
 import os
+import re
 import shutil
-import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,11 +13,14 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from twinrl.core import file_systems
 from twinrl.core.errors import FormatError, MissingFileError, StorageError, TwinRLError
 from twinrl.core.ops import Array
 
 # The first line of the text file that Git LFS leaves in place of a file that it has not downloaded.
 _LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
+_DRAFT_NAME = re.compile(r"\.(?P<stem>.*)\.draft-[^.]*(?P<suffix>.*)")
+_SET_ASIDE = ".old"
 
 
 @contextlib.contextmanager
@@ -27,6 +30,7 @@ def _reading(path: Path) -> Iterator[None]:
             raise MissingFileError(f"{path}: no such file.")
         if not path.is_file():
             raise FormatError(f"{path}: expected a file, found a {'folder' if path.is_dir() else 'device'}.")
+        refuse_lfs_pointer(path)
         yield
     except TwinRLError:
         raise
@@ -79,12 +83,12 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     except SafetensorError as error:
         raise OSError(str(error)) from None
     # safetensors makes files that only their owner can read, and a server is often another user.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    file_systems.set_permissions(path, path.parent.stat().st_mode & 0o666)
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a fresh path beside `path`; the file or folder made there then takes its place in one step.
+    """Yield a fresh path beside `path`; the file or folder made there then takes its place.
 
     If the block raises, `path` stays as it was. The caller decides whether what is there may be replaced.
     """
@@ -94,46 +98,68 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
         for written in (*draft.rglob("*"), draft):
-            _flush(written)
-        if draft.is_dir() and target.is_dir():
-            _exchange(draft, target)
-        else:
-            draft.replace(target)
-        _flush(target.parent)
+            file_systems.flush(written)
+        _put_in_place(draft, target)
+        file_systems.flush(target.parent)
     except TwinRLError:
         raise
     except OSError as error:
         raise StorageError(f"{os.fspath(path)}: cannot be written: {error.strerror or error}.") from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        _remove(draft)
 
 
-def _flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
+def _put_in_place(draft: Path, target: Path) -> None:
+    if not target.exists():
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _exchange(draft: Path, target: Path) -> None:
-    """Swap two folders: in one system call on Linux and macOS, which Python does not wrap."""
-    if os.name == "posix":
-        libc, names = ctypes.CDLL(None), (os.fsencode(draft), os.fsencode(target))
-        swap, here = 2, -100  # RENAME_EXCHANGE or RENAME_SWAP, and AT_FDCWD.
-        if hasattr(libc, "renameat2") and libc.renameat2(here, names[0], here, names[1], swap) == 0:
-            return
-        if sys.platform == "darwin" and libc.renamex_np(*names, swap) == 0:
-            return
-    # Elsewhere a kill between these renames leaves the old folder whole, under this name.
-    aside = draft.with_name(f"{draft.name}.old")
-    target.rename(aside)
+            file_systems.move(draft, target)
+        except OSError:
+            if draft.is_dir():  # It may have moved in part.
+                _remove(target)
+            raise
+        return
+    if file_systems.replace_in_one_step(draft, target):
+        return
+    # A kill between these moves leaves the earlier version under this name, for `clear_drafts` to restore.
+    earlier = draft.with_name(f"{draft.name}{_SET_ASIDE}")
     try:
-        draft.rename(target)
+        file_systems.move(target, earlier)
+        file_systems.move(draft, target)
     except OSError:
-        aside.rename(target)
+        if earlier.exists():
+            file_systems.move(earlier, target)
         raise
-    aside.rename(draft)
+    _remove(earlier)
+
+
+def is_draft(path: Path) -> bool:
+    """Whether `path` is something that `replacing` leaves behind when it is killed."""
+    return _DRAFT_NAME.fullmatch(path.name) is not None
+
+
+def set_aside_version(path: Path) -> Path | None:
+    """The earlier version of `path`, if a kill came after `replacing` had moved it out of the way."""
+    pattern = f".{glob.escape(path.stem)}.draft-*{glob.escape(path.suffix)}{_SET_ASIDE}"
+    with contextlib.suppress(OSError):
+        return next(path.parent.glob(pattern), None)
+    return None
+
+
+def clear_drafts(folder: Path) -> None:
+    """Undo the writes in `folder` that a kill interrupted. No other process may be writing there."""
+    for earlier in sorted(folder.glob(f".*{_SET_ASIDE}")):
+        draft = earlier.with_suffix("")
+        if name := _DRAFT_NAME.fullmatch(draft.name):
+            target = folder / f"{name['stem']}{name['suffix']}"
+            if draft.exists() or not target.exists():  # The draft had not yet taken its place.
+                file_systems.move(earlier, target)
+    for entry in sorted(folder.iterdir()):
+        if is_draft(entry):
+            _remove(entry)
+
+
+def _remove(path: Path) -> None:
+    """Delete a file or a folder if possible. What stays behind is only clutter."""
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()

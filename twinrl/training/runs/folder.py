@@ -3,28 +3,26 @@
 import contextlib
 import json
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
-
-import filelock
 
 import twinrl
 from twinrl.core.errors import (
     FormatError,
     MissingFileError,
     OverwriteError,
-    RunError,
     StorageError,
     TwinRLError,
 )
-from twinrl.core.files import replacing
+from twinrl.core.files import clear_drafts, is_draft, replacing, set_aside_version
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
+from twinrl.training.runs.locking import LOCK_NAME, locked
 from twinrl.training.runs.metrics import Metrics
 
-CONFIG_NAME, INFO_NAME, _LOCK_NAME, _DRAFTS = "config.json", "run.json", ".lock", ".*.draft-*"
+CONFIG_NAME = "config.json"
+INFO_NAME = "run.json"
 _CHECKPOINT, _MODEL = "checkpoint", "model"
 
 
@@ -40,8 +38,10 @@ class RunFolder:
     has been checked and the replay allocated, so that a refused run leaves nothing behind.
     """
 
-    def __init__(self, path: Path, backend: str, lock: filelock.BaseFileLock) -> None:
-        self.path, self._backend, self._lock = path, backend, lock
+    def __init__(self, path: Path, backend: str, lock: contextlib.ExitStack) -> None:
+        self.path = path
+        self._backend = backend
+        self._lock = lock
         self._metrics: Metrics | None = None
 
     @classmethod
@@ -59,7 +59,7 @@ class RunFolder:
         """Open a run in order to continue it on `backend`."""
         cls.read_config(path)
         with cls._locking(Path(path), backend) as run:
-            _clear_drafts(run.path)
+            clear_drafts(run.path)
             if (run.path / _MODEL).exists() and not cls.has_checkpoint(path):
                 raise MissingFileError(
                     f"{run.path}: its checkpoint is gone, so resuming would start again and replace its model. "
@@ -82,6 +82,10 @@ class RunFolder:
         """The config of a run, which may be in progress."""
         file = Path(path) / CONFIG_NAME
         if not os.path.isfile(file):
+            if earlier := set_aside_version(file):
+                raise MissingFileError(
+                    f"{Path(path)}: was killed while it replaced its config. Rename {earlier.name} to {CONFIG_NAME}."
+                )
             raise MissingFileError(f"{Path(path)!s:.300}: not a run folder: it has no {CONFIG_NAME}.")
         RunFolder.read_backends(path)  # A newer format is named as such, and not by its unknown keys.
         return checkpoints.read_json(file)
@@ -140,7 +144,7 @@ class RunFolder:
         twinrl.save(model, self.path / "best")
 
     def close(self) -> None:
-        self._lock.release()
+        self._lock.close()
 
     def __enter__(self) -> Self:
         return self
@@ -151,11 +155,12 @@ class RunFolder:
     @classmethod
     @contextlib.contextmanager
     def _locking(cls, folder: Path, backend: str) -> Iterator[Self]:
-        """Take the lock, and keep it unless the block raises. The system frees it when a process dies."""
-        lock = filelock.FileLock(folder / _LOCK_NAME, blocking=False, thread_local=False)
+        """Take the lock, and keep it unless the block raises."""
+        lock = contextlib.ExitStack()
         with _explaining(folder), contextlib.ExitStack() as on_failure:
             folder.mkdir(parents=True, exist_ok=True)
-            on_failure.enter_context(lock)
+            lock.enter_context(locked(folder))
+            on_failure.push(lock)
             yield cls(folder, backend, lock)
             on_failure.pop_all()
 
@@ -180,25 +185,14 @@ def _read_checkpoint(run: Path) -> dict[str, Any] | None:
     return checkpoints.read_checkpoint(run / _CHECKPOINT) if RunFolder.has_checkpoint(run) else None
 
 
-def _clear_drafts(run: Path) -> None:
-    """Remove what a killed run was writing. A folder that it had set aside, and not yet replaced, goes back."""
-    for draft in sorted(run.glob(_DRAFTS)):
-        if draft.suffix == ".old" and not (place := run / draft.name.split(".")[1]).exists():
-            draft.rename(place)
-        else:
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-
-
 def _is_leftover(entry: Path) -> bool:
-    return entry.name == _LOCK_NAME or entry.match(_DRAFTS)
+    return entry.name == LOCK_NAME or is_draft(entry)
 
 
 @contextlib.contextmanager
 def _explaining(folder: Path) -> Iterator[None]:
     try:
         yield
-    except filelock.Timeout:
-        raise RunError(f"{folder}: another process is training in this folder.") from None
     except OSError as error:
         if isinstance(error, TwinRLError):
             raise

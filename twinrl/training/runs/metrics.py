@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from twinrl.core import file_systems
 from twinrl.core.errors import FormatError, StorageError
 from twinrl.core.files import read_bytes, replacing
 from twinrl.core.ops import Array
@@ -48,8 +49,9 @@ class Metrics:
     def flush(self) -> int:
         """Put both files safely on the disk. Returns the size of TensorBoard's."""
         for path in (self._csv, self._events):
-            with _writing(path), path.open("ab") as file:
-                os.fsync(file.fileno())
+            with _writing(path):
+                path.open("ab").close()  # Creates the file again if the user has deleted it.
+                file_systems.flush(path)
         return self._events.stat().st_size
 
     def _cells(self, step: int, numbers: Mapping[str, float]) -> list[str]:
