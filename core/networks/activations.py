@@ -1,7 +1,7 @@
 """Activations. Those on which the frameworks differ are written out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -9,6 +9,15 @@ from pydantic import BeforeValidator
 from twinrl.core.errors import suggest
 from twinrl.core.ops import Ops, Tensor
 from twinrl.core.specs.registry import loose
+
+_LEAKY_RELU_SLOPE = 0.01
+# What the frameworks' own activations take as an option.
+_FIXED_SETTINGS = {
+    "leaky_relu": f"Its slope below zero is {_LEAKY_RELU_SLOPE}.",
+    "elu": "Its alpha is 1.",
+    "gelu": "It is the exact form, not the tanh approximation.",
+    "softplus": "Its beta is 1.",
+}
 
 
 def _elu(ops: Ops, x: Tensor, alpha: float = 1.0) -> Tensor:
@@ -23,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[Ops, Tensor], Tensor]] = {
     "tanh": lambda ops, x: ops.tanh(x),
     "sigmoid": lambda ops, x: ops.sigmoid(x),
     "softplus": lambda ops, x: ops.softplus(x),
-    "leaky_relu": lambda ops, x: ops.where(x > 0, x, 0.01 * x),
+    "leaky_relu": lambda ops, x: ops.where(x > 0, x, _LEAKY_RELU_SLOPE * x),
     "elu": _elu,
     "selu": lambda ops, x: 1.0507009873554805 * _elu(ops, x, 1.6732632423543772),
     "gelu": lambda ops, x: 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5))),
@@ -37,7 +46,33 @@ SPELLINGS = {loose(name): name for name in ACTIVATIONS} | {
 }
 
 
+def activation_in(entry: Any) -> str | None:
+    """The activation that a spec's entry names, as `relu` or `{type: relu}`. None if it names something else.
+
+    Raises:
+        ValueError: If the entry gives the activation options, since none takes any.
+    """
+    name = entry
+    options = []
+    if isinstance(entry, Mapping):
+        type_key = next((key for key in entry if loose(str(key)) == "type"), None)
+        name = entry.get(type_key)
+        options = [key for key in entry if key != type_key]
+    if not isinstance(name, str) or loose(name) not in SPELLINGS:
+        return None
+    activation = SPELLINGS[loose(name)]
+    if options:
+        fixed = f" {_FIXED_SETTINGS[activation]}" if activation in _FIXED_SETTINGS else ""
+        raise ValueError(
+            f"the activation {activation} takes no options, but got {options[0]!r:.80}.{fixed} "
+            "For a variant, write a layer and register it with twinrl.register_layer."
+        )
+    return activation
+
+
 def _activation_name(name: Any) -> str:
+    if isinstance(name, Mapping) and (activation := activation_in(name)):
+        raise ValueError(f"expected an activation's name alone, as in `activation: {activation}`.")
     if loose(str(name)) not in SPELLINGS:
         raise ValueError(f"unknown activation {name!r:.80}. {suggest(name, ACTIVATIONS)}")
     return SPELLINGS[loose(str(name))]

@@ -1,7 +1,7 @@
 """The layers of a `stack`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -9,16 +9,16 @@ from pydantic import Field
 
 from twinrl.core.errors import SpecError
 from twinrl.core.networks import leaves
-from twinrl.core.networks.activations import ACTIVATIONS, SPELLINGS, Activation
+from twinrl.core.networks.activations import ACTIVATIONS, SPELLINGS, Activation, activation_in
 from twinrl.core.networks.call import Call, Forward
 from twinrl.core.networks.initializers import HIDDEN, Init, Initializer
 from twinrl.core.networks.scope import Scope, at
 from twinrl.core.ops import Shape, Tensor
 from twinrl.core.specs.options import Fraction, Number, Options, Positive, Size, as_shape
-from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, chosen_by, loose
+from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, chosen_by
 
 Built = tuple[Forward, Shape]
-LAYERS: Registry["Layer"] = Registry("layer", "register_layer", reserved=SPELLINGS)
+LAYERS: Registry["Layer"] = Registry("layer", "register_layer", reserved=SPELLINGS, also_suggest=ACTIVATIONS)
 
 
 class Layer(Piece):
@@ -41,9 +41,8 @@ LAYERS.base = Layer
 
 def _choose_layer(value: Any) -> Any:
     """An activation's name is a layer too: `relu`, or `{type: relu}`."""
-    name = value.get("type") if isinstance(value, Mapping) and len(value) == 1 else value
-    if isinstance(name, str) and loose(name) in SPELLINGS:
-        return Activate(activation=name)
+    if activation := activation_in(value):
+        return Activate(activation=activation)
     return Layer.choose(value)
 
 

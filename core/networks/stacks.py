@@ -59,8 +59,17 @@ def _entry(space: Space, scale: bool) -> Built:
 def _embedded(scope: Scope, layer: Embedding, space: Space, channels: str | None) -> Built:
     """A `MultiDiscrete`'s components each have their own rows; the places of a `Box` share theirs."""
     field = _only_leaf(space)
-    if field is None or field.dtype.kind == "f":
-        raise SpecError("an embedding needs one discrete leaf, or one Box of whole numbers.")
+    if field is None:
+        raise SpecError(
+            "an embedding needs one discrete leaf, or one Box of whole numbers. "
+            "For several leaves, use multi_input, with an embedding for each."
+        )
+    if field.dtype.kind == "f":
+        raise SpecError(
+            "an embedding needs whole numbers, but floats reach it. A preprocessor such as normalize or "
+            "scale_features turns whole numbers into floats: remove it, or limit it to the observation's other "
+            "parts (normalize takes `keys`). For an observation that is floats itself, use a dense layer."
+        )
     if field.discrete:
         count, shift = field.width, field.low - np.cumsum([0, *field.counts[:-1]]).reshape(field.shape)
     else:

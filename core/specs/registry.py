@@ -22,9 +22,25 @@ def loose(name: str) -> str:
 class Registry(Generic[T]):
     """The classes of one kind of piece, by name."""
 
-    def __init__(self, kind: str, register: str | None = None, reserved: Iterable[str] = ()) -> None:
-        """`reserved` are words that mean something else in the place of such a piece."""
-        self.kind, self._register, self._reserved = kind, register, frozenset(reserved)
+    def __init__(
+        self,
+        kind: str,
+        register: str | None = None,
+        reserved: Iterable[str] = (),
+        also_suggest: Iterable[str] = (),
+    ) -> None:
+        """Start with no classes.
+
+        Args:
+            kind: What messages call such a piece, such as "layer".
+            register: The name of the public function that registers a user's own, if there is one.
+            reserved: Words that mean something else in the place of such a piece.
+            also_suggest: Words that are offered for a misspelt name, besides the registered names.
+        """
+        self.kind = kind
+        self._register = register
+        self._reserved = frozenset(reserved)
+        self._also_suggest = tuple(also_suggest)
         self.base: type[Any] = object
         self.builtin: dict[str, type[T]] = {}
         self.spellings: list[str] = []
@@ -90,9 +106,8 @@ class Registry(Generic[T]):
         if not isinstance(chosen, str):
             raise ValueError(f"expected the {self.kind}'s name, or {{type: name, ...}}, got {chosen!r:.80}.")
         if loose(chosen) not in self._classes:
-            raise ValueError(
-                f"unknown {self.kind} {chosen!r}. {suggest(chosen, self._names.values())}{self._how(chosen)}"
-            )
+            known = [*self._names.values(), *self._also_suggest]
+            raise ValueError(f"unknown {self.kind} {chosen!r}. {suggest(chosen, known)}{self._how(chosen)}")
         return self._classes[loose(chosen)], options
 
     def _how(self, name: str) -> str:

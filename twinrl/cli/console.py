@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from twinrl.core.errors import InputError
-from twinrl.core.text import printable, table
+from twinrl.core.terminal import for_stream
+from twinrl.core.text import table
 
 Backend = Annotated[
     str | None,
@@ -60,7 +61,8 @@ def quiet() -> Iterator[None]:
 
 def say(text: object) -> None:
     """Print a report for a person. Control characters in it are shown, not obeyed."""
-    print(printable(str(text)), file=_report_stream(), flush=True)
+    stream = _report_stream()
+    print(for_stream(str(text), stream), file=stream, flush=True)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

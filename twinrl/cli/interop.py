@@ -7,17 +7,23 @@ from typing import Annotated
 import typer
 
 from twinrl.cli import console
+from twinrl.core.errors import InputError
 
 app = typer.Typer()
 importers = typer.Typer(help="Bring a model in from another library.", no_args_is_help=True)
 app.add_typer(importers, name="import")
 
+_FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".pt2": "torch"}
+
 
 @app.command()
 def export(
     model: Annotated[Path, typer.Argument(help="A saved model, a run, or RUN/best.")],
-    format: Annotated[str, typer.Option(help="onnx, litert, savedmodel or torch.")],
     out: Annotated[Path, typer.Option(help="The file, or for savedmodel the folder, to write.")],
+    format: Annotated[
+        str | None,
+        typer.Option(help="onnx, litert, savedmodel or torch. Default: from --out (.onnx, .tflite or .pt2)."),
+    ] = None,
     action_mask: Annotated[
         bool | None,
         typer.Option(help="Add an action_mask input. Default: if it was trained with such masks."),
@@ -35,9 +41,10 @@ def export(
     from twinrl.interop import export as exporting
     from twinrl.storage import describe, load
 
-    writer = exporting.FORMATS[exporting.format_name(format)]
     console.prepare(imports)
     describe(model)  # A wrong path is reported before a framework takes seconds to load.
+    format = _format_of(out) if format is None else format
+    writer = exporting.FORMATS[exporting.format_name(format)]
     console.prepare(backends=[writer, backend or writer])
     try:
         with console.quiet():
@@ -57,6 +64,18 @@ def export(
     ]
     console.say_table(("", "name", "dtype", "shape"), rows)
     console.say(f"\nwrote {out}; its largest error against the model is {done.error:.1e}")
+
+
+def _format_of(out: Path) -> str:
+    """The export format that a path leaves no doubt about: by its suffix, or as an earlier SavedModel."""
+    if format := _FORMAT_BY_SUFFIX.get(out.suffix.lower()):
+        return format
+    if (out / "saved_model.pb").is_file():
+        return "savedmodel"
+    raise InputError(
+        f"--format is needed, since {out} does not end in one of {', '.join(_FORMAT_BY_SUFFIX)}. "
+        "Choose from: onnx, litert, savedmodel, torch."
+    )
 
 
 @importers.command()

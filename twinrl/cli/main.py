@@ -15,7 +15,7 @@ import typer
 import twinrl
 from twinrl.cli import console, interop, models, offline, runs, training
 from twinrl.core.errors import TwinRLError
-from twinrl.core.text import printable
+from twinrl.core.terminal import for_stream
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -49,7 +49,7 @@ def run(arguments: Sequence[str]) -> int:
             app(list(arguments), prog_name="twinrl")
     except (TwinRLError, OSError, MemoryError) as error:
         cause = f"out of memory. {error}" if isinstance(error, MemoryError) else error
-        print(printable(f"twinrl: {cause}"), file=sys.stderr)
+        print(for_stream(f"twinrl: {cause}", sys.stderr), file=sys.stderr)
         return 2
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -61,7 +61,7 @@ def main() -> None:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     # A diverging run is reported in one message, without NumPy's warnings on the way there.
     warnings.filterwarnings("ignore", "(overflow|invalid value) encountered", RuntimeWarning, r"twinrl\.")
-    warnings.formatwarning = lambda message, *_, **__: printable(f"twinrl: warning: {message}\n")
+    warnings.formatwarning = lambda message, *_, **__: for_stream(f"twinrl: warning: {message}\n", sys.stderr)
     console.reserve_standard_output()
     status = run(sys.argv[1:])
     try:

@@ -32,6 +32,7 @@ def summary(
     if _is_model(source):
         plan = describe(source).plan
     else:
+        _check_spec(source)
         with _open_env(_env_config(env)) as environment:
             plan = Plan(source, environment.observation_space, environment.action_space)
     report = _summarise(plan)
@@ -49,6 +50,13 @@ def _is_model(source: str) -> bool:
     if not os.path.exists(source):
         raise MissingFileError(f"{source}: no such spec, model or run.")
     return os.path.isdir(source)
+
+
+def _check_spec(file: str) -> None:
+    """Report a mistake in the spec itself before asking for its environment."""
+    from twinrl.core.specs.model import ModelSpec
+
+    ModelSpec.read(file)
 
 
 def _brief(space: Any) -> str:
@@ -84,6 +92,7 @@ def parity(
     import twinrl
     from twinrl import backends
 
+    backend = backends.resolve(backend)
     console.prepare(imports)
     observations = None
     # NumPy reads the input first, so that a mistake in it is reported before the frameworks take seconds to load.
@@ -93,13 +102,14 @@ def parity(
             with _open_env(config := _env_config(env, backends.runtime(model).metadata)) as environment:
                 observations = _play(environment, config, model, seed)
     else:
+        _check_spec(source)
         with _open_env(config := _env_config(env)) as environment:
             spaces = environment.observation_space, environment.action_space
             model = twinrl.build(source, *spaces, backends.REFEREE, seed=seed, dtype=dtype or "float32")
             observations = _play(environment, config, model, seed)
     console.prepare(backends=[backend, *backends.installed()])
     with console.quiet():
-        model = twinrl.convert(model, backends.resolve(backend), device=device)
+        model = twinrl.convert(model, backend, device=device)
         report = twinrl.check_parity(model, observations=observations, seed=seed)
     if json:
         console.say_json(report.to_dict())

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -37,15 +37,22 @@ def train(
     """Train a model with PPO, DQN or SAC, or resume a run."""
     from twinrl.training.config import read_config
     from twinrl.training.resuming import read_saved_config
+    from twinrl.training.runs import RunFolder
     from twinrl.training.session import session
     from twinrl.training.starting import training_backend
 
+    # What is wrong is reported before what is missing, and both before a framework takes seconds to load.
     if resume is None:
-        console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")
-        source = _source(config, env)
+        source = _source(config)
     elif config is not None or env is not None or seed is not None:
         raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
+    else:
+        RunFolder.read_config(resume)
     backend = training_backend(backend, resume)
+    if resume is None:
+        if isinstance(source, dict):
+            console.require(env, "--env", "it names the environment to train in, such as CartPole-v1.")
+        console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")
     console.prepare(imports, [backend])
     total = {} if steps is None else {"steps": steps.replace("_", "")}
     changes = {**total, "device": device, "imports": imports}
@@ -65,16 +72,19 @@ def train(
     return None
 
 
-def _source(config: str | None, env: str | None) -> Any:
+def _source(config: str | None) -> dict[str, str] | str:
+    """The config that an algorithm's name stands for, or the path of a config file that can be read."""
+    from twinrl.core.specs.documents import read_mapping
+
     if config is None:
         raise InputError("name an algorithm (ppo, dqn or sac) or a config file, or give --resume RUN.")
     if config.lower() in _ALGORITHMS and not os.path.isfile(config):
-        console.require(env, "--env", "it names the environment to train in, such as CartPole-v1.")
         return {"algorithm": config}
     if not os.path.exists(config):
         raise MissingFileError(
             f"{config}: neither a file nor an algorithm. {suggest(config.lower(), _ALGORITHMS)}"
         )
+    read_mapping(config)
     return config
 
 

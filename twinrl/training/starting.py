@@ -20,11 +20,21 @@ def training_backend(name: str | None, resume: str | os.PathLike[str] | None = N
             (last for last in RunFolder.read_backends(resume)[-1:] if last in backends.installed()), None
         )
     if (backend := backends.resolve(name)) == backends.REFEREE:
-        raise InputError(
-            "the numpy backend has no gradients, so it cannot train. Use torch or tf; "
-            "to install one, run in a clone of twinrl: pip install '.[torch]'"
-        )
+        raise InputError(_why_numpy_cannot_train(named=name is not None))
     return backend
+
+
+def _why_numpy_cannot_train(named: bool) -> str:
+    """The refusal, with the remedy that fits what is installed. `named` is whether the caller chose numpy."""
+    cause = "the numpy backend has no gradients, so it cannot train."
+    frameworks = [name for name in backends.installed() if name != backends.REFEREE]
+    if not frameworks:
+        return (
+            f"{cause} Training needs torch or tf, and neither is installed. "
+            "In a clone of twinrl, run: pip install '.[torch]'"
+        )
+    chosen_by = "" if named else "TWINRL_BACKEND is numpy, but "
+    return f"{chosen_by}{cause} Choose the backend {' or '.join(frameworks)}."
 
 
 def join_workers(backend: str, timeout: float) -> Workers:

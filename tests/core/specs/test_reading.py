@@ -72,6 +72,23 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i
             "encoder: {type: stack, layers: [{type: residual, layers: [{type: dense, units: 2}]}]}",
             "added",
         ),
+        (
+            "m.yaml",
+            "encoder: {type: stack, layers: [{type: leaky_relu, slope: 0.2}]}",
+            r"layers\[0\]: the activation leaky_relu takes no options, but got 'slope'. Its slope .* is 0.01",
+        ),
+        (
+            "m.yaml",
+            "encoder: {type: stack, layers: [{Type: ELU, alpha: 2}]}",
+            "the activation elu takes no options, but got 'alpha'",
+        ),
+        (
+            "m.yaml",
+            "encoder: {type: mlp, activation: {type: leaky_relu, slope: 0.2}}",
+            "encoder.activation: the activation leaky_relu takes no options",
+        ),
+        ("m.yaml", "encoder: {type: mlp, activation: {type: relu}}", "as in `activation: relu`"),
+        ("m.yaml", "encoder: {type: stack, layers: [leaky_rleu]}", "Did you mean 'leaky_relu'"),
         ("m.yaml", "encoder: cnn", "a cnn needs one image"),
         ("m.yaml", "head: {type: policy}\nvalue_tower: separate", "needs a head with a value"),
         ("m.yaml", "head: {distribution: gaussian}", "head.distribution: a Gaussian needs a Box"),
@@ -102,6 +119,16 @@ def test_a_kernel_that_does_not_fit_is_placed_as_it_was_written():
     spec = {"encoder": {"type": "cnn", "filters": [[4, 3, 2], [4, 3, 2], [4, 3, 1]]}}
     with pytest.raises(SpecError, match=r"encoder.filters\[2\]: a 3x3 kernel does not fit the 2x2 image"):
         twinrl.build(spec, spaces.Box(0, 1, (11, 11, 1)), THREE, "numpy")
+
+
+@pytest.mark.parametrize("preprocessor", ["normalize", {"type": "scale_features", "columns": [{}, {}]}])
+def test_an_embedding_blames_the_preprocessor_that_made_floats(preprocessor):
+    encoder = {"type": "stack", "layers": [{"type": "embedding", "size": 2}]}
+    indices = spaces.Box(0, 9, (2,), int)
+    with pytest.raises(
+        SpecError, match="floats reach it. A preprocessor such as normalize or scale_features"
+    ):
+        twinrl.build({"preprocessors": [preprocessor], "encoder": encoder}, indices, THREE, "numpy")
 
 
 def test_a_spec_is_frozen_and_its_constructor_raises_twinrl_errors():

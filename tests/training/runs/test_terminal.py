@@ -1,6 +1,7 @@
 import io
 import signal
 import sys
+import time
 
 import pytest
 
@@ -29,6 +30,40 @@ def test_a_pipe_gets_notes_and_no_bar(capsys):
         progress.update(50, {"return": 1})
         progress.note("resumed")
     assert capsys.readouterr() == ("", "resumed\n")
+
+
+def progress_over_a_minute(monkeypatch, **options):
+    """From step 1,000 to step 7,000 of 10,000, at 100 steps a second."""
+    now = 0
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    with Progress(10_000, done=1000, label="ppo\x07", **options) as progress:
+        for now in range(1, 61):
+            progress.update(1000 + 100 * now, {"return": now / 2, "best": None})
+
+
+def test_a_pipe_gets_a_line_now_and_then(capsys, monkeypatch):
+    progress_over_a_minute(monkeypatch)
+    out, error = capsys.readouterr()
+    assert out == ""
+    assert error.splitlines() == [
+        r"ppo\x07  2,000 of 10,000 steps (20%)  return 5  100 steps/s  0:01:20 left",
+        r"ppo\x07  5,000 of 10,000 steps (50%)  return 20  100 steps/s  0:00:50 left",
+    ]
+
+
+def test_a_pipe_gets_no_lines_if_progress_is_turned_off(capsys, monkeypatch):
+    progress_over_a_minute(monkeypatch, show=False)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_note_above_the_bar_keeps_a_long_path_whole(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    path = "runs/" + "a" * 60
+    with Progress(100) as progress:
+        progress.note(f"Stopped, with a checkpoint in {path}.")
+    assert path in sys.stderr.getvalue()
 
 
 @pytest.fixture
