@@ -1,76 +1,184 @@
-"""Use an installed twinrl from the command line, doing whatever its extras allow. `ci/matrix` runs this."""
+"""Use an installed twinrl from the command line: the base install, and then each extra that is named.
+
+`ci/matrix` runs this in an empty folder, as in `python newcomer.py torch plots`.
+"""
 
 import importlib.metadata
 import importlib.resources
 import importlib.util
 import json
+import os
+import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+TRAINED_RUN = ROOT / "tests/golden/1/ppo"
+PROGRESS_LINE = re.compile(r".* [\d,]+ of [\d,]+ \w+ \(\d+%\)")
 
 
 def has(module):
     return importlib.util.find_spec(module) is not None
 
 
-def twinrl(*arguments, status=0):
-    command = [Path(sys.executable).with_name("twinrl"), *map(str, arguments), "--json"]
+def run(program, *arguments, status=0):
+    """Run a program of this environment, and check its exit status."""
+    command = [Path(sys.executable).with_name(program), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == status, f"twinrl {arguments} gave {done.returncode}:\n{done.stderr}"
-    assert done.stderr.count("\n") == (status == 2), f"twinrl {arguments} was not quiet:\n{done.stderr}"
-    return done.stderr if status else json.loads(done.stdout)
+    assert done.returncode == status, f"{program} {arguments} gave {done.returncode}:\n{done.stderr}"
+    return done
 
 
-for name in ("py.typed", "spec.schema.json"):
-    assert (importlib.resources.files("twinrl") / name).is_file(), name
-assert twinrl("summary", ROOT / "examples/specs/mlp.yaml", "--env", "CartPole-v1")["parameters"] == 9155
-assert twinrl("evaluate", ROOT / "tests/golden/1/ppo", "--backend", "numpy")["mean_return"] > 0
+def twinrl(*arguments):
+    """Run a command that must succeed and print nothing but progress. Return its JSON report."""
+    done = run("twinrl", *arguments, "--json")
+    noise = [line for line in done.stderr.splitlines() if not PROGRESS_LINE.match(line)]
+    assert not noise, f"twinrl {arguments} was not quiet:\n{done.stderr}"
+    return json.loads(done.stdout)
 
-frameworks = [name for name, module in (("torch", "torch"), ("tf", "tensorflow")) if has(module)]
-for backend in ("torch", "tf"):
-    train = ("train", "ppo", "--env", "CartPole-v1", "--steps", 1024, "--backend", backend, "--out", backend)
-    if backend not in frameworks:
-        assert "pip install" in twinrl(*train, status=2)
-        continue
-    twinrl(*train)
-    assert twinrl("train", "--resume", backend, "--steps", 2048, "--backend", frameworks[0])["steps"] == 2048
-    assert twinrl(
-        "export",
-        backend,
-        "--format",
-        {"torch": "torch", "tf": "savedmodel"}[backend],
-        "--out",
-        f"{backend}-out",
-    )["ok"]
 
-if frameworks:
+def use_base():
+    for name in ("py.typed", "spec.schema.json"):
+        assert (importlib.resources.files("twinrl") / name).is_file(), name
+    for command in ("", "train", "export", "offline", "offline evaluate", "import sb3"):
+        assert "Usage: twinrl" in run("twinrl", *command.split(), "--help").stdout
+    assert "--no-such-flag" in run("twinrl", "train", "--no-such-flag", status=2).stderr
+    assert twinrl("summary", ROOT / "examples/specs/mlp.yaml", "--env", "CartPole-v1")["parameters"] == 9155
+    assert twinrl("evaluate", TRAINED_RUN, "--backend", "numpy")["mean_return"] > 0
+
+
+def check_missing_extras_are_named():
+    """Each command that needs a module which is not installed says, in one line, which extra brings it."""
+    train = ("train", "ppo", "--env", "CartPole-v1", "--out", "refused", "--backend")
+    needs = [
+        ("torch", "torch", (*train, "torch")),
+        ("tensorflow", "tf", (*train, "tf")),
+        ("matplotlib", "plots", ("plot", TRAINED_RUN, "--out", "refused.png")),
+    ]
+    if has("torch"):
+        needs.append(("onnxruntime", "onnx", ("export", TRAINED_RUN, "--out", "refused.onnx")))
+    if has("tensorflow"):
+        needs.append(("ai_edge_litert", "litert", ("export", TRAINED_RUN, "--out", "refused.tflite")))
+    for module, extra, arguments in needs:
+        if not has(module):
+            (message,) = run("twinrl", *arguments, status=2).stderr.splitlines()
+            assert f"pip install '.[{extra}]'" in message, message
+
+
+def use_framework(backend, export_format):
+    """Train, resume on the first framework that is installed, export, and check parity."""
+    twinrl("train", "ppo", "--env", "CartPole-v1", "--steps", 1024, "--backend", backend, "--out", backend)
+    first = "torch" if has("torch") else "tf"
+    assert twinrl("train", "--resume", backend, "--steps", 2048, "--backend", first)["steps"] == 2048
+    assert twinrl("export", backend, "--format", export_format, "--out", f"{backend}-exported")["ok"]
     chores = ("--env", "Chores-v0", "--import", ROOT / "examples/chores.py")
-    assert twinrl("parity", ROOT / "examples/specs/everything.yaml", *chores)["ok"]
-    for format, module in (("onnx", "onnxruntime"), ("litert", "ai_edge_litert")):
-        answer = twinrl(
-            "export", frameworks[0], "--format", format, "--out", format, status=0 if has(module) else 2
-        )
-        assert answer["ok"] if has(module) else "pip install" in answer
+    assert twinrl("parity", ROOT / "examples/specs/everything.yaml", *chores, "--backend", backend)["ok"]
 
-if has("pyarrow"):
-    twinrl(
-        "offline",
-        "record",
-        "--model",
-        "torch",
-        "--env",
-        "CartPole-v1",
-        "--episodes",
-        20,
-        "--out",
-        "log.jsonl",
+
+def use_torch():
+    use_framework("torch", "torch")
+
+
+def use_tf():
+    use_framework("tf", "savedmodel")
+
+
+def use_onnx():
+    assert twinrl("export", TRAINED_RUN, "--out", "policy.onnx")["format"] == "onnx"
+
+
+def use_litert():
+    assert twinrl("export", TRAINED_RUN, "--out", "policy.tflite")["format"] == "litert"
+
+
+def use_logs():
+    for log in ("log.jsonl", "log.parquet"):
+        twinrl("offline", "record", "--env", "CartPole-v1", "--episodes", 20, "--out", log)
+        assert twinrl("offline", "inspect", log)["episodes"] == 20
+    Path("log.csv").write_text("city,action,reward,propensity\n" + "Oslo,a,1,0.5\nRome,b,0,0.5\n" * 50)
+    assert twinrl("offline", "inspect", "log.csv")["rows"] == 100
+    twinrl("offline", "evaluate", "log.csv", "--model", "uniform")
+
+
+def use_minari():
+    import gymnasium
+    import minari
+    import numpy as np
+    from minari.data_collector import EpisodeBuffer
+
+    os.environ["MINARI_DATASETS_PATH"] = os.path.abspath("datasets")
+    episode = EpisodeBuffer(
+        id=0,
+        observations=np.linspace(0, 0.1, 12, dtype=np.float32).reshape(3, 4),
+        actions=np.array([0, 1]),
+        rewards=[1.0, 1.0],
+        terminations=[False, True],
+        truncations=[False, False],
     )
-    assert twinrl("offline", "inspect", "log.jsonl")["episodes"] == 20
-    twinrl("plot", *frameworks, "--out", "curves.png")
+    with warnings.catch_warnings(action="ignore"):  # Minari asks for an author, a description and more.
+        minari.create_dataset_from_buffers("toy/one-v0", [episode], gymnasium.make("CartPole-v1"))
+    assert twinrl("offline", "inspect", "toy/one-v0")["episodes"] == 1
 
-versions = [
-    f"{name} {importlib.metadata.version(name)}" for name in ("gymnasium", "torch", "tensorflow") if has(name)
-]
-print("ok:", ", ".join(versions))
+
+def use_plots():
+    twinrl("plot", TRAINED_RUN, "--out", "curves.png")
+    assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def use_tensorboard():
+    from twinrl.training.runs import RunFolder
+
+    with RunFolder.create("watched", {}, "torch") as folder:
+        folder.log(100, {"eval_return": 21.5})
+    assert "eval_return" in run("tensorboard", "--inspect", "--logdir", "watched").stdout
+
+
+def use_video():
+    for video in ("play.mp4", "play.webm", "play.gif"):
+        twinrl(
+            "evaluate", TRAINED_RUN, "--backend", "numpy", "--episodes", 1, "--max-steps", 5, "--video", video
+        )
+        assert Path(video).stat().st_size > 0
+
+
+def use_atari():
+    import gymnasium
+    import numpy as np
+
+    from twinrl import build, save
+
+    frames = gymnasium.spaces.Box(0, 255, (84, 84, 4), np.uint8)
+    save(build({}, frames, gymnasium.spaces.Discrete(6), "numpy"), "pong")
+    pong = ("--env", ROOT / "examples/pong_frames.yaml", "--episodes", 1, "--max-steps", 5)
+    assert twinrl("evaluate", "pong", "--backend", "numpy", *pong)["lengths"] == [5]
+
+
+USES = {
+    "torch": [use_torch],
+    "tf": [use_tf],
+    "onnx": [use_torch, use_onnx],
+    "litert": [use_tf, use_litert],
+    "export": [use_torch, use_onnx, use_tf, use_litert],
+    "logs": [use_logs],
+    "minari": [use_minari],
+    "plots": [use_plots],
+    "tensorboard": [use_tensorboard],
+    "video": [use_video],
+    "atari": [use_atari],
+}
+USES["all"] = [use for uses in USES.values() for use in uses]
+
+
+def main(extras):
+    use_base()
+    check_missing_extras_are_named()
+    for use in dict.fromkeys(use for extra in extras for use in USES[extra]):
+        use()
+    shown = [name for name in ("numpy", "gymnasium", "torch", "tensorflow", "keras") if has(name)]
+    print("ok:", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in shown))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
