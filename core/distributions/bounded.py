@@ -10,21 +10,37 @@ from gymnasium import spaces
 from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution, NoiseKind
 from twinrl.core.distributions.discrete import require_space
 from twinrl.core.errors import SpecError
-from twinrl.core.ops import Ops, Shape, Tensor
+from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import constant
 
 EDGE = {"bfloat16": 1 - 2.0**-7, "float16": 1 - 2.0**-10, "float32": 1 - 2.0**-20, "float64": 1 - 2.0**-20}
 """An action on a bound is scored this far along the way from the centre, so that its log-probability is finite."""
 
 _ROUNDS = 8
+_WIDEST_SPAN = 1e30
+
+
+def bounded_components(space: spaces.Box) -> Array:
+    """Return booleans in the shape of `space`: true where a component has a finite range to choose from.
+
+    Bounds such as `finfo.max` stand for infinity, and do not count.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        span = space.high.astype(np.float64) - space.low
+    return np.asarray((span > 0) & (span < _WIDEST_SPAN))
+
+
+def can_squash(space: spaces.Box) -> bool:
+    """Return whether any component of `space` is bounded or fixed at one value."""
+    return bool(np.any(bounded_components(space) | (space.low == space.high)))
 
 
 def require_bounds(name: str, space: Any) -> None:
     require_space(name, space, spaces.Box)
-    span = space.high.astype(np.float64) - space.low
-    if not np.all((span > 0) & (span < 1e30)):
+    if not np.all(bounded_components(space)):
         raise SpecError(
-            f"{name} needs finite bounds with low < high, but the action is {space!s:.200}. Use gaussian."
+            f"{name} needs finite bounds with low < high, but the action is {space!s:.200}. "
+            f"Use {'squashed_gaussian' if can_squash(space) else 'gaussian'}."
         )
 
 

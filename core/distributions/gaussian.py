@@ -1,16 +1,19 @@
 """The diagonal Gaussian, plain and squashed into a `Box`."""
 
+import functools
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import numpy as np
 from gymnasium import spaces
 from pydantic import model_validator
 
 from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution, Free, NoiseKind
-from twinrl.core.distributions.bounded import EDGE, centre_and_radius, require_bounds
+from twinrl.core.distributions.bounded import EDGE, bounded_components, can_squash, require_bounds
 from twinrl.core.distributions.discrete import require_space
-from twinrl.core.ops import Shape, Tensor
+from twinrl.core.ops import Array, Shape, Tensor
+from twinrl.core.spaces.field import Field, compact, constant
 from twinrl.core.specs.options import AnyCase, Number, Options, Positive
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -78,11 +81,11 @@ class _Normal(Distribution):
         z = (x - self.mean()) * self.ops.exp(-log_std)
         return -0.5 * z * z - _HALF_LOG_TAU - log_std
 
-    def kl(self, other: "_Normal") -> Tensor:
-        """Squashing both sides alike changes nothing."""
+    def _component_kl(self, other: "_Normal") -> Tensor:
+        """Return the divergence of each component. Squashing both sides alike does not change it."""
         ops, log_ratio = self.ops, self.log_std() - other.log_std()
         gap = (self.mean() - other.mean()) * ops.exp(-other.log_std())
-        return self.total(0.5 * (ops.exp(2 * log_ratio) + gap * gap - 1) - log_ratio)
+        return 0.5 * (ops.exp(2 * log_ratio) + gap * gap - 1) - log_ratio
 
 
 @DISTRIBUTIONS.ships("gaussian", "diag_gaussian", "diagonal_gaussian", "normal")
@@ -105,26 +108,83 @@ class Gaussian(_Normal):
     def entropy(self) -> Tensor:
         return self.total(self.log_std() + (0.5 + _HALF_LOG_TAU))
 
+    def kl(self, other: "Gaussian") -> Tensor:
+        return self.total(self._component_kl(other))
+
+
+class _Squashing(NamedTuple):
+    """How each component of a `Box` is squashed: `centre + radius * tanh(x)`.
+
+    Attributes:
+        centre: One number, or one for each component. So is `radius`, which is 1 where there is no range.
+        log_radius: The sum of the logs of the radii.
+        unbounded: Marks the components that are not squashed. None if there are none.
+        fixed: Marks the components whose bounds are equal. None if there are none.
+    """
+
+    centre: Any
+    radius: Any
+    log_radius: float
+    unbounded: Array | None
+    fixed: Array | None
+
+
+@functools.lru_cache(maxsize=64)
+def _squashing(field: Field) -> _Squashing:
+    assert isinstance(field.space, spaces.Box)
+    bounded = bounded_components(field.space)
+    if bounded.all():
+        return _Squashing(field.centre, field.radius, field.log_radius, None, None)
+    fixed = np.asarray(field.low == field.high)
+    unbounded = ~(bounded | fixed)
+    radius = np.where(bounded, field.radius, 1.0)
+    return _Squashing(
+        centre=compact(np.where(unbounded, 0.0, field.centre)),
+        radius=compact(radius),
+        log_radius=float(np.log(radius).sum()),
+        unbounded=unbounded if unbounded.any() else None,
+        fixed=fixed if fixed.any() else None,
+    )
+
 
 @DISTRIBUTIONS.ships("squashed_gaussian")
 class SquashedGaussian(_Normal):
-    """`tanh` of a Gaussian, stretched over the `Box` (Haarnoja et al., 2018). `mode` is the squashed mean."""
+    """`tanh` of a Gaussian, stretched over the `Box` (Haarnoja et al., 2018). `mode` is the squashed mean.
+
+    An unbounded component stays a plain Gaussian. One whose bounds are equal always takes that value, and adds
+    nothing to a log-probability or a divergence.
+    """
 
     Options = SquashedOptions
 
     @classmethod
     def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape | Free]:
-        require_bounds("a squashed_gaussian", space)
+        if not (isinstance(space, spaces.Box) and can_squash(space)):
+            require_bounds("a squashed_gaussian", space)
         return super().parameters(space, options)
 
+    @property
+    def _box(self) -> _Squashing:
+        return _squashing(self.layout.fields[0])
+
+    def _replace(self, components: Array | None, replacement: Any, x: Tensor) -> Tensor:
+        """Return `x [N, ...]` with `replacement` in the marked components."""
+        if components is None:
+            return x
+        return self.ops.where(self.ops.asarray(components, "bool"), replacement, x)
+
     def _squash(self, x: Tensor) -> Tensor:
-        centre, radius, _ = centre_and_radius(self)
-        return centre + radius * self.ops.tanh(x)
+        ops, box = self.ops, self._box
+        unit = self._replace(box.unbounded, x, ops.tanh(x))
+        unit = self._replace(box.fixed, 0.0, unit)
+        return constant(ops, box.centre) + constant(ops, box.radius) * unit
 
     def _log_prob(self, x: Tensor, log_density: Tensor) -> Tensor:
+        box = self._box
         # log(1 - tanh(x)^2), in a form that stays exact where tanh rounds to 1.
         log_slope = 2 * (math.log(2) - x - self.ops.softplus(-2 * x))
-        return self.total(log_density - log_slope) - centre_and_radius(self)[2]
+        log_slope = self._replace(box.unbounded, 0.0, log_slope)
+        return self.total(self._replace(box.fixed, 0.0, log_density - log_slope)) - box.log_radius
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
         return self._squash(self.mean() + self.ops.exp(self.log_std()) * noise["normal"])
@@ -137,7 +197,12 @@ class SquashedGaussian(_Normal):
         return self._squash(self.mean())
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        ops, (centre, radius, _), edge = self.ops, centre_and_radius(self), EDGE[self.ops.dtype]
-        unit = ops.clip((actions - centre) / radius, -edge, edge)
+        ops, box = self.ops, self._box
+        edge = EDGE[ops.dtype]
+        unit = ops.clip((actions - constant(ops, box.centre)) / constant(ops, box.radius), -edge, edge)
         x = 0.5 * (ops.log(1 + unit) - ops.log(1 - unit))
+        x = self._replace(box.unbounded, actions, x)
         return self._log_prob(x, self._log_density(x))
+
+    def kl(self, other: "SquashedGaussian") -> Tensor:
+        return self.total(self._replace(self._box.fixed, 0.0, self._component_kl(other)))

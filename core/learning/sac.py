@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from twinrl.core.distributions.bounded import bounded_components
 from twinrl.core.distributions.gaussian import SquashedGaussian
+from twinrl.core.distributions.product import Factor
 from twinrl.core.learning import losses
 from twinrl.core.learning.descent import Descent
 from twinrl.core.learning.learner import Learner, Tensors
@@ -19,12 +22,28 @@ TWINS = ("first", "second")
 
 
 def action_scale(actions: Layout) -> tuple[Array, Array]:
-    """The centre and radius of each component of continuous actions: 0 and 1 where it is unbounded."""
+    """Return the centre and radius of each component of continuous actions, both `[A]`.
+
+    They are 0 and 1 where a component is unbounded. One of `fixed_components` is its own centre, with radius 1.
+    """
     low = np.concatenate([field.low for field in actions.fields], axis=None, dtype=np.float64)
     high = np.concatenate([field.high for field in actions.fields], axis=None, dtype=np.float64)
     bounded = (low < high) & (low > -1e30) & (high < 1e30)
-    low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    centre = np.where(fixed_components(actions), low, 0.0)
+    low = np.where(bounded, low, centre - 1)
+    high = np.where(bounded, high, centre + 1)
     return (low + high) / 2, (high - low) / 2
+
+
+def fixed_components(actions: Layout) -> Array:
+    """Return `[A]` booleans: true where a component of a `Box` with finite bounds has only one value.
+
+    A `Box` with an infinite bound may be under a plain Gaussian, to which no component is fixed.
+    """
+    fixed = [
+        (field.low == field.high) & np.isfinite([field.low, field.high]).all() for field in actions.fields
+    ]
+    return np.concatenate(fixed, axis=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,13 +146,18 @@ def _sample(policy: Models, inputs: Tensors, noise: Tensor, training: bool) -> t
     model = policy["model"]
     action, log_prob = model.distribution(model(inputs, training)).sample_and_log_prob(noise=noise)
     layout = model.plan.actions
-    if any(factor.cls is not SquashedGaussian for factor in model.plan.acting_head().factors.factors):
+    if not all(map(_stays_in_bounds, model.plan.acting_head().factors.factors)):
         # The critics have only ever seen actions as the environment got them.
         values = zip(layout.fields, layout.flatten(action), strict=True)
         action = layout.nest([field.nearest(model.ops, x) for field, x in values])
     # The density is that of the action scaled to [-1, 1], so that no setting depends on the action's units.
     log_radius = float(np.log(action_scale(model.plan.actions)[1]).sum())
     return model.plan.actions.encode(model.ops, action, scale=False), log_prob + log_radius
+
+
+def _stays_in_bounds(factor: Factor) -> bool:
+    box: Any = factor.layout.space
+    return factor.cls is SquashedGaussian and bool(bounded_components(box).all())
 
 
 def _scaled(ops: Ops, actions: Layout, action: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.distributions.bounded import can_squash
 from twinrl.core.distributions.deterministic import Deterministic
 from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.errors import SpecError
@@ -13,7 +14,7 @@ from twinrl.core.learning.descent import Descent
 from twinrl.core.learning.learner import Arrays
 from twinrl.core.learning.network import Network
 from twinrl.core.learning.packing import grouped
-from twinrl.core.learning.sac import TWINS, SacUpdate, action_scale
+from twinrl.core.learning.sac import TWINS, SacUpdate, action_scale, fixed_components
 from twinrl.core.learning.workers import Workers
 from twinrl.core.networks.plan import Plan
 from twinrl.core.networks.scope import at
@@ -44,7 +45,8 @@ class SacTrainer(OffPolicyTrainer):
         _check_policy(model.plan)
         super().__init__(config, envs, model, workers)
         self._centre, self._radius = action_scale(self.plan.actions)
-        entropy = -len(self._radius) if settings.target_entropy is None else settings.target_entropy
+        free_components = int(np.sum(~fixed_components(self.plan.actions)))
+        entropy = -free_components if settings.target_entropy is None else settings.target_entropy
         temperature = Descent("log_temperature", settings.optimizer)
         self.learner.write(temperature.initial_state(np.array([math.log(settings.temperature)])))
         self.learner.write({"critics.target": self.learner.read(["critics"])["critics"]})
@@ -109,7 +111,8 @@ def _check_policy(plan: Plan) -> None:
         )
     for factor in plan.acting_head().factors.factors:
         space: Any = factor.layout.space
-        if factor.cls is Deterministic or (factor.cls is Gaussian and space.is_bounded()):
+        needs_squashing = factor.cls is Gaussian and space.is_bounded() and can_squash(space)
+        if factor.cls is Deterministic or needs_squashing:
             raise SpecError(
                 "model.head.distribution: sac rewards entropy, which a deterministic policy lacks and which a "
                 "gaussian gains without end beyond the action's bounds. Use squashed_gaussian."
