@@ -7,7 +7,7 @@ from twinrl.core.learning import losses
 from twinrl.core.learning.learner import Learner, Tensors
 from twinrl.core.learning.network import Bound, Models, Network
 from twinrl.core.learning.optimizers import move_towards
-from twinrl.core.learning.packing import members
+from twinrl.core.learning.packing import grouped, members
 from twinrl.core.ops import Ops, Tensor
 from twinrl.core.specs.options import AnyCase
 
@@ -37,10 +37,15 @@ class QUpdate:
     loss: ErrorLoss = "huber"
     """Of a head without atoms. With atoms it is the cross-entropy."""
     conservative_weight: float = 0.0
+    burn_in: int = 0
+    """Where rows are `[B, T]`: how many first steps only warm up the memory. The metrics leave them out."""
 
     def __call__(self, state: Tensors, batch: Tensors) -> tuple[Tensors, Tensors]:
         network = self.network
         target = self.target(state, batch)
+        if self.burn_in:
+            target = target[:, self.burn_in :]
+            batch = self._after_burn_in(state, batch)
         changes, metrics = network.minimize(
             self.learner, state, lambda models: self.objective(models, batch, target), batch["coefficients"]
         )
@@ -70,6 +75,30 @@ class QUpdate:
         assert support is not None
         returns = losses.td_target(batch["reward"][..., None], discount[..., None], ops.asarray(support))
         return losses.project_distribution(ops, support, returns, ops.softmax(_atoms(ops, following, action)))
+
+    def _after_burn_in(self, state: Tensors, batch: Tensors) -> Tensors:
+        """Return the batch less its burn-in steps, starting from the memory that those steps lead to.
+
+        They run here, outside the loss, so that no gradient flows through them (Kapturowski et al., 2019).
+        """
+        ops, steps = self.learner.ops, self.burn_in
+        model = self.network.bind(ops, state)["model"]
+        inputs = members("inputs", batch)
+        memory = {name: x for name, x in inputs.items() if name.startswith("state.")}
+        timed = {name: x for name, x in inputs.items() if not name.startswith(("state.", "noise."))}
+
+        warmed = model({name: x[:, :steps] for name, x in timed.items()} | memory)["state"]
+        rest = {name: x[:, steps:] for name, x in timed.items()}
+        rest |= {f"state.{key}": ops.stop_gradient(x) for key, x in warmed.items()}
+        for name, entry in model.plan.noise.items():
+            noise = inputs[f"noise.{name}"]
+            if entry.per_row:  # It is `[B * T, ...]`.
+                noise = ops.reshape(noise, (*batch["action"].shape, *entry.shape))
+                noise = ops.reshape(noise[:, steps:], (-1, *entry.shape))
+            rest[f"noise.{name}"] = noise
+
+        per_step = {name: batch[name][:, steps:] for name in ("action", "learn", "weight") if name in batch}
+        return {**batch, **per_step, **grouped("inputs", rest)}
 
     def objective(self, models: Models, batch: Tensors, target: Tensor) -> tuple[Tensor, Tensors]:
         ops, action = self.learner.ops, batch["action"]

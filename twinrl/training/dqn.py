@@ -52,7 +52,8 @@ class DqnTrainer(OffPolicyTrainer):
         self._plain = not self._head.field.shape and self._head.field.lowest == 0
         """Whether an action is its own index."""
         self._epsilon = settings.epsilon or (constant(0) if all(noisy) else _EXPLORATION)
-        self.update = QUpdate(self.learner, self.network, settings.double, settings.loss)
+        burn_in = settings.burn_in if self.plan.has_memory else 0
+        self.update = QUpdate(self.learner, self.network, settings.double, settings.loss, burn_in=burn_in)
         if self.plan.has_memory:
             self.rows_per_draw = settings.burn_in + settings.sequence_length + settings.n_step
         self._copy_to_target()

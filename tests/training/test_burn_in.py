@@ -1,0 +1,45 @@
+"""A recurrent DQN's burn-in warms up the memory, and no gradient flows through it."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+
+from tests.training.cases import noisy
+from twinrl.training.config import read_config
+from twinrl.training.session import session
+
+BURN_IN = 2
+
+
+@pytest.mark.parametrize(
+    "memory", [{"type": "lstm", "size": 4, "prev_actions": 2}, {"type": "gtrxl", "size": 8}]
+)
+def test_what_is_seen_only_in_the_burn_in_moves_the_values_and_gets_no_gradient(memory):
+    algorithm = {"type": "dqn", "burn_in": BURN_IN, "sequence_length": 2, "batch_size": 8, "optimizer": "sgd"}
+    model = {"encoder": {"type": "mlp", "hidden": [4]}, "memory": memory}
+    env = noisy(spaces.Discrete(2), spaces.Discrete(2))
+    config = read_config({"env": env, "algorithm": algorithm, "model": model, "evaluation": False})
+    with session(config, "torch", None, None) as (trainer, _, _):
+        while trainer.steps < 40:
+            trainer.advance()
+        batches = trainer.draw(1, 1.0)[0]
+    batches["inputs/episode_start"][:] = False
+    batches["coefficients"] = config.algorithm.optimizer.coefficients(0.1, 0, 1)
+    # Observation 0 is seen only in the burn-in. Row 0 of the first kernel reads it.
+    batches["inputs/obs"][..., :BURN_IN] = 0
+    batches["inputs/obs"][..., BURN_IN:] = 1
+
+    def kernel():
+        return trainer._weights()["encoder.layers.0.kernel"].copy()
+
+    before, start = kernel(), {name: x.copy() for name, x in trainer.learner.read().items()}
+    values = trainer.learner.run(trainer.update, batches, ())["q"]
+    change = np.abs(kernel() - before).max(axis=1)
+    assert change[0] == 0 < change[1]
+
+    trainer.learner.write(start)
+    inputs = {name.removeprefix("inputs/"): x[0] for name, x in batches.items() if name.startswith("inputs/")}
+    q_values = trainer.network.models["model"].predict(inputs)["q_values"]
+    unbroken = np.take_along_axis(q_values, batches["action"][0, ..., None], -1)[..., 0] * batches["learn"][0]
+    assert_allclose(values[0], unbroken[:, BURN_IN:], atol=1e-5)
