@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 
 from twinrl import backends, models, storage
-from twinrl.core.distributions.choice import resolve_distribution
 from twinrl.core.errors import SpecError, TwinRLError
 from twinrl.core.learning.learner import Learner
 from twinrl.core.learning.network import Network
@@ -17,8 +16,10 @@ from twinrl.core.networks.observations import split_observation
 from twinrl.core.networks.plan import Plan
 from twinrl.core.networks.scope import at, within
 from twinrl.core.runtime import Runtime
+from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import ModelSpec
+from twinrl.training import default_model
 from twinrl.training.config import Init, RunConfig
 
 _HEAD_TYPES = {"ppo": ("actor_critic",), "dqn": ("q", "parametric_q"), "sac": ("policy",)}
@@ -29,11 +30,20 @@ _DEFAULT_MLP: dict[str, dict[str, Any]] = {
 }
 
 
-def plan_model(config: RunConfig, observation_space: Space, action_space: Space) -> Plan:
-    """The plan of the model that acts. One that the algorithm cannot train is refused."""
+def plan_model(
+    config: RunConfig, observation_space: Space, action_space: Space, fit_to_spaces: bool = True
+) -> Plan:
+    """Return the plan of the model that acts. One that the algorithm cannot train is refused.
+
+    Args:
+        config: The run's config.
+        observation_space: The environment's.
+        action_space: The environment's.
+        fit_to_spaces: Whether a default model gets what `default_model` adds. Runs of release 1.0 have none of it.
+    """
     algorithm = config.algorithm.type
     with at("model"):
-        spec = config.model or _default_spec(config, observation_space, action_space)
+        spec = config.model or _default_spec(config, observation_space, action_space, fit_to_spaces)
         routes = getattr(spec.head, "routes", None)
         heads = list(routes.values()) if routes else [spec.head]
         if (found := heads[0].type if heads[0] else "null") not in _HEAD_TYPES[algorithm]:
@@ -44,17 +54,24 @@ def plan_model(config: RunConfig, observation_space: Space, action_space: Space)
         return Plan(spec, observation_space, action_space)
 
 
-def _default_spec(config: RunConfig, observation_space: Space, action_space: Space) -> ModelSpec:
+def _default_spec(
+    config: RunConfig, observation_space: Space, action_space: Space, fit_to_spaces: bool
+) -> ModelSpec:
     saved = storage.describe(config.init.source).plan.spec if config.init else None
     if saved and config.init and config.init.only is None:
         return saved
     algorithm = config.algorithm
-    encoder = Plan({"head": None}, observation_space, action_space).spec.encoder
+    plain = Plan({"head": None}, observation_space, action_space)
+    encoder = plain.spec.encoder
     assert encoder is not None
     spec: dict[str, Any] = {"encoder": encoder, "head": {"type": algorithm.head}}
     if encoder.type == "mlp":
         spec["encoder"] = encoder.replace(**_DEFAULT_MLP[algorithm.type])
         spec["value_tower"] = "separate" if algorithm.type == "ppo" else "shared"
+    if fit_to_spaces:
+        spec["preprocessors"] = default_model.image_preprocessors(plain.observations)
+        if algorithm.type == "ppo":
+            spec["head"]["distribution"] = default_model.ppo_distribution(action_space)
     for part in (config.init and config.init.only) or ():
         if (name := part.partition(".")[0]) in ModelSpec.model_fields:
             spec[name] = getattr(saved, name)
@@ -75,12 +92,13 @@ def _squashed(head: Any, action_space: Space) -> Any:
         )
     if head.distribution is not None or head.box_distribution is not None:
         return head
-    head = head.replace(distribution="squashed_gaussian")
-    try:
-        resolve_distribution(head.distribution, action_space)
-    except SpecError as error:
-        raise SpecError(f"sac needs continuous actions; for others use ppo or dqn. {error}") from None
-    return head
+    for path, leaf in tree.leaves(action_space):
+        if not isinstance(leaf, spaces.Box):
+            raise SpecError(
+                f"sac needs continuous actions; for others use ppo or dqn. {tree.dotted('action', path)} "
+                f"is a {leaf!s:.200}."
+            )
+    return head.replace(distribution=default_model.sac_distribution(action_space))
 
 
 def start_from(model: Any, init: Init) -> None:
