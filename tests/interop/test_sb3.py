@@ -376,3 +376,34 @@ def test_plain_data_reads_as_itself(protocol):
     assert read_pickle(pickle.dumps(plain, protocol)) == plain
     for value in (np.arange(6.0).reshape(2, 3).T, np.arange(3, dtype=">i4"), np.float32(2)):
         np.testing.assert_equal(array(read_pickle(pickle.dumps(value, protocol))), value)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "actions"),
+    [
+        (PPO, spaces.MultiDiscrete([3, 2], np.int32)),
+        (PPO, spaces.Box(-3, 3, (2,), np.int32)),
+        (MaskablePPO, spaces.MultiBinary(2)),
+    ],
+)
+def test_an_agent_earns_sb3s_return_whatever_number_type_its_actions_have(tmp_path, algorithm, actions):
+    mask = np.array([False, True, True, True])
+
+    class Paid(Blank):
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(VECTOR.shape, VECTOR.dtype), {}
+
+        def step(self, action):
+            assert isinstance(actions, spaces.Box) or action.dtype == actions.dtype
+            return self.reset()[0], float(action @ [1, 10]), True, False, {}
+
+        def action_masks(self):
+            return mask
+
+    agent, file = agent_file(tmp_path, algorithm, "MlpPolicy", env := Paid(VECTOR, actions))
+    masks = {"action_masks": mask} if algorithm is MaskablePPO else {}
+    action, _ = agent.predict(env.reset()[0], deterministic=True, **masks)
+    model, _ = twinrl.import_sb3(file, backend="numpy")
+    assert twinrl.evaluate(model, lambda: env, episodes=1).mean_return == pytest.approx(
+        action @ [1, 10], abs=1e-4
+    )

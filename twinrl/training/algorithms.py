@@ -18,6 +18,8 @@ Repeats = Annotated[Size, Field(le=1_000_000)]
 Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 """Annotates optional settings, so that `true` gives their defaults and `false` none."""
 ALGORITHMS: Registry["Algorithm"] = Registry("algorithm")
+LONGEST_DEFAULT_SEQUENCE = 16
+"""PPO's `sequence_length`, when it is left out, is the largest divisor of `rollout_steps` up to this."""
 
 
 class Curiosity(Options):

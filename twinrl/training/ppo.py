@@ -15,7 +15,7 @@ from twinrl.core.learning.workers import Workers
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.ops import Array
 from twinrl.models import HOST
-from twinrl.training.algorithms import Ppo
+from twinrl.training.algorithms import LONGEST_DEFAULT_SEQUENCE, Ppo
 from twinrl.training.batches import draw_layer_noise, updates_at_once
 from twinrl.training.collector import join_rows
 from twinrl.training.config import RunConfig
@@ -23,8 +23,6 @@ from twinrl.training.environments import Environments
 from twinrl.training.minibatches import Minibatches
 from twinrl.training.online import OnlineTrainer
 from twinrl.training.rollouts import Rollout, flat_rows
-
-_LONGEST_DEFAULT_SEQUENCE = 16
 
 
 class PpoTrainer(OnlineTrainer):
@@ -46,7 +44,7 @@ class PpoTrainer(OnlineTrainer):
                     "algorithm.sequence_length: the model has no memory, so rows are single steps."
                 )
             return 1
-        most = min(_LONGEST_DEFAULT_SEQUENCE, settings.batch_size)
+        most = min(LONGEST_DEFAULT_SEQUENCE, settings.batch_size)
         return settings.sequence_length or next(
             n for n in range(most, 0, -1) if settings.rollout_steps % n == 0
         )

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from twinrl.core.errors import InputError, MissingFileError, SpecError
+from twinrl.core.specs.model import ModelSpec
 from twinrl.training.config import RunConfig, read_config
+from twinrl.training.environments.config import FROM_METHOD
 from twinrl.training.runs import RunFolder
 from twinrl.training.runs.folder import CONFIG_NAME
 
@@ -37,6 +39,20 @@ def check_unchanged(config: RunConfig, run: str | os.PathLike[str]) -> None:
             raise InputError(
                 f"{os.fspath(run)}: was started with another {name}. To change it, start a new run with `init`."
             )
+
+
+def began_with_mask_method(run: str | os.PathLike[str]) -> bool:
+    """Return whether the run takes its masks from `action_masks()`. One that does has recorded so."""
+    env = _online_config(run)["env"]
+    return isinstance(env, dict) and env.get("masks") == FROM_METHOD
+
+
+def began_with_model(run: str | os.PathLike[str], spec: ModelSpec) -> bool:
+    """Return whether `spec`, a resolved one, is that of the run's model."""
+    try:
+        return ModelSpec.read(dict(_online_config(run)["model"])).to_dict() == spec.to_dict()
+    except (KeyError, TypeError, ValueError, SpecError):
+        return False  # `check_unchanged` reports a damaged config.
 
 
 def _online_config(run: str | os.PathLike[str]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from twinrl.models import HOST
 from twinrl.training.actor import Actor, Decide, flat_outputs
 from twinrl.training.batches import merge_leading
 from twinrl.training.collector import Collector
-from twinrl.training.replay.budget import require_memory
 
 
 def sample_actions(models: Models, inputs: Tensors, with_value: bool = True) -> Tensors:
@@ -46,12 +45,6 @@ class Rollout:
     def __init__(self, collector: Collector, plan: Plan, steps: int, length: int, successors: bool) -> None:
         self._collector, self._plan, self.steps, self.length = collector, plan, steps, length
         self.envs = collector.envs.count
-        sizes = [sum(x.nbytes for x in arrays.values()) for arrays in (collector.seen, collector.memory)]
-        require_memory(
-            steps * (sizes[0] * (1 + successors) + sizes[1] // length + 64 * self.envs),
-            f"a rollout of {steps:,} steps in {self.envs:,} environments",
-            "Lower rollout_steps or num_envs.",
-        )
         self.seen, self.memory = (
             _allocate(collector.seen, steps),
             _allocate(collector.memory, steps // length),

@@ -9,15 +9,25 @@ from twinrl import backends
 from twinrl.core.arguments import Flag, PathName, checked
 from twinrl.core.errors import InputError
 from twinrl.core.learning.workers import Workers
+from twinrl.core.networks.plan import Plan
 from twinrl.core.runtime import TAKES_MASK
 from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
+from twinrl.training.default_model import warn_of_unsuited_spaces
 from twinrl.training.dqn import DqnTrainer
 from twinrl.training.environments import Environments, describe_env, with_exact_id
+from twinrl.training.environments.config import FROM_METHOD
+from twinrl.training.environments.masks import mask_size_of
+from twinrl.training.footprint import check_memory
 from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.online import OnlineTrainer
 from twinrl.training.ppo import PpoTrainer
-from twinrl.training.resuming import check_unchanged, read_saved_config
+from twinrl.training.resuming import (
+    began_with_mask_method,
+    began_with_model,
+    check_unchanged,
+    read_saved_config,
+)
 from twinrl.training.runs import Checkpoint, RunFolder
 from twinrl.training.sac import SacTrainer
 from twinrl.training.starting import join_workers, run_folder, training_backend
@@ -68,7 +78,7 @@ def session(config: RunConfig, backend: str, out: Folder | None, resume: Folder 
     if resume is not None and out is not None and os.path.realpath(out) != os.path.realpath(resume):
         raise InputError("a resumed run goes on in its own folder, so it takes no other `out`.")
     with contextlib.ExitStack() as stack:
-        workers = join_workers(backend, config.worker_timeout)
+        workers = join_workers(backend, config.worker_timeout, config.device)
         stack.callback(workers.close)
         if out is not None and resume is None and workers.rank == 0:
             RunFolder.check_free(out)
@@ -86,11 +96,19 @@ def _prepare(
     """Do all that can refuse a config, before anything is written."""
     config = config.replace(env=with_exact_id(config.env))
     share = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
-    envs = stack.enter_context(Environments(config.env, share.stop - share.start, config.seed, share.start))
+    if resume is not None and config.env.masks and began_with_mask_method(resume):
+        config = _with_mask_method(config)
+    count = share.stop - share.start
+    envs = stack.enter_context(Environments(config.env, count, config.seed, share.start, start=False))
+    plan = _plan(config, envs, resume)
+    check_memory(config, plan, workers.size)
+    # A resumed run keeps the masks that it began with, so only a new one looks for `action_masks()`.
+    envs.start(mask_size_of(plan) if resume is None else 0)
+    if envs.uses_mask_method:
+        config = _with_mask_method(config)
     if config.env.factory is not None and config.evaluation and envs.count == 1:
         # Two copies show a factory that returns one object, which evaluation would reset in mid-episode.
-        Environments(config.env.replace(processes=0), 2, config.seed).close()
-    plan = plan_model(config, envs.observation_space, envs.action_space)
+        Environments(config.env.replace(processes=0, masks=False), 2, config.seed).close()
     config = config.replace(model=plan.spec)
     if resume is not None:
         check_unchanged(config, resume)
@@ -99,7 +117,23 @@ def _prepare(
     backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
     if config.init and not (resume is not None and RunFolder.has_checkpoint(resume)):
         start_from(model, config.init)
-    return _TRAINERS[config.algorithm.type](config, envs, model, workers)
+    trainer = _TRAINERS[config.algorithm.type](config, envs, model, workers)
+    if resume is None and workers.rank == 0:
+        warn_of_unsuited_spaces(plan)
+    return trainer
+
+
+def _plan(config: RunConfig, envs: Environments, resume: Folder | None) -> Plan:
+    """Return the model's plan. A resumed run whose config names no model keeps the default that it began with."""
+    if resume is not None and config.model is None:
+        plain = plan_model(config, envs.observation_space, envs.action_space, fit_to_spaces=False)
+        if began_with_model(resume, plain.spec):
+            return plain
+    return plan_model(config, envs.observation_space, envs.action_space)
+
+
+def _with_mask_method(config: RunConfig) -> RunConfig:
+    return config.replace(env=config.env.replace(masks=FROM_METHOD))
 
 
 def _timetable(config: RunConfig) -> Timetable:

@@ -31,7 +31,7 @@ def test_a_config_survives_json():
 
 
 def test_a_saved_factory_is_found_again_by_its_name():
-    assert isinstance(make_env(EnvConfig.of(Counter).to_dict()), Counter)
+    assert isinstance(make_env(EnvConfig.of(Counter).to_dict()).unwrapped, Counter)
     with pytest.raises(SpecError, match="cannot be imported"):
         make_env(EnvConfig.of(lambda: Counter()).to_dict())
 

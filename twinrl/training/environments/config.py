@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Final, Literal, Self, TypeAlias
 
 import gymnasium as gym
 from pydantic import AfterValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from twinrl.core.errors import SpecError
 from twinrl.core.specs.options import Count, Options, Positive, Size
+
+FROM_METHOD: Final = "method"
+MaskSource: TypeAlias = bool | Literal["method"]
 
 # Their running statistics would be lost on resume and missing at inference.
 STATEFUL_WRAPPERS = {
@@ -77,8 +80,8 @@ class EnvConfig(Options):
     atari: AtariConfig | None = None
     wrappers: tuple[WrapperConfig, ...] = ()
     frame_stack: Annotated[Size, Field(le=256)] = 1
-    masks: bool = True
-    """Whether `info["action_mask"]` is used, where the environment gives one."""
+    masks: MaskSource = True
+    """Whether `info["action_mask"]`, or else `action_masks()`, is used. `method` insists on the latter."""
     reward_clip: Positive | None = None
     """The agent sees rewards clipped to plus or minus this. Reported returns are never clipped."""
     processes: Annotated[Count, Field(le=1024)] = 0

@@ -1,8 +1,8 @@
 """The environments of one process: stepping them, seeding each episode, and replaying it."""
 
 import contextlib
-import copy
 import hashlib
+import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinrl.training.environments import batches
+from twinrl.training.environments import batches, isolation
+from twinrl.training.environments.config import MaskSource
 from twinrl.training.environments.frames import FrameStack
 from twinrl.training.environments.making import Env, refuse_running_statistics
+from twinrl.training.environments.masks import MASK_KEY as MASK_KEY
+from twinrl.training.environments.masks import MaskedEnv
 
-MASK_KEY = "action_mask"
 MAX_REPLAYED_STEPS = 200_000
 FIRST_TRAINING_SEED = 1 << 30
+# An error in one of these comes from unpacking what an environment returned.
+_CALLERS = (__file__, isolation.__file__, inspect.getfile(MaskedEnv))
 
 
 class EnvFailure(Exception):
@@ -51,7 +55,7 @@ def _raised(error: Exception) -> str:
     """With the place, since the command line shows no traceback and a bare `assert` has no message."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     said = f": {str(error).rstrip('.')}" if str(error) else ""
-    if frame.filename == __file__ and not isinstance(error, MemoryError):
+    if frame.filename in _CALLERS and not isinstance(error, MemoryError):
         return (
             f"does not follow Gymnasium's interface{said}. reset must return (observation, info), and step "
             "(observation, reward, terminated, truncated, info), with one number as the reward"
@@ -59,16 +63,12 @@ def _raised(error: Exception) -> str:
     return f"raised {type(error).__name__}{said} (at {Path(frame.filename).name}, line {frame.lineno})"
 
 
-def _copy(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
-
-
 class _Lane:
     """One environment and its episode so far."""
 
     __slots__ = ("actions", "env", "episode", "length", "mask", "number", "observation", "seed", "total")
 
-    def __init__(self, env: Env, seed: int, number: int) -> None:
+    def __init__(self, env: MaskedEnv, seed: int, number: int) -> None:
         self.env, self.seed, self.number, self.episode = env, seed, number, 0
 
     def begin(self, episode: int) -> None:
@@ -84,9 +84,9 @@ class _Lane:
         self.total += value
         self.length += 1
         if terminated or truncated:
-            # An environment may write its next observation into the same array.
-            last, mask = _copy(self.observation), _copy(self.mask)
-            endings.append(Ending(self.number, last, mask, bool(terminated), self.total, self.length))
+            endings.append(
+                Ending(self.number, self.observation, self.mask, bool(terminated), self.total, self.length)
+            )
             self.begin(self.episode + 1)
         elif self.length <= MAX_REPLAYED_STEPS:
             self.actions.append(action)
@@ -120,23 +120,47 @@ class _Lane:
 
 
 class Group:
-    """Environments with the given numbers. What one of them raises comes out as an `EnvFailure`."""
+    """Environments with the given numbers. What one of them raises comes out as an `EnvFailure`.
 
-    def __init__(self, make: Callable[[], Env], seed: int, numbers: Sequence[int]) -> None:
-        self._lanes = [_Lane(make(), seed, number) for number in numbers]
+    Only the first is made at once, so that a run can be refused on its spaces before `start` makes the rest.
+    """
+
+    def __init__(self, make: Callable[[], Env], masks: MaskSource, seed: int, numbers: Sequence[int]) -> None:
+        self._make = make
+        self._masks = masks
+        self._seed = seed
+        self._numbers = numbers
+        self._lanes: list[_Lane] = []
+        self._add_lane(numbers[0])
 
     def describe(self) -> tuple[Any, Any, Any]:
-        env = self._lanes[0].env
-        if len({id(lane.env.unwrapped) for lane in self._lanes}) < len(self._lanes):
-            raise EnvFailure(
-                self._lanes[-1].number, "is the same object as another: make a fresh one each time"
-            )
+        """Return the observation space, the action space, and how frames are stacked."""
+        env = self._lanes[0].env.env
         refuse_running_statistics(env)
         return env.observation_space, env.action_space, env.stacking if isinstance(env, FrameStack) else None
 
-    def reset(self) -> Outcome:
+    def start(self, mask_size: int | None) -> Outcome:
+        """Make the other environments, and begin each one's first episode.
+
+        Args:
+            mask_size: As in `MaskedEnv`. None leaves it to the action space.
+        """
+        for number in self._numbers[1:]:
+            self._add_lane(number)
+        if len({id(lane.env.unwrapped) for lane in self._lanes}) < len(self._lanes):
+            raise EnvFailure(self._numbers[-1], "is the same object as another: make a fresh one each time")
+        if mask_size is not None:
+            for lane in self._lanes:
+                lane.env.mask_size = mask_size
         self._each(lambda lane, _: lane.begin(0))
         return self.current()
+
+    def uses_mask_method(self) -> bool:
+        """Return whether the masks come from `action_masks()`."""
+        return bool(self._lanes[0].env.uses_method)
+
+    def _add_lane(self, number: int) -> None:
+        self._lanes.append(_Lane(MaskedEnv(self._make(), self._masks), self._seed, number))
 
     def current(self) -> Outcome:
         lanes = self._lanes

@@ -1,6 +1,7 @@
 """Make one environment from an id, a factory or a config."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
@@ -20,8 +21,10 @@ from twinrl.core.errors import (
     suggest,
 )
 from twinrl.plugins import import_module
-from twinrl.training.environments.config import STATEFUL_WRAPPERS, EnvConfig
+from twinrl.training.environments.config import STATEFUL_WRAPPERS, EnvConfig, WrapperConfig
 from twinrl.training.environments.frames import FrameStack
+from twinrl.training.environments.masks import MaskedEnv
+from twinrl.training.environments.wrappers import apply_wrapper, named_functions, needs_frames
 
 Env = gym.Env[Any, Any]
 
@@ -29,9 +32,13 @@ Env = gym.Env[Any, Any]
 _PACKAGES = {"minigrid": ("minigrid-", "babyai-"), "ale_py": ("ale/", "noframeskip-")}
 
 
-def make_env(source: Any, render_mode: str | None = None) -> Env:
-    """One wrapped environment from an id, a factory, a mapping or an `EnvConfig`. Close it after use."""
-    return env_maker(EnvConfig.of(source), render_mode)()
+def make_env(source: Any, render_mode: str | None = None) -> MaskedEnv:
+    """Make one environment to step, from an id, a factory, a mapping or an `EnvConfig`. Close it after use.
+
+    It shares no arrays with its caller, and its mask is in `info["action_mask"]` wherever that comes from.
+    """
+    config = EnvConfig.of(source)
+    return MaskedEnv(env_maker(config, render_mode)(), config.masks)
 
 
 def env_maker(config: EnvConfig, render_mode: str | None = None) -> Callable[[], Env]:
@@ -39,17 +46,27 @@ def env_maker(config: EnvConfig, render_mode: str | None = None) -> Callable[[],
     options: dict[str, Any] = dict(config.options)
     if config.id is None:
         factory = config.factory if callable(config.factory) else _find(config.name, "factory")
-        if render_mode and _takes(factory, "render_mode"):
-            options["render_mode"] = render_mode
     else:
+        spec = find_spec(config.id)
         # The passive checker costs time on each step; observations and rewards are checked by the caller.
-        factory = functools.partial(gym.make, spec := find_spec(config.id), disable_env_checker=True)
-        if render_mode:
-            options["render_mode"] = render_mode
+        factory = functools.partial(gym.make, spec, disable_env_checker=True)
         if config.atari and spec.namespace == "ALE":
             options.setdefault("frameskip", 1)
-    wrappers = [functools.partial(find_wrapper(each.type), **each.options) for each in config.wrappers]
-    return functools.partial(_make, config, functools.partial(factory, **options), wrappers)
+    if any(needs_frames(find_wrapper(each.type)) for each in config.wrappers):
+        # The frames may be what the model observes, so the config's own mode comes first.
+        render_mode = options.get("render_mode") or "rgb_array"
+    if render_mode and (config.id is not None or _takes(factory, "render_mode")):
+        options["render_mode"] = render_mode
+    wrappers = [_resolve_wrapper(each) for each in config.wrappers]
+    return functools.partial(_make, config, factory, options, wrappers)
+
+
+def _resolve_wrapper(config: WrapperConfig) -> Callable[[Env], Env]:
+    """Return a function that wraps an environment, with the class and any functions among its options found."""
+    wrapper = find_wrapper(config.type)
+    names = named_functions(wrapper, config.options)
+    functions = {option: _find(name, "function") for option, name in names.items()}
+    return functools.partial(apply_wrapper, wrapper, {**config.options, **functions})
 
 
 def _takes(function: Any, argument: str) -> bool:
@@ -58,10 +75,12 @@ def _takes(function: Any, argument: str) -> bool:
     return False
 
 
-def _make(config: EnvConfig, factory: Callable[[], Any], wrappers: list[Any]) -> Env:
+def _make(
+    config: EnvConfig, factory: Callable[..., Any], options: dict[str, Any], wrappers: list[Any]
+) -> Env:
     stage = f"the environment {config.name}"
     try:
-        env = factory()
+        env = factory(**copy.deepcopy(options))  # An environment may change a list that it is given.
         if not isinstance(env, gym.Env):
             raise InputError(f"{config.name} returned {type(env).__name__}, not a gymnasium.Env.")
         for name in ("observation_space", "action_space"):

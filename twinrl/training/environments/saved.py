@@ -10,17 +10,23 @@ import gymnasium as gym
 from twinrl.backends import runtime
 from twinrl.core.errors import FormatError, InputError, SpecError
 from twinrl.training.environments.config import EnvConfig, WrapperConfig
-from twinrl.training.environments.making import Env, find_spec, make_env, split_name
+from twinrl.training.environments.making import Env, env_maker, find_spec, split_name
+from twinrl.training.environments.wrappers import named_functions
 
 KEY = "environment"
 
 # These write files or open windows, which a saved model has no business asking for.
 _RECORDERS = (gym.wrappers.RecordVideo, gym.wrappers.HumanRendering, gym.wrappers.RenderCollection)
+# These only return a frame when asked, which the model may need as its observation.
+_OFFSCREEN_RENDER_MODES = ("rgb_array", "depth_array")
 
 
 def describe_env(config: EnvConfig) -> dict[str, Any]:
     """Entries for a trained model's metadata: `runtime(model).metadata.update(describe_env(config))`."""
-    return {KEY: {key: value for key, value in config.to_dict().items() if key != "processes"}}
+    described = config.to_dict()
+    del described["processes"]
+    described["masks"] = bool(config.masks)  # Another environment may give its masks in the other way.
+    return {KEY: described}
 
 
 def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
@@ -45,13 +51,15 @@ def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
     except SpecError as error:
         raise FormatError(f"the model's record of its environment is damaged: {error}") from None
     wrappers = [loaded for wrapper in config.wrappers if (loaded := _already_imported(wrapper, given))]
-    options = {key: value for key, value in config.options.items() if same and key != "render_mode"}
+    options = dict(config.options) if same else {}
+    if options.get("render_mode") not in _OFFSCREEN_RENDER_MODES:
+        options.pop("render_mode", None)
     return config.replace(wrappers=wrappers, options=options)
 
 
 def model_env(model: Any, env: Any = None) -> Env:
     """The model's environment, or `env` (an id or a factory), wrapped as in its training. Close it after use."""
-    return make_env(saved_env(runtime(model).metadata, env))
+    return env_maker(saved_env(runtime(model).metadata, env))()
 
 
 def _imported_factory(name: str) -> Any:
@@ -86,4 +94,12 @@ def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig |
             f"the model was trained with the wrapper {wrapper.type} around {env.name}, and no such wrapper "
             f"class is loaded. If you trust that module, import it first (--import {source or 'MODULE'})."
         )
-    return None if issubclass(found, _RECORDERS) else wrapper.replace(type=f"{module}:{name}")
+    if issubclass(found, _RECORDERS):
+        return None
+    for function in named_functions(found, wrapper.options).values():
+        raise InputError(
+            f"the model was trained with the wrapper {wrapper.type}, which calls {function:.200}. A function "
+            "that a saved model names is never called unasked. If you trust it, give --env a YAML file with "
+            "the run config's `env`."
+        )
+    return wrapper.replace(type=f"{module}:{name}")

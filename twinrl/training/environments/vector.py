@@ -44,30 +44,44 @@ class Environments:
     An episode's seed depends on `seed`, its copy's number and its own, and not on `processes`. Copies are
     numbered from `first`, so data-parallel workers can each take a share. An environment that raises, or
     gives a NaN, ends in a `RunError` with the step and the cause.
+
+    With `start=False` only the spaces are known, from one copy in each process, until `start` is called.
     """
 
-    def __init__(self, config: Any, count: int, seed: int, first: int = 0) -> None:
+    def __init__(self, config: Any, count: int, seed: int, first: int = 0, start: bool = True) -> None:
         self.config, self.count, self.steps, self._first = EnvConfig.of(config), count, 0, first
         make, numbers = env_maker(self.config), range(first, first + count)
         self._group: Any
         if self.config.processes:
             from twinrl.training.environments.workers import Workers
 
-            self._group = Workers(make, seed, numbers, min(count, self.config.processes))
+            self._group = Workers(make, self.config.masks, seed, numbers, min(count, self.config.processes))
         else:
-            self._group = Group(make, seed, numbers)
+            self._group = Group(make, self.config.masks, seed, numbers)
         self.stacking: Stacking | None
         """How frames are stacked, for a replay that stores each once."""
         with contextlib.ExitStack() as on_failure, self._reporting():
             on_failure.callback(self.close)
             self.observation_space, self.action_space, self.stacking = self._group.describe()
-            outcome = self._group.reset()
+            if start:
+                self.start()
+            on_failure.pop_all()
+
+    def start(self, mask_size: int | None = None) -> None:
+        """Make the remaining copies, and reset all of them.
+
+        Args:
+            mask_size: How many flags `action_masks()` must give for its masks to be used; with 0 they are not.
+                Left out, it follows from the action space.
+        """
+        with self._reporting():
+            outcome = self._group.start(mask_size)
+            self.uses_mask_method: bool = self._group.uses_mask_method()
             self._mask_shape = None
             if self.config.masks and outcome.masks[0] is not None:
                 self._mask_shape = self._checked(batches.stack_masks, outcome.masks[:1]).shape[1:]
             self._observe(outcome)
-            on_failure.pop_all()
-        self.starts = np.ones(count, dtype=bool)
+        self.starts = np.ones(self.count, dtype=bool)
 
     def step(self, actions: Any) -> Step:
         """Take a batch of actions, nested like the action space. A Box's are clipped to its bounds."""

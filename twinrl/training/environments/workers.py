@@ -17,6 +17,7 @@ import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from twinrl.core.errors import InputError, TwinRLError
+from twinrl.training.environments.config import MaskSource
 from twinrl.training.environments.group import EnvFailure, Group, Outcome
 from twinrl.training.environments.making import Env
 
@@ -65,7 +66,9 @@ class _Worker:
 class Workers:
     """The methods of `Group`, with the same results."""
 
-    def __init__(self, make: Callable[[], Env], seed: int, numbers: Sequence[int], processes: int) -> None:
+    def __init__(
+        self, make: Callable[[], Env], masks: MaskSource, seed: int, numbers: Sequence[int], processes: int
+    ) -> None:
         try:
             recipe = cloudpickle.dumps(make)
         except Exception as error:
@@ -74,13 +77,18 @@ class Workers:
             ) from error
         self._workers = [_Worker(share.tolist()) for share in np.array_split(numbers, processes)]
         for worker in self._workers:
-            worker.send((recipe, seed, worker.numbers))
+            worker.send((recipe, masks, seed, worker.numbers))
 
     def describe(self) -> Any:
         return self._call("describe")[0]
 
-    def reset(self) -> Outcome:
-        return _join(self._call("reset"))
+    def start(self, mask_size: int | None) -> Outcome:
+        for worker in self._workers:
+            worker.send(("start", [mask_size]))
+        return _join([worker.receive() for worker in self._workers])
+
+    def uses_mask_method(self) -> bool:
+        return bool(self._call("uses_mask_method")[0])
 
     def current(self) -> Outcome:
         return _join(self._call("current"))
@@ -127,9 +135,9 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What an environment prints must stay out of the pipe.
     with contextlib.suppress(EOFError, BrokenPipeError), replies:
-        recipe, seed, numbers = pickle.load(requests)
+        recipe, masks, seed, numbers = pickle.load(requests)
         try:
-            with contextlib.closing(Group(cloudpickle.loads(recipe), seed, numbers)) as group:
+            with contextlib.closing(Group(cloudpickle.loads(recipe), masks, seed, numbers)) as group:
                 while True:
                     method, arguments = pickle.load(requests)
                     # Spaces may hold functions, which only cloudpickle can send.

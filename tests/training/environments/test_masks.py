@@ -1,0 +1,97 @@
+"""Masks from the method `action_masks()`, as sb3-contrib has them."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_array_equal
+
+import twinrl
+from tests.training.cases import DQN, PPO, SMALL, assert_same_run
+from twinrl.training.runs import RunFolder, read_metrics
+
+
+class Doors(gym.Env):
+    """One of four doors is open at each of 20 steps, and the observation does not show which."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.open = 0, self.np_random.integers(4)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        reward = float(action == self.open)
+        self.time, self.open = self.time + 1, self.np_random.integers(4)
+        return np.zeros(1, np.float32), reward, self.time == 20, False, {}
+
+
+class MaskedDoors(Doors):
+    def action_masks(self):
+        assert self.time < 20, "a terminal state has no mask"
+        return [door == self.open for door in range(4)]
+
+
+def config(env, algorithm=PPO):
+    settings = {"steps": 64, "evaluation": {"episodes": 1}}
+    return {"env": env, "algorithm": algorithm, "model": {"encoder": SMALL}, **settings}
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN], ids=["ppo", "dqn"])
+def test_a_run_takes_only_legal_actions_before_and_after_a_resume(algorithm, tmp_path):
+    settings = config(lambda: gym.wrappers.TimeLimit(MaskedDoors(), 99), algorithm)
+    twinrl.train(settings, "torch", tmp_path)
+    twinrl.train(settings, resume=tmp_path, steps=96)
+    twinrl.train(settings | {"env": MaskedDoors}, resume=tmp_path, steps=128)
+    twinrl.train(resume=tmp_path, steps=160)
+    metrics = read_metrics(tmp_path)
+    assert_array_equal(metrics["reward"][1], 1)
+    assert_array_equal(metrics["eval_return"][1], 20)
+
+
+def test_a_run_that_began_without_the_methods_masks_goes_on_without_them(tmp_path):
+    for name, later in (("plain", Doors), ("masked", MaskedDoors)):
+        twinrl.train(config(Doors), "torch", tmp_path / name)
+        twinrl.train(config(later), resume=tmp_path / name, steps=128)
+    assert RunFolder.read_config(tmp_path / "masked")["env"]["masks"] is True
+    assert_same_run(tmp_path / "plain", tmp_path / "masked")
+
+
+def test_an_imported_maskable_agent_gets_its_masks(tmp_path):
+    from sb3_contrib import MaskablePPO
+
+    MaskablePPO("MlpPolicy", MaskedDoors(), seed=0, device="cpu").save(tmp_path / "agent.zip")
+    model, _ = twinrl.import_sb3(tmp_path / "agent.zip", backend="numpy")
+    result = twinrl.evaluate(model, MaskedDoors, episodes=2)
+    assert (result.returns, result.illegal_actions) == ((20, 20), 0)
+    with pytest.warns(UserWarning, match="trained with action masks, but .*Doors gives none"):
+        twinrl.evaluate(model, Doors, episodes=1)
+
+
+def test_illegal_actions_are_counted_when_the_masks_are_not_used():
+    model = twinrl.build({}, Doors.observation_space, Doors.action_space, "numpy")
+    result = twinrl.evaluate(model, {"factory": MaskedDoors, "masks": False}, episodes=1)
+    assert result.illegal_actions == 20 - result.returns[0] > 0
+
+
+def test_a_recording_has_the_methods_possible_actions(tmp_path):
+    log = twinrl.offline.record(None, MaskedDoors, tmp_path / "log.jsonl", episodes=1)
+    rows = [json.loads(line) for line in log.read_text().splitlines()][:-1]
+    assert all(row["possible_actions"] == [row["action"]] and row["reward"] == 1 for row in rows)
+
+
+def test_masks_of_another_size_are_left_out_with_a_warning():
+    class Misfit(Doors):
+        def action_masks(self):
+            return [True, False]
+
+    with pytest.warns(UserWarning, match="gives 2 flags for 4 choices"):
+        twinrl.train(config(Misfit), "torch")
+
+
+def test_insisting_on_a_missing_method_is_refused():
+    with pytest.raises(twinrl.TwinRLError, match=r"needs an environment with the method action_masks\(\)"):
+        twinrl.train(config({"factory": Doors, "masks": "method"}), "torch")

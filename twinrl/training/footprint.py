@@ -1,0 +1,90 @@
+"""Refuse a run that cannot fit in memory, from its plan alone, before its environments are made.
+
+Each size is a lower bound, so that no run which would fit is refused.
+"""
+
+import math
+
+import numpy as np
+
+from twinrl.core.networks.plan import Plan
+from twinrl.training.algorithms import LONGEST_DEFAULT_SEQUENCE, Dqn, OffPolicy, Ppo, Sac
+from twinrl.training.config import RunConfig
+from twinrl.training.replay.budget import require_memory
+
+_ROLLOUT_BOOKKEEPING_BYTES = 64  # A step's reward, values, flags and action.
+_ALLOCATION_FAILURES = ("OutOfMemoryError", "ResourceExhaustedError")
+
+
+def check_memory(config: RunConfig, plan: Plan, workers: int) -> None:
+    """Raise a `SpecError` if this worker's rollout, replay or minibatch is larger than the free memory.
+
+    Args:
+        config: The run's config.
+        plan: The plan of the model that acts.
+        workers: How many workers share the environments and each minibatch.
+    """
+    settings = config.algorithm
+    float_bytes = np.dtype(config.dtype).itemsize
+    obs_bytes = _observation_bytes(plan, float_bytes)
+    rows = settings.batch_size
+    if isinstance(settings, Ppo):
+        envs = settings.num_envs // workers
+        steps = settings.rollout_steps * envs
+        require_memory(
+            steps * _rollout_step_bytes(settings, plan, float_bytes),
+            f"a rollout of {settings.rollout_steps:,} steps in {envs:,} environments",
+            "Lower rollout_steps or num_envs.",
+        )
+        rows = min(rows // workers, steps)
+    elif isinstance(settings, OffPolicy):
+        require_memory(
+            max(settings.replay_size, settings.num_envs) * obs_bytes // config.env.frame_stack,
+            f"a replay of {settings.replay_size:,} steps",
+            "Make the replay or the observations smaller.",
+        )
+    if isinstance(settings, Dqn) and plan.has_memory:
+        rows *= settings.sequence_length + settings.n_step
+    row_bytes = obs_bytes
+    if config.device.lower() == "cpu":  # Elsewhere the activations are in the device's own memory.
+        row_bytes += _activations(config, plan) * float_bytes
+    require_memory(rows * row_bytes, f"a minibatch of {rows:,} steps", "Lower the batch_size.")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether `error` is NumPy's or a framework's way to say that an allocation failed."""
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ in _ALLOCATION_FAILURES
+        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))  # torch, on a CPU.
+    )
+
+
+def _observation_bytes(plan: Plan, float_bytes: int) -> int:
+    """Return the size of one stored observation. Floats are stored in the run's type, the rest in their own."""
+    return sum(
+        math.prod(field.shape) * (float_bytes if field.dtype.kind == "f" else field.dtype.itemsize)
+        for field in plan.observations.fields
+    )
+
+
+def _rollout_step_bytes(settings: Ppo, plan: Plan, float_bytes: int) -> int:
+    """Return what a rollout keeps for one step of one environment."""
+    observations = 2 if settings.curiosity else 1  # Curiosity also keeps each successor.
+    state = sum(math.prod(shape) for shape in plan.state_shapes.values())
+    floats = sum(plan.acting_head().factors.sizes)
+    floats += state // (settings.sequence_length or LONGEST_DEFAULT_SEQUENCE)  # Kept once for each sequence.
+    return (
+        observations * _observation_bytes(plan, float_bytes)
+        + floats * float_bytes
+        + _ROLLOUT_BOOKKEEPING_BYTES
+    )
+
+
+def _activations(config: RunConfig, plan: Plan) -> int:
+    """Return how many floats one row of a minibatch holds at the peak of an update."""
+    sizes = [math.prod(row.shape) for row in plan.rows if row.name in plan.leaves]
+    if isinstance(config.algorithm, Sac):
+        sizes += 2 * config.algorithm.critic.hidden
+    # The backward pass keeps each layer's output, and a gradient as large as the largest.
+    return sum(sizes) + max(sizes, default=0)
