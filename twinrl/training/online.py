@@ -19,6 +19,7 @@ from twinrl.training.collector import Collector
 from twinrl.training.config import RunConfig
 from twinrl.training.curiosity import Curiosity, build_curiosity
 from twinrl.training.environments import Environments, RewardNormalizer, evaluate
+from twinrl.training.footprint import is_out_of_memory
 from twinrl.training.loop import Trainer
 from twinrl.training.statistics import Statistics
 from twinrl.training.tally import Tally
@@ -69,8 +70,11 @@ class OnlineTrainer(Trainer):
                 raise
             step = self.collector.envs.steps * self.workers.size
             raise RunError(f"step {step:,}: {error}") from error.__cause__
-        except MemoryError as error:
-            raise RunError(f"step {self.steps:,}: out of memory: {error}. Lower the batch_size.") from None
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise RunError(f"step {self.steps:,}: out of memory: {cause}. Lower the batch_size.") from None
 
     def now(self, schedule: Schedule) -> float:
         return schedule.at(self.steps, self.config.steps)
@@ -93,6 +97,7 @@ class OnlineTrainer(Trainer):
             model = backends.load(backends.REFEREE).from_plan(
                 self.plan, self._weights(), self.learner.ops.dtype
             )
+            backends.runtime(model).metadata.update(backends.runtime(self._model).metadata)
         else:
             model = self.model()
         result = evaluate(model, self.config.env, **settings.model_dump(exclude={"every"}))
@@ -118,6 +123,7 @@ class OnlineTrainer(Trainer):
             "generators": [rng.bit_generator.state for rng in (self.acting_rng, self.learning_rng)],
             "collector": self.collector.state(self.workers),
             "rewards": self.rewards and self.rewards.state(),
+            "statistics": [each.state() for each in self.statistics],
             "tally": self.tally.state(),
         }
 
@@ -137,6 +143,9 @@ class OnlineTrainer(Trainer):
         self.acting_rng.bit_generator.state, self.learning_rng.bit_generator.state = state["generators"]
         if self.rewards:
             self.rewards.restore(state["rewards"])
+        if "statistics" in state:  # Runs of release 1.0 have only the rounded values, among the vectors.
+            for statistics, saved in zip(self.statistics, state["statistics"], strict=True):
+                statistics.restore(saved)
         self.tally.restore(state["tally"])
         self.fresh_rows = self.collector.restore(
             state["collector"], self.rows, self.steps // self.workers.size, note

@@ -1,6 +1,6 @@
 """Let preprocessors, such as the observation normaliser, see what a run observes."""
 
-import numpy as np
+from collections.abc import Mapping
 
 from twinrl.core.learning.learner import Arrays, Learner
 from twinrl.core.learning.network import Network
@@ -8,17 +8,22 @@ from twinrl.core.networks.call import BoundLayers, Call
 from twinrl.core.networks.plan import Plan
 from twinrl.core.networks.scope import within
 from twinrl.core.ops import Array
-from twinrl.models import HOST
+from twinrl.models import HOST, unrounded
 
 _VALUES_AT_ONCE = 1 << 22
 
 
 class Statistics:
-    """Those of one network's preprocessors. They are worked out on the host, in float64."""
+    """Those of one network's preprocessors. They are worked out on the host, in float64.
+
+    The network holds them in its own number type. Each update goes on from the float64 values of the last,
+    because rounding errors would otherwise add up.
+    """
 
     def __init__(self, network: Network, learner: Learner) -> None:
         self._network, self._learner = network, learner
         self.parts = [part for part, model in network.models.items() if _keeps_statistics(model.plan)]
+        self._exact: dict[str, dict[str, Array]] = {}
 
     def update(self, seen: Arrays) -> dict[str, Array]:
         """Learn from rows of observations. Returns the vector that changed, which the learner now holds."""
@@ -27,11 +32,20 @@ class Statistics:
         weights = network.weights(HOST, vectors)
         for part in self.parts:
             own = {name: x for name, x in weights[part].items() if within(name, "preprocessors")}
-            for name, value in _observe(network.models[part].plan, own, seen).items():
+            before = unrounded(own, self._exact.get(part, {}))
+            self._exact[part] = _observe(network.models[part].plan, before, seen)
+            for name, value in self._exact[part].items():
                 own[name][...] = value
         changed = {network.fixed_name: vectors[network.fixed_name]}
         self._learner.write(changed)
         return changed
+
+    def state(self) -> dict[str, dict[str, Array]]:
+        """Return the float64 values, by part and by name, for a checkpoint."""
+        return dict(self._exact)
+
+    def restore(self, state: Mapping[str, dict[str, Array]]) -> None:
+        self._exact = dict(state)
 
 
 def _keeps_statistics(plan: Plan) -> bool:
@@ -39,16 +53,15 @@ def _keeps_statistics(plan: Plan) -> bool:
     return any(parameter.statistic for leaf in steps for parameter in leaf.parameters.values())
 
 
-def _observe(plan: Plan, weights: Arrays, seen: Arrays) -> dict[str, Array]:
+def _observe(plan: Plan, before: Arrays, seen: Arrays) -> dict[str, Array]:
     """The statistics after `seen`, which is taken in pieces since images grow eightfold in float64."""
     fields = {field.name: seen[field.name] for field in plan.observations.fields}
     count, values = len(next(iter(fields.values()))), sum(x.size for x in fields.values())
     size = max(1, count * _VALUES_AT_ONCE // values)
-    exact = {name: x.astype(np.float64) for name, x in weights.items()}
     changed: dict[str, Array] = {}
     for start in range(0, count, size):
         rows = {name: x[start : start + size] for name, x in fields.items()}
-        layers = BoundLayers(HOST, exact | changed)
+        layers = BoundLayers(HOST, {**before, **changed})
         call = Call(
             HOST, layers, inputs={k: x[:, None] for k, x in rows.items()} if plan.has_memory else rows
         )
