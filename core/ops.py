@@ -1,5 +1,6 @@
 """The operations that "written once" is written against."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -31,8 +32,8 @@ class Ops(ABC):
     Tensors themselves give `+ - * / ** @`, comparisons, `& | ~`, `len(x.shape)` and basic slicing, with
     `None` and `...`. Operands must be of one kind: use `cast`. A Python number goes with any tensor.
 
-    Where frameworks disagree, the meaning stated here holds on all of them. `tensor`, `tracing` and `random` are
-    for twinrl's own use: a piece takes its randomness from `Scope.noise`.
+    Where frameworks disagree, the meaning stated here holds on all of them. `tensor`, `tracing`, `has_values`,
+    `on_device` and `random` are for twinrl's own use: a piece takes its randomness from `Scope.noise`.
     """
 
     def __init__(self, dtype: str) -> None:
@@ -60,7 +61,15 @@ class Ops(ABC):
 
     @abstractmethod
     def tracing(self) -> bool:
-        """Whether a graph is being recorded, so that values cannot be read."""
+        """Whether a graph is being recorded, so that whatever is computed outside it becomes a constant."""
+
+    def has_values(self) -> bool:
+        """Whether `to_numpy` works here. It does not in a graph, nor under a transform such as `vmap`."""
+        return not self.tracing()
+
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which operations run on this device, for a framework that has a default one."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def shape(self, x: Tensor) -> tuple[Any, ...]:

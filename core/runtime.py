@@ -33,6 +33,11 @@ class Runtime(ABC):
     def dtype(self) -> str:
         return self.ops.dtype
 
+    @property
+    def device_for_copies(self) -> str:
+        """The model's device; or the CPU, if the user has moved it to one that twinrl does not build on."""
+        return self.device
+
     @abstractmethod
     def get_weights(self) -> dict[str, Array]:
         """Copies, by canonical name."""
@@ -51,7 +56,8 @@ class Runtime(ABC):
 
     def explain(self, inputs: Inputs) -> None:
         """Run eagerly, which raises for the wrong value that a graph answered with NaN."""
-        self.plan.forward(self.ops, self.layers, {name: self.ops.tensor(x) for name, x in inputs.items()})
+        with self.exact():
+            self.plan.forward(self.ops, self.layers, {name: self.ops.tensor(x) for name, x in inputs.items()})
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of every weight, those of native pieces included."""
@@ -72,7 +78,7 @@ class Runtime(ABC):
         return None
 
     def exact(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which matrix products keep their full precision."""
+        """A context in which work runs on the model's device in its float type, whatever the framework's defaults."""
         return contextlib.nullcontext()
 
 

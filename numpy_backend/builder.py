@@ -68,8 +68,8 @@ class NumpyModel(NativeModel):
         return self.plan.forward(runtime.ops, runtime.layers, inputs, flag("training", training))
 
 
-def start() -> None:
-    """Do the framework's noisy start-up now. NumPy has none."""
+def start(device: Any = "auto") -> None:
+    """Prepare a process of twinrl's own for work on `device`. NumPy needs nothing."""
 
 
 def from_plan(

@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+import torch
+from gymnasium import spaces
 
 import twinrl
 from tests.models import THREE, VECTOR, build, call, normal
@@ -118,3 +122,41 @@ def test_a_missing_device_is_an_error_and_auto_falls_back(backend):
 def test_wrong_calls(use, message):
     with pytest.raises(twinrl.TwinRLError, match=message):
         use(build({"preprocessors": ["normalize"], "memory": {"type": "gru", "size": 3}}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_that_require_a_gradient_count_as_arrays(backend, dtype):
+    model = twinrl.build(SPEC | {"preprocessors": ["normalize"]}, VECTOR, THREE, backend)
+    halves = {name: np.full(x.shape, 0.5, np.float32) for name, x in twinrl.get_weights(model).items()}
+    twinrl.set_weights(
+        model, {name: torch.tensor(x, dtype=dtype, requires_grad=True) for name, x in halves.items()}
+    )
+    np.testing.assert_equal(twinrl.get_weights(model), halves)
+
+    obs = torch.ones((2, 4), dtype=dtype, requires_grad=True)
+    np.testing.assert_equal(twinrl.predict(model, obs), twinrl.predict(model, np.ones((2, 4))))
+    assert twinrl.Policy(model).act(obs[0]) in THREE
+    twinrl.update_statistics(model, obs)
+    np.testing.assert_allclose(twinrl.get_weights(model)["preprocessors.0.mean"], 0.9)
+
+
+def test_statistics_keep_moving_when_each_update_is_below_float32s_rounding():
+    model = twinrl.build({"preprocessors": ["normalize"]}, spaces.Box(0, np.inf, (1,)), THREE, "numpy")
+    for value in np.linspace(1e6, 1e6 + 100, 5000):
+        twinrl.update_statistics(model, [[value]])
+    weights = twinrl.get_weights(model)
+    assert weights["preprocessors.0.mean"] == 1_000_050
+    assert weights["preprocessors.0.variance"].round() == 834
+
+    # Weights that are set afterwards replace the digits that were kept, too.
+    twinrl.set_weights(model, weights | {"preprocessors.0.mean": [0.0], "preprocessors.0.count": 1.0})
+    twinrl.update_statistics(model, [[4.0]])
+    assert twinrl.get_weights(model)["preprocessors.0.mean"] == 2
+
+
+def test_builds_with_no_seed_are_identical_and_the_docstring_and_manual_warn_of_it():
+    first, second = (twinrl.get_weights(twinrl.build(SPEC, VECTOR, THREE, "numpy")) for _ in range(2))
+    np.testing.assert_equal(first, second)
+    manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
+    for text in (twinrl.build.__doc__, manual):
+        assert "two builds of one spec are identical" in " ".join(text.split())

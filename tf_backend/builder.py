@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.arguments import flag
-from twinrl.core.errors import RunError, TwinRLError
+from twinrl.core.errors import InputError, RunError, TwinRLError
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.networks.inputs import Inputs
 from twinrl.core.networks.plan import Plan
@@ -20,6 +20,8 @@ from twinrl.core.runtime import NativeModel, Runtime, float_type, map_outputs, p
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import ModelSpec, SpecSource
+from twinrl.tf_backend import compat
+from twinrl.tf_backend.devices import exactly_on, find_device, full_precision, hide_gpus, is_default
 from twinrl.tf_backend.layers import KerasLayers, Slot, TensorLayers, make_layer, slots
 from twinrl.tf_backend.ops import TfOps, on_this_thread
 
@@ -28,7 +30,7 @@ class TfRuntime(Runtime):
     name = "tf"
 
     def __init__(self, plan: Plan, dtype: str, device: str) -> None:
-        self.plan, self.ops, self.device, self.metadata = plan, TfOps(dtype), device, {}
+        self.plan, self.ops, self.device, self.metadata = plan, TfOps(dtype, device), device, {}
         self.native: dict[str, Any] = {}
         taken: set[str] = set()
         with tf.init_scope(), tf.device(device):
@@ -47,15 +49,17 @@ class TfRuntime(Runtime):
     def get_weights(self) -> dict[str, Array]:
         # In a float16 model Keras keeps the weights of its norms in float32.
         planned = dict.fromkeys(self.plan.parameters, self.dtype)
-        return {
-            name: np.array(slot.canonical(slot.variable.value).numpy(), planned.get(name))
-            for name, slot in self._slots()
-        }
+        with tf.device(self.device):
+            return {
+                name: np.array(slot.canonical(slot.variable.value).numpy(), planned.get(name))
+                for name, slot in self._slots()
+            }
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        for name, slot in self._slots():
-            if name in weights:
-                slot.write(weights[name])
+        slots = dict(self._slots())  # A layer that has been altered is refused before any weight changes.
+        with tf.device(self.device):
+            for name in slots.keys() & weights.keys():
+                slots[name].write(weights[name])
 
     def trainable(self) -> list[str]:
         return [name for name, slot in self._slots() if slot.variable.trainable]
@@ -87,21 +91,22 @@ class TfRuntime(Runtime):
 
         def run(*tensors: Tensor) -> dict[str, Any]:
             named = dict(zip(names, tensors, strict=True))
-            with tf.device(self.device):
-                return self.plan.forward(self.ops, self.layers, named, with_value=with_value)
+            return self.plan.forward(self.ops, self.layers, named, with_value=with_value)
 
         names, signature = list(inputs), []
         for name, x in inputs.items():
             count = min(open_axes, 1 if name == "lengths" or name.startswith("state.") else 2)
             signature.append(tf.TensorSpec((*[None] * count, *x.shape[count:]), x.dtype))
-        with _original_errors():
+        with _original_errors(), tf.device(self.device):
             graph = tf.function(run, autograph=False).get_concrete_function(*signature)
-        captured = graph.captured_inputs
+        run_graph = compat.flat_call(graph)
+        in_order = tf.nest.flatten(graph.structured_outputs)
+        positions = tf.nest.pack_sequence_as(graph.structured_outputs, range(len(in_order)))
 
         def call(given: Inputs) -> dict[str, Any]:
-            # The public call spends longer on matching its arguments than a small model takes to run.
-            outputs = graph._call_flat([tf.constant(x) for x in given.values()], captured)
-            return map_outputs(self.ops.to_numpy, outputs)
+            with exactly_on(self.device):
+                outputs = run_graph([tf.constant(x) for x in given.values()])
+            return map_outputs(lambda position: self.ops.to_numpy(outputs[position]), positions)
 
         return call
 
@@ -120,12 +125,8 @@ class TfRuntime(Runtime):
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
-        before = tf.config.experimental.tensor_float_32_execution_enabled()
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-        try:
+        with tf.device(self.device), full_precision():
             yield
-        finally:
-            tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 @contextlib.contextmanager
@@ -138,6 +139,15 @@ def _original_errors() -> Iterator[None]:
         while isinstance(original.__context__, TwinRLError) and "Exception encountered" in str(original):
             original = original.__context__
         raise original from None
+
+
+def _is_symbolic(nest: Any) -> bool:
+    """Whether a nest of arguments holds a `keras.Input`, or something computed from one."""
+    if isinstance(nest, Mapping):
+        return any(map(_is_symbolic, nest.values()))
+    if isinstance(nest, list | tuple):
+        return any(map(_is_symbolic, nest))
+    return isinstance(nest, keras.KerasTensor)
 
 
 @keras.saving.register_keras_serializable(package="twinrl")
@@ -153,6 +163,8 @@ class KerasModel(NativeModel, keras.Model):
         self.plan, self.twinrl_runtime = plan, TfRuntime(plan, dtype, device)
         self.leaves = list(self.twinrl_runtime.native.values())
         self.built = True
+        # `fit` and `predict` would compile for the default device, and XLA cannot reach weights on another.
+        self.supports_jit = is_default(device)
 
     @untouched
     def __call__(
@@ -165,20 +177,30 @@ class KerasModel(NativeModel, keras.Model):
     ) -> Any:
         """Keras cannot look through every nest that Gymnasium makes, so `call` gets a flat dict of tensors."""
         runtime = self.twinrl_runtime
-        if any(isinstance(x, keras.KerasTensor) for x in (obs.values() if isinstance(obs, dict) else [obs])):
-            return super().__call__(obs, training=training)
-        with (
-            _original_errors(),
-            contextlib.nullcontext() if runtime.ops.tracing() else tf.device(runtime.device),
-        ):
+        arguments = {"action_mask": action_mask, "noise": noise, **memory}
+        arguments = {name: value for name, value in arguments.items() if value is not None}
+        mode = {} if training is None else {"training": flag("training", training)}
+        if _is_symbolic(obs) or _is_symbolic(arguments):
+            return self._add_to_graph(obs, arguments | mode)
+        with _original_errors(), runtime.ops.on_device():
             inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
-            mode = {} if training is None else {"training": flag("training", training)}
             return super().__call__(inputs, gathered=True, **mode)
 
+    def _add_to_graph(self, obs: Any, arguments: dict[str, Any]) -> Any:
+        """A call on `keras.Input`s. The functional model later repeats it with tensors in their places."""
+        if isinstance(arguments.get("noise"), np.random.Generator):
+            raise InputError(
+                "noise: a functional model cannot hold a NumPy generator. Pass keras.Input tensors."
+            )
+        with _original_errors():
+            return compat.symbolic_call(self, obs, **arguments)
+
     @untouched
-    def call(self, obs: Any, training: bool | None = None, gathered: bool = False) -> dict[str, Any]:
+    def call(
+        self, obs: Any, training: bool | None = None, gathered: bool = False, **arguments: Any
+    ) -> dict[str, Any]:
         runtime = self.twinrl_runtime
-        inputs = obs if gathered else self.plan.gather(runtime.ops, obs)
+        inputs = obs if gathered else self.plan.gather(runtime.ops, obs, **arguments)
         return self.plan.forward(runtime.ops, runtime.layers, inputs, bool(training))
 
     def get_config(self) -> dict[str, Any]:
@@ -202,17 +224,11 @@ class KerasModel(NativeModel, keras.Model):
         return model
 
 
-def start() -> None:
-    """Do the framework's noisy start-up now."""
+def start(device: Any = "auto") -> None:
+    """Prepare a process of twinrl's own for work on `device`, doing TensorFlow's noisy start-up now."""
     tf.config.list_physical_devices("GPU")
-
-
-def find_device(device: Any) -> str:
-    kind, index = parse_device(device)
-    count = 0 if kind == "cpu" else len(tf.config.get_visible_devices("GPU"))
-    if kind == "gpu" and index >= count:
-        raise RunError(f"device {device}: TensorFlow sees {count} GPUs. Use cpu, or auto to fall back to it.")
-    return f"/GPU:{index}" if count else "/CPU:0"
+    if parse_device(device)[0] == "cpu":
+        hide_gpus()
 
 
 def from_plan(

@@ -10,6 +10,7 @@ import tensorflow as tf
 from twinrl.core.networks import leaves
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.tf_backend import compat
 from twinrl.tf_backend.ops import TfOps
 
 
@@ -72,11 +73,9 @@ def _recurrent(cls: Any, leaf: leaves.Recurrent, settings: dict[str, Any]) -> An
     extra = {"unit_forget_bias": False} if isinstance(leaf, leaves.Lstm) else {"reset_after": True}
     zeros = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros"}
     layer = cls(leaf.size, return_sequences=True, return_state=True, seed=0, **zeros, **extra, **settings)
-    for part in (
-        layer,
-        layer.cell,
-    ):  # These serve dropout, which is off, and would count among the variables.
-        part._seed_generators.clear()
+    # Their random state serves dropout, which is off.
+    compat.drop_seed_generators(layer)
+    compat.drop_seed_generators(layer.cell)
     return layer
 
 
@@ -135,18 +134,11 @@ SLOTS: dict[str, Callable[[Any], dict[str, Slot]]] = {
         "recurrent_bias": Slot(layer.cell.bias, 1, gates=True),
     },
     # Keras numbers its layers' names across a process, so only the position is the same next time.
-    "native": lambda layer: {f"{index}_{v.name}": Slot(v) for index, v in enumerate(_in_fixed_order(layer))},
+    "native": lambda layer: {
+        f"{index}_{variable.name}": Slot(variable)
+        for index, variable in enumerate(compat.variables_in_fixed_order(layer))
+    },
 }
-
-
-def _in_fixed_order(layer: Any) -> list[Any]:
-    """`weights` in an order that freezing does not change."""
-    found = [
-        variable
-        for inner in layer._flatten_layers()
-        for variable in (*inner._trainable_variables, *inner._non_trainable_variables)
-    ]
-    return list({id(variable): variable for variable in found}.values())
 
 
 def make_layer(leaf: leaves.Leaf, name: str, dtype: str) -> Any:

@@ -12,6 +12,8 @@ from twinrl.core.learning import learner
 from twinrl.core.learning.learner import Arrays, Loss, Query, Tensors, Update
 from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.tf_backend import compat
+from twinrl.tf_backend.devices import exactly_on
 from twinrl.tf_backend.ops import on_this_thread
 from twinrl.tf_backend.workers import Group
 
@@ -34,7 +36,9 @@ class Learner(learner.Learner):
                     self._variables[name] = tf.Variable(np.array(vector, self.ops.dtype), trainable=False)
 
     def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
-        return {name: self._variables[name].numpy() for name in (self._variables if names is None else names)}
+        chosen = self._variables if names is None else names
+        with tf.device(self.device):
+            return {name: self._variables[name].numpy() for name in chosen}
 
     def gradient(self, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
         def local(leaves: list[Tensor]) -> tuple[Tensor, Tensors]:
@@ -80,10 +84,10 @@ class Learner(learner.Learner):
         self, name: Any, body: Callable[[Tensors], Tensors], inputs: Arrays, group: Group | None
     ) -> dict[str, Array]:
         key = (name, *((label, array.shape, array.dtype) for label, array in inputs.items()))
-        program = self._programs.get(key)
-        if program is None:
-            program = self._programs[key] = _Program(self, body, inputs, group)
-        return program(inputs)
+        with exactly_on(self.device):
+            if key not in self._programs:
+                self._programs[key] = _Program(self, body, inputs, group)
+            return self._programs[key](inputs)
 
 
 def _repeat(update: Update, state: Tensors, batches: Tensors) -> tuple[Tensors, Tensors]:
@@ -177,12 +181,11 @@ class _Program:
         traced = group.replicated(flat) if group else flat
         function = tf.function(traced, jit_compile=owner.fuse and not group, autograph=False)
         self._concrete = function.get_concrete_function(*self._inputs.specs())
-        # This skips binding the arguments, which is a third of a small update's call.
-        self._function, self._captured = self._concrete.inference_fn.call_flat, self._concrete.captured_inputs
+        self._function = compat.flat_call(self._concrete)
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
-        buffers = self._inputs.pack_arrays(inputs) + self._captured
+        buffers = self._inputs.pack_arrays(inputs)
         if self._group:
-            return self._results.unpack_arrays(self._group.call(self._function, *buffers))
+            return self._results.unpack_arrays(self._group.call(self._function, buffers))
         with on_this_thread() if self._one_kernel else contextlib.nullcontext():
-            return self._results.unpack_arrays(self._function(*buffers))
+            return self._results.unpack_arrays(self._function(buffers))

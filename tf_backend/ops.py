@@ -1,5 +1,6 @@
 """`Ops` in TensorFlow."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -24,8 +25,9 @@ def on_this_thread() -> Any:
 
 
 class TfOps(Ops):
-    def __init__(self, dtype: str = "float32") -> None:
+    def __init__(self, dtype: str = "float32", device: str = "/CPU:0") -> None:
         super().__init__(dtype)
+        self.device = device
         self._types = {"float": tf.as_dtype(dtype), "int": tf.int64, "bool": tf.bool}
 
     def tensor(self, value: Any) -> Tensor:
@@ -49,6 +51,12 @@ class TfOps(Ops):
 
     def tracing(self) -> bool:
         return not tf.executing_eagerly()
+
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Whoever traces a graph decides where it runs."""
+        context: contextlib.AbstractContextManager[Any]
+        context = contextlib.nullcontext() if self.tracing() else tf.device(self.device)
+        return context
 
     def shape(self, x: Tensor) -> tuple[Any, ...]:
         if x.shape.is_fully_defined():

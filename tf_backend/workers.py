@@ -11,6 +11,7 @@ import tensorflow as tf
 from twinrl.core.errors import RunError
 from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array, Tensor
+from twinrl.tf_backend.devices import CPU, find_device
 
 
 def _all_reduce(operation: str, x: Tensor) -> Tensor:
@@ -19,9 +20,10 @@ def _all_reduce(operation: str, x: Tensor) -> Tensor:
 
 
 class Group(Workers):
-    def __init__(self, strategy: Any, rank: int, size: int) -> None:
+    def __init__(self, strategy: Any, rank: int, size: int, device: str) -> None:
         super().__init__(rank, size)
         self._strategy = strategy
+        self._device = device
         add_up = self.replicated(lambda x: _all_reduce("SUM", x))
         self._sums = {
             dtype: tf.function(add_up, [tf.TensorSpec([None], dtype)], autograph=False)
@@ -29,7 +31,8 @@ class Group(Workers):
         }
 
     def sum(self, array: Array) -> Array:
-        total = self.call(self._sums[array.dtype.name], array.reshape(-1))
+        with tf.device(self._device):
+            total = self.call(self._sums[array.dtype.name], array.reshape(-1))
         return np.asarray(total).reshape(array.shape)
 
     def average(self, gradient: Tensor) -> Tensor:
@@ -57,13 +60,18 @@ class Group(Workers):
             raise self.lost(error) from None
 
 
-def join(timeout: float) -> Workers:
-    """The group that `TF_CONFIG` describes, or none. TensorFlow forms one only before its first operation."""
-    return _group(timeout) if os.environ.get("TF_CONFIG", "").strip() else Workers()
+def join(timeout: float, device: str = "auto") -> Workers:
+    """The group that `TF_CONFIG` describes, or none. TensorFlow forms one only before its first operation.
+
+    Args:
+        timeout: How many seconds an exchange may take.
+        device: Where the run trains. Workers on the CPU leave the GPUs alone.
+    """
+    return _group(timeout, find_device(device)) if os.environ.get("TF_CONFIG", "").strip() else Workers()
 
 
 @functools.cache
-def _group(timeout: float) -> Workers:
+def _group(timeout: float, device: str) -> Workers:
     try:
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
         jobs = resolver.cluster_spec().as_dict()
@@ -73,6 +81,14 @@ def _group(timeout: float) -> Workers:
         rank = tasks.index((resolver.task_type, resolver.task_id))
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise RunError(f"TF_CONFIG must give a cluster of workers and this process's task: {error}") from None
+    if device == CPU:  # From `TF_CONFIG` itself, the strategy would put a replica on every GPU that it sees.
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            resolver.cluster_spec(),
+            task_type=resolver.task_type,
+            task_id=resolver.task_id,
+            num_accelerators={"GPU": 0},
+            rpc_layer=resolver.rpc_layer,
+        )
     options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
     try:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
@@ -80,4 +96,4 @@ def _group(timeout: float) -> Workers:
         raise RunError(f"TF_CONFIG is set, but the workers did not meet: {error}") from None
     if strategy.num_replicas_in_sync != len(tasks):
         raise RunError("each worker must see one GPU at most. Set CUDA_VISIBLE_DEVICES for each.")
-    return Group(strategy, rank, len(tasks))
+    return Group(strategy, rank, len(tasks), device)

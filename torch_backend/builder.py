@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from twinrl.core.arguments import flag
-from twinrl.core.errors import RunError
+from twinrl.core.errors import RunError, UnsupportedError
 from twinrl.core.networks import leaves
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.networks.inputs import Inputs
@@ -19,9 +19,11 @@ from twinrl.core.ops import Array, Tensor
 from twinrl.core.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.model import SpecSource
+from twinrl.torch_backend import compat
 from twinrl.torch_backend.layers import (
     MODULES,
     ModuleLayers,
+    NativeTensor,
     Slot,
     TensorLayers,
     module_at,
@@ -29,6 +31,7 @@ from twinrl.torch_backend.layers import (
     native_tensors,
 )
 from twinrl.torch_backend.ops import FLOATS, TorchOps
+from twinrl.torch_backend.precision import full_precision
 
 _NAMES = {dtype: name for name, dtype in FLOATS.items()}
 
@@ -38,41 +41,47 @@ class TorchRuntime(Runtime):
     ops: TorchOps
 
     def __init__(self, model: "TorchModel") -> None:
-        anchor = model._buffers["anchor"]
         self.model, self.plan, self.metadata = model, model.plan, model.metadata
-        self.ops = TorchOps(_NAMES[anchor.dtype], anchor.device)
+        self.ops = _ops_of(model)
         self.layers = ModuleLayers(self.ops, model)
 
     @functools.cached_property
     def device(self) -> str:  # type: ignore[override]
         return str(self.ops.device)
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor, Slot]]:
+    @property
+    def device_for_copies(self) -> str:
+        return self.device if self.ops.device.type == "cuda" else "cpu"
+
+    def _tensors(self) -> Iterator[NativeTensor]:
         for leaf in self.plan.leaves.values():
             yield from native_tensors(leaf, module_at(self.model, leaf))
 
     def _array(self, tensor: Tensor, slot: Slot) -> Array:
+        if tensor.is_meta:
+            raise UnsupportedError("this model is on the meta device, so its weights have no values.")
         return np.array(self.ops.to_numpy(slot.canonical(tensor)), order="C")
 
     def get_weights(self) -> dict[str, Array]:
-        return {name: self._array(tensor, slot) for name, tensor, slot in self._tensors()}
+        with self.exact():
+            return {each.name: self._array(each.tensor, each.slot) for each in self._tensors()}
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
+        targets = [each for each in self._tensors() if each.name in weights]
+        _refuse_computed(targets, "set its value")
         with torch.no_grad():
-            for name, tensor, slot in self._tensors():
-                if name in weights:
-                    slot.canonical(tensor).copy_(self.ops.tensor(weights[name]))
+            for target in targets:
+                target.slot.canonical(target.tensor).copy_(self.ops.tensor(weights[target.name]))
 
     def trainable(self) -> list[str]:
-        return [name for name, tensor, _ in self._tensors() if tensor.requires_grad]
+        return [each.name for each in self._tensors() if each.tensor.requires_grad]
 
     def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
         ops = self.ops
-        with torch.inference_mode():
+        with torch.inference_mode(), self.exact():
             tensors = {key: ops.tensor(x) for key, x in inputs.items()}
-            return map_outputs(
-                ops.to_numpy, self.plan.forward(ops, self.layers, tensors, with_value=with_value)
-            )
+            outputs = self.plan.forward(ops, self.layers, tensors, with_value=with_value)
+            return map_outputs(ops.to_numpy, outputs)
 
     def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
         """A new view for each call, since `.to()` may have moved the model."""
@@ -82,25 +91,33 @@ class TorchRuntime(Runtime):
         return TensorLayers(self.ops, weights, self.model)
 
     def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array]:
-        learning = [entry for entry in self._tensors() if entry[1].requires_grad]
+        _refuse_computed(self._tensors(), "compare its gradient")
+        learning = [each for each in self._tensors() if each.tensor.requires_grad]
+        tensors = [each.tensor for each in learning]
         with torch.enable_grad():
             value = loss()
-        found = [torch.zeros_like(tensor) for _, tensor, _ in learning]
-        if learning and value.requires_grad:
-            found = torch.autograd.grad(value, [tensor for _, tensor, _ in learning], materialize_grads=True)
-        return {name: self._array(x, slot) for (name, _, slot), x in zip(learning, found, strict=True)}
+        if tensors and value.requires_grad:
+            gradients = torch.autograd.grad(value, tensors, materialize_grads=True)
+        else:
+            gradients = [torch.zeros_like(tensor) for tensor in tensors]
+        return {each.name: self._array(x, each.slot) for each, x in zip(learning, gradients, strict=True)}
 
-    @contextlib.contextmanager
-    def exact(self) -> Iterator[None]:
-        kernels = () if self.device == "cpu" else (torch.backends.cuda.matmul, torch.backends.cudnn)
-        before = [kernel.allow_tf32 for kernel in kernels]
-        try:
-            for kernel in kernels:
-                kernel.allow_tf32 = False
-            yield
-        finally:
-            for kernel, allowed in zip(kernels, before, strict=True):
-                kernel.allow_tf32 = allowed
+    def exact(self) -> contextlib.AbstractContextManager[None]:
+        return full_precision(self.ops.device.type)
+
+
+def _refuse_computed(weights: Iterable[NativeTensor], action: str) -> None:
+    for weight in weights:
+        if weight.computed:
+            raise leaves.reparametrised(weight.name, action)
+
+
+def _ops_of(model: "TorchModel") -> TorchOps:
+    """The operations in the float type, and on the device, that the model has now."""
+    anchor = compat.buffers(model)["anchor"]
+    if anchor.is_meta:  # `load_state_dict(assign=True)` and `functional_call` replace only the weights.
+        anchor = next(model.parameters(), anchor)
+    return TorchOps(_NAMES[anchor.dtype], anchor.device)
 
 
 class TorchModel(NativeModel, nn.Module):
@@ -126,14 +143,14 @@ class TorchModel(NativeModel, nn.Module):
         if leaf.frozen:
             module.requires_grad_(False)
         if isinstance(leaf, leaves.Recurrent):
-            self.recurrent_parameters[leaf.name] = module._parameters
+            self.recurrent_parameters[leaf.name] = compat.parameters(module)
         parent: Any = self
         *outer, last = self.module_paths[leaf.name]
         for part in outer:
-            parent = parent._modules.setdefault(part, nn.Module())
-        if (placeholder := parent._modules.get(last)) is not None:
-            module._modules.update(placeholder._modules)
-        parent._modules[last] = module
+            parent = compat.submodules(parent).setdefault(part, nn.Module())
+        if (placeholder := compat.submodules(parent).get(last)) is not None:
+            compat.submodules(module).update(compat.submodules(placeholder))
+        compat.submodules(parent)[last] = module
 
     @property
     def twinrl_runtime(self) -> TorchRuntime:
@@ -148,15 +165,14 @@ class TorchModel(NativeModel, nn.Module):
         **memory: Any,
     ) -> dict[str, Any]:
         """`training=None` follows `.train()` and `.eval()`."""
-        anchor = self._buffers["anchor"]
-        ops = TorchOps(_NAMES[anchor.dtype], anchor.device)
+        ops = _ops_of(self)
         inputs = self.plan.gather(ops, obs, action_mask=action_mask, noise=noise, **memory)
         mode = self.training if training is None else flag("training", training)
         return self.plan.forward(ops, ModuleLayers(ops, self), inputs, mode)
 
 
-def start() -> None:
-    """Do the framework's noisy start-up now. torch has none beyond its import."""
+def start(device: Any = "auto") -> None:
+    """Prepare a process of twinrl's own for work on `device`. torch needs nothing beyond its import."""
 
 
 def find_device(device: Any) -> str:
@@ -171,7 +187,8 @@ def from_plan(
     plan: Plan, weights: Mapping[str, Array], dtype: Any = "float32", device: Any = None
 ) -> TorchModel:
     where, kind = find_device(device), FLOATS[float_type(dtype)]
-    model = TorchModel(plan)
+    with torch.device("cpu"):  # Whatever the default device is.
+        model = TorchModel(plan)
     model.to(where, kind).eval()
     model.twinrl_runtime.set_weights(weights)
     return model

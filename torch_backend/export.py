@@ -15,6 +15,7 @@ from twinrl.core.errors import import_extra
 from twinrl.core.networks.serving import Runner, Serving
 from twinrl.core.ops import Array, Tensor
 from twinrl.core.runtime import Runtime
+from twinrl.torch_backend import compat
 
 OPSET = 20
 """Fixed, so that a newer torch does not ask for a newer runtime."""
@@ -47,13 +48,18 @@ class _Policy(torch.nn.Module):
         return self.serving(self.runtime.ops, layers, tensors)
 
 
+def _on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """The exporters make tensors of their own, on the default device."""
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
 @contextlib.contextmanager
-def _no_chatter() -> Iterator[None]:
-    """The exporters warn about their own internals; what matters is checked afterwards."""
+def _exporting() -> Iterator[None]:
+    """On the CPU, and quietly: the exporters warn about their own internals, and what matters is checked later."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _on_cpu(), compat.export_leaves_precision_alone():
             yield
     finally:
         logging.disable(before)
@@ -61,13 +67,16 @@ def _no_chatter() -> Iterator[None]:
 
 def _program(serving: Serving, runtime: Runtime, example: Mapping[str, Array]) -> Any:
     """`example` must have more than one row, or the batch size is fixed in silence."""
-    tensors, batch = {name: torch.tensor(x) for name, x in example.items()}, torch.export.Dim("batch")
+    tensors, batch = (
+        {name: torch.tensor(x, device="cpu") for name, x in example.items()},
+        torch.export.Dim("batch"),
+    )
     shapes = {name: {0: batch} for name in tensors}
     return torch.export.export(_Policy(serving, runtime).eval(), (), tensors, dynamic_shapes=shapes)
 
 
 def write_torch(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
-    with _no_chatter():
+    with _exporting():
         program = _program(serving, runtime, example)
     # Example inputs would be stored as a pickle, and stack traces would hold this machine's paths.
     program.example_inputs = None
@@ -79,11 +88,11 @@ def write_torch(serving: Serving, runtime: Runtime, example: Mapping[str, Array]
 
 
 def open_torch(path: Path) -> Runner:
-    with _no_chatter(), path.open("rb") as file:
+    with _exporting(), path.open("rb") as file:
         module = torch.export.load(file).module()
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = module(**{name: torch.tensor(x) for name, x in inputs.items()})
+        outputs = module(**{name: torch.tensor(x, device="cpu") for name, x in inputs.items()})
         return {name: x.numpy(force=True) for name, x in outputs.items()}
 
     return run
@@ -92,8 +101,10 @@ def open_torch(path: Path) -> Runner:
 def write_onnx(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx", "export to ONNX")
-    with _no_chatter():
-        outputs = list(_Policy(serving, runtime)(**{name: torch.tensor(x) for name, x in example.items()}))
+    with _exporting():
+        outputs = list(
+            _Policy(serving, runtime)(**{name: torch.tensor(x, device="cpu") for name, x in example.items()})
+        )
         program = _program(serving, runtime, example)
         exported = torch.onnx.export(
             program, input_names=list(example), output_names=outputs, opset_version=OPSET, verbose=False

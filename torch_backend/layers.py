@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 
 from twinrl.core.networks import leaves
 from twinrl.core.networks.call import BoundLayers
 from twinrl.core.ops import Carry, Ops, Tensor, same_padding
-from twinrl.torch_backend.ops import channels_first, channels_last
+from twinrl.torch_backend import compat
+from twinrl.torch_backend.ops import TorchOps, channels_first, channels_last
 from twinrl.torch_backend.recurrence import run_fused
 
 
@@ -57,6 +59,10 @@ class Weight(nn.Module):
         else:
             self.weight = nn.Parameter(torch.zeros(parameter.shape))
 
+    def forward(self) -> Tensor:
+        """Reading the weight is a call, so that hooks run: pruning computes the weight in one."""
+        return self.weight
+
 
 class Conv2d(nn.Conv2d):
     """Takes and gives images with their channels last."""
@@ -91,8 +97,11 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class _Recurrent(nn.RNNBase):
+    def second_bias(self) -> Tensor:
+        return self.bias_hh_l0
+
     def forward(self, x: Tensor, state: Carry, start: Tensor | None, valid: Tensor | None) -> Any:
-        weights = (self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0)
+        weights = (self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.second_bias())
         return run_fused(weights, x, state, start, valid)
 
 
@@ -102,7 +111,11 @@ class LSTM(_Recurrent, nn.LSTM):
         # With two biases that learn, their sum would move twice as fast as it does in Keras.
         del self.bias_hh_l0
         self.register_buffer("bias_hh_l0", torch.zeros(4 * leaf.size), persistent=False)
-        self._init_flat_weights()
+        compat.refresh_recurrent_weights(self)
+
+    def second_bias(self) -> Tensor:
+        """Not the buffer, which no `state_dict` restores after `to_empty`."""
+        return torch.zeros_like(self.bias_ih_l0)
 
 
 class GRU(_Recurrent, nn.GRU):
@@ -121,6 +134,17 @@ MODULES: dict[str, Callable[[Any], Any]] = {
     "gru": GRU,
     "native": lambda leaf: leaf.make("torch"),
 }
+# A module that the user swaps in has canonical weights only if it is still of this class.
+_BASE_CLASSES = {
+    "weight": Weight,
+    "dense": nn.Linear,
+    "conv2d": nn.Conv2d,
+    "layer_norm": nn.LayerNorm,
+    "batch_norm": nn.BatchNorm1d,
+    "embedding": nn.Embedding,
+    "lstm": nn.LSTM,
+    "gru": nn.GRU,
+}
 
 
 def module_path(path: tuple[str, ...]) -> list[str]:
@@ -132,21 +156,46 @@ def module_at(model: Any, leaf: leaves.Leaf) -> Any:
     """Looked up on each call, so that a module that the user has swapped in is the one that runs."""
     module = model
     for part in model.module_paths[leaf.name]:
-        module = module._modules[part]
+        module = compat.submodules(module)[part]
     return module
 
 
-def native_tensors(leaf: leaves.Leaf, module: Any) -> Iterator[tuple[str, Tensor, Slot]]:
-    """The canonical name, the tensor and the slot of each of a leaf's weights."""
+class NativeTensor(NamedTuple):
+    """One weight of a module."""
+
+    name: str
+    """The canonical name."""
+    tensor: Tensor
+    slot: Slot
+    computed: bool = False
+    """Whether the module computes it from other tensors, so that writing to `tensor` would have no effect."""
+
+
+def native_tensors(leaf: leaves.Leaf, module: Any) -> Iterator[NativeTensor]:
+    """The weights of a leaf, as its module would use them now."""
     if isinstance(leaf, leaves.Native):
         for name, tensor in module.state_dict(keep_vars=True).items():
-            yield leaf.canonical(name), tensor, Slot(name)
+            yield NativeTensor(leaf.canonical(name), tensor, Slot(name))
+        return
+    if not isinstance(module, _BASE_CLASSES[leaf.kind]):
+        raise leaves.altered(leaf)
     for key, name in leaf.names.items():
         slot = SLOTS[leaf.kind][key]
-        tensor = getattr(module, slot.attribute, None)
+        tensor = compat.parameters(module).get(slot.attribute, compat.buffers(module).get(slot.attribute))
+        computed = tensor is None
+        if computed:
+            tensor = _computed_weight(module, slot.attribute)
         if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
             raise leaves.altered(leaf)
-        yield name, tensor, slot
+        yield NativeTensor(name, tensor, slot, computed)
+
+
+def _computed_weight(module: Any, attribute: str) -> Tensor | None:
+    """A reparametrised or pruned weight, as evaluation mode sees it. None if it is neither."""
+    if parametrize.is_parametrized(module, attribute):
+        # In training mode, each reading of a spectral norm would take a step of its power iteration.
+        return _in_mode(module, False, lambda: getattr(module, attribute))
+    return compat.weight_from_hook(module, attribute)
 
 
 def _in_mode(module: Any, training: bool, run: Callable[[], Tensor]) -> Tensor:
@@ -165,23 +214,34 @@ def _in_mode(module: Any, training: bool, run: Callable[[], Tensor]) -> Tensor:
 class ModuleLayers:
     """A model's own modules."""
 
-    def __init__(self, ops: Ops, model: Any) -> None:
+    def __init__(self, ops: TorchOps, model: Any) -> None:
         self.ops, self.model = ops, model
 
     def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
-        if isinstance(leaf, leaves.Recurrent) and self.ops.tracing():
-            # A graph cannot split at episode starts, and Dynamo refuses to look at an RNN module.
-            tensors, slots = self.model.recurrent_parameters[leaf.name], SLOTS[leaf.kind]
-            return leaf.compute(
-                self.ops, {key: s.canonical(tensors[s.attribute]) for key, s in slots.items()}, *inputs
-            )
+        if isinstance(leaf, leaves.Recurrent) and not self.ops.has_values():
+            # The fused kernel needs to read where episodes start, so a masked scan runs in its place.
+            return leaf.compute(self.ops, self._recurrent_weights(leaf), *inputs)
         module = module_at(self.model, leaf)
         if isinstance(leaf, leaves.Native):
             return _in_mode(module, inputs[1], lambda: module(inputs[0]))
         return module(*inputs)
 
+    def _recurrent_weights(self, leaf: leaves.Recurrent) -> dict[str, Tensor]:
+        # Dynamo refuses to look at an RNN module, so the model keeps a reference to its table of parameters.
+        parameters = self.model.recurrent_parameters[leaf.name]
+        slots = SLOTS[leaf.kind]
+        if all(slot.attribute in parameters for slot in slots.values()):
+            return {key: slot.canonical(parameters[slot.attribute]) for key, slot in slots.items()}
+        if self.ops.tracing():
+            raise leaves.reparametrised(leaf.name, "trace it")
+        weights = native_tensors(leaf, module_at(self.model, leaf))
+        return {key: w.slot.canonical(w.tensor) for key, w in zip(leaf.names, weights, strict=True)}
+
     def read(self, leaf: leaves.Leaf, key: str) -> Tensor:
-        return getattr(module_at(self.model, leaf), SLOTS[leaf.kind][key].attribute)
+        module = module_at(self.model, leaf)
+        return (
+            module() if isinstance(leaf, leaves.Weight) else getattr(module, SLOTS[leaf.kind][key].attribute)
+        )
 
     def assign(self, leaf: leaves.Leaf, key: str, value: Tensor) -> None:
         with torch.no_grad():
@@ -193,9 +253,9 @@ class ModuleLayers:
         if not module.training:
             return False
         for part in module_path(path):
-            if part not in module._modules:
+            if part not in compat.submodules(module):
                 break
-            module = module._modules[part]
+            module = compat.submodules(module)[part]
         return not module.training
 
 
@@ -207,7 +267,7 @@ class TensorLayers(BoundLayers):
         self.model = model
 
     def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
-        if isinstance(leaf, leaves.Recurrent) and not self.ops.tracing():
+        if isinstance(leaf, leaves.Recurrent) and self.ops.has_values():
             own = self.of(leaf)
             second = own["recurrent_bias"] if "recurrent_bias" in own else torch.zeros_like(own["bias"])
             kernels = (own[key].t().contiguous() for key in ("kernel", "recurrent_kernel"))
@@ -218,7 +278,7 @@ class TensorLayers(BoundLayers):
 
     def _apply_native(self, leaf: leaves.Native, x: Tensor, training: bool) -> Tensor:
         module, tensors = module_at(self.model, leaf), {}
-        for name, own, slot in native_tensors(leaf, module):
+        for name, own, slot, _ in native_tensors(leaf, module):
             tensors[slot.attribute] = self.weights[name].to(own.dtype)
             if training and not isinstance(own, nn.Parameter):  # The module may change a buffer in place.
                 self.assigned[name] = tensors[slot.attribute] = tensors[slot.attribute].detach().clone()

@@ -11,12 +11,14 @@ from twinrl.core.learning.learner import Arrays, Loss, Query, Tensors, Update
 from twinrl.core.learning.recording import Recorder, record
 from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.torch_backend.precision import full_precision
 from twinrl.torch_backend.workers import Group
 
 
 class Learner(learner.Learner):
     def __init__(self, ops: Ops, device: Any, workers: Workers | None = None, fuse: bool = True) -> None:
         super().__init__(ops, device, workers, fuse)
+        self._device_type = torch.device(device).type
         self._state: dict[str, Tensor] = {}
         self._replays: dict[Any, Callable[[Any], Any] | None] = {}
 
@@ -38,7 +40,7 @@ class Learner(learner.Learner):
         key = (update, *((name, array.shape[1:], array.dtype) for name, array in batches.items()))
         count, history = len(next(iter(batches.values()))), []
         columns = [self._tensor(x).unbind() if count > 1 else (self._tensor(x[0]),) for x in batches.values()]
-        with torch.enable_grad():
+        with torch.enable_grad(), full_precision(self._device_type):
             for row in zip(*columns, strict=True):
                 inputs = (self._state, dict(zip(batches, row, strict=True)))
                 if key not in self._replays:
@@ -52,7 +54,7 @@ class Learner(learner.Learner):
         return results | {name: to_numpy(self._state[name]) for name in fetch}
 
     def query(self, function: Query, inputs: Arrays) -> dict[str, Array]:
-        with torch.no_grad():
+        with torch.no_grad(), full_precision(self._device_type):
             outputs = function(self._state, {name: self._tensor(array) for name, array in inputs.items()})
         return {name: self.ops.to_numpy(output) for name, output in outputs.items()}
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from twinrl.core.ops import Array, Axis, Carry, Kind, Ops, Pair, Tensor, same_padding
+from twinrl.torch_backend import compat
 
 FLOATS = {
     "float16": torch.float16,
@@ -29,14 +30,18 @@ def channels_last(x: Tensor) -> Tensor:
 class TorchOps(Ops):
     def __init__(self, dtype: str = "float32", device: Any = "cpu") -> None:
         super().__init__(dtype)
-        self.device = device
+        self.device = torch.device(device) if isinstance(device, str) else device
         self._types = {"float": FLOATS[dtype], "int": torch.int64, "bool": torch.bool}
 
     def tensor(self, value: Any) -> Tensor:
+        # Some accelerators have no float64, so it is narrowed before it leaves the host.
+        narrow = self.device.type != "cpu" and self.dtype != "float64"
         if isinstance(value, torch.Tensor):
-            return value.to(self.device)
+            return (value.float() if narrow and value.dtype == torch.float64 else value).to(self.device)
         value = np.asarray(value)
         if not self.tracing():
+            if narrow and value.dtype == np.float64:
+                value = value.astype(np.float32)
             if value.dtype.kind == "u" and value.itemsize > 1:  # torch has few kernels for these.
                 value = value.astype(np.int64)
             elif not value.flags.writeable or min(value.strides, default=0) < 0:
@@ -53,6 +58,9 @@ class TorchOps(Ops):
 
     def tracing(self) -> bool:
         return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+    def has_values(self) -> bool:
+        return not (self.tracing() or compat.in_func_transform() or self.device.type == "meta")
 
     def shape(self, x: Tensor) -> tuple[Any, ...]:
         return tuple(x.shape)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from twinrl.core.ops import Array, Carry, Tensor
+from twinrl.torch_backend import compat
 
 
 def run_fused(
@@ -29,7 +30,9 @@ def run_fused(
 
 def _kernel(weights: Sequence[Tensor], data: tuple[Tensor, ...], state: Carry) -> tuple[Tensor, Carry]:
     hidden = [part[None].contiguous() for part in state]
-    kernel, hx = (torch.lstm, hidden) if len(state) == 2 else (torch.gru, hidden[0])
+    is_lstm = len(state) == 2
+    kernel = compat.recurrent_kernel(is_lstm)
+    hx = hidden if is_lstm else hidden[0]
     batch_first = (True,) if len(data) == 1 else ()
     # cuDNN keeps what the gradient needs only in training mode, which changes nothing else here.
     y, *ends = kernel(*data, hx, list(weights), True, 1, 0.0, torch.is_grad_enabled(), False, *batch_first)
@@ -59,7 +62,8 @@ def _run_packed(
     places = (rows * steps + firsts + np.arange(sizes[0])[:, None])[alive]
     fresh = torch.as_tensor(firsts > 0, device=x.device)[:, None]
     begin = tuple(torch.where(fresh, 0.0, pick(part, rows)) for part in state)
-    y, ends = _kernel(weights, (pick(x.reshape(-1, width), places), torch.as_tensor(alive.sum(1))), begin)
+    batch_sizes = torch.as_tensor(alive.sum(1), device="cpu")  # The kernel reads them on the host.
+    y, ends = _kernel(weights, (pick(x.reshape(-1, width), places), batch_sizes), begin)
 
     # A row ends in the state of its last run, or keeps its own if it has none; padding repeats that state.
     last = len(rows) + np.arange(batch)

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from typing import Any
 
 import torch
 from torch import distributed
@@ -13,47 +14,82 @@ from twinrl.core.runtime import parse_device
 
 
 class Group(Workers):
-    def __init__(self, owned: bool) -> None:
+    """The processes of torch's default process group.
+
+    Args:
+        owned: Whether twinrl made that group, and so must end it.
+        timeout: How long an exchange may take.
+    """
+
+    def __init__(self, owned: bool, timeout: datetime.timedelta) -> None:
         super().__init__(distributed.get_rank(), distributed.get_world_size())
         self._owned = owned
+        self._engines = dict(entry.split(":") for entry in distributed.get_backend_config().split(","))
+        # A caller's group may have NCCL alone, which cannot add up tensors on the CPU.
+        self._cpu_group: Any = None
+        if "cpu" not in self._engines:
+            self._cpu_group = distributed.new_group(backend="gloo", timeout=timeout)
 
     def sum(self, array: Array) -> Array:
-        total: Array = self._add_up(torch.tensor(array)).numpy()
+        total: Array = self._add_up(torch.tensor(array, device="cpu")).numpy()
         return total
 
     def average(self, gradient: Tensor) -> Tensor:
         return self._add_up(gradient).div_(self.size)
 
     def device(self, name: str) -> str:
-        """Workers on one machine each take the GPU of their local rank."""
-        if ":" in name or parse_device(name)[0] == "cpu" or not torch.cuda.is_available():
-            return name
-        return f"gpu:{torch.cuda.current_device()}"
+        """Workers on one machine each take the GPU of their local rank, unless `name` gives an index."""
+        kind, index = parse_device(name)
+        count = 0 if kind == "cpu" else torch.cuda.device_count()
+        if count and ":" not in name:
+            index = (
+                int(os.environ.get("LOCAL_RANK", "0")) % count if self._owned else torch.cuda.current_device()
+            )
+        on_gpu = index < count
+        if self._engines.get("cuda") == "nccl":
+            self._refuse_shared_gpu(str(torch.cuda.get_device_properties(index).uuid) if on_gpu else "")
+        return f"gpu:{index}" if on_gpu else name
+
+    def _refuse_shared_gpu(self, uuid: str) -> None:
+        """NCCL would fail at the first gradient, with an error that reads like a lost connection."""
+        gpus = self.exchange(uuid.encode())
+        for rank, gpu in enumerate(gpus):
+            if gpu and gpus.index(gpu) < rank:
+                raise RunError(
+                    f"the workers {gpus.index(gpu)} and {rank} would share one GPU, which NCCL does not allow. "
+                    "Start one worker for each GPU, or use device: cpu."
+                )
 
     def close(self) -> None:
         if self._owned:
             distributed.destroy_process_group()
+        elif self._cpu_group is not None:
+            distributed.destroy_process_group(self._cpu_group)
 
     def _add_up(self, tensor: Tensor) -> Tensor:
         try:
-            distributed.all_reduce(tensor)
+            distributed.all_reduce(tensor, group=self._cpu_group if tensor.is_cpu else None)
         except RuntimeError as error:
             raise self.lost(error) from None
         return tensor
 
 
-def join(timeout: float) -> Workers:
-    """The group that this process belongs to: the caller's, the one that `torchrun` describes, or none."""
+def join(timeout: float, device: str = "auto") -> Workers:
+    """The group that this process belongs to: the caller's, the one that `torchrun` describes, or none.
+
+    Args:
+        timeout: How many seconds an exchange may take.
+        device: Where the run trains. Workers on the CPU leave the GPUs alone.
+    """
+    patience = datetime.timedelta(seconds=timeout)
     if distributed.is_available() and distributed.is_initialized():
-        return Group(owned=False)
+        return Group(owned=False, timeout=patience)
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return Workers()
+    on_gpu = parse_device(device)[0] != "cpu" and torch.cuda.is_available()
+    engines = "cpu:gloo,cuda:nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
     try:
-        engines = "gloo"
-        if torch.cuda.is_available() and distributed.is_nccl_available():
-            engines = "cpu:gloo,cuda:nccl"
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-        distributed.init_process_group(engines, timeout=datetime.timedelta(seconds=timeout))
+        distributed.init_process_group(engines, timeout=patience)
     except (RuntimeError, ValueError) as error:
         raise RunError(f"WORLD_SIZE is set, but the workers did not meet: {error}") from None
-    return Group(owned=True)
+    return Group(owned=True, timeout=patience)

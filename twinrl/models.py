@@ -1,6 +1,7 @@
 """Build a model, run it, and move its weights."""
 
 import copy
+import weakref
 from collections.abc import Collection, Mapping, Set
 from typing import Any
 
@@ -12,6 +13,7 @@ from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, suggest
 from twinrl.core.networks.call import BoundLayers, Call
 from twinrl.core.networks.inputs import Inputs, gather_observation
+from twinrl.core.networks.leaves import has_no_twin
 from twinrl.core.networks.plan import Plan
 from twinrl.core.networks.reading import as_tensor, refuse_rng_in_graph
 from twinrl.core.networks.scope import within
@@ -24,6 +26,8 @@ from twinrl.core.specs.options import Size, Sizes
 from twinrl.numpy_backend.ops import NumpyOps
 
 HOST = NumpyOps("float64")
+_EXACT_STATISTICS: weakref.WeakKeyDictionary[Any, dict[str, Array]] = weakref.WeakKeyDictionary()
+"""For each model, the float64 values from which `update_statistics` last rounded its statistics."""
 
 
 @checked
@@ -39,7 +43,10 @@ def build(
 ) -> Any:
     """A `torch.nn.Module`, a `keras.Model` or a NumPy model, in evaluation mode.
 
-    One seed gives the same weights on every backend. `device` is `cpu` (the default), `gpu`, `gpu:N` or `auto`.
+    One seed gives the same weights on every backend. The default seed is 0, so two builds of one spec are
+    identical: give each member of an ensemble its own seed, or pass `seed=None` for fresh weights.
+
+    `device` is `cpu` (the default), `gpu`, `gpu:N` or `auto`.
     """
     builder = backends.load(backend)
     return builder.build(spec, observation_space, action_space, seed=seed, dtype=dtype, device=device)
@@ -101,7 +108,10 @@ def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
         wrong = not runtime.ops.tracing() and "int" not in str(getattr(batch_size, "dtype", ""))
     if wrong:
         raise InputError(f"batch_size: expected a whole number from 1 up, got {batch_size!r:.80}.")
-    return {key: runtime.ops.zeros((batch_size, *shape)) for key, shape in runtime.plan.state_shapes.items()}
+    with runtime.ops.on_device():
+        return {
+            key: runtime.ops.zeros((batch_size, *shape)) for key, shape in runtime.plan.state_shapes.items()
+        }
 
 
 @untouched
@@ -128,13 +138,32 @@ def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
     if lengths is not None:
         inputs["lengths"] = as_tensor(HOST, lengths, "lengths", lead[:1])
     if any(within(name, "preprocessors") for name in plan.native):  # Only its own backend runs such a piece.
-        tensors = {name: runtime.ops.tensor(x) for name, x in inputs.items()}
-        plan.network.observe(Call(runtime.ops, runtime.layers, inputs=tensors))
+        with runtime.exact():
+            tensors = {name: runtime.ops.tensor(x) for name, x in inputs.items()}
+            plan.network.observe(Call(runtime.ops, runtime.layers, inputs=tensors))
         return
-    weights = runtime.get_weights().items()
-    layers = BoundLayers(HOST, {k: x.astype(np.float64) for k, x in weights if within(k, "preprocessors")})
+    stored = {name: x for name, x in runtime.get_weights().items() if within(name, "preprocessors")}
+    layers = BoundLayers(HOST, unrounded(stored, _EXACT_STATISTICS.get(model, {})))
     plan.network.observe(Call(HOST, layers, inputs=inputs))
     set_weights(model, layers.assigned, only=list(layers.assigned))
+    _EXACT_STATISTICS[model] = layers.assigned
+
+
+def unrounded(stored: Mapping[str, Array], exact: Mapping[str, Array]) -> dict[str, Array]:
+    """A model's statistics in float64, with the digits that storing them has cut off.
+
+    A running mean in float32 stops moving once each update is smaller than its rounding error.
+
+    Args:
+        stored: The statistics as the model holds them.
+        exact: The float64 values that were last stored. One that no longer rounds to the stored value has been
+            overwritten since, and is not used.
+    """
+    statistics = {name: x.astype(np.float64) for name, x in stored.items()}
+    for name, x in exact.items():
+        unchanged = np.asarray(x, stored[name].dtype) == stored[name]
+        statistics[name] = np.where(unchanged, x, statistics[name])
+    return statistics
 
 
 def get_weights(model: Any) -> dict[str, Array]:
@@ -184,12 +213,23 @@ def _and_more(names: list[str]) -> str:
     return f", and {len(names) - 1} more" if len(names) > 1 else ""
 
 
+def refuse_foreign_weights(runtime: Runtime, weights: Mapping[str, Array]) -> None:
+    """Refuse the weights of a native piece if they are those of another framework's module."""
+    for piece in runtime.plan.native:
+        own = {name for name in runtime.shapes() if within(name, piece)}
+        given = {name for name in weights if within(name, piece)}
+        if own != given and own.isdisjoint(given):
+            raise has_no_twin(piece)
+
+
 @checked
 def convert(model: Any, backend: str, *, dtype: Any = None, device: Any = None) -> Any:
     """A twin of `model` on `backend`, with its own copy of the weights."""
     source = backends.runtime(model)
     kind = portable(source.dtype) if dtype is None else dtype
     twin = backends.load(backend).from_plan(source.plan, {}, kind, device)
-    set_weights(twin, source.get_weights())
+    weights = source.get_weights()
+    refuse_foreign_weights(backends.runtime(twin), weights)
+    set_weights(twin, weights)
     backends.runtime(twin).metadata.update(copy.deepcopy(source.metadata))
     return twin

@@ -27,7 +27,7 @@ from twinrl.core.ops import Array
 from twinrl.core.runtime import float_type
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.model import ModelSpec
-from twinrl.models import checked_weights, portable
+from twinrl.models import checked_weights, portable, refuse_foreign_weights
 
 FORMAT, VERSION = "twinrl-model", 1
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -227,6 +227,7 @@ def load(path: PathName, backend: str | None = None, *, dtype: Any = None, devic
     model = backends.load(backend).from_plan(plan, {}, kind, device)
     runtime = backends.runtime(model)
     if plan.native:
+        refuse_foreign_weights(runtime, weights)
         check(runtime.shapes())
     runtime.set_weights(weights)
     runtime.metadata.update(saved.metadata)

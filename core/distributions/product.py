@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from twinrl.core.spaces.field import constant
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import as_shape
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _LAWS: dict[str, Callable[[np.random.Generator, Shape], Array]] = {
     "normal": lambda rng, shape: rng.standard_normal(shape, np.float32),
@@ -84,6 +87,17 @@ def _native_noise(ops: Ops, kind: Any, shape: tuple[Any, ...]) -> Tensor:
     return -ops.log(-ops.log(ops.clip(ops.random("uniform", shape), edge, 1 - edge)))
 
 
+def _public(method: Callable[Concatenate["Product", P], R]) -> Callable[Concatenate["Product", P], R]:
+    """For a method that users call: it runs on the model's device, and AutoGraph leaves it alone."""
+
+    @functools.wraps(method)
+    def on_device(self: "Product", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self.ops.on_device():
+            return method(self, *args, **kwargs)
+
+    return untouched(on_device)
+
+
 class Product(Distribution):
     """Has the leading axes of the model's outputs, and takes arrays or tensors. `parts` are its factors.
 
@@ -129,7 +143,7 @@ class Product(Distribution):
     @property
     def _sound_rows(self) -> Tensor | None:
         """In a graph, which cannot raise for them, false for the rows in which a mask leaves no choice."""
-        if self._mask is None or not self.ops.tracing():
+        if self._mask is None or self.ops.has_values():
             return None
         return self._rule.leaves_a_choice(self.ops, self._mask)
 
@@ -166,12 +180,12 @@ class Product(Distribution):
             raise InputError(f"noise: expected the shape {(*self._lead, size)}, got {shape}.")
         return x if len(shape) == 2 and depth == 1 else ops.reshape(x, (-1, size))
 
-    @untouched
+    @_public
     def sample(self, rng: np.random.Generator | None = None, noise: Any = None) -> Any:
         """Not clipped to the space. With neither argument, the framework's generator draws the noise."""
         return self._join([part.draw(x) for part, x in zip(self.parts, self._noise(rng, noise), strict=True)])
 
-    @untouched
+    @_public
     def sample_and_log_prob(
         self, rng: np.random.Generator | None = None, noise: Any = None
     ) -> tuple[Any, Tensor]:
@@ -181,12 +195,12 @@ class Product(Distribution):
         log_prob = blank(self.ops, self._sum([each for _, each in drawn]), self._sound_rows, math.nan)
         return self._join([action for action, _ in drawn]), log_prob
 
-    @untouched
+    @_public
     def mode(self) -> Any:
         self._rule.refuse_empty_rows(self.ops, self._mask)
         return self._join([part.mode() for part in self.parts])
 
-    @untouched
+    @_public
     def log_prob(self, actions: Any) -> Tensor:
         call, layout = self._call, self.layout
         call.faults = []
@@ -199,11 +213,11 @@ class Product(Distribution):
         terms = [part.log_prob(tree.get(nested, factor.path, "action")) for part, factor in pairs]
         return self._sum([*terms, call.poison()] if call.faults else terms)
 
-    @untouched
+    @_public
     def entropy(self) -> Tensor:
         return self._sum([part.entropy() for part in self.parts])
 
-    @untouched
+    @_public
     def kl(self, other: Any) -> Tensor:
         if not isinstance(other, Product) or type(other.ops) is not type(self.ops):
             raise InputTypeError("kl needs another result of twinrl.distribution, on the same backend.")

@@ -94,6 +94,9 @@ class Recorder:
     def tracing(self) -> bool:
         return True
 
+    def has_values(self) -> bool:
+        return False
+
     def shape(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape)
 

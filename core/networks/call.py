@@ -85,7 +85,7 @@ class Call:
     def refuse(self, bad: Tensor, values: Tensor, name: str, expected: str) -> None:
         """Raise for the first of `values [N, ...]` that is `bad`. A graph cannot, so the row's outputs become NaN."""
         ops = self.ops
-        if ops.tracing():
+        if not ops.has_values():
             rows = self.lead[0] if len(self.lead) == 1 else self.lead[0] * self.lead[1]
             self.faults.append(ops.any(ops.reshape(bad, (rows, -1)), 1))
             return

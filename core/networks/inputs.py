@@ -61,11 +61,11 @@ def _refit(ops: Ops, inputs: Inputs, field: Field, x: Tensor, axis: int) -> Tens
     length = ops.cast(inputs[field.length.name], "int")
     # A length past the values that were given is made one that is refused.
     lacking = (length > ops.asarray(shape[axis], "int")) & (length <= full)
-    if not ops.tracing() and ops.to_numpy(lacking).any():
+    if ops.has_values() and ops.to_numpy(lacking).any():
         raise InputError(
             f"{field.length.name}: a length is over the {shape[axis]} items that {field.name} holds."
         )
-    if ops.tracing():
+    if not ops.has_values():
         inputs[field.length.name] = ops.where(lacking, -1, length)
     kind: Any = "int" if field.discrete and "float" not in str(x.dtype) else "float"
     padded = ops.concat([ops.cast(x, kind), ops.zeros((*shape[:axis], *field.shape), kind)], axis)

@@ -61,6 +61,22 @@ def altered(leaf: Leaf) -> UnsupportedError:
     )
 
 
+def reparametrised(name: str, action: str) -> UnsupportedError:
+    """For a weight that its layer computes from other tensors. `action` is what that rules out."""
+    return UnsupportedError(
+        f"{name} is reparametrised or pruned, so twinrl cannot {action}. Do that first, or make the change "
+        "permanent with torch.nn.utils.parametrize.remove_parametrizations or prune.remove."
+    )
+
+
+def has_no_twin(name: str) -> UnsupportedError:
+    """For a native piece that is asked to cross to another backend."""
+    return UnsupportedError(
+        f"{name} is a native piece, which has no twin on another backend: each framework's module has weights "
+        "of its own. Write it against twinrl.Ops to run it everywhere."
+    )
+
+
 class Weight(Leaf):
     """A tensor that the wiring uses as it likes: `weight(call)` reads it."""
 

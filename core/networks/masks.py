@@ -81,7 +81,7 @@ class MaskRule:
         return functools.reduce(operator.and_, [ops.any(part, -1) for part in ops.split(mask, self.counts)])
 
     def refuse_empty_rows(self, ops: Ops, mask: Tensor | None) -> None:
-        if mask is None or ops.tracing():
+        if mask is None or not ops.has_values():
             return
         flags = ops.to_numpy(mask)
         rows = flags.reshape(-1, self.size)

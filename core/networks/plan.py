@@ -155,7 +155,8 @@ class Plan:
         self, ops: Ops, layers: Layers, outputs: Mapping[str, Tensor], temperature: float = 1.0
     ) -> Product:
         """For a Q head, the softmax of its Q-values at `temperature`."""
-        return self.acting_head().distribution(Call(ops, layers), outputs, temperature)
+        with ops.on_device():
+            return self.acting_head().distribution(Call(ops, layers), outputs, temperature)
 
 
 def _check_frozen(tables: Tables) -> None:

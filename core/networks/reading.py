@@ -89,7 +89,7 @@ def _read_field(call: Call, field: Field, x: Tensor, keep: Tensor | None) -> Ten
         if field.binary:
             return blank(ops, ops.cast(x), keep, 0.0)
         x = ops.cast(x, "int")
-        if keep is None and not ops.tracing():
+        if keep is None and ops.has_values():
             return x
         return ops.where(blank(ops, bad, keep, True), constant(ops, field.lowest, "int"), x)
     x = ops.cast(x) if keep is None else blank(ops, ops.cast(x), keep, constant(ops, field.filler))

@@ -16,8 +16,13 @@ _PADDED = {"values", "length"}
 
 
 def numbers(value: Any, name: str) -> Array:
-    """`value` as a numeric array."""
+    """`value` as a numeric array. `name` is what an error calls it."""
     try:
+        if hasattr(
+            value, "detach"
+        ):  # NumPy cannot read such a tensor on a GPU, with a gradient, or in bfloat16.
+            value = value.detach().cpu()
+            value = value.float() if "bfloat16" in str(value.dtype) else value
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name}: cannot be read as one array of numbers: {error}") from None

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import twinrl
 from tests.models import THREE, VECTOR, build
@@ -59,6 +60,15 @@ def test_with_one_framework_finite_differences_check_the_gradient(monkeypatch, d
 def test_finite_differences_pass_over_a_relu_that_sits_at_zero():
     model = twinrl.build({"encoder": {"type": "mlp", "activation": "relu"}}, VECTOR, THREE, "torch")
     assert twinrl.check_parity(model, twinrl.convert(model, "numpy"), observations=[np.zeros(4)]).ok
+
+
+@pytest.mark.parametrize("seed", [0, 4, 6, 8])
+def test_finite_differences_never_fail_a_correct_model_near_a_kink(seed):
+    layers = [{"type": "dense", "units": 4}, "relu", *["layer_norm"] * 4]
+    encoder = {"type": "set", "pool": "max", "max_length": 4, "element": {"type": "stack", "layers": layers}}
+    items = spaces.Sequence(spaces.Box(-1, 1, (2,)))
+    model = twinrl.build({"encoder": encoder}, items, THREE, "torch", seed=seed, dtype="float64")
+    assert twinrl.check_parity(model, twinrl.convert(model, "numpy"), seed=seed).ok
 
 
 def test_float64_decides_after_a_miss_by_rounding():

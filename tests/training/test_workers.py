@@ -71,7 +71,7 @@ def test_two_workers_equal_one_process_and_a_killed_job_ends_and_resumes(framewo
     ],
 )
 def test_what_workers_cannot_share_is_refused(changes, message, monkeypatch):
-    monkeypatch.setattr("twinrl.torch_backend.workers.join", lambda timeout: Workers(0, 2))
+    monkeypatch.setattr("twinrl.torch_backend.workers.join", lambda timeout, device: Workers(0, 2))
     with pytest.raises(SpecError, match=message):
         twinrl.train({"env": "CartPole-v1", **changes}, "torch")
 

@@ -31,14 +31,22 @@ Imports = Annotated[
 ]
 
 
-def prepare(imports: Iterable[str] | None = None, backends: Iterable[str | None] = ()) -> None:
-    """Load the given backends (None: the default one) without their chatter, then the user's modules."""
+def prepare(
+    imports: Iterable[str] | None = None, backends: Iterable[str | None] = (), device: str | None = "auto"
+) -> None:
+    """Load backends without their chatter, then the user's modules.
+
+    Args:
+        imports: Modules or files that register pieces or environments.
+        backends: Their names; None stands for the default one.
+        device: Where the command works, if that is known yet. For the CPU, no GPU is opened at all.
+    """
     from twinrl import backends as registry
     from twinrl.plugins import import_entry_points, import_module
 
     with quiet():
         for name in backends:
-            registry.load(name).start()
+            registry.load(name).start(device)
         import_entry_points()
         for module in imports or ():
             import_module(module)

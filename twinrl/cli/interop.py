@@ -45,7 +45,7 @@ def export(
     describe(model)  # A wrong path is reported before a framework takes seconds to load.
     format = _format_of(out) if format is None else format
     writer = exporting.FORMATS[exporting.format_name(format)]
-    console.prepare(backends=[writer, backend or writer])
+    console.prepare(backends=[writer, backend or writer], device="cpu")
     try:
         with console.quiet():
             source = load(model, backend or writer)

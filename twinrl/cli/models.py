@@ -107,7 +107,7 @@ def parity(
             spaces = environment.observation_space, environment.action_space
             model = twinrl.build(source, *spaces, backends.REFEREE, seed=seed, dtype=dtype or "float32")
             observations = _play(environment, config, model, seed)
-    console.prepare(backends=[backend, *backends.installed()])
+    console.prepare(backends=[backend, *backends.installed()], device=device)
     with console.quiet():
         model = twinrl.convert(model, backend, device=device)
         report = twinrl.check_parity(model, observations=observations, seed=seed)

@@ -38,7 +38,7 @@ def evaluate(
 
     find_model(model)  # A wrong path is reported before a framework takes seconds to load.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn in memory; no display is needed.
-    console.prepare(imports, [backend])
+    console.prepare(imports, [backend], device)
     result = environments.evaluate(
         twinrl.load(model, backend=backend, device=device),
         env and console.env_settings(env),

@@ -67,7 +67,7 @@ def export(
     serving, module = Serving(source.plan, masked, temperature), backends.load(FORMATS[format], "export")
     twin = backends.runtime(convert(model, FORMATS[format], dtype="float32"))
     example = sample_inputs(serving, np.random.default_rng(0), 3)
-    with replacing(target) as draft:
+    with replacing(target) as draft, twin.exact():
         try:
             getattr(module, f"write_{format}")(serving, twin, example, draft)
             run = getattr(module, f"open_{format}")(draft)

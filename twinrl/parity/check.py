@@ -10,6 +10,7 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.arguments import checked
 from twinrl.core.errors import InputError, MissingExtraError, UnsupportedError
+from twinrl.core.networks.leaves import has_no_twin
 from twinrl.core.networks.scope import within
 from twinrl.core.specs.options import Count
 from twinrl.models import convert, get_weights, set_weights
@@ -62,9 +63,7 @@ def _check_comparable(model: Any, twin: Any) -> None:
                 f"parity is defined in float32 and float64, not {runtime.dtype}. Convert the model."
             )
         if runtime.plan.native:
-            raise UnsupportedError(
-                f"{runtime.plan.native[0]} is a native piece, which has no twin on another backend to compare with."
-            )
+            raise has_no_twin(runtime.plan.native[0])
     if twin is None and len(backends.installed()) == 1:
         raise MissingExtraError(
             "parity needs torch or TensorFlow. In a clone of twinrl, run: pip install '.[torch,tf]'"
@@ -86,7 +85,7 @@ class _Subject:
         self.model, self.case, self.runtime = model, case, backends.runtime(model)
 
     def copy(self, dtype: str) -> Any:
-        return convert(self.model, self.runtime.name, dtype=dtype, device=self.runtime.device)
+        return convert(self.model, self.runtime.name, dtype=dtype, device=self.runtime.device_for_copies)
 
     @functools.cached_property
     def results(self) -> dict[str, Arrays]:

@@ -130,8 +130,8 @@ def trace(model: Any, case: Case) -> Arrays:
     """The output of each layer, in the order that they run."""
     runtime, arguments = backends.runtime(model), dict(case.call)
     training, obs = arguments.pop("training"), arguments.pop("obs")
-    call = Call(runtime.ops, runtime.layers, training, runtime.plan.gather(runtime.ops, obs, **arguments))
-    call.trace = {}
     with untouched_statistics(runtime):
+        call = Call(runtime.ops, runtime.layers, training, runtime.plan.gather(runtime.ops, obs, **arguments))
+        call.trace = {}
         runtime.plan.network(call)
         return {name: runtime.ops.to_numpy(x).copy() for name, x in call.trace.items()}

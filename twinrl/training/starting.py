@@ -37,9 +37,13 @@ def _why_numpy_cannot_train(named: bool) -> str:
     return f"{chosen_by}{cause} Choose the backend {' or '.join(frameworks)}."
 
 
-def join_workers(backend: str, timeout: float) -> Workers:
-    """The workers that the backend's launcher has started, or this process alone. Call it before any model is built."""
-    workers: Workers = backends.load(backend, "workers").join(timeout)
+def join_workers(backend: str, timeout: float, device: str) -> Workers:
+    """The workers that the backend's launcher has started, or this process alone.
+
+    Call it before any model is built. `timeout` is how many seconds an exchange may take, and `device` is
+    where the run trains.
+    """
+    workers: Workers = backends.load(backend, "workers").join(timeout, device)
     return workers
 
 

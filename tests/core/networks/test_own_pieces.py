@@ -103,6 +103,24 @@ def test_other_backends_refuse_a_native_piece_by_name(framework):
             twinrl.convert(model, other)
 
 
+class ForBothFrameworks(twinrl.Encoder):
+    def build(self, scope, space):
+        return scope.native("net", space.shape, torch=torch_module, tf=keras_layer), 2
+
+
+def test_a_native_piece_for_both_frameworks_still_has_no_twin(framework, tmp_path):
+    model = twinrl.build({"encoder": ForBothFrameworks()}, VECTOR, THREE, framework)
+    twinrl.save(model, tmp_path / "m")
+    (other,) = {"torch", "tf"} - {framework}
+    for attempt in (
+        lambda: twinrl.check_parity(model),
+        lambda: twinrl.convert(model, other),
+        lambda: twinrl.load(tmp_path / "m", other),
+    ):
+        with pytest.raises(twinrl.TwinRLError, match=r"encoder\.net is a native piece, which has no twin"):
+            attempt()
+
+
 def test_a_frozen_native_piece_stays(framework):
     spec = {"encoder": Pretrained(framework=framework), "freeze": ["encoder"]}
     model = twinrl.build(spec, VECTOR, spaces.Discrete(2), framework)

@@ -1,0 +1,94 @@
+"""Every call into torch that is not public, so that an upgrade of torch has one file to check."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from twinrl.core.ops import Tensor
+
+# A module's own tables. They are much faster than `getattr`, and accept any name.
+
+
+def submodules(module: nn.Module) -> dict[str, Any]:
+    table: dict[str, Any] = module._modules
+    return table
+
+
+def parameters(module: nn.Module) -> dict[str, Tensor]:
+    """The table that `torch.func.functional_call` writes to, so a reference to it stays current."""
+    table: dict[str, Tensor] = module._parameters
+    return table
+
+
+def buffers(module: nn.Module) -> dict[str, Tensor]:
+    table: dict[str, Tensor] = module._buffers
+    return table
+
+
+def refresh_recurrent_weights(module: nn.RNNBase) -> None:
+    """Let an `LSTM` or a `GRU` notice that one of its weights has been replaced."""
+    module._init_flat_weights()
+
+
+def recurrent_kernel(is_lstm: bool) -> Callable[..., Any]:
+    """The fused function behind `nn.LSTM` or `nn.GRU`, which takes its weights as arguments."""
+    kernel: Callable[..., Any] = torch.lstm if is_lstm else torch.gru
+    return kernel
+
+
+def in_func_transform() -> bool:
+    """Whether this runs under `torch.func.grad`, `vmap` or another of those transforms."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def weight_from_hook(module: nn.Module, name: str) -> Tensor | None:
+    """The present value of a weight that pruning, `weight_norm` or `spectral_norm` computes before each call.
+
+    The module's attribute holds the value of the last call, which is stale after an optimiser's step.
+    Returns None if no such hook computes `name`.
+    """
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, prune.BasePruningMethod) and hook._tensor_name == name:
+            return hook.apply_mask(module)
+        if isinstance(hook, WeightNorm) and hook.name == name:
+            return hook.compute_weight(module)
+        if isinstance(hook, SpectralNorm) and hook.name == name:
+            return hook.compute_weight(module, do_power_iteration=False)
+    return None
+
+
+# The public `fp32_precision` attributes cannot reach every level in every version.
+get_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
+set_precision: Callable[[str, str, str], None] = torch._C._set_fp32_precision_setter
+
+
+@contextlib.contextmanager
+def export_leaves_precision_alone() -> Iterator[None]:
+    """Keep `torch.export` from reading or writing the precision settings.
+
+    It only means to switch cuDNN and oneDNN off while it traces. But it does so through `set_flags`, which
+    raises if the user has set `fp32_precision`, and afterwards writes other values back than it found.
+    """
+    libraries: Sequence[tuple[Any, Callable[[bool], None]]] = (
+        (torch.backends.cudnn, torch._C._set_cudnn_enabled),
+        (torch.backends.mkldnn, torch._C._set_mkldnn_enabled),
+    )
+
+    def switch(library: Any, set_enabled: Callable[[bool], None], enabled: bool) -> tuple[bool]:
+        before = library.enabled
+        set_enabled(enabled)
+        return (before,)
+
+    with contextlib.ExitStack() as stack:
+        for library, set_enabled in libraries:
+            only_switches = functools.partial(switch, library, set_enabled)
+            stack.enter_context(mock.patch.object(library, "set_flags", only_switches))
+        yield

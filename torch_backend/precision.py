@@ -1,0 +1,48 @@
+"""Compute in the model's own float type, whatever shortcuts the user has allowed torch elsewhere."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from twinrl.torch_backend import compat
+
+_KERNELS = ("matmul", "conv", "rnn")
+_FULL_PRECISION = ("ieee", "none")
+_SETTINGS_LOCK = threading.RLock()
+
+
+def full_precision(device_type: str) -> contextlib.AbstractContextManager[None]:
+    """A context with no autocast, and no TF32 or bfloat16 inside float32 kernels.
+
+    The user's settings are as they were afterwards. Where none is in the way, nothing is touched.
+
+    Args:
+        device_type: Such as `cpu` or `cuda`.
+    """
+    library = "cuda" if device_type == "cuda" else "mkldnn"
+    autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    if autocast or _is_reduced(library):
+        return _overridden(device_type, library, autocast)
+    return contextlib.nullcontext()
+
+
+def _is_reduced(library: str) -> bool:
+    return any(compat.get_precision(library, kernel) not in _FULL_PRECISION for kernel in _KERNELS)
+
+
+@contextlib.contextmanager
+def _overridden(device_type: str, library: str, autocast: bool) -> Iterator[None]:
+    # A level that has no value of its own reads as the level above. Going from the top down, a level that still
+    # differs does have its own value, so writing that back leaves the inheritance as it was.
+    levels = [("generic", "all"), (library, "all"), *((library, kernel) for kernel in _KERNELS)]
+    with _SETTINGS_LOCK, contextlib.ExitStack() as stack:
+        for level in levels:
+            before = compat.get_precision(*level)
+            if before != "ieee":
+                compat.set_precision(*level, "ieee")
+                stack.callback(compat.set_precision, *level, before)
+        if autocast:
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
