@@ -1,0 +1,27 @@
+"""Write a release's models in the frameworks' own formats: `python -m tests.golden.make_native VERSION`.
+
+They are the golden models of that version, so their outputs are those in `NAME.outputs.safetensors`.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+
+import twinrl
+from tests.golden import make  # noqa: F401  Importing it registers the models' own pieces.
+
+NAMES = ("candidates", "distributions", "joint", "layers", "routed")
+
+if __name__ == "__main__":
+    golden = Path(__file__).parent / sys.argv[1]
+    (folder := golden / "native").mkdir()
+    for name in NAMES:
+        model = twinrl.load(golden / name, "torch")
+        torch.save(model, folder / f"{name}.model.pt")
+        torch.save(model.state_dict(), folder / f"{name}.state_dict.pt")
+        twinrl.load(golden / name, "tf").save(folder / f"{name}.keras")
+        (folder / f"{name}.numpy.pickle").write_bytes(pickle.dumps(twinrl.load(golden / name, "numpy")))
+    policy = twinrl.Policy(twinrl.load(golden / "joint", "numpy"))
+    (folder / "joint.policy.pickle").write_bytes(pickle.dumps(policy))

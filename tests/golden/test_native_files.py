@@ -1,0 +1,58 @@
+"""Models that users stored in their framework's own format with a released twinrl still open, and still work."""
+
+import pickle
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import twinrl
+import twinrl.tf_backend
+from tests.golden.make import outputs_of
+from twinrl.parity.measure import error
+
+HERE = Path(__file__).parent
+
+
+def from_state_dict(file, saved):
+    model = twinrl.build(saved.spec, saved.observation_space, saved.action_space, "torch")
+    model.load_state_dict(torch.load(file))
+    return model
+
+
+OPENERS = {
+    "keras": lambda file, saved: keras.models.load_model(file),
+    "state_dict.pt": from_state_dict,
+    "model.pt": lambda file, saved: torch.load(file, weights_only=False),
+    "numpy.pickle": lambda file, saved: pickle.loads(file.read_bytes()),
+    "policy.pickle": lambda file, saved: pickle.loads(file.read_bytes()).model,
+}
+
+
+@pytest.mark.parametrize(
+    "file", sorted(HERE.glob("*/native/*")), ids=lambda file: f"{file.parts[-3]}-{file.name}"
+)
+def test_it_gives_its_outputs_and_saves_as_the_same_model(file, tmp_path):
+    name, _, kind = file.name.partition(".")
+    golden = file.parents[1]
+    saved = twinrl.load(golden / name, "numpy")
+    model = OPENERS[kind](file, saved)
+
+    arrays = load_file(golden / f"{name}.outputs.safetensors")
+    inputs = {key.removeprefix("in:"): x for key, x in arrays.items() if key.startswith("in:")}
+    assert max(error(arrays[key], x) for key, x in outputs_of(model, inputs).items()) < 1e-5
+
+    twinrl.save(model, tmp_path / "again")
+    again = twinrl.load(tmp_path / "again", "numpy")
+    assert again.spec.to_dict() == saved.spec.to_dict()
+    np.testing.assert_equal(twinrl.get_weights(again), twinrl.get_weights(saved))
+
+
+def test_a_pickled_policy_goes_on_acting():
+    policy = pickle.loads((HERE / "1/native/joint.policy.pickle").read_bytes())
+    obs = (np.linspace(-1, 1, 4, dtype=np.float32), np.ones(9, np.int8))
+    expected = twinrl.Policy(twinrl.load(HERE / "1/joint", "numpy")).act(obs)
+    np.testing.assert_equal(policy.act(obs), expected)
