@@ -8,9 +8,18 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from twinrl.core.text import printable
+
 
 class TwinRLError(Exception):
-    """Base of every error that a user can cause."""
+    """Base of every error that a user can cause.
+
+    A message often quotes a user's file, so its control characters are spelled out: printing the error
+    cannot send an escape sequence to a terminal.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class SpecError(TwinRLError, ValueError):
