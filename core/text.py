@@ -1,9 +1,21 @@
-"""Plain text for terminals."""
+"""Plain text: from a file's bytes, and for terminals."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def decode_text(data: bytes) -> str:
+    """Decode by the byte-order mark, or else as UTF-8, or else as Windows-1252.
+
+    Latin-1 comes last because it takes any bytes, so the result never rests on a guess.
+    """
+    from bs4 import UnicodeDammit
+
+    if not data:  # The library would log a warning.
+        return ""
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
 
 
 def printable(text: str) -> str:

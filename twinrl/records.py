@@ -4,6 +4,7 @@ A model that was trained from a log takes raw records and answers as that log wr
 observation, which is an array, a number or a tuple, gets an environment's action.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +15,15 @@ from gymnasium import spaces
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.core.runtime import Runtime
-from twinrl.core.spaces.raw_features import RecordReader, is_blank, is_sequence
-from twinrl.core.specs.log_schema import LogSchema, category_text, observation, schema_of
+from twinrl.core.spaces.raw_features import (
+    RecordReader,
+    index_columns,
+    is_blank,
+    is_sequence,
+    parse_if_printed,
+)
+from twinrl.core.spaces.written_numbers import known_spelling
+from twinrl.core.specs.log_schema import LogSchema, category_text, joint_action_name, observation, schema_of
 
 
 class Translator:
@@ -46,16 +54,20 @@ def translator(runtime: Runtime) -> Translator:
     schema = schema_of(runtime.metadata)
     if schema is None:
         return Translator()
-    return _Candidates(schema) if schema.parametric else _Names(schema)
+    if schema.parametric:
+        return _Candidates(schema)
+    return _JointActions(schema) if schema.action_form == "multi_discrete" else _Names(schema)
 
 
 def _from_environment(obs: Any) -> bool:
     return not isinstance(obs, Mapping | list | str) and not hasattr(obs, "iloc")
 
 
-def _rows(batch: Any) -> list[Any]:
+def _rows(batch: Any, with_index: bool = False) -> list[Any]:
     """Records, from a list of them, a data frame, an array, or columns as a vector environment gives them."""
     if hasattr(batch, "iloc"):
+        if with_index:
+            batch = batch.assign(**{str(name): x.array for name, x in index_columns(batch).items()})
         return list(batch.to_dict("records"))
     if isinstance(batch, Mapping):
         columns = list(map(_rows, batch.values()))
@@ -70,9 +82,10 @@ def _rows(batch: Any) -> list[Any]:
 
 class _Records(Translator):
     def __init__(self, schema: LogSchema) -> None:
-        self.schema, self._reader = (
-            schema,
-            RecordReader(schema.features, schema.images, decimal=schema.decimal),
+        self.schema = schema
+        self._legacy = schema.version == 1
+        self._reader = RecordReader(
+            schema.features, schema.images, decimal=schema.decimal, legacy=self._legacy
         )
 
     def _state(self, record: Any) -> dict[str, Any]:
@@ -92,12 +105,14 @@ class _Records(Translator):
         offered = record.get(self.schema.possible_field or "", record.get("possible_actions"))
         if is_blank(offered):
             return None
+        if not self._legacy:
+            offered = parse_if_printed(offered, "obs: possible actions")
         if not (is_sequence(offered) and len(offered)):
             raise InputError(f"obs: possible actions: expected a list of one or more, got {offered!r:.80}.")
         return offered
 
     def batch(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
-        records = _rows(obs)
+        records = _rows(obs, with_index=not self._legacy)
         given = [None] * len(records) if action_mask is None else list(action_mask)
         if len(given) != len(records):
             raise InputError(f"action_mask: expected {len(records)} rows, got {len(given)}.")
@@ -113,7 +128,7 @@ class _Records(Translator):
         return stacked, np.stack([everything if mask is None else mask for mask in masks])
 
     def actions(self, actions: Any, obs: Any) -> Any:
-        answers = list(map(self.action, actions, _rows(obs)))
+        answers = list(map(self.action, actions, _rows(obs, with_index=not self._legacy)))
         return np.array(answers, object if isinstance(answers[0], Mapping | str) else None)
 
 
@@ -123,8 +138,10 @@ class _Names(_Records):
     def __init__(self, schema: LogSchema) -> None:
         super().__init__(schema)
         self._index = {category_text(name): index for index, name in enumerate(schema.actions)}
-        whole = all(re.fullmatch(r"-?\d{1,18}", text) for text in self._index)
-        self._numbers = np.array(list(map(int, self._index))) if whole else None
+        # `042` is a name: as a number it could not be told from `42`.
+        integer = r"-?\d{1,18}" if self._legacy else r"0|-?[1-9]\d{0,17}"
+        are_integers = all(re.fullmatch(integer, text) for text in self._index)
+        self._numbers = np.array(list(map(int, self._index))) if are_integers else None
 
     def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
         mask, offered = None if action_mask is None else self._own_mask(action_mask), self._offered(obs)
@@ -152,6 +169,8 @@ class _Names(_Records):
             return np.array(offered, bool)
         places = {int(np.argmax(x)) for x in offered if is_sequence(x)}
         names = {category_text(x) for x in offered if not is_sequence(x)}
+        if not self._legacy:
+            names = {known_spelling(name, self._index, self.schema.decimal) for name in names}
         allowed = np.array([name in names or place in places for name, place in self._index.items()])
         if not allowed.any():
             raise InputError(f"obs: the model knows none of the possible actions {offered!r:.80}.")
@@ -172,14 +191,35 @@ class _Names(_Records):
         )
 
 
+class _JointActions(_Names):
+    """The actions of a `MultiDiscrete` space, of which the model takes each combination as one action."""
+
+    def __init__(self, schema: LogSchema) -> None:
+        super().__init__(schema)
+        self._vectors = np.array([json.loads(str(name)) for name in schema.actions])
+
+    def _allowed(self, offered: Any) -> Array:
+        return super()._allowed([joint_action_name(x) if is_sequence(x) else x for x in offered])
+
+    def action(self, action: Any, obs: Any) -> Any:
+        return self._vectors[action].copy()
+
+    def answers_in(self, space: spaces.Space[Any]) -> bool:
+        is_vector = isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary)
+        return is_vector and all(vector.astype(space.dtype) in space for vector in self._vectors)
+
+
 class _Candidates(_Records):
     """Actions given by features: those that a record offers, or else the ones saved with the model."""
 
     def __init__(self, schema: LogSchema) -> None:
         super().__init__(schema)
-        self._action_reader = RecordReader(schema.action_features, absent=0.0, decimal=schema.decimal)
+        self._action_reader = RecordReader(
+            schema.action_features, absent=0.0, decimal=schema.decimal, legacy=self._legacy
+        )
         self._saved = np.array(schema.candidates, np.float32)
-        self._one_hot = len(self._saved) > 1 and np.array_equal(self._saved, np.eye(len(self._saved)))
+        is_square = len(self._saved) > 1 and len(self._saved) == len(schema.action_features)
+        self._one_hot = is_square and np.array_equal(self._saved, np.eye(len(self._saved)))
 
     def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
         offered, limit, candidates = self._offered(obs), self.schema.max_candidates, self._saved

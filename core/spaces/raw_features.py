@@ -1,5 +1,7 @@
 """One raw record's features as a vector, named as a log's reader names them."""
 
+import datetime
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +9,9 @@ import numpy as np
 
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
+from twinrl.core.spaces.printed_values import ARRAY_CALL, PRINTED_VALUE, parse_printed
 from twinrl.core.spaces.tree import MAX_DEPTH
-from twinrl.core.spaces.written_numbers import BLANKS, TRUTHS, standard
+from twinrl.core.spaces.written_numbers import BLANKS, TRUTHS, duration_seconds, known_spelling, standard
 from twinrl.core.specs.log_schema import (
     MISSING,
     UNSEEN,
@@ -31,8 +34,44 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
+def index_columns(frame: Any) -> dict[Any, Any]:
+    """Return the named levels of a pandas frame's index, as columns. A real column of the same name wins."""
+    return {
+        name: frame.index.get_level_values(level).to_series(index=frame.index)
+        for level, name in enumerate(frame.index.names)
+        if name is not None and name not in frame.columns
+    }
+
+
+def parse_if_printed(value: Any, what: str, pattern: str = PRINTED_VALUE) -> Any:
+    """Return the list, map or number that `value` spells out, if it is text that matches `pattern`."""
+    if not (isinstance(value, str) and re.match(pattern, value.strip())):
+        return value
+    try:
+        return parse_printed(value.strip())
+    except ValueError:
+        raise InputError(f"{what}: expected a list or a map, got {value!r:.60}.") from None
+
+
+def _seconds_if_duration(value: Any) -> Any:
+    if isinstance(value, np.timedelta64):
+        return value / np.timedelta64(1, "s")
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    seconds = duration_seconds(value.strip()) if isinstance(value, str) else None
+    return value if seconds is None else seconds
+
+
 class RecordReader:
-    """Reads maps by name, and lists by name or else by position. `absent` is a number that is left out."""
+    """Reads maps by name, and lists by name or else by position.
+
+    Args:
+        features: the model's features, in the order of its vector.
+        images: the model's images.
+        absent: the value of a number that a record leaves out.
+        decimal: the decimal mark of numbers that come as text.
+        legacy: whether the model is of release 1.0, which takes no printed vectors and no durations.
+    """
 
     def __init__(
         self,
@@ -40,6 +79,7 @@ class RecordReader:
         images: Sequence[Image] = (),
         absent: float = MISSING,
         decimal: str = ".",
+        legacy: bool = False,
     ) -> None:
         self.names = [feature.name for feature in features]
         self._images = {image.name: image for image in images}
@@ -47,9 +87,14 @@ class RecordReader:
             f.categories and {text: code for code, text in enumerate(f.categories)} for f in features
         ]
         self.numeric = not any(self._codes)
-        self._absent, self._decimal = absent, decimal
+        self._absent = absent
+        self._decimal = decimal
+        self._legacy = legacy
         self._known = {*self.names, *self._images}
         self._by_key = {name_key(name): name for name in (*self.names, *self._images)}
+        parents = {name[: dot.start()] for name in self._known for dot in re.finditer(r"\.", name)}
+        self._containers = {"", *parents, *self._images} - set(self.names)
+        """The names under which a record holds a list or a map."""
 
     def read(self, record: Any, what: str) -> tuple[Array, dict[str, Array]]:
         """The features, and the images by their keys in an observation."""
@@ -104,6 +149,9 @@ class RecordReader:
     def _leaves(self, value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         if depth > MAX_DEPTH:
             raise InputError(f"the record is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+        if isinstance(value, str) and name in self._containers and not self._legacy:
+            is_lone_category = not name and len(self._known) == 1 and self._codes and self._codes[0]
+            value = value if is_lone_category else parse_if_printed(value, name or "obs")
         if isinstance(value, Mapping) or (is_sequence(value) and name not in self._images):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from self._leaves(item, feature_path(name, key), depth + 1)
@@ -113,6 +161,10 @@ class RecordReader:
     def _value(self, value: Any, codes: Any, what: str, name: str) -> float:
         if is_blank(value):
             return MISSING if codes else self._absent
+        if not self._legacy:
+            if codes:
+                return float(codes.get(known_spelling(category_text(value), codes, self._decimal), UNSEEN))
+            value = _seconds_if_duration(parse_if_printed(value, f"{what}: {name}", ARRAY_CALL))
         text = category_text(value)
         if isinstance(value, str) and not (codes and text in codes):
             text = value = category_text(standard(text, self._decimal))

@@ -1,6 +1,8 @@
 """Numbers as spreadsheets show them. A log's reader and a served model read them by the same rules."""
 
 import re
+from collections.abc import Container
+from decimal import Decimal
 
 TRUTHS = {
     **dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), 1.0),
@@ -9,6 +11,9 @@ TRUTHS = {
 BLANKS = ("na", "n/a", "nan", "null", "none", "#n/a", "<na>", "-")
 """Stand for a missing value among numbers. Among names they are names."""
 CURRENCIES = "$€£¥₹"
+DURATION = r"^(?:(-?\d{1,9}) days?,? \+?)?(\d{1,9}):(\d\d):(\d\d(?:\.\d+)?)$"
+"""A duration as pandas or Python prints it: `2 days 01:30:00`, `1:30:00`."""
+_WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,30})\.\d{0,40}([eE][-+]?\d\d?)?")
 _SPACES = " \u00a0\u202f'\u2019"
 _THOUSANDS = {".": ",", ",": "."}
 
@@ -40,3 +45,26 @@ def standard(text: str, decimal: str) -> str:
         for pattern, replacement in rewrites(decimal):
             text = re.sub(pattern, replacement, text)
     return text
+
+
+def whole_number_label(text: str) -> str:
+    """Return `1` for a whole number that was printed as a float: `1.00`, `1.000e+00`. Other text stays."""
+    if _WHOLE_FLOAT.fullmatch(text) and (number := Decimal(text)) == int(number):
+        return str(int(number))
+    return text
+
+
+def known_spelling(label: str, known: Container[str], decimal: str) -> str:
+    """Return `label` as a model knows it: as written if possible, or else as a number in standard form."""
+    standardised = standard(label, decimal)
+    spellings = (label, whole_number_label(standardised), standardised)
+    return next((spelling for spelling in spellings if spelling in known), label)
+
+
+def duration_seconds(text: str) -> float | None:
+    """Return the seconds of a printed duration, or None if `text` does not match `DURATION`."""
+    match = re.match(DURATION, text)
+    if match is None:
+        return None
+    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    return days * 86_400 + hours * 3_600 + minutes * 60 + seconds

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +17,11 @@ MISSING = float(np.finfo(np.float32).min)
 """Stands for a missing feature in an observation, where a NaN would be refused."""
 UNSEEN = -1.0
 """The code of a category that the schema does not list."""
+READING_VERSION = 2
+"""The version of the rules by which a new run reads its log. Release 1.0 has version 1."""
 ActionName = StrictBool | StrictInt | StrictStr
+ActionForm = Literal["name", "one_hot", "multi_discrete", "map", "list", "number"]
+PARAMETRIC_FORMS = ("map", "list", "number")
 
 
 class Feature(Options):
@@ -39,6 +43,10 @@ class Image(Options):
 
 
 class LogSchema(Options):
+    """The features and actions of a log, and how it writes them."""
+
+    version: int = 1
+    """The version of the rules that the log was read by. Release 1.0 does not record it."""
     features: tuple[Feature, ...] = ()
     images: tuple[Image, ...] = ()
     state_field: str | None = None
@@ -47,8 +55,8 @@ class LogSchema(Options):
     decimal: Literal[".", ","] = "."
     """The decimal mark of numbers that the log writes as text."""
 
-    action_form: Literal["name", "one_hot", "map", "list", "number"] = "name"
-    """How the log writes an action. The last three describe it by features."""
+    action_form: ActionForm = "name"
+    """How the log writes an action. A `map`, a `list` and a `number` describe it by features."""
     actions: tuple[ActionName, ...] = ()
     """The names of discrete actions, in the order of their indices."""
     possible_as_mask: bool = False
@@ -59,7 +67,7 @@ class LogSchema(Options):
 
     @property
     def parametric(self) -> bool:
-        return self.action_form in ("map", "list", "number")
+        return self.action_form in PARAMETRIC_FORMS
 
     def parts(self) -> dict[str, spaces.Space[Any]]:
         """The parts of a model's observation: `features`, each image, and `candidates`."""
@@ -108,6 +116,11 @@ def category_text(value: object) -> str:
         return text.lower()
     # pandas writes a column of whole numbers this way once it has a blank.
     return text[:-2] if text.endswith(".0") and re.fullmatch(r"-?\d+\.0", text) else text
+
+
+def joint_action_name(components: Iterable[object]) -> str:
+    """The name of a `MultiDiscrete` action, such as `[0, 2]`. It is valid JSON."""
+    return f"[{', '.join(map(category_text, components))}]"
 
 
 def name_key(name: str) -> str:

@@ -11,7 +11,8 @@ from gymnasium import spaces
 import twinrl
 from tests.offline import noisy_offers, small_mdp
 from twinrl.offline import evaluate, read_log, record
-from twinrl.offline.evaluation.model_values import Target, cross_fit
+from twinrl.offline.evaluation.basis import action_embedding
+from twinrl.offline.evaluation.model_values import cross_fit
 
 THREE = {"action": [0, 0, 1], "reward": [1, 1, 0], "propensity": [0.5] * 3}
 
@@ -51,7 +52,8 @@ def test_no_episode_is_scored_by_a_model_that_saw_it():
     rewards = np.zeros(40)
     rewards[7] = 1000
     read = read_log({"action": np.zeros(40, int), "reward": rewards})
-    q = cross_fit(read, Target(np.ones((40, 1))), 1.0, np.random.default_rng(0)).q
+    rng = np.random.default_rng(0)
+    q = cross_fit(read, action_embedding(read, rng), np.ones((40, 2)), 1.0, rng).q
     assert q[7] == 0 and np.count_nonzero(q) == 20
 
 

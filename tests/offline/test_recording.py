@@ -3,7 +3,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import twinrl
+from twinrl.backends import runtime
 from twinrl.core.errors import InputError, OverwriteError
+from twinrl.core.runtime import TAKES_MASK
 from twinrl.offline import read_log, record
 
 
@@ -39,3 +42,17 @@ def test_nothing_is_overwritten_or_half_written(tmp_path):
     (tmp_path / "log.jsonl").touch()
     with pytest.raises(OverwriteError):
         record(None, "CartPole-v1", tmp_path / "log.jsonl")
+
+
+class NeverPushLeft(gym.Wrapper):
+    def action_masks(self):
+        return [False, True]
+
+
+@pytest.mark.parametrize(("trained_with_masks", "possible"), [(True, 1), (False, 2)])
+def test_a_model_is_recorded_with_the_masks_of_its_training(tmp_path, trained_with_masks, possible):
+    env = gym.make("CartPole-v1")
+    model = twinrl.build({"head": "policy"}, env.observation_space, env.action_space, "numpy")
+    runtime(model).metadata[TAKES_MASK] = trained_with_masks
+    log = read_log(record(model, lambda: NeverPushLeft(env), tmp_path / "log.jsonl", episodes=1))
+    assert set(log.choices.possible_counts[log.decisions.state]) == {possible}

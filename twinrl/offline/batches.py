@@ -68,8 +68,13 @@ class Batches:
         noise = self._plan.draw_noise(rng, size)
         return rows, {name: x[share] if self._plan.noise[name].per_row else x for name, x in noise.items()}
 
-    def inputs(self, states: Array, with_taken: bool) -> dict[str, Any]:
-        layout, masks = self._plan.observations, self._log.choices.masks
+    def observations(self, states: Array, with_taken: bool) -> dict[str, Any]:
+        """Return the observations of `states` `[count, rows]`, by the name of the model's input."""
+        layout = self._plan.observations
         arrays = layout.flatten(self._observations(states, with_taken), 2)
-        inputs = {field.name: array for field, array in zip(layout.fields, arrays, strict=True)}
+        return {field.name: array for field, array in zip(layout.fields, arrays, strict=True)}
+
+    def inputs(self, states: Array, with_taken: bool) -> dict[str, Any]:
+        """Return `observations`, and the action masks if the log has them."""
+        inputs, masks = self.observations(states, with_taken), self._log.choices.masks
         return inputs if masks is None else inputs | {"action_mask": masks[states]}

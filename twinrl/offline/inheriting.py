@@ -13,6 +13,11 @@ from twinrl.core.specs.model import ModelSpec
 from twinrl.storage import Saved
 
 
+def inherits_head(only: Sequence[str] | None) -> bool:
+    """Whether `init.only` takes the earlier model's head, and with it its actions."""
+    return only is None or any(within(part, "head") for part in only)
+
+
 def inherit(
     given: Mapping[str, Any], schema: LogSchema, source: Saved, only: Sequence[str] | None
 ) -> tuple[dict[str, Any], LogSchema]:
@@ -22,7 +27,7 @@ def inherit(
     if names[0] != names[1] or earlier.images != schema.images:
         differing = ", ".join(sorted(names[0] ^ names[1])[:10]) or "its images"
         raise SpecError(f"init: that model learned from other features than this log has: {differing}.")
-    with_head = only is None or any(within(part, "head") for part in only)
+    with_head = inherits_head(only)
     if with_head and _actions(earlier) != _actions(schema):
         raise SpecError(
             f"init: that model's actions are {list(earlier.actions or earlier.action_features)!s:.200}, and this "

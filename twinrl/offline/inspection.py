@@ -51,9 +51,7 @@ def inspect(log: Any, **options: Any) -> Inspection:
     """Read a log, as `read_log` does, and summarise it."""
     read: Log = read_log(log, **options)
     decisions, choices, schema = read.decisions, read.choices, read.schema
-    taken, counts = choices.taken[decisions.state], choices.counts
-    if choices.masks is not None:
-        counts = choices.masks.sum(axis=1)
+    taken, counts = choices.taken[decisions.state], choices.possible_counts
     ended, notes = int(decisions.terminal.sum()), list(read.notes)
     notes += [
         f"A model tells apart only the {MAX_CATEGORIES} commonest categories of {feature.name}."

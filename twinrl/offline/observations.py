@@ -9,51 +9,98 @@ from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.specs.log_schema import MISSING, UNSEEN, Feature, LogSchema, category_text, observation
+from twinrl.core.spaces.written_numbers import TRUTHS
+from twinrl.core.specs.log_schema import MISSING, UNSEEN, Feature, LogSchema, observation
 from twinrl.offline.logs.log import Log
+from twinrl.offline.wording import listed
+
+_SAMPLE_ROWS = 1000
+_MOST_UNSEEN = 0.1
 
 
 class Recoding:
-    """From the features of one schema to those of another: by name, with categories matched by their text."""
+    """Converts the features of one schema to those of another: by name, with categories matched by their text.
+
+    Args:
+        source: the features that a matrix holds.
+        wanted: the features to give.
+        absent: the value of a wanted feature that `source` lacks.
+    """
 
     def __init__(self, source: Sequence[Feature], wanted: Sequence[Feature], absent: float = MISSING) -> None:
-        places = {feature.name: index for index, feature in enumerate(source)}
-        self.lacking = [feature.name for feature in wanted if feature.name not in places]
-        self._source, self._wanted, self._absent = source, wanted, absent
-        self._places = np.array([places.get(feature.name, -1) for feature in wanted], np.int64)
-        self._tables = {
-            index: self._table(source[place], feature)
-            for index, (feature, place) in enumerate(zip(wanted, self._places, strict=True))
-            if place >= 0 and source[place].categories is not None
-        }
-        self._numbered = {
-            index: {text: code for code, text in enumerate(feature.categories)}
-            for index, (feature, place) in enumerate(zip(wanted, self._places, strict=True))
-            if place >= 0 and feature.categories is not None and index not in self._tables
-        }
+        column_of = {feature.name: index for index, feature in enumerate(source)}
+        self.lacking = [feature.name for feature in wanted if feature.name not in column_of]
+        self._source = source
+        self._wanted = wanted
+        self._absent = absent
+        self._columns = np.array([column_of.get(feature.name, -1) for feature in wanted], np.int64)
+        self._code_tables: dict[int, Array] = {}
+        self._codes_of_numbers: dict[int, dict[float, list[int]]] = {}
+        for index, (feature, column) in enumerate(zip(wanted, self._columns, strict=True)):
+            if column >= 0 and source[column].categories is not None:
+                self._code_tables[index] = _code_table(source[column], feature)
+            elif column >= 0 and feature.categories is not None:
+                self._codes_of_numbers[index] = _codes_by_number(feature.categories)
 
-    @staticmethod
-    def _table(source: Feature, wanted: Feature) -> Array:
-        if wanted.categories is None:
+    def __call__(self, values: Array) -> Array:
+        """Convert `[..., source features]` to `[..., wanted features]`."""
+        if not self._source:
+            return np.full((*values.shape[:-1], len(self._wanted)), self._absent, np.float32)
+        result = values[..., self._columns]
+        result[..., self._columns < 0] = self._absent
+        result[np.isnan(result)] = MISSING
+        for index, table in self._code_tables.items():
+            result[..., index] = table[result[..., index].clip(-1).astype(np.int64)]
+        for index in self._codes_of_numbers:
+            numbers, inverse = np.unique(result[..., index], return_inverse=True)
+            result[..., index] = np.array([self._code_of(index, float(x)) for x in numbers])[inverse]
+        return np.asarray(result)
+
+    def _code_of(self, index: int, number: float) -> float:
+        """The category that a number stands for, in a log that was read without the model's schema."""
+        if number == MISSING:
+            return MISSING
+        codes = self._codes_of_numbers[index].get(number, [UNSEEN])
+        if len(codes) > 1:
+            feature = self._wanted[index]
+            labels = " or ".join(repr((feature.categories or ())[int(code)]) for code in codes[:2])
+            raise InputError(
+                f"the feature {feature.name} was read as numbers, so {number:g} may be {labels}. "
+                f"Pass the log's source, or give read_log categorical=[{feature.name!r}]."
+            )
+        return codes[0]
+
+
+def _as_number(category: str) -> float | None:
+    """The `float32` that a log's reader makes of this text in a column of numbers."""
+    try:
+        number = TRUTHS[category.lower()] if category.lower() in TRUTHS else float(category)
+    except ValueError:
+        return None
+    return float(np.float32(number)) if abs(number) <= -MISSING else None
+
+
+def _codes_by_number(categories: Sequence[str]) -> dict[float, list[int]]:
+    codes: dict[float, list[int]] = {}
+    for code, category in enumerate(categories):
+        if (number := _as_number(category)) is not None:
+            codes.setdefault(number, []).append(code)
+    return codes
+
+
+def _code_table(source: Feature, wanted: Feature) -> Array:
+    """For each code of `source`, the value that `wanted` takes; and last, that for a missing value."""
+    values: list[float | None]
+    if wanted.categories is None:
+        values = list(map(_as_number, source.categories or ()))
+        if None in values:
             raise InputError(
                 f"the feature {source.name} holds text in this log, but the model takes a number."
             )
+    else:
         codes = {text: code for code, text in enumerate(wanted.categories)}
-        return np.array([*(codes.get(text, UNSEEN) for text in source.categories or ()), MISSING], np.float32)
-
-    def __call__(self, values: Array) -> Array:
-        if not self._source:
-            return np.full((*values.shape[:-1], len(self._wanted)), self._absent, np.float32)
-        result = values[..., self._places]
-        result[..., self._places < 0] = self._absent
-        result[np.isnan(result)] = MISSING
-        for index, table in self._tables.items():
-            result[..., index] = table[result[..., index].clip(-1).astype(np.int64)]
-        for index, codes in self._numbered.items():
-            numbers, inverse = np.unique(result[..., index], return_inverse=True)
-            recoded = [MISSING if x == MISSING else codes.get(category_text(x), UNSEEN) for x in numbers]
-            result[..., index] = np.array(recoded)[inverse]
-        return np.asarray(result)
+        values = [codes.get(text, UNSEEN) for text in source.categories or ()]
+    return np.array([*values, MISSING], np.float32)
 
 
 class LogObservations:
@@ -69,14 +116,27 @@ class LogObservations:
         self._log, self._schema = log, schema
         self._features = Recoding(log.schema.features, schema.features)
         self._actions = Recoding(log.schema.action_features, schema.action_features, absent=0.0)
-        self.lacking = self._features.lacking
-        """The model's features that the log does not have."""
+        lacking = self._features.lacking
         images = {name: array.shape[1:] for name, array in log.images.items()}
         absent = [image.part for image in schema.images if images.get(image.name) != image.shape]
-        if absent or (self.lacking and len(self.lacking) == len(schema.features)):
+        if absent or (lacking and len(lacking) == len(schema.features)):
             raise InputError(
-                f"{log.name}: lacks what the model reads: {', '.join((absent or self.lacking)[:10])}."
+                f"{log.name}: lacks what the model reads: {', '.join((absent or lacking)[:10])}."
             )
+
+    def warnings(self) -> list[str]:
+        """Say which of the model's features the log lacks, and which often hold a category new to it."""
+        warnings = []
+        if lacking := self._features.lacking:
+            warnings.append(f"The log lacks the model's features {listed(lacking)}: taken as missing.")
+        states = self._log.decisions.state
+        sample = self._features(self._log.features[states[:: len(states) // _SAMPLE_ROWS + 1]])
+        for feature, values in zip(self._schema.features, sample.T, strict=True):
+            if feature.categories is not None and (share := (values == UNSEEN).mean()) > _MOST_UNSEEN:
+                warnings.append(
+                    f"In {share:.0%} of the decisions, {feature.name} has a category that the model does not know."
+                )
+        return warnings
 
     def __call__(self, states: Array, with_taken: bool = False) -> Any:
         """For continuous actions, `with_taken` puts each state's own action first among its candidates."""
@@ -116,9 +176,19 @@ class SpaceObservations:
 
     def __init__(self, log: Log, layout: Layout) -> None:
         self._log, self._layout = log, layout
-        self._places = {f.name: index for index, f in enumerate(log.schema.features) if f.categories is None}
+        # The categories of a discrete space are its numbers.
+        numeric = [
+            Feature(name=feature.name)
+            for feature in log.schema.features
+            if None not in map(_as_number, feature.categories or ())
+        ]
+        self._as_numbers = Recoding(log.schema.features, numeric)
+        self._places = {feature.name: index for index, feature in enumerate(numeric)}
         self._columns = [self._find(field) for field in layout.fields]
-        self.lacking: list[str] = []
+
+    def warnings(self) -> list[str]:
+        """Such a model needs every feature, so whatever is amiss has been refused."""
+        return []
 
     def _find(self, field: Field) -> str | list[int]:
         name = ".".join(map(str, field.path))
@@ -138,9 +208,8 @@ class SpaceObservations:
 
     def __call__(self, states: Array) -> Any:
         log = self._log
-        arrays = [
-            log.images[c][states] if isinstance(c, str) else log.features[states][..., c]
-            for c in self._columns
-        ]
+        features = self._as_numbers(log.features[states])
+        features[features == MISSING] = np.nan
+        arrays = [log.images[c][states] if isinstance(c, str) else features[..., c] for c in self._columns]
         shaped = zip(arrays, self._layout.fields, strict=True)
         return self._layout.nest([array.reshape(*states.shape, *field.shape) for array, field in shaped])

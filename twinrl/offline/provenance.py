@@ -1,7 +1,7 @@
 """What a model keeps of the run that made it, so that evaluating it needs no settings again."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from twinrl.core.errors import FormatError, SpecError
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import Count, Fraction, Number, Options
+from twinrl.offline.logs.action_sets import ActionSets
 from twinrl.offline.logs.log import Log
 from twinrl.offline.logs.options import LogOptions
 
 METADATA_KEY = "offline_training"
 _MIN_EPISODES = 10
+_HASHED_STATES = 4096
 
 
 class Provenance(Options):
@@ -32,20 +34,36 @@ def provenance_of(metadata: Mapping[str, Any]) -> Provenance | None:
         raise FormatError(f"the model's record of its training is damaged: {error}") from None
 
 
-def fingerprint(log: Log) -> str:
-    """The same for the same decisions, in whatever file format."""
-    digest, decisions = hashlib.sha256(), log.decisions
-    choices, ongoing = log.choices, decisions.next_state >= 0
+def fingerprint(log: Log, version: int) -> str:
+    """Return a hash that is the same for the same decisions, in whatever file format.
+
+    Args:
+        version: the reading version of the run or model whose fingerprint this one is compared with.
+    """
+    digest = hashlib.sha256()
+    decisions, choices = log.decisions, log.choices
+    has_next = decisions.next_state >= 0
     digest.update(repr([str(action) for action in log.actions]).encode())
-    steps = (decisions.starts, decisions.reward, decisions.time_diff, decisions.terminal, ongoing)
+    steps = (decisions.starts, decisions.reward, decisions.time_diff, decisions.terminal, has_next)
     for array in (*steps, choices.taken[decisions.state]):
         digest.update(array.astype(np.float64).tobytes())
-    tables = (log.features, *log.images.values(), choices.masks, choices.vectors, choices.counts)
-    read = np.concatenate([decisions.state, decisions.next_state[ongoing]])
-    for states in np.array_split(read, len(read) // 4096 + 1):
-        for table in tables:
-            digest.update(b"" if table is None else np.nan_to_num(table[states]).tobytes())
+    all_states = np.concatenate([decisions.state, decisions.next_state[has_next]])
+    for states in np.array_split(all_states, len(all_states) // _HASHED_STATES + 1):
+        for table in (log.features, *log.images.values(), choices.vectors, choices.counts):
+            if table is not None:
+                digest.update(np.nan_to_num(table[states]).tobytes())
+        if choices.masks is not None:
+            for array in _mask_arrays(choices.masks, states, version):
+                digest.update(array.tobytes())
     return digest.hexdigest()
+
+
+def _mask_arrays(masks: ActionSets, states: Array, version: int) -> Iterator[Array]:
+    """Release 1.0 hashes whole masks. Later versions hash only the possible actions."""
+    if version == 1:
+        yield from (masks[states[start : start + 64]] for start in range(0, len(states), 64))
+    else:
+        yield from (masks.counts[states], masks.pairs(states)[1])
 
 
 def split(episodes: int, holdout: float, seed: int) -> tuple[Array, Array]:

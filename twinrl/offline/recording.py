@@ -18,11 +18,12 @@ from twinrl.core.arguments import PathName, checked
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, import_extra
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
+from twinrl.core.runtime import TAKES_MASK
 from twinrl.core.specs.options import Count, Size
 from twinrl.training.environments import make_env, saved_env
 from twinrl.training.environments.batches import flat_mask
 from twinrl.training.environments.evaluation import MAX_STEPS
-from twinrl.training.environments.group import MASK_KEY
+from twinrl.training.environments.masks import MASK_KEY
 
 Row = dict[str, Any]
 Decide = Callable[[Any, Array | None, float, bool], tuple[Any, float]]
@@ -57,15 +58,19 @@ def record(
     elif temperature is not None:
         raise InputError("temperature applies to a model's Q-values. Give the model itself.")
     ours = isinstance(policy, twinrl.Policy)
-    config = saved_env(backends.runtime(policy.model).metadata if ours else {}, env)
+    metadata = backends.runtime(policy.model).metadata if ours else {}
+    config = saved_env(metadata, env)
+    use_masks = bool(config.masks)
     with make_env(config, None) as made, replacing(path) as draft:
+        if metadata.get(TAKES_MASK) is False:
+            made.mask_size = 0  # It plays as it was trained, without the masks of `action_masks()`.
         decide = (
             _model_decisions(policy, made, config.reward_clip)
             if ours
             else _drawn_decisions(policy, made, seed)
         )
         rows = (
-            row for index in range(episodes) for row in _play(made, decide, index, seed + index, config.masks)
+            row for index in range(episodes) for row in _play(made, decide, index, seed + index, use_masks)
         )
         _write(rows, draft)
     return path

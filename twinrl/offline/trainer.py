@@ -11,6 +11,7 @@ from twinrl.core.errors import FormatError, RunError
 from twinrl.core.learning.network import Network
 from twinrl.core.learning.q_learning import QUpdate
 from twinrl.core.learning.workers import Workers
+from twinrl.core.ops import Array
 from twinrl.core.specs.log_schema import LogSchema
 from twinrl.models import HOST
 from twinrl.offline.batches import Batches
@@ -76,7 +77,7 @@ class OfflineTrainer(Trainer):
         """Give the spec's own preprocessors their statistics, once."""
         if (statistics := Statistics(self._network, self._learner)).parts:
             states = self._log.decisions.state
-            seen = self.batches.inputs(states[None, :: len(states) // _STATISTICS_ROWS + 1], True)
+            seen = self.batches.observations(states[None, :: len(states) // _STATISTICS_ROWS + 1], True)
             statistics.update({name: rows[0] for name, rows in seen.items()})
 
     def advance(self) -> None:
@@ -106,10 +107,18 @@ class OfflineTrainer(Trainer):
         """The mean squared error of the logged actions' values as a guess of their rewards, on a sample of `log`."""
         rows = np.arange(len(log.decisions.reward))
         rows = rows[:: len(rows) * self._row_values // _VALUES_AT_ONCE + 1]
-        states, runtime = log.decisions.state[rows], backends.runtime(self.model())
-        # The parts of one log share their states.
-        inputs = {name: x[0] for name, x in self.batches.inputs(states[None], True).items()}
-        values = runtime.predict(inputs)["q_values"][np.arange(len(rows)), log.choices.taken[states]]
+        runtime = backends.runtime(self.model())
+        blocks = np.array_split(
+            log.decisions.state[rows], len(rows) * len(log.actions) // _VALUES_AT_ONCE + 1
+        )
+
+        def logged_values(states: Array) -> Array:
+            # The parts of one log share their states.
+            inputs = {name: x[0] for name, x in self.batches.inputs(states[None], True).items()}
+            q_values = runtime.predict(inputs)["q_values"]
+            return np.asarray(q_values[np.arange(len(states)), log.choices.taken[states]])
+
+        values = np.concatenate([logged_values(states) for states in blocks])
         return float(np.mean((values / self._config.reward_scale - log.decisions.reward[rows]) ** 2))
 
     def model(self) -> Any:

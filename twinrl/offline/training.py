@@ -5,13 +5,13 @@ import functools
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import twinrl
 from twinrl import backends, storage
 from twinrl.core.arguments import Flag, PathName, Text, checked
-from twinrl.core.errors import InputError
+from twinrl.core.errors import FormatError, InputError
 from twinrl.core.learning.workers import Workers
 from twinrl.core.networks.scope import at
 from twinrl.core.specs import log_schema
@@ -21,7 +21,7 @@ from twinrl.offline.config import ConfigSource, OfflineConfig, read_config
 from twinrl.offline.duration import choose_steps, may_overfit
 from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
-from twinrl.offline.inheriting import inherit
+from twinrl.offline.inheriting import inherit, inherits_head
 from twinrl.offline.logs.log import Log
 from twinrl.offline.logs.reading import as_log
 from twinrl.offline.modelling import model_schema, model_spec
@@ -51,10 +51,12 @@ class Request:
     folder: Folder | None
     fingerprint: str | None
     """That of the log so far, if the run is resumed."""
+    reading_version: int = log_schema.READING_VERSION
+    """The version of the rules for reading the log. A resumed run keeps the one that it began with."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingResult:
     model: Any
     folder: Folder | None
     steps: int
@@ -128,26 +130,29 @@ def read_request(
     if log is None and not origin.get("path"):
         raise InputError(f"{os.fspath(resume)}: its log was not one file or folder. Pass that log again.")
     source, settings = origin["path"] if log is None else log, read_config(saved, changes)
-    return Request(
-        source, settings, training_backend(backend, resume), resume, str(origin.get("fingerprint"))
-    )
+    version = origin.get("reading_version", 1)
+    if version not in range(1, log_schema.READING_VERSION + 1):
+        raise FormatError(
+            f"{os.fspath(resume)}: its log was read by rules of version {version!r:.20}. Upgrade twinrl."
+        )
+    fingerprint = str(origin.get("fingerprint"))
+    return Request(source, settings, training_backend(backend, resume), resume, fingerprint, version)
 
 
 def run(
     request: Request, device: Any = None, callback: Callback | None = None, progress: bool = True
-) -> Outcome:
+) -> TrainingResult:
     config, resumed = request.config, request.fingerprint is not None
     with contextlib.ExitStack() as stack:
-        workers = join_workers(request.backend, config.worker_timeout)
+        workers = join_workers(request.backend, config.worker_timeout, str(device or "cpu"))
         stack.callback(workers.close)
         if request.folder is not None and not resumed and workers.rank == 0:
             RunFolder.check_free(request.folder)
-        log = as_log(request.source, config.log)
-        config, mark = config.replace(log=log.options), provenance.fingerprint(log)
+        log = _read_log(request)
+        config = config.replace(log=log.options)
+        mark = provenance.fingerprint(log, request.reading_version)
         if resumed and mark != request.fingerprint:
-            raise InputError(
-                f"{log.name}: this is not the log that the run started with. Start a new run from init."
-            )
+            raise _other_log_error(request, log)
         learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
         learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
         prepare = functools.partial(_prepare, mark, request, device, workers)
@@ -158,7 +163,12 @@ def run(
             config = config.replace(steps=steps)
         trainer = prepare(config, learning, held_out)
         path = os.path.abspath(request.source) if isinstance(request.source, str | os.PathLike) else None
-        origin = {"path": path if path is None or os.path.exists(path) else log.name, "fingerprint": mark}
+        origin: dict[str, Any] = {
+            "path": path if path is None or os.path.exists(path) else log.name,
+            "fingerprint": mark,
+        }
+        if request.reading_version > 1:
+            origin["reading_version"] = request.reading_version
         saved = config.to_dict() | {_SOURCE: origin}
         folder, checkpoint = stack.enter_context(
             run_folder(request.folder, saved, request.backend, workers, resumed)
@@ -168,7 +178,42 @@ def run(
         every = None if held_out is None else config.evaluate_every
         timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, every)
         Loop(trainer, timetable, workers, folder).run(checkpoint, callback, progress)
-        return Outcome(trainer.model(), request.folder, trainer.steps, held_out, workers.rank == 0)
+        return TrainingResult(trainer.model(), request.folder, trainer.steps, held_out, workers.rank == 0)
+
+
+def _other_log_error(request: Request, log: Log) -> InputError:
+    advice = "Start a new run from init."
+    if isinstance(request.source, Log) and request.reading_version < log_schema.READING_VERSION:
+        advice = "The run reads its log by older rules than read_log does, so pass the log's source itself."
+    return InputError(f"{log.name}: this is not the log that the run started with. {advice}")
+
+
+def _has_started(request: Request) -> bool:
+    return request.fingerprint is not None and RunFolder.has_checkpoint(request.folder or "")
+
+
+def _inherited_model(request: Request) -> storage.Saved | None:
+    """The model that `init` names. A run's own model holds all that it inherited, so that one may be gone."""
+    if request.config.init is None:
+        return None
+    own = os.path.join(request.folder or "", "model")
+    use_own = _has_started(request) and os.path.exists(own)
+    return storage.describe(own if use_own else request.config.init.source)
+
+
+def _read_log(request: Request) -> Log:
+    """Read the run's log. What the run inherits from an earlier model keeps the meaning that it had there."""
+    init, inherited = request.config.init, _inherited_model(request)
+    schema = None
+    if init is not None and inherited is not None and request.reading_version > 1:
+        schema = log_schema.schema_of(inherited.metadata)
+        if schema is not None and not inherits_head(init.only):
+            schema = log_schema.LogSchema(
+                version=schema.version, features=schema.features, decimal=schema.decimal
+            )
+    log = as_log(request.source, request.config.log, request.reading_version, schema)
+    # A log that the caller has read already is part of this run all the same.
+    return replace(log, schema=log.schema.replace(version=request.reading_version))
 
 
 def _prepare(
@@ -181,12 +226,8 @@ def _prepare(
     held_out: Log | None = None,
 ) -> OfflineTrainer:
     schema, given = model_schema(learning, config.max_candidates), config.model
-    started = request.fingerprint is not None and RunFolder.has_checkpoint(request.folder or "")
-    if config.init is not None:
-        # A run that has saved a model holds all that it inherited, so the earlier one may be gone.
-        own = os.path.join(request.folder or "", "model")
-        source = storage.describe(own if started and os.path.exists(own) else config.init.source)
-        given, schema = inherit(given, schema, source, config.init.only)
+    if config.init is not None and (inherited := _inherited_model(request)) is not None:
+        given, schema = inherit(given, schema, inherited, config.init.only)
     spec, spaces = (
         model_spec(given, learning, schema),
         (schema.observation_space(), schema.action_space()),
@@ -202,7 +243,7 @@ def _prepare(
             provenance.METADATA_KEY: provenance.Provenance(fingerprint=fingerprint, **settings).to_dict(),
         }
     )
-    if config.init is not None and not started:
+    if config.init is not None and not _has_started(request):
         start_from(model, config.init)
     return OfflineTrainer(config, learning, held_out, schema, model, workers)
 

@@ -6,8 +6,10 @@ import numpy as np
 
 from twinrl.core.ops import Array
 from twinrl.offline.evaluation import bootstrap, estimators, magic, support
-from twinrl.offline.evaluation.model_values import ModelValues, Target, cross_fit, trajectories
+from twinrl.offline.evaluation.basis import action_embedding
+from twinrl.offline.evaluation.model_values import ModelValues, cross_fit, trajectories
 from twinrl.offline.evaluation.results import TITLES, Estimate, Estimates
+from twinrl.offline.evaluation.target_summary import Target, summarise
 from twinrl.offline.evaluation.trajectories import Trajectories
 from twinrl.offline.logs.log import Log
 
@@ -21,12 +23,13 @@ def estimate(
 ) -> Estimates:
     fit_rng, resample_rng = np.random.default_rng(seed).spawn(2)
     count, missing = len(log.lengths), support.missing_estimators(log)
+    embed = action_embedding(log, fit_rng)
+    summary = summarise(log, target, embed)
     ratio = None
     if "is" not in missing and log.decisions.propensity is not None:
-        taken = log.choices.taken[log.decisions.state]
-        ratio = target.probabilities[np.arange(len(taken)), taken] / log.decisions.propensity.clip(_LEAST)
+        ratio = summary.logged_probability / log.decisions.propensity.clip(_LEAST)
     episodes = trajectories(log, gamma, ratio)
-    values = None if "fqe" in missing else cross_fit(log, target, gamma, fit_rng)
+    values = None if "fqe" in missing else cross_fit(log, embed, summary.expected_embedding, gamma, fit_rng)
     statistics = _Statistics(episodes, values)
     missing |= statistics.drop_overflowed()
     points = statistics(np.ones((1, count)))
@@ -52,7 +55,7 @@ def estimate(
         found["magic"] = Estimate(own.value, min(own.low, wdr.low), max(own.high, wdr.high))
     improvement = result("improvement") if "improvement" in points else None
     size = None if ratio is None else estimators.effective_sample_size(episodes)
-    verdict, warnings = support.judge(log, target, episodes, found, improvement, size)
+    verdict, warnings = support.judge(log, summary, episodes, found, improvement, size)
     return Estimates(found, missing, size, improvement, verdict, warnings, count, gamma, confidence)
 
 

@@ -12,6 +12,7 @@ import twinrl
 from twinrl import backends
 from twinrl.core.arguments import Flag, checked
 from twinrl.core.errors import InputError
+from twinrl.core.specs.log_schema import READING_VERSION, schema_of
 from twinrl.core.specs.options import Count, Fraction, Number, Options, Size
 from twinrl.offline.evaluation import targets
 from twinrl.offline.evaluation.estimation import estimate
@@ -59,14 +60,18 @@ def evaluate(
     given = {name: x for name, x in (("gamma", gamma), ("temperature", temperature)) if x is not None}
     settings = _Settings(**defaults | given, confidence=confidence, resamples=resamples, seed=seed)
     base = past.log if past and not isinstance(log, Log) else LogOptions()
-    read, warnings = _scored(as_log(log, with_options(base, options)), past, held_out)
+    schema = None if model is None else schema_of(backends.runtime(model).metadata)
+    version = READING_VERSION if schema is None else schema.version
+    if held_out and version == 1:
+        # Only the reading that the run had gives the same episodes, and so the same split.
+        whole = as_log(log, with_options(base, options), version)
+    else:
+        whole = as_log(log, with_options(base, options), model=schema)
+    read, warnings = _scored(whole, past, version, held_out)
     if model is not None:
         runner = targets.ModelTarget(read, model, settings.temperature)
         policy = runner(model)
-        if runner.lacking:
-            warnings.append(
-                f"The log lacks the model's features {', '.join(runner.lacking[:10])}: taken as missing."
-            )
+        warnings += runner.warnings
     elif temperature is not None:
         raise InputError("temperature applies to a model's Q-values, not to given probabilities.")
     else:
@@ -83,9 +88,9 @@ def _model(target: Any) -> Any:
     return None if isinstance(target, np.ndarray | list | tuple) or hasattr(target, "__array__") else target
 
 
-def _scored(log: Log, past: Provenance | None, held_out: bool) -> tuple[Log, list[str]]:
+def _scored(log: Log, past: Provenance | None, version: int, held_out: bool) -> tuple[Log, list[str]]:
     """The part of the log to use, and a warning if the model has learned from it."""
-    if past is None or past.fingerprint != fingerprint(log):
+    if past is None or past.fingerprint != fingerprint(log, version):
         if held_out:
             raise InputError(
                 f"{log.name}: no episodes were held out of it, since the target was not trained on it."

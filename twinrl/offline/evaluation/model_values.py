@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrl.core.ops import Array
-from twinrl.offline.evaluation.basis import action_embedding, state_basis
+from twinrl.offline.evaluation.basis import Basis, state_basis
 from twinrl.offline.evaluation.trajectories import Trajectories
 from twinrl.offline.evaluation.value_model import Design, ValueModel
 from twinrl.offline.logs.log import Log
@@ -13,16 +13,6 @@ from twinrl.offline.logs.log import Log
 _MAX_FITTED = 30_000
 """A value model is fitted on about this many decisions at most: far more than it has weights."""
 _CHUNK = 8192
-
-
-@dataclass(frozen=True)
-class Target:
-    """The policy under evaluation, at each of a log's decisions."""
-
-    probabilities: Array
-    """`[decisions, actions or candidates]`. What a row lacks of 1 lies on actions that the log never took."""
-    candidates: Array | None = None
-    """For a log of continuous actions: the features of the actions that the columns stand for."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +35,15 @@ def trajectories(log: Log, gamma: float, ratio: Array | None = None) -> Trajecto
     return Trajectories(decisions.starts, decisions.reward, gamma**decisions.time_diff, ratio)
 
 
-def cross_fit(log: Log, target: Target, gamma: float, rng: np.random.Generator) -> ModelValues:
-    """Split the episodes in two; each half is scored by the models of the other."""
-    designer, count = _Designer(log, target, rng), len(log.lengths)
+def cross_fit(log: Log, embed: Basis, expected: Array, gamma: float, rng: np.random.Generator) -> ModelValues:
+    """Split the episodes in two, and score each half with the models of the other.
+
+    Args:
+        embed: the embedding of actions.
+        expected: `[decisions, embedding]`, the mean embedding under the target policy.
+    """
+    designer = _Designer(log, embed, expected, rng)
+    count = len(log.lengths)
     (q, v), blended = np.zeros((2, 2, len(log.decisions.reward)))
     starts = {name: np.zeros(count) for name in ("dm", "fqe")}
     pulls = {name: np.zeros(count) for name in starts}
@@ -79,9 +75,10 @@ def _chunks(indices: Array) -> list[Array]:
 
 
 class _Designer:
-    def __init__(self, log: Log, target: Target, rng: np.random.Generator) -> None:
-        self._log, self._target = log, target
-        self._embed = action_embedding(log, rng)
+    def __init__(self, log: Log, embed: Basis, expected: Array, rng: np.random.Generator) -> None:
+        self._log = log
+        self._embed = embed
+        self._expected = expected
         self._basis = state_basis(log, self._logged(log.decisions.state[:1]).shape[1], rng)
 
     def _logged(self, states: Array) -> Array:
@@ -89,15 +86,4 @@ class _Designer:
         return self._embed(choices.taken[states] if choices.vectors is None else choices.vectors[states])
 
     def __call__(self, rows: Array) -> Design:
-        states, probabilities = self._log.decisions.state[rows], self._target.probabilities[rows]
-        width = probabilities.shape[1]
-        if self._log.choices.candidates is None:
-            shared = self._target.candidates
-            expected = probabilities @ self._embed(np.arange(width) if shared is None else shared)
-        else:
-            candidates = self._log.choices.padded(states, width)[0]
-            expected = np.asarray(
-                sum(probabilities[:, [k]] * self._embed(candidates[:, k]) for k in range(width))
-            )
-        expected[:, 0] = 1.0  # An action that the log never took counts as an average one.
-        return Design(self._basis(rows), self._logged(states), expected)
+        return Design(self._basis(rows), self._logged(self._log.decisions.state[rows]), self._expected[rows])

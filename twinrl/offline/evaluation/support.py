@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from twinrl.offline.evaluation.model_values import Target
 from twinrl.offline.evaluation.results import Estimate, Verdict
+from twinrl.offline.evaluation.target_summary import TargetSummary
 from twinrl.offline.evaluation.trajectories import Trajectories
 from twinrl.offline.logs.log import Log
 from twinrl.offline.wording import counted
@@ -30,7 +30,7 @@ def missing_estimators(log: Log) -> dict[str, str]:
 
 def judge(
     log: Log,
-    target: Target,
+    target: TargetSummary,
     episodes: Trajectories,
     found: Mapping[str, Estimate],
     improvement: Estimate | None,
@@ -47,8 +47,8 @@ def judge(
     return "worse" if improvement.high < -rounding else "unclear", warnings
 
 
-def _doubts(target: Target, episodes: Trajectories, size: float | None) -> Iterator[str]:
-    if (unlogged := 1 - target.probabilities.sum(axis=1).mean()) > 0.01:
+def _doubts(target: TargetSummary, episodes: Trajectories, size: float | None) -> Iterator[str]:
+    if (unlogged := 1 - target.total_probability.mean()) > 0.01:
         yield f"The target puts {unlogged:.0%} of its probability on actions that the log never took."
     if episodes.ratio is None or size is None:
         yield "dm and fqe rest on the value model alone. Their intervals hold its noise, but not its bias."

@@ -9,32 +9,58 @@ from gymnasium import spaces
 
 import twinrl
 from twinrl import backends
+from twinrl.core.distributions.discrete import Categorical
 from twinrl.core.errors import InputError, RunError
 from twinrl.core.ops import Array
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.specs.log_schema import LogSchema, category_text, schema_of
-from twinrl.offline.evaluation.model_values import Target
+from twinrl.offline.evaluation.target_summary import Target, TargetBlock
 from twinrl.offline.logs.log import Log
 from twinrl.offline.observations import LogObservations, Recoding, SpaceObservations
 
 _VALUES_AT_ONCE = 1 << 21
+_VALUES_PER_CANDIDATE = 64
+_VALUES_PER_ACTION = 8
+"""About how many numbers a model holds for each candidate, and for each discrete action, as it runs."""
 
 
 def uniform(log: Log) -> Target:
-    """Each possible action alike."""
-    possible = _possible(log)
-    return Target(possible / possible.sum(axis=1, keepdims=True))
+    """The policy that gives each possible action the same probability."""
+    _refuse_continuous(log)
+    return Target(_uniform_blocks(log))
 
 
-def _possible(log: Log) -> Array:
-    choices, states = log.choices, log.decisions.state
+def _uniform_blocks(log: Log) -> Iterator[TargetBlock]:
+    """Yield the decisions that have the same number of possible actions together, so that none is padded."""
+    masks, states = log.choices.masks, log.decisions.state
+    counts = _possible_counts(log)
+    order = np.argsort(counts, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(counts[order])) + 1):
+        count = int(counts[group[0]])
+        if count == len(log.actions):
+            yield TargetBlock(group, np.full((1, count), 1 / count))
+            continue
+        for decisions in _split(group, count):
+            actions = None if masks is None else masks.pairs(states[decisions])[1].reshape(-1, count)
+            yield TargetBlock(decisions, np.full((len(decisions), count), 1 / count), actions)
+
+
+def _split(decisions: Array, values_each: int) -> list[Array]:
+    """Split `decisions` into blocks of about `_VALUES_AT_ONCE` values."""
+    return np.array_split(decisions, min(len(decisions) * values_each // _VALUES_AT_ONCE + 1, len(decisions)))
+
+
+def _refuse_continuous(log: Log) -> None:
     if log.continuous:
         raise InputError(
             f"{log.name}: its actions are continuous, so the target must be a model trained from a log."
         )
-    if choices.counts is not None:
-        return np.asarray(np.arange(choices.counts[states].max()) < choices.counts[states, None])
-    return np.ones((len(states), len(log.actions)), bool) if choices.masks is None else choices.masks[states]
+
+
+def _possible_counts(log: Log, decisions: Array | slice = slice(None)) -> Array:
+    """How many actions or candidates are possible at each of `decisions`."""
+    counts, states = log.choices.possible_counts, log.decisions.state[decisions]
+    return np.full(len(states), len(log.actions)) if counts is None else np.asarray(counts[states])
 
 
 def _as_indices(log: Log, start: int, count: int) -> Array | None:
@@ -58,31 +84,58 @@ def _in_order_of_actions(log: Log, given: Any) -> Any:
 
 
 def from_array(log: Log, given: Any) -> Target:
-    """One row for each of the log's rows, or for each that has an action; or one row for all."""
-    given = _in_order_of_actions(log, given)
-    array, possible, states = numbers(given, "target").astype(np.float64), _possible(log), log.decisions.state
+    """Take the target's probabilities from `given`, which is checked as its blocks are read.
+
+    Args:
+        given: `[rows, actions]`, with a row for each of the log's rows or for each that has an action;
+            or `[actions]`, which holds for all of them.
+    """
+    _refuse_continuous(log)
+    array = numbers(_in_order_of_actions(log, given), "target")
+    states = log.decisions.state
     acting = np.flatnonzero(log.choices.taken[: log.rows] >= 0)
-    if array.ndim == 1:
+    is_shared = array.ndim == 1
+    if is_shared:
         array = np.broadcast_to(array, (log.rows, len(array)))
-    count = possible.shape[1]
-    columns = np.arange(count) if array.shape[-1:] == (count,) else _as_indices(log, 0, (0, *array.shape)[-1])
+    count = len(log.actions) or int(_possible_counts(log).max())
+    width = array.shape[-1] if array.ndim else 0
+    columns = np.arange(count) if width == count else _as_indices(log, 0, width)
     if array.ndim != 2 or len(array) not in (log.rows, len(acting)) or columns is None:
         raise InputError(
             f"target: expected probabilities of shape ({log.rows}, {count}), in the order of the log's "
             f"rows and of its actions; got {array.shape}."
         )
     rows = states if len(array) == log.rows else np.searchsorted(acting, states)
-    array = array[rows]
-    faults = {
-        "are not from 0 to 1 with a sum of 1": ~(
-            (array >= 0).all(axis=1) & (np.abs(array.sum(axis=1) - 1) < 1e-4)
-        ),
-        "favour an action that is not possible there": (array[:, columns] * ~possible).sum(axis=1) > 1e-6,
-    }
-    for cause, bad in faults.items():
-        if bad.any():
-            raise InputError(f"target[{rows[bad].min()}]: the probabilities {cause}.")
-    return Target(array[:, columns])
+    decisions = np.argsort(rows)  # So that an error names the first bad row.
+    if is_shared and log.choices.possible_counts is None:
+        blocks = [(decisions, rows[decisions[:1]])]
+    else:
+        blocks = [(block, rows[block]) for block in _split(decisions, width)]
+    return Target(_checked_block(log, block, array, block_rows, columns) for block, block_rows in blocks)
+
+
+def _checked_block(log: Log, decisions: Array, array: Array, rows: Array, columns: Array) -> TargetBlock:
+    """Return these `rows` and `columns` of a user's probabilities, as those of `decisions`."""
+    given = array[rows].astype(np.float64)
+    invalid = ~((given >= 0).all(axis=1) & (np.abs(given.sum(axis=1) - 1) < 1e-4))
+    if invalid.any():
+        raise InputError(
+            f"target[{rows[invalid][0]}]: the probabilities are not from 0 to 1 with a sum of 1."
+        )
+    probabilities = given[:, columns]
+    choices, states = log.choices, log.decisions.state[decisions]
+    if choices.masks is not None:
+        possible = choices.masks[states]
+    elif choices.counts is not None:
+        possible = np.arange(len(columns)) < choices.counts[states, None]
+    else:
+        return TargetBlock(decisions, probabilities)
+    impossible = (probabilities * ~possible).sum(axis=1) > 1e-6
+    if impossible.any():
+        raise InputError(
+            f"target[{rows[impossible][0]}]: the probabilities favour an action that is not possible there."
+        )
+    return TargetBlock(decisions, probabilities * possible)
 
 
 class ModelTarget:
@@ -105,7 +158,7 @@ class ModelTarget:
             if self._schema
             else SpaceObservations(log, self._plan.observations)
         )
-        self.lacking = self._observations.lacking
+        self.warnings = self._observations.warnings()
         self._columns = None if log.schema.parametric else self._match_actions()
 
     def _match_actions(self) -> Array:
@@ -128,25 +181,34 @@ class ModelTarget:
         return np.arange(self._count)
 
     def __call__(self, model: Any) -> Target:
-        probabilities = np.concatenate([self._probabilities(model, rows) for rows in self._batches()])
+        """Return `model` as a target. It runs as the target's blocks are read."""
+        saved = None
+        if self._log.continuous:
+            assert isinstance(self._schema, LogSchema)
+            recode = Recoding(self._schema.action_features, self._log.schema.action_features, absent=0.0)
+            saved = recode(np.array(self._schema.candidates, np.float32))
+        return Target((self._block(model, rows, saved) for rows in self._batches()), saved)
+
+    def _block(self, model: Any, rows: Array, saved: Array | None) -> TargetBlock:
+        probabilities = self._probabilities(model, rows)
         if self._columns is not None:
-            return Target(probabilities[:, self._columns] * (self._columns >= 0))
-        if not self._log.continuous:
-            return Target(probabilities)
-        assert isinstance(self._schema, LogSchema)
-        saved = np.array(self._schema.candidates, np.float32)
-        recode = Recoding(self._schema.action_features, self._log.schema.action_features, absent=0.0)
-        return Target(probabilities[:, : len(saved)], recode(saved))
+            probabilities = probabilities[:, self._columns] * (self._columns >= 0)
+        elif saved is not None:
+            probabilities = probabilities[:, : len(saved)]
+        else:  # The rest is padding.
+            counts = _possible_counts(self._log, rows.ravel())
+            probabilities = probabilities * (np.arange(self._count) < counts[:, None])
+        return TargetBlock(rows.ravel(), probabilities)
 
     def _batches(self) -> Iterator[Array]:
         """Decisions `[rows]`; for a model with memory, one episode at a time as `[1, steps]`."""
         starts = self._log.decisions.starts
+        decisions = np.arange(starts[-1])
         if self._plan.has_memory:
-            return (episode[None] for episode in np.split(np.arange(starts[-1]), starts[1:-1]))
-        size = 64 * self._count + sum(field.size for field in self._plan.observations.fields)
-        return iter(
-            np.array_split(np.arange(starts[-1]), min(starts[-1] * size // _VALUES_AT_ONCE + 1, starts[-1]))
-        )
+            return (episode[None] for episode in np.split(decisions, starts[1:-1]))
+        per_action = _VALUES_PER_CANDIDATE if self._log.schema.parametric else _VALUES_PER_ACTION
+        observation_size = sum(field.size for field in self._plan.observations.fields)
+        return iter(_split(decisions, max(per_action * self._count, 128) + observation_size))
 
     def _probabilities(self, model: Any, rows: Array) -> Array:
         states, mask = self._log.decisions.state[rows], None
@@ -188,6 +250,9 @@ class ModelTarget:
         actions = np.arange(self._count) + self._start
         if self._temperature == 0:
             return np.asarray(actions == ops.to_numpy(dist.mode())[:, None], np.float64)
+        (part,) = dist.parts
+        if type(part) is Categorical:  # One call, where a user's own distribution needs one for each action.
+            return np.asarray(np.exp(ops.to_numpy(part.log_probabilities()), dtype=np.float64))
         logs = [
             ops.to_numpy(dist.log_prob(np.full(len(outputs["dist_inputs"]), action))) for action in actions
         ]

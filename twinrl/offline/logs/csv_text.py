@@ -1,11 +1,9 @@
 """CSV, as programs and spreadsheets write it."""
 
-import ast
+import contextlib
 import csv
-import functools
 import io
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,19 +11,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from twinrl.core.errors import FormatError
-from twinrl.core.specs.log_schema import name_key
-from twinrl.offline.logs.cells import Cells, Locate, plain, to_mask
+from twinrl.core.ops import Array
+from twinrl.offline.logs.cells import Cells, plain, to_mask
+from twinrl.offline.logs.chunks import Chunk
+from twinrl.offline.logs.context import ReadContext
 from twinrl.offline.logs.decimals import standardise_numbers
-from twinrl.offline.logs.names import field_of
-from twinrl.offline.logs.options import LogOptions
-from twinrl.offline.logs.rows import DECODER, column_of
+from twinrl.offline.logs.names import FieldNames
+from twinrl.offline.logs.printed_cells import parse_csv_column
+from twinrl.offline.wording import listed
 
-_HEADER_WITHIN = 50
-_LABELS = ("mdp_id", "action", "next_action")
-_LISTS = ("possible_actions", "possible_next_actions")
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_ROWS = 50
+_HEADER_WITHIN_CHARACTERS = 1 << 22
+_BATCH_CELLS = 1 << 16
+_LONGEST_CELL = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -35,155 +36,130 @@ class _Header:
     line: int
 
 
-def read_csv(data: bytes, file: str, options: LogOptions) -> tuple[Any, Locate, str]:
-    """The rows in UTF-8 `data`, their places, and their decimal mark.
+def read_csv(text: str, file: str, context: ReadContext) -> Chunk:
+    """Parse `text`, which is the content of `file`, into one chunk.
 
-    Cells are text with decimal points, or lists and maps where they spell those out.
+    Its cells are text, with a point as the decimal mark, or else the lists and maps that they spell out.
     """
-    header = _find_header(data, file, options)
-    cells = _read_fast(data, header)
-    if cells is None:
-        rows = [row for row, _ in _body(data, file, header)]
-        cells = [pa.array([row[index] for row in rows], pa.string()) for index in range(len(header.names))]
-
-    @functools.cache
-    def lines() -> list[int]:
-        return [line for _, line in _body(data, file, header)]
+    field_names = FieldNames(context)
+    with _long_cells_allowed():
+        header = _find_header(text, file, field_names)
+        texts, lines = _read_body(text, file, header)
+        if '"' in text and any(_holds_rows(column, header) for column in texts):
+            _refuse_stray_quotes(text, file, header)
 
     def locate(row: int) -> str:
-        return f"{file}: line {lines()[row]}"
+        return f"{file}: line {lines[row]}"
 
-    texts = [
-        Cells(plain(values), name, locate).text() for name, values in zip(header.names, cells, strict=True)
-    ]
-    if b'"' in data and any(_holds_rows(text, header) for text in texts):
-        _refuse_stray_quotes(data, file, header)
-    filled = pa.array(np.any([to_mask(text.is_valid()) for text in texts], axis=0))
-    columns = [
-        Cells(text.filter(filled), name, locate)
-        for name, text in zip(header.names, texts, strict=True)
-        if name
-    ]
-    columns = [_structured(column, field_of(column.name, options) in _LISTS) for column in columns]
-    categorical = set(map(name_key, options.categorical))
-    labels = {n for n in header.names if field_of(n, options) in _LABELS or name_key(n) in categorical}
-    columns, decimal = standardise_numbers(columns, labels, header.separator, options.decimal)
+    columns, unnamed = [], []
+    for number, (name, values) in enumerate(zip(header.names, texts, strict=True), 1):
+        if name:
+            columns.append(parse_csv_column(Cells(values, name, locate), field_names.field_of(name), context))
+        elif values.null_count < len(values):
+            unnamed.append(f"column {number}")
+    if unnamed:
+        context.note(f"Not read, since the header gives no name: {listed(unnamed)}.")
+
+    columns, decimal = standardise_numbers(columns, header.separator, context)
     table = pa.table([column.values for column in columns], [column.name for column in columns])
-    return table, locate, decimal
+    return Chunk(table, file, locate, typed=False, decimal=decimal)
 
 
-def _holds_rows(text: Any, header: _Header) -> bool:
-    """Whether a cell spans lines, and has as many separators as a row."""
-    spanning = text.filter(pc.match_substring_regex(text, r"[\r\n]"))
-    return (pc.max(pc.count_substring(spanning, header.separator)).as_py() or 0) >= len(header.names) - 1
-
-
-def _refuse_stray_quotes(data: bytes, file: str, header: _Header) -> None:
-    """Two quotes that were each left open close one another, and hide the rows between them in one cell."""
-    start = 1
+@contextlib.contextmanager
+def _long_cells_allowed() -> Iterator[None]:
+    """Lift the `csv` module's limit on a cell, which an image exceeds."""
+    previous = csv.field_size_limit(_LONGEST_CELL)
     try:
-        for _, end in _records(data, header.separator, strict=True):
-            start = end + 1
-    except csv.Error:
-        raise FormatError(f"{file}: line {start}: a quote is left open, and takes in later rows.") from None
+        yield
+    finally:
+        csv.field_size_limit(previous)
 
 
-def _records(data: bytes, separator: str, strict: bool = False) -> Iterator[tuple[list[str], int]]:
-    """Each record's trimmed cells, and the line on which it ends."""
-    stream = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-    reader = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=strict)
-    for record in reader:
-        yield [cell.strip() for cell in record], reader.line_num
+def _reader(text: str, separator: str, strict: bool = False) -> Any:
+    # A `StringIO` would hold four bytes for each character.
+    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
+    return csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _find_header(data: bytes, file: str, options: LogOptions) -> _Header:
-    """Among the first rows, the one that names the most fields; titles and notes may stand above it."""
-    best, score = _Header(",", [], 0), (False, 0, 0)
-    for separator in ",;\t|":
-        try:
-            for names, line in itertools.islice(_records(data, separator), _HEADER_WITHIN):
-                known = {field_of(name, options) for name in names} - {None}
-                found = ({"action", "reward"} <= known, len(known), sum(map(bool, names)) + (line == 1))
-                if found > score:
-                    best, score = _Header(separator, names, line), found
-        except csv.Error:
-            continue
-    if score[2] < 2 or len(best.names) < 2:
+def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
+    """Among the first rows, find the one that names the most fields. Titles and notes may stand above it."""
+    best, best_score = _Header(",", [], 0), (False, 0, 0)
+    for separator in _SEPARATORS:
+        reader = _reader(text[:_HEADER_WITHIN_CHARACTERS], separator)
+        for record in itertools.islice(reader, _HEADER_WITHIN_ROWS):
+            names = [cell.strip() for cell in record]
+            fields = set(map(field_names.field_of, set(names))) - {None}
+            filled = sum(map(bool, names)) + (reader.line_num == 1)  # The first line wins a tie.
+            score = ({"action", "reward"} <= fields, len(fields), filled)
+            if score > best_score:
+                best, best_score = _Header(separator, names, reader.line_num), score
+    if best_score[-1] < 2 or len(best.names) < 2:
         raise FormatError(
             f"{file}: not a log: expected JSON Lines, a JSON array, CSV with a header, or Parquet."
         )
     return best
 
 
-def _read_fast(data: bytes, header: _Header) -> list[Any] | None:
-    """The cells as text, or None if the rows are too uneven for Arrow."""
-    if f'{header.separator} "'.encode() in data or data.count(b'"') % 2:
-        return None
-    start = next(itertools.islice(re.finditer(rb"\r\n|\r|\n|\Z", data), header.line - 1, None)).end()
-    names = list(map(str, range(len(header.names))))
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(data)[start:]),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 24),
-            pyarrow.csv.ParseOptions(delimiter=header.separator, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid:
-        return None
-    return list(table.columns)
+def _read_body(text: str, file: str, header: _Header) -> tuple[list[Any], Array]:
+    """Return the trimmed text of each column, and the line on which each row starts. Empty rows are skipped."""
+    width = len(header.names)
+    rows = _body_rows(text, file, header)
+    batches: list[list[Any]] = [[] for _ in range(width)]
+    lines: list[int] = []
+    while batch := list(itertools.islice(rows, _BATCH_CELLS // width + 1)):
+        lines += [line for _, line in batch]
+        cells = pa.array(list(itertools.chain.from_iterable(row for row, _ in batch)), pa.string())
+        cells = pc.utf8_trim_whitespace(cells)
+        for index, column in enumerate(batches):
+            column.append(cells.take(np.arange(index, len(cells), width)))
+
+    columns = [plain(pa.chunked_array(column, pa.string())) for column in batches]
+    columns = [pc.if_else(pc.equal(column, ""), None, column) for column in columns]
+    filled = np.any([to_mask(column.is_valid()) for column in columns], axis=0)
+    return [column.filter(filled) for column in columns], np.array(lines, np.int64)[filled]
 
 
-def _body(data: bytes, file: str, header: _Header) -> Iterator[tuple[list[str], int]]:
-    """The rows under the header that hold anything, each as wide as the header."""
-    width, start = len(header.names), 1
-    named = max(index for index, name in enumerate(header.names) if name) + 1
-    try:
-        for cells, end in _records(data, header.separator):
-            if end > header.line and any(cells):
-                if len(cells) < named or any(cells[width:]):
-                    raise FormatError(
-                        f"{file}: line {start}: {len(cells)} cells, but the header has {named}. "
-                        f"Mend the row; a cell that holds {header.separator!r} needs quotes."
-                    )
-                yield (cells + [""] * width)[:width], start
-            start = end + 1
-    except csv.Error as error:
-        raise FormatError(f"{file}: line {start}: not valid CSV: {error}. Is a quote left open?") from None
-    if data.count(b'"') % 2 and "\n" in "".join(cells):
+def _body_rows(text: str, file: str, header: _Header) -> Iterator[tuple[list[str], int]]:
+    """Yield each row below the header, as wide as the header, and the line on which it starts."""
+    width = len(header.names)
+    reader = _reader(text, header.separator)
+    line = 1
+    record: list[str] = []
+    for record in reader:
+        if line > header.line:
+            row = record if len(record) == width else _fit_to_header(record, header, f"{file}: line {line}")
+            yield row, line
+        line = reader.line_num + 1
+    if any("\n" in cell.strip() for cell in record) and text.count('"') % 2:
         raise FormatError(f"{file}: a quote is opened in the last row and never closed.")
 
 
-def _structured(cells: Cells, listed: bool) -> Cells:
-    """Parse a column whose cells are lists or maps. Each distinct cell is parsed once."""
-    text = cells.values
-    bracketed = pc.match_substring_regex(text, r"(?s)^(\[.*\]|\{.*\})$")
-    if not listed and not (pc.mean(bracketed.cast(pa.int8())).as_py() or 0) > 0.5:
-        return cells
-    encoded = text.dictionary_encode()
-
-    def locate(entry: int) -> str:
-        return cells.locate(pc.index(encoded.indices, entry).as_py())
-
-    values = []
-    for entry, cell in enumerate(encoded.dictionary.to_pylist()):
-        try:
-            values.append(_parse(cell, listed))
-        except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            raise FormatError(
-                f"{locate(entry)}: {cells.name}: expected a list or a map, got {cell!r:.60}."
-            ) from None
-    return cells.having(column_of(values, cells.name, locate).take(encoded.indices))
+def _fit_to_header(record: list[str], header: _Header, place: str) -> list[str]:
+    """Pad or cut a row that differs from the header only in empty cells at its end."""
+    width = len(header.names)
+    named = max(index for index, name in enumerate(header.names) if name) + 1
+    cells = [cell.strip() for cell in record]
+    if any(cells) and (len(cells) < named or any(cells[width:])):
+        raise FormatError(
+            f"{place}: {len(cells)} cells, but the header has {named}. "
+            f"Mend the row; a cell that holds {header.separator!r} needs quotes."
+        )
+    return (cells + [""] * width)[:width]
 
 
-def _parse(cell: str, listed: bool) -> Any:
-    if cell[0] not in "[{":
-        if not listed:
-            raise ValueError(cell)
-        return [item.strip() for item in re.split(r"[,;|]" if re.search(r"[,;|]", cell) else r"\s+", cell)]
+def _holds_rows(column: Any, header: _Header) -> bool:
+    """Whether a cell spans lines, and has as many separators as a row."""
+    multiline = column.filter(pc.match_substring_regex(column, r"[\r\n]"))
+    most_separators = pc.max(pc.count_substring(multiline, header.separator)).as_py() or 0
+    return most_separators >= len(header.names) - 1
+
+
+def _refuse_stray_quotes(text: str, file: str, header: _Header) -> None:
+    """Two quotes that were each left open close one another, and hide the rows between them in one cell."""
+    reader = _reader(text, header.separator, strict=True)
+    line = 1
     try:
-        return DECODER.decode(cell)
-    except ValueError:
-        pass
-    if re.fullmatch(r"\[[-+\d\s.eE]*\]", cell):  # NumPy prints no commas.
-        return [float(item) for item in cell[1:-1].split()]
-    return ast.literal_eval(cell)  # pandas writes Python's spelling; this runs no code.
+        for _ in reader:
+            line = reader.line_num + 1
+    except csv.Error:
+        raise FormatError(f"{file}: line {line}: a quote is left open, and takes in later rows.") from None

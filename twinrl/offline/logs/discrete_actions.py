@@ -1,8 +1,7 @@
-"""Actions from a fixed set: indices, names or one-hot vectors; offered as lists or as masks."""
+"""Actions from a fixed set, and the lists or masks that say which of them are possible."""
 
 import re
-import unicodedata
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,174 +9,166 @@ import pyarrow as pa
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.core.spaces.written_numbers import BLANKS
-from twinrl.core.specs.log_schema import ActionName, category_text, name_key
-from twinrl.offline.logs.cells import Cells, is_list, is_text
+from twinrl.core.specs.log_schema import ActionForm, ActionName, category_text, name_key
+from twinrl.offline.logs.action_labels import (
+    WHOLE_NUMBER,
+    Labels,
+    read_labels,
+    refuse_lookalikes,
+    respell_numbers,
+)
+from twinrl.offline.logs.action_sets import ActionSets
+from twinrl.offline.logs.cells import Cells, ListItems, is_text
+from twinrl.offline.logs.context import ReadContext
 from twinrl.offline.logs.features import natural_key
 from twinrl.offline.logs.log import Choices
-from twinrl.offline.logs.options import LogOptions
-
-MAX_ACTIONS = 100_000
-_WHOLE = re.compile(r"[-+]?\d{1,30}(\.0*)?")
-
-
-@dataclass(frozen=True)
-class _Labels:
-    """A column of actions as its distinct texts, and each row's place among them; -1 for no action."""
-
-    cells: Cells
-    texts: list[str]
-    codes: Array
-
-    def indices(self, index: dict[str, int]) -> Array:
-        found = np.array([*(index.get(text, -2) for text in self.texts), -1], np.int32)[self.codes]
-        self.cells.refuse(found == -2, f"{{}} is not among the actions: {', '.join(list(index)[:20])}.")
-        return np.asarray(found)
 
 
 def read_discrete(
-    taken: list[Cells], offered: list[Cells], typed: bool, options: LogOptions
+    taken: list[Cells],
+    possible: list[Cells],
+    form: ActionForm,
+    typed: bool,
+    given_names: Sequence[ActionName] | None,
+    context: ReadContext,
 ) -> tuple[Choices, dict[str, Any]]:
-    lists = [cells.items() for cells in offered]
-    as_mask = _are_masks(lists)
-    labels = [_labels(cells, typed) for cells in taken]
-    listed = [] if as_mask else [_labels(items, typed) for items, _ in lists]
-    one_hot = is_list(taken[0].values.type)
-    width = (
-        max(int(n.max()) for _, n in (lists if as_mask else [taken[0].items()])) if as_mask or one_hot else 0
-    )
-    numeric = not (typed and is_text(taken[0].values.type))
-    names: list[ActionName] = list(options.actions or _names([*labels, *listed], width))
-    names = _as_values(names) if numeric else names
+    """Read discrete actions.
+
+    Args:
+        taken: the column of actions, and for transitions that of next actions.
+        possible: the matching columns of possible actions, or none.
+        form: how the log writes an action.
+        typed: false if a number and its text cannot be told apart, as in CSV.
+        given_names: every action in order, if the options or the source list them.
+
+    Returns:
+        The choices, and the entries of `LogSchema` that describe the actions.
+    """
+    action = taken[0]
+    lists = [cells.list_items() for cells in possible]
+    as_mask = _are_masks(lists, context)
+    columns = [read_labels(cells, form) for cells in (*taken, *(items for items, _ in lists if not as_mask))]
+    known = set(map(category_text, given_names or (context.model.actions if context.model else ())))
+    if not typed:
+        written = {text for labels in columns for text in labels.texts}
+        columns = [respell_numbers(labels, known, written, context) for labels in columns]
+
+    width = 0  # Of the masks or the one-hot vectors, if there are any.
+    if as_mask or form == "one_hot":
+        width = max(int(lengths.max()) for _, lengths in (lists if as_mask else [action.list_items()]))
+    names = list(given_names or _names_in(columns, width, known))
+    may_be_numbers = not (typed and is_text(action.values.type))
+    if may_be_numbers:
+        names = _as_values(names)
     if width and width != len(names):
-        raise taken[0].error(
-            0, f"the masks or one-hot vectors have {width} places, for {len(names)} actions."
-        )
-    index = {category_text(name): place for place, name in enumerate(names)}
-    if len(index) < len(names):
-        raise FormatError("log.actions: an action is given twice.")
-    # An index or a one-hot vector stands for the name at that place.
-    positional = {str(place): place for place in range(len(names))}
-    if one_hot:
-        index |= positional
-    elif numeric and not any(map(_WHOLE.fullmatch, index)):
-        index = positional | index
-    chosen = [label.indices(index) for label in labels]
-    masks = None
-    if offered:
-        entries = (
-            [items.flags() for items, _ in lists] if as_mask else [each.indices(index) for each in listed]
-        )
-        sets = [
-            _masks(e, lengths, len(names), as_mask) for e, (_, lengths) in zip(entries, lists, strict=True)
-        ]
-        for cells, actions, allowed in zip(taken, chosen, sets, strict=True):
-            # An empty set marks an episode's end; whether it may stand there is checked with the episodes.
-            wrong = (actions >= 0) & ~allowed[np.arange(len(actions)), actions] & allowed.any(axis=1)
-            cells.refuse(wrong, "{} is not among the possible actions.")
-        masks = np.concatenate(sets)
-    return Choices(np.concatenate(chosen), masks), {"actions": names, "possible_as_mask": as_mask}
+        raise action.error(0, f"the masks or one-hot vectors have {width} places, for {len(names)} actions.")
 
-
-def _labels(cells: Cells, typed: bool) -> _Labels:
-    if is_list(cells.values.type):
-        items, lengths = cells.items()
-        size, codes = max(int(lengths.max(initial=1)), 1), np.full(len(lengths), -1)
-        cells.refuse((lengths > 0) & (lengths != size), f"expected a one-hot vector of {size}, got {{}}.")
-        rows = items.flags().reshape(-1, size)
-        codes[lengths > 0] = np.where(rows.any(axis=1), rows.argmax(axis=1), -1)
-        return _Labels(cells, list(map(str, range(size))), codes)
-    direct = pa.types.is_integer(cells.values.type)
-    encoded = (cells.values if direct else cells.text()).dictionary_encode()
-    if len(encoded.dictionary) > MAX_ACTIONS:
-        raise cells.error(
-            0, f"over the limit of {MAX_ACTIONS:,} discrete actions. Describe them by features."
-        )
-    texts, codes = (
-        list(map(category_text, encoded.dictionary.to_pylist())),
-        encoded.indices.fill_null(-1).to_numpy(),
+    index_of = _index_of_labels(names, form, may_be_numbers)
+    indices = [labels.indices(index_of) for labels in columns]
+    chosen = np.concatenate(indices[: len(taken)])
+    schema = {"actions": names, "possible_as_mask": as_mask}
+    if not possible:
+        return Choices(chosen), schema
+    masks = (
+        _sets_of_masks(lists, len(names))
+        if as_mask
+        else _sets_of_lists(lists, indices[len(taken) :], len(names))
     )
-    whole = np.array([bool(_WHOLE.fullmatch(text)) for text in texts], bool)
-    if not typed and whole[codes[codes >= 0]].sum() * 10 > 9 * (codes >= 0).sum():
-        blank = np.array([*(text.lower() in BLANKS for text in texts), True])
-        cells.refuse(
-            ~np.append(whole, True)[codes] & ~blank[codes], "expected a number as in other rows, got {}."
+    # An empty set marks an episode's end; whether it may stand there is checked with the episodes.
+    impossible = (chosen >= 0) & (masks.counts > 0) & ~masks.contains(np.arange(len(chosen)), chosen)
+    for cells, bad in zip(taken, np.split(impossible, len(taken)), strict=True):
+        cells.refuse(bad, "{} is not among the possible actions.")
+    return Choices(chosen, masks), schema
+
+
+def _names_in(columns: list[Labels], width: int, known: set[str]) -> list[ActionName]:
+    """The actions that the log itself names, in order."""
+    texts = sorted({text for labels in columns for text in labels.texts}, key=natural_key)
+    if _are_integers(texts):
+        return list(map(str, range(width))) if width else [*sorted(texts, key=int)]
+    if width:
+        raise columns[0].cells.error(
+            0, "masks do not say which name has which place. List the names with --actions."
         )
-        texts = [str(int(text.partition(".")[0])) for text in np.array(texts)[whole]]
-        codes = np.where(blank[codes], -1, (whole.cumsum() - 1)[codes])
-    return _Labels(cells, texts, codes)
+    if not known.issuperset(texts):
+        refuse_lookalikes(texts, columns)
+    return [*texts]
 
 
-def _are_masks(lists: list[tuple[Cells, Array]]) -> bool:
-    """Lists of 0 and 1 are masks when an entry repeats, since a list of actions names each once."""
-    lists = [(items, lengths) for items, lengths in lists if len(items.values)]
-    if not lists or any(pa.types.is_nested(items.values.type) for items, _ in lists):
-        return False
-    values = [items.having(items.values.unique()).parse()[0] for items, _ in lists]
-    if not np.isin(np.concatenate(values), (0, 1)).all():
-        return False
-    size = max(int(lengths.max()) for _, lengths in lists)
-    declared = any(pa.types.is_boolean(i.values.type) or name_key(i.name).endswith("mask") for i, _ in lists)
-    if not (declared or size > 2):
-        pairs = [(i.flags(), np.maximum(n, 0).cumsum()[n == 2]) for i, n in lists]
-        if not any((flags[ends - 1] == flags[ends - 2]).any() for flags, ends in pairs):
-            return False
-    for items, lengths in lists:
-        if (uneven := (lengths > 0) & (lengths != size)).any():
-            first = np.maximum(lengths, 0)[: uneven.argmax()].sum()
-            raise items.error(first, f"a mask of {lengths[uneven][0]} places, but others have {size}.")
-    return True
-
-
-def _are_whole(texts: list[str]) -> bool:
+def _are_integers(texts: list[str]) -> bool:
+    """Whether each text is exactly what Python prints for an integer."""
     return all(re.fullmatch(r"0|-?[1-9]\d{0,30}", text) for text in texts)
 
 
 def _as_values(names: list[ActionName]) -> list[ActionName]:
-    """As whole numbers or truth values, if they all are, so that a model answers as the log is read."""
+    """Return integers or truth values if all names are such, so that a model answers in the log's terms."""
     texts = list(map(category_text, names))
-    if _are_whole(texts):
+    if _are_integers(texts):
         return list(map(int, texts))
-    return [text == "true" for text in texts] if set(texts) <= {"true", "false"} else names
+    if set(texts) <= {"true", "false"}:
+        return [text == "true" for text in texts]
+    return names
 
 
-def _names(labels: list[_Labels], width: int) -> list[str]:
-    texts = sorted({text for label in labels for text in label.texts}, key=natural_key)
-    if _are_whole(texts):
-        return list(map(str, range(width))) if width else sorted(texts, key=int)
-    first = labels[0]
-    if width:
-        raise first.cells.error(
-            0, "masks do not say which name has which place. List the names with --actions."
-        )
-    _refuse_lookalikes(texts, labels)
-    return texts
+def _index_of_labels(names: list[ActionName], form: ActionForm, may_be_numbers: bool) -> dict[str, int]:
+    """Map each label to its action's index. An index or a one-hot vector stands for the name at that place."""
+    by_name = {category_text(name): index for index, name in enumerate(names)}
+    if len(by_name) < len(names):
+        raise FormatError("log.actions: an action is given twice.")
+    by_position = {str(index): index for index in range(len(names))}
+    if form == "one_hot":
+        return by_name | by_position
+    if may_be_numbers and not any(map(WHOLE_NUMBER.fullmatch, by_name)):
+        return by_position | by_name
+    return by_name
 
 
-def _refuse_lookalikes(texts: list[str], labels: list[_Labels]) -> None:
-    """`Send`, `send` and `send.` are more likely one action typed three ways than three actions."""
-    seen: dict[str, str] = {}
-    for text in texts:
-        if (
-            other := seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
-        ) != text:
-            uses = [
-                (label.codes == label.texts.index(spelling), label.cells)
-                for label in labels
-                for spelling in (text, other)
-                if spelling in label.texts
-            ]
-            rows, cells = min(uses, key=lambda use: use[0].sum())
-            cells.refuse(rows, f"{text!r} and {other!r} look alike. Mend one, or list both with --actions.")
+def _are_masks(lists: list[ListItems], context: ReadContext) -> bool:
+    """Lists of 0 and 1 are masks when an entry repeats, since a list of actions names each once."""
+    lists = [each for each in lists if len(each.items.values)]
+    if not lists or any(pa.types.is_nested(items.values.type) for items, _ in lists):
+        return False
+    distinct = [items.having(items.values.unique()).parse().numbers for items, _ in lists]
+    if not np.isin(np.concatenate(distinct), (0, 1)).all():
+        return False
+
+    size = max(int(lengths.max()) for _, lengths in lists)
+    model_had_masks = context.model is not None and context.model.possible_as_mask and size > 1
+    marked = any(
+        pa.types.is_boolean(items.values.type) or name_key(items.name).endswith("mask") for items, _ in lists
+    )
+    if not (model_had_masks or marked or size > 2 or any(map(_has_equal_pair, lists))):
+        return False
+    for items, lengths in lists:
+        uneven = (lengths > 0) & (lengths != size)
+        if uneven.any():
+            first_item = np.maximum(lengths, 0)[: uneven.argmax()].sum()
+            raise items.error(first_item, f"a mask of {lengths[uneven][0]} places, but others have {size}.")
+    return True
 
 
-def _masks(entries: Array, lengths: Array, count: int, as_mask: bool) -> Array:
-    """A row with no list allows every action; an empty list allows none."""
-    masks = np.zeros((len(lengths), count), bool)
-    if as_mask:
-        masks[lengths > 0] = entries.reshape(-1, count)
-    else:
-        rows = np.repeat(np.arange(len(lengths), dtype=np.int32), np.maximum(lengths, 0))
-        masks[rows[entries >= 0], entries[entries >= 0]] = True
-    masks[lengths < 0] = True
-    return masks
+def _has_equal_pair(lists: ListItems) -> bool:
+    """Whether any list is `[0, 0]` or `[1, 1]`."""
+    flags = lists.items.flags()
+    ends = np.maximum(lists.lengths, 0).cumsum()[lists.lengths == 2]
+    return bool((flags[ends - 1] == flags[ends - 2]).any())
+
+
+def _sets_of_masks(lists: list[ListItems], num_actions: int) -> ActionSets:
+    """A row with no mask allows every action, and an empty one allows none."""
+    lengths = np.concatenate([each.lengths for each in lists], dtype=np.int32)
+    masks = np.concatenate([each.items.flags() for each in lists]).reshape(-1, num_actions)
+    is_full = masks.all(axis=1)
+    allows_all = lengths < 0
+    allows_all[lengths > 0] = is_full
+    rows, actions = np.nonzero(masks[~is_full])
+    states = np.flatnonzero((lengths > 0) & ~allows_all)[rows]
+    return ActionSets.from_pairs(num_actions, states, actions, allows_all)
+
+
+def _sets_of_lists(lists: list[ListItems], indices: list[Array], num_actions: int) -> ActionSets:
+    """A row with no list allows every action, and an empty one allows none."""
+    lengths = np.concatenate([each.lengths for each in lists])
+    states = np.repeat(np.arange(len(lengths), dtype=np.int32), np.maximum(lengths, 0))
+    actions = np.concatenate(indices)
+    return ActionSets.from_pairs(num_actions, states[actions >= 0], actions[actions >= 0], lengths < 0)

@@ -1,194 +1,269 @@
-"""Gather lists, maps, columns, categories and images into one matrix, a piece of the log at a time."""
+"""Gather numbers, categories and images into one matrix of features, a chunk of the log at a time."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
+from twinrl.core.spaces.written_numbers import known_spelling
 from twinrl.core.specs.log_schema import Feature, category_text, feature_path, name_key
-from twinrl.offline.logs.cells import LARGEST, Cells, is_list, is_text, plain
+from twinrl.offline.logs.cells import LARGEST, Cells, is_list, is_map, is_text
+from twinrl.offline.logs.context import ReadContext
 from twinrl.offline.logs.dates import holds_dates
+from twinrl.offline.logs.nested_columns import has_list, list_columns, map_columns, shape_and_items
 from twinrl.offline.logs.rows import MAX_COLUMNS
+from twinrl.offline.wording import listed
 
 _MIN_IMAGE_SIDE = 8
 
 
 def natural_key(name: str) -> list[Any]:
-    """Orders `x2` before `x10`."""
-    return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+    """A sort key that puts `x2` before `x10`."""
+    parts = re.split(r"(\d+)", name)  # Text and digits take turns.
+    return [(len(part), part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+class MostlyTextError(Exception):
+    """Features that began as numbers are categories in the log as a whole, so it must be read again."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__(names)
+        self.names = names
 
 
 @dataclass
-class Block:
-    """The features of consecutive rows. NaN is a missing value."""
+class FeatureBlock:
+    """The features of consecutive rows."""
 
     rows: int
     names: list[str] = field(default_factory=list)
     matrix: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    """`[features, rows]`. NaN is a missing value, and a category is its code."""
     images: dict[str, Array] = field(default_factory=dict)
 
 
+class FeatureTable(NamedTuple):
+    """The features of all rows."""
+
+    features: list[Feature]
+    matrix: Array
+    """`[rows, features]`."""
+    images: dict[str, Array]
+
+
 class FeatureReader:
-    """Keeps names and category codes alike across the blocks that it reads."""
+    """Reads blocks of rows, and keeps each feature's kind and category codes alike across them.
 
-    def __init__(self, categorical: Sequence[str] = (), ignore: Sequence[str] = ()) -> None:
-        self._categorical, self._ignore = set(map(name_key, categorical)), set(map(name_key, ignore))
+    Args:
+        context: the settings of the read.
+        trained: the features of a trained model. Each keeps its kind, whatever this log holds.
+        declared: the features that the source declares to be categorical.
+    """
+
+    def __init__(
+        self, context: ReadContext, trained: Sequence[Feature] = (), declared: Sequence[Feature] = ()
+    ) -> None:
+        self._context = context
+        self._trained = {feature.name: feature for feature in trained}
+        self._declared = {feature.name: feature for feature in declared}
+        self._categorical = set(map(name_key, context.options.categorical))
+        self._ignore = set(map(name_key, context.options.ignore))
         self._codes: dict[str, dict[str, int] | None] = {}
+        """For each feature so far, the code of each category; None for a number."""
         self._image_shapes: dict[str, tuple[int, ...]] = {}
-        self.dates: set[str] = set()
-        """The features left out because they hold dates."""
+        self._text_surplus: Counter[str] = Counter()
+        """For each numeric feature, how many more of its cells hold labels than numbers."""
+        self._stray_text: dict[str, FormatError] = {}
+        self._dates: set[str] = set()
+        self._empty: set[str] = set()
+        self._zero_padded: set[str] = set()
         self.ignored: set[str] = set()
-        """The keys of the features left out on request."""
+        """The `name_key` of each feature that was left out on request."""
 
-    def read(self, columns: Sequence[tuple[str, Cells]], rows: int) -> Block:
-        block = Block(rows)
+    def is_given(self, name: str) -> bool:
+        """Whether the options, the model or the source says what this feature is."""
+        return name in self._trained or name in self._declared or name_key(name) in self._categorical
+
+    def read(self, columns: Sequence[tuple[str, Cells]], rows: int) -> FeatureBlock:
+        """Read one block. Each of `columns` comes with the prefix of its features' names."""
+        block = FeatureBlock(rows)
         vectors = []
-        for name, cells in columns:
-            for path, values in self._leaves(name, cells):
+        for prefix, cells in columns:
+            for name, values in self._features_in(prefix, cells):
                 if values.ndim > 1:
-                    block.images[path] = values
+                    block.images[name] = values
                 else:
-                    block.names.append(path)
+                    block.names.append(name)
                     vectors.append(values)
-            if len(self._codes) > MAX_COLUMNS:
-                raise cells.error(0, f"more than {MAX_COLUMNS:,} features, which is the limit.")
+                if len(self._codes) > MAX_COLUMNS:
+                    raise cells.error(0, f"more than {MAX_COLUMNS:,} features, which is the limit.")
         block.matrix = np.array(vectors, np.float32).reshape(len(vectors), rows)
         return block
 
-    def _leaves(self, name: str, cells: Cells) -> Iterator[tuple[str, Array]]:
-        values = cells.values
+    def _features_in(self, name: str, cells: Cells) -> Iterator[tuple[str, Array]]:
+        """Yield the name and values of each number, category and image inside a column."""
         if name and name_key(name) in self._ignore:
             self.ignored.add(name_key(name))
             return
-        if values.null_count == len(values):
+        if cells.values.null_count == len(cells.values):
+            self._empty.add(name)
             return
-        if pa.types.is_struct(values.type):
-            children = zip((child.name for child in values.type), values.flatten(), strict=True)
-        elif pa.types.is_map(values.type):
-            children = _map_columns(values)
-        elif is_list(values.type):
-            shape, items = _grid(cells)
+        if is_map(cells.values.type):
+            children = map_columns(cells)
+        elif is_list(cells.values.type):
+            shape, items = shape_and_items(cells)
             if len(shape) == 3 or (len(shape) == 2 and min(shape) >= _MIN_IMAGE_SIDE):
-                yield name, self._image(name, cells, shape, items)
+                yield name, self._images(name, cells, shape, items)
                 return
-            children = _list_columns(cells, shape, items)
+            children = list_columns(cells, shape, items)
         else:
-            if (column := self._single(name, cells)) is not None:
-                yield name, column
+            if (values := self._single_values(name, cells)) is not None:
+                yield name, values
             return
-        for child, values in children:
-            yield from self._leaves(feature_path(name, child), cells.having(values, f"{cells.name}.{child}"))
+        for key, child in children:
+            yield from self._features_in(feature_path(name, key), cells.having(child, f"{cells.name}.{key}"))
 
-    def _single(self, name: str, cells: Cells) -> Array | None:
-        kind, forced = cells.values.type, name_key(name) in self._categorical
-        if not forced and (pa.types.is_temporal(kind) or (is_text(kind) and holds_dates(cells))):
-            self.dates.add(name)
+    def _single_values(self, name: str, cells: Cells) -> Array | None:
+        """Return a column's numbers or category codes, or None if it is no feature."""
+        trained = self._trained.get(name)
+        if name_key(name) in self._categorical or (trained is not None and trained.categories is not None):
+            return self._category_codes(name, cells)
+        if trained is None and (name in self._declared or name in self._context.text_features):
+            return self._category_codes(name, cells)
+        if self._holds_dates(cells):
+            self._dates.add(name)
             return None
-        if not forced and self._codes.get(name) is None:
-            numbers, other = cells.parse()
-            if name in self._codes or not other.any() or other.sum() <= np.count_nonzero(~np.isnan(numbers)):
-                cells.refuse(
-                    other, "expected a number as in other rows, got {}. Mend it, or use --categorical."
-                )
-                cells.refuse(np.abs(numbers) > LARGEST, "expected a finite number, got {}.")
-                if np.isnan(numbers).all():
-                    return None
-                self._codes[name] = None
-                return numbers
-        codes = self._codes[name] = self._codes.get(name) or {}
-        encoded = cells.text().dictionary_encode()
-        table = [codes.setdefault(category_text(text), len(codes)) for text in encoded.dictionary.to_pylist()]
-        return np.asarray(np.array([*table, np.nan])[encoded.indices.fill_null(-1).to_numpy()])
+        if self._codes.get(name) is not None:
+            return self._category_codes(name, cells)
 
-    def _image(self, name: str, cells: Cells, shape: tuple[int, ...], items: Cells) -> Array:
+        numbers, invalid = cells.parse()
+        # Beside words, a cell such as `01234` is a label and no number.
+        padded = 0 if self._context.legacy else _count_zero_padded(cells)
+        label_count = int(invalid.sum()) + padded
+        number_count = int(np.count_nonzero(~np.isnan(numbers))) - padded
+        surplus = label_count - number_count
+        if trained is not None:
+            cells.refuse(invalid, "holds text in this log, but the model takes a number. Got {}.")
+        elif surplus > 0 and invalid.any() and name not in self._codes:
+            return self._category_codes(name, cells)
+        self._text_surplus[name] += surplus
+        if name not in self._stray_text and invalid.any():
+            advice = "expected a number as in other rows, got {}. Mend it, or use --categorical."
+            self._stray_text[name] = cells.first_error(invalid, advice)
+        cells.refuse(np.abs(numbers) > LARGEST, "expected a finite number, got {}.")
+        if np.isnan(numbers).all():
+            self._empty.add(name)
+            return None
+        if trained is None and padded:
+            self._zero_padded.add(name)
+        self._codes[name] = None
+        return numbers
+
+    def _holds_dates(self, cells: Cells) -> bool:
+        kind = cells.values.type
+        if pa.types.is_duration(kind):
+            return self._context.legacy
+        return pa.types.is_temporal(kind) or (is_text(kind) and holds_dates(cells))
+
+    def _category_codes(self, name: str, cells: Cells) -> Array:
+        codes = self._codes.get(name)
+        if codes is None:
+            declared = self._declared[name].categories if name in self._declared else None
+            codes = self._codes[name] = {text: code for code, text in enumerate(declared or ())}
+        encoded = cells.text().dictionary_encode()
+        texts = list(map(category_text, encoded.dictionary.to_pylist()))
+        if name in self._trained and self._context.model is not None:
+            known = set(self._trained[name].categories or ())
+            texts = [known_spelling(text, known, self._context.model.decimal) for text in texts]
+        code_of_text = [codes.setdefault(text, len(codes)) for text in texts]
+        return np.asarray(np.array([*code_of_text, np.nan])[encoded.indices.fill_null(-1).to_numpy()])
+
+    def _images(self, name: str, cells: Cells, shape: tuple[int, ...], items: Cells) -> Array:
+        """Return `[rows, height, width, channels]`, as bytes if every pixel is one."""
         if self._image_shapes.setdefault(name, shape) != shape:
             raise cells.error(
                 0, f"an image of shape {shape}, but earlier ones have {self._image_shapes[name]}."
             )
-        whole = pa.types.is_integer(items.values.type) and not items.values.null_count
-        pixels = items.values.to_numpy() if whole else items.numbers(required=True)
-        small = whole and pixels.min() >= 0 and pixels.max() <= 255
-        images = np.zeros((len(cells.values), *(*shape, 1)[:3]), np.uint8 if small else np.float32)
-        images[_filled(cells)] = pixels.reshape(-1, *images.shape[1:])
+        are_integers = pa.types.is_integer(items.values.type) and not items.values.null_count
+        pixels = items.values.to_numpy() if are_integers else items.numbers(required=True)
+        are_bytes = are_integers and pixels.min() >= 0 and pixels.max() <= 255
+        image_shape = shape if len(shape) == 3 else (*shape, 1)
+        images = np.zeros((len(cells.values), *image_shape), np.uint8 if are_bytes else np.float32)
+        images[has_list(cells)] = pixels.reshape(-1, *image_shape)
         return images
 
-    def finish(self, blocks: list[Block]) -> tuple[list[Feature], Array, dict[str, Array]]:
+    def finish(self, blocks: list[FeatureBlock]) -> FeatureTable:
         """Join `blocks`, emptying the list on the way so that each block's memory is freed."""
+        if mostly_text := {name for name in self._stray_text if self._text_surplus[name] > 0}:
+            raise MostlyTextError(mostly_text)
+        if self._stray_text:
+            raise next(iter(self._stray_text.values()))
+
         names = list(self._codes)
-        if len({re.sub(r"\d+", "0", name) for name in names}) == 1:
+        differ_only_in_numbers = len({re.sub(r"\d+", "0", name) for name in names}) == 1
+        if differ_only_in_numbers:
             names.sort(key=natural_key)
-        place = {name: index for index, name in enumerate(names)}
+        column_of = {name: index for index, name in enumerate(names)}
         matrix = np.empty((sum(block.rows for block in blocks), len(names)), np.float32)
-        images = {name: self._empty_images(name, blocks, len(matrix)) for name in sorted(self._image_shapes)}
+        images = {name: _allocate_images(name, blocks, len(matrix)) for name in sorted(self._image_shapes)}
         start = 0
         while blocks:
             block = blocks.pop(0)
-            rows = slice(start, start := start + block.rows)
+            rows = slice(start, start + block.rows)
+            start += block.rows
             if block.names == names:
                 matrix[rows] = block.matrix.T
             else:
                 matrix[rows] = np.nan
-                matrix[rows, [place[name] for name in block.names]] = block.matrix.T
+                matrix[rows, [column_of[name] for name in block.names]] = block.matrix.T
             for name, values in block.images.items():
                 images[name][rows] = values
-        return [self._feature(name, matrix[:, index]) for index, name in enumerate(names)], matrix, images
+        features = [self._describe(name, matrix[:, index]) for index, name in enumerate(names)]
+        return FeatureTable(features, matrix, images)
 
-    def _empty_images(self, name: str, blocks: list[Block], rows: int) -> Array:
-        found = [block.images[name] for block in blocks if name in block.images]
-        return np.zeros((rows, *found[0].shape[1:]), np.result_type(*{image.dtype for image in found}))
-
-    def _feature(self, name: str, column: Array) -> Feature:
-        """Renumber a column's categories, commonest first, so that codes do not depend on the rows' order."""
-        if (codes := self._codes[name]) is None:
+    def _describe(self, name: str, column: Array) -> Feature:
+        """Renumber a column's categories in place, commonest first, so that the rows' order does not count."""
+        codes = self._codes[name]
+        if codes is None:
             return Feature(name=name)
-        known = ~np.isnan(column)
-        counts = np.bincount(column[known].astype(np.int64), minlength=len(codes))
+        present = ~np.isnan(column)
+        old_codes = column[present].astype(np.int64)
+        counts = np.bincount(old_codes, minlength=len(codes))
         categories = sorted(codes, key=lambda text: (-counts[codes[text]], text))
-        column[known] = np.argsort([codes[text] for text in categories])[column[known].astype(np.int64)]
+        new_code_of_old = np.argsort([codes[text] for text in categories])
+        column[present] = new_code_of_old[old_codes]
         return Feature(name=name, categories=tuple(categories))
 
-
-def _filled(cells: Cells) -> Array:
-    return np.asarray(pc.list_value_length(cells.values).fill_null(0).to_numpy() > 0)
-
-
-def _grid(cells: Cells) -> tuple[tuple[int, ...], Cells]:
-    """The shape that a column's nested lists share, and their innermost entries."""
-    shape: list[int] = []
-    while is_list(cells.values.type):
-        items, lengths = cells.items()
-        counted = lengths if shape else lengths[lengths > 0]
-        size = int(np.median(counted[: len(counted) - 1 | 1])) if len(counted) else 0
-        uneven = (lengths != size) & ((lengths > 0) | bool(shape))
-        cells.refuse(uneven, f"expected a list of {size} as in other rows, got {{}}.")
-        shape.append(size)
-        cells = items
-    return tuple(shape), cells
+    def note_omissions(self) -> None:
+        """Add a note for the columns that gave no feature, and for numbers that may be labels."""
+        note = self._context.note
+        if self._dates:
+            note(f"Not used as features, since they are dates: {', '.join(sorted(self._dates))}.")
+        if self._empty:
+            parents = {name[: dot.start()] for name in self._codes for dot in re.finditer(r"\.", name)}
+            used = {"", *self._codes, *self._image_shapes, *self._dates, *parents}
+            if empty := sorted(self._empty - used):
+                note(f"Not used as features, since they are empty: {listed(empty)}.")
+        if self._zero_padded:
+            note(
+                f"Read as numbers, though some start with a zero: {listed(sorted(self._zero_padded))}. "
+                "If they are labels, use --categorical."
+            )
 
 
-def _list_columns(cells: Cells, shape: tuple[int, ...], items: Cells) -> Any:
-    size, filled = int(np.prod(shape)), _filled(cells)
-    if size > MAX_COLUMNS:
-        raise cells.error(0, f"{size:,} features is over the limit of {MAX_COLUMNS:,}.")
-    starts = (filled.cumsum() - 1) * size
-    for offset, index in enumerate(np.ndindex(*shape)):
-        yield ".".join(map(str, index)), items.values.take(pa.array(starts + offset, mask=~filled))
+def _count_zero_padded(cells: Cells) -> int:
+    if not is_text(cells.values.type):
+        return 0
+    return int(pc.sum(pc.match_substring_regex(cells.values, r"^0\d+$")).as_py() or 0)
 
 
-def _map_columns(values: Any) -> Any:
-    """A column for each key of a Parquet map."""
-    entries = values.cast(pa.list_(pa.struct([values.type.key_field, values.type.item_field])))
-    rows = pc.list_parent_indices(entries).to_numpy()
-    keys, items = entries.flatten().flatten()
-    encoded = plain(keys).dictionary_encode()
-    order = np.argsort(encoded.indices.to_numpy(), kind="stable")
-    groups = np.split(order, np.bincount(encoded.indices.to_numpy()).cumsum()[:-1])
-    for name, positions in zip(encoded.dictionary.to_pylist(), groups, strict=False):
-        source = np.full(len(values), -1)
-        source[rows[positions]] = positions
-        yield str(name), items.take(pa.array(source, mask=source < 0))
+def _allocate_images(name: str, blocks: list[FeatureBlock], rows: int) -> Array:
+    found = [block.images[name] for block in blocks if name in block.images]
+    return np.zeros((rows, *found[0].shape[1:]), np.result_type(*{images.dtype for images in found}))

@@ -1,72 +1,62 @@
 """JSON Lines, and a JSON array of rows."""
 
-import functools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.json
 
 from twinrl.core.errors import FormatError
-from twinrl.offline.logs.cells import Locate
-from twinrl.offline.logs.rows import DECODER, MAX_DEPTH, table_of
+from twinrl.core.spaces.printed_values import JSON_DECODER
+from twinrl.offline.logs.chunks import Chunk
+from twinrl.offline.logs.context import ReadContext
+from twinrl.offline.logs.rows import MAX_DEPTH, TableBuilder
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
-_GAP = re.compile(r"\s*")
-_ARRAY_GAP = re.compile(r"[\s,]*")
+_BATCH_CHARACTERS = 1 << 19
+_ARRAY_START = re.compile(r"\s*\[")
+_LINES_ROW_START = re.compile(r"\S")
+_ARRAY_ROW_START = re.compile(r"[^\s,]")
 
 
-def read_json(data: bytes, file: str) -> tuple[Any, Locate]:
-    """The rows in UTF-8 `data`, by Arrow's parser where that is safe, and where each of them starts."""
-
-    @functools.cache
-    def parsed() -> tuple[list[Any], list[int]]:
-        rows = list(_rows(data.decode(), file))
-        return [row for row, _ in rows], [line for _, line in rows]
+def read_json(text: str, file: str, context: ReadContext) -> Chunk:
+    """Parse `text`, which is the content of `file`, into one chunk."""
+    lines: list[int] = []
 
     def locate(row: int) -> str:
-        lines = parsed()[1]
-        shared = lines.count(lines[row]) > 1
-        return f"{file}: line {lines[row]}" + (f", row {row + 1}" if shared else "")
+        shares_its_line = lines.count(lines[row]) > 1
+        return f"{file}: line {lines[row]}" + (f", row {row + 1}" if shares_its_line else "")
 
-    if _suits_arrow(data):
+    builder = TableBuilder(locate, context.is_ignored)
+    batch, batch_start = [], 0
+    for row, line, end in _parse_rows(text, file):
+        batch.append(row)
+        lines.append(line)
+        if end - batch_start > _BATCH_CHARACTERS:
+            builder.extend(batch)
+            batch, batch_start = [], end
+    builder.extend(batch)
+
+    table = builder.table()
+    if context.legacy_labels and not _ARRAY_START.match(text):
+        table = pa.table([_with_timestamps(column.combine_chunks()) for column in table], table.column_names)
+    return Chunk(table, file, locate)
+
+
+def _parse_rows(text: str, file: str) -> Iterator[tuple[Any, int, int]]:
+    """Yield each row, the line on which it starts, and the position in `text` at which it ends."""
+    array = _ARRAY_START.match(text)
+    row_start = _ARRAY_ROW_START if array else _LINES_ROW_START
+    position = array.end() if array else 0
+    line, counted_to = 1, 0
+    while found := row_start.search(text, position):
+        start = found.start()
+        if array and found[0] == "]" and not text[start + 1 :].strip():
+            return
+        line += text.count("\n", counted_to, start)
+        counted_to = start
         try:
-            # A row may not span more than two blocks, and an image makes a long row.
-            block = min(max(1 << 22, 8 * data.find(b"\n")), 1 << 30)
-            table = pyarrow.json.read_json(pa.BufferReader(data), pyarrow.json.ReadOptions(block_size=block))
-            table.validate(full=True)
-        except pa.ArrowException:
-            pass
-        else:
-            return table, locate
-    return table_of(parsed()[0], locate), locate
-
-
-def _suits_arrow(data: bytes) -> bool:
-    """Arrow reads no array of rows, misplaces a list's leading nulls, and crashes on very deep nesting."""
-    if not re.match(rb"\s*\{", data) or re.search(rb"\[\s*null", data):
-        return False
-    structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = np.frombuffer(re.sub(rb'"[^"\n]*"', b"", structure.replace(b'""', b"")), np.uint8)
-    steps = np.isin(brackets, list(b"[{")).astype(np.int8) - np.isin(brackets, list(b"]}"))
-    return bool(steps.cumsum(dtype=np.int32).max() <= MAX_DEPTH)
-
-
-def _rows(text: str, file: str) -> Iterator[tuple[Any, int]]:
-    """Each row, and the line on which it starts."""
-    text = text.strip(" \t\r").rstrip()
-    in_array = text.lstrip().startswith("[")
-    gap, position, end = (
-        (_ARRAY_GAP, text.index("[") + 1, len(text) - 1) if in_array else (_GAP, 0, len(text))
-    )
-    line, counted = 1, 0
-    while (position := gap.match(text, position).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            row, position = DECODER.raw_decode(text, position)
+            row, position = JSON_DECODER.raw_decode(text, start)
         except RecursionError:
             raise FormatError(
                 f"{file}: line {line}: nested more than {MAX_DEPTH} levels deep, the limit."
@@ -76,6 +66,24 @@ def _rows(text: str, file: str) -> Iterator[tuple[Any, int]]:
             raise FormatError(
                 f"{file}: line {line}: not valid JSON: {cause}. Mend or remove the row."
             ) from None
-        yield row, line
-    if in_array and (position > end or not text.endswith("]")):
+        yield row, line, position
+    if array:
         raise FormatError(f"{file}: line {line}: the array of rows is never closed. Is the file cut short?")
+
+
+def _with_timestamps(values: Any) -> Any:
+    """Release 1.0 takes ISO dates in JSON Lines for times: its label for `2024-01-31` has `00:00:00` added."""
+    if pa.types.is_struct(values.type) and values.type.num_fields:
+        children = [_with_timestamps(child) for child in values.flatten()]
+        return pa.StructArray.from_arrays(children, [f.name for f in values.type], mask=values.is_null())
+    if pa.types.is_list(values.type):
+        return pa.ListArray.from_arrays(
+            values.offsets, _with_timestamps(values.values), mask=values.is_null()
+        )
+    if pa.types.is_string(values.type):
+        for zone in (None, "UTC"):
+            try:
+                return values.cast(pa.timestamp("s", zone)).cast(pa.timestamp("s"))
+            except pa.ArrowInvalid:
+                continue
+    return values

@@ -7,66 +7,76 @@ import numpy as np
 
 from twinrl.core.ops import Array
 from twinrl.core.specs.log_schema import ActionName, LogSchema
+from twinrl.offline.logs.action_sets import ActionSets, concatenated_ranges
 from twinrl.offline.logs.options import LogOptions
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What could be done in each state, and what was."""
+    """The possible actions in each state, and the one that was taken."""
 
     taken: Array
-    """`[states]`: the action's index, or its place among the state's candidates; -1 if there is none."""
-    masks: Array | None = None
-    """`[states, actions]`, if the log says which discrete actions were possible."""
+    """`[states]`: the action's index, or its position among the state's candidates; -1 if there is none."""
+    masks: ActionSets | None = None
+    """The possible discrete actions, if the log gives them."""
     vectors: Array | None = None
     """`[states, action features]`: the action taken, if actions are given by features."""
     candidates: Array | None = None
     """`[any, action features]`, if the log lists candidates. It starts with `vectors`."""
     first: Array | None = None
+    """`[states]`: where each state's own candidates start in `candidates`."""
     counts: Array | None = None
-    """`[states]`: where in `candidates` each state's own start, and how many it has."""
+    """`[states]`: how many candidates each state has."""
 
-    def exhausted(self) -> Array:
-        """The states in which nothing is possible."""
-        if self.counts is not None:
-            return np.asarray(self.counts == 0)
-        return (
-            np.zeros(len(self.taken), bool)
-            if self.masks is None
-            else np.asarray(~(self.masks @ np.ones(self.masks.shape[1], bool)))
-        )
+    @property
+    def possible_counts(self) -> Array | None:
+        """`[states]`: how many actions or candidates are possible. None if the log does not say."""
+        return self.counts if self.masks is None else self.masks.counts
+
+    def none_possible(self) -> Array:
+        """Return `[states]` booleans: true where the log lists no possible action."""
+        counts = self.possible_counts
+        return np.zeros(len(self.taken), bool) if counts is None else np.asarray(counts == 0)
 
     def padded(self, states: Array, width: int) -> tuple[Array, Array]:
-        """These states' candidates `[..., width, action features]`, and how many of them are real."""
+        """Return these states' candidates `[..., width, action features]`, and how many of them are real."""
         assert not (self.candidates is None or self.first is None or self.counts is None)
-        counts, places = self.counts[states], np.arange(width)
-        return self.candidates[
-            np.where(places < counts[..., None], self.first[states][..., None] + places, 0)
-        ], counts
+        counts = self.counts[states]
+        positions = np.arange(width)
+        indices = np.where(positions < counts[..., None], self.first[states][..., None] + positions, 0)
+        return self.candidates[indices], counts
 
-    def places(self, states: Array) -> Array:
-        """Where each of these states' actions first stands among its candidates, or -1."""
-        assert not (
-            self.vectors is None or self.candidates is None or self.first is None or self.counts is None
-        )
-        found, actions = np.full(len(states), -1), self.vectors[states]
-        first, counts = self.first[states], self.counts[states]
-        for place in range(counts.max(initial=0)):
-            pending = np.flatnonzero((found < 0) & (counts > place))
-            found[pending[(self.candidates[first[pending] + place] == actions[pending]).all(axis=1)]] = place
+    def find_taken(self, states: Array) -> Array:
+        """Return the first position of each state's action among its candidates, or -1."""
+        assert not (self.vectors is None or self.candidates is None)
+        assert not (self.first is None or self.counts is None)
+        found = np.full(len(states), -1)
+        pending = np.arange(len(states))
+        position = 0
+        while len(pending := pending[self.counts[states[pending]] > position]):
+            searched = states[pending]
+            matches = (self.candidates[self.first[searched] + position] == self.vectors[searched]).all(axis=1)
+            found[pending[matches]] = position
+            pending = pending[~matches]
+            position += 1
         return found
 
-    def borrow(self, states: Array, lenders: Array) -> None:
-        """Give states that list nothing the possible actions of others. An action taken stays possible."""
+    def copy_possible(self, states: Array, sources: Array) -> None:
+        """Give `states` the possible actions of `sources`. An action that was taken stays possible."""
         acted = states[self.taken[states] >= 0]
         if self.masks is not None:
-            self.masks[states] = self.masks[lenders]
-            self.masks[acted, self.taken[acted]] = True
+            self.masks.first[states] = self.masks.first[sources]
+            self.masks.counts[states] = self.masks.counts[sources]
+            self.masks.add(acted, self.taken[acted])
         elif self.first is not None and self.counts is not None:
-            self.first[states], self.counts[states] = self.first[lenders], self.counts[lenders]
-            places = self.places(acted)
-            self.taken[acted], alone = np.maximum(places, 0), acted[places < 0]
-            self.first[alone], self.counts[alone] = alone, 1
+            self.first[states] = self.first[sources]
+            self.counts[states] = self.counts[sources]
+            positions = self.find_taken(acted)
+            self.taken[acted] = np.maximum(positions, 0)
+            # An action that is not among the copied candidates becomes its state's only one.
+            unlisted = acted[positions < 0]
+            self.first[unlisted] = unlisted
+            self.counts[unlisted] = 1
 
 
 @dataclass(frozen=True)
@@ -78,7 +88,7 @@ class Decisions:
     state: Array
     """The decision's row in the log, which is also its index among the states."""
     next_state: Array
-    """-1 where the log does not hold it."""
+    """The next state's index, or -1 where the log does not hold it."""
     reward: Array
     propensity: Array | None
     time_diff: Array
@@ -119,6 +129,7 @@ class Log:
 
     @property
     def lengths(self) -> Array:
+        """`[episodes]`: the number of decisions in each."""
         return np.diff(self.decisions.starts)
 
     @property
@@ -127,20 +138,19 @@ class Log:
         return self.schema.parametric and self.choices.candidates is None
 
     def decisions_of(self, episodes: Array) -> Array:
-        """The indices of these episodes' decisions."""
-        lengths = self.lengths[episodes]
-        shift = self.decisions.starts[episodes] - (lengths.cumsum() - lengths)
-        return np.asarray(np.arange(lengths.sum()) + np.repeat(shift, lengths))
+        """Return the indices of these episodes' decisions."""
+        return concatenated_ranges(self.decisions.starts[episodes], self.lengths[episodes])
 
     def select(self, episodes: Array) -> "Log":
-        """The same log with only these episodes' decisions. The states are shared."""
-        rows, starts = self.decisions_of(episodes), np.concatenate([[0], self.lengths[episodes].cumsum()])
-        kept: dict[str, Any] = {
-            name: None if a is None else a[rows]
-            for name, a in vars(self.decisions).items()
+        """Return the same log with only these episodes' decisions. The states are shared."""
+        indices = self.decisions_of(episodes)
+        arrays: dict[str, Any] = {
+            name: None if array is None else array[indices]
+            for name, array in vars(self.decisions).items()
             if name != "starts"
         }
-        return replace(self, episodes=len(episodes), decisions=replace(self.decisions, starts=starts, **kept))
+        starts = np.concatenate([[0], self.lengths[episodes].cumsum()])
+        return replace(self, episodes=len(episodes), decisions=Decisions(starts=starts, **arrays))
 
     def __repr__(self) -> str:
         return f"Log({self.name!r}, rows={self.rows}, episodes={self.episodes})"

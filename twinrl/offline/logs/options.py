@@ -1,4 +1,4 @@
-"""What a log cannot say for itself."""
+"""The options that say what a log cannot say for itself."""
 
 from typing import Annotated, Literal
 
@@ -32,11 +32,15 @@ class Fields(Options):
 
 
 class LogOptions(Options):
+    """How to read a log: the `log` section of a config."""
+
     fields: Fields = Fields()
     features: Names | None = None
     """The columns that make up the state. Default: the state field, or else every column left over."""
     ignore: Names = ()
+    """The columns or features to leave out."""
     categorical: Names = ()
+    """The features that are categories, though written as numbers."""
     actions: tuple[ActionName, ...] | None = None
     """Every discrete action, in the order that masks and probabilities use."""
     continuous: bool | None = None
@@ -46,4 +50,6 @@ class LogOptions(Options):
     last_row: Annotated[Literal["ended", "cut"], AnyCase] | None = None
     """What became of an episode whose last row does not say."""
     time_diff: Annotated[Literal["log", "sequence", "one"], AnyCase] = "log"
+    """Where the time to the next state comes from: that field, the sequence numbers, or always 1."""
     decimal: Literal[".", ","] | None = None
+    """A CSV's decimal mark. Default: the one that its numbers show."""

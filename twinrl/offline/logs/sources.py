@@ -1,4 +1,4 @@
-"""Everything that a log can come from, as a series of Arrow tables."""
+"""Turn everything that a log can come from into chunks of Arrow rows."""
 
 import bz2
 import gzip
@@ -8,130 +8,68 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet
 
-from twinrl.core.errors import FormatError, InputError, InputTypeError, MissingFileError, StorageError
-from twinrl.core.specs.documents import decode_text
+from twinrl.core.errors import FormatError, StorageError
+from twinrl.core.files import refuse_lfs_pointer
+from twinrl.core.text import decode_text
 from twinrl.offline.logs import minari_datasets
-from twinrl.offline.logs.cells import Locate
+from twinrl.offline.logs.chunks import Chunk, locate_by_row
+from twinrl.offline.logs.context import ReadContext
 from twinrl.offline.logs.csv_text import read_csv
+from twinrl.offline.logs.folders import find_files, with_partitions
+from twinrl.offline.logs.frames import memory_table, with_range_index
 from twinrl.offline.logs.json_text import read_json
-from twinrl.offline.logs.options import LogOptions
-from twinrl.offline.logs.rows import column_of, table_of
 
 MAX_TEXT_BYTES = 2**31 - 1
-_BATCH_VALUES = 1 << 20
-_LOG_NAME = re.compile(r"(?i)^part-|\.(jsonl?|ndjson|[ct]sv|parquet|pq)(\.(gz|bz2|xz|zst|lz4|zip))?$")
+_READ_BYTES = 1 << 24
+_PARQUET_BATCH_VALUES = 1 << 20
+_PARQUET_MAGIC = b"PAR1"
+_JSON_START = re.compile(r"\s*(\{|\[\s*[{\[\]])")
+_JSON_NAME = re.compile(r"(?i)\.(jsonl?|ndjson)(\.\w+)?$")
 
 
-@dataclass(frozen=True)
-class Piece:
-    """Consecutive rows of one file."""
-
-    table: Any
-    file: str
-    locate: Locate
-    typed: bool = True
-    """False for CSV, where `3` may be a number or a name."""
-    decimal: str = "."
-
-
-def pieces(source: Any, options: LogOptions, notes: list[str]) -> Iterator[Piece]:
+def read_chunks(source: Any, context: ReadContext) -> Iterator[Chunk]:
+    """Yield the rows of `source`, which is anything that `read_log` takes, in order."""
     if minari_datasets.is_dataset(source):
-        for name, columns in minari_datasets.episodes(source):
-            yield _in_memory(columns, name)
+        yield from minari_datasets.read_episodes(source, context)
     elif isinstance(source, str | os.PathLike):
-        for path in _files(Path(source), notes):
-            yield from _read_file(path, options)
+        for file in find_files(Path(source), context):
+            for chunk in _read_file(file.path, context):
+                yield replace(chunk, table=with_partitions(chunk.table, file.partitions))
     elif isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
-        for each in source:
-            yield from pieces(each, options, notes)
+        for path in source:
+            yield from read_chunks(path, context)
     else:
-        yield _in_memory(source, "the log")
+        yield Chunk(memory_table(source, "the log", context), "the log", locate_by_row("the log"))
 
 
-def _counting(name: str, start: int = 0) -> Locate:
-    return lambda row: f"{name}: row {start + row + 1}"
-
-
-def _in_memory(source: Any, name: str) -> Piece:
-    locate = _counting(name)
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
-        if (repeated := source.columns.duplicated()).any():
-            raise FormatError(f"{name}: two columns are called {source.columns[repeated.argmax()]!r}.")
-        source = dict(source.items())  # pandas' own conversion refuses mixed cells, and arrays in cells.
-    if isinstance(source, Mapping):
-        columns = {str(key): _array(value, str(key), locate) for key, value in source.items()}
-        if len(lengths := {len(column): key for key, column in columns.items()}) > 1:
-            shown = ", ".join(f"{key} has {length:,}" for length, key in lengths.items())
-            raise InputError(f"{name}: every column needs one entry a row, but {shown}.")
-        return Piece(pa.table(columns), name, locate)
-    if hasattr(source, "__arrow_c_stream__") and not hasattr(source, "iloc"):
-        return Piece(pa.table(source), name, locate)
-    if isinstance(source, Sequence):
-        return Piece(table_of(source, locate), name, locate)
-    raise InputTypeError(
-        f"a log is a path, a data frame, a mapping of columns or a list of rows, not {type(source).__name__}."
-    )
-
-
-def _array(values: Any, name: str, locate: Locate) -> Any:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    if isinstance(values, Mapping) and values:
-        children = _in_memory(values, name).table.combine_chunks()
-        return children.to_struct_array()
-    if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-        raise InputTypeError(f"{name}: expected a column with one entry a row, got {values!r:.60}.")
-    try:
-        if not hasattr(values, "iloc"):
-            return column_of(values, name, locate)
-        if values.ndim > 1:
-            return _array(dict(values.items()), name, locate)
-        if values.dtype == object:
-            return column_of(values.where(values.notna(), None).tolist(), name, locate)
-        return pa.array(values)
-    except pa.ArrowException as error:
-        raise InputTypeError(f"{name}: the column cannot be read: {error!s:.200}.") from None
-
-
-def _files(path: Path, notes: list[str]) -> list[Path]:
-    if not os.path.exists(path):
-        raise MissingFileError(f"{path!s:.300}: no such file or folder.")
-    if not path.is_dir():
-        return [path]
-    visible = sorted(
-        file
-        for file in path.rglob("*")
-        if file.is_file() and not any(part[0] in "._" for part in file.relative_to(path).parts)
-    )
-    logs = [file for file in visible if _LOG_NAME.search(file.name)]
-    if not logs:
-        raise FormatError(f"{path}: the folder holds no .json, .jsonl, .csv, .tsv or .parquet file.")
-    if others := [file.name for file in visible if not _LOG_NAME.search(file.name)]:
-        notes.append(f"Not read, since they are not named like logs: {', '.join(others[:10])}.")
-    return logs
-
-
-def _read_file(path: Path, options: LogOptions) -> Iterator[Piece]:
+def _read_file(path: Path, context: ReadContext) -> Iterator[Chunk]:
+    """Read a file by its content, whatever its name."""
     file = str(path)
+    refuse_lfs_pointer(path)
     try:
         with open(path, "rb") as stream:
             start = stream.peek(8)
-            if start.startswith(b"PAR1"):
-                yield from _read_parquet(file, file)
+            if start.startswith(_PARQUET_MAGIC):
+                yield from _read_parquet(file, file, context)
                 return
             data = _read_all(_decompressed(stream, start, file), file)
-        if data.startswith(b"PAR1"):
-            yield from _read_parquet(pa.BufferReader(data), file)
-        else:
-            yield _read_text(data, file, options)
+        if data.startswith(_PARQUET_MAGIC):
+            yield from _read_parquet(pa.BufferReader(data), file, context)
+            return
+        text = decode_text(data)
+        if context.legacy_labels and len(text) == len(data):
+            # Release 1.0 has no Latin-1: its labels hold U+FFFD for each byte that Windows-1252 lacks.
+            text = data.decode("windows-1252", errors="replace")
+        del data
+        yield _read_text(text, file, context)
     except PermissionError as error:
         raise StorageError(f"{file}: cannot be read: {error.strerror}.") from None
     except NotImplementedError as error:
@@ -141,21 +79,29 @@ def _read_file(path: Path, options: LogOptions) -> Iterator[Piece]:
 
 
 def _decompressed(stream: Any, start: bytes, file: str) -> Any:
-    """By what the file starts with, whatever its name."""
-    codecs: dict[bytes, Callable[[Any], Any]] = {
+    """Wrap `stream` in the decompressor that its first bytes, `start`, call for."""
+    openers: dict[bytes, Callable[[Any], Any]] = {
         b"\x1f\x8b": gzip.open,
         b"BZh": bz2.open,
         b"\xfd7zXZ": lzma.open,
         b"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
         b"\x04\x22\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "lz4"),
-        b"PK\x03\x04": lambda raw: _only_member(zipfile.ZipFile(raw), file),
+        b"PK\x03\x04": lambda raw: _open_only_member(zipfile.ZipFile(raw), file),
     }
-    return next((codec(stream) for magic, codec in codecs.items() if start.startswith(magic)), stream)
+    for magic, opener in openers.items():
+        if start.startswith(magic):
+            return opener(stream)
+    return stream
 
 
-def _only_member(archive: zipfile.ZipFile, file: str) -> Any:
-    members = [m for m in archive.infolist() if not m.is_dir() and not m.filename.startswith("__MACOSX")]
-    if len(members) != 1 or members[0].flag_bits & 1:
+def _open_only_member(archive: zipfile.ZipFile, file: str) -> Any:
+    members = [
+        member
+        for member in archive.infolist()
+        if not member.is_dir() and not member.filename.startswith("__MACOSX")
+    ]
+    encrypted = any(member.flag_bits & 1 for member in members)
+    if len(members) != 1 or encrypted:
         raise FormatError(
             f"{file}: a workbook, or an archive of several or locked files. Save as CSV, or unpack."
         )
@@ -164,34 +110,37 @@ def _only_member(archive: zipfile.ZipFile, file: str) -> Any:
 
 def _read_all(stream: Any, file: str) -> bytes:
     buffer = io.BytesIO()
-    while block := stream.read(1 << 24):
+    while block := stream.read(_READ_BYTES):
         if buffer.tell() + len(block) > MAX_TEXT_BYTES:
             raise FormatError(f"{file}: over the limit of 2 GiB of text a file. Split it, or use Parquet.")
         buffer.write(block)
     return buffer.getvalue()
 
 
-def _read_text(data: bytes, file: str, options: LogOptions) -> Piece:
-    if not data.isascii():
-        data = decode_text(data).encode()
-    if re.fullmatch(rb"\s*", data):
-        return Piece(pa.table({}), file, _counting(file))
-    if re.match(rb"\s*(\{|\[\s*[{\[\]])", data) or re.search(r"(?i)\.(jsonl?|ndjson)(\.\w+)?$", file):
-        table, locate = read_json(data, file)
-        return Piece(table, file, locate)
-    table, locate, decimal = read_csv(data, file, options)
-    return Piece(table, file, locate, typed=False, decimal=decimal)
+def _read_text(text: str, file: str, context: ReadContext) -> Chunk:
+    if not text or text.isspace():
+        return Chunk(pa.table({}), file, locate_by_row(file))
+    if _JSON_START.match(text) or _JSON_NAME.search(file):
+        return read_json(text, file, context)
+    return read_csv(text, file, context)
 
 
-def _read_parquet(source: Any, file: str) -> Iterator[Piece]:
-    """In batches, so that the file's wide columns are never in memory whole."""
+def _read_parquet(source: Any, file: str, context: ReadContext) -> Iterator[Chunk]:
+    """Read in batches, so that the file's wide columns are never in memory whole."""
     with pyarrow.parquet.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False) as parquet:
-        rows = 1
-        if parquet.num_row_groups:
-            group = parquet.metadata.row_group(0)
-            values = sum(group.column(index).num_values for index in range(group.num_columns))
-            rows = max(1, _BATCH_VALUES * group.num_rows // max(values, 1))
-        start = 0
-        for batch in parquet.iter_batches(rows, use_threads=False):
-            yield Piece(pa.table(batch), file, _counting(file, start))
-            start += batch.num_rows
+        first_row = 0
+        for batch in parquet.iter_batches(_batch_rows(parquet), use_threads=False):
+            table = pa.table(batch)
+            if not context.legacy:
+                table = with_range_index(table, first_row, parquet.metadata.num_rows)
+            yield Chunk(table, file, locate_by_row(file, first_row))
+            first_row += batch.num_rows
+
+
+def _batch_rows(parquet: Any) -> int:
+    """How many rows hold about `_PARQUET_BATCH_VALUES` values, judged by the first row group."""
+    if not parquet.num_row_groups:
+        return 1
+    group = parquet.metadata.row_group(0)
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    return int(max(1, _PARQUET_BATCH_VALUES * group.num_rows // max(values, 1)))

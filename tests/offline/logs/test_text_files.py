@@ -1,0 +1,66 @@
+"""Encodings, limits and hostile names in CSV and JSON Lines."""
+
+import json
+
+import pytest
+
+from twinrl.core.errors import FormatError
+from twinrl.offline import read_log
+
+ACTIONS = ("café", "€5 \u2013 Köln")
+TEXTS = {
+    "csv": "action,reward\n" + "".join(f"{action},1\n" for action in ACTIONS),
+    "jsonl": "".join(f'{{"action": "{action}", "reward": 1}}\n' for action in ACTIONS),
+}
+
+
+@pytest.mark.parametrize("suffix", TEXTS)
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        ("", "utf-8"),
+        ("", "windows-1252"),
+        *(("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")),
+    ],
+)
+def test_encodings(tmp_path, suffix, mark, encoding):
+    (tmp_path / f"log.{suffix}").write_bytes((mark + TEXTS[suffix]).encode(encoding))
+    assert read_log(tmp_path / f"log.{suffix}").actions == ACTIONS
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_too_many_keys_are_refused_before_the_rest_is_parsed(tmp_path, nested):
+    states = [{f"key{row}": 1} for row in range(20_000)]
+    rows = [{"action": 0, "reward": 1} | ({"state": state} if nested else state) for state in states]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)) + "\nnot JSON\n")
+    line = 10_001 if nested else 9_999
+    with pytest.raises(FormatError, match=f"line {line}: .*10,001 different keys is over the limit"):
+        read_log(tmp_path / "log.jsonl")
+
+
+@pytest.mark.parametrize(
+    "text", ["action,\x1b[2Jgain\n0,1\n", "action,reward,\x1b[2Jx\n0,1,1\n0,1,2\n0,1,oops\n"]
+)
+def test_a_terminal_escape_in_a_name_is_spelled_out(tmp_path, text):
+    (tmp_path / "log.csv").write_text(text)
+    with pytest.raises(FormatError) as raised:
+        read_log(tmp_path / "log.csv")
+    assert "\\x1b[2J" in str(raised.value)
+    assert "\x1b" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl.gz", "log.parquet"])
+def test_a_git_lfs_pointer_is_named(tmp_path, name):
+    (tmp_path / name).write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    )
+    for source in (tmp_path / name, tmp_path):
+        with pytest.raises(FormatError, match=f"{name}: this is a Git LFS pointer"):
+            read_log(source)
+
+
+def test_columns_that_give_no_feature_are_noted(tmp_path):
+    (tmp_path / "log.csv").write_text("x,,blank,action,reward\n1,2,,a,1\n")
+    notes = " ".join(read_log(tmp_path / "log.csv").notes)
+    assert "no name: column 2" in notes
+    assert "empty: blank" in notes
