@@ -1,6 +1,5 @@
 """Read the YAML and JSON that people write, within stated limits."""
 
-import codecs
 import json
 import os
 import warnings
@@ -10,22 +9,11 @@ from typing import Any
 
 from twinrl.core.errors import SpecError
 from twinrl.core.files import read_bytes
+from twinrl.core.text import decode_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 100
 MAX_VALUES = 100_000
-
-
-def decode_text(data: bytes) -> str:
-    """Text in UTF-8, in UTF-16 or UTF-32 with a byte-order mark, or else in Windows-1252."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", errors="replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def check_limits(document: Any, name: str) -> None:

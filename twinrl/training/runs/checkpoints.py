@@ -11,7 +11,7 @@ import numpy as np
 from twinrl.core.errors import FormatError, InputTypeError
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.ops import Array
-from twinrl.core.specs.documents import decode_text
+from twinrl.core.text import decode_text
 
 FORMAT = 1
 """The version of a run's files."""

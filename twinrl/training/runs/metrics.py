@@ -13,8 +13,7 @@ from twinrl.core import file_systems
 from twinrl.core.errors import FormatError, StorageError
 from twinrl.core.files import read_bytes, replacing
 from twinrl.core.ops import Array
-from twinrl.core.specs.documents import decode_text
-from twinrl.core.text import printable
+from twinrl.core.text import decode_text, printable
 from twinrl.training.runs import events
 
 CSV_NAME, EVENTS_NAME = "metrics.csv", "events.out.tfevents.twinrl"
