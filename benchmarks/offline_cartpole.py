@@ -9,8 +9,8 @@ import argparse
 import statistics
 
 import twinrl
+from twinrl.envs import evaluate
 from twinrl.offline.config import read_config
-from twinrl.training.environments import evaluate
 
 
 def main() -> None:

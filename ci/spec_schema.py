@@ -7,15 +7,15 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from twinrl import ModelSpec
-from twinrl.core.distributions.base import DISTRIBUTIONS
-from twinrl.core.networks.activations import ACTIVATIONS
-from twinrl.core.networks.encoders import ENCODERS
-from twinrl.core.networks.heads import HEADS
-from twinrl.core.networks.initializers import Initializer
-from twinrl.core.networks.layers import LAYERS
-from twinrl.core.networks.memory import MEMORIES
-from twinrl.core.networks.preprocessors import PREPROCESSORS
-from twinrl.core.networks.routing import Tag
+from twinrl.core.graph.activations import ACTIVATIONS
+from twinrl.core.graph.distribution import DISTRIBUTIONS
+from twinrl.core.graph.encoder import ENCODERS
+from twinrl.core.graph.head import HEADS
+from twinrl.core.graph.initializers import Initializer
+from twinrl.core.graph.layer import LAYERS
+from twinrl.core.graph.memory import MEMORIES
+from twinrl.core.graph.preprocessor import PREPROCESSORS
+from twinrl.core.heads.routed import Tag
 
 FILE = Path(__file__).parents[1] / "twinrl" / "spec.schema.json"
 REGISTRIES = (PREPROCESSORS, ENCODERS, LAYERS, MEMORIES, HEADS, DISTRIBUTIONS)

@@ -14,19 +14,19 @@ import twinrl
 from ci.spec_schema import REGISTRIES
 from twinrl import backends, numpy_backend, tf_backend, torch_backend
 from twinrl.cli.main import app
-from twinrl.core.networks.activations import SPELLINGS
-from twinrl.core.networks.initializers import Initializer
-from twinrl.core.networks.leaves import Weight
-from twinrl.interop.export import Export
+from twinrl.core.graph.activations import SPELLINGS
+from twinrl.core.graph.initializers import Initializer
+from twinrl.core.graph.primitives import Weight
+from twinrl.envs import Evaluation
+from twinrl.interop.export.exporting import Export
+from twinrl.logs.log import Log
 from twinrl.offline.config import OfflineConfig
 from twinrl.offline.evaluation.results import Estimate, Estimates
 from twinrl.offline.inspection import Inspection
-from twinrl.offline.logs.log import Log
 from twinrl.parity.report import ParityReport
 from twinrl.policy import Decision
 from twinrl.training.algorithms import ALGORITHMS
 from twinrl.training.config import RunConfig
-from twinrl.training.environments import Evaluation
 from twinrl.training.loop import Report
 
 FILE = Path(__file__).parents[1] / "tests" / "surface.txt"

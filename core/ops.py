@@ -271,7 +271,7 @@ def same_padding(size: int, window: int, stride: int) -> Pair:
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def untouched(function: F) -> F:
+def no_autograph(function: F) -> F:
     """Keep a tracer from rewriting the source of `function` and of all that it calls.
 
     The wiring never branches on a tensor, so AutoGraph would only slow tracing down and reword errors.

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from twinrl.core.arguments import flag
 from twinrl.core.errors import RunError
-from twinrl.core.learning.recording import record
-from twinrl.core.networks.call import BoundLayers
-from twinrl.core.networks.inputs import Inputs
-from twinrl.core.networks.leaves import Native
-from twinrl.core.networks.plan import Plan
+from twinrl.core.execution.recorder import record
+from twinrl.core.execution.runtime import NativeModel, Runtime, float_type, parse_device
+from twinrl.core.graph.call import BoundLayers
+from twinrl.core.graph.primitives import Native
+from twinrl.core.model.inputs import Inputs
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import SpecSource
 from twinrl.core.ops import Array
-from twinrl.core.runtime import NativeModel, Runtime, float_type, parse_device
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.model import SpecSource
+from twinrl.core.specs.arguments import flag
 from twinrl.numpy_backend.layers import ArrayLayers
 from twinrl.numpy_backend.ops import NumpyOps
 
@@ -24,9 +24,9 @@ class NumpyRuntime(Runtime):
     name = "numpy"
 
     def __init__(self, plan: Plan, dtype: str) -> None:
-        for leaf in plan.leaves.values():
-            if isinstance(leaf, Native):
-                leaf.make(self.name)
+        for primitive in plan.primitives.values():
+            if isinstance(primitive, Native):
+                primitive.make(self.name)
         self.plan, self.ops, self.device, self.metadata = plan, NumpyOps(dtype), "cpu", {}
         self.weights = {name: np.zeros(parameter.shape, dtype) for name, parameter in plan.parameters.items()}
         self.layers = ArrayLayers(self.ops, self.weights)

@@ -202,3 +202,6 @@ class NumpyOps(Ops):
 
     def avg_pool(self, x: Tensor, size: Pair, stride: Pair) -> Tensor:
         return _windows(x, size, stride).mean((-2, -1))
+
+
+NUMPY_OPS = NumpyOps("float64")

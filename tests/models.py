@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import twinrl
 from twinrl import backends
-from twinrl.core.runtime import map_outputs
+from twinrl.core.execution.runtime import map_outputs
 from twinrl.parity.samples import random_weights
 
 VECTOR = spaces.Box(-2, 2, (4,), np.float32)

@@ -17,7 +17,7 @@ import pytest
 
 import twinrl
 from tests.parity.catalogue import ENTRIES
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
 from twinrl.training.config import read_config
 
 ROOT = Path(__file__).parents[1]

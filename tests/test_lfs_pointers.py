@@ -7,7 +7,7 @@ import pytest
 
 import twinrl
 from twinrl.core.errors import FormatError
-from twinrl.interop.sb3_normalizer import read_vecnormalize
+from twinrl.interop.sb3.normalizer import read_vecnormalize
 from twinrl.training.runs import RunFolder
 
 GOLDEN_RUN = Path(__file__).parent / "golden" / "1" / "ppo"

@@ -8,7 +8,7 @@ import pytest
 
 from ci import spec_schema, surface
 from tests.parity.catalogue import ENTRIES
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
 from twinrl.core.specs.documents import read_document
 
 SPECS = sorted((Path(__file__).parents[1] / "examples" / "specs").glob("*.yaml"))

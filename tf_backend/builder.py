@@ -10,16 +10,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from twinrl.core.arguments import flag
 from twinrl.core.errors import InputError, RunError, TwinRLError
-from twinrl.core.networks.call import BoundLayers
-from twinrl.core.networks.inputs import Inputs
-from twinrl.core.networks.plan import Plan
-from twinrl.core.ops import Array, Tensor, untouched
-from twinrl.core.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
+from twinrl.core.execution.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
+from twinrl.core.graph.call import BoundLayers
+from twinrl.core.model.inputs import Inputs
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import ModelSpec, SpecSource
+from twinrl.core.ops import Array, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.model import ModelSpec, SpecSource
+from twinrl.core.specs.arguments import flag
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.devices import exactly_on, find_device, full_precision, hide_gpus, is_default
 from twinrl.tf_backend.layers import KerasLayers, Slot, TensorLayers, make_layer, slots
@@ -34,17 +34,17 @@ class TfRuntime(Runtime):
         self.native: dict[str, Any] = {}
         taken: set[str] = set()
         with tf.init_scope(), tf.device(device):
-            for leaf in plan.leaves.values():
-                name = re.sub(r"[^A-Za-z0-9_]", "_", leaf.name)
+            for primitive in plan.primitives.values():
+                name = re.sub(r"[^A-Za-z0-9_]", "_", primitive.name)
                 name += f"_{len(taken)}" * (name in taken)
                 taken.add(name)
-                self.native[leaf.name] = make_layer(leaf, name, dtype)
+                self.native[primitive.name] = make_layer(primitive, name, dtype)
         self.layers = KerasLayers(self.ops, self.native)
         self._graphs: dict[Any, Any] = {}
 
     def _slots(self) -> Iterator[tuple[str, Slot]]:
-        for leaf in self.plan.leaves.values():
-            yield from slots(leaf, self.native[leaf.name])
+        for primitive in self.plan.primitives.values():
+            yield from slots(primitive, self.native[primitive.name])
 
     def get_weights(self) -> dict[str, Array]:
         # In a float16 model Keras keeps the weights of its norms in float32.
@@ -166,7 +166,7 @@ class KerasModel(NativeModel, keras.Model):
         # `fit` and `predict` would compile for the default device, and XLA cannot reach weights on another.
         self.supports_jit = is_default(device)
 
-    @untouched
+    @no_autograph
     def __call__(
         self,
         obs: Any,
@@ -195,7 +195,7 @@ class KerasModel(NativeModel, keras.Model):
         with _original_errors():
             return compat.symbolic_call(self, obs, **arguments)
 
-    @untouched
+    @no_autograph
     def call(
         self, obs: Any, training: bool | None = None, gathered: bool = False, **arguments: Any
     ) -> dict[str, Any]:

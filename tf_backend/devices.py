@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from twinrl.core.errors import RunError
-from twinrl.core.runtime import parse_device
+from twinrl.core.execution.runtime import parse_device
 
 CPU = "/CPU:0"
 

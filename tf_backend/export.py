@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.errors import import_extra
-from twinrl.core.networks.serving import Runner, Serving
+from twinrl.core.execution.runtime import Runtime
+from twinrl.core.model.serving import Runner, Serving
 from twinrl.core.ops import Array, Kind, Ops, Tensor
-from twinrl.core.runtime import Runtime
 from twinrl.tf_backend.ops import TfOps
 
 

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from twinrl.core.networks import leaves
-from twinrl.core.networks.call import BoundLayers
+from twinrl.core.graph import primitives
+from twinrl.core.graph.call import BoundLayers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.ops import TfOps
@@ -39,9 +39,9 @@ class Slot(NamedTuple):
 
 
 class Weight(keras.layers.Layer):
-    def __init__(self, leaf: leaves.Weight, **settings: Any) -> None:
+    def __init__(self, primitive: primitives.Weight, **settings: Any) -> None:
         super().__init__(**settings)
-        parameter = leaf.parameters["value"]
+        parameter = primitive.parameters["value"]
         self.value = self.add_weight(
             name="value", shape=parameter.shape, initializer="zeros", trainable=not parameter.statistic
         )
@@ -69,10 +69,12 @@ class LayerNormalization(keras.layers.LayerNormalization):
         return TfOps(x.dtype.name).layer_norm(x, scale, offset, self.epsilon)
 
 
-def _recurrent(cls: Any, leaf: leaves.Recurrent, settings: dict[str, Any]) -> Any:
-    extra = {"unit_forget_bias": False} if isinstance(leaf, leaves.Lstm) else {"reset_after": True}
+def _recurrent(cls: Any, primitive: primitives.Recurrent, settings: dict[str, Any]) -> Any:
+    extra = {"unit_forget_bias": False} if isinstance(primitive, primitives.Lstm) else {"reset_after": True}
     zeros = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros"}
-    layer = cls(leaf.size, return_sequences=True, return_state=True, seed=0, **zeros, **extra, **settings)
+    layer = cls(
+        primitive.size, return_sequences=True, return_state=True, seed=0, **zeros, **extra, **settings
+    )
     # Their random state serves dropout, which is off.
     compat.drop_seed_generators(layer)
     compat.drop_seed_generators(layer.cell)
@@ -81,35 +83,46 @@ def _recurrent(cls: Any, leaf: leaves.Recurrent, settings: dict[str, Any]) -> An
 
 # Each gives the layer, and the shape of its input after the batch axis.
 LAYERS: dict[str, Callable[[Any, dict[str, Any]], tuple[Any, Any]]] = {
-    "weight": lambda leaf, settings: (Weight(leaf, **settings), ()),
-    "dense": lambda leaf, settings: (
-        keras.layers.Dense(leaf.outputs, use_bias=leaf.bias, kernel_initializer="zeros", **settings),
-        (leaf.inputs,),
+    "weight": lambda primitive, settings: (Weight(primitive, **settings), ()),
+    "dense": lambda primitive, settings: (
+        keras.layers.Dense(
+            primitive.outputs, use_bias=primitive.bias, kernel_initializer="zeros", **settings
+        ),
+        (primitive.inputs,),
     ),
-    "conv2d": lambda leaf, settings: (
+    "conv2d": lambda primitive, settings: (
         keras.layers.Conv2D(
-            leaf.channels,
-            leaf.size,
-            leaf.stride,
-            "same" if leaf.same else "valid",
+            primitive.channels,
+            primitive.size,
+            primitive.stride,
+            "same" if primitive.same else "valid",
             "channels_last",
-            use_bias=leaf.bias,
+            use_bias=primitive.bias,
             kernel_initializer="zeros",
             **settings,
         ),
-        leaf.image,
+        primitive.image,
     ),
-    "layer_norm": lambda leaf, settings: (LayerNormalization(epsilon=leaf.epsilon, **settings), (leaf.size,)),
-    "batch_norm": lambda leaf, settings: (
-        BatchNormalization(momentum=1 - leaf.momentum, epsilon=leaf.epsilon, **settings),
-        (leaf.size,),
+    "layer_norm": lambda primitive, settings: (
+        LayerNormalization(epsilon=primitive.epsilon, **settings),
+        (primitive.size,),
     ),
-    "embedding": lambda leaf, settings: (
-        keras.layers.Embedding(leaf.count, leaf.size, embeddings_initializer="zeros", **settings),
+    "batch_norm": lambda primitive, settings: (
+        BatchNormalization(momentum=1 - primitive.momentum, epsilon=primitive.epsilon, **settings),
+        (primitive.size,),
+    ),
+    "embedding": lambda primitive, settings: (
+        keras.layers.Embedding(primitive.count, primitive.size, embeddings_initializer="zeros", **settings),
         (),
     ),
-    "lstm": lambda leaf, settings: (_recurrent(keras.layers.LSTM, leaf, settings), (None, leaf.inputs)),
-    "gru": lambda leaf, settings: (_recurrent(keras.layers.GRU, leaf, settings), (None, leaf.inputs)),
+    "lstm": lambda primitive, settings: (
+        _recurrent(keras.layers.LSTM, primitive, settings),
+        (None, primitive.inputs),
+    ),
+    "gru": lambda primitive, settings: (
+        _recurrent(keras.layers.GRU, primitive, settings),
+        (None, primitive.inputs),
+    ),
 }
 
 SLOTS: dict[str, Callable[[Any], dict[str, Slot]]] = {
@@ -141,27 +154,29 @@ SLOTS: dict[str, Callable[[Any], dict[str, Slot]]] = {
 }
 
 
-def make_layer(leaf: leaves.Leaf, name: str, dtype: str) -> Any:
+def make_layer(primitive: primitives.Primitive, name: str, dtype: str) -> Any:
     """Built at once: left to Keras, the model's `call` would run twice."""
-    if isinstance(leaf, leaves.Native):
-        layer = leaf.make("tf")
+    if isinstance(primitive, primitives.Native):
+        layer = primitive.make("tf")
         if not layer.built:
-            layer(tf.zeros((1, *leaf.shape), dtype))
+            layer(tf.zeros((1, *primitive.shape), dtype))
     else:
-        layer, shape = LAYERS[leaf.kind](leaf, {"name": name, "dtype": dtype})
+        layer, shape = LAYERS[primitive.kind](primitive, {"name": name, "dtype": dtype})
         layer.build((None, *shape))
-    if leaf.frozen:
+    if primitive.frozen:
         layer.trainable = False
     return layer
 
 
-def slots(leaf: leaves.Leaf, layer: Any) -> Iterator[tuple[str, Slot]]:
+def slots(primitive: primitives.Primitive, layer: Any) -> Iterator[tuple[str, Slot]]:
     """The canonical name and the slot of each of a leaf's weights."""
-    if leaf.names and (getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False)):
-        raise leaves.altered(leaf)
-    for key, slot in SLOTS[leaf.kind](layer).items():
+    if primitive.names and (
+        getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False)
+    ):
+        raise primitives.altered(primitive)
+    for key, slot in SLOTS[primitive.kind](layer).items():
         if slot.variable is not None:
-            yield leaf.canonical(key), slot
+            yield primitive.canonical(key), slot
 
 
 class KerasLayers:
@@ -170,25 +185,27 @@ class KerasLayers:
     def __init__(self, ops: Ops, layers: Mapping[str, Any]) -> None:
         self.ops, self.layers = ops, layers
 
-    def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
-        layer = self.layers[leaf.name]
-        if isinstance(leaf, leaves.Recurrent):
+    def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
+        layer = self.layers[primitive.name]
+        if isinstance(primitive, primitives.Recurrent):
             # Keras's loop cannot reset inside a sequence, so a masked scan runs on its cell's variables.
             weights = {
-                key: slot.canonical(slot.variable.value) for key, slot in SLOTS[leaf.kind](layer).items()
+                key: slot.canonical(slot.variable.value) for key, slot in SLOTS[primitive.kind](layer).items()
             }
-            return leaf.compute(self.ops, weights, *inputs)
-        if isinstance(leaf, leaves.Native):
+            return primitive.compute(self.ops, weights, *inputs)
+        if isinstance(primitive, primitives.Native):
             return self.ops.cast(layer(inputs[0], training=inputs[1]))
-        if len(inputs[0].shape) > 2 and isinstance(leaf, leaves.LayerNorm):  # It was built for rows.
-            return self.ops.reshape(layer(tf.reshape(inputs[0], (-1, leaf.size))), self.ops.shape(inputs[0]))
+        if len(inputs[0].shape) > 2 and isinstance(primitive, primitives.LayerNorm):  # It was built for rows.
+            return self.ops.reshape(
+                layer(tf.reshape(inputs[0], (-1, primitive.size))), self.ops.shape(inputs[0])
+            )
         return layer(*inputs)
 
-    def read(self, leaf: leaves.Leaf, key: str) -> Tensor:
-        return self.ops.asarray(SLOTS[leaf.kind](self.layers[leaf.name])[key].variable.value)
+    def read(self, primitive: primitives.Primitive, key: str) -> Tensor:
+        return self.ops.asarray(SLOTS[primitive.kind](self.layers[primitive.name])[key].variable.value)
 
-    def assign(self, leaf: leaves.Leaf, key: str, value: Tensor) -> None:
-        SLOTS[leaf.kind](self.layers[leaf.name])[key].variable.assign(tf.stop_gradient(value))
+    def assign(self, primitive: primitives.Primitive, key: str, value: Tensor) -> None:
+        SLOTS[primitive.kind](self.layers[primitive.name])[key].variable.assign(tf.stop_gradient(value))
 
     def paused(self, path: tuple[str, ...]) -> bool:
         """In Keras, a batch norm that is not `trainable` uses its running statistics."""
@@ -203,11 +220,11 @@ class TensorLayers(BoundLayers):
         super().__init__(ops, weights)
         self.layers = layers
 
-    def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
-        if not isinstance(leaf, leaves.Native):
-            return leaf.compute(self.ops, self.of(leaf), *inputs)
-        layer = self.layers[leaf.name]
-        variables = {name: slot.variable for name, slot in slots(leaf, layer)}
+    def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
+        if not isinstance(primitive, primitives.Native):
+            return primitive.compute(self.ops, self.of(primitive), *inputs)
+        layer = self.layers[primitive.name]
+        variables = {name: slot.variable for name, slot in slots(primitive, layer)}
         values = [
             (variable, tf.cast(self.weights[name], variable.dtype)) for name, variable in variables.items()
         ]

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from twinrl.core.learning import learner
-from twinrl.core.learning.learner import Arrays, Loss, Query, Tensors, Update
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution import learner
+from twinrl.core.execution.learner import Arrays, Loss, Query, Tensors, Update
+from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.devices import exactly_on
 from twinrl.tf_backend.ops import on_this_thread
-from twinrl.tf_backend.workers import Group
+from twinrl.tf_backend.workers import TfWorkers
 
 _SHARED_BUFFER_LIMIT = 16_384
 
@@ -23,7 +23,7 @@ _SHARED_BUFFER_LIMIT = 16_384
 class Learner(learner.Learner):
     def __init__(self, ops: Ops, device: Any, workers: Workers | None = None, fuse: bool = True) -> None:
         super().__init__(ops, device, workers, fuse)
-        self._group = workers if isinstance(workers, Group) else None
+        self._group = workers if isinstance(workers, TfWorkers) else None
         self._variables: dict[str, Any] = {}
         self._programs: dict[Any, _Program] = {}
 
@@ -81,7 +81,7 @@ class Learner(learner.Learner):
         return {name: variable.value() for name, variable in self._variables.items()}
 
     def _call(
-        self, name: Any, body: Callable[[Tensors], Tensors], inputs: Arrays, group: Group | None
+        self, name: Any, body: Callable[[Tensors], Tensors], inputs: Arrays, group: TfWorkers | None
     ) -> dict[str, Array]:
         key = (name, *((label, array.shape, array.dtype) for label, array in inputs.items()))
         with exactly_on(self.device):
@@ -164,7 +164,7 @@ class _Program:
     """A function of named arrays, compiled for one set of shapes."""
 
     def __init__(
-        self, owner: Learner, body: Callable[[Tensors], Tensors], example: Arrays, group: Group | None
+        self, owner: Learner, body: Callable[[Tensors], Tensors], example: Arrays, group: TfWorkers | None
     ) -> None:
         floats, self._group = owner.ops.dtype, group
         self._one_kernel = owner.fuse and "GPU" not in owner.device

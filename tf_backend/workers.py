@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.errors import RunError
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Tensor
 from twinrl.tf_backend.devices import CPU, find_device
 
@@ -19,7 +19,7 @@ def _all_reduce(operation: str, x: Tensor) -> Tensor:
     return tf.distribute.get_replica_context().all_reduce(operation, tf.identity(x))
 
 
-class Group(Workers):
+class TfWorkers(Workers):
     def __init__(self, strategy: Any, rank: int, size: int, device: str) -> None:
         super().__init__(rank, size)
         self._strategy = strategy
@@ -96,4 +96,4 @@ def _group(timeout: float, device: str) -> Workers:
         raise RunError(f"TF_CONFIG is set, but the workers did not meet: {error}") from None
     if strategy.num_replicas_in_sync != len(tasks):
         raise RunError("each worker must see one GPU at most. Set CUDA_VISIBLE_DEVICES for each.")
-    return Group(strategy, rank, len(tasks), device)
+    return TfWorkers(strategy, rank, len(tasks), device)

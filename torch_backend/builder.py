@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from twinrl.core.arguments import flag
 from twinrl.core.errors import RunError, UnsupportedError
-from twinrl.core.networks import leaves
-from twinrl.core.networks.call import BoundLayers
-from twinrl.core.networks.inputs import Inputs
-from twinrl.core.networks.plan import Plan
+from twinrl.core.execution.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
+from twinrl.core.graph import primitives
+from twinrl.core.graph.call import BoundLayers
+from twinrl.core.model.inputs import Inputs
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import SpecSource
 from twinrl.core.ops import Array, Tensor
-from twinrl.core.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.model import SpecSource
+from twinrl.core.specs.arguments import flag
 from twinrl.torch_backend import compat
 from twinrl.torch_backend.layers import (
     MODULES,
@@ -54,8 +54,8 @@ class TorchRuntime(Runtime):
         return self.device if self.ops.device.type == "cuda" else "cpu"
 
     def _tensors(self) -> Iterator[NativeTensor]:
-        for leaf in self.plan.leaves.values():
-            yield from native_tensors(leaf, module_at(self.model, leaf))
+        for primitive in self.plan.primitives.values():
+            yield from native_tensors(primitive, module_at(self.model, primitive))
 
     def _array(self, tensor: Tensor, slot: Slot) -> Array:
         if tensor.is_meta:
@@ -109,7 +109,7 @@ class TorchRuntime(Runtime):
 def _refuse_computed(weights: Iterable[NativeTensor], action: str) -> None:
     for weight in weights:
         if weight.computed:
-            raise leaves.reparametrised(weight.name, action)
+            raise primitives.reparametrised(weight.name, action)
 
 
 def _ops_of(model: "TorchModel") -> TorchOps:
@@ -127,25 +127,27 @@ class TorchModel(NativeModel, nn.Module):
         super().__init__()
         self.plan = plan
         self.metadata: dict[str, Any] = {}
-        self.module_paths = {name: module_path(leaf.path) for name, leaf in plan.leaves.items()}
+        self.module_paths = {name: module_path(primitive.path) for name, primitive in plan.primitives.items()}
         self.recurrent_parameters: dict[str, Any] = {}
         # Follows `.to()`, so that a model with no weights still knows its dtype and device.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
-        for leaf in plan.leaves.values():
-            self._attach(leaf)
+        for primitive in plan.primitives.values():
+            self._attach(primitive)
 
-    def _attach(self, leaf: leaves.Leaf) -> None:
+    def _attach(self, primitive: primitives.Primitive) -> None:
         # A module's own initial draw is thrown away, and must not advance the user's generator.
         with (
-            contextlib.nullcontext() if isinstance(leaf, leaves.Native) else torch.random.fork_rng(devices=[])
+            contextlib.nullcontext()
+            if isinstance(primitive, primitives.Native)
+            else torch.random.fork_rng(devices=[])
         ):
-            module = MODULES[leaf.kind](leaf)
-        if leaf.frozen:
+            module = MODULES[primitive.kind](primitive)
+        if primitive.frozen:
             module.requires_grad_(False)
-        if isinstance(leaf, leaves.Recurrent):
-            self.recurrent_parameters[leaf.name] = compat.parameters(module)
+        if isinstance(primitive, primitives.Recurrent):
+            self.recurrent_parameters[primitive.name] = compat.parameters(module)
         parent: Any = self
-        *outer, last = self.module_paths[leaf.name]
+        *outer, last = self.module_paths[primitive.name]
         for part in outer:
             parent = compat.submodules(parent).setdefault(part, nn.Module())
         if (placeholder := compat.submodules(parent).get(last)) is not None:

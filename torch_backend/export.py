@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from twinrl.core.errors import import_extra
-from twinrl.core.networks.serving import Runner, Serving
+from twinrl.core.execution.runtime import Runtime
+from twinrl.core.model.serving import Runner, Serving
 from twinrl.core.ops import Array, Tensor
-from twinrl.core.runtime import Runtime
 from twinrl.torch_backend import compat
 
 OPSET = 20

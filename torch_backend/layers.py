@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from twinrl.core.networks import leaves
-from twinrl.core.networks.call import BoundLayers
+from twinrl.core.graph import primitives
+from twinrl.core.graph.call import BoundLayers
 from twinrl.core.ops import Carry, Ops, Tensor, same_padding
 from twinrl.torch_backend import compat
 from twinrl.torch_backend.ops import TorchOps, channels_first, channels_last
@@ -51,9 +51,9 @@ _TAKEN = frozenset(dir(nn.Module()))
 
 
 class Weight(nn.Module):
-    def __init__(self, leaf: leaves.Weight) -> None:
+    def __init__(self, primitive: primitives.Weight) -> None:
         super().__init__()
-        parameter = leaf.parameters["value"]
+        parameter = primitive.parameters["value"]
         if parameter.statistic:
             self.register_buffer("weight", torch.zeros(parameter.shape))
         else:
@@ -67,13 +67,20 @@ class Weight(nn.Module):
 class Conv2d(nn.Conv2d):
     """Takes and gives images with their channels last."""
 
-    def __init__(self, leaf: leaves.Conv) -> None:
+    def __init__(self, primitive: primitives.Conv) -> None:
         rows, columns = (
-            same_padding(leaf.image[axis], leaf.size[axis], leaf.stride[axis]) if leaf.same else (0, 0)
+            same_padding(primitive.image[axis], primitive.size[axis], primitive.stride[axis])
+            if primitive.same
+            else (0, 0)
             for axis in (0, 1)
         )
         super().__init__(
-            leaf.image[2], leaf.channels, leaf.size, leaf.stride, (rows[0], columns[0]), bias=leaf.bias
+            primitive.image[2],
+            primitive.channels,
+            primitive.size,
+            primitive.stride,
+            (rows[0], columns[0]),
+            bias=primitive.bias,
         )
         # torch pads both ends alike, so an odd row or column is added here.
         self.extra = (columns[1] - columns[0], rows[1] - rows[0])
@@ -87,8 +94,8 @@ class Conv2d(nn.Conv2d):
 class BatchNorm(nn.BatchNorm1d):
     """The wiring supplies a batch's moments and moves the running ones, since torch would unbias the variance."""
 
-    def __init__(self, leaf: leaves.BatchNorm) -> None:
-        super().__init__(leaf.size, leaf.epsilon, leaf.momentum)
+    def __init__(self, primitive: primitives.BatchNorm) -> None:
+        super().__init__(primitive.size, primitive.epsilon, primitive.momentum)
 
     def forward(self, x: Tensor, moments: tuple[Tensor, Tensor] | None = None) -> Tensor:
         # The running moments may move again before this call's gradient is taken, so it gets copies.
@@ -106,11 +113,11 @@ class _Recurrent(nn.RNNBase):
 
 
 class LSTM(_Recurrent, nn.LSTM):
-    def __init__(self, leaf: leaves.Lstm) -> None:
-        super().__init__(leaf.inputs, leaf.size, batch_first=True)
+    def __init__(self, primitive: primitives.Lstm) -> None:
+        super().__init__(primitive.inputs, primitive.size, batch_first=True)
         # With two biases that learn, their sum would move twice as fast as it does in Keras.
         del self.bias_hh_l0
-        self.register_buffer("bias_hh_l0", torch.zeros(4 * leaf.size), persistent=False)
+        self.register_buffer("bias_hh_l0", torch.zeros(4 * primitive.size), persistent=False)
         compat.refresh_recurrent_weights(self)
 
     def second_bias(self) -> Tensor:
@@ -119,20 +126,20 @@ class LSTM(_Recurrent, nn.LSTM):
 
 
 class GRU(_Recurrent, nn.GRU):
-    def __init__(self, leaf: leaves.Gru) -> None:
-        super().__init__(leaf.inputs, leaf.size, batch_first=True)
+    def __init__(self, primitive: primitives.Gru) -> None:
+        super().__init__(primitive.inputs, primitive.size, batch_first=True)
 
 
 MODULES: dict[str, Callable[[Any], Any]] = {
     "weight": Weight,
-    "dense": lambda leaf: nn.Linear(leaf.inputs, leaf.outputs, leaf.bias),
+    "dense": lambda primitive: nn.Linear(primitive.inputs, primitive.outputs, primitive.bias),
     "conv2d": Conv2d,
-    "layer_norm": lambda leaf: nn.LayerNorm(leaf.size, leaf.epsilon),
+    "layer_norm": lambda primitive: nn.LayerNorm(primitive.size, primitive.epsilon),
     "batch_norm": BatchNorm,
-    "embedding": lambda leaf: nn.Embedding(leaf.count, leaf.size),
+    "embedding": lambda primitive: nn.Embedding(primitive.count, primitive.size),
     "lstm": LSTM,
     "gru": GRU,
-    "native": lambda leaf: leaf.make("torch"),
+    "native": lambda primitive: primitive.make("torch"),
 }
 # A module that the user swaps in has canonical weights only if it is still of this class.
 _BASE_CLASSES = {
@@ -152,10 +159,10 @@ def module_path(path: tuple[str, ...]) -> list[str]:
     return [f"%{part}" if part in _TAKEN else part for part in path]
 
 
-def module_at(model: Any, leaf: leaves.Leaf) -> Any:
+def module_at(model: Any, primitive: primitives.Primitive) -> Any:
     """Looked up on each call, so that a module that the user has swapped in is the one that runs."""
     module = model
-    for part in model.module_paths[leaf.name]:
+    for part in model.module_paths[primitive.name]:
         module = compat.submodules(module)[part]
     return module
 
@@ -171,22 +178,22 @@ class NativeTensor(NamedTuple):
     """Whether the module computes it from other tensors, so that writing to `tensor` would have no effect."""
 
 
-def native_tensors(leaf: leaves.Leaf, module: Any) -> Iterator[NativeTensor]:
+def native_tensors(primitive: primitives.Primitive, module: Any) -> Iterator[NativeTensor]:
     """The weights of a leaf, as its module would use them now."""
-    if isinstance(leaf, leaves.Native):
+    if isinstance(primitive, primitives.Native):
         for name, tensor in module.state_dict(keep_vars=True).items():
-            yield NativeTensor(leaf.canonical(name), tensor, Slot(name))
+            yield NativeTensor(primitive.canonical(name), tensor, Slot(name))
         return
-    if not isinstance(module, _BASE_CLASSES[leaf.kind]):
-        raise leaves.altered(leaf)
-    for key, name in leaf.names.items():
-        slot = SLOTS[leaf.kind][key]
+    if not isinstance(module, _BASE_CLASSES[primitive.kind]):
+        raise primitives.altered(primitive)
+    for key, name in primitive.names.items():
+        slot = SLOTS[primitive.kind][key]
         tensor = compat.parameters(module).get(slot.attribute, compat.buffers(module).get(slot.attribute))
         computed = tensor is None
         if computed:
             tensor = _computed_weight(module, slot.attribute)
         if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
-            raise leaves.altered(leaf)
+            raise primitives.altered(primitive)
         yield NativeTensor(name, tensor, slot, computed)
 
 
@@ -217,35 +224,37 @@ class ModuleLayers:
     def __init__(self, ops: TorchOps, model: Any) -> None:
         self.ops, self.model = ops, model
 
-    def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
-        if isinstance(leaf, leaves.Recurrent) and not self.ops.has_values():
+    def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
+        if isinstance(primitive, primitives.Recurrent) and not self.ops.has_values():
             # The fused kernel needs to read where episodes start, so a masked scan runs in its place.
-            return leaf.compute(self.ops, self._recurrent_weights(leaf), *inputs)
-        module = module_at(self.model, leaf)
-        if isinstance(leaf, leaves.Native):
+            return primitive.compute(self.ops, self._recurrent_weights(primitive), *inputs)
+        module = module_at(self.model, primitive)
+        if isinstance(primitive, primitives.Native):
             return _in_mode(module, inputs[1], lambda: module(inputs[0]))
         return module(*inputs)
 
-    def _recurrent_weights(self, leaf: leaves.Recurrent) -> dict[str, Tensor]:
+    def _recurrent_weights(self, primitive: primitives.Recurrent) -> dict[str, Tensor]:
         # Dynamo refuses to look at an RNN module, so the model keeps a reference to its table of parameters.
-        parameters = self.model.recurrent_parameters[leaf.name]
-        slots = SLOTS[leaf.kind]
+        parameters = self.model.recurrent_parameters[primitive.name]
+        slots = SLOTS[primitive.kind]
         if all(slot.attribute in parameters for slot in slots.values()):
             return {key: slot.canonical(parameters[slot.attribute]) for key, slot in slots.items()}
         if self.ops.tracing():
-            raise leaves.reparametrised(leaf.name, "trace it")
-        weights = native_tensors(leaf, module_at(self.model, leaf))
-        return {key: w.slot.canonical(w.tensor) for key, w in zip(leaf.names, weights, strict=True)}
+            raise primitives.reparametrised(primitive.name, "trace it")
+        weights = native_tensors(primitive, module_at(self.model, primitive))
+        return {key: w.slot.canonical(w.tensor) for key, w in zip(primitive.names, weights, strict=True)}
 
-    def read(self, leaf: leaves.Leaf, key: str) -> Tensor:
-        module = module_at(self.model, leaf)
+    def read(self, primitive: primitives.Primitive, key: str) -> Tensor:
+        module = module_at(self.model, primitive)
         return (
-            module() if isinstance(leaf, leaves.Weight) else getattr(module, SLOTS[leaf.kind][key].attribute)
+            module()
+            if isinstance(primitive, primitives.Weight)
+            else getattr(module, SLOTS[primitive.kind][key].attribute)
         )
 
-    def assign(self, leaf: leaves.Leaf, key: str, value: Tensor) -> None:
+    def assign(self, primitive: primitives.Primitive, key: str, value: Tensor) -> None:
         with torch.no_grad():
-            self.read(leaf, key).copy_(value)
+            self.read(primitive, key).copy_(value)
 
     def paused(self, path: tuple[str, ...]) -> bool:
         """After `model.train()` and then `model.encoder.eval()`. A layer with no module follows the one around it."""
@@ -266,19 +275,19 @@ class TensorLayers(BoundLayers):
         super().__init__(ops, weights)
         self.model = model
 
-    def apply(self, leaf: leaves.Leaf, *inputs: Any) -> Any:
-        if isinstance(leaf, leaves.Recurrent) and self.ops.has_values():
-            own = self.of(leaf)
+    def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
+        if isinstance(primitive, primitives.Recurrent) and self.ops.has_values():
+            own = self.of(primitive)
             second = own["recurrent_bias"] if "recurrent_bias" in own else torch.zeros_like(own["bias"])
             kernels = (own[key].t().contiguous() for key in ("kernel", "recurrent_kernel"))
             return run_fused((*kernels, own["bias"], second), *inputs)
-        if isinstance(leaf, leaves.Native):
-            return self._apply_native(leaf, *inputs)
-        return leaf.compute(self.ops, self.of(leaf), *inputs)
+        if isinstance(primitive, primitives.Native):
+            return self._apply_native(primitive, *inputs)
+        return primitive.compute(self.ops, self.of(primitive), *inputs)
 
-    def _apply_native(self, leaf: leaves.Native, x: Tensor, training: bool) -> Tensor:
-        module, tensors = module_at(self.model, leaf), {}
-        for name, own, slot, _ in native_tensors(leaf, module):
+    def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
+        module, tensors = module_at(self.model, primitive), {}
+        for name, own, slot, _ in native_tensors(primitive, module):
             tensors[slot.attribute] = self.weights[name].to(own.dtype)
             if training and not isinstance(own, nn.Parameter):  # The module may change a buffer in place.
                 self.assigned[name] = tensors[slot.attribute] = tensors[slot.attribute].detach().clone()

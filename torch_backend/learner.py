@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from twinrl.core.learning import learner
-from twinrl.core.learning.learner import Arrays, Loss, Query, Tensors, Update
-from twinrl.core.learning.recording import Recorder, record
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution import learner
+from twinrl.core.execution.learner import Arrays, Loss, Query, Tensors, Update
+from twinrl.core.execution.recorder import Recorder, record
+from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.torch_backend.precision import full_precision
-from twinrl.torch_backend.workers import Group
+from twinrl.torch_backend.workers import TorchWorkers
 
 
 class Learner(learner.Learner):
@@ -71,7 +71,7 @@ class Learner(learner.Learner):
     def _flat_gradient(self, value: Tensor, leaves: Sequence[Tensor]) -> Tensor:
         parts = torch.autograd.grad(value, leaves, materialize_grads=True)
         flat = torch.cat([part if part.ndim == 1 else part.reshape(-1) for part in parts])
-        return self.workers.average(flat) if isinstance(self.workers, Group) else flat
+        return self.workers.average(flat) if isinstance(self.workers, TorchWorkers) else flat
 
     def _tensor(self, array: Array) -> Tensor:
         array = array.astype(self.ops.dtype, copy=False) if array.dtype.kind == "f" else array

@@ -8,12 +8,12 @@ import torch
 from torch import distributed
 
 from twinrl.core.errors import RunError
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution.runtime import parse_device
+from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Tensor
-from twinrl.core.runtime import parse_device
 
 
-class Group(Workers):
+class TorchWorkers(Workers):
     """The processes of torch's default process group.
 
     Args:
@@ -83,7 +83,7 @@ def join(timeout: float, device: str = "auto") -> Workers:
     """
     patience = datetime.timedelta(seconds=timeout)
     if distributed.is_available() and distributed.is_initialized():
-        return Group(owned=False, timeout=patience)
+        return TorchWorkers(owned=False, timeout=patience)
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return Workers()
     on_gpu = parse_device(device)[0] != "cpu" and torch.cuda.is_available()
@@ -92,4 +92,4 @@ def join(timeout: float, device: str = "auto") -> Workers:
         distributed.init_process_group(engines, timeout=patience)
     except (RuntimeError, ValueError) as error:
         raise RunError(f"WORLD_SIZE is set, but the workers did not meet: {error}") from None
-    return Group(owned=True, timeout=patience)
+    return TorchWorkers(owned=True, timeout=patience)

@@ -9,20 +9,22 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from twinrl import offline as offline
-    from twinrl.core.distributions.base import Distribution as Distribution
-    from twinrl.core.distributions.base import Free as Free
     from twinrl.core.errors import SpecError as SpecError
     from twinrl.core.errors import TwinRLError as TwinRLError
-    from twinrl.core.networks.call import Call as Call
-    from twinrl.core.networks.encoders import Encoder as Encoder
-    from twinrl.core.networks.layers import Layer as Layer
-    from twinrl.core.networks.preprocessors import Preprocessor as Preprocessor
-    from twinrl.core.networks.scope import Scope as Scope
+    from twinrl.core.graph.call import Call as Call
+    from twinrl.core.graph.distribution import Distribution as Distribution
+    from twinrl.core.graph.distribution import Free as Free
+    from twinrl.core.graph.encoder import Encoder as Encoder
+    from twinrl.core.graph.layer import Layer as Layer
+    from twinrl.core.graph.preprocessor import Preprocessor as Preprocessor
+    from twinrl.core.graph.scope import Scope as Scope
+    from twinrl.core.model.spec import ModelSpec as ModelSpec
     from twinrl.core.ops import Ops as Ops
-    from twinrl.core.specs.model import ModelSpec as ModelSpec
     from twinrl.core.specs.options import Options as Options
-    from twinrl.interop.export import export as export
-    from twinrl.interop.sb3 import import_sb3 as import_sb3
+    from twinrl.envs import evaluate as evaluate
+    from twinrl.envs import model_env as model_env
+    from twinrl.interop.export.exporting import export as export
+    from twinrl.interop.sb3.importing import import_sb3 as import_sb3
     from twinrl.models import build as build
     from twinrl.models import convert as convert
     from twinrl.models import distribution as distribution
@@ -41,30 +43,28 @@ if TYPE_CHECKING:
     from twinrl.storage import load as load
     from twinrl.storage import save as save
     from twinrl.training import train as train
-    from twinrl.training.environments import evaluate as evaluate
-    from twinrl.training.environments import model_env as model_env
 
 # Each name is imported when it is first used, so that `import twinrl` costs next to nothing.
 _MODULES = {
-    "core.distributions.base": "Distribution Free",
+    "core.graph.distribution": "Distribution Free",
     "core.errors": "SpecError TwinRLError",
-    "core.networks.call": "Call",
-    "core.networks.encoders": "Encoder",
-    "core.networks.layers": "Layer",
-    "core.networks.preprocessors": "Preprocessor",
-    "core.networks.scope": "Scope",
+    "core.graph.call": "Call",
+    "core.graph.encoder": "Encoder",
+    "core.graph.layer": "Layer",
+    "core.graph.preprocessor": "Preprocessor",
+    "core.graph.scope": "Scope",
     "core.ops": "Ops",
-    "core.specs.model": "ModelSpec",
+    "core.model.spec": "ModelSpec",
     "core.specs.options": "Options",
-    "interop.export": "export",
-    "interop.sb3": "import_sb3",
+    "interop.export.exporting": "export",
+    "interop.sb3.importing": "import_sb3",
     "models": "build convert distribution draw_noise get_weights initial_state predict set_weights update_statistics",
     "parity.check": "check_parity",
     "pieces": "register_distribution register_layer register_model register_preprocessor",
     "policy": "Policy",
     "storage": "load save",
     "training": "train",
-    "training.environments": "evaluate model_env",
+    "envs": "evaluate model_env",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted([*_HOMES, "offline"])

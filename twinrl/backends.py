@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from twinrl.core.errors import InputError, InputTypeError, import_extra, suggest
-from twinrl.core.runtime import Runtime
+from twinrl.core.execution.runtime import Runtime
 
 # In order of preference: the module that each needs, and its other names.
 _BACKENDS = {
@@ -15,7 +15,7 @@ _BACKENDS = {
     "tf": ("tensorflow", ("tensorflow", "tf2", "keras")),
     "numpy": ("numpy", ("np",)),
 }
-REFEREE = "numpy"
+REFERENCE_BACKEND = "numpy"
 
 
 def installed() -> list[str]:

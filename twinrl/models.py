@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.arguments import checked
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, suggest
-from twinrl.core.networks.call import BoundLayers, Call
-from twinrl.core.networks.inputs import Inputs, gather_observation
-from twinrl.core.networks.leaves import has_no_twin
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.reading import as_tensor, refuse_rng_in_graph
-from twinrl.core.networks.scope import within
-from twinrl.core.ops import Array, Tensor, untouched
-from twinrl.core.runtime import Runtime
+from twinrl.core.execution.runtime import Runtime
+from twinrl.core.graph.call import BoundLayers, Call
+from twinrl.core.graph.primitives import has_no_twin
+from twinrl.core.graph.reading import as_tensor, refuse_rng_in_graph
+from twinrl.core.model.inputs import Inputs, gather_observation
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import SpecSource
+from twinrl.core.ops import Array, Tensor, no_autograph
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.model import SpecSource
+from twinrl.core.specs.arguments import checked
 from twinrl.core.specs.options import Size, Sizes
-from twinrl.numpy_backend.ops import NumpyOps
+from twinrl.core.specs.places import within
+from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
 
-HOST = NumpyOps("float64")
 _EXACT_STATISTICS: weakref.WeakKeyDictionary[Any, dict[str, Array]] = weakref.WeakKeyDictionary()
 """For each model, the float64 values from which `update_statistics` last rounded its statistics."""
 
@@ -60,7 +59,7 @@ def predict(model: Any, obs: Any, action_mask: Any = None, **memory: Any) -> dic
     runtime = backends.runtime(model)
     if isinstance(memory.get("state"), Mapping):
         memory["state"] = to_host(runtime, memory["state"])
-    inputs = runtime.plan.gather(HOST, obs, action_mask=action_mask, **memory)
+    inputs = runtime.plan.gather(NUMPY_OPS, obs, action_mask=action_mask, **memory)
     check_finite(runtime, inputs)
     return runtime.predict(inputs)
 
@@ -98,7 +97,7 @@ def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
             plan.network.read_history(call, time)
 
 
-@untouched
+@no_autograph
 def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
     """The memory at an episode's start, as the model's own tensors. It is empty for a model with no memory."""
     runtime = backends.runtime(model)
@@ -114,14 +113,14 @@ def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
         }
 
 
-@untouched
+@no_autograph
 def distribution(model: Any, outputs: Mapping[str, Any]) -> Product:
     """The action distribution that `outputs` stand for, on the model's backend. For a Q head, their softmax."""
     runtime = backends.runtime(model)
     return runtime.plan.distribution(runtime.ops, runtime.layers, outputs)
 
 
-@untouched
+@no_autograph
 @checked
 def draw_noise(model: Any, rng: np.random.Generator, batch_shape: Size | Sizes) -> dict[str, Array]:
     """The `noise=` of one training-mode call, to pass into a compiled graph. `batch_shape` is its leading axes."""
@@ -132,19 +131,19 @@ def draw_noise(model: Any, rng: np.random.Generator, batch_shape: Size | Sizes) 
 def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
     """Let the model's preprocessors see a batch of observations. Nothing else changes their statistics."""
     runtime = backends.runtime(model)
-    plan, (inputs, lead) = runtime.plan, gather_observation(runtime.plan, HOST, obs)
+    plan, (inputs, batch_shape) = runtime.plan, gather_observation(runtime.plan, NUMPY_OPS, obs)
     if lengths is not None and not plan.has_memory:
         raise InputError("lengths was given, but this model has no memory.")
     if lengths is not None:
-        inputs["lengths"] = as_tensor(HOST, lengths, "lengths", lead[:1])
+        inputs["lengths"] = as_tensor(NUMPY_OPS, lengths, "lengths", batch_shape[:1])
     if any(within(name, "preprocessors") for name in plan.native):  # Only its own backend runs such a piece.
         with runtime.exact():
             tensors = {name: runtime.ops.tensor(x) for name, x in inputs.items()}
             plan.network.observe(Call(runtime.ops, runtime.layers, inputs=tensors))
         return
     stored = {name: x for name, x in runtime.get_weights().items() if within(name, "preprocessors")}
-    layers = BoundLayers(HOST, unrounded(stored, _EXACT_STATISTICS.get(model, {})))
-    plan.network.observe(Call(HOST, layers, inputs=inputs))
+    layers = BoundLayers(NUMPY_OPS, unrounded(stored, _EXACT_STATISTICS.get(model, {})))
+    plan.network.observe(Call(NUMPY_OPS, layers, inputs=inputs))
     set_weights(model, layers.assigned, only=list(layers.assigned))
     _EXACT_STATISTICS[model] = layers.assigned
 

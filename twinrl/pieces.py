@@ -1,10 +1,10 @@
 """Give your own pieces the names that specs and saved models know them by."""
 
-from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution
-from twinrl.core.networks.encoders import ENCODERS, Encoder
-from twinrl.core.networks.layers import LAYERS, Layer
-from twinrl.core.networks.preprocessors import PREPROCESSORS, Preprocessor
-from twinrl.core.specs import model  # noqa: F401  The built-in names must be taken first.
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
+from twinrl.core.graph.encoder import ENCODERS, Encoder
+from twinrl.core.graph.layer import LAYERS, Layer
+from twinrl.core.graph.preprocessor import PREPROCESSORS, Preprocessor
+from twinrl.core.model import spec as model  # noqa: F401
 
 
 def register_distribution(name: str, cls: type[Distribution]) -> None:

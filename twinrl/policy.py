@@ -9,20 +9,20 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from twinrl import backends
-from twinrl.core.arguments import checked, flag
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, RunError
-from twinrl.core.learning.recording import record
-from twinrl.core.networks.call import BoundLayers
-from twinrl.core.networks.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
-from twinrl.core.networks.reading import as_tensor
+from twinrl.core.execution.recorder import record
+from twinrl.core.execution.runtime import Runtime
+from twinrl.core.graph.call import BoundLayers
+from twinrl.core.graph.reading import as_tensor
+from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.runtime import Runtime
 from twinrl.core.spaces.layout import numbers
+from twinrl.core.specs.arguments import checked, flag
 from twinrl.core.specs.options import Count, NonNegative
-from twinrl.models import HOST, check_finite, largest, to_host
-from twinrl.numpy_backend.ops import NumpyOps
-from twinrl.records import translator
+from twinrl.models import check_finite, largest, to_host
+from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
+from twinrl.records.translating import translator
 
 Arrays = dict[str, Array]
 
@@ -66,9 +66,9 @@ class Policy:
         """The action for one observation. `reward` is that of the last action, if the memory takes rewards."""
         runtime, plan = backends.runtime(self.model), self._plan
         given, mask = self._translator.one(obs, action_mask)
-        inputs = gather_one(plan, HOST, given)
+        inputs = gather_one(plan, NUMPY_OPS, given)
         if mask is not None:
-            inputs["action_mask"] = self._head.mask.gather(HOST, mask, ())[None]
+            inputs["action_mask"] = self._head.mask.gather(NUMPY_OPS, mask, ())[None]
         if plan.has_memory:
             inputs = self._with_memory(
                 inputs, 1, self._state, None, None if reward is None else numbers(reward, "reward").ravel()
@@ -101,12 +101,12 @@ class Policy:
         given, mask = self._translator.batch(obs, action_mask)
         if state is not None and not isinstance(state, Mapping):
             raise InputTypeError(f"state: expected the last decision's state, got {type(state).__name__}.")
-        inputs, lead = gather_observation(plan, HOST, given, timed=False)
+        inputs, batch_shape = gather_observation(plan, NUMPY_OPS, given, timed=False)
         if mask is not None:
-            inputs["action_mask"] = self._head.mask.gather(HOST, mask, lead)
+            inputs["action_mask"] = self._head.mask.gather(NUMPY_OPS, mask, batch_shape)
         if plan.has_memory:
             inputs = self._with_memory(
-                inputs, lead[0], to_host(runtime, state) if state else None, episode_start, reward
+                inputs, batch_shape[0], to_host(runtime, state) if state else None, episode_start, reward
             )
         elif state:
             raise InputError("state was given, but this model has no memory.")
@@ -150,7 +150,7 @@ class Policy:
             self._choosers[key] = None if head.factors.has_networks else self._record(scores, deterministic)
         if (chooser := self._choosers[key]) is None:
             return self._choose(self._distribution(runtime, outputs), deterministic)
-        head.returned_mask.refuse_empty_rows(HOST, outputs.get("action_mask"))
+        head.returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
         chosen = chooser([scores] if deterministic else [scores, head.factors.draw_noise(self._rng, (1,))])
         return [field.member(x) for field, x in zip(self._plan.actions.fields, chosen, strict=True)]
 
@@ -174,7 +174,9 @@ class Policy:
     def _with_memory(self, inputs: Inputs, batch: int, state: Any, start: Any, reward: Any) -> Inputs:
         """`inputs` as a sequence of one step. What came before may be left out only where an episode starts."""
         plan = self._plan
-        start = np.zeros(batch, bool) if start is None else as_tensor(HOST, start, "episode_start", (batch,))
+        start = (
+            np.zeros(batch, bool) if start is None else as_tensor(NUMPY_OPS, start, "episode_start", (batch,))
+        )
         fields, held = plan.actions.fields, state or {}
         continuing = (
             "memory.started" in held
@@ -198,7 +200,7 @@ class Policy:
         rewards = (
             np.zeros(batch)
             if reward is None or not plan.prev_rewards
-            else as_tensor(HOST, reward, "reward", (batch,))
+            else as_tensor(NUMPY_OPS, reward, "reward", (batch,))
         )
         given = {
             "state": state,
@@ -207,4 +209,6 @@ class Policy:
             "prev_action": plan.actions.nest([np.asarray(x)[:, None] for x in last]),
             "prev_reward": rewards[:, None],
         }
-        return {name: x[:, None] for name, x in inputs.items()} | gather_memory(plan, HOST, (batch, 1), given)
+        return {name: x[:, None] for name, x in inputs.items()} | gather_memory(
+            plan, NUMPY_OPS, (batch, 1), given
+        )

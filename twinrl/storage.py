@@ -12,7 +12,6 @@ import numpy as np
 from pydantic import BaseModel
 
 from twinrl import backends
-from twinrl.core.arguments import PathName, checked
 from twinrl.core.errors import (
     FormatError,
     InputError,
@@ -21,12 +20,13 @@ from twinrl.core.errors import (
     SpecError,
     TwinRLError,
 )
+from twinrl.core.execution.runtime import float_type
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
-from twinrl.core.runtime import float_type
 from twinrl.core.spaces.serial import space_from_json, space_to_json
-from twinrl.core.specs.model import ModelSpec
+from twinrl.core.specs.arguments import PathName, checked
 from twinrl.models import checked_weights, portable, refuse_foreign_weights
 
 FORMAT, VERSION = "twinrl-model", 1

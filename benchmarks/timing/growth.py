@@ -8,7 +8,7 @@ from timing.results import GROWTH, Result
 from timing.training import train_twinrl
 from timing.turns import FRAMEWORKS, Settings, seconds_per_call, take_turns
 from timing.workloads import WORKLOADS
-from twinrl.training.replay import Replay
+from twinrl.replay import Replay
 
 _LANES = 100
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution, NoiseKind
 from twinrl.core.distributions.discrete import require_space
 from twinrl.core.errors import SpecError
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, NoiseKind
 from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import constant
 
@@ -50,7 +50,7 @@ def centre_and_radius(distribution: Distribution) -> tuple[Tensor, Tensor, float
     return constant(ops, field.centre), constant(ops, field.radius), field.log_radius
 
 
-@DISTRIBUTIONS.ships("beta")
+@DISTRIBUTIONS.register("beta")
 class Beta(Distribution):
     """Stretched over the `Box`. A concentration is 1 + softplus, so there is one mode (Chou et al., 2017)."""
 

@@ -8,13 +8,13 @@ from gymnasium import spaces
 from pydantic import TypeAdapter
 
 from twinrl.core.distributions import deterministic  # noqa: F401  Importing it registers it.
-from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution
 from twinrl.core.distributions.discrete import Bernoulli, Categorical, MultiCategorical
 from twinrl.core.distributions.gaussian import Gaussian
-from twinrl.core.networks.scope import at
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import Options, text_keys
+from twinrl.core.specs.places import at
 from twinrl.core.specs.registry import AsDict, chosen_by, loose
 
 

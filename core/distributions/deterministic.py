@@ -5,12 +5,12 @@ from typing import Any
 
 from gymnasium import spaces
 
-from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution
 from twinrl.core.distributions.discrete import require_space
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.ops import Shape, Tensor
 
 
-@DISTRIBUTIONS.ships("deterministic")
+@DISTRIBUTIONS.register("deterministic")
 class Deterministic(Distribution):
     """All mass on one action. It has log-probability 0, to within 1e-4, and so has what `Policy` clips it to."""
 

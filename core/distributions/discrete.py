@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution, NoiseKind
 from twinrl.core.errors import SpecError
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, NoiseKind
 from twinrl.core.ops import Ops, Shape, Tensor
 from twinrl.core.spaces.field import Field
 
@@ -19,7 +19,7 @@ def require_space(name: str, space: Any, *kinds: type) -> None:
         raise SpecError(f"{name} needs a {wanted} space, but the action is {space!s:.200}.")
 
 
-@DISTRIBUTIONS.ships("categorical")
+@DISTRIBUTIONS.register("categorical")
 class Categorical(Distribution):
     """Logits come flat, component after component; zero noise gives the mode."""
 
@@ -90,7 +90,7 @@ def _unless_impossible(ops: Ops, log_p: Tensor, x: Tensor) -> Tensor:
     return ops.where(log_p <= ops.lowest / 2, 0.0, x)
 
 
-@DISTRIBUTIONS.ships("multi_categorical")
+@DISTRIBUTIONS.register("multi_categorical")
 class MultiCategorical(Categorical):
     """Independent categoricals, one for each component of a `MultiDiscrete`."""
 
@@ -132,7 +132,7 @@ def joint_action(ops: Ops, field: Field, index: Tensor) -> Tensor:
     return field.value(ops, index)
 
 
-@DISTRIBUTIONS.ships("bernoulli")
+@DISTRIBUTIONS.register("bernoulli")
 class Bernoulli(Distribution):
     per_leaf = True
 

@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import model_validator
 
-from twinrl.core.distributions.base import DISTRIBUTIONS, Distribution, Free, NoiseKind
 from twinrl.core.distributions.bounded import EDGE, bounded_components, can_squash, require_bounds
 from twinrl.core.distributions.discrete import require_space
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, Free, NoiseKind
 from twinrl.core.ops import Array, Shape, Tensor
 from twinrl.core.spaces.field import Field, compact, constant
 from twinrl.core.specs.options import AnyCase, Number, Options, Positive
@@ -88,7 +88,7 @@ class _Normal(Distribution):
         return 0.5 * (ops.exp(2 * log_ratio) + gap * gap - 1) - log_ratio
 
 
-@DISTRIBUTIONS.ships("gaussian", "diag_gaussian", "diagonal_gaussian", "normal")
+@DISTRIBUTIONS.register("gaussian", "diag_gaussian", "diagonal_gaussian", "normal")
 class Gaussian(_Normal):
     Options = GaussianOptions
 
@@ -147,7 +147,7 @@ def _squashing(field: Field) -> _Squashing:
     )
 
 
-@DISTRIBUTIONS.ships("squashed_gaussian")
+@DISTRIBUTIONS.register("squashed_gaussian")
 class SquashedGaussian(_Normal):
     """`tanh` of a Gaussian, stretched over the `Box` (Haarnoja et al., 2018). `mode` is the squashed mean.
 

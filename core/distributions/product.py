@@ -7,14 +7,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from twinrl.core.distributions.base import Distribution, Free
 from twinrl.core.distributions.choice import Choice
 from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
-from twinrl.core.networks.call import Call
-from twinrl.core.networks.masks import MaskRule
-from twinrl.core.networks.reading import as_tensor, blank, fits, read_fields, refuse_rng_in_graph
-from twinrl.core.networks.scope import Scope
-from twinrl.core.ops import Array, Ops, Shape, Tensor, untouched
+from twinrl.core.graph.call import Call
+from twinrl.core.graph.distribution import Distribution, Free
+from twinrl.core.graph.masks import MaskRule
+from twinrl.core.graph.reading import as_tensor, fits, masked_fill, read_fields, refuse_rng_in_graph
+from twinrl.core.graph.scope import Scope
+from twinrl.core.ops import Array, Ops, Shape, Tensor, no_autograph
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import constant
 from twinrl.core.spaces.layout import Layout
@@ -67,13 +67,17 @@ class Factors:
         self.reparameterized = all(factor.cls.reparameterized for factor in factors)
         self.has_networks = any(factor.nets for factor in factors)
 
-    def draw_noise(self, rng: np.random.Generator, lead: Shape) -> Array:
+    def draw_noise(self, rng: np.random.Generator, batch_shape: Shape) -> Array:
         """float32 `[*lead, noise_size]`, so that every dtype gets the same draws."""
         parts = [
-            _LAWS[kind](rng, (*lead, size))
+            _LAWS[kind](rng, (*batch_shape, size))
             for (kind, _), size in zip(self.noise, self.noise_sizes, strict=True)
         ]
-        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros((*lead, 0), np.float32), *parts], -1)
+        return (
+            parts[0]
+            if len(parts) == 1
+            else np.concatenate([np.zeros((*batch_shape, 0), np.float32), *parts], -1)
+        )
 
 
 def _shaped(ops: Ops, flat: Tensor, shape: Shape) -> Tensor:
@@ -95,7 +99,7 @@ def _public(method: Callable[Concatenate["Product", P], R]) -> Callable[Concaten
         with self.ops.on_device():
             return method(self, *args, **kwargs)
 
-    return untouched(on_device)
+    return no_autograph(on_device)
 
 
 class Product(Distribution):
@@ -111,8 +115,8 @@ class Product(Distribution):
         ops = call.ops
         super().__init__(ops, plan.layout, None, {}, {})
         self._call, self._plan, self._mask, self._rule = call, plan, mask, rule
-        self._lead = call.lead = ops.shape(inputs)[:-1]
-        if len(self._lead) not in (1, 2) or inputs.shape[-1] != sum(plan.sizes):
+        self._batch_shape = call.batch_shape = ops.shape(inputs)[:-1]
+        if len(self._batch_shape) not in (1, 2) or inputs.shape[-1] != sum(plan.sizes):
             raise InputError(
                 f"expected distribution inputs [batch, {sum(plan.sizes)}], got {tuple(inputs.shape)}."
             )
@@ -125,10 +129,10 @@ class Product(Distribution):
         self.params = self.parts[0].params if len(self.parts) == 1 else {}
 
     def _merge(self, x: Tensor) -> Tensor:
-        return x if len(self._lead) == 1 else self.ops.reshape(x, (-1, *x.shape[2:]))
+        return x if len(self._batch_shape) == 1 else self.ops.reshape(x, (-1, *x.shape[2:]))
 
     def _restore(self, x: Tensor) -> Tensor:
-        return x if len(self._lead) == 1 else self.ops.reshape(x, (*self._lead, *x.shape[1:]))
+        return x if len(self._batch_shape) == 1 else self.ops.reshape(x, (*self._batch_shape, *x.shape[1:]))
 
     def _join(self, actions: Sequence[Any]) -> Any:
         pairs = zip(self.parts, actions, strict=True)
@@ -137,7 +141,7 @@ class Product(Distribution):
             for index, field in enumerate(self.layout.fields):
                 if field.discrete:
                     below = constant(self.ops, field.lowest - 1, "int")
-                    values[index] = blank(self.ops, values[index], sound, below)
+                    values[index] = masked_fill(self.ops, values[index], sound, below)
         return self.layout.nest(values)
 
     @property
@@ -158,11 +162,15 @@ class Product(Distribution):
     def _noise(self, rng: np.random.Generator | None, noise: Any) -> list[dict[str, Tensor]]:
         self._rule.refuse_empty_rows(self.ops, self._mask)
         ops, plan = self.ops, self._plan
-        rows = self._lead[0] if len(self._lead) == 1 else self._lead[0] * self._lead[1]
+        rows = (
+            self._batch_shape[0]
+            if len(self._batch_shape) == 1
+            else self._batch_shape[0] * self._batch_shape[1]
+        )
         if rng is not None:
             if noise is not None:
                 raise InputError("pass rng or noise, not both.")
-            noise = plan.draw_noise(refuse_rng_in_graph(ops, rng), self._lead)
+            noise = plan.draw_noise(refuse_rng_in_graph(ops, rng), self._batch_shape)
         if noise is None or not plan.noise:
             tensors = iter([_native_noise(ops, kind, (rows, *shape)) for kind, shape in plan.noise])
         else:
@@ -175,9 +183,9 @@ class Product(Distribution):
     def _given_noise(self, noise: Any) -> Tensor:
         ops, size = self.ops, self._plan.noise_size
         x = ops.cast(as_tensor(ops, noise, "noise"))
-        shape, depth = ops.shape(x), len(self._lead)
-        if math.prod(shape[depth:]) != size or not fits(shape[:depth], self._lead):
-            raise InputError(f"noise: expected the shape {(*self._lead, size)}, got {shape}.")
+        shape, depth = ops.shape(x), len(self._batch_shape)
+        if math.prod(shape[depth:]) != size or not fits(shape[:depth], self._batch_shape):
+            raise InputError(f"noise: expected the shape {(*self._batch_shape, size)}, got {shape}.")
         return x if len(shape) == 2 and depth == 1 else ops.reshape(x, (-1, size))
 
     @_public
@@ -192,7 +200,7 @@ class Product(Distribution):
         drawn = [
             part.draw_and_log_prob(x) for part, x in zip(self.parts, self._noise(rng, noise), strict=True)
         ]
-        log_prob = blank(self.ops, self._sum([each for _, each in drawn]), self._sound_rows, math.nan)
+        log_prob = masked_fill(self.ops, self._sum([each for _, each in drawn]), self._sound_rows, math.nan)
         return self._join([action for action, _ in drawn]), log_prob
 
     @_public
@@ -206,7 +214,8 @@ class Product(Distribution):
         call.faults = []
         given = zip(layout.fields, layout.flatten(actions), strict=True)
         values = [
-            as_tensor(self.ops, value, field.name, (*self._lead, *field.shape)) for field, value in given
+            as_tensor(self.ops, value, field.name, (*self._batch_shape, *field.shape))
+            for field, value in given
         ]
         nested = layout.nest(read_fields(call, layout, [self._merge(value) for value in values]))
         pairs = zip(self.parts, self._plan.factors, strict=True)
@@ -227,6 +236,8 @@ class Product(Distribution):
             other._plan is not self._plan and other.space != self.space
         ):
             raise InputError("kl needs two distributions of the same type over the same action space.")
-        if not fits(other._lead, self._lead):
-            raise InputError(f"kl needs two batches of one shape, got {self._lead} and {other._lead}.")
+        if not fits(other._batch_shape, self._batch_shape):
+            raise InputError(
+                f"kl needs two batches of one shape, got {self._batch_shape} and {other._batch_shape}."
+            )
         return self._sum([own.kl(theirs) for own, theirs in zip(self.parts, other.parts, strict=True)])

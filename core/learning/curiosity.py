@@ -8,8 +8,8 @@ under `next/`, and the action's fields under `action/`.
 from dataclasses import dataclass
 from typing import Any
 
+from twinrl.core.execution.learner import Learner, Tensors
 from twinrl.core.learning import losses
-from twinrl.core.learning.learner import Learner, Tensors
 from twinrl.core.learning.network import Models, Network
 from twinrl.core.learning.packing import members
 from twinrl.core.ops import Tensor

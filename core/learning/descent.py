@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrl.core.learning.learner import Tensors
+from twinrl.core.execution.learner import Tensors
 from twinrl.core.learning.optimizers import Optimizer, clip_by_norm
 from twinrl.core.ops import Array, Ops, Tensor
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from twinrl.core.errors import SpecError
+from twinrl.core.execution.learner import Learner, Tensors
+from twinrl.core.execution.recorder import Recorder
+from twinrl.core.execution.runtime import Runtime
 from twinrl.core.learning.descent import Descent
-from twinrl.core.learning.learner import Learner, Tensors
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.packing import Packing, members
-from twinrl.core.learning.recording import Recorder
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.runtime import Runtime
 
 
 class Bound(NamedTuple):

@@ -95,6 +95,6 @@ def clip_by_norm(ops: Ops, gradient: Tensor, limit: float | None) -> tuple[Tenso
     return (gradient if limit is None else gradient * (limit / ops.maximum(norm, limit))), norm
 
 
-def move_towards(target: Tensor, online: Tensor, rate: Tensor) -> Tensor:
+def polyak_update(target: Tensor, online: Tensor, rate: Tensor) -> Tensor:
     """A target network's Polyak step. A rate of 1 gives an exact copy, and 0 no change."""
     return target * (1 - rate) + online * rate

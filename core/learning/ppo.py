@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from twinrl.core.distributions.product import Product
+from twinrl.core.execution.learner import Learner, Tensors
 from twinrl.core.learning import losses
-from twinrl.core.learning.learner import Learner, Tensors
 from twinrl.core.learning.network import Models, Network
 from twinrl.core.learning.packing import members
 from twinrl.core.ops import Tensor

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from twinrl.core.execution.learner import Learner, Tensors
 from twinrl.core.learning import losses
-from twinrl.core.learning.learner import Learner, Tensors
 from twinrl.core.learning.network import Bound, Models, Network
-from twinrl.core.learning.optimizers import move_towards
+from twinrl.core.learning.optimizers import polyak_update
 from twinrl.core.learning.packing import grouped, members
 from twinrl.core.ops import Ops, Tensor
 from twinrl.core.specs.options import AnyCase
@@ -51,7 +51,7 @@ class QUpdate:
         )
         if "target_rate" in batch:
             name = f"{network.name}.target"
-            changes[name] = move_towards(state[name], changes[network.name], batch["target_rate"])
+            changes[name] = polyak_update(state[name], changes[network.name], batch["target_rate"])
         return changes, metrics
 
     def target(self, state: Tensors, batch: Tensors) -> Tensor:

@@ -9,11 +9,11 @@ import numpy as np
 from twinrl.core.distributions.bounded import bounded_components
 from twinrl.core.distributions.gaussian import SquashedGaussian
 from twinrl.core.distributions.product import Factor
+from twinrl.core.execution.learner import Learner, Tensors
 from twinrl.core.learning import losses
 from twinrl.core.learning.descent import Descent
-from twinrl.core.learning.learner import Learner, Tensors
 from twinrl.core.learning.network import Models, Network
-from twinrl.core.learning.optimizers import move_towards
+from twinrl.core.learning.optimizers import polyak_update
 from twinrl.core.learning.packing import members
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.layout import Layout
@@ -80,7 +80,7 @@ class SacUpdate:
             coefficients,
         )
         lagging = f"{self.critics.name}.target"
-        changes[lagging] = move_towards(state[lagging], changes[self.critics.name], self.target_rate)
+        changes[lagging] = polyak_update(state[lagging], changes[self.critics.name], self.target_rate)
         changes |= moved | self._tune_temperature(state, ops.stop_gradient(actor["log_prob"]), coefficients)
         return changes, {
             "critic_loss": critic["loss"],

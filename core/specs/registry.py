@@ -48,7 +48,7 @@ class Registry(Generic[T]):
         self._classes: dict[str, type[T]] = {}
         self._names: dict[type[T], str] = {}
 
-    def ships(self, name: str, *aliases: str) -> Callable[[C], C]:
+    def register(self, name: str, *aliases: str) -> Callable[[C], C]:
         """A decorator for twinrl's own pieces."""
 
         def add(cls: C) -> C:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import twinrl
 from tests.models import THREE, gradients
-from twinrl.core.networks.activations import ACTIVATIONS
+from twinrl.core.graph.activations import ACTIVATIONS
 
 X = np.array([1e-3, 0.5, 1.0, 7.0, 30.0, 200.0])
 

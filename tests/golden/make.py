@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import twinrl
 from tests.interop.test_export import MODELS
 from tests.models import build
-from twinrl.models import HOST
+from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.parity.samples import sample_call
 
 TINY = {"encoder": {"type": "mlp", "hidden": [4]}}
@@ -66,7 +66,7 @@ def write_model(name, spec, observations, actions):
     model = build(spec, observations, actions, dtype="float32")
     arguments = sample_call(model.plan, np.random.default_rng(0), training=False)
     del arguments["training"]
-    inputs = model.plan.gather(HOST, **arguments)
+    inputs = model.plan.gather(NUMPY_OPS, **arguments)
     twinrl.save(model, name)
     arrays = {f"in:{key}": np.ascontiguousarray(x) for key, x in inputs.items()}
     save_file(arrays | outputs_of(model, inputs), f"{name}.outputs.safetensors")

@@ -15,9 +15,9 @@ from tests.models import IMAGE, THREE, VECTOR, build, normal
 from tests.parity import catalogue
 from tests.parity.catalogue import BOUNDED, ENTRIES, ITEMS, MULTI, RAINBOW, SMALL
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.serving import Serving
-from twinrl.interop.export import FORMATS
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.serving import Serving
+from twinrl.interop.export.exporting import FORMATS
 from twinrl.parity.samples import sample_observations
 
 

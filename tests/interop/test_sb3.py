@@ -18,9 +18,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import twinrl
 from tests.models import THREE, VECTOR
-from twinrl.interop import sb3_archive
-from twinrl.interop.export import FORMATS
+from twinrl.interop.export.exporting import FORMATS
 from twinrl.interop.pickles import array, read_pickle
+from twinrl.interop.sb3 import archive as sb3_archive
 
 FRAME = spaces.Box(0, 255, (40, 44, 3), np.uint8)
 WIDE = spaces.Box(np.float32([-2, 0]), np.float32([2, 5]))

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import twinrl
 from twinrl.backends import runtime
 from twinrl.core.errors import InputError, OverwriteError
-from twinrl.core.runtime import TAKES_MASK
+from twinrl.core.execution.runtime import TAKES_MASK
 from twinrl.offline import read_log, record
 
 

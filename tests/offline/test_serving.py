@@ -9,10 +9,9 @@ from numpy.testing import assert_allclose
 
 import twinrl
 from twinrl.backends import runtime
-from twinrl.core.networks.feature_scaling import Column, FeatureScaler
-from twinrl.core.specs.log_schema import MISSING
+from twinrl.core.preprocessors.scale_features import MISSING, Column, FeatureScaler
 from twinrl.offline import evaluate, train
-from twinrl.records import translator
+from twinrl.records.translating import translator
 
 QUICK = {"steps": 150, "learning_rate": 0.01, "holdout": 0}
 

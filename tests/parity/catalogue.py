@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from examples import autoregressive, full_gaussian  # noqa: F401  They register themselves.
 from tests.models import IMAGE, THREE, VECTOR
-from twinrl.core.networks.activations import ACTIVATIONS
+from twinrl.core.graph.activations import ACTIVATIONS
 
 SMALL = {"type": "mlp", "hidden": [5]}
 BOUNDED = spaces.Box(np.float32([[-1, 0], [2, -3]]), np.float32([[1, 4], [3, 3]]))

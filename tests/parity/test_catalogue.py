@@ -2,13 +2,13 @@ import pytest
 
 import twinrl
 from tests.parity.catalogue import ENTRIES
-from twinrl.core.distributions.base import DISTRIBUTIONS
-from twinrl.core.networks.encoders import ENCODERS
-from twinrl.core.networks.heads import HEADS
-from twinrl.core.networks.layers import LAYERS
-from twinrl.core.networks.memory import MEMORIES
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.preprocessors import PREPROCESSORS
+from twinrl.core.graph.distribution import DISTRIBUTIONS
+from twinrl.core.graph.encoder import ENCODERS
+from twinrl.core.graph.head import HEADS
+from twinrl.core.graph.layer import LAYERS
+from twinrl.core.graph.memory import MEMORIES
+from twinrl.core.graph.preprocessor import PREPROCESSORS
+from twinrl.core.model.plan import Plan
 
 REGISTRIES = (LAYERS, ENCODERS, MEMORIES, HEADS, DISTRIBUTIONS, PREPROCESSORS)
 # `rllib` resolves to the other encoders before anything is built.

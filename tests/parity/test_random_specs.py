@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import twinrl
 from tests.parity.catalogue import ITEMS
-from twinrl.core.networks.activations import ACTIVATIONS
+from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.spaces.layout import Layout
 from twinrl.parity.samples import sample_call
 

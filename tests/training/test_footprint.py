@@ -8,8 +8,8 @@ import twinrl
 from tests.training.cases import PPO
 from tests.training.toy_envs import Noisy
 from twinrl.core.errors import RunError, SpecError
+from twinrl.replay import budget
 from twinrl.training.ppo import PpoTrainer
-from twinrl.training.replay import budget
 
 FRAME, VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (3,))
 

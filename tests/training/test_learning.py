@@ -5,7 +5,7 @@ import pytest
 
 import twinrl
 from tests.training import toy_envs
-from twinrl.training.environments import evaluate
+from twinrl.envs import evaluate
 from twinrl.training.runs import read_metrics
 
 PPO = {"type": "ppo", "rollout_steps": 24, "batch_size": 96, "epochs": 4, "learning_rate": 0.01}

@@ -8,7 +8,7 @@ import twinrl
 from tests.training.cases import CURIOUS, REGULARIZED, SMALL, assert_same_run
 from tests.training.clusters import cluster, finish
 from twinrl.core.errors import InputError, SpecError
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution.workers import Workers
 from twinrl.training.runs import RunFolder
 from twinrl.training.starting import run_folder
 

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from twinrl.core.errors import InputError
-from twinrl.core.terminal import for_stream
 from twinrl.core.text import table
+from twinrl.terminal import for_stream
 
 Backend = Annotated[
     str | None,

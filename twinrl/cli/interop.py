@@ -92,7 +92,7 @@ def sb3(
 ) -> None:
     """Import a Stable-Baselines3 agent. Needs neither it nor torch, and runs no pickle's code."""
     from twinrl import backends
-    from twinrl.interop.sb3 import import_sb3
+    from twinrl.interop.sb3.importing import import_sb3
     from twinrl.storage import save
 
     console.prepare(imports)
@@ -103,7 +103,7 @@ def sb3(
             vecnormalize=vecnormalize,
             env=settings,
             channels_last=channels_last,
-            backend=backends.REFEREE,
+            backend=backends.REFERENCE_BACKEND,
         )
     save(model, out)
     if json:

@@ -15,7 +15,7 @@ import typer
 import twinrl
 from twinrl.cli import console, interop, models, offline, runs, training
 from twinrl.core.errors import TwinRLError
-from twinrl.core.terminal import for_stream
+from twinrl.terminal import for_stream
 
 app = typer.Typer(
     no_args_is_help=True,

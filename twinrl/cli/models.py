@@ -10,8 +10,8 @@ from twinrl.cli import console
 from twinrl.core.errors import MissingFileError, RunError, TwinRLError
 
 if TYPE_CHECKING:
-    from twinrl.core.networks.plan import Plan
-    from twinrl.training.environments import EnvConfig
+    from twinrl.core.model.plan import Plan
+    from twinrl.envs import EnvConfig
 
 app = typer.Typer()
 
@@ -25,7 +25,7 @@ def summary(
     source: Source, env: console.Env = None, imports: console.Imports = None, json: console.Json = False
 ) -> None:
     """Show a model's layers, shapes and parameter counts. Loads no framework."""
-    from twinrl.core.networks.plan import Plan
+    from twinrl.core.model.plan import Plan
     from twinrl.storage import describe
 
     console.prepare(imports)
@@ -54,7 +54,7 @@ def _is_model(source: str) -> bool:
 
 def _check_spec(file: str) -> None:
     """Report a mistake in the spec itself before asking for its environment."""
-    from twinrl.core.specs.model import ModelSpec
+    from twinrl.core.model.spec import ModelSpec
 
     ModelSpec.read(file)
 
@@ -65,7 +65,10 @@ def _brief(space: Any) -> str:
 
 
 def _summarise(plan: "Plan") -> dict[str, Any]:
-    sizes = {name: sum(p.size for p in leaf.parameters.values()) for name, leaf in plan.leaves.items()}
+    sizes = {
+        name: sum(p.size for p in primitive.parameters.values())
+        for name, primitive in plan.primitives.items()
+    }
     return {
         "layers": [
             {"name": row.name, "type": row.kind, "shape": row.shape, "parameters": sizes.get(row.name, 0)}
@@ -97,7 +100,7 @@ def parity(
     observations = None
     # NumPy reads the input first, so that a mistake in it is reported before the frameworks take seconds to load.
     if _is_model(source):
-        model = twinrl.load(source, backends.REFEREE, dtype=dtype)
+        model = twinrl.load(source, backends.REFERENCE_BACKEND, dtype=dtype)
         if env is not None:
             with _open_env(config := _env_config(env, backends.runtime(model).metadata)) as environment:
                 observations = _play(environment, config, model, seed)
@@ -105,7 +108,9 @@ def parity(
         _check_spec(source)
         with _open_env(config := _env_config(env)) as environment:
             spaces = environment.observation_space, environment.action_space
-            model = twinrl.build(source, *spaces, backends.REFEREE, seed=seed, dtype=dtype or "float32")
+            model = twinrl.build(
+                source, *spaces, backends.REFERENCE_BACKEND, seed=seed, dtype=dtype or "float32"
+            )
             observations = _play(environment, config, model, seed)
     console.prepare(backends=[backend, *backends.installed()], device=device)
     with console.quiet():
@@ -121,7 +126,7 @@ def parity(
 
 def _env_config(env: str | None, metadata: Any = None) -> "EnvConfig":
     """For a saved model, prepared as in its training."""
-    from twinrl.training.environments import EnvConfig, saved_env
+    from twinrl.envs import EnvConfig, saved_env
 
     named = console.require(
         env, "--env", "a spec takes its spaces from an environment, as in --env CartPole-v1."
@@ -132,7 +137,7 @@ def _env_config(env: str | None, metadata: Any = None) -> "EnvConfig":
 
 
 def _open_env(config: "EnvConfig") -> Any:
-    from twinrl.training.environments import make_env
+    from twinrl.envs import make_env
 
     with console.quiet():
         return make_env(config)
@@ -141,10 +146,10 @@ def _open_env(config: "EnvConfig") -> Any:
 def _play(environment: Any, config: "EnvConfig", model: Any, seed: int) -> list[Any]:
     """The observations of some steps, in the model's own terms. The model acts, so that its masks hold."""
     from twinrl import backends
+    from twinrl.envs.batches import flat_mask
+    from twinrl.envs.group import MASK_KEY
     from twinrl.policy import Policy
-    from twinrl.records import translator
-    from twinrl.training.environments.batches import flat_mask
-    from twinrl.training.environments.group import MASK_KEY
+    from twinrl.records.translating import translator
 
     translate, observations = translator(backends.runtime(model)), []
     policy = Policy(model, seed) if model.spec.head is not None else None

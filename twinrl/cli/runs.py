@@ -33,8 +33,8 @@ def evaluate(
 ) -> None:
     """Play episodes with a model and report its return. By default, in the environment that it trained in."""
     import twinrl
+    from twinrl import envs as environments
     from twinrl.storage import find_model
-    from twinrl.training import environments
 
     find_model(model)  # A wrong path is reported before a framework takes seconds to load.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn in memory; no display is needed.

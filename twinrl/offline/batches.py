@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import InputError
+from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.packing import grouped
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import LogSchema
+from twinrl.logs.log import Log
 from twinrl.offline.config import OfflineConfig
-from twinrl.offline.logs.log import Log
 from twinrl.offline.observations import LogObservations
+from twinrl.records.log_schema import LogSchema
 
 
 class Batches:

@@ -11,8 +11,8 @@ from twinrl.core.errors import SpecError
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.q_learning import ErrorLoss
 from twinrl.core.learning.schedules import Schedule, Scheduled
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import read_document, read_mapping
-from twinrl.core.specs.model import ModelSpec
 from twinrl.core.specs.options import (
     AnyCase,
     Count,
@@ -25,8 +25,8 @@ from twinrl.core.specs.options import (
     canonical_word,
 )
 from twinrl.core.specs.registry import Piece
-from twinrl.offline.logs.options import LogOptions
-from twinrl.offline.logs.reading import with_options
+from twinrl.logs.options import LogOptions
+from twinrl.logs.reading import with_options
 from twinrl.training.algorithms import Rate
 from twinrl.training.config import Init, key_of
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution.workers import Workers
+from twinrl.logs.log import Log
 from twinrl.offline.config import OfflineConfig
-from twinrl.offline.logs.log import Log
 from twinrl.offline.provenance import split
 from twinrl.offline.trainer import OfflineTrainer
 

@@ -6,10 +6,10 @@ from typing import Any
 from gymnasium import spaces
 
 from twinrl.core.errors import SpecError
-from twinrl.core.networks.feature_scaling import ScaleFeatures
-from twinrl.core.networks.scope import at, within
-from twinrl.core.specs.log_schema import LogSchema, category_text, schema_of
-from twinrl.core.specs.model import ModelSpec
+from twinrl.core.model.spec import ModelSpec
+from twinrl.core.preprocessors.scale_features import ScaleFeatures
+from twinrl.core.specs.places import at, within
+from twinrl.records.log_schema import LogSchema, category_text, schema_of
 from twinrl.storage import Saved
 
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from twinrl.core.arguments import checked
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import MISSING, Feature
+from twinrl.core.preprocessors.scale_features import MISSING
+from twinrl.core.specs.arguments import checked
 from twinrl.core.text import printable, table
-from twinrl.offline.logs.log import Log
-from twinrl.offline.logs.reading import read_log
+from twinrl.logs.log import Log
+from twinrl.logs.reading import read_log
+from twinrl.logs.wording import counted
 from twinrl.offline.scaling import MAX_CATEGORIES, describe, infer_columns
-from twinrl.offline.wording import counted
+from twinrl.records.log_schema import Feature
 
 _SHOWN = 40
 _LISTED = ("feature", "image", "action", "action feature")

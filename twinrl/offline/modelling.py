@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from twinrl.core.encoders.stacks import Mlp, Stack
 from twinrl.core.errors import SpecError
-from twinrl.core.networks.encoders import Encoder
-from twinrl.core.networks.feature_scaling import Column, ScaleFeatures, ScaleFeaturesLayer
-from twinrl.core.networks.initializers import FAN_IN
-from twinrl.core.networks.stacks import Mlp, Stack
+from twinrl.core.graph.encoder import Encoder
+from twinrl.core.graph.initializers import FAN_IN
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import Feature, LogSchema
-from twinrl.core.specs.model import ModelSpec
+from twinrl.core.preprocessors.scale_features import Column, ScaleFeatures, ScaleFeaturesLayer
 from twinrl.core.specs.options import canonical_word, text_keys
 from twinrl.core.specs.registry import loose
-from twinrl.offline.logs.log import Log
+from twinrl.logs.log import Log
 from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
+from twinrl.records.log_schema import Feature, LogSchema
 
 _CONTINUOUS_CANDIDATES = 32
 _SAMPLE = 100_000

@@ -7,12 +7,13 @@ import numpy as np
 
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
+from twinrl.core.preprocessors.scale_features import MISSING
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.written_numbers import TRUTHS
-from twinrl.core.specs.log_schema import MISSING, UNSEEN, Feature, LogSchema, observation
-from twinrl.offline.logs.log import Log
-from twinrl.offline.wording import listed
+from twinrl.logs.log import Log
+from twinrl.logs.wording import listed
+from twinrl.records.log_schema import UNSEEN, Feature, LogSchema, observation
+from twinrl.records.written_numbers import TRUTHS
 
 _SAMPLE_ROWS = 1000
 _MOST_UNSEEN = 0.1

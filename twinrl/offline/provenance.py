@@ -9,9 +9,9 @@ import numpy as np
 from twinrl.core.errors import FormatError, SpecError
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import Count, Fraction, Number, Options
-from twinrl.offline.logs.action_sets import ActionSets
-from twinrl.offline.logs.log import Log
-from twinrl.offline.logs.options import LogOptions
+from twinrl.logs.action_sets import ActionSets
+from twinrl.logs.log import Log
+from twinrl.logs.options import LogOptions
 
 METADATA_KEY = "offline_training"
 _MIN_EPISODES = 10

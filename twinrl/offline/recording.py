@@ -14,16 +14,16 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 import twinrl
 from twinrl import backends
-from twinrl.core.arguments import PathName, checked
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, import_extra
+from twinrl.core.execution.runtime import TAKES_MASK
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
-from twinrl.core.runtime import TAKES_MASK
+from twinrl.core.specs.arguments import PathName, checked
 from twinrl.core.specs.options import Count, Size
-from twinrl.training.environments import make_env, saved_env
-from twinrl.training.environments.batches import flat_mask
-from twinrl.training.environments.evaluation import MAX_STEPS
-from twinrl.training.environments.masks import MASK_KEY
+from twinrl.envs import make_env, saved_env
+from twinrl.envs.batches import flat_mask
+from twinrl.envs.evaluation import MAX_STEPS
+from twinrl.envs.masks import MASK_KEY
 
 Row = dict[str, Any]
 Decide = Callable[[Any, Array | None, float, bool], tuple[Any, float]]
@@ -52,7 +52,7 @@ def record(
     if os.path.lexists(path):
         raise OverwriteError(f"{path}: already exists. Choose another name.")
     if isinstance(policy, str | os.PathLike):
-        policy = twinrl.load(policy, backend=backends.REFEREE)
+        policy = twinrl.load(policy, backend=backends.REFERENCE_BACKEND)
     if hasattr(policy, "twinrl_runtime"):
         policy = twinrl.Policy(policy, seed=seed, temperature=temperature)
     elif temperature is not None:

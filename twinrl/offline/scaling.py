@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinrl.core.networks.feature_scaling import Column
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import MISSING, Feature
+from twinrl.core.preprocessors.scale_features import MISSING, Column
+from twinrl.records.log_schema import Feature
 
 MAX_CATEGORIES = 512
 """Rarer categories than the commonest of this many look to a model like ones it has never seen."""

@@ -8,18 +8,18 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import FormatError, RunError
+from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.network import Network
 from twinrl.core.learning.q_learning import QUpdate
-from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import LogSchema
-from twinrl.models import HOST
+from twinrl.logs.log import Log
+from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.offline.batches import Batches
 from twinrl.offline.config import OfflineConfig
 from twinrl.offline.evaluation.estimation import estimate
 from twinrl.offline.evaluation.support import missing_estimators
 from twinrl.offline.evaluation.targets import ModelTarget
-from twinrl.offline.logs.log import Log
+from twinrl.records.log_schema import LogSchema
 from twinrl.training.building import make_learner
 from twinrl.training.loop import Trainer
 from twinrl.training.statistics import Statistics
@@ -122,7 +122,7 @@ class OfflineTrainer(Trainer):
         return float(np.mean((values / self._config.reward_scale - log.decisions.reward[rows]) ** 2))
 
     def model(self) -> Any:
-        weights = self._network.weights(HOST, self._learner.read(self._network.vectors))
+        weights = self._network.weights(NUMPY_OPS, self._learner.read(self._network.vectors))
         self._runtime.set_weights(weights["model"])
         return self._model
 

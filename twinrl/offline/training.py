@@ -10,23 +10,23 @@ from typing import Any
 
 import twinrl
 from twinrl import backends, storage
-from twinrl.core.arguments import Flag, PathName, Text, checked
 from twinrl.core.errors import FormatError, InputError
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.scope import at
-from twinrl.core.specs import log_schema
+from twinrl.core.execution.workers import Workers
+from twinrl.core.specs.arguments import Flag, PathName, Text, checked
+from twinrl.core.specs.places import at
 from twinrl.core.text import printable
+from twinrl.logs.log import Log
+from twinrl.logs.reading import as_log
+from twinrl.logs.wording import counted
 from twinrl.offline import provenance
 from twinrl.offline.config import ConfigSource, OfflineConfig, read_config
 from twinrl.offline.duration import choose_steps, may_overfit
 from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
 from twinrl.offline.inheriting import inherit, inherits_head
-from twinrl.offline.logs.log import Log
-from twinrl.offline.logs.reading import as_log
 from twinrl.offline.modelling import model_schema, model_spec
 from twinrl.offline.trainer import OfflineTrainer
-from twinrl.offline.wording import counted
+from twinrl.records import log_schema
 from twinrl.training.building import start_from
 from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.runs import RunFolder

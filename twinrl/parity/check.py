@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.arguments import checked
 from twinrl.core.errors import InputError, MissingExtraError, UnsupportedError
-from twinrl.core.networks.leaves import has_no_twin
-from twinrl.core.networks.scope import within
+from twinrl.core.graph.primitives import has_no_twin
+from twinrl.core.specs.arguments import checked
 from twinrl.core.specs.options import Count
+from twinrl.core.specs.places import within
 from twinrl.models import convert, get_weights, set_weights
 from twinrl.parity.differences import ACCURACY, difference_errors
 from twinrl.parity.measure import Arrays, Case, error, measure, trace
@@ -46,8 +46,10 @@ def check_parity(
     comparisons: list[Comparison] = []
     for mode in ("evaluation", "training"):
         call = sample_call(runtime.plan, rng, mode == "training", observations)
-        lead = np.shape(runtime.plan.observations.flatten(call["obs"])[0])[: 1 + runtime.plan.has_memory]
-        noise = None if runtime.plan.head is None else runtime.plan.draw_action_noise(rng, lead)
+        batch_shape = np.shape(runtime.plan.observations.flatten(call["obs"])[0])[
+            : 1 + runtime.plan.has_memory
+        ]
+        noise = None if runtime.plan.head is None else runtime.plan.draw_action_noise(rng, batch_shape)
         for label, models in groups.items():
             case = Case(call, noise)
             for a, b, quantity in _pairings([_Subject(each, case) for each in models]):

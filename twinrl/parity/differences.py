@@ -36,7 +36,7 @@ def difference_errors(model: Any, case: Case, gradients: Mapping[str, Array]) ->
     A weight is left out where differences cannot judge it: on a kink, such as a ReLU at 0 or a tie in a maximum,
     and where the loss bends too sharply for them to converge.
     """
-    reference = convert(model, backends.REFEREE, dtype="float64")
+    reference = convert(model, backends.REFERENCE_BACKEND, dtype="float64")
     runtime = backends.runtime(reference)
     weights = runtime.get_weights()
     loss_here = loss(reference, case)

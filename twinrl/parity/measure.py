@@ -10,9 +10,9 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.networks.call import Call
+from twinrl.core.execution.runtime import Runtime
+from twinrl.core.graph.call import Call
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.runtime import Runtime
 
 Arrays = dict[str, Array]
 

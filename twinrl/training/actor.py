@@ -8,12 +8,12 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from twinrl.core.errors import RunError, SpecError
-from twinrl.core.learning.learner import Arrays, Learner, Tensors
+from twinrl.core.execution.learner import Arrays, Learner, Tensors
+from twinrl.core.execution.recorder import record
+from twinrl.core.graph import primitives
+from twinrl.core.graph.call import BoundLayers
 from twinrl.core.learning.network import Bound, Models, Network
-from twinrl.core.learning.recording import record
-from twinrl.core.networks import leaves
-from twinrl.core.networks.call import BoundLayers
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops
 from twinrl.numpy_backend.ops import NumpyOps
 
@@ -90,11 +90,11 @@ class Actor:
 def _products(plan: Plan) -> int:
     """About how many multiplications one row takes."""
     total = 0
-    for leaf in plan.leaves.values():
-        size = sum(parameter.size for parameter in leaf.parameters.values())
-        if isinstance(leaf, leaves.Conv):
-            size *= leaf.image[0] * leaf.image[1] // (leaf.stride[0] * leaf.stride[1])
-        total += 0 if isinstance(leaf, leaves.Embedding) else size
+    for primitive in plan.primitives.values():
+        size = sum(parameter.size for parameter in primitive.parameters.values())
+        if isinstance(primitive, primitives.Conv):
+            size *= primitive.image[0] * primitive.image[1] // (primitive.stride[0] * primitive.stride[1])
+        total += 0 if isinstance(primitive, primitives.Embedding) else size
     return total
 
 

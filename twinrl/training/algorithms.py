@@ -4,12 +4,12 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from twinrl.core.graph.activations import Activation
+from twinrl.core.graph.encoder import EncoderSpec
+from twinrl.core.graph.preprocessor import PreprocessorSpec
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.q_learning import ErrorLoss
 from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFraction, constant
-from twinrl.core.networks.activations import Activation
-from twinrl.core.networks.encoders import EncoderSpec
-from twinrl.core.networks.preprocessors import PreprocessorSpec
 from twinrl.core.specs.options import Count, Fraction, NonNegative, Number, Options, Positive, Size, Sizes
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
 
@@ -55,7 +55,7 @@ ALGORITHMS.base = Algorithm
 AlgorithmSpec = Annotated[Algorithm, chosen_by(Algorithm.choose), AsDict]
 
 
-@ALGORITHMS.ships("ppo")
+@ALGORITHMS.register("ppo")
 class Ppo(Algorithm):
     head = "actor_critic"
     evaluate_every = 50_000
@@ -99,7 +99,7 @@ class OffPolicy(Algorithm):
     prioritized: Annotated[Prioritized | None, Switch] = None
 
 
-@ALGORITHMS.ships("dqn")
+@ALGORITHMS.register("dqn")
 class Dqn(OffPolicy):
     head = "q"
 
@@ -135,7 +135,7 @@ class Critic(Options):
     layer_norm: bool = False
 
 
-@ALGORITHMS.ships("sac")
+@ALGORITHMS.register("sac")
 class Sac(OffPolicy):
     head = "policy"
     evaluate_every = 5000

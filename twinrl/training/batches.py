@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from twinrl.core.learning.learner import Arrays
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.plan import Plan
+from twinrl.core.execution.learner import Arrays
+from twinrl.core.execution.workers import Workers
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 
 _BYTES_AT_ONCE = 32 << 20

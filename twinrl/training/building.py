@@ -8,17 +8,17 @@ from gymnasium import spaces
 
 from twinrl import backends, models, storage
 from twinrl.core.errors import SpecError, TwinRLError
-from twinrl.core.learning.learner import Learner
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.runtime import Runtime
+from twinrl.core.execution.workers import Workers
+from twinrl.core.graph import primitives
 from twinrl.core.learning.network import Network
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks import leaves
-from twinrl.core.networks.observations import split_observation
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.scope import at, within
-from twinrl.core.runtime import Runtime
+from twinrl.core.model.observations import split_observation
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.model import ModelSpec
+from twinrl.core.specs.places import at, within
 from twinrl.training import default_model
 from twinrl.training.config import Init, RunConfig
 
@@ -106,7 +106,7 @@ def start_from(model: Any, init: Init) -> None:
     runtime = backends.runtime(model)
     try:
         native = storage.describe(init.source).plan.native
-        saved = storage.load(init.source, runtime.name if native else backends.REFEREE)
+        saved = storage.load(init.source, runtime.name if native else backends.REFERENCE_BACKEND)
         weights, only = models.get_weights(saved), init.only
         if only and _takes_encoder(init) and saved.spec.preprocessors == model.spec.preprocessors:
             # An encoder's weights mean nothing without the statistics that its inputs were scaled by.
@@ -144,11 +144,11 @@ def vector_space(width: int) -> Space:
 def make_learner(networks: list[Network], workers: Workers) -> Learner:
     """A learner on the networks' backend and device, holding their initial state."""
     runtimes = [model for network in networks for model in network.models.values()]
-    layers = [leaf for model in runtimes for leaf in model.plan.leaves.values()]
+    layers = [leaf for model in runtimes for leaf in model.plan.primitives.values()]
     if workers.size > 1:
         _refuse_batch_statistics(runtimes)
     first, on_cpu = runtimes[0], "cpu" in runtimes[0].device.lower()
-    slow = (leaves.Native, leaves.Conv) if on_cpu else (leaves.Native,)
+    slow = (primitives.Native, primitives.Conv) if on_cpu else (primitives.Native,)
     fuse = not any(isinstance(leaf, slow) for leaf in layers)
     learner: Learner = backends.load(first.name, "learner").Learner(first.ops, first.device, workers, fuse)
     for network in networks:
@@ -159,9 +159,11 @@ def make_learner(networks: list[Network], workers: Workers) -> Learner:
 def _refuse_batch_statistics(runtimes: list[Runtime]) -> None:
     for model in runtimes:
         unlearned = set(model.shapes()) - set(model.trainable())
-        for name, leaf in model.plan.leaves.items():
-            buffers = isinstance(leaf, leaves.Native) and any(key.startswith(f"{name}.") for key in unlearned)
-            if not leaf.frozen and (isinstance(leaf, leaves.BatchNorm) or buffers):
+        for name, leaf in model.plan.primitives.items():
+            buffers = isinstance(leaf, primitives.Native) and any(
+                key.startswith(f"{name}.") for key in unlearned
+            )
+            if not leaf.frozen and (isinstance(leaf, primitives.BatchNorm) or buffers):
                 raise SpecError(
                     f"{name}: batch norm's statistics would differ from worker to worker. "
                     "Use layer_norm, freeze that part, or train in one process."

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import InputError, SpecError
-from twinrl.core.learning.learner import Arrays
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.plan import Plan
+from twinrl.core.execution.learner import Arrays
+from twinrl.core.execution.workers import Workers
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
-from twinrl.models import HOST
-from twinrl.training.environments import Environments, Step
+from twinrl.envs import Environments, Step
+from twinrl.numpy_backend.ops import NUMPY_OPS
 
 
 class Collector:
@@ -24,7 +24,7 @@ class Collector:
         self.memory = {f"state.{k}": np.zeros((envs.count, *x), dtype) for k, x in plan.state_shapes.items()}
         if envs.masks is not None:
             try:
-                plan.acting_head().mask.gather(HOST, envs.masks, (envs.count,))
+                plan.acting_head().mask.gather(NUMPY_OPS, envs.masks, (envs.count,))
             except InputError as error:
                 raise SpecError(f"env: info[{error}] To ignore it, set masks: false.") from None
         nothing = [np.zeros((envs.count, *field.shape), field.dtype) for field in plan.actions.fields]

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from twinrl.core.errors import InputTypeError, SpecError
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import check_limits, read_document, read_mapping
-from twinrl.core.specs.model import ModelSpec
 from twinrl.core.specs.options import AnyCase, Count, Options, Positive, Size, canonical_word
+from twinrl.envs import EnvConfig
 from twinrl.plugins import import_module
 from twinrl.training.algorithms import AlgorithmSpec, Ppo, Switch
-from twinrl.training.environments import EnvConfig
 
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -31,7 +31,7 @@ class Init(Options):
     only: Annotated[Names, Field(min_length=1)] | None = None
 
 
-class Evaluation(Options):
+class EvaluationConfig(Options):
     every: Size | None = None
     """Left out, it depends on the algorithm."""
     episodes: Size = 5
@@ -53,7 +53,7 @@ class RunConfig(Options):
     seed: Count = 0
     checkpoint_every: Size = 50_000
     log_every: Size = 1000
-    evaluation: Annotated[Evaluation | None, Switch] = Evaluation()
+    evaluation: Annotated[EvaluationConfig | None, Switch] = EvaluationConfig()
     imports: Names = ()
     device: str = "cpu"
     dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"

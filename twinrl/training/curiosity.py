@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from twinrl.core.execution.learner import Arrays, Learner
+from twinrl.core.execution.runtime import Runtime
 from twinrl.core.learning.curiosity import CuriosityUpdate, measure_surprise
-from twinrl.core.learning.learner import Arrays, Learner
 from twinrl.core.learning.network import Network
 from twinrl.core.learning.packing import grouped
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.scope import at
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
-from twinrl.core.runtime import Runtime
+from twinrl.core.specs.places import at
 from twinrl.training import algorithms
 from twinrl.training.actor import Actor
 from twinrl.training.batches import draw_layer_noise, updates_at_once

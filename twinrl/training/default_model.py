@@ -14,11 +14,11 @@ from gymnasium import spaces
 
 from twinrl.core.distributions.bounded import bounded_components, can_squash
 from twinrl.core.distributions.gaussian import Gaussian, GaussianOptions
-from twinrl.core.networks.encoders import ENCODERS
-from twinrl.core.networks.feature_scaling import ScaleFeatures
-from twinrl.core.networks.observations import split_observation
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.preprocessors import Normalize
+from twinrl.core.graph.encoder import ENCODERS
+from twinrl.core.model.observations import split_observation
+from twinrl.core.model.plan import Plan
+from twinrl.core.preprocessors.normalize import Normalize
+from twinrl.core.preprocessors.scale_features import ScaleFeatures
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout

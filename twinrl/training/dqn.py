@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import SpecError
-from twinrl.core.learning.learner import Arrays, Tensors
+from twinrl.core.execution.learner import Arrays, Tensors
+from twinrl.core.execution.workers import Workers
+from twinrl.core.heads.actions import QActions
 from twinrl.core.learning.network import Models
 from twinrl.core.learning.packing import grouped
 from twinrl.core.learning.q_learning import QUpdate
 from twinrl.core.learning.schedules import Schedule, constant
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.actions import QActions
 from twinrl.core.ops import Array
-from twinrl.models import HOST
+from twinrl.envs import Environments
+from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.actor import flat_outputs
 from twinrl.training.algorithms import Dqn
 from twinrl.training.config import RunConfig
-from twinrl.training.environments import Environments
 from twinrl.training.off_policy import OffPolicyTrainer
 
 # A saved run holds null for these two defaults, so they can never change.
@@ -79,13 +79,13 @@ class DqnTrainer(OffPolicyTrainer):
             outputs = self.actor(_score, inputs)
         scores, mask = outputs["q_values"].reshape(count, -1), outputs.get("action_mask")
         if mask is not None:  # A compiled model cannot raise.
-            self._head.returned_mask.refuse_empty_rows(HOST, mask)
+            self._head.returned_mask.refuse_empty_rows(NUMPY_OPS, mask)
         epsilon, choices = self._present_epsilon(), scores.argmax(1)
         for row, draw in enumerate(rng.random(count).tolist()):
             if draw < epsilon:
                 legal = range(scores.shape[1]) if mask is None else np.flatnonzero(mask[row])
                 choices[row] = legal[rng.integers(len(legal))]
-        return [choices if self._plain else self._head.action(HOST, choices)], outputs
+        return [choices if self._plain else self._head.action(NUMPY_OPS, choices)], outputs
 
     def draw(self, count: int, beta: float) -> tuple[dict[str, Array], Array, Array]:
         settings, shape = self.settings, (count, self.settings.batch_size)
@@ -108,7 +108,7 @@ class DqnTrainer(OffPolicyTrainer):
             drawn = self.replay.sample(self.learning_rng, shape, beta)
             batches = grouped("inputs", drawn.observation) | grouped("next", drawn.next_observation)
         actions = drawn.step[self._action_names[0]].reshape(-1, *self._head.field.shape)
-        batches["action"] = self._head.index(HOST, actions).reshape(drawn.reward.shape)
+        batches["action"] = self._head.index(NUMPY_OPS, actions).reshape(drawn.reward.shape)
         batches["reward"], batches["discount"] = drawn.reward, drawn.discount
         if settings.target_update_rate:
             batches["target_rate"] = np.full(count, settings.target_update_rate)

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
+from twinrl.replay.budget import require_memory
 from twinrl.training.algorithms import LONGEST_DEFAULT_SEQUENCE, Dqn, OffPolicy, Ppo, Sac
 from twinrl.training.config import RunConfig
-from twinrl.training.replay.budget import require_memory
 
 _ROLLOUT_BOOKKEEPING_BYTES = 64  # A step's reward, values, flags and action.
 _ALLOCATION_FAILURES = ("OutOfMemoryError", "ResourceExhaustedError")
@@ -83,7 +83,7 @@ def _rollout_step_bytes(settings: Ppo, plan: Plan, float_bytes: int) -> int:
 
 def _activations(config: RunConfig, plan: Plan) -> int:
     """Return how many floats one row of a minibatch holds at the peak of an update."""
-    sizes = [math.prod(row.shape) for row in plan.rows if row.name in plan.leaves]
+    sizes = [math.prod(row.shape) for row in plan.rows if row.name in plan.primitives]
     if isinstance(config.algorithm, Sac):
         sizes += 2 * config.algorithm.critic.hidden
     # The backward pass keeps each layer's output, and a gradient as large as the largest.

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from twinrl import backends, models
 from twinrl.core.errors import FormatError, InputError, StorageError
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution.workers import Workers
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
 from twinrl.training.algorithms import Ppo
 

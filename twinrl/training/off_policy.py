@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import SpecError
-from twinrl.core.learning.learner import Arrays, Update
+from twinrl.core.execution.learner import Arrays, Update
+from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.packing import grouped, members
-from twinrl.core.learning.workers import Workers
 from twinrl.core.ops import Array
+from twinrl.envs import Environments
+from twinrl.replay import Replay
 from twinrl.training.algorithms import OffPolicy
 from twinrl.training.batches import draw_layer_noise, updates_at_once
 from twinrl.training.config import RunConfig
-from twinrl.training.environments import Environments
 from twinrl.training.online import OnlineTrainer
-from twinrl.training.replay import Replay
 
 
 class OffPolicyTrainer(OnlineTrainer):

@@ -8,17 +8,17 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import FormatError, InputError, RunError
-from twinrl.core.learning.learner import Arrays
+from twinrl.core.execution.learner import Arrays
+from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.network import Network
 from twinrl.core.learning.schedules import Schedule
-from twinrl.core.learning.workers import Workers
-from twinrl.models import HOST
+from twinrl.envs import Environments, RewardNormalizer, evaluate
+from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.actor import Actor
 from twinrl.training.building import make_learner
 from twinrl.training.collector import Collector
 from twinrl.training.config import RunConfig
 from twinrl.training.curiosity import Curiosity, build_curiosity
-from twinrl.training.environments import Environments, RewardNormalizer, evaluate
 from twinrl.training.footprint import is_out_of_memory
 from twinrl.training.loop import Trainer
 from twinrl.training.statistics import Statistics
@@ -94,7 +94,7 @@ class OnlineTrainer(Trainer):
         settings = self.config.evaluation
         assert settings is not None
         if self.actor.in_numpy:
-            model = backends.load(backends.REFEREE).from_plan(
+            model = backends.load(backends.REFERENCE_BACKEND).from_plan(
                 self.plan, self._weights(), self.learner.ops.dtype
             )
             backends.runtime(model).metadata.update(backends.runtime(self._model).metadata)
@@ -108,7 +108,7 @@ class OnlineTrainer(Trainer):
         return self._model
 
     def _weights(self) -> Arrays:
-        return self.network.weights(HOST, self.learner.read(self.network.vectors))["model"]
+        return self.network.weights(NUMPY_OPS, self.learner.read(self.network.vectors))["model"]
 
     def state(self) -> dict[str, Any]:
         vectors = self.learner.read()

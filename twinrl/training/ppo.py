@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import SpecError, UnsupportedError
-from twinrl.core.learning.learner import Arrays
+from twinrl.core.execution.learner import Arrays
+from twinrl.core.execution.workers import Workers
+from twinrl.core.graph.call import BoundLayers
 from twinrl.core.learning.losses import generalized_advantages
 from twinrl.core.learning.packing import grouped, members
 from twinrl.core.learning.ppo import PpoUpdate
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.call import BoundLayers
 from twinrl.core.ops import Array
-from twinrl.models import HOST
+from twinrl.envs import Environments
+from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.algorithms import LONGEST_DEFAULT_SEQUENCE, Ppo
 from twinrl.training.batches import draw_layer_noise, updates_at_once
 from twinrl.training.collector import join_rows
 from twinrl.training.config import RunConfig
-from twinrl.training.environments import Environments
 from twinrl.training.minibatches import Minibatches
 from twinrl.training.online import OnlineTrainer
 from twinrl.training.rollouts import Rollout, flat_rows
@@ -164,10 +164,10 @@ class PpoTrainer(OnlineTrainer):
     @functools.cached_property
     def _has_entropy(self) -> bool:
         """Whether the distribution's entropy has a closed form."""
-        layers = BoundLayers(HOST, self.network.models["model"].get_weights())
+        layers = BoundLayers(NUMPY_OPS, self.network.models["model"].get_weights())
         try:
             self.plan.distribution(
-                HOST, layers, {"dist_inputs": self.rollout.outputs["dist_inputs"][0]}
+                NUMPY_OPS, layers, {"dist_inputs": self.rollout.outputs["dist_inputs"][0]}
             ).entropy()
         except UnsupportedError:
             return False

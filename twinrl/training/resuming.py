@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from twinrl.core.errors import InputError, MissingFileError, SpecError
-from twinrl.core.specs.model import ModelSpec
+from twinrl.core.model.spec import ModelSpec
+from twinrl.envs.config import FROM_METHOD
 from twinrl.training.config import RunConfig, read_config
-from twinrl.training.environments.config import FROM_METHOD
 from twinrl.training.runs import RunFolder
 from twinrl.training.runs.folder import CONFIG_NAME
 

@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from twinrl.core.learning.learner import Arrays, Tensors
+from twinrl.core.execution.learner import Arrays, Tensors
 from twinrl.core.learning.network import Models
-from twinrl.core.networks.plan import Plan
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
-from twinrl.models import HOST
+from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.actor import Actor, Decide, flat_outputs
 from twinrl.training.batches import merge_leading
 from twinrl.training.collector import Collector
@@ -90,7 +90,7 @@ class Rollout:
         else:
             rows = outputs = actor(decide, {**collector.seen, "action_noise": noise})
         if "action_mask" in rows:  # A compiled model cannot raise.
-            self._plan.acting_head().returned_mask.refuse_empty_rows(HOST, rows["action_mask"])
+            self._plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, rows["action_mask"])
         self.outputs = self.outputs or _allocate(rows, self.steps)
         _store(self.outputs, time, rows)
         return outputs, rows

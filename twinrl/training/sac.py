@@ -10,20 +10,20 @@ from twinrl.core.distributions.bounded import can_squash
 from twinrl.core.distributions.deterministic import Deterministic
 from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.errors import SpecError
+from twinrl.core.execution.learner import Arrays
+from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.descent import Descent
-from twinrl.core.learning.learner import Arrays
 from twinrl.core.learning.network import Network
 from twinrl.core.learning.packing import grouped
 from twinrl.core.learning.sac import TWINS, SacUpdate, action_scale, fixed_components
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.scope import at
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
+from twinrl.core.specs.places import at
+from twinrl.envs import Environments
 from twinrl.training.algorithms import Sac
 from twinrl.training.batches import draw_layer_noise
 from twinrl.training.building import build_beside, plan_features, vector_space
 from twinrl.training.config import RunConfig
-from twinrl.training.environments import Environments
 from twinrl.training.off_policy import OffPolicyTrainer
 from twinrl.training.rollouts import sample_actions
 

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from twinrl import backends
-from twinrl.core.arguments import Flag, PathName, checked
 from twinrl.core.errors import InputError
-from twinrl.core.learning.workers import Workers
-from twinrl.core.networks.plan import Plan
-from twinrl.core.runtime import TAKES_MASK
+from twinrl.core.execution.runtime import TAKES_MASK
+from twinrl.core.execution.workers import Workers
+from twinrl.core.model.plan import Plan
+from twinrl.core.specs.arguments import Flag, PathName, checked
+from twinrl.envs import Environments, describe_env, with_exact_id
+from twinrl.envs.config import FROM_METHOD
+from twinrl.envs.masks import mask_size_of
 from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
 from twinrl.training.default_model import warn_of_unsuited_spaces
 from twinrl.training.dqn import DqnTrainer
-from twinrl.training.environments import Environments, describe_env, with_exact_id
-from twinrl.training.environments.config import FROM_METHOD
-from twinrl.training.environments.masks import mask_size_of
 from twinrl.training.footprint import check_memory
 from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.online import OnlineTrainer

@@ -7,7 +7,7 @@ from typing import Any
 
 from twinrl import backends
 from twinrl.core.errors import InputError
-from twinrl.core.learning.workers import Workers
+from twinrl.core.execution.workers import Workers
 from twinrl.training.runs import Checkpoint, RunFolder
 
 _SAME_FOR_ALL_WORKERS = ("seed", "steps", "algorithm", "model", "dtype", "log_every", "checkpoint_every")
@@ -19,7 +19,7 @@ def training_backend(name: str | None, resume: str | os.PathLike[str] | None = N
         name = next(
             (last for last in RunFolder.read_backends(resume)[-1:] if last in backends.installed()), None
         )
-    if (backend := backends.resolve(name)) == backends.REFEREE:
+    if (backend := backends.resolve(name)) == backends.REFERENCE_BACKEND:
         raise InputError(_why_numpy_cannot_train(named=name is not None))
     return backend
 
@@ -27,7 +27,7 @@ def training_backend(name: str | None, resume: str | os.PathLike[str] | None = N
 def _why_numpy_cannot_train(named: bool) -> str:
     """The refusal, with the remedy that fits what is installed. `named` is whether the caller chose numpy."""
     cause = "the numpy backend has no gradients, so it cannot train."
-    frameworks = [name for name in backends.installed() if name != backends.REFEREE]
+    frameworks = [name for name in backends.installed() if name != backends.REFERENCE_BACKEND]
     if not frameworks:
         return (
             f"{cause} Training needs torch or tf, and neither is installed. "

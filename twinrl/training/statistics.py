@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from twinrl.core.learning.learner import Arrays, Learner
+from twinrl.core.execution.learner import Arrays, Learner
+from twinrl.core.graph.call import BoundLayers, Call
 from twinrl.core.learning.network import Network
-from twinrl.core.networks.call import BoundLayers, Call
-from twinrl.core.networks.plan import Plan
-from twinrl.core.networks.scope import within
+from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
-from twinrl.models import HOST, unrounded
+from twinrl.core.specs.places import within
+from twinrl.models import unrounded
+from twinrl.numpy_backend.ops import NUMPY_OPS
 
 _VALUES_AT_ONCE = 1 << 22
 
@@ -29,7 +30,7 @@ class Statistics:
         """Learn from rows of observations. Returns the vector that changed, which the learner now holds."""
         network = self._network
         vectors = self._learner.read(network.vectors)
-        weights = network.weights(HOST, vectors)
+        weights = network.weights(NUMPY_OPS, vectors)
         for part in self.parts:
             own = {name: x for name, x in weights[part].items() if within(name, "preprocessors")}
             before = unrounded(own, self._exact.get(part, {}))
@@ -49,8 +50,12 @@ class Statistics:
 
 
 def _keeps_statistics(plan: Plan) -> bool:
-    steps = (leaf for name, leaf in plan.leaves.items() if within(name, "preprocessors") and not leaf.frozen)
-    return any(parameter.statistic for leaf in steps for parameter in leaf.parameters.values())
+    steps = (
+        primitive
+        for name, primitive in plan.primitives.items()
+        if within(name, "preprocessors") and not primitive.frozen
+    )
+    return any(parameter.statistic for primitive in steps for parameter in primitive.parameters.values())
 
 
 def _observe(plan: Plan, before: Arrays, seen: Arrays) -> dict[str, Array]:
@@ -61,9 +66,9 @@ def _observe(plan: Plan, before: Arrays, seen: Arrays) -> dict[str, Array]:
     changed: dict[str, Array] = {}
     for start in range(0, count, size):
         rows = {name: x[start : start + size] for name, x in fields.items()}
-        layers = BoundLayers(HOST, {**before, **changed})
+        layers = BoundLayers(NUMPY_OPS, {**before, **changed})
         call = Call(
-            HOST, layers, inputs={k: x[:, None] for k, x in rows.items()} if plan.has_memory else rows
+            NUMPY_OPS, layers, inputs={k: x[:, None] for k, x in rows.items()} if plan.has_memory else rows
         )
         plan.network.observe(call)
         changed |= layers.assigned

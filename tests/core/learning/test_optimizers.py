@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from twinrl.core.errors import SpecError
-from twinrl.core.learning.optimizers import Optimizer, clip_by_norm, move_towards
+from twinrl.core.learning.optimizers import Optimizer, clip_by_norm, polyak_update
 
 RULES = [
     ({}, torch.optim.Adam, {"eps": 1e-5}),
@@ -67,8 +67,8 @@ def test_a_zero_gradient_stays_zero(ops):
 
 def test_a_target_rate_of_one_copies_exactly():
     target, online = np.array([1e8, 2.0], np.float32), np.array([0.1, 4.0], np.float32)
-    assert_array_equal(move_towards(target, online, 1.0), online)
-    assert move_towards(target, online, 0.25)[1] == 2.5
+    assert_array_equal(polyak_update(target, online, 1.0), online)
+    assert polyak_update(target, online, 0.25)[1] == 2.5
 
 
 def test_a_setting_of_another_rule_is_refused():

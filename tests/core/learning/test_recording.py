@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from twinrl.core.learning.recording import record
+from twinrl.core.execution.recorder import record
 from twinrl.numpy_backend.ops import NumpyOps
 
 OPS = NumpyOps("float64")

@@ -12,6 +12,7 @@ from stable_baselines3.common.logger import Logger
 
 import twinrl
 from twinrl import backends
+from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.curiosity import CuriosityUpdate
 from twinrl.core.learning.descent import Descent
 from twinrl.core.learning.network import Network
@@ -19,8 +20,7 @@ from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.ppo import PpoUpdate
 from twinrl.core.learning.q_learning import QUpdate
 from twinrl.core.learning.sac import TWINS, SacUpdate
-from twinrl.core.learning.workers import Workers
-from twinrl.models import HOST
+from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.building import make_learner, vector_space
 
 BARE = {"type": "mlp", "hidden": []}
@@ -54,7 +54,7 @@ def repeated(batch, count=STEPS, optimizer=None):
 
 def assert_weights(learner, net, expected, vector=None):
     state = learner.read()
-    found = net.weights(HOST, state | {net.name: state[vector or net.name]})
+    found = net.weights(NUMPY_OPS, state | {net.name: state[vector or net.name]})
     for part, weights in expected.items():
         for name, weight in weights.items():
             assert_allclose(found[part][name], weight, atol=2e-5, err_msg=name)

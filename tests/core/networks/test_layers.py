@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import twinrl
 from tests.models import IMAGE, RAW, THREE, VECTOR, build, call, features, gradients, normal
-from twinrl.core.networks.initializers import Initializer
+from twinrl.core.graph.initializers import Initializer
 
 
 def stack(*layers):

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from twinrl.core.networks.feature_scaling import FeatureScaler
 from twinrl.core.ops import Array
-from twinrl.core.specs.log_schema import Feature
+from twinrl.core.preprocessors.scale_features import FeatureScaler
+from twinrl.logs.log import Log
 from twinrl.numpy_backend.ops import NumpyOps
-from twinrl.offline.logs.log import Log
 from twinrl.offline.scaling import infer_columns
+from twinrl.records.log_schema import Feature
 
 MAX_WEIGHTS = 768
 _MAX_BASIS = 160

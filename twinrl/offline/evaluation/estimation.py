@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from twinrl.core.ops import Array
+from twinrl.logs.log import Log
 from twinrl.offline.evaluation import bootstrap, estimators, magic, support
 from twinrl.offline.evaluation.basis import action_embedding
 from twinrl.offline.evaluation.model_values import ModelValues, cross_fit, trajectories
 from twinrl.offline.evaluation.results import TITLES, Estimate, Estimates
 from twinrl.offline.evaluation.target_summary import Target, summarise
 from twinrl.offline.evaluation.trajectories import Trajectories
-from twinrl.offline.logs.log import Log
 
 _MAGIC_INTERVAL = (0.05, 0.95)
 _LEAST = 1e-150

@@ -10,17 +10,17 @@ from pydantic import Field
 
 import twinrl
 from twinrl import backends
-from twinrl.core.arguments import Flag, checked
 from twinrl.core.errors import InputError
-from twinrl.core.specs.log_schema import READING_VERSION, schema_of
+from twinrl.core.specs.arguments import Flag, checked
 from twinrl.core.specs.options import Count, Fraction, Number, Options, Size
+from twinrl.logs.log import Log
+from twinrl.logs.options import LogOptions
+from twinrl.logs.reading import as_log, with_options
 from twinrl.offline.evaluation import targets
 from twinrl.offline.evaluation.estimation import estimate
 from twinrl.offline.evaluation.results import Estimates
-from twinrl.offline.logs.log import Log
-from twinrl.offline.logs.options import LogOptions
-from twinrl.offline.logs.reading import as_log, with_options
 from twinrl.offline.provenance import Provenance, fingerprint, provenance_of, split
+from twinrl.records.log_schema import READING_VERSION, schema_of
 
 UNIFORM = "uniform"
 
@@ -82,7 +82,7 @@ def evaluate(
 
 def _model(target: Any) -> Any:
     if isinstance(target, str | os.PathLike):
-        return None if target == UNIFORM else twinrl.load(target, backend=backends.REFEREE)
+        return None if target == UNIFORM else twinrl.load(target, backend=backends.REFERENCE_BACKEND)
     if isinstance(target, twinrl.Policy):
         return target.model
     return None if isinstance(target, np.ndarray | list | tuple) or hasattr(target, "__array__") else target

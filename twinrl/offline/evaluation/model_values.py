@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrl.core.ops import Array
+from twinrl.logs.log import Log
 from twinrl.offline.evaluation.basis import Basis, state_basis
 from twinrl.offline.evaluation.trajectories import Trajectories
 from twinrl.offline.evaluation.value_model import Design, ValueModel
-from twinrl.offline.logs.log import Log
 
 _MAX_FITTED = 30_000
 """A value model is fitted on about this many decisions at most: far more than it has weights."""

@@ -3,8 +3,8 @@
 import os
 
 from twinrl.core.files import replacing
-from twinrl.core.plots import prepare_plot
 from twinrl.offline.evaluation.results import TITLES, Estimates, conclusion
+from twinrl.plots import prepare_plot
 
 _SPAN = 10
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from twinrl.core.arguments import PathName, checked
+from twinrl.core.specs.arguments import PathName, checked
 from twinrl.core.text import printable, table
-from twinrl.offline.wording import counted
+from twinrl.logs.wording import counted
 
 TITLES = {
     "logged": "the logging policy itself",

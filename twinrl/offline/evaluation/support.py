@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from twinrl.logs.log import Log
+from twinrl.logs.wording import counted
 from twinrl.offline.evaluation.results import Estimate, Verdict
 from twinrl.offline.evaluation.target_summary import TargetSummary
 from twinrl.offline.evaluation.trajectories import Trajectories
-from twinrl.offline.logs.log import Log
-from twinrl.offline.wording import counted
 
 MIN_EFFECTIVE_EPISODES = 30
 _WEIGHTED = ("is", "wis", "dr", "wdr", "magic")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrl.core.ops import Array
+from twinrl.logs.log import Log
 from twinrl.offline.evaluation.basis import Basis
-from twinrl.offline.logs.log import Log
 
 _ENTRIES_AT_ONCE = 1 << 14
 

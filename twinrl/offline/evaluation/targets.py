@@ -13,10 +13,10 @@ from twinrl.core.distributions.discrete import Categorical
 from twinrl.core.errors import InputError, RunError
 from twinrl.core.ops import Array
 from twinrl.core.spaces.layout import numbers
-from twinrl.core.specs.log_schema import LogSchema, category_text, schema_of
+from twinrl.logs.log import Log
 from twinrl.offline.evaluation.target_summary import Target, TargetBlock
-from twinrl.offline.logs.log import Log
 from twinrl.offline.observations import LogObservations, Recoding, SpaceObservations
+from twinrl.records.log_schema import LogSchema, category_text, schema_of
 
 _VALUES_AT_ONCE = 1 << 21
 _VALUES_PER_CANDIDATE = 64

@@ -10,8 +10,8 @@ import numpy as np
 
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
-from twinrl.core.plots import prepare_plot
 from twinrl.core.text import printable
+from twinrl.plots import prepare_plot
 
 Curve = tuple[Array, Array]
 """Steps, and the values at them."""

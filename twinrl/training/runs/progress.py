@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping
 from typing import Self
 
-from twinrl.core.terminal import for_stream
 from twinrl.core.text import printable
+from twinrl.terminal import for_stream
 
 _SECONDS_BETWEEN_FRAMES = 0.25
 _SECONDS_BEFORE_FIRST_LINE = 10.0

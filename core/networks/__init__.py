@@ -1,1 +1,0 @@
-"""Encoders, memory and heads: the wiring between a backend's leaf layers."""

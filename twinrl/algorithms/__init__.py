@@ -1,0 +1,1 @@
+"""The built-in algorithms. Each owns its options, default model, networks and update."""

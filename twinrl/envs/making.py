@@ -1,0 +1,192 @@
+"""Make one environment from an id, a factory or a config."""
+
+import contextlib
+import copy
+import functools
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from twinrl.core.errors import (
+    InputError,
+    MissingExtraError,
+    SpecError,
+    TwinRLError,
+    import_extra,
+    suggest,
+)
+from twinrl.envs.config import STATEFUL_WRAPPERS, EnvConfig, WrapperConfig
+from twinrl.envs.frames import FrameStack
+from twinrl.envs.masks import MaskedEnv
+from twinrl.envs.wrappers import apply_wrapper, named_functions, needs_frames
+from twinrl.plugins import import_module
+
+Env = gym.Env[Any, Any]
+
+# Packages that register their ids on import, by a mark that those ids bear.
+_PACKAGES = {"minigrid": ("minigrid-", "babyai-"), "ale_py": ("ale/", "noframeskip-")}
+
+
+def make_env(source: Any, render_mode: str | None = None) -> MaskedEnv:
+    """Make one environment to step, from an id, a factory, a mapping or an `EnvConfig`. Close it after use.
+
+    It shares no arrays with its caller, and its mask is in `info["action_mask"]` wherever that comes from.
+    """
+    config = EnvConfig.of(source)
+    return MaskedEnv(env_maker(config, render_mode)(), config.masks)
+
+
+def env_maker(config: EnvConfig, render_mode: str | None = None) -> Callable[[], Env]:
+    """Resolve every name in `config` now. The function returned needs no registry, so workers can run it."""
+    options: dict[str, Any] = dict(config.options)
+    if config.id is None:
+        factory = config.factory if callable(config.factory) else _find(config.name, "factory")
+    else:
+        spec = find_spec(config.id)
+        # The passive checker costs time on each step; observations and rewards are checked by the caller.
+        factory = functools.partial(gym.make, spec, disable_env_checker=True)
+        if config.atari and spec.namespace == "ALE":
+            options.setdefault("frameskip", 1)
+    if any(needs_frames(find_wrapper(each.type)) for each in config.wrappers):
+        # The frames may be what the model observes, so the config's own mode comes first.
+        render_mode = options.get("render_mode") or "rgb_array"
+    if render_mode and (config.id is not None or _takes(factory, "render_mode")):
+        options["render_mode"] = render_mode
+    wrappers = [_resolve_wrapper(each) for each in config.wrappers]
+    return functools.partial(_make, config, factory, options, wrappers)
+
+
+def _resolve_wrapper(config: WrapperConfig) -> Callable[[Env], Env]:
+    """Return a function that wraps an environment, with the class and any functions among its options found."""
+    wrapper = find_wrapper(config.type)
+    names = named_functions(wrapper, config.options)
+    functions = {option: _find(name, "function") for option, name in names.items()}
+    return functools.partial(apply_wrapper, wrapper, {**config.options, **functions})
+
+
+def _takes(function: Any, argument: str) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return argument in inspect.signature(function).parameters
+    return False
+
+
+def _make(
+    config: EnvConfig, factory: Callable[..., Any], options: dict[str, Any], wrappers: list[Any]
+) -> Env:
+    stage = f"the environment {config.name}"
+    try:
+        env = factory(**copy.deepcopy(options))  # An environment may change a list that it is given.
+        if not isinstance(env, gym.Env):
+            raise InputError(f"{config.name} returned {type(env).__name__}, not a gymnasium.Env.")
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, name, None), gym.Space):
+                raise InputError(f"{config.name} needs a Gymnasium space as its {name}.")
+        if config.atari:
+            stage = f"Atari preprocessing of {config.name}"
+            import_extra("cv2", "atari", "Atari preprocessing")
+            atari = config.atari
+            env = gym.wrappers.AtariPreprocessing(
+                env,
+                atari.noop_max,
+                atari.frame_skip,
+                atari.screen_size,
+                grayscale_obs=atari.grayscale,
+                grayscale_newaxis=True,
+            )
+        for named, wrapper in zip(config.wrappers, wrappers, strict=True):
+            stage = f"the wrapper {named.type}"
+            env = wrapper(env)
+    except TwinRLError:
+        raise
+    except Exception as error:
+        cause = str(error).partition(" was raised from the environment creator")[0]
+        raise InputError(f"{stage} cannot be made: {type(error).__name__}: {cause}") from error
+    return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
+
+
+def refuse_running_statistics(env: Env) -> None:
+    """A factory can apply the wrappers that a config may not name. Each copy would scale in its own way."""
+    while isinstance(env, gym.Wrapper):
+        for name, remedy in STATEFUL_WRAPPERS.items():
+            if isinstance(env, getattr(gym.wrappers, name)) and getattr(env, "update_running_mean", True):
+                raise SpecError(f"env: its wrapper {name} keeps statistics that cannot be saved. {remedy}")
+        env = env.env
+
+
+def with_exact_id(config: EnvConfig) -> EnvConfig:
+    """With the id as it is registered, so that a newer version never takes its place."""
+    if config.id is None:
+        return config
+    module, colon, _ = config.id.rpartition(":")
+    return config.replace(id=f"{module}{colon}{find_spec(config.id).id}")
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """The registered environment, in any letter case. Without a version, the newest."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_module(module)
+    if name not in gym.registry:
+        _import_known_package(name)
+    if name in gym.registry:
+        return gym.registry[name]
+    wanted = name.lower()
+    found = [spec for known, spec in gym.registry.items() if wanted in (known.lower(), _family(known))]
+    if found:
+        return max(found, key=lambda spec: spec.version or 0)
+    versions = [known for known in gym.registry if _family(known) == _family(name)]
+    hint = suggest(name, versions or gym.registry)
+    raise SpecError(
+        f"no environment is registered as {name!r:.200}. {hint + ' ' if hint.startswith('Did') else ''}"
+        "For one of your own, import the module that registers it (--import MODULE)."
+    )
+
+
+def _family(env_id: str) -> str:
+    stem, _, version = env_id.lower().rpartition("-v")
+    return stem if stem and version.isdigit() else env_id.lower()
+
+
+def _import_known_package(env_id: str) -> None:
+    for package, marks in _PACKAGES.items():
+        if any(mark in env_id.lower() for mark in marks):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    importlib.import_module(package)
+            except ModuleNotFoundError:
+                raise MissingExtraError(
+                    f"{env_id} needs a package that is not installed. Run: pip install {package}"
+                ) from None
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """`module:Thing` or `module.Thing` as its two parts. The module is empty for a bare name."""
+    module, _, attribute = name.rpartition(":" if ":" in name else ".")
+    return module, attribute
+
+
+def find_wrapper(name: str) -> Any:
+    return _find(name if split_name(name)[0] else f"gymnasium.wrappers:{name}", "wrapper")
+
+
+def _find(name: str, kind: str) -> Any:
+    module, attribute = split_name(name)
+    if "<" in attribute or module == "__main__":
+        raise SpecError(
+            f"the {kind} {name} was defined in a script and cannot be imported. "
+            "Hand it over again in Python, or move it to the top level of a module."
+        )
+    if not module:
+        raise SpecError(f"expected the {kind} as module:name, got {name!r}.")
+    found: Any = import_module(module)
+    for part in attribute.split("."):
+        if not callable(getattr(found, part, None)):
+            known = [each for each in dir(found) if not each.startswith("_")]
+            raise SpecError(f"{module} has no {kind} called {attribute!r}. {suggest(part, known)}")
+        found = getattr(found, part)
+    return found

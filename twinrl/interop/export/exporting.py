@@ -1,0 +1,126 @@
+"""Write a model as one deployable file, and keep it only if its real runtime agrees with the source."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinrl import backends
+from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, UnsupportedError, suggest
+from twinrl.core.execution.runtime import TAKES_MASK
+from twinrl.core.files import replacing
+from twinrl.core.model.serving import Serving
+from twinrl.core.specs.arguments import Flag, PathName, checked
+from twinrl.core.specs.options import NonNegative
+from twinrl.core.specs.registry import loose
+from twinrl.interop.export.verification import TOLERANCE, sample_inputs, verify
+from twinrl.models import convert
+
+FORMATS = {"onnx": "torch", "torch": "torch", "litert": "tf", "savedmodel": "tf"}
+"""The backend that writes each format."""
+_OTHER_NAMES = {"tflite": "litert", "pt2": "torch", "torch.export": "torch", "pytorch": "torch"}
+_SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+
+
+class ExportCheckError(RunError):
+    """The exported file does not give what the model gives."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """What was written. `inputs` and `outputs` give each name's dtype and its shape after the batch axis."""
+
+    path: Path
+    format: str
+    error: float
+    inputs: dict[str, tuple[str, tuple[int, ...]]]
+    outputs: dict[str, tuple[str, tuple[int, ...]]]
+
+
+def format_name(name: str) -> str:
+    chosen = _OTHER_NAMES.get(loose(str(name)), loose(str(name)))
+    if chosen not in FORMATS:
+        raise InputError(f"there is no export format {name!r}. {suggest(chosen, FORMATS)}")
+    return chosen
+
+
+@checked
+def export(
+    model: Any,
+    path: PathName,
+    format: str,
+    *,
+    action_mask: Flag | None = None,
+    temperature: NonNegative | None = None,
+) -> Export:
+    """Write the whole policy as `onnx`, `litert`, `savedmodel` or `torch`, in float32, with a free batch size.
+
+    `action_mask` adds an input of that name; left out, it is added if the model was trained with such masks.
+    `temperature` makes a Q head's `probabilities` a softmax. If the check fails, nothing is written.
+    """
+    format, source, target = format_name(format), backends.runtime(model), Path(path)
+    _check_target(target, format)
+    masked = bool(source.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
+    serving, module = Serving(source.plan, masked, temperature), backends.load(FORMATS[format], "export")
+    twin = backends.runtime(convert(model, FORMATS[format], dtype="float32"))
+    example = sample_inputs(serving, np.random.default_rng(0), 3)
+    with replacing(target) as draft, twin.exact():
+        try:
+            getattr(module, f"write_{format}")(serving, twin, example, draft)
+            run = getattr(module, f"open_{format}")(draft)
+            outputs = run(example)
+        except (TwinRLError, OSError):
+            raise
+        except Exception as error:  # Each converter has its own exceptions.
+            raise UnsupportedError(f"{format} cannot express this model: {_cause(error)}") from error
+        verdict = verify(serving, model, run)
+        if not verdict.ok:
+            raise ExportCheckError(
+                f"the {format} file differs from the model in {verdict.where} by {verdict.error:.1e}, "
+                f"over the tolerance of {TOLERANCE:.0e}. Nothing was written."
+            )
+    inputs = {port.name: (port.dtype, port.shape) for port in serving.inputs}
+    return Export(
+        target,
+        format,
+        verdict.error,
+        inputs,
+        {n: (x.dtype.name, x.shape[1:]) for n, x in sorted(outputs.items())},
+    )
+
+
+def _check_target(target: Path, format: str) -> None:
+    if format == "savedmodel" and "[" in os.path.realpath(target):
+        raise InputError(
+            f"{target}: TensorFlow cannot load a SavedModel whose path holds a [. Choose another."
+        )
+    if not os.path.exists(target):
+        return
+    if not (target.is_dir() if format == "savedmodel" else target.is_file()):
+        wanted = "folder" if format == "savedmodel" else "file"
+        raise OverwriteError(f"{target}: is not a {wanted}, as the {format} export is. Choose another path.")
+    if format == "savedmodel" and (target.resolve() == Path.cwd() or not _holds_only_a_savedmodel(target)):
+        raise OverwriteError(
+            f"{target}: is not an earlier SavedModel, and exporting would replace it. Choose another path."
+        )
+
+
+def _holds_only_a_savedmodel(folder: Path) -> bool:
+    """Or nothing. An export leaves `assets` empty, so what lies there is the user's."""
+    entries = {entry.name for entry in folder.iterdir()}
+    return not entries or (
+        "saved_model.pb" in entries and entries <= _SAVEDMODEL_ENTRIES and not any(folder.glob("assets/*"))
+    )
+
+
+def _cause(error: BaseException) -> str:
+    """The operators that a converter lacks, or else the first line of its innermost complaint."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lacking = sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))
+    if lacking:
+        return f"it has no built-in operator for {', '.join(lacking)}."
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"

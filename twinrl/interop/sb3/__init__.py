@@ -1,0 +1,1 @@
+"""Import an agent from Stable-Baselines3."""

@@ -1,0 +1,135 @@
+"""The labels of discrete actions, as a log writes them."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from twinrl.core.ops import Array
+from twinrl.logs.cells import Cells, is_list
+from twinrl.logs.context import ReadContext
+from twinrl.logs.nested_columns import has_list, shape_and_items
+from twinrl.records.log_schema import ActionForm, category_text, joint_action_name
+from twinrl.records.written_numbers import BLANKS, whole_number_label
+
+MAX_ACTIONS = 100_000
+WHOLE_NUMBER = re.compile(r"[-+]?\d{1,30}(\.0*)?")
+_ZERO_PADDED = re.compile(r"[-+]?0\d+")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column of discrete actions."""
+
+    cells: Cells
+    texts: list[str]
+    """The distinct labels."""
+    codes: Array
+    """`[rows]`: each row's position in `texts`, or -1 if it has no action."""
+
+    def indices(self, index_of: dict[str, int]) -> Array:
+        """Return each row's action index, or -1. Refuse a label that `index_of` lacks."""
+        unknown = -2
+        found = np.array([*(index_of.get(text, unknown) for text in self.texts), -1], np.int32)[self.codes]
+        self.cells.refuse(
+            found == unknown, f"{{}} is not among the actions: {', '.join(list(index_of)[:20])}."
+        )
+        return np.asarray(found)
+
+
+def read_labels(cells: Cells, form: ActionForm) -> Labels:
+    """Read a column of names, of one-hot vectors (labelled by the place of their 1) or of joint actions."""
+    if is_list(cells.values.type):
+        return _joint_labels(cells) if form == "multi_discrete" else _one_hot_labels(cells)
+    values = cells.values if pa.types.is_integer(cells.values.type) else cells.text()
+    encoded = values.dictionary_encode()
+    if len(encoded.dictionary) > MAX_ACTIONS:
+        raise cells.error(
+            0, f"over the limit of {MAX_ACTIONS:,} discrete actions. Describe them by features."
+        )
+    texts = list(map(category_text, encoded.dictionary.to_pylist()))
+    return Labels(cells, texts, encoded.indices.fill_null(-1).to_numpy())
+
+
+def _one_hot_labels(cells: Cells) -> Labels:
+    items, lengths = cells.list_items()
+    size = int(lengths.max(initial=1))
+    cells.refuse((lengths > 0) & (lengths != size), f"expected a one-hot vector of {size}, got {{}}.")
+    vectors = items.flags().reshape(-1, size)
+    codes = np.full(len(lengths), -1)
+    codes[lengths > 0] = np.where(vectors.any(axis=1), vectors.argmax(axis=1), -1)
+    return Labels(cells, list(map(str, range(size))), codes)
+
+
+def _joint_labels(cells: Cells) -> Labels:
+    shape, items = shape_and_items(cells)
+    filled = has_list(cells)
+    vectors = items.numbers(required=True).reshape(filled.sum(), int(np.prod(shape)))
+    distinct, inverse = np.unique(vectors, axis=0, return_inverse=True)
+    codes = np.full(len(filled), -1)
+    codes[filled] = inverse.ravel()
+    return Labels(cells, list(map(joint_action_name, distinct)), codes)
+
+
+def respell_numbers(
+    labels: Labels, known: Collection[str], written: Collection[str], context: ReadContext
+) -> Labels:
+    """In a CSV column of whole numbers, make `1.00` and `1` one label, and read `NA` as no action.
+
+    Args:
+        labels: one column of actions.
+        known: the actions that the options or the model name. Each stays as it is.
+        written: every label in the log's columns of actions.
+    """
+    texts = (
+        labels.texts if context.legacy else [t if t in known else whole_number_label(t) for t in labels.texts]
+    )
+    is_whole = np.array([bool(WHOLE_NUMBER.fullmatch(text)) for text in texts], bool)
+    used = labels.codes[labels.codes >= 0]
+    if is_whole[used].sum() <= 0.9 * len(used):
+        return labels
+
+    # Codes such as `042` are names, and so other names may stand beside them.
+    allows_names = not context.legacy and any(map(_ZERO_PADDED.fullmatch, texts))
+    is_known = np.array([text in known and not context.legacy for text in texts], bool)
+    is_blank = np.array([text.lower() in BLANKS for text in texts], bool) & ~is_known
+    is_stray = ~(is_whole | is_known | is_blank | allows_names)
+    labels.cells.refuse(
+        np.append(is_stray, False)[labels.codes], "expected a number as in other rows, got {}."
+    )
+
+    def spelling(text: str) -> str:
+        if not WHOLE_NUMBER.fullmatch(text):
+            return text
+        number = str(int(text.partition(".")[0]))
+        if context.legacy:
+            return number
+        if text in known:
+            return text
+        if number in known and (context.options.actions or context.legacy_labels):
+            return number
+        return text if _ZERO_PADDED.fullmatch(text) or number in written else number
+
+    kept = [spelling(text) for text, blank in zip(texts, is_blank, strict=True) if not blank]
+    new_codes = np.where(is_blank, -1, (~is_blank).cumsum() - 1)
+    return Labels(labels.cells, kept, np.append(new_codes, -1)[labels.codes])
+
+
+def refuse_lookalikes(texts: list[str], columns: list[Labels]) -> None:
+    """`Send`, `send` and `send.` are more likely one action typed three ways than three actions."""
+    first_spelling: dict[str, str] = {}
+    for text in texts:
+        other = first_spelling.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        if other == text:
+            continue
+        uses = [
+            (labels.codes == labels.texts.index(spelling), labels.cells)
+            for labels in columns
+            for spelling in (text, other)
+            if spelling in labels.texts
+        ]
+        rows, cells = min(uses, key=lambda use: use[0].sum())  # The rarer spelling is the likely mistake.
+        cells.refuse(rows, f"{text!r} and {other!r} look alike. Mend one, or list both with --actions.")

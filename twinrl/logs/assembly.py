@@ -1,0 +1,268 @@
+"""Assemble the chunks of a source into one `Log`."""
+
+import bisect
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from twinrl.core.errors import FormatError
+from twinrl.core.ops import Array
+from twinrl.logs.actions import read_actions
+from twinrl.logs.cells import Cells, Locate, plain
+from twinrl.logs.chunks import Chunk
+from twinrl.logs.context import DeclaredSpaces, ReadContext
+from twinrl.logs.episodes import EpisodeBuilder, NextStates
+from twinrl.logs.features import FeatureBlock, FeatureReader, FeatureTable, MostlyTextError
+from twinrl.logs.log import Log
+from twinrl.logs.names import STATE_FIELDS, USUAL_NAMES, ColumnRoles, FieldNames
+from twinrl.logs.printed_cells import parse_text_columns
+from twinrl.logs.sources import read_chunks
+from twinrl.logs.totals import refuse_totals
+from twinrl.records.log_schema import Feature, Image, LogSchema, name_key
+
+_FEWEST_IDS = 50
+_ID_SAMPLE_ROWS = 10_000
+
+
+def assemble(source: Any, name: str, context: ReadContext) -> Log:
+    """Read `source`, which is anything that `read_log` takes. `name` stands for it in messages."""
+    builder = None
+    for chunk in read_chunks(source, context):
+        if chunk.table.num_rows:
+            builder = builder or _LogBuilder(chunk.declared or DeclaredSpaces(), context)
+            builder.add(chunk)
+    if builder is None:
+        raise FormatError(f"{name}: the log has no rows.")
+    try:
+        return builder.finish(name)
+    except MostlyTextError as found:
+        context = replace(context, text_features=context.text_features | found.names, notes=[])
+    del builder
+    return assemble(source, name, context)
+
+
+class _LogBuilder:
+    """States become floats as each chunk arrives. The other fields wait until the whole log is known."""
+
+    def __init__(self, declared: DeclaredSpaces, context: ReadContext) -> None:
+        self._declared = declared
+        self._context = context
+        self._field_names = FieldNames(context)
+        self._reader = FeatureReader(
+            context, context.model.features if context.model else (), declared.features
+        )
+        self._roles_by_file: dict[str, ColumnRoles] = {}
+        self._rows = 0
+        self._typed = True
+        self._has_decimal_commas = False
+        # One entry for each chunk:
+        self._states: list[FeatureBlock] = []
+        self._next_states: list[FeatureBlock] = []
+        self._has_next_state: list[Array] = []
+        self._fields: list[dict[str, Any]] = []
+        self._first_rows: list[int] = []
+        self._locators: list[Locate] = []
+
+    def add(self, chunk: Chunk) -> None:
+        columns = chunk.table.column_names
+        if len(set(columns)) < len(columns):
+            raise FormatError(f"{chunk.file}: two columns are called {max(columns, key=columns.count)!r}.")
+        if not self._context.legacy:
+            chunk = parse_text_columns(chunk, self._context)
+        if chunk.file not in self._roles_by_file:
+            self._roles_by_file[chunk.file] = self._assign_roles(chunk)
+        roles = self._roles_by_file[chunk.file]
+        if not self._context.legacy:
+            refuse_totals(chunk, roles.fields["reward"])
+
+        self._add_states(chunk, roles)
+        # Copies, since the Parquet reader's buffers are several times as large as what they hold.
+        self._fields.append(
+            {
+                field: pa.concat_arrays([chunk.cells(column).values])
+                for field, column in roles.fields.items()
+                if field not in STATE_FIELDS
+            }
+        )
+        self._first_rows.append(self._rows)
+        self._locators.append(chunk.locate)
+        self._rows += chunk.table.num_rows
+        self._typed &= chunk.typed
+        self._has_decimal_commas |= chunk.decimal == ","
+
+    def _assign_roles(self, chunk: Chunk) -> ColumnRoles:
+        columns = chunk.table.column_names
+        nested = {column for column in columns if pa.types.is_nested(plain(chunk.table[column][:1]).type)}
+        roles = self._field_names.assign(chunk.file, columns, nested)
+        all_roles = (*self._roles_by_file.values(), roles)
+        terminals = [each.fields["terminal"] for each in all_roles if "terminal" in each.fields]
+        if len({name_key(column) == "notterminal" for column in set(terminals)}) > 1:
+            raise FormatError(
+                f"{chunk.file}: has {terminals[-1]}, but an earlier file has {terminals[0]}. Use one."
+            )
+        return roles
+
+    def _add_states(self, chunk: Chunk, roles: ColumnRoles) -> None:
+        rows = chunk.table.num_rows
+        state = [(part.prefix, chunk.cells(part.column)) for part in roles.state]
+        next_state = [
+            (part.prefix, chunk.cells(part.next_column)) for part in roles.state if part.next_column
+        ]
+        if roles.state_field is not None:
+            _, cells = state[0]
+            acted = chunk.cells(roles.fields["action"]).present()
+            cells.refuse(acted & ~cells.present(), "expected a state, got {}.")
+        self._states.append(self._reader.read(state, rows))
+
+        block = self._reader.read(next_state, rows)
+        has_next_state = np.asarray(~np.isnan(block.matrix).all(axis=0))
+        if block.images:
+            has_next_state |= np.any([cells.present() for _, cells in next_state], axis=0)
+        self._next_states.append(block)
+        self._has_next_state.append(has_next_state)
+
+    def finish(self, name: str) -> Log:
+        context = self._context
+        roles = list(self._roles_by_file.values())
+        columns = {field: column for each in reversed(roles) for field, column in each.fields.items()}
+        has_transitions = any(part.next_column for each in roles for part in each.state)
+
+        if has_transitions:
+            self._states += self._next_states
+        self._next_states = []
+        pa.default_memory_pool().release_unused()
+        states = self._without_ids(self._reader.finish(self._states))
+        fields = {
+            field: self._join(field, column) for field, column in columns.items() if field not in STATE_FIELDS
+        }
+        pa.default_memory_pool().release_unused()
+
+        choices, action_schema = read_actions(fields, has_transitions, self._typed, self._declared, context)
+        schema = LogSchema(
+            version=context.version,
+            features=tuple(states.features),
+            images=tuple(_describe_images(key, images) for key, images in states.images.items()),
+            state_field=roles[0].state_field,
+            possible_field=columns.get("possible_actions"),
+            decimal="," if self._has_decimal_commas else ".",
+            **action_schema,
+        )
+        self._check_categorical(name, schema)
+
+        next_states = None
+        if has_transitions:
+            starts_next_row = None if "mdp_id" in fields else self._starts_next_row(states)
+            next_states = NextStates(np.concatenate(self._has_next_state), starts_next_row)
+        decisions, episodes = EpisodeBuilder(fields, choices, next_states, context).build()
+        self._note_omissions(schema)
+        self._note_doubts(states)
+        return Log(
+            name=name,
+            options=context.options,
+            schema=schema,
+            fields={field: columns[field] for field in USUAL_NAMES if field in columns},
+            rows=self._rows,
+            episodes=episodes,
+            features=states.matrix,
+            images=states.images,
+            choices=choices,
+            decisions=decisions,
+            notes=tuple(context.notes),
+        )
+
+    def _locate(self, row: int) -> str:
+        chunk = bisect.bisect_right(self._first_rows, row) - 1
+        return self._locators[chunk](row - self._first_rows[chunk])
+
+    def _join(self, field: str, column: str) -> Cells:
+        """Join one field's parts from every chunk. Single values of different types become floats or text."""
+        sizes = np.diff([*self._first_rows, self._rows])
+        parts = [
+            chunk.pop(field, None) or pa.nulls(size) for chunk, size in zip(self._fields, sizes, strict=True)
+        ]
+        kinds = {part.type for part in parts} - {pa.null()}
+        if len(kinds) > 1 and not any(map(pa.types.is_nested, kinds)):
+            are_numbers = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
+            parts = [part.cast(pa.float64() if are_numbers else pa.string(), safe=False) for part in parts]
+        try:
+            joined = pa.concat_tables(
+                [pa.table([part], [field]) for part in parts], promote_options="permissive"
+            )
+        except pa.ArrowException:
+            shown = " and ".join(sorted(f"{kind!s:.60}" for kind in kinds)[:2])
+            raise FormatError(
+                f"{column}: the log's files write this field in different ways: {shown}."
+            ) from None
+        return Cells(plain(joined[field]), column, self._locate)
+
+    def _starts_next_row(self, states: FeatureTable) -> Array:
+        """Return `[rows]` booleans: whether each row's next state is the state of the row below it."""
+        same = np.ones(self._rows - 1, bool)
+        for array in (states.matrix, *states.images.values()):
+            next_state = array[self._rows : -1]
+            state_below = array[1 : self._rows]
+            equal = (next_state == state_below) | (np.isnan(next_state) & np.isnan(state_below))
+            same &= equal.all(axis=tuple(range(1, array.ndim)))
+        return np.append(same, False)
+
+    def _without_ids(self, states: FeatureTable) -> FeatureTable:
+        """Drop text that differs in nearly every row. It identifies the row, and could only be memorised."""
+        asked_for = set(map(name_key, self._context.options.features or ()))
+        most_categories = max(_FEWEST_IDS, 0.9 * self._rows)
+
+        def is_id(feature: Feature) -> bool:
+            if len(feature.categories or ()) <= most_categories:
+                return False
+            return name_key(feature.name) not in asked_for and not self._reader.is_given(feature.name)
+
+        ids = [feature.name for feature in states.features if is_id(feature)]
+        if not ids:
+            return states
+        self._context.note(
+            f"Not used as features, since nearly every row has another text: {', '.join(ids)}."
+        )
+        kept = [index for index, feature in enumerate(states.features) if not is_id(feature)]
+        return FeatureTable([states.features[index] for index in kept], states.matrix[:, kept], states.images)
+
+    def _check_categorical(self, log_name: str, schema: LogSchema) -> None:
+        """A later log may lack a feature that its model has."""
+        schemas = filter(None, (schema, self._context.model))
+        known = {
+            name_key(feature.name) for each in schemas for feature in (*each.features, *each.action_features)
+        }
+        for name in self._context.options.categorical:
+            if name_key(name) not in known:
+                raise FormatError(f"{log_name}: categorical: there is no feature called {name!r}.")
+
+    def _note_omissions(self, schema: LogSchema) -> None:
+        note = self._context.note
+        unused = sorted({column for roles in self._roles_by_file.values() for column in roles.unused})
+        if unused:
+            note(f"Columns not used: {', '.join(unused)}.")
+        found = {*map(name_key, unused), *self._reader.ignored}
+        absent = [name for name in self._context.options.ignore if name_key(name) not in found]
+        if absent and not schema.parametric:
+            note(f"Cannot ignore what the log does not have: {', '.join(absent)}.")
+        self._reader.note_omissions()
+        if not schema.features and not schema.images:
+            note("The log has no state features, so every decision looks the same.")
+
+    def _note_doubts(self, states: FeatureTable) -> None:
+        note = self._context.note
+        sample = states.matrix[: min(self._rows, _ID_SAMPLE_ROWS)]
+        for feature, values in zip(states.features, sample.T, strict=True):
+            if feature.categories is not None:
+                if len({text.casefold() for text in feature.categories}) < len(feature.categories):
+                    note(f"{feature.name} has categories that differ only in case; they stay apart.")
+            elif len(values) > _FEWEST_IDS and _are_distinct_integers(values):
+                note(f"{feature.name} has another whole number in every row. If it is an id, use --ignore.")
+
+
+def _describe_images(name: str, images: Array) -> Image:
+    return Image(name=name, shape=images.shape[1:], dtype="uint8" if images.dtype == np.uint8 else "float32")
+
+
+def _are_distinct_integers(values: Array) -> bool:
+    return bool((values == values.round()).all()) and len(np.unique(values)) == len(values)

@@ -1,0 +1,214 @@
+"""One column of a log as an Arrow array, with the means to say where a bad cell is."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from twinrl.core.errors import FormatError
+from twinrl.core.ops import Array
+from twinrl.records.written_numbers import BLANKS, TRUTHS
+
+Locate = Callable[[int], str]
+"""From a row's position to its place for a person, such as `log.csv: line 7`."""
+
+LARGEST = 1e38
+"""Models compute in float32, which holds little more."""
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_UUID_BYTES = 16
+
+
+def is_text(kind: Any) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def is_map(kind: Any) -> bool:
+    return bool(pa.types.is_struct(kind) or pa.types.is_map(kind))
+
+
+def plain(values: Any) -> Any:
+    """Return one contiguous array of an ordinary type: no dictionary, extension, view or bytes."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    kind = values.type
+    if isinstance(values, pa.FixedShapeTensorArray):
+        return from_numpy(values.to_numpy_ndarray())
+    if isinstance(values, pa.ExtensionArray):
+        is_uuid = kind.extension_name == "arrow.uuid"
+        return _binary_ids(values.storage) if is_uuid else plain(values.storage)
+    if pa.types.is_dictionary(kind):
+        return plain(values.dictionary_decode())
+    if pa.types.is_fixed_size_binary(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        try:
+            return values.cast(pa.string())
+        except pa.ArrowInvalid:
+            return _binary_ids(values)
+    return values.cast(pa.string()) if pa.types.is_string_view(kind) else values
+
+
+def _binary_ids(values: Any) -> Any:
+    """Write bytes that are not text as a UUID is written, or else in hexadecimal."""
+    encoded = values.dictionary_encode()
+    texts = [
+        str(uuid.UUID(bytes=value)) if len(value) == _UUID_BYTES else f"0x{value.hex()}"
+        for value in encoded.dictionary.to_pylist()
+    ]
+    return pa.array(texts, pa.string()).take(encoded.indices)
+
+
+def from_numpy(array: Array) -> Any:
+    """Return an array of any rank as nested lists, without a copy."""
+    values = pa.array(array.reshape(-1), from_pandas=True)
+    for size in reversed(array.shape[1:]):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
+
+
+def to_mask(values: Any) -> Array:
+    """Return Arrow booleans as NumPy's. A null is false."""
+    return np.asarray(values.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def share_matching(text: Any, pattern: str) -> float:
+    """Return the share of the non-null cells in which `pattern` is found, or 0 if there are none."""
+    return float(pc.mean(pc.match_substring_regex(text, pattern).cast(pa.int8())).as_py() or 0)
+
+
+class ParsedNumbers(NamedTuple):
+    numbers: Array
+    """`[rows]` floats, with NaN where a cell holds no number."""
+    invalid: Array
+    """`[rows]`: true where a cell is neither a number nor blank."""
+
+
+class ListItems(NamedTuple):
+    items: "Cells"
+    """The entries of every list, end to end."""
+    lengths: Array
+    """`[rows]`: each list's length, or -1 where there is no list."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column's values, its name, and where its rows stand in the source."""
+
+    values: Any
+    name: str
+    locate: Locate
+
+    def error(self, row: int, cause: str) -> FormatError:
+        """Return an error that names the place of `row` and this column."""
+        return FormatError(f"{self.locate(int(row))}: {self.name}: {cause}")
+
+    def first_error(self, bad: Array, cause: str) -> FormatError:
+        """Return an error for the first row that is `bad`. A `{}` in `cause` stands for its value."""
+        row = int(bad.argmax())
+        value = self.values[row].as_py()
+        shown = "no value" if value is None else f"{value!r:.80}"
+        others = int(bad.sum()) - 1
+        more = f" ({others:,} more like it.)" if others else ""
+        return self.error(row, cause.replace("{}", shown, 1) + more)
+
+    def refuse(self, bad: Array, cause: str) -> None:
+        """Raise `first_error` if any row is `bad`."""
+        if bad.any():
+            raise self.first_error(bad, cause)
+
+    def having(self, values: Any, name: str | None = None) -> Self:
+        """Return a column of other `values` for the same rows."""
+        return replace(self, values=plain(values), name=name or self.name)
+
+    def text(self) -> Any:
+        """Return the cells as trimmed text. An empty one is null."""
+        values = self.values
+        if pa.types.is_nested(values.type):
+            self.refuse(to_mask(values.is_valid()), "expected a single value, got {}.")
+            return pa.nulls(len(values), pa.string())
+        if pa.types.is_floating(values.type):
+            values = pc.if_else(pc.is_nan(values), None, values)
+        try:
+            trimmed = pc.utf8_trim_whitespace(values.cast(pa.string()))
+        except pa.ArrowException:
+            raise self.error(
+                0, f"values of the type {values.type} cannot be read. Ignore the column."
+            ) from None
+        return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+
+    def present(self) -> Array:
+        """Return `[rows]` booleans: false for a null, a NaN or empty text."""
+        values = self.text() if is_text(self.values.type) else self.values
+        return ~to_mask(values.is_null(nan_is_null=True))
+
+    def parse(self) -> ParsedNumbers:
+        """Read the cells as numbers where possible. Truth values are 0 and 1, and times are seconds."""
+        kind = self.values.type
+        all_valid = np.zeros(len(self.values), bool)
+        if pa.types.is_temporal(kind):
+            return ParsedNumbers(self._seconds(), all_valid)
+        if not (is_text(kind) or pa.types.is_nested(kind)):
+            return ParsedNumbers(_floats(self.values), all_valid)
+        text = self.text()
+        try:
+            return ParsedNumbers(_floats(text), all_valid)
+        except pa.ArrowInvalid:
+            return _parse_words(text)
+
+    def numbers(self, required: Array | bool = False) -> Array:
+        """Return finite floats, with NaN in the empty cells that are not `required`. Refuse anything else."""
+        numbers, invalid = self.parse()
+        missing = np.isnan(numbers) & required
+        self.refuse(invalid | np.isinf(numbers) | missing, "expected a number, got {}.")
+        self.refuse(np.abs(numbers) > LARGEST, "{} is over the limit of 1e38.")
+        return numbers
+
+    def flags(self) -> Array:
+        """Return `[rows]` booleans. An empty cell is false."""
+        numbers, invalid = self.parse()
+        is_flag = np.isnan(numbers) | (numbers == 0) | (numbers == 1)
+        self.refuse(invalid | ~is_flag, "expected true or false, got {}.")
+        return np.asarray(numbers == 1)
+
+    def list_items(self) -> ListItems:
+        """Flatten a column of lists. Refuse any other value."""
+        if not is_list(self.values.type):
+            self.refuse(self.present(), "expected a list, got {}.")
+            return ListItems(self.having(pa.nulls(0)), np.full(len(self.values), -1))
+        lengths = pc.list_value_length(self.values).fill_null(-1).to_numpy()
+
+        def locate(item: int) -> str:
+            ends = np.maximum(lengths, 0).cumsum()
+            return self.locate(int(np.searchsorted(ends, item, side="right")))
+
+        return ListItems(Cells(plain(self.values.flatten()), self.name, locate), lengths)
+
+    def _seconds(self) -> Array:
+        values = self.values
+        if pa.types.is_date(values.type):
+            values = values.cast(pa.timestamp("s"))
+        ticks = values.cast(pa.int64() if values.type.bit_width == 64 else pa.int32())
+        return _floats(ticks) / _TICKS_PER_SECOND[values.type.unit]
+
+
+def _parse_words(text: Any) -> ParsedNumbers:
+    """Parse text that has words among its numbers. Each distinct cell is looked at once."""
+    encoded = text.dictionary_encode()
+    words = pc.utf8_lower(encoded.dictionary)
+    for word, number in TRUTHS.items():
+        words = pc.if_else(pc.equal(words, word), pa.scalar(str(number), words.type), words)
+    is_number = pc.match_substring_regex(words, _NUMBER)
+    invalid = pc.invert(pc.or_(is_number, pc.is_in(words, pa.array(BLANKS))))
+    numbers = pc.if_else(is_number, words, None).cast(pa.float64())
+    return ParsedNumbers(_floats(numbers.take(encoded.indices)), to_mask(invalid.take(encoded.indices)))
+
+
+def _floats(values: Any) -> Array:
+    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))

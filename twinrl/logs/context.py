@@ -1,0 +1,72 @@
+"""What the steps of one read of a log share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from twinrl.logs.options import LogOptions
+from twinrl.records.log_schema import READING_VERSION, ActionForm, ActionName, Feature, LogSchema, name_key
+
+
+@dataclass(frozen=True)
+class DeclaredSpaces:
+    """What a source states about its own columns, as a Minari dataset does."""
+
+    features: tuple[Feature, ...] = ()
+    """The categorical features, each with all of its categories."""
+    actions: tuple[ActionName, ...] | None = None
+    action_form: ActionForm | None = None
+
+
+@dataclass(frozen=True)
+class ReadContext:
+    """The settings of one read, and the notes that it gathers.
+
+    A column's meaning comes from the options, else from the model, else from the source's declared spaces,
+    and only then from its values.
+    """
+
+    options: LogOptions
+    version: int = READING_VERSION
+    """The version of the reading rules. A run keeps the one that it began with."""
+    model: LogSchema | None = None
+    """The schema of the trained model that the log is read for."""
+    text_features: frozenset[str] = frozenset()
+    """The features that an earlier pass over the whole log has shown to be categories."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def legacy(self) -> bool:
+        """Whether to read as release 1.0 does, faults included, so that its runs can resume."""
+        return self.version == 1
+
+    @property
+    def legacy_labels(self) -> bool:
+        """Whether labels must be spelled as release 1.0 spells them, for one of its runs or models."""
+        return self.legacy or (self.model is not None and self.model.version == 1)
+
+    @cached_property
+    def model_features(self) -> dict[str, Feature]:
+        """The model's state features, by name."""
+        return {feature.name: feature for feature in self.model.features} if self.model else {}
+
+    @cached_property
+    def model_feature_keys(self) -> set[str]:
+        """The `name_key` of each of the model's state features."""
+        return set(map(name_key, self.model_features))
+
+    def is_ignored(self, column: str) -> bool:
+        return name_key(column) in map(name_key, self.options.ignore)
+
+    def is_categorical(self, column: str) -> bool:
+        """Whether this column is known to hold categories."""
+        feature = self.model_features.get(column)
+        if feature is not None and feature.categories is not None:
+            return True
+        if column in self.text_features:
+            return True
+        return name_key(column) in map(name_key, self.options.categorical)
+
+    def note(self, text: str) -> None:
+        """Tell the user of something that was assumed or left out, once."""
+        if text not in self.notes:
+            self.notes.append(text)

@@ -1,0 +1,269 @@
+"""Gather numbers, categories and images into one matrix of features, a chunk of the log at a time."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from twinrl.core.errors import FormatError
+from twinrl.core.ops import Array
+from twinrl.logs.cells import LARGEST, Cells, is_list, is_map, is_text
+from twinrl.logs.context import ReadContext
+from twinrl.logs.dates import holds_dates
+from twinrl.logs.nested_columns import has_list, list_columns, map_columns, shape_and_items
+from twinrl.logs.rows import MAX_COLUMNS
+from twinrl.logs.wording import listed
+from twinrl.records.log_schema import Feature, category_text, feature_path, name_key
+from twinrl.records.written_numbers import known_spelling
+
+_MIN_IMAGE_SIDE = 8
+
+
+def natural_key(name: str) -> list[Any]:
+    """A sort key that puts `x2` before `x10`."""
+    parts = re.split(r"(\d+)", name)  # Text and digits take turns.
+    return [(len(part), part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+class MostlyTextError(Exception):
+    """Features that began as numbers are categories in the log as a whole, so it must be read again."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__(names)
+        self.names = names
+
+
+@dataclass
+class FeatureBlock:
+    """The features of consecutive rows."""
+
+    rows: int
+    names: list[str] = field(default_factory=list)
+    matrix: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    """`[features, rows]`. NaN is a missing value, and a category is its code."""
+    images: dict[str, Array] = field(default_factory=dict)
+
+
+class FeatureTable(NamedTuple):
+    """The features of all rows."""
+
+    features: list[Feature]
+    matrix: Array
+    """`[rows, features]`."""
+    images: dict[str, Array]
+
+
+class FeatureReader:
+    """Reads blocks of rows, and keeps each feature's kind and category codes alike across them.
+
+    Args:
+        context: the settings of the read.
+        trained: the features of a trained model. Each keeps its kind, whatever this log holds.
+        declared: the features that the source declares to be categorical.
+    """
+
+    def __init__(
+        self, context: ReadContext, trained: Sequence[Feature] = (), declared: Sequence[Feature] = ()
+    ) -> None:
+        self._context = context
+        self._trained = {feature.name: feature for feature in trained}
+        self._declared = {feature.name: feature for feature in declared}
+        self._categorical = set(map(name_key, context.options.categorical))
+        self._ignore = set(map(name_key, context.options.ignore))
+        self._codes: dict[str, dict[str, int] | None] = {}
+        """For each feature so far, the code of each category; None for a number."""
+        self._image_shapes: dict[str, tuple[int, ...]] = {}
+        self._text_surplus: Counter[str] = Counter()
+        """For each numeric feature, how many more of its cells hold labels than numbers."""
+        self._stray_text: dict[str, FormatError] = {}
+        self._dates: set[str] = set()
+        self._empty: set[str] = set()
+        self._zero_padded: set[str] = set()
+        self.ignored: set[str] = set()
+        """The `name_key` of each feature that was left out on request."""
+
+    def is_given(self, name: str) -> bool:
+        """Whether the options, the model or the source says what this feature is."""
+        return name in self._trained or name in self._declared or name_key(name) in self._categorical
+
+    def read(self, columns: Sequence[tuple[str, Cells]], rows: int) -> FeatureBlock:
+        """Read one block. Each of `columns` comes with the prefix of its features' names."""
+        block = FeatureBlock(rows)
+        vectors = []
+        for prefix, cells in columns:
+            for name, values in self._features_in(prefix, cells):
+                if values.ndim > 1:
+                    block.images[name] = values
+                else:
+                    block.names.append(name)
+                    vectors.append(values)
+                if len(self._codes) > MAX_COLUMNS:
+                    raise cells.error(0, f"more than {MAX_COLUMNS:,} features, which is the limit.")
+        block.matrix = np.array(vectors, np.float32).reshape(len(vectors), rows)
+        return block
+
+    def _features_in(self, name: str, cells: Cells) -> Iterator[tuple[str, Array]]:
+        """Yield the name and values of each number, category and image inside a column."""
+        if name and name_key(name) in self._ignore:
+            self.ignored.add(name_key(name))
+            return
+        if cells.values.null_count == len(cells.values):
+            self._empty.add(name)
+            return
+        if is_map(cells.values.type):
+            children = map_columns(cells)
+        elif is_list(cells.values.type):
+            shape, items = shape_and_items(cells)
+            if len(shape) == 3 or (len(shape) == 2 and min(shape) >= _MIN_IMAGE_SIDE):
+                yield name, self._images(name, cells, shape, items)
+                return
+            children = list_columns(cells, shape, items)
+        else:
+            if (values := self._single_values(name, cells)) is not None:
+                yield name, values
+            return
+        for key, child in children:
+            yield from self._features_in(feature_path(name, key), cells.having(child, f"{cells.name}.{key}"))
+
+    def _single_values(self, name: str, cells: Cells) -> Array | None:
+        """Return a column's numbers or category codes, or None if it is no feature."""
+        trained = self._trained.get(name)
+        if name_key(name) in self._categorical or (trained is not None and trained.categories is not None):
+            return self._category_codes(name, cells)
+        if trained is None and (name in self._declared or name in self._context.text_features):
+            return self._category_codes(name, cells)
+        if self._holds_dates(cells):
+            self._dates.add(name)
+            return None
+        if self._codes.get(name) is not None:
+            return self._category_codes(name, cells)
+
+        numbers, invalid = cells.parse()
+        # Beside words, a cell such as `01234` is a label and no number.
+        padded = 0 if self._context.legacy else _count_zero_padded(cells)
+        label_count = int(invalid.sum()) + padded
+        number_count = int(np.count_nonzero(~np.isnan(numbers))) - padded
+        surplus = label_count - number_count
+        if trained is not None:
+            cells.refuse(invalid, "holds text in this log, but the model takes a number. Got {}.")
+        elif surplus > 0 and invalid.any() and name not in self._codes:
+            return self._category_codes(name, cells)
+        self._text_surplus[name] += surplus
+        if name not in self._stray_text and invalid.any():
+            advice = "expected a number as in other rows, got {}. Mend it, or use --categorical."
+            self._stray_text[name] = cells.first_error(invalid, advice)
+        cells.refuse(np.abs(numbers) > LARGEST, "expected a finite number, got {}.")
+        if np.isnan(numbers).all():
+            self._empty.add(name)
+            return None
+        if trained is None and padded:
+            self._zero_padded.add(name)
+        self._codes[name] = None
+        return numbers
+
+    def _holds_dates(self, cells: Cells) -> bool:
+        kind = cells.values.type
+        if pa.types.is_duration(kind):
+            return self._context.legacy
+        return pa.types.is_temporal(kind) or (is_text(kind) and holds_dates(cells))
+
+    def _category_codes(self, name: str, cells: Cells) -> Array:
+        codes = self._codes.get(name)
+        if codes is None:
+            declared = self._declared[name].categories if name in self._declared else None
+            codes = self._codes[name] = {text: code for code, text in enumerate(declared or ())}
+        encoded = cells.text().dictionary_encode()
+        texts = list(map(category_text, encoded.dictionary.to_pylist()))
+        if name in self._trained and self._context.model is not None:
+            known = set(self._trained[name].categories or ())
+            texts = [known_spelling(text, known, self._context.model.decimal) for text in texts]
+        code_of_text = [codes.setdefault(text, len(codes)) for text in texts]
+        return np.asarray(np.array([*code_of_text, np.nan])[encoded.indices.fill_null(-1).to_numpy()])
+
+    def _images(self, name: str, cells: Cells, shape: tuple[int, ...], items: Cells) -> Array:
+        """Return `[rows, height, width, channels]`, as bytes if every pixel is one."""
+        if self._image_shapes.setdefault(name, shape) != shape:
+            raise cells.error(
+                0, f"an image of shape {shape}, but earlier ones have {self._image_shapes[name]}."
+            )
+        are_integers = pa.types.is_integer(items.values.type) and not items.values.null_count
+        pixels = items.values.to_numpy() if are_integers else items.numbers(required=True)
+        are_bytes = are_integers and pixels.min() >= 0 and pixels.max() <= 255
+        image_shape = shape if len(shape) == 3 else (*shape, 1)
+        images = np.zeros((len(cells.values), *image_shape), np.uint8 if are_bytes else np.float32)
+        images[has_list(cells)] = pixels.reshape(-1, *image_shape)
+        return images
+
+    def finish(self, blocks: list[FeatureBlock]) -> FeatureTable:
+        """Join `blocks`, emptying the list on the way so that each block's memory is freed."""
+        if mostly_text := {name for name in self._stray_text if self._text_surplus[name] > 0}:
+            raise MostlyTextError(mostly_text)
+        if self._stray_text:
+            raise next(iter(self._stray_text.values()))
+
+        names = list(self._codes)
+        differ_only_in_numbers = len({re.sub(r"\d+", "0", name) for name in names}) == 1
+        if differ_only_in_numbers:
+            names.sort(key=natural_key)
+        column_of = {name: index for index, name in enumerate(names)}
+        matrix = np.empty((sum(block.rows for block in blocks), len(names)), np.float32)
+        images = {name: _allocate_images(name, blocks, len(matrix)) for name in sorted(self._image_shapes)}
+        start = 0
+        while blocks:
+            block = blocks.pop(0)
+            rows = slice(start, start + block.rows)
+            start += block.rows
+            if block.names == names:
+                matrix[rows] = block.matrix.T
+            else:
+                matrix[rows] = np.nan
+                matrix[rows, [column_of[name] for name in block.names]] = block.matrix.T
+            for name, values in block.images.items():
+                images[name][rows] = values
+        features = [self._describe(name, matrix[:, index]) for index, name in enumerate(names)]
+        return FeatureTable(features, matrix, images)
+
+    def _describe(self, name: str, column: Array) -> Feature:
+        """Renumber a column's categories in place, commonest first, so that the rows' order does not count."""
+        codes = self._codes[name]
+        if codes is None:
+            return Feature(name=name)
+        present = ~np.isnan(column)
+        old_codes = column[present].astype(np.int64)
+        counts = np.bincount(old_codes, minlength=len(codes))
+        categories = sorted(codes, key=lambda text: (-counts[codes[text]], text))
+        new_code_of_old = np.argsort([codes[text] for text in categories])
+        column[present] = new_code_of_old[old_codes]
+        return Feature(name=name, categories=tuple(categories))
+
+    def note_omissions(self) -> None:
+        """Add a note for the columns that gave no feature, and for numbers that may be labels."""
+        note = self._context.note
+        if self._dates:
+            note(f"Not used as features, since they are dates: {', '.join(sorted(self._dates))}.")
+        if self._empty:
+            parents = {name[: dot.start()] for name in self._codes for dot in re.finditer(r"\.", name)}
+            used = {"", *self._codes, *self._image_shapes, *self._dates, *parents}
+            if empty := sorted(self._empty - used):
+                note(f"Not used as features, since they are empty: {listed(empty)}.")
+        if self._zero_padded:
+            note(
+                f"Read as numbers, though some start with a zero: {listed(sorted(self._zero_padded))}. "
+                "If they are labels, use --categorical."
+            )
+
+
+def _count_zero_padded(cells: Cells) -> int:
+    if not is_text(cells.values.type):
+        return 0
+    return int(pc.sum(pc.match_substring_regex(cells.values, r"^0\d+$")).as_py() or 0)
+
+
+def _allocate_images(name: str, blocks: list[FeatureBlock], rows: int) -> Array:
+    found = [block.images[name] for block in blocks if name in block.images]
+    return np.zeros((rows, *found[0].shape[1:]), np.result_type(*{images.dtype for images in found}))

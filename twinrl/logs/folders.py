@@ -1,0 +1,103 @@
+"""Find the files of a log in a folder, and the columns that partitioning has moved into their paths."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from twinrl.core.errors import FormatError, MissingFileError
+from twinrl.logs import delta_tables
+from twinrl.logs.context import ReadContext
+from twinrl.logs.delta_tables import Partitions
+from twinrl.logs.wording import listed
+
+_LOG_NAME = re.compile(r"(?i)^part-|\.(jsonl?|ndjson|[ct]sv|parquet|pq)(\.(gz|bz2|xz|zst|lz4|zip))?$")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
+
+
+@dataclass(frozen=True)
+class LogFile:
+    path: Path
+    partitions: Mapping[str, Any]
+    """For each partition column, the Arrow scalar that all of the file's rows share."""
+
+
+def find_files(path: Path, context: ReadContext) -> list[LogFile]:
+    """Return the file at `path`, or the logs in and below that folder, in the order of their paths."""
+    if not os.path.exists(path):
+        raise MissingFileError(f"{path!s:.300}: no such file or folder.")
+    if above := _hive_partitions(path if path.is_dir() else path.parent):
+        context.note(f"Partitions above the given path are not read as columns: {listed(above)}.")
+    if not path.is_dir():
+        return [LogFile(path, {})]
+
+    files = _log_files(path, context)
+    if context.legacy:
+        return [LogFile(file, {}) for file in files]
+    files, recorded = delta_tables.current_files(path, files, context)
+    partitions = [_hive_partitions(file.parent.relative_to(path)) | recorded.get(file, {}) for file in files]
+    partitions = _typed(_shared_by_all(partitions, context))
+    return [LogFile(*pair) for pair in zip(files, partitions, strict=True)]
+
+
+def with_partitions(table: Any, partitions: Mapping[str, Any]) -> Any:
+    """Add the partition columns that `table` does not hold itself."""
+    for name, value in partitions.items():
+        if name not in table.column_names:
+            table = table.append_column(name, pa.repeat(value, table.num_rows))
+    return table
+
+
+def _log_files(folder: Path, context: ReadContext) -> list[Path]:
+    logs: list[Path] = []
+    others: list[Path] = []
+    for file in sorted(folder.rglob("*")):
+        hidden = any(part.startswith((".", "_")) for part in file.relative_to(folder).parts)
+        if file.is_file() and not hidden:
+            (logs if _LOG_NAME.search(file.name) else others).append(file)
+    if not logs:
+        raise FormatError(f"{folder}: the folder holds no .json, .jsonl, .csv, .tsv or .parquet file.")
+    if others:
+        context.note(f"Not read, since they are not named like logs: {listed(f.name for f in others)}.")
+    return logs
+
+
+def _hive_partitions(folder: Path) -> Partitions:
+    """The values in folder names such as `city=Oslo`."""
+    partitions = {}
+    for part in folder.parts:
+        key, sign, value = part.partition("=")
+        if key and sign:
+            partitions[unquote(key)] = None if value == _NULL_PARTITION else unquote(value)
+    return partitions
+
+
+def _shared_by_all(partitions: list[Partitions], context: ReadContext) -> list[Partitions]:
+    """Keep the partitions that every file has. Any other folder name only groups some of the files."""
+    names = {name for values in partitions for name in values}
+    partial = {name for name in names if any(name not in values for values in partitions)}
+    if partial:
+        context.note(f"Partitions that only some files have are not read: {listed(sorted(partial))}.")
+    return [{name: value for name, value in values.items() if name not in partial} for values in partitions]
+
+
+def _typed(partitions: list[Partitions]) -> list[dict[str, Any]]:
+    """Give each column one type in every file: integers, or else text, so that `007` stays as written."""
+    text_columns = {
+        name
+        for values in partitions
+        for name, value in values.items()
+        if value is not None and not _INTEGER.fullmatch(value)
+    }
+
+    def scalar(name: str, value: str | None) -> Any:
+        text = pa.scalar(value, pa.string())
+        return text if name in text_columns else text.cast(pa.int64())
+
+    return [{name: scalar(name, value) for name, value in values.items()} for values in partitions]

@@ -1,0 +1,156 @@
+"""A log in memory."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.ops import Array
+from twinrl.logs.action_sets import ActionSets, concatenated_ranges
+from twinrl.logs.options import LogOptions
+from twinrl.records.log_schema import ActionName, LogSchema
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The possible actions in each state, and the one that was taken."""
+
+    taken: Array
+    """`[states]`: the action's index, or its position among the state's candidates; -1 if there is none."""
+    masks: ActionSets | None = None
+    """The possible discrete actions, if the log gives them."""
+    vectors: Array | None = None
+    """`[states, action features]`: the action taken, if actions are given by features."""
+    candidates: Array | None = None
+    """`[any, action features]`, if the log lists candidates. It starts with `vectors`."""
+    first: Array | None = None
+    """`[states]`: where each state's own candidates start in `candidates`."""
+    counts: Array | None = None
+    """`[states]`: how many candidates each state has."""
+
+    @property
+    def possible_counts(self) -> Array | None:
+        """`[states]`: how many actions or candidates are possible. None if the log does not say."""
+        return self.counts if self.masks is None else self.masks.counts
+
+    def none_possible(self) -> Array:
+        """Return `[states]` booleans: true where the log lists no possible action."""
+        counts = self.possible_counts
+        return np.zeros(len(self.taken), bool) if counts is None else np.asarray(counts == 0)
+
+    def padded(self, states: Array, width: int) -> tuple[Array, Array]:
+        """Return these states' candidates `[..., width, action features]`, and how many of them are real."""
+        assert not (self.candidates is None or self.first is None or self.counts is None)
+        counts = self.counts[states]
+        positions = np.arange(width)
+        indices = np.where(positions < counts[..., None], self.first[states][..., None] + positions, 0)
+        return self.candidates[indices], counts
+
+    def find_taken(self, states: Array) -> Array:
+        """Return the first position of each state's action among its candidates, or -1."""
+        assert not (self.vectors is None or self.candidates is None)
+        assert not (self.first is None or self.counts is None)
+        found = np.full(len(states), -1)
+        pending = np.arange(len(states))
+        position = 0
+        while len(pending := pending[self.counts[states[pending]] > position]):
+            searched = states[pending]
+            matches = (self.candidates[self.first[searched] + position] == self.vectors[searched]).all(axis=1)
+            found[pending[matches]] = position
+            pending = pending[~matches]
+            position += 1
+        return found
+
+    def copy_possible(self, states: Array, sources: Array) -> None:
+        """Give `states` the possible actions of `sources`. An action that was taken stays possible."""
+        acted = states[self.taken[states] >= 0]
+        if self.masks is not None:
+            self.masks.first[states] = self.masks.first[sources]
+            self.masks.counts[states] = self.masks.counts[sources]
+            self.masks.add(acted, self.taken[acted])
+        elif self.first is not None and self.counts is not None:
+            self.first[states] = self.first[sources]
+            self.counts[states] = self.counts[sources]
+            positions = self.find_taken(acted)
+            self.taken[acted] = np.maximum(positions, 0)
+            # An action that is not among the copied candidates becomes its state's only one.
+            unlisted = acted[positions < 0]
+            self.first[unlisted] = unlisted
+            self.counts[unlisted] = 1
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """One entry for each row that has an action, episode after episode, in order of time."""
+
+    starts: Array
+    """`[episodes + 1]`: where each episode starts."""
+    state: Array
+    """The decision's row in the log, which is also its index among the states."""
+    next_state: Array
+    """The next state's index, or -1 where the log does not hold it."""
+    reward: Array
+    propensity: Array | None
+    time_diff: Array
+    terminal: Array
+    """True at a real end; false where an episode goes on, or was only cut off."""
+
+
+@dataclass(frozen=True, repr=False)
+class Log:
+    """A log as arrays. Only `rows`, `episodes`, `actions` and `notes` are public.
+
+    Its states are its rows, in the order read, and then any next states.
+    """
+
+    name: str
+    options: LogOptions
+    schema: LogSchema
+    fields: dict[str, str]
+    """The column that each field was read from."""
+    rows: int
+    episodes: int
+    features: Array
+    """`[states, features]`; NaN is a missing value."""
+    images: dict[str, Array]
+    choices: Choices
+    decisions: Decisions
+    notes: tuple[str, ...]
+    """What was assumed, and what was left out."""
+
+    @property
+    def actions(self) -> tuple[ActionName, ...]:
+        """The discrete actions, in the order that an array of probabilities must have."""
+        return self.schema.actions
+
+    @property
+    def reward_sum(self) -> float:
+        return float(self.decisions.reward.sum())
+
+    @property
+    def lengths(self) -> Array:
+        """`[episodes]`: the number of decisions in each."""
+        return np.diff(self.decisions.starts)
+
+    @property
+    def continuous(self) -> bool:
+        """Whether actions have features but no list of candidates."""
+        return self.schema.parametric and self.choices.candidates is None
+
+    def decisions_of(self, episodes: Array) -> Array:
+        """Return the indices of these episodes' decisions."""
+        return concatenated_ranges(self.decisions.starts[episodes], self.lengths[episodes])
+
+    def select(self, episodes: Array) -> "Log":
+        """Return the same log with only these episodes' decisions. The states are shared."""
+        indices = self.decisions_of(episodes)
+        arrays: dict[str, Any] = {
+            name: None if array is None else array[indices]
+            for name, array in vars(self.decisions).items()
+            if name != "starts"
+        }
+        starts = np.concatenate([[0], self.lengths[episodes].cumsum()])
+        return replace(self, episodes=len(episodes), decisions=Decisions(starts=starts, **arrays))
+
+    def __repr__(self) -> str:
+        return f"Log({self.name!r}, rows={self.rows}, episodes={self.episodes})"

@@ -1,0 +1,116 @@
+"""Columns of text that spell out something else: lists, maps, arrays or durations."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from twinrl.core.errors import FormatError
+from twinrl.logs.cells import Cells, is_text, share_matching
+from twinrl.logs.chunks import Chunk
+from twinrl.logs.context import ReadContext
+from twinrl.logs.names import LABEL_FIELDS, POSSIBLE_FIELDS, STATE_FIELDS, FieldNames, is_bookkeeping
+from twinrl.logs.rows import column_of
+from twinrl.records.printed_values import ARRAY_CALL, PRINTED_VALUE, parse_printed
+from twinrl.records.written_numbers import DURATION, duration_seconds
+
+_BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"
+_SAMPLE_ROWS = 1000
+
+
+def parse_csv_column(cells: Cells, field: str | None, context: ReadContext) -> Cells:
+    """Parse a CSV column of possible actions, or one whose cells are mostly in brackets.
+
+    Args:
+        cells: the column, as trimmed text.
+        field: the field that its name stands for, if any.
+    """
+    if context.is_ignored(cells.name) or _holds_labels(cells.name, field, context):
+        return cells
+
+    def parse(cell: str) -> Any:
+        if cell[0] in "[{" or (not context.legacy and re.match(PRINTED_VALUE, cell)):
+            return parse_printed(cell, join_strings=context.legacy)
+        if field not in POSSIBLE_FIELDS:
+            raise ValueError(cell)
+        separator = r"[,;|]" if re.search(r"[,;|]", cell) else r"\s+"
+        return [item.strip() for item in re.split(separator, cell)]
+
+    if field in POSSIBLE_FIELDS or share_matching(cells.values, _BRACKETED) > 0.5:
+        return _parse_distinct(cells, parse)
+    return cells
+
+
+def parse_text_columns(chunk: Chunk, context: ReadContext) -> Chunk:
+    """Parse the printed vectors and durations in a chunk of any format."""
+    field_names = FieldNames(context)
+    table = chunk.table
+    for index, name in enumerate(table.column_names):
+        if context.is_ignored(name) or is_bookkeeping(name) or pa.types.is_nested(table.field(index).type):
+            continue
+        cells = chunk.cells(name)
+        field = field_names.field_of(name)
+        if is_text(cells.values.type) and not _holds_labels(name, field, context):
+            table = table.set_column(index, name, _parse_text_column(cells, field, context).values)
+    return replace(chunk, table=table)
+
+
+def _holds_labels(name: str, field: str | None, context: ReadContext) -> bool:
+    """Whether a column is known to hold names, which stay as written whatever they look like."""
+    if context.legacy:
+        return False
+    if field not in ("action", "next_action"):
+        return field == "mdp_id" or context.is_categorical(name)
+    known = context.options.actions or (context.model.actions if context.model else ())
+    by_name = context.model is None or context.model.action_form == "name"
+    return by_name and any(re.match(PRINTED_VALUE, str(action)) for action in known)
+
+
+def _parse_text_column(cells: Cells, field: str | None, context: ReadContext) -> Cells:
+    sample = cells.having(cells.values.drop_null()[:_SAMPLE_ROWS]).text()
+    if field not in LABEL_FIELDS and share_matching(sample, DURATION) == 1:
+        # Without days, `12:30:00` may as well be a time of day that serves as a category.
+        is_number = field == "time_diff" or cells.name in context.model_features
+        if is_number or share_matching(sample, "day") > 0:
+            return _parse_distinct(cells, _parse_duration, "a duration")
+    if share_matching(sample, ARRAY_CALL) > 0.5:
+        return _parse_distinct(cells, parse_printed)
+    # An action such as `(0, 1)` is a name.
+    pattern = _BRACKETED if field in LABEL_FIELDS else PRINTED_VALUE
+    if share_matching(sample, pattern) > 0.5:
+        try:
+            return _parse_distinct(cells, parse_printed)
+        except FormatError:
+            # Elsewhere, text such as `[unknown]` is a category.
+            if field in (*STATE_FIELDS, *POSSIBLE_FIELDS) and share_matching(sample, r"\d") > 0.5:
+                raise
+    return cells
+
+
+def _parse_duration(cell: str) -> float | None:
+    seconds = duration_seconds(cell)
+    if seconds is None and cell != "NaT":
+        raise ValueError(cell)
+    return seconds
+
+
+def _parse_distinct(cells: Cells, parse: Callable[[str], Any], expected: str = "a list or a map") -> Cells:
+    """Apply `parse`, which raises `ValueError` on bad text, once to each distinct cell."""
+    encoded = cells.text().dictionary_encode()
+
+    def locate(entry: int) -> str:
+        return cells.locate(pc.index(encoded.indices, int(entry)).as_py())
+
+    values = []
+    for entry, cell in enumerate(encoded.dictionary.to_pylist()):
+        try:
+            values.append(parse(cell))
+        except ValueError:
+            hint = " It was printed with `...` in place of some values." if "..." in cell else ""
+            raise FormatError(
+                f"{locate(entry)}: {cells.name}: expected {expected}, got {cell!r:.60}.{hint}"
+            ) from None
+    return cells.having(column_of(values, cells.name, locate).take(encoded.indices))

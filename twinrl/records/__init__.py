@@ -1,0 +1,1 @@
+"""Raw rows of a log to a model's features, and its actions back to labels."""

@@ -1,0 +1,131 @@
+"""What a log's columns mean. A model trained from a log carries this, so that it can take raw records."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+from pydantic import StrictBool, StrictInt, StrictStr, ValidationError
+
+from twinrl.core.errors import FormatError
+from twinrl.core.specs.options import Options, Size, explain
+
+METADATA_KEY = "log_schema"
+UNSEEN = -1.0
+"""The code of a category that the schema does not list."""
+READING_VERSION = 2
+"""The version of the rules by which a new run reads its log. Release 1.0 has version 1."""
+ActionName = StrictBool | StrictInt | StrictStr
+ActionForm = Literal["name", "one_hot", "multi_discrete", "map", "list", "number"]
+PARAMETRIC_FORMS = ("map", "list", "number")
+
+
+class Feature(Options):
+    """One entry of a feature vector: a number, or the position of a text among `categories`."""
+
+    name: str
+    categories: tuple[str, ...] | None = None
+
+
+class Image(Options):
+    name: str
+    shape: tuple[Size, Size, Size]
+    dtype: Literal["uint8", "float32"]
+
+    @property
+    def part(self) -> str:
+        """Its key in a model's observation."""
+        return f"{self.name}_image".lstrip("_") if self.name in ("", "features", "candidates") else self.name
+
+
+class LogSchema(Options):
+    """The features and actions of a log, and how it writes them."""
+
+    version: int = 1
+    """The version of the rules that the log was read by. Release 1.0 does not record it."""
+    features: tuple[Feature, ...] = ()
+    images: tuple[Image, ...] = ()
+    state_field: str | None = None
+    """The one field that holds the whole state, if there is one."""
+    possible_field: str | None = None
+    decimal: Literal[".", ","] = "."
+    """The decimal mark of numbers that the log writes as text."""
+
+    action_form: ActionForm = "name"
+    """How the log writes an action. A `map`, a `list` and a `number` describe it by features."""
+    actions: tuple[ActionName, ...] = ()
+    """The names of discrete actions, in the order of their indices."""
+    possible_as_mask: bool = False
+    action_features: tuple[Feature, ...] = ()
+    candidates: tuple[tuple[float, ...], ...] = ()
+    """The action features to choose from when a record offers none."""
+    max_candidates: int = 0
+
+    @property
+    def parametric(self) -> bool:
+        return self.action_form in PARAMETRIC_FORMS
+
+    def parts(self) -> dict[str, spaces.Space[Any]]:
+        """The parts of a model's observation: `features`, each image, and `candidates`."""
+        parts: dict[str, spaces.Space[Any]] = {}
+        if self.features or not self.images:  # With no features at all, a model reads one constant.
+            parts["features"] = spaces.Box(-np.inf, np.inf, (len(self.features) or 1,), np.float32)
+        for image in self.images:
+            if image.dtype == "uint8":
+                parts[image.part] = spaces.Box(0, 255, image.shape, np.uint8)
+            else:
+                parts[image.part] = spaces.Box(-np.inf, np.inf, image.shape, np.float32)
+        if self.parametric:
+            candidate = spaces.Box(-np.inf, np.inf, (len(self.action_features),), np.float32)
+            parts["candidates"] = spaces.Sequence(candidate, stack=True)
+        return parts
+
+    def observation_space(self) -> spaces.Space[Any]:
+        parts = self.parts()
+        return spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
+
+    def action_space(self) -> spaces.Space[Any]:
+        return spaces.Discrete(self.max_candidates if self.parametric else len(self.actions))
+
+
+def observation(parts: dict[str, Any]) -> Any:
+    """An observation of one part is that part."""
+    return parts if len(parts) > 1 else next(iter(parts.values()))
+
+
+def schema_of(metadata: Mapping[str, Any]) -> LogSchema | None:
+    """The schema in a model's metadata, if the model was trained from a log."""
+    if METADATA_KEY not in metadata:
+        return None
+    try:
+        return LogSchema.model_validate(metadata[METADATA_KEY])
+    except ValidationError as error:
+        raise FormatError(f"the model's record of its log is damaged: {explain(error)}") from None
+
+
+def category_text(value: object) -> str:
+    """The text that a value has as a category: `3`, `3.0`, `" 3"` and `"3.0"` are one category."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    text = unicodedata.normalize("NFC", str(value).strip())
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    # pandas writes a column of whole numbers this way once it has a blank.
+    return text[:-2] if text.endswith(".0") and re.fullmatch(r"-?\d+\.0", text) else text
+
+
+def joint_action_name(components: Iterable[object]) -> str:
+    """The name of a `MultiDiscrete` action, such as `[0, 2]`. It is valid JSON."""
+    return f"[{', '.join(map(category_text, components))}]"
+
+
+def name_key(name: str) -> str:
+    """A name without its letter case and punctuation: `MDP ID` and `mdpId` are `mdp_id`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())
+
+
+def feature_path(parent: str, key: object) -> str:
+    """The name of a value inside a map or a list."""
+    return f"{parent}.{key}" if parent else str(key)

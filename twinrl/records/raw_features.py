@@ -1,0 +1,185 @@
+"""One raw record's features as a vector, named as a log's reader names them."""
+
+import datetime
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.errors import InputError
+from twinrl.core.ops import Array
+from twinrl.core.preprocessors.scale_features import MISSING
+from twinrl.core.spaces.tree import MAX_DEPTH
+from twinrl.records.log_schema import UNSEEN, Feature, Image, category_text, feature_path, name_key
+from twinrl.records.printed_values import ARRAY_CALL, PRINTED_VALUE, parse_printed
+from twinrl.records.written_numbers import BLANKS, TRUTHS, duration_seconds, known_spelling, standard
+
+
+def is_blank(value: Any) -> bool:
+    """Whether `value` is how a record or a data frame leaves a cell empty."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (not is_sequence(value) and str(value) in ("nan", "<NA>", "NaT"))
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def index_columns(frame: Any) -> dict[Any, Any]:
+    """Return the named levels of a pandas frame's index, as columns. A real column of the same name wins."""
+    return {
+        name: frame.index.get_level_values(level).to_series(index=frame.index)
+        for level, name in enumerate(frame.index.names)
+        if name is not None and name not in frame.columns
+    }
+
+
+def parse_if_printed(value: Any, what: str, pattern: str = PRINTED_VALUE) -> Any:
+    """Return the list, map or number that `value` spells out, if it is text that matches `pattern`."""
+    if not (isinstance(value, str) and re.match(pattern, value.strip())):
+        return value
+    try:
+        return parse_printed(value.strip())
+    except ValueError:
+        raise InputError(f"{what}: expected a list or a map, got {value!r:.60}.") from None
+
+
+def _seconds_if_duration(value: Any) -> Any:
+    if isinstance(value, np.timedelta64):
+        return value / np.timedelta64(1, "s")
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    seconds = duration_seconds(value.strip()) if isinstance(value, str) else None
+    return value if seconds is None else seconds
+
+
+class RecordReader:
+    """Reads maps by name, and lists by name or else by position.
+
+    Args:
+        features: the model's features, in the order of its vector.
+        images: the model's images.
+        absent: the value of a number that a record leaves out.
+        decimal: the decimal mark of numbers that come as text.
+        legacy: whether the model is of release 1.0, which takes no printed vectors and no durations.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        images: Sequence[Image] = (),
+        absent: float = MISSING,
+        decimal: str = ".",
+        legacy: bool = False,
+    ) -> None:
+        self.names = [feature.name for feature in features]
+        self._images = {image.name: image for image in images}
+        self._codes = [
+            f.categories and {text: code for code, text in enumerate(f.categories)} for f in features
+        ]
+        self.numeric = not any(self._codes)
+        self._absent = absent
+        self._decimal = decimal
+        self._legacy = legacy
+        self._known = {*self.names, *self._images}
+        self._by_key = {name_key(name): name for name in (*self.names, *self._images)}
+        parents = {name[: dot.start()] for name in self._known for dot in re.finditer(r"\.", name)}
+        self._containers = {"", *parents, *self._images} - set(self.names)
+        """The names under which a record holds a list or a map."""
+
+    def read(self, record: Any, what: str) -> tuple[Array, dict[str, Array]]:
+        """The features, and the images by their keys in an observation."""
+        if isinstance(record, np.ndarray) and record.shape == (len(self.names),) and self.plain(record):
+            return self.numbers(record), {}
+        values = dict(self._leaves(record, "", 0))
+        if not isinstance(record, Mapping):
+            if len(values) != len(self.names) + len(self._images):
+                raise InputError(
+                    f"{what}: expected the features {self._listing()}; got {len(values)} values."
+                )
+            if values.keys() != self._known:
+                values = dict(zip([*self.names, *self._images], values.values(), strict=True))
+        elif not self._known <= values.keys():
+            values = self._respelled(values)
+            if values and self.names and self._known.isdisjoint(values):
+                raise InputError(
+                    f"{what}: has none of the features {self._listing()}; got {list(values)[:10]}."
+                )
+        vector = [
+            self._value(values.get(n), codes, what, n)
+            for n, codes in zip(self.names, self._codes, strict=True)
+        ]
+        images = {
+            image.part: self._image(values.get(name), image, what) for name, image in self._images.items()
+        }
+        return np.array(vector, np.float32), images
+
+    def _respelled(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Under the log's own spelling of each name, so that `Age` does not leave `age` missing."""
+        others = {name: x for name, x in values.items() if name not in self._known}
+        return {self._by_key.get(name_key(name), name): x for name, x in others.items()} | values
+
+    def plain(self, array: Array) -> bool:
+        """Whether `array` needs no more than `numbers`."""
+        return self.numeric and not self._images and array.dtype.kind in "fiub"
+
+    def numbers(self, array: Array) -> Array:
+        return np.where(np.isnan(array), self._absent, array) if array.dtype.kind == "f" else array
+
+    def write(self, vector: Sequence[float]) -> dict[str, Any]:
+        """The inverse of `read`, as a map."""
+        entries = zip(self.names, self._codes, vector, strict=True)
+        return {
+            name: list(codes)[int(x)] if codes else x for name, codes, x in entries if not codes or x >= 0
+        }
+
+    def _listing(self) -> str:
+        names = [*self.names, *(name or "an image" for name in self._images)]
+        return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+
+    def _leaves(self, value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+        if depth > MAX_DEPTH:
+            raise InputError(f"the record is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+        if isinstance(value, str) and name in self._containers and not self._legacy:
+            is_lone_category = not name and len(self._known) == 1 and self._codes and self._codes[0]
+            value = value if is_lone_category else parse_if_printed(value, name or "obs")
+        if isinstance(value, Mapping) or (is_sequence(value) and name not in self._images):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from self._leaves(item, feature_path(name, key), depth + 1)
+        else:
+            yield name, value
+
+    def _value(self, value: Any, codes: Any, what: str, name: str) -> float:
+        if is_blank(value):
+            return MISSING if codes else self._absent
+        if not self._legacy:
+            if codes:
+                return float(codes.get(known_spelling(category_text(value), codes, self._decimal), UNSEEN))
+            value = _seconds_if_duration(parse_if_printed(value, f"{what}: {name}", ARRAY_CALL))
+        text = category_text(value)
+        if isinstance(value, str) and not (codes and text in codes):
+            text = value = category_text(standard(text, self._decimal))
+        if codes:
+            return float(codes.get(text, UNSEEN))
+        if text.lower() in BLANKS:
+            return self._absent
+        try:
+            number = TRUTHS[text.lower()] if text.lower() in TRUTHS else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = np.nan
+        if not abs(number) <= -MISSING:
+            raise InputError(f"{what}: {name}: expected a finite number, got {value!r:.60}.")
+        return number
+
+    def _image(self, value: Any, image: Image, what: str) -> Array:
+        try:
+            pixels = np.asarray(value, np.float32)
+        except (TypeError, ValueError):
+            pixels = np.zeros(0, np.float32)
+        if (*pixels.shape, 1)[: max(pixels.ndim, 3)] != image.shape:
+            raise InputError(
+                f"{what}: {image.part}: expected an image of shape {image.shape}, got {pixels.shape}."
+            )
+        return pixels.reshape(image.shape)
