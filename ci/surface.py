@@ -47,7 +47,7 @@ MEMBERS = {
     "Weight": "assign",
 }
 RETURNED = (Decision, Estimate, Estimates, Evaluation, Export, Inspection, Log, ParityReport, Report, Weight)
-PRIVATE_OPS = ("tensor", "tracing", "has_values", "on_device", "random")
+PRIVATE_OPS = ("tensor", "tracing", "has_values", "on_device", "as_one_step", "random")
 
 
 def signature(name, function):

@@ -33,7 +33,7 @@ class Ops(ABC):
     `None` and `...`. Operands must be of one kind: use `cast`. A Python number goes with any tensor.
 
     Where frameworks disagree, the meaning stated here holds on all of them. `tensor`, `tracing`, `has_values`,
-    `on_device` and `random` are for twinrl's own use: a piece takes its randomness from `Scope.noise`.
+    `on_device`, `as_one_step` and `random` are for twinrl's own use: a piece takes its randomness from `Scope.noise`.
     """
 
     def __init__(self, dtype: str) -> None:
@@ -70,6 +70,10 @@ class Ops(ABC):
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which operations run on this device, for a framework that has a default one."""
         return contextlib.nullcontext()
+
+    def as_one_step(self, function: Callable[..., Any], *tensors: Any) -> Any:
+        """Return `function(ops, *tensors)`. A compiler that replays calls repeats this one whole, with real tensors."""
+        return function(self, *tensors)
 
     @abstractmethod
     def shape(self, x: Tensor) -> tuple[Any, ...]:

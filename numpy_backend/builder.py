@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import RunError
-from twinrl.core.execution.recorder import record
-from twinrl.core.execution.runtime import NativeModel, Runtime, float_type, parse_device
+from twinrl.core.execution.compiling import compile
+from twinrl.core.execution.runtime import BuiltModel, ModelFunction, Runtime, float_type, parse_device
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Native
 from twinrl.core.model.inputs import Inputs
@@ -16,6 +16,7 @@ from twinrl.core.model.spec import SpecSource
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import flag
+from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.layers import ArrayLayers
 from twinrl.numpy_backend.ops import NumpyOps
 
@@ -41,15 +42,14 @@ class NumpyRuntime(Runtime):
     def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
         return self.plan.forward(self.ops, self.layers, inputs, with_value=with_value)
 
-    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
-        def run(recorder: Any, symbols: Inputs) -> dict[str, Any]:
-            layers = BoundLayers(recorder, recorder.variables(self.weights))
-            return self.plan.forward(recorder, layers, symbols, with_value=False)
+    def compile(self, function: ModelFunction) -> Callable[[Inputs], dict[str, Any]]:
+        return compile(
+            lambda ops, weights, inputs: function(ops, BoundLayers(ops, weights), dict(inputs)),
+            numpy_compiler(self.dtype, self.weights),
+        )
 
-        return record(self.ops, run, inputs) or super().stepper(inputs)
 
-
-class NumpyModel(NativeModel):
+class NumpyModel(BuiltModel):
     """A model that needs no framework. It has no gradients."""
 
     def __init__(self, plan: Plan, dtype: str) -> None:

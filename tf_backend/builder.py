@@ -1,6 +1,7 @@
 """Plan to `keras.Model`."""
 
 import contextlib
+import functools
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,12 +12,20 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.errors import InputError, RunError, TwinRLError
-from twinrl.core.execution.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
+from twinrl.core.execution.compiling import Program, PureFunction, compile
+from twinrl.core.execution.runtime import (
+    BuiltModel,
+    ModelFunction,
+    Runtime,
+    float_type,
+    map_outputs,
+    parse_device,
+)
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec, SpecSource
-from twinrl.core.ops import Array, Tensor, no_autograph
+from twinrl.core.ops import Array, Ops, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import flag
@@ -69,29 +78,34 @@ class TfRuntime(Runtime):
         timed = self.plan.has_memory and next(iter(inputs.values())).shape[1] > 1
         key = (with_value, timed, *((name, x.dtype) for name, x in inputs.items()))
         if key not in self._graphs:
-            self._graphs[key] = self._trace(inputs, with_value, 1 + timed)
+            forward = functools.partial(self.plan.forward, with_value=with_value)
+            self._graphs[key] = self._trace(forward, inputs, 1 + timed)
         outputs: dict[str, Any] = self._graphs[key](inputs)
         if np.isnan(outputs["features" if self.plan.head is None else self.plan.head.key]).any():
             self.explain(inputs)
         return outputs
 
-    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
-        graph = self._trace(inputs, with_value=False, open_axes=0)
+    def compile(self, function: ModelFunction) -> Callable[[Inputs], dict[str, Any]]:
+        return compile(
+            lambda ops, layers, inputs: function(ops, layers, dict(inputs)), self._compile_for_acting
+        )
+
+    def _compile_for_acting(self, function: PureFunction, example: Mapping[str, Array]) -> Program:
+        graph: Program = self._trace(function, example, open_axes=0)
         if self.plan.native or "GPU" in self.device:
             return graph
 
-        def step(given: Inputs) -> dict[str, Any]:
+        def step(inputs: Mapping[str, Array]) -> Any:
             with on_this_thread():
-                return graph(given)
+                return graph(inputs)
 
         return step
 
-    def _trace(self, inputs: Inputs, with_value: bool, open_axes: int) -> Callable[[Inputs], dict[str, Any]]:
-        """A graph that takes any size in the first `open_axes` of batch and time."""
+    def _trace(self, function: Callable[..., Any], inputs: Mapping[str, Array], open_axes: int) -> Program:
+        """A graph of `function(ops, layers, inputs)` that takes any size in the first `open_axes` of batch and time."""
 
-        def run(*tensors: Tensor) -> dict[str, Any]:
-            named = dict(zip(names, tensors, strict=True))
-            return self.plan.forward(self.ops, self.layers, named, with_value=with_value)
+        def run(*tensors: Tensor) -> Any:
+            return function(self.ops, self.layers, dict(zip(names, tensors, strict=True)))
 
         names, signature = list(inputs), []
         for name, x in inputs.items():
@@ -103,15 +117,15 @@ class TfRuntime(Runtime):
         in_order = tf.nest.flatten(graph.structured_outputs)
         positions = tf.nest.pack_sequence_as(graph.structured_outputs, range(len(in_order)))
 
-        def call(given: Inputs) -> dict[str, Any]:
+        def call(given: Mapping[str, Array]) -> dict[str, Any]:
             with exactly_on(self.device):
                 outputs = run_graph([tf.constant(x) for x in given.values()])
             return map_outputs(lambda position: self.ops.to_numpy(outputs[position]), positions)
 
         return call
 
-    def bind(self, weights: Mapping[str, Tensor]) -> BoundLayers:
-        return TensorLayers(self.ops, weights, self.native)
+    def bind(self, ops: Ops, weights: Mapping[str, Tensor]) -> BoundLayers:
+        return TensorLayers(ops, weights, self.native)
 
     def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array]:
         learning = {name: slot for name, slot in self._slots() if slot.variable.trainable}
@@ -151,7 +165,7 @@ def _is_symbolic(nest: Any) -> bool:
 
 
 @keras.saving.register_keras_serializable(package="twinrl")
-class KerasModel(NativeModel, keras.Model):
+class KerasModel(BuiltModel, keras.Model):
     def __init__(self, plan: Plan, dtype: str, device: str, name: str = "twinrl") -> None:
         if keras.config.backend() != "tensorflow":
             raise RunError(

@@ -55,7 +55,9 @@ def _save(serving: Serving, runtime: Runtime, ops: Ops, path: Path) -> None:
     weights = {name: tf.Variable(x, trainable=False) for name, x in runtime.get_weights().items()}
 
     def serve(**tensors: Tensor) -> dict[str, Tensor]:
-        layers = runtime.bind({name: tf.convert_to_tensor(variable) for name, variable in weights.items()})
+        layers = runtime.bind(
+            runtime.ops, {name: tf.convert_to_tensor(variable) for name, variable in weights.items()}
+        )
         layers.ops = ops
         outputs = serving(ops, layers, tensors)
         return {name: tf.cast(x, tf.int64) if x.dtype.is_integer else x for name, x in outputs.items()}

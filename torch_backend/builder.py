@@ -10,13 +10,20 @@ import torch
 from torch import nn
 
 from twinrl.core.errors import RunError, UnsupportedError
-from twinrl.core.execution.runtime import NativeModel, Runtime, float_type, map_outputs, parse_device
+from twinrl.core.execution.runtime import (
+    BuiltModel,
+    ModelFunction,
+    Runtime,
+    float_type,
+    map_outputs,
+    parse_device,
+)
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import SpecSource
-from twinrl.core.ops import Array, Tensor
+from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import flag
 from twinrl.torch_backend import compat
@@ -77,18 +84,20 @@ class TorchRuntime(Runtime):
         return [each.name for each in self._tensors() if each.tensor.requires_grad]
 
     def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
+        return self._run(functools.partial(self.plan.forward, with_value=with_value), inputs)
+
+    def compile(self, function: ModelFunction) -> Callable[[Inputs], dict[str, Any]]:
+        """The modules run as they are, so that their hooks do. Each call looks again, since `.to()` may move them."""
+        return lambda inputs: TorchRuntime(self.model)._run(function, inputs)
+
+    def _run(self, function: ModelFunction, inputs: Inputs) -> dict[str, Any]:
         ops = self.ops
         with torch.inference_mode(), self.exact():
             tensors = {key: ops.tensor(x) for key, x in inputs.items()}
-            outputs = self.plan.forward(ops, self.layers, tensors, with_value=with_value)
-            return map_outputs(ops.to_numpy, outputs)
+            return map_outputs(ops.to_numpy, function(ops, self.layers, tensors))
 
-    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
-        """A new view for each call, since `.to()` may have moved the model."""
-        return lambda given: TorchRuntime(self.model).predict(given, with_value=False)
-
-    def bind(self, weights: Mapping[str, Tensor]) -> BoundLayers:
-        return TensorLayers(self.ops, weights, self.model)
+    def bind(self, ops: Ops, weights: Mapping[str, Tensor]) -> BoundLayers:
+        return TensorLayers(ops, weights, self.model)
 
     def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array]:
         _refuse_computed(self._tensors(), "compare its gradient")
@@ -120,7 +129,7 @@ def _ops_of(model: "TorchModel") -> TorchOps:
     return TorchOps(_NAMES[anchor.dtype], anchor.device)
 
 
-class TorchModel(NativeModel, nn.Module):
+class TorchModel(BuiltModel, nn.Module):
     """Its modules are nested as the spec is: `model.encoder`, `model.memory`, `model.head`."""
 
     def __init__(self, plan: Plan) -> None:

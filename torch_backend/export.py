@@ -43,7 +43,7 @@ class _Policy(torch.nn.Module):
 
     def _serve(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         layers = self.runtime.bind(
-            {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
+            self.runtime.ops, {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
         )
         return self.serving(self.runtime.ops, layers, tensors)
 

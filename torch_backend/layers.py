@@ -1,5 +1,6 @@
 """The leaf layers as torch modules, and their weights to and from the canonical form."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -268,6 +269,19 @@ class ModuleLayers:
         return not module.training
 
 
+def _run_recurrent(
+    primitive: primitives.Recurrent, ops: Ops, weights: Mapping[str, Tensor], *inputs: Any
+) -> Any:
+    """Run the fused kernel, which reads where episodes start; or a masked scan, where values cannot be read."""
+    if not ops.has_values():
+        return primitive.compute(ops, weights, *inputs)
+    second_bias = (
+        weights["recurrent_bias"] if "recurrent_bias" in weights else torch.zeros_like(weights["bias"])
+    )
+    kernels = (weights[key].t().contiguous() for key in ("kernel", "recurrent_kernel"))
+    return run_fused((*kernels, weights["bias"], second_bias), *inputs)
+
+
 class TensorLayers(BoundLayers):
     """The leaves over any tensors, with fused recurrent kernels; `model` lends its native pieces."""
 
@@ -276,11 +290,10 @@ class TensorLayers(BoundLayers):
         self.model = model
 
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
-        if isinstance(primitive, primitives.Recurrent) and self.ops.has_values():
-            own = self.of(primitive)
-            second = own["recurrent_bias"] if "recurrent_bias" in own else torch.zeros_like(own["bias"])
-            kernels = (own[key].t().contiguous() for key in ("kernel", "recurrent_kernel"))
-            return run_fused((*kernels, own["bias"], second), *inputs)
+        if isinstance(primitive, primitives.Recurrent):
+            return self.ops.as_one_step(
+                functools.partial(_run_recurrent, primitive), self.of(primitive), *inputs
+            )
         if isinstance(primitive, primitives.Native):
             return self._apply_native(primitive, *inputs)
         return primitive.compute(self.ops, self.of(primitive), *inputs)

@@ -8,7 +8,7 @@ import torch
 
 from twinrl.core.execution import learner
 from twinrl.core.execution.learner import Arrays, Loss, Query, Tensors, Update
-from twinrl.core.execution.recorder import Recorder, record
+from twinrl.core.execution.recorder import Recorder, RecordingCompiler
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.torch_backend.precision import full_precision
@@ -59,14 +59,15 @@ class Learner(learner.Learner):
         return {name: self.ops.to_numpy(output) for name, output in outputs.items()}
 
     def _record(self, update: Update, inputs: tuple[Tensors, Tensors]) -> Callable[[Any], Any] | None:
-        def through(recorder: Ops, symbols: tuple[Tensors, Tensors]) -> tuple[Tensors, Tensors]:
+        def through(recorder: Ops, _: Any, symbols: Any) -> tuple[Tensors, Tensors]:
             own, self.ops = self.ops, recorder
             try:
                 return update(*symbols)
             finally:
                 self.ops = own
 
-        return record(self.ops, through, inputs)
+        example: Any = inputs
+        return RecordingCompiler(self.ops)(through, example)
 
     def _flat_gradient(self, value: Tensor, leaves: Sequence[Tensor]) -> Tensor:
         parts = torch.autograd.grad(value, leaves, materialize_grads=True)

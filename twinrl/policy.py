@@ -1,7 +1,8 @@
 """Act with a model: observations in, members of the action space out."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from gymnasium.spaces import Discrete
 from twinrl import backends
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, RunError
-from twinrl.core.execution.recorder import record
+from twinrl.core.execution.compiling import Nest, Program, compile
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.reading import as_tensor
@@ -21,10 +22,12 @@ from twinrl.core.spaces.layout import numbers
 from twinrl.core.specs.arguments import checked, flag
 from twinrl.core.specs.options import Count, NonNegative
 from twinrl.models import check_finite, largest, to_host
+from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
 from twinrl.records.translating import translator
 
 Arrays = dict[str, Array]
+_PICKLED = ("model", "temperature", "_rng", "_state")
 
 
 @dataclass(frozen=True)
@@ -44,23 +47,34 @@ class Policy:
 
     @checked
     def __init__(self, model: Any, seed: Count | None = 0, temperature: NonNegative | None = None) -> None:
-        runtime = backends.runtime(model)
-        self.model, self._plan, self._head = model, runtime.plan, runtime.plan.acting_head()
-        self._translator = translator(runtime)
-        if temperature is not None and self._head.key != "q_values":
+        self._attach(model)
+        if temperature is not None and not self._head.are_q_values:
             raise InputError("temperature applies to Q heads only; this model has a distribution of its own.")
-        self.temperature, self._rng = temperature, np.random.default_rng(seed)
-        self._state: dict[str, Array] | None = None
-        self._steppers: dict[Any, Callable[[Inputs], dict[str, Any]]] = {}
-        self._choosers: dict[Any, Callable[[list[Array]], list[Array]] | None] = {}
+        self.temperature = temperature
+        self._rng = np.random.default_rng(seed)
+        self._state: Arrays | None = None
+
+    def _attach(self, model: Any) -> None:
+        """Set everything that follows from the model."""
+        runtime = backends.runtime(model)
+        self.model = model
+        self._plan = runtime.plan
+        self._head = runtime.plan.acting_head()
+        self._translator = translator(runtime)
+        self._forward = runtime.compile(functools.partial(self._plan.forward, with_value=False))
+        self._choosers: dict[Hashable, Program] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets its own compiled functions, since these hold this model's weights."""
+        return {name: getattr(self, name) for name in _PICKLED}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in _PICKLED})
+        self._attach(self.model)
 
     def reset(self) -> None:
         """Forget the memory that `act` carries: call it when an episode starts."""
         self._state = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A recording holds the weights of this model, not those of its copy."""
-        return vars(self) | {"_steppers": {}, "_choosers": {}}
 
     def act(self, obs: Any, deterministic: bool = False, action_mask: Any = None, reward: Any = None) -> Any:
         """The action for one observation. `reward` is that of the last action, if the memory takes rewards."""
@@ -74,10 +88,7 @@ class Policy:
                 inputs, 1, self._state, None, None if reward is None else numbers(reward, "reward").ravel()
             )
         check_finite(runtime, inputs)
-        key = tuple([x.dtype for x in inputs.values()]), mask is None
-        if key not in self._steppers:
-            self._steppers[key] = runtime.stepper(inputs)
-        outputs, state = self._read(runtime, inputs, self._steppers[key](inputs))
+        outputs, state = self._read(runtime, inputs, self._forward(inputs))
         actions = self._choose_one(runtime, outputs, flag("deterministic", deterministic) or self._greedy())
         self._state = self._carry(state, actions) or None
         # A Discrete holds scalars; any other space of shape () holds arrays.
@@ -120,7 +131,7 @@ class Policy:
         return Decision(self._translator.actions(nested, obs), log_prob, self._carry(after, actions))
 
     def _greedy(self) -> bool:
-        return self._head.key == "q_values" and not self.temperature
+        return self._head.are_q_values and not self.temperature
 
     def _read(self, runtime: Runtime, inputs: Inputs, outputs: dict[str, Any]) -> tuple[Arrays, Arrays]:
         """This step's outputs, and the state."""
@@ -143,24 +154,27 @@ class Policy:
         return [field.member(dist.ops.to_numpy(x)) for field, x in zip(layout.fields, chosen, strict=True)]
 
     def _choose_one(self, runtime: Runtime, outputs: Arrays, deterministic: bool) -> list[Array]:
-        """As `_choose`, from a recording: for one row, making the distribution takes longer than the model."""
-        head, scores = self._head, outputs[self._head.key]
-        key = deterministic, self.temperature, scores.dtype
-        if key not in self._choosers:
-            self._choosers[key] = None if head.factors.has_networks else self._record(scores, deterministic)
-        if (chooser := self._choosers[key]) is None:
+        """As `_choose`, but compiled: for one row, making the distribution takes longer than the model."""
+        head = self._head
+        if head.factors.has_networks:
             return self._choose(self._distribution(runtime, outputs), deterministic)
         head.returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
-        chosen = chooser([scores] if deterministic else [scores, head.factors.draw_noise(self._rng, (1,))])
+        scores = outputs[head.key]
+        inputs = {head.key: scores}
+        if not deterministic:
+            inputs["noise"] = head.factors.draw_noise(self._rng, (1,))
+        # The temperature is a constant of the compiled function, and the caller may change it.
+        key = self.temperature, scores.dtype
+        if key not in self._choosers:
+            self._choosers[key] = compile(self._mode_or_sample, numpy_compiler(scores.dtype.name))
+        chosen = self._choosers[key](inputs)
         return [field.member(x) for field, x in zip(self._plan.actions.fields, chosen, strict=True)]
 
-    def _record(self, scores: Array, deterministic: bool) -> Callable[[list[Array]], list[Array]] | None:
-        def choose(ops: Ops, given: list[Tensor]) -> list[Tensor]:
-            dist = self._without_weights(ops, {self._head.key: given[0]})
-            return self._plan.actions.flatten(dist.mode() if deterministic else dist.sample(noise=given[1]))
-
-        noise = [] if deterministic else [self._head.factors.draw_noise(np.random.default_rng(0), (1,))]
-        return record(NumpyOps(scores.dtype.name), choose, [scores, *noise])
+    def _mode_or_sample(self, ops: Ops, weights: Nest, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """Return each field of the action: the sample for the `noise` among `inputs`, or else the mode."""
+        dist = self._without_weights(ops, inputs)
+        action = dist.sample(noise=inputs["noise"]) if "noise" in inputs else dist.mode()
+        return self._plan.actions.flatten(action)
 
     def _distribution(self, runtime: Runtime, outputs: dict[str, Array]) -> Product:
         """In NumPy, which is fastest on a few rows, unless it runs networks whose weights the model holds."""

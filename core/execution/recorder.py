@@ -4,14 +4,21 @@ On a small model most of the time goes on the Python that joins the layers. A re
 every result that nothing uses and all work on constants.
 """
 
+import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.execution.runtime import Runtime
-from twinrl.core.graph import primitives
-from twinrl.core.graph.call import BoundLayers
+from twinrl.core.execution.compiling import (
+    CompileWarning,
+    Inputs,
+    Nest,
+    Program,
+    PureFunction,
+    describe_failure,
+)
 from twinrl.core.ops import Ops, Tensor
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv")
@@ -134,8 +141,8 @@ class Recorder:
         self._steps.append(_Step(function, arguments, keywords, self.symbols(result)))
         return self._steps[-1].result
 
-    def bind(self, model: Runtime, weights: Mapping[str, Tensor]) -> BoundLayers:
-        return _Layers(self, model, weights)
+    def as_one_step(self, function: Callable[..., Any], *tensors: Any) -> Any:
+        return self.call(functools.partial(function, self.ops), *tensors)
 
     def finish(self, inputs: Any, outputs: Any) -> Callable[[Any], Any]:
         """The replay: a function from a nest like `inputs` to one like `outputs`."""
@@ -179,30 +186,34 @@ class Recorder:
         return name
 
 
-class _Layers(BoundLayers):
-    def __init__(self, recorder: Any, model: Runtime, weights: Mapping[str, Tensor]) -> None:
-        super().__init__(recorder, weights)
-        self._recorder, self._model = recorder, model
+class RecordingCompiler:
+    """The `Compiler` of a backend that runs eagerly.
 
-    def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
-        if not isinstance(primitive, primitives.Recurrent):
-            return super().apply(primitive, *inputs)
-        # A backend's fused kernel looks at where episodes start, so it is replayed as one call.
-        own, model = {name: self.weights[name] for name in primitive.names.values()}, self._model
-        return self._recorder.call(
-            lambda weights, *xs: model.bind(weights).apply(primitive, *xs), own, *inputs
-        )
-
-
-def record(ops: Ops, function: Callable[[Any, Any], Any], inputs: Any) -> Callable[[Any], Any] | None:
-    """A replay of `function(ops, inputs)` for inputs of these shapes, or None if it cannot be recorded.
-
-    The caller then runs the function as it is, which raises any error that is not the recorder's own.
+    Args:
+        ops: The backend's operations.
+        weights: Tensors that stay the same objects and change in place, in any nest.
     """
-    recorder = Recorder(ops)
-    symbols = recorder.symbols(inputs)
-    try:
-        outputs = function(recorder, symbols)
-    except (UnsupportedError, TypeError, AttributeError, ValueError):
-        return None
-    return recorder.finish(symbols, outputs)
+
+    def __init__(self, ops: Ops, weights: Nest = ()) -> None:
+        self._ops = ops
+        self._weights = weights
+
+    def __call__(self, function: PureFunction, example: Inputs) -> Program:
+        recorder: Any = Recorder(self._ops)
+        inputs = recorder.symbols(example)
+        try:
+            outputs = function(recorder, recorder.variables(self._weights), inputs)
+        except (UnsupportedError, TypeError, AttributeError, ValueError) as error:
+            obstacle = describe_failure(error)
+        else:
+            replay: Program = recorder.finish(inputs, outputs)
+            return replay
+
+        step_by_step = functools.partial(function, self._ops, self._weights)
+        step_by_step(example)  # An error that is not the recorder's own is raised here.
+        warnings.warn(
+            f"twinrl cannot compile this model, so it runs step by step and more slowly. {obstacle}",
+            CompileWarning,
+            stacklevel=1,
+        )
+        return step_by_step

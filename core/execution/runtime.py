@@ -1,10 +1,9 @@
 """What twinrl needs from a native model, whichever backend built it."""
 
 import contextlib
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from twinrl.core.errors import InputError
 from twinrl.core.graph.call import BoundLayers, Layers
@@ -16,6 +15,10 @@ from twinrl.core.spaces.tree import Space
 
 TAKES_MASK = "takes_action_mask"
 """The key of a model's metadata which says that it was trained with masks from outside the observation."""
+
+
+ModelFunction: TypeAlias = Callable[[Ops, Layers, Inputs], dict[str, Any]]
+"""`function(ops, layers, inputs)`: a pure function of a model's layers, such as its forward pass."""
 
 
 class Runtime(ABC):
@@ -50,9 +53,12 @@ class Runtime(ABC):
     def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
         """The outputs in evaluation mode, as fast as this backend can: NumPy in, NumPy out."""
 
-    def stepper(self, inputs: Inputs) -> Callable[[Inputs], dict[str, Any]]:
-        """`predict` for many calls on inputs like these, less the value. It may answer a wrong value with NaN."""
-        return functools.partial(self.predict, with_value=False)
+    @abstractmethod
+    def compile(self, function: ModelFunction) -> Callable[[Inputs], dict[str, Any]]:
+        """Return `function` over this model's present weights, for many small calls: NumPy in, NumPy out.
+
+        It may answer a wrong value with NaN, in place of an error.
+        """
 
     def explain(self, inputs: Inputs) -> None:
         """Run eagerly, which raises for the wrong value that a graph answered with NaN."""
@@ -69,9 +75,9 @@ class Runtime(ABC):
         """The names of the weights that learn, those of native pieces included."""
         return [name for name, parameter in self.plan.parameters.items() if parameter.trainable]
 
-    def bind(self, weights: Mapping[str, Tensor]) -> BoundLayers:
-        """This model's layers as pure functions of other weights."""
-        return BoundLayers(self.ops, weights)
+    def bind(self, ops: Ops, weights: Mapping[str, Tensor]) -> BoundLayers:
+        """This model's layers as pure functions of other weights, which compute with `ops`."""
+        return BoundLayers(ops, weights)
 
     def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array] | None:
         """Of `loss()` for each trainable weight, in canonical form. None on a backend that has no gradients."""
@@ -82,10 +88,16 @@ class Runtime(ABC):
         return contextlib.nullcontext()
 
 
-class NativeModel:
+class BuiltModel:
     """What a built model has on every backend, beside its framework's own members."""
 
     plan: Plan
+
+    if TYPE_CHECKING:  # The rest is the framework's own.
+
+        def __call__(self, obs: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]: ...
+
+        def __getattr__(self, name: str) -> Any: ...
 
     @property
     def spec(self) -> ModelSpec:

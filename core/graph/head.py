@@ -51,6 +51,18 @@ class Head(Piece):
     def has_value(self) -> bool:
         return False
 
+    def has_noisy_layers(self) -> bool:
+        """Return whether the head explores by noise in its own weights."""
+        return False
+
+    def branches(self) -> tuple["Head", ...]:
+        """Return the heads that compute this one's outputs: its routes, or else itself."""
+        return (self,)
+
+    def map_branches(self, change: Callable[["Head"], "Head"]) -> "Head":
+        """Return a copy in which `change(branch)` takes the place of each of `branches()`."""
+        return change(self)
+
     def direct_scores(self, actions: Layout) -> int | None:
         """How many scores the encoder must give, if this head has no output layer."""
         return None

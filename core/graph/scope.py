@@ -47,7 +47,7 @@ class Tables:
     """All that the pieces of one model declare."""
 
     frozen: Sequence[str] = ()
-    primitives: dict[str, "primitives.Leaf"] = field(default_factory=dict)
+    primitives: dict[str, Primitive] = field(default_factory=dict)
     noise: dict[str, Noise] = field(default_factory=dict)
     state: dict[str, Shape] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)

@@ -26,6 +26,8 @@ class Actions:
 
     key: str
     """The output that masks apply to, and that the distribution is made from."""
+    are_q_values = False
+    """Whether that output holds a value for each action, in place of a distribution's parameters."""
     factors: Factors
     mask: MaskRule
     """For a mask that is passed in."""
@@ -95,6 +97,7 @@ class QActions(Actions):
     """One Q-value for each action; for a `MultiDiscrete`, for each combination."""
 
     key = "q_values"
+    are_q_values = True
 
     def __init__(self, scope: Scope, layout: Layout, support: Array | None) -> None:
         if len(layout.fields) != 1 or not layout.fields[0].discrete:

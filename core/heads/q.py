@@ -76,6 +76,9 @@ class QHead(Head):
     def has_value(self) -> bool:
         return self.dueling
 
+    def has_noisy_layers(self) -> bool:
+        return self.noisy
+
     def direct_scores(self, actions: Layout) -> int | None:
         return None if self.output_layer else math.prod(actions.fields[0].counts) * self.num_atoms
 

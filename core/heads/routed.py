@@ -1,6 +1,6 @@
 """One head for each task, chosen row by row from a tag in the observation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -18,8 +18,9 @@ from twinrl.core.spaces import field as fields
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
-from twinrl.core.specs.options import Integer, Options
+from twinrl.core.specs.options import Integer, Options, canonical_word
 from twinrl.core.specs.places import at
+from twinrl.core.specs.registry import loose
 
 
 class Tag(Options):
@@ -39,6 +40,22 @@ class Tag(Options):
                 f"the index {self.index} is outside {field.name}, which holds {field.size} values."
             )
         return field, (self.index or 0) % field.size
+
+
+def map_written_heads(head: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to a head as a user wrote it, before it is validated; or to each of its routes.
+
+    A run fills in what the user may leave out, such as the type, in this way.
+    """
+    keys = {canonical_word(key): key for key in head} if isinstance(head, Mapping) else {}
+    if "type" not in keys or loose(str(head[keys["type"]])) != "routed":
+        return change(head)
+    routes = head.get(keys.get("routes"))
+    if isinstance(routes, Mapping):
+        return {**head, keys["routes"]: {tag: change(route) for tag, route in routes.items()}}
+    if isinstance(routes, list | tuple):
+        return {**head, keys["routes"]: [change(route) for route in routes]}
+    return head
 
 
 def _by_tag(routes: Any) -> Any:
@@ -67,6 +84,12 @@ class RoutedHead(Head):
 
     def has_value(self) -> bool:
         return any(route.has_value() for route in self.routes.values())
+
+    def branches(self) -> tuple[Head, ...]:
+        return tuple(self.routes.values())
+
+    def map_branches(self, change: Callable[[Head], Head]) -> Head:
+        return self.replace(routes={tag: change(route) for tag, route in self.routes.items()})
 
     def survey(self, space: Space, actions: Layout, found: Survey) -> dict[Path, bool]:
         with at("tag"):

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.learner import Learner, Tensors
-from twinrl.core.execution.recorder import Recorder
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.learning.descent import Descent
 from twinrl.core.learning.optimizers import Optimizer
@@ -76,10 +75,9 @@ class Network:
         }
 
     def bind(self, ops: Ops, state: Tensors, learned: Sequence[Tensor] | None = None) -> Models:
-        weights = self.weights(ops, state, learned)
-        bind: Any = ops.bind if isinstance(ops, Recorder) else lambda model, own: model.bind(own)
         return {
-            part: Bound(ops, model.plan, bind(model, weights[part])) for part, model in self.models.items()
+            part: Bound(ops, self.models[part].plan, self.models[part].bind(ops, weights))
+            for part, weights in self.weights(ops, state, learned).items()
         }
 
     def bind_target(self, ops: Ops, state: Tensors) -> Models:

@@ -31,10 +31,10 @@ class ForwardPass:
         self.actions = Layout(action_space, "action")
         if not self.actions.fields:
             raise SpecError("the action space has no leaves.")
-        self.observations, self._seen, self.mask_fields = split_observation(
+        self.observations, self.encoded, self.mask_fields = split_observation(
             spec, observation_space, self.actions
         )
-        space, self._preprocessors = self._seen.space, []
+        space, self._preprocessors = self.encoded.space, []
         for index, preprocessor in enumerate(spec.preprocessors):
             with at("preprocessors", index):
                 built = preprocessor.build(scope.child("preprocessors", index), space)
@@ -59,9 +59,9 @@ class ForwardPass:
             rule = None if self.head is None else self.head.mask
             check_mask(self.observations, spec.mask_key, self.mask_fields, rule)
         elif self.head is not None and "mask_key" not in spec.model_fields_set:
-            warn_of_unused_mask(self._seen, self.head.mask)
+            warn_of_unused_mask(self.encoded, self.head.mask)
         self._state_shapes, self._has_memory = scope.tables.state, spec.memory is not None
-        self._value_steers = self._has_memory or (self.head is not None and self.head.key == "q_values")
+        self._value_steers = self._has_memory or (self.head is not None and self.head.are_q_values)
 
     def _build_towers(self, scope: Scope, space: Space) -> int:
         spec, places = self.spec, [scope]
@@ -128,7 +128,7 @@ class ForwardPass:
         )
 
     def preprocess(self, call: Call, values: dict[str, Tensor]) -> Any:
-        obs = self._seen.nest([values[field.name] for field in self._seen.fields])
+        obs = self.encoded.nest([values[field.name] for field in self.encoded.fields])
         for step in self._preprocessors:
             obs = step(call, obs)
         return obs

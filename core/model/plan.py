@@ -46,6 +46,9 @@ class Plan:
         self.observation_space, self.action_space = observation_space, action_space
         self.spec = self.network.spec
         self.observations, self.actions = self.network.observations, self.network.actions
+        self.encoded = self.network.encoded
+        """The layout of the observation's parts that the encoder sees, before any preprocessor."""
+        self.feature_size = self.network.features
         self.head: Actions | None = self.network.head
         self.primitives, self.noise = tables.primitives, tables.noise
         self.state_shapes, self.rows = tables.state, tables.rows
@@ -89,6 +92,10 @@ class Plan:
     def draw_action_noise(self, rng: np.random.Generator, batch_shape: Shape) -> Array:
         """The `noise` of one sample from the distribution, `[*lead, size]`."""
         return self.acting_head().factors.draw_noise(rng, batch_shape)
+
+    def observe(self, ops: Ops, layers: Layers, inputs: Inputs) -> None:
+        """Let the preprocessors update their statistics in `layers` from the observations in `inputs`."""
+        self.network.observe(Call(ops, layers, inputs=inputs))
 
     def acting_head(self) -> Actions:
         if self.head is None:

@@ -66,7 +66,7 @@ class Serving:
 
     def __init__(self, plan: Plan, action_mask: bool = False, temperature: float | None = None) -> None:
         self.plan, self.temperature, head = plan, temperature, plan.head
-        if temperature is not None and (head is None or head.key != "q_values"):
+        if temperature is not None and (head is None or not head.are_q_values):
             raise InputError("temperature applies to Q heads only.")
         self.action_names = _names(plan.actions)
         self.inputs = list(self._ports(action_mask))

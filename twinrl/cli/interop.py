@@ -38,7 +38,7 @@ def export(
     json: console.Json = False,
 ) -> None:
     """Write the whole policy as one deployable file, and check it in its real runtime."""
-    from twinrl.interop import export as exporting
+    from twinrl.interop.export import exporting
     from twinrl.storage import describe, load
 
     console.prepare(imports)

@@ -111,7 +111,7 @@ def evaluate(
 def _is_deterministic(model: Runtime, asked: bool | None, temperature: float | None) -> bool:
     if asked and temperature:
         raise InputError("a temperature draws actions, so it cannot be deterministic. Leave one of them out.")
-    if asked is False and not temperature and model.plan.acting_head().key == "q_values":
+    if asked is False and not temperature and model.plan.acting_head().are_q_values:
         raise InputError(
             "a Q head has no distribution of its own. To draw actions, give a temperature above 0."
         )

@@ -8,13 +8,14 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from twinrl.core.errors import RunError, SpecError
+from twinrl.core.execution.compiling import compile
 from twinrl.core.execution.learner import Arrays, Learner, Tensors
-from twinrl.core.execution.recorder import record
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.learning.network import Bound, Models, Network
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops
+from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.ops import NumpyOps
 
 Decide: TypeAlias = Callable[[Models, Tensors], Tensors]
@@ -68,11 +69,10 @@ class Actor:
                 self._learner.query, lambda state, x: decide(network.bind(ops, state), x)
             )
 
-        def through(recorder: Any, symbols: Tensors) -> Tensors:
-            return decide(self._bind(recorder, recorder.variables(self._weights)), symbols)
-
-        models = self._bind(self._ops, self._weights)
-        return record(self._ops, through, inputs) or (lambda inputs: dict(decide(models, inputs)))
+        return compile(
+            lambda ops, weights, x: decide(self._bind(ops, weights), x),
+            numpy_compiler(self._ops.dtype, self._weights),
+        )
 
     def _bind(self, ops: Ops, weights: Mapping[str, Tensors]) -> Models:
         models = self._network.models

@@ -126,7 +126,7 @@ def test_an_embedding_blames_the_preprocessor_that_made_floats(preprocessor):
     encoder = {"type": "stack", "layers": [{"type": "embedding", "size": 2}]}
     indices = spaces.Box(0, 9, (2,), int)
     with pytest.raises(
-        SpecError, match="floats reach it. A preprocessor such as normalize or scale_features"
+        SpecError, match=r"floats reach it\. A preprocessor such as normalize or scale_features"
     ):
         twinrl.build({"preprocessors": [preprocessor], "encoder": encoder}, indices, THREE, "numpy")
 

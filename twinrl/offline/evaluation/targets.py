@@ -150,7 +150,7 @@ class ModelTarget:
                 "a model that was not trained from a log needs discrete actions, in the log as well."
             )
         assert isinstance(space, spaces.Discrete)
-        if temperature and self._plan.acting_head().key != "q_values":
+        if temperature and not self._plan.acting_head().are_q_values:
             raise InputError("temperature applies to Q heads only; this model has a distribution of its own.")
         self._start, self._count = int(space.start), int(space.n)
         self._observations = (
