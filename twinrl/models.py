@@ -11,7 +11,7 @@ from twinrl import backends
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, suggest
 from twinrl.core.execution.runtime import Runtime
-from twinrl.core.graph.call import BoundLayers, Call
+from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import has_no_twin
 from twinrl.core.graph.reading import as_tensor, refuse_rng_in_graph
 from twinrl.core.model.inputs import Inputs, gather_observation
@@ -88,13 +88,8 @@ def check_finite(runtime: Runtime, inputs: Inputs) -> None:
 
 def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
     """Name the first NaN or infinity that the model would read. Padding may hold any."""
-    ops = NumpyOps(portable(dtype))
-    call = Call(ops, BoundLayers(ops, {}), inputs=inputs)
-    call.finite = True
     with np.errstate(all="ignore"):
-        time = plan.network.read(call)[2]
-        if time is not None:
-            plan.network.read_history(call, time)
+        plan.check_finite(NumpyOps(portable(dtype)), inputs)
 
 
 @no_autograph
@@ -139,11 +134,11 @@ def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
     if any(within(name, "preprocessors") for name in plan.native):  # Only its own backend runs such a piece.
         with runtime.exact():
             tensors = {name: runtime.ops.tensor(x) for name, x in inputs.items()}
-            plan.network.observe(Call(runtime.ops, runtime.layers, inputs=tensors))
+            plan.observe(runtime.ops, runtime.layers, tensors)
         return
     stored = {name: x for name, x in runtime.get_weights().items() if within(name, "preprocessors")}
     layers = BoundLayers(NUMPY_OPS, unrounded(stored, _EXACT_STATISTICS.get(model, {})))
-    plan.network.observe(Call(NUMPY_OPS, layers, inputs=inputs))
+    plan.observe(NUMPY_OPS, layers, inputs)
     set_weights(model, layers.assigned, only=list(layers.assigned))
     _EXACT_STATISTICS[model] = layers.assigned
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
-from twinrl.core.graph.call import Call, Layers
+from twinrl.core.graph.call import BoundLayers, Call, Layers
 from twinrl.core.graph.primitives import Native
 from twinrl.core.graph.scope import Scope, Tables, initial_value
 from twinrl.core.heads.actions import Actions
@@ -96,6 +96,21 @@ class Plan:
     def observe(self, ops: Ops, layers: Layers, inputs: Inputs) -> None:
         """Let the preprocessors update their statistics in `layers` from the observations in `inputs`."""
         self.network.observe(Call(ops, layers, inputs=inputs))
+
+    def check_finite(self, ops: Ops, inputs: Inputs) -> None:
+        """Raise an `InputError` that names the first NaN or infinity that the model would read from `inputs`."""
+        call = Call(ops, BoundLayers(ops, {}), inputs=inputs)
+        call.finite = True
+        time = self.network.read(call)[2]
+        if time is not None:
+            self.network.read_history(call, time)
+
+    def trace(self, ops: Ops, layers: Layers, inputs: Inputs, training: bool = False) -> dict[str, Tensor]:
+        """Run the model, and return the output of each layer by name, in the order that they ran."""
+        call = Call(ops, layers, training, inputs)
+        call.trace = {}
+        self.network(call)
+        return call.trace
 
     def acting_head(self) -> Actions:
         if self.head is None:

@@ -11,7 +11,6 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import Runtime
-from twinrl.core.graph.call import Call
 from twinrl.core.ops import Array, Ops, Tensor
 
 Arrays = dict[str, Array]
@@ -131,7 +130,6 @@ def trace(model: Any, case: Case) -> Arrays:
     runtime, arguments = backends.runtime(model), dict(case.call)
     training, obs = arguments.pop("training"), arguments.pop("obs")
     with untouched_statistics(runtime):
-        call = Call(runtime.ops, runtime.layers, training, runtime.plan.gather(runtime.ops, obs, **arguments))
-        call.trace = {}
-        runtime.plan.network(call)
-        return {name: runtime.ops.to_numpy(x).copy() for name, x in call.trace.items()}
+        inputs = runtime.plan.gather(runtime.ops, obs, **arguments)
+        outputs = runtime.plan.trace(runtime.ops, runtime.layers, inputs, training)
+        return {name: runtime.ops.to_numpy(x).copy() for name, x in outputs.items()}
