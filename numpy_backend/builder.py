@@ -7,6 +7,7 @@ import numpy as np
 
 from twinrl.core.errors import RunError
 from twinrl.core.execution.compiling import compile
+from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.execution.runtime import BuiltModel, ModelFunction, Runtime, float_type, parse_device
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Native
@@ -21,6 +22,7 @@ from twinrl.numpy_backend.layers import ArrayLayers
 from twinrl.numpy_backend.ops import NumpyOps
 
 
+@pickled_as("numpy.Runtime")
 class NumpyRuntime(Runtime):
     name = "numpy"
 
@@ -28,9 +30,23 @@ class NumpyRuntime(Runtime):
         for primitive in plan.primitives.values():
             if isinstance(primitive, Native):
                 primitive.make(self.name)
-        self.plan, self.ops, self.device, self.metadata = plan, NumpyOps(dtype), "cpu", {}
-        self.weights = {name: np.zeros(parameter.shape, dtype) for name, parameter in plan.parameters.items()}
-        self.layers = ArrayLayers(self.ops, self.weights)
+        weights = {name: np.zeros(parameter.shape, dtype) for name, parameter in plan.parameters.items()}
+        self._hold(plan, dtype, weights, metadata={})
+
+    def _hold(self, plan: Plan, dtype: str, weights: dict[str, Array], metadata: dict[str, Any]) -> None:
+        self.plan = plan
+        self.ops = NumpyOps(dtype)
+        self.device = "cpu"
+        self.metadata = metadata
+        self.weights = weights
+        self.layers = ArrayLayers(self.ops, weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"plan": self.plan, "dtype": self.dtype, "weights": self.weights, "metadata": self.metadata}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        dtype = state["ops"].dtype if "ops" in state else state["dtype"]  # Release 1.0 stored the `ops`.
+        self._hold(state["plan"], dtype, state["weights"], state["metadata"])
 
     def get_weights(self) -> dict[str, Array]:
         return {name: array.copy() for name, array in self.weights.items()}
@@ -49,6 +65,7 @@ class NumpyRuntime(Runtime):
         )
 
 
+@pickled_as("numpy.Model")
 class NumpyModel(BuiltModel):
     """A model that needs no framework. It has no gradients."""
 

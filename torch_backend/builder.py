@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from twinrl.core.errors import RunError, UnsupportedError
+from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.execution.runtime import (
     BuiltModel,
     ModelFunction,
@@ -129,6 +130,7 @@ def _ops_of(model: "TorchModel") -> TorchOps:
     return TorchOps(_NAMES[anchor.dtype], anchor.device)
 
 
+@pickled_as("torch.Model")
 class TorchModel(BuiltModel, nn.Module):
     """Its modules are nested as the spec is: `model.encoder`, `model.memory`, `model.head`."""
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
+from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.ops import Carry, Ops, Tensor, same_padding
@@ -51,6 +52,7 @@ SLOTS["gru"] = {**SLOTS["lstm"], "recurrent_bias": Slot("bias_hh_l0")}
 _TAKEN = frozenset(dir(nn.Module()))
 
 
+@pickled_as("torch.Weight")
 class Weight(nn.Module):
     def __init__(self, primitive: primitives.Weight) -> None:
         super().__init__()
@@ -65,6 +67,7 @@ class Weight(nn.Module):
         return self.weight
 
 
+@pickled_as("torch.Conv2d")
 class Conv2d(nn.Conv2d):
     """Takes and gives images with their channels last."""
 
@@ -92,6 +95,7 @@ class Conv2d(nn.Conv2d):
         return channels_last(super().forward(channels_first(x)))
 
 
+@pickled_as("torch.BatchNorm")
 class BatchNorm(nn.BatchNorm1d):
     """The wiring supplies a batch's moments and moves the running ones, since torch would unbias the variance."""
 
@@ -113,6 +117,7 @@ class _Recurrent(nn.RNNBase):
         return run_fused(weights, x, state, start, valid)
 
 
+@pickled_as("torch.LSTM")
 class LSTM(_Recurrent, nn.LSTM):
     def __init__(self, primitive: primitives.Lstm) -> None:
         super().__init__(primitive.inputs, primitive.size, batch_first=True)
@@ -126,6 +131,7 @@ class LSTM(_Recurrent, nn.LSTM):
         return torch.zeros_like(self.bias_ih_l0)
 
 
+@pickled_as("torch.GRU")
 class GRU(_Recurrent, nn.GRU):
     def __init__(self, primitive: primitives.Gru) -> None:
         super().__init__(primitive.inputs, primitive.size, batch_first=True)

@@ -85,7 +85,7 @@ class Layout:
 
         A `Sequence` that comes as Gymnasium gives it is padded.
         """
-        if self._template == 0:
+        if isinstance(self._template, int):
             return [nested]
         if (
             depth == 0

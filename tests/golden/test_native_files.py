@@ -1,6 +1,8 @@
 """Models that users stored in their framework's own format with a released twinrl still open, and still work."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -56,3 +58,29 @@ def test_a_pickled_policy_goes_on_acting():
     obs = (np.linspace(-1, 1, 4, dtype=np.float32), np.ones(9, np.int8))
     expected = twinrl.Policy(twinrl.load(HERE / "1/joint", "numpy")).act(obs)
     np.testing.assert_equal(policy.act(obs), expected)
+
+
+POLICIES = pickle.loads((HERE / "1/policies.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_pickled_policy_takes_the_decision_that_it_would_have(name):
+    pickled, obs, action, log_prob = POLICIES[name]
+    decision = pickle.loads(pickled).step(obs)
+    np.testing.assert_allclose(decision.log_prob, log_prob, atol=1e-5)
+    np.testing.assert_equal(rounded(decision.action), rounded(action))
+
+
+def rounded(actions):
+    if isinstance(actions, dict):
+        return {key: rounded(part) for key, part in actions.items()}
+    if isinstance(actions, tuple):
+        return tuple(map(rounded, actions))
+    actions = np.asarray(actions)
+    return actions.round(3) if actions.dtype.kind == "f" else actions
+
+
+def test_a_process_that_has_not_imported_twinrl_opens_them():
+    code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb')).model.spec).__name__)"
+    command = [sys.executable, "-c", code, HERE / "1/native/joint.policy.pickle"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "ModelSpec\n"

@@ -111,7 +111,7 @@ def test_func_grad_of_a_log_prob_equals_backward(name):
     found = func.grad(lambda given: func.functional_call(loss, given, ()))(weights)
     expected = torch.autograd.grad(loss(), list(weights.values()), materialize_grads=True)
     for gradient, wanted in zip(found.values(), expected, strict=True):
-        assert_allclose(gradient.detach(), wanted, atol=1e-10)
+        assert_allclose(gradient.detach(), wanted.detach(), atol=1e-10)
 
 
 def test_vmap_gives_each_rows_gradient():
