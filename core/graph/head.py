@@ -63,6 +63,14 @@ class Head(Piece):
         """Return a copy in which `change(branch)` takes the place of each of `branches()`."""
         return change(self)
 
+    def accepted_values(self, space: Space) -> dict[tuple[str, int], tuple[int, ...]]:
+        """Return the places of an observation in `space` where the head accepts only some values, and those values.
+
+        A place is the name of a field, and a position in the flattened field. Checks that make up observations
+        put each of the values there.
+        """
+        return {}
+
     def direct_scores(self, actions: Layout) -> int | None:
         """How many scores the encoder must give, if this head has no output layer."""
         return None

@@ -91,6 +91,10 @@ class RoutedHead(Head):
     def map_branches(self, change: Callable[[Head], Head]) -> Head:
         return self.replace(routes={tag: change(route) for tag, route in self.routes.items()})
 
+    def accepted_values(self, space: Space) -> dict[tuple[str, int], tuple[int, ...]]:
+        field, position = self.tag.locate(space)
+        return {(field.name, position): tuple(self.routes)}
+
     def survey(self, space: Space, actions: Layout, found: Survey) -> dict[Path, bool]:
         with at("tag"):
             reads = {self.tag.locate(space)[0].path: True}
