@@ -1,5 +1,7 @@
 """Models in NumPy."""
 
-from twinrl.numpy_backend.builder import build
+from twinrl.numpy_backend.backend import BACKEND
 
 __all__ = ["build"]
+
+build = BACKEND.build

@@ -1,21 +1,23 @@
-"""Plan to NumPy model: the referee in float64, and the fastest way to act on a few observations."""
+"""A plan as a NumPy model: the reference for the other backends, and the fastest way to act on a few rows."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from twinrl.core.errors import RunError
 from twinrl.core.execution.compiling import compile
 from twinrl.core.execution.pickling import pickled_as
-from twinrl.core.execution.runtime import BuiltModel, ModelFunction, Runtime, float_type, parse_device
+from twinrl.core.execution.runtime import (
+    BuiltModel,
+    ModelFunction,
+    Outputs,
+    Runtime,
+)
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Native
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.spec import SpecSource
-from twinrl.core.ops import Array
-from twinrl.core.spaces.tree import Space
+from twinrl.core.ops import Array, Tensor
 from twinrl.core.specs.arguments import flag
 from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.layers import ArrayLayers
@@ -29,7 +31,7 @@ class NumpyRuntime(Runtime):
     def __init__(self, plan: Plan, dtype: str) -> None:
         for primitive in plan.primitives.values():
             if isinstance(primitive, Native):
-                primitive.make(self.name)
+                primitive.make(self.name)  # Raises, since no native piece is written in NumPy.
         weights = {name: np.zeros(parameter.shape, dtype) for name, parameter in plan.parameters.items()}
         self._hold(plan, dtype, weights, metadata={})
 
@@ -55,10 +57,13 @@ class NumpyRuntime(Runtime):
         for name, array in weights.items():
             self.weights[name][...] = array
 
-    def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
+    def weight_tensors(self) -> dict[str, Tensor]:
+        return dict(self.weights)
+
+    def predict(self, inputs: Inputs, with_value: bool = True) -> Outputs:
         return self.plan.forward(self.ops, self.layers, inputs, with_value=with_value)
 
-    def compile(self, function: ModelFunction) -> Callable[[Inputs], dict[str, Any]]:
+    def compile(self, function: ModelFunction) -> Callable[[Inputs], Outputs]:
         return compile(
             lambda ops, weights, inputs: function(ops, BoundLayers(ops, weights), dict(inputs)),
             numpy_compiler(self.dtype, self.weights),
@@ -70,7 +75,8 @@ class NumpyModel(BuiltModel):
     """A model that needs no framework. It has no gradients."""
 
     def __init__(self, plan: Plan, dtype: str) -> None:
-        self.plan, self.twinrl_runtime = plan, NumpyRuntime(plan, dtype)
+        self.plan = plan
+        self.twinrl_runtime = NumpyRuntime(plan, dtype)
 
     def __call__(
         self,
@@ -79,35 +85,16 @@ class NumpyModel(BuiltModel):
         action_mask: Any = None,
         noise: Any = None,
         **memory: Any,
-    ) -> dict[str, Any]:
+    ) -> Outputs:
+        """Run the model on a batch, and return its outputs by name.
+
+        Args:
+            obs: Nested as the space is, with the leading axes `[B]`, or `[B, T]` if the model has memory.
+            training: Whether to run in training mode. The default is evaluation mode.
+            action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
+            noise: The random draws of training mode: a NumPy generator, or what `twinrl.draw_noise` gives.
+            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+        """
         runtime = self.twinrl_runtime
         inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
         return self.plan.forward(runtime.ops, runtime.layers, inputs, flag("training", training))
-
-
-def start(device: Any = "auto") -> None:
-    """Prepare a process of twinrl's own for work on `device`. NumPy needs nothing."""
-
-
-def from_plan(
-    plan: Plan, weights: Mapping[str, Array], dtype: Any = "float32", device: Any = None
-) -> NumpyModel:
-    if parse_device(device)[0] == "gpu":
-        raise RunError(f"device {device}: the numpy backend runs on the CPU only. Use torch or tf.")
-    model = NumpyModel(plan, float_type(dtype))
-    model.twinrl_runtime.set_weights(weights)
-    return model
-
-
-def build(
-    spec: SpecSource,
-    observation_space: Space,
-    action_space: Space,
-    *,
-    seed: int | None = 0,
-    dtype: Any = "float32",
-    device: Any = None,
-) -> NumpyModel:
-    """The model that `spec` describes, in evaluation mode."""
-    plan = Plan(spec, observation_space, action_space)
-    return from_plan(plan, plan.initial_weights(seed, float_type(dtype)), dtype, device)

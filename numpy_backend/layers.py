@@ -1,4 +1,4 @@
-"""The leaf layers in NumPy: core's own formulas, over a dict of arrays."""
+"""The primitives in NumPy: core's own formulas, over a dict of arrays."""
 
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Primitive

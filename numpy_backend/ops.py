@@ -19,7 +19,7 @@ _lgamma = np.vectorize(math.lgamma, otypes=[np.float64])
 
 
 def _windows(x: Array, size: Pair, stride: Pair) -> Array:
-    """A view `[batch, rows, columns, channels, *size]`."""
+    """Return the windows of images `[B, H, W, C]` as a view `[B, rows, columns, C, *size]`."""
     view: Array = sliding_window_view(x, size, axis=(1, 2))  # type: ignore[call-overload, unused-ignore]
     return view[:, :: stride[0], :: stride[1]]
 
@@ -73,9 +73,11 @@ class NumpyOps(Ops):
         return np.stack(xs, axis)
 
     def split(self, x: Tensor, sizes: Sequence[int], axis: int = -1) -> list[Tensor]:
-        before, parts, start = (slice(None),) * (axis % x.ndim), [], 0
+        earlier_axes = (slice(None),) * (axis % x.ndim)
+        parts = []
+        start = 0
         for size in sizes:
-            parts.append(x[(*before, slice(start, start + size))])
+            parts.append(x[(*earlier_axes, slice(start, start + size))])
             start += size
         return parts
 
@@ -119,8 +121,8 @@ class NumpyOps(Ops):
         return np.tanh(x)
 
     def sigmoid(self, x: Tensor) -> Tensor:
-        small = np.exp(-np.abs(x))
-        return np.where(x < 0, small, 1) / (1 + small)
+        decay = np.exp(-np.abs(x))  # At most 1, so it cannot overflow.
+        return np.where(x < 0, decay, 1) / (1 + decay)
 
     def relu(self, x: Tensor) -> Tensor:
         return np.maximum(x, 0)
@@ -138,9 +140,9 @@ class NumpyOps(Ops):
         # The recurrence moves x past 16, where the asymptotic series is exact in float64.
         x = np.asarray(x, np.float64)
         steps = (1 / (x[..., None] + np.arange(16))).sum(-1)
-        far = x + 16
-        series = np.polyval([1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12, 0], far**-2)
-        return self.cast(np.log(far) - 0.5 / far - series - steps)
+        shifted = x + 16
+        series = np.polyval([1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12, 0], shifted**-2)
+        return self.cast(np.log(shifted) - 0.5 / shifted - series - steps)
 
     def sum(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
         return _ADD(x, axis, keepdims=keepdims)

@@ -1,5 +1,7 @@
 """Models in TensorFlow and Keras."""
 
-from twinrl.tf_backend.builder import build
+from twinrl.tf_backend.backend import BACKEND
 
 __all__ = ["build"]
+
+build = BACKEND.build

@@ -1,10 +1,9 @@
-"""Plan to `keras.Model`."""
+"""A plan as a `keras.Model`."""
 
 import contextlib
 import functools
 import random
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -12,57 +11,50 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.errors import InputError, RunError, TwinRLError
-from twinrl.core.execution.compiling import Program, PureFunction, compile
+from twinrl.core.execution.compiling import Nest, Program, PureFunction, compile
 from twinrl.core.execution.runtime import (
     BuiltModel,
     ModelFunction,
+    Outputs,
     Runtime,
-    float_type,
     map_outputs,
-    parse_device,
 )
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.spec import ModelSpec, SpecSource
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array, Ops, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
-from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import flag
 from twinrl.tf_backend import compat
-from twinrl.tf_backend.devices import exactly_on, find_device, full_precision, hide_gpus, is_default
-from twinrl.tf_backend.layers import KerasLayers, Slot, TensorLayers, make_layer, slots
+from twinrl.tf_backend.devices import exactly_on, find_device, is_default
+from twinrl.tf_backend.layers import FunctionalLayers, NativeLayers, Slot, make_layers, slots
 from twinrl.tf_backend.ops import TfOps, on_this_thread
+from twinrl.tf_backend.precision import full_precision
 
 
 class TfRuntime(Runtime):
     name = "tf"
 
     def __init__(self, plan: Plan, dtype: str, device: str) -> None:
-        self.plan, self.ops, self.device, self.metadata = plan, TfOps(dtype, device), device, {}
-        self.native: dict[str, Any] = {}
-        taken: set[str] = set()
+        self.plan = plan
+        self.ops = TfOps(dtype, device)
+        self.device = device
+        self.metadata = {}
         with tf.init_scope(), tf.device(device):
-            for primitive in plan.primitives.values():
-                name = re.sub(r"[^A-Za-z0-9_]", "_", primitive.name)
-                name += f"_{len(taken)}" * (name in taken)
-                taken.add(name)
-                self.native[primitive.name] = make_layer(primitive, name, dtype)
-        self.layers = KerasLayers(self.ops, self.native)
-        self._graphs: dict[Any, Any] = {}
+            self.keras_layers = make_layers(plan.primitives.values(), dtype)
+        self.layers = NativeLayers(self.ops, self.keras_layers)
+        self._graphs: dict[Hashable, Program] = {}
 
     def _slots(self) -> Iterator[tuple[str, Slot]]:
         for primitive in self.plan.primitives.values():
-            yield from slots(primitive, self.native[primitive.name])
+            yield from slots(primitive, self.keras_layers[primitive.name])
 
     def get_weights(self) -> dict[str, Array]:
-        # In a float16 model Keras keeps the weights of its norms in float32.
-        planned = dict.fromkeys(self.plan.parameters, self.dtype)
+        # In a float16 model Keras keeps the weights of its norms in float32. A native piece keeps its own types.
+        dtypes = dict.fromkeys(self.plan.parameters, self.dtype)
         with tf.device(self.device):
-            return {
-                name: np.array(slot.canonical(slot.variable.value).numpy(), planned.get(name))
-                for name, slot in self._slots()
-            }
+            return {name: np.array(x.numpy(), dtypes.get(name)) for name, x in self.weight_tensors().items()}
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         slots = dict(self._slots())  # A layer that has been altered is refused before any weight changes.
@@ -70,22 +62,26 @@ class TfRuntime(Runtime):
             for name in slots.keys() & weights.keys():
                 slots[name].write(weights[name])
 
+    def weight_tensors(self) -> dict[str, Tensor]:
+        return {name: tf.convert_to_tensor(slot.read()) for name, slot in self._slots()}
+
     def trainable(self) -> list[str]:
         return [name for name, slot in self._slots() if slot.variable.trainable]
 
-    def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
-        """Runs a graph, which is many times faster than eager Keras. One step of memory gets a graph with no loop."""
-        timed = self.plan.has_memory and next(iter(inputs.values())).shape[1] > 1
-        key = (with_value, timed, *((name, x.dtype) for name, x in inputs.items()))
+    def predict(self, inputs: Inputs, with_value: bool = True) -> Outputs:
+        """Run a graph, which is many times faster than eager Keras. One step of memory gets a graph with no loop."""
+        is_sequence = self.plan.has_memory and next(iter(inputs.values())).shape[1] > 1
+        key = (with_value, is_sequence, *((name, x.dtype) for name, x in inputs.items()))
         if key not in self._graphs:
             forward = functools.partial(self.plan.forward, with_value=with_value)
-            self._graphs[key] = self._trace(forward, inputs, 1 + timed)
-        outputs: dict[str, Any] = self._graphs[key](inputs)
-        if np.isnan(outputs["features" if self.plan.head is None else self.plan.head.key]).any():
+            self._graphs[key] = self._trace(forward, inputs, open_axes=2 if is_sequence else 1)
+        outputs: Outputs = self._graphs[key](inputs)
+        main_output = "features" if self.plan.head is None else self.plan.head.key
+        if np.isnan(outputs[main_output]).any():
             self.explain(inputs)
         return outputs
 
-    def compile(self, function: ModelFunction) -> Callable[[Inputs], dict[str, Any]]:
+    def compile(self, function: ModelFunction) -> Callable[[Inputs], Outputs]:
         return compile(
             lambda ops, layers, inputs: function(ops, layers, dict(inputs)), self._compile_for_acting
         )
@@ -95,47 +91,52 @@ class TfRuntime(Runtime):
         if self.plan.native or "GPU" in self.device:
             return graph
 
-        def step(inputs: Mapping[str, Array]) -> Any:
+        def step(inputs: Mapping[str, Array]) -> Nest:
             with on_this_thread():
                 return graph(inputs)
 
         return step
 
-    def _trace(self, function: Callable[..., Any], inputs: Mapping[str, Array], open_axes: int) -> Program:
-        """A graph of `function(ops, layers, inputs)` that takes any size in the first `open_axes` of batch and time."""
+    def _trace(self, function: PureFunction, example: Mapping[str, Array], open_axes: int) -> Program:
+        """Return a graph of `function(ops, layers, inputs)`: NumPy in, NumPy out.
 
-        def run(*tensors: Tensor) -> Any:
+        Args:
+            example: Inputs with the names, shapes and types that the graph takes.
+            open_axes: How many of the leading axes, batch and then time, may have any size.
+        """
+        names = list(example)
+        signature = [_tensor_spec(name, x, open_axes) for name, x in example.items()]
+
+        def run(*tensors: Tensor) -> Nest:
             return function(self.ops, self.layers, dict(zip(names, tensors, strict=True)))
 
-        names, signature = list(inputs), []
-        for name, x in inputs.items():
-            count = min(open_axes, 1 if name == "lengths" or name.startswith("state.") else 2)
-            signature.append(tf.TensorSpec((*[None] * count, *x.shape[count:]), x.dtype))
         with _original_errors(), tf.device(self.device):
             graph = tf.function(run, autograph=False).get_concrete_function(*signature)
         run_graph = compat.flat_call(graph)
-        in_order = tf.nest.flatten(graph.structured_outputs)
-        positions = tf.nest.pack_sequence_as(graph.structured_outputs, range(len(in_order)))
+        # The graph gives a flat list. `positions` is nested as the outputs are, and holds the index of each.
+        output_count = len(tf.nest.flatten(graph.structured_outputs))
+        positions = tf.nest.pack_sequence_as(graph.structured_outputs, range(output_count))
 
-        def call(given: Mapping[str, Array]) -> dict[str, Any]:
+        def call(inputs: Mapping[str, Array]) -> Outputs:
             with exactly_on(self.device):
-                outputs = run_graph([tf.constant(x) for x in given.values()])
+                outputs = run_graph([tf.constant(x) for x in inputs.values()])
             return map_outputs(lambda position: self.ops.to_numpy(outputs[position]), positions)
 
         return call
 
     def bind(self, ops: Ops, weights: Mapping[str, Tensor]) -> BoundLayers:
-        return TensorLayers(ops, weights, self.native)
+        return FunctionalLayers(ops, weights, self.keras_layers)
 
     def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array]:
-        learning = {name: slot for name, slot in self._slots() if slot.variable.trainable}
+        trainable = {name: slot for name, slot in self._slots() if slot.variable.trainable}
+        variables = [slot.variable.value for slot in trainable.values()]
         with tf.GradientTape() as tape:
             value = loss()
-        found = tape.gradient(
-            value, [slot.variable.value for slot in learning.values()], unconnected_gradients="zero"
-        )
-        pairs = zip(learning.items(), found, strict=True)
-        return {name: np.array(slot.canonical(tf.convert_to_tensor(x))) for (name, slot), x in pairs}
+        gradients = tape.gradient(value, variables, unconnected_gradients="zero")
+        return {
+            name: np.array(slot.canonical(tf.convert_to_tensor(gradient)))
+            for (name, slot), gradient in zip(trainable.items(), gradients, strict=True)
+        }
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
@@ -143,9 +144,15 @@ class TfRuntime(Runtime):
             yield
 
 
+def _tensor_spec(name: str, example: Array, open_axes: int) -> tf.TensorSpec:
+    has_time_axis = name != "lengths" and not name.startswith("state.")
+    count = open_axes if has_time_axis else min(open_axes, 1)
+    return tf.TensorSpec([None] * count + list(example.shape[count:]), example.dtype)
+
+
 @contextlib.contextmanager
 def _original_errors() -> Iterator[None]:
-    """Keras wraps an error's message in a dump of each enclosing layer's arguments."""
+    """Raise twinrl's errors as they were, without the dump of each enclosing layer's arguments that Keras adds."""
     try:
         yield
     except TwinRLError as error:
@@ -155,8 +162,8 @@ def _original_errors() -> Iterator[None]:
         raise original from None
 
 
-def _is_symbolic(nest: Any) -> bool:
-    """Whether a nest of arguments holds a `keras.Input`, or something computed from one."""
+def _is_symbolic(nest: Nest) -> bool:
+    """Return whether a nest of arguments holds a `keras.Input`, or something computed from one."""
     if isinstance(nest, Mapping):
         return any(map(_is_symbolic, nest.values()))
     if isinstance(nest, list | tuple):
@@ -166,6 +173,8 @@ def _is_symbolic(nest: Any) -> bool:
 
 @keras.saving.register_keras_serializable(package="twinrl")
 class KerasModel(BuiltModel, keras.Model):
+    """A model with one Keras layer for each primitive, named after it: `model.get_layer("encoder_layers_0")`."""
+
     def __init__(self, plan: Plan, dtype: str, device: str, name: str = "twinrl") -> None:
         if keras.config.backend() != "tensorflow":
             raise RunError(
@@ -174,8 +183,10 @@ class KerasModel(BuiltModel, keras.Model):
             )
         # Autocast would round float64 inputs, and turn indices into floats.
         super().__init__(name=name, dtype=dtype, autocast=False)
-        self.plan, self.twinrl_runtime = plan, TfRuntime(plan, dtype, device)
-        self.leaves = list(self.twinrl_runtime.native.values())
+        self.plan = plan
+        self.twinrl_runtime = TfRuntime(plan, dtype, device)
+        # A `.keras` file stores the weights under the name of this attribute, so the name must stay.
+        self.leaves = list(self.twinrl_runtime.keras_layers.values())
         self.built = True
         # `fit` and `predict` would compile for the default device, and XLA cannot reach weights on another.
         self.supports_jit = is_default(device)
@@ -189,7 +200,15 @@ class KerasModel(BuiltModel, keras.Model):
         noise: Any = None,
         **memory: Any,
     ) -> Any:
-        """Keras cannot look through every nest that Gymnasium makes, so `call` gets a flat dict of tensors."""
+        """Run the model on a batch, and return its outputs by name.
+
+        Args:
+            obs: Nested as the space is, with the leading axes `[B]`, or `[B, T]` if the model has memory.
+            training: Whether to run in training mode. None follows the Keras layer or loop around it.
+            action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
+            noise: The random draws of training mode: a NumPy generator, or what `twinrl.draw_noise` gives.
+            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+        """
         runtime = self.twinrl_runtime
         arguments = {"action_mask": action_mask, "noise": noise, **memory}
         arguments = {name: value for name, value in arguments.items() if value is not None}
@@ -197,11 +216,12 @@ class KerasModel(BuiltModel, keras.Model):
         if _is_symbolic(obs) or _is_symbolic(arguments):
             return self._add_to_graph(obs, arguments | mode)
         with _original_errors(), runtime.ops.on_device():
+            # Keras cannot look through every nest that Gymnasium makes, so `call` gets a flat dict of tensors.
             inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
             return super().__call__(inputs, gathered=True, **mode)
 
     def _add_to_graph(self, obs: Any, arguments: dict[str, Any]) -> Any:
-        """A call on `keras.Input`s. The functional model later repeats it with tensors in their places."""
+        """Record a call on `keras.Input`s. The functional model later repeats it with tensors in their places."""
         if isinstance(arguments.get("noise"), np.random.Generator):
             raise InputError(
                 "noise: a functional model cannot hold a NumPy generator. Pass keras.Input tensors."
@@ -212,7 +232,8 @@ class KerasModel(BuiltModel, keras.Model):
     @no_autograph
     def call(
         self, obs: Any, training: bool | None = None, gathered: bool = False, **arguments: Any
-    ) -> dict[str, Any]:
+    ) -> Outputs:
+        """Keras's way in. With `gathered`, `obs` is the flat dict that `Plan.gather` has made of all arguments."""
         runtime = self.twinrl_runtime
         inputs = obs if gathered else self.plan.gather(runtime.ops, obs, **arguments)
         return self.plan.forward(runtime.ops, runtime.layers, inputs, bool(training))
@@ -229,39 +250,10 @@ class KerasModel(BuiltModel, keras.Model):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "KerasModel":
-        """With fresh weights, as `clone_model` promises, seeded from the generator that Keras itself uses."""
+        """Return a model with fresh weights, as `clone_model` promises, seeded from the generator that Keras uses."""
         spaces = (space_from_json(config[key]) for key in ("observation_space", "action_space"))
         plan = Plan(ModelSpec(**config["spec"]), *spaces)
         model = cls(plan, config["dtype"], find_device(None), config["name"])
         model.twinrl_runtime.set_weights(plan.initial_weights(random.getrandbits(32), config["dtype"]))
         model.twinrl_runtime.metadata.update(config["metadata"])
         return model
-
-
-def start(device: Any = "auto") -> None:
-    """Prepare a process of twinrl's own for work on `device`, doing TensorFlow's noisy start-up now."""
-    tf.config.list_physical_devices("GPU")
-    if parse_device(device)[0] == "cpu":
-        hide_gpus()
-
-
-def from_plan(
-    plan: Plan, weights: Mapping[str, Array], dtype: Any = "float32", device: Any = None
-) -> KerasModel:
-    model = KerasModel(plan, float_type(dtype), find_device(device))
-    model.twinrl_runtime.set_weights(weights)
-    return model
-
-
-def build(
-    spec: SpecSource,
-    observation_space: Space,
-    action_space: Space,
-    *,
-    seed: int | None = 0,
-    dtype: Any = "float32",
-    device: Any = None,
-) -> KerasModel:
-    """The model that `spec` describes, in evaluation mode."""
-    plan = Plan(spec, observation_space, action_space)
-    return from_plan(plan, plan.initial_weights(seed, float_type(dtype)), dtype, device)

@@ -4,26 +4,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from twinrl.core.ops import Tensor
 
 
-def flat_call(graph: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-    """A concrete function as a plain call from a list of tensors to a list of tensors.
+def flat_call(graph: tf.types.experimental.ConcreteFunction) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """Return a concrete function as a plain call from a list of tensors to a list of tensors.
 
     The public call spends longer on matching its arguments than a small model takes to run.
     """
-    call, captured = graph.inference_fn.call_flat, graph.captured_inputs
+    call = graph.inference_fn.call_flat
+    captured = graph.captured_inputs
     return lambda tensors: call(*tensors, *captured)
 
 
-def drop_seed_generators(layer: Any) -> None:
+def drop_seed_generators(layer: keras.Layer) -> None:
     """Forget a layer's random state, which would otherwise count among its variables."""
     layer._seed_generators.clear()
 
 
-def variables_in_fixed_order(layer: Any) -> list[Any]:
-    """The variables of `layer.weights`, in an order that freezing a part does not change."""
+def variables_in_fixed_order(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the variables of `layer.weights`, in an order that freezing a part does not change."""
     variables = {}
     for inner in layer._flatten_layers():
         for variable in (*inner._trainable_variables, *inner._non_trainable_variables):
@@ -31,7 +33,7 @@ def variables_in_fixed_order(layer: Any) -> list[Any]:
     return list(variables.values())
 
 
-def symbolic_call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+def symbolic_call(layer: keras.Layer, *arguments: Any, **keywords: Any) -> Any:
     """Add a call to a functional model's graph, with its arguments as they are.
 
     `Layer.__call__` would refuse a nest that mixes tensors with other values, or that has keys other than text.

@@ -27,8 +27,8 @@ class _LiteOps(TfOps):
             x = tf.minimum(tf.maximum(x, -(2**31)), 2**31 - 1)
         return super().cast(x, kind)
 
-    def arange(self, count: object) -> Tensor:
-        return tf.range(count) if tf.is_tensor(count) else self.asarray(np.arange(count), "int")  # type: ignore[call-overload]
+    def arange(self, count: int | Tensor) -> Tensor:
+        return tf.range(count) if tf.is_tensor(count) else self.asarray(np.arange(count), "int")
 
     def split(self, x: Tensor, sizes: Sequence[int], axis: int = -1) -> list[Tensor]:
         if x.dtype != tf.bool:
@@ -45,21 +45,20 @@ class _LiteOps(TfOps):
     def erf(self, x: Tensor) -> Tensor:
         """Abramowitz and Stegun's 7.1.26, whose error of 1.5e-7 is that of float32 itself."""
         t = 1 / (1 + 0.3275911 * tf.abs(x))
-        terms = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-        size = 1 - sum(c * math.prod([t] * power) for power, c in enumerate(terms, 1)) * tf.exp(-x * x)
-        return tf.where(x < 0, -size, size)
+        coefficients = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+        polynomial = sum(a * math.prod([t] * power) for power, a in enumerate(coefficients, 1))
+        magnitude = 1 - polynomial * tf.exp(-x * x)
+        return tf.where(x < 0, -magnitude, magnitude)
 
 
 def _save(serving: Serving, runtime: Runtime, ops: Ops, path: Path) -> None:
+    """Write a SavedModel whose one signature runs `serving` with `ops`."""
     # Plain variables: from a Keras model's own, LiteRT's converter gives garbage and no error.
     weights = {name: tf.Variable(x, trainable=False) for name, x in runtime.get_weights().items()}
 
     def serve(**tensors: Tensor) -> dict[str, Tensor]:
-        layers = runtime.bind(
-            runtime.ops, {name: tf.convert_to_tensor(variable) for name, variable in weights.items()}
-        )
-        layers.ops = ops
-        outputs = serving(ops, layers, tensors)
+        values = {name: tf.convert_to_tensor(variable) for name, variable in weights.items()}
+        outputs = serving(ops, runtime.bind(ops, values), tensors)
         return {name: tf.cast(x, tf.int64) if x.dtype.is_integer else x for name, x in outputs.items()}
 
     signature = {
@@ -72,14 +71,17 @@ def _save(serving: Serving, runtime: Runtime, ops: Ops, path: Path) -> None:
     try:
         tf.saved_model.save(module, str(path), {"serving_default": graph}, options)
     except tf.errors.OpError as error:  # The graph is already traced, so this is the file system.
-        raise OSError(error.message.rpartition("; ")[2].partition(" [Op:")[0]) from error
+        cause = error.message.rpartition("; ")[2].partition(" [Op:")[0]
+        raise OSError(cause) from error
 
 
 def write_savedmodel(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    """Write a SavedModel folder. The arguments are those of `ExportFormat.write`."""
     _save(serving, runtime, runtime.ops, path)
 
 
 def open_savedmodel(path: Path) -> Runner:
+    """Load a SavedModel, as a function from named arrays to named arrays."""
     loaded = tf.saved_model.load(str(path))
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -90,6 +92,7 @@ def open_savedmodel(path: Path) -> Runner:
 
 
 def write_litert(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    """Write a LiteRT file of built-in operators only. The arguments are those of `ExportFormat.write`."""
     import_extra("ai_edge_litert", "litert", "export to LiteRT")
     with tempfile.TemporaryDirectory() as folder:
         _save(serving, runtime, _LiteOps(), Path(folder))
@@ -99,6 +102,7 @@ def write_litert(serving: Serving, runtime: Runtime, example: Mapping[str, Array
 
 
 def open_litert(path: Path) -> Runner:
+    """Load a LiteRT file in its interpreter, as a function from named arrays to named arrays."""
     interpreter = import_extra("ai_edge_litert.interpreter", "litert", "running LiteRT").Interpreter
     signature = interpreter(model_content=path.read_bytes()).get_signature_runner()
     return lambda inputs: dict(signature(**inputs))

@@ -1,6 +1,8 @@
-"""The leaf layers as Keras layers, and their weights to and from the canonical form."""
+"""The primitives as Keras layers, and their weights to and from the canonical form."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -15,23 +17,30 @@ from twinrl.tf_backend.ops import TfOps
 
 
 class Slot(NamedTuple):
-    """Where a canonical weight lives: a variable or one row of it, perhaps with a GRU's gates in Keras's order."""
+    """Where a canonical weight lives."""
 
-    variable: Any
+    variable: keras.Variable
     row: int | None = None
-    gates: bool = False
+    """The row of the variable, if it holds several weights."""
+    swaps_gates: bool = False
+    """Whether it holds a GRU's gates, of which Keras has the first two the other way round."""
 
     def canonical(self, native: Tensor) -> Tensor:
-        """From the variable's value, or from its gradient."""
+        """Return the variable's value, or its gradient, in canonical layout."""
         x = native if self.row is None else native[self.row]
-        if not self.gates:
+        if not self.swaps_gates:
             return x
         update, reset, new = tf.split(x, 3, -1)
         return tf.concat([reset, update, new], -1)
 
+    def read(self) -> Tensor:
+        """Return the weight in canonical layout."""
+        return self.canonical(self.variable.value)
+
     def write(self, array: Array) -> None:
+        """Set the weight from an array in canonical layout."""
         value = tf.constant(np.asarray(array).astype(self.variable.dtype))
-        if self.gates:  # Swapping two gates is its own inverse.
+        if self.swaps_gates:  # Swapping two gates is its own inverse.
             value = self._replace(row=None).canonical(value)
         if self.row is not None:
             value = tf.tensor_scatter_nd_update(self.variable.value, [[self.row]], value[None])
@@ -39,6 +48,8 @@ class Slot(NamedTuple):
 
 
 class Weight(keras.layers.Layer):
+    """A free tensor, which does not train if it is a statistic."""
+
     def __init__(self, primitive: primitives.Weight, **settings: Any) -> None:
         super().__init__(**settings)
         parameter = primitive.parameters["value"]
@@ -51,13 +62,12 @@ class Weight(keras.layers.Layer):
 
 
 class BatchNormalization(keras.layers.BatchNormalization):
-    """The wiring supplies a batch's moments and moves the running ones, since it knows which rows are padding."""
+    """Takes a batch's moments from its caller, who knows which rows are padding, and moves the running ones."""
 
     def call(self, x: Tensor, moments: Sequence[Tensor] | None = None) -> Tensor:
-        own = (self.moving_mean, self.moving_variance)
-        mean, variance, scale, offset = (
-            tf.cast(part, x.dtype) for part in (*(moments or own), self.gamma, self.beta)
-        )
+        moments = moments or (self.moving_mean, self.moving_variance)
+        mean, variance = (tf.cast(part, x.dtype) for part in moments)
+        scale, offset = (tf.cast(part, x.dtype) for part in (self.gamma, self.beta))
         return (x - mean) * (scale * tf.math.rsqrt(variance + self.epsilon)) + offset
 
 
@@ -69,63 +79,82 @@ class LayerNormalization(keras.layers.LayerNormalization):
         return TfOps(x.dtype.name).layer_norm(x, scale, offset, self.epsilon)
 
 
-def _recurrent(cls: Any, primitive: primitives.Recurrent, settings: dict[str, Any]) -> Any:
-    extra = {"unit_forget_bias": False} if isinstance(primitive, primitives.Lstm) else {"reset_after": True}
-    zeros = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros"}
+class _Unbuilt(NamedTuple):
+    layer: keras.Layer
+    input_shape: tuple[int | None, ...]
+    """After the batch axis."""
+
+
+def _weight(primitive: primitives.Weight, **settings: str) -> _Unbuilt:
+    return _Unbuilt(Weight(primitive, **settings), ())
+
+
+def _dense(primitive: primitives.Dense, **settings: str) -> _Unbuilt:
+    layer = keras.layers.Dense(
+        primitive.outputs, use_bias=primitive.bias, kernel_initializer="zeros", **settings
+    )
+    return _Unbuilt(layer, (primitive.inputs,))
+
+
+def _conv2d(primitive: primitives.Conv, **settings: str) -> _Unbuilt:
+    layer = keras.layers.Conv2D(
+        primitive.channels,
+        primitive.size,
+        primitive.stride,
+        padding="same" if primitive.same else "valid",
+        data_format="channels_last",
+        use_bias=primitive.bias,
+        kernel_initializer="zeros",
+        **settings,
+    )
+    return _Unbuilt(layer, primitive.image)
+
+
+def _layer_norm(primitive: primitives.LayerNorm, **settings: str) -> _Unbuilt:
+    return _Unbuilt(LayerNormalization(epsilon=primitive.epsilon, **settings), (primitive.size,))
+
+
+def _batch_norm(primitive: primitives.BatchNorm, **settings: str) -> _Unbuilt:
+    layer = BatchNormalization(momentum=1 - primitive.momentum, epsilon=primitive.epsilon, **settings)
+    return _Unbuilt(layer, (primitive.size,))
+
+
+def _embedding(primitive: primitives.Embedding, **settings: str) -> _Unbuilt:
+    layer = keras.layers.Embedding(
+        primitive.count, primitive.size, embeddings_initializer="zeros", **settings
+    )
+    return _Unbuilt(layer, ())
+
+
+def _recurrent(cls: type[keras.Layer], primitive: primitives.Recurrent, **settings: object) -> _Unbuilt:
     layer = cls(
-        primitive.size, return_sequences=True, return_state=True, seed=0, **zeros, **extra, **settings
+        primitive.size,
+        return_sequences=True,
+        return_state=True,
+        kernel_initializer="zeros",
+        recurrent_initializer="zeros",
+        seed=0,
+        **settings,
     )
     # Their random state serves dropout, which is off.
     compat.drop_seed_generators(layer)
     compat.drop_seed_generators(layer.cell)
-    return layer
+    return _Unbuilt(layer, (None, primitive.inputs))
 
 
-# Each gives the layer, and the shape of its input after the batch axis.
-LAYERS: dict[str, Callable[[Any, dict[str, Any]], tuple[Any, Any]]] = {
-    "weight": lambda primitive, settings: (Weight(primitive, **settings), ()),
-    "dense": lambda primitive, settings: (
-        keras.layers.Dense(
-            primitive.outputs, use_bias=primitive.bias, kernel_initializer="zeros", **settings
-        ),
-        (primitive.inputs,),
-    ),
-    "conv2d": lambda primitive, settings: (
-        keras.layers.Conv2D(
-            primitive.channels,
-            primitive.size,
-            primitive.stride,
-            "same" if primitive.same else "valid",
-            "channels_last",
-            use_bias=primitive.bias,
-            kernel_initializer="zeros",
-            **settings,
-        ),
-        primitive.image,
-    ),
-    "layer_norm": lambda primitive, settings: (
-        LayerNormalization(epsilon=primitive.epsilon, **settings),
-        (primitive.size,),
-    ),
-    "batch_norm": lambda primitive, settings: (
-        BatchNormalization(momentum=1 - primitive.momentum, epsilon=primitive.epsilon, **settings),
-        (primitive.size,),
-    ),
-    "embedding": lambda primitive, settings: (
-        keras.layers.Embedding(primitive.count, primitive.size, embeddings_initializer="zeros", **settings),
-        (),
-    ),
-    "lstm": lambda primitive, settings: (
-        _recurrent(keras.layers.LSTM, primitive, settings),
-        (None, primitive.inputs),
-    ),
-    "gru": lambda primitive, settings: (
-        _recurrent(keras.layers.GRU, primitive, settings),
-        (None, primitive.inputs),
-    ),
+_LAYERS: dict[str, Callable[..., _Unbuilt]] = {
+    "weight": _weight,
+    "dense": _dense,
+    "conv2d": _conv2d,
+    "layer_norm": _layer_norm,
+    "batch_norm": _batch_norm,
+    "embedding": _embedding,
+    "lstm": functools.partial(_recurrent, keras.layers.LSTM, unit_forget_bias=False),
+    "gru": functools.partial(_recurrent, keras.layers.GRU, reset_after=True),
 }
 
-SLOTS: dict[str, Callable[[Any], dict[str, Slot]]] = {
+# For each kind of primitive, the slot of each weight of its layer.
+SLOTS: dict[str, Callable[[keras.Layer], dict[str, Slot]]] = {
     "weight": lambda layer: {"value": Slot(layer.value)},
     "dense": lambda layer: {"kernel": Slot(layer.kernel), "bias": Slot(layer.bias)},
     "conv2d": lambda layer: {"kernel": Slot(layer.kernel), "bias": Slot(layer.bias)},
@@ -141,10 +170,10 @@ SLOTS: dict[str, Callable[[Any], dict[str, Slot]]] = {
         key: Slot(getattr(layer.cell, key)) for key in ("kernel", "recurrent_kernel", "bias")
     },
     "gru": lambda layer: {
-        "kernel": Slot(layer.cell.kernel, gates=True),
-        "recurrent_kernel": Slot(layer.cell.recurrent_kernel, gates=True),
-        "bias": Slot(layer.cell.bias, 0, gates=True),
-        "recurrent_bias": Slot(layer.cell.bias, 1, gates=True),
+        "kernel": Slot(layer.cell.kernel, swaps_gates=True),
+        "recurrent_kernel": Slot(layer.cell.recurrent_kernel, swaps_gates=True),
+        "bias": Slot(layer.cell.bias, 0, swaps_gates=True),
+        "recurrent_bias": Slot(layer.cell.bias, 1, swaps_gates=True),
     },
     # Keras numbers its layers' names across a process, so only the position is the same next time.
     "native": lambda layer: {
@@ -154,58 +183,72 @@ SLOTS: dict[str, Callable[[Any], dict[str, Slot]]] = {
 }
 
 
-def make_layer(primitive: primitives.Primitive, name: str, dtype: str) -> Any:
-    """Built at once: left to Keras, the model's `call` would run twice."""
+def make_layers(planned: Iterable[primitives.Primitive], dtype: str) -> dict[str, keras.Layer]:
+    """Return a new layer for each primitive, by the primitive's name."""
+    layers: dict[str, keras.Layer] = {}
+    keras_names: set[str] = set()
+    for primitive in planned:
+        keras_name = re.sub(r"[^A-Za-z0-9_]", "_", primitive.name)
+        if keras_name in keras_names:
+            keras_name += f"_{len(keras_names)}"
+        keras_names.add(keras_name)
+        layers[primitive.name] = _make_layer(primitive, keras_name, dtype)
+    return layers
+
+
+def _make_layer(primitive: primitives.Primitive, name: str, dtype: str) -> keras.Layer:
+    """Build the layer at once. If that were left to Keras, the model's `call` would run twice."""
     if isinstance(primitive, primitives.Native):
         layer = primitive.make("tf")
         if not layer.built:
             layer(tf.zeros((1, *primitive.shape), dtype))
     else:
-        layer, shape = LAYERS[primitive.kind](primitive, {"name": name, "dtype": dtype})
+        layer, shape = _LAYERS[primitive.kind](primitive, name=name, dtype=dtype)
         layer.build((None, *shape))
     if primitive.frozen:
         layer.trainable = False
     return layer
 
 
-def slots(primitive: primitives.Primitive, layer: Any) -> Iterator[tuple[str, Slot]]:
-    """The canonical name and the slot of each of a leaf's weights."""
-    if primitive.names and (
-        getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False)
-    ):
+def slots(primitive: primitives.Primitive, layer: keras.Layer) -> Iterator[tuple[str, Slot]]:
+    """Yield the canonical name and the slot of each weight of `primitive`, which `layer` runs."""
+    is_altered = getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False)
+    if primitive.names and is_altered:
         raise primitives.altered(primitive)
     for key, slot in SLOTS[primitive.kind](layer).items():
         if slot.variable is not None:
             yield primitive.canonical(key), slot
 
 
-class KerasLayers:
-    """A model's own layers, by the names of their leaves."""
+class NativeLayers:
+    """Runs each primitive through the model's own Keras layer."""
 
-    def __init__(self, ops: Ops, layers: Mapping[str, Any]) -> None:
-        self.ops, self.layers = ops, layers
+    def __init__(self, ops: Ops, layers: Mapping[str, keras.Layer]) -> None:
+        self.ops = ops
+        self.layers = layers
+
+    def _slots(self, primitive: primitives.Primitive) -> dict[str, Slot]:
+        return SLOTS[primitive.kind](self.layers[primitive.name])
 
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
         layer = self.layers[primitive.name]
+        x = inputs[0]
         if isinstance(primitive, primitives.Recurrent):
             # Keras's loop cannot reset inside a sequence, so a masked scan runs on its cell's variables.
-            weights = {
-                key: slot.canonical(slot.variable.value) for key, slot in SLOTS[primitive.kind](layer).items()
-            }
+            weights = {key: slot.read() for key, slot in self._slots(primitive).items()}
             return primitive.compute(self.ops, weights, *inputs)
         if isinstance(primitive, primitives.Native):
-            return self.ops.cast(layer(inputs[0], training=inputs[1]))
-        if len(inputs[0].shape) > 2 and isinstance(primitive, primitives.LayerNorm):  # It was built for rows.
-            return self.ops.reshape(
-                layer(tf.reshape(inputs[0], (-1, primitive.size))), self.ops.shape(inputs[0])
-            )
+            return self.ops.cast(layer(x, training=inputs[1]))
+        if len(x.shape) > 2 and isinstance(primitive, primitives.LayerNorm):  # It was built for rows.
+            rows = tf.reshape(x, (-1, primitive.size))
+            return self.ops.reshape(layer(rows), self.ops.shape(x))
         return layer(*inputs)
 
     def read(self, primitive: primitives.Primitive, key: str) -> Tensor:
-        return self.ops.asarray(SLOTS[primitive.kind](self.layers[primitive.name])[key].variable.value)
+        return self.ops.asarray(self._slots(primitive)[key].variable.value)
 
     def assign(self, primitive: primitives.Primitive, key: str, value: Tensor) -> None:
-        SLOTS[primitive.kind](self.layers[primitive.name])[key].variable.assign(tf.stop_gradient(value))
+        self._slots(primitive)[key].variable.assign(tf.stop_gradient(value))
 
     def paused(self, path: tuple[str, ...]) -> bool:
         """In Keras, a batch norm that is not `trainable` uses its running statistics."""
@@ -213,24 +256,27 @@ class KerasLayers:
         return isinstance(layer, BatchNormalization) and not layer.trainable
 
 
-class TensorLayers(BoundLayers):
-    """The leaves over any tensors; `layers` lends the native pieces."""
+class FunctionalLayers(BoundLayers):
+    """Runs each primitive as a function of `weights`. `layers` lends the native pieces."""
 
-    def __init__(self, ops: Ops, weights: Mapping[str, Tensor], layers: Mapping[str, Any]) -> None:
+    def __init__(self, ops: Ops, weights: Mapping[str, Tensor], layers: Mapping[str, keras.Layer]) -> None:
         super().__init__(ops, weights)
         self.layers = layers
 
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
-        if not isinstance(primitive, primitives.Native):
-            return primitive.compute(self.ops, self.of(primitive), *inputs)
+        if isinstance(primitive, primitives.Native):
+            return self._apply_native(primitive, *inputs)
+        return primitive.compute(self.ops, self.of(primitive), *inputs)
+
+    def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
         layer = self.layers[primitive.name]
         variables = {name: slot.variable for name, slot in slots(primitive, layer)}
         values = [
             (variable, tf.cast(self.weights[name], variable.dtype)) for name, variable in variables.items()
         ]
         with keras.StatelessScope(values) as scope:
-            y = layer(inputs[0], training=inputs[1])
+            y = layer(x, training=training)
         for name, variable in variables.items():
-            if inputs[1] and not variable.trainable:
+            if training and not variable.trainable:
                 self.assigned[name] = scope.get_current_value(variable)
         return self.ops.cast(y)

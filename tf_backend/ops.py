@@ -11,17 +11,20 @@ from twinrl.core.ops import Array, Axis, Carry, Kind, Ops, Pair, Tensor
 
 
 def _sizes(shape: Sequence[Any]) -> list[Any]:
+    """Return a shape as TensorFlow takes it: Python ints, and int32 scalars for the sizes left open."""
     return [tf.cast(size, tf.int32) if tf.is_tensor(size) else int(size) for size in shape]
 
 
 def _like(value: Any, other: Tensor) -> Tensor:
-    """A Python number in the type of `other`. Left alone it would be rounded to float32 first."""
+    """Return a Python number in the type of `other`. Left alone it would be rounded to float32 first."""
     return value if tf.is_tensor(value) else tf.constant(value, other.dtype)
 
 
-def on_this_thread() -> Any:
-    """A context in which a graph runs with no thread pool: for small work, the hand-over takes the longer."""
-    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+def on_this_thread() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a graph runs with no thread pool, whose hand-over costs more than small work."""
+    context: contextlib.AbstractContextManager[None]
+    context = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+    return context
 
 
 class TfOps(Ops):
@@ -80,6 +83,7 @@ class TfOps(Ops):
         return tf.stop_gradient(x)
 
     def reshape(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        # TensorFlow would read an empty list as floats.
         return tf.reshape(x, _sizes(shape) or tf.zeros([0], tf.int32))
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -112,7 +116,9 @@ class TfOps(Ops):
     @staticmethod
     def _share_ties(choose: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
         """TensorFlow gives a tie's gradient to the first argument, so ask in both orders."""
-        return 0.5 * choose(a, b) + 0.5 * choose(b, a) if a.dtype.is_floating else choose(a, b)
+        if not a.dtype.is_floating:
+            return choose(a, b)
+        return 0.5 * choose(a, b) + 0.5 * choose(b, a)
 
     def abs(self, x: Tensor) -> Tensor:
         return tf.abs(x)
@@ -218,9 +224,9 @@ class TfOps(Ops):
         if not self.tracing() or xs[0].shape[1] == 1:
             return super().scan(step, carry, xs)
         count = self.shape(xs[0])[1]
-        slices = [tf.TensorArray(x.dtype, count).unstack(_swap_leading(x)) for x in xs]
+        slices = [tf.TensorArray(x.dtype, count).unstack(_swap_batch_and_time(x)) for x in xs]
 
-        def body(time: Tensor, old: Carry, ys: Any) -> tuple[Tensor, Carry, Any]:
+        def body(time: Tensor, old: Carry, ys: tf.TensorArray) -> tuple[Tensor, Carry, tf.TensorArray]:
             new, y = step(old, tuple(x.read(time) for x in slices))
             new = tuple(tf.ensure_shape(after, before.shape) for before, after in zip(old, new, strict=True))
             return time + 1, new, ys.write(time, y)
@@ -228,8 +234,8 @@ class TfOps(Ops):
         start = (0, carry, tf.TensorArray(self._types["float"], count))
         # XLA sizes the gradient's buffers by `maximum_iterations`.
         _, carry, ys = tf.while_loop(lambda time, *_: time < count, body, start, maximum_iterations=count)
-        return tuple(carry), _swap_leading(ys.stack())
+        return tuple(carry), _swap_batch_and_time(ys.stack())
 
 
-def _swap_leading(x: Tensor) -> Tensor:
+def _swap_batch_and_time(x: Tensor) -> Tensor:
     return tf.transpose(x, (1, 0, *range(2, len(x.shape))))

@@ -20,7 +20,9 @@ def _all_reduce(operation: str, x: Tensor) -> Tensor:
 
 
 class TfWorkers(Workers):
-    def __init__(self, strategy: Any, rank: int, size: int, device: str) -> None:
+    """The processes of a strategy, each of which holds one replica on `device`."""
+
+    def __init__(self, strategy: tf.distribute.Strategy, rank: int, size: int, device: str) -> None:
         super().__init__(rank, size)
         self._strategy = strategy
         self._device = device
@@ -36,12 +38,13 @@ class TfWorkers(Workers):
         return np.asarray(total).reshape(array.shape)
 
     def average(self, gradient: Tensor) -> Tensor:
-        """For use inside a `replicated` function."""
+        """Return the mean of `gradient` over the workers. Call it inside a `replicated` function."""
         return _all_reduce("MEAN", gradient)
 
     def replicated(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` as this worker's replica, in which collectives work."""
-        strategy, replica = self._strategy, tf.autograph.experimental.do_not_convert(function)
+        """Return `function` as this worker's replica, in which collectives work."""
+        strategy = self._strategy
+        replica = tf.autograph.experimental.do_not_convert(function)
         return lambda *inputs: strategy.experimental_local_results(strategy.run(replica, inputs))[0]
 
     def call(self, function: Callable[..., Any], *inputs: Any) -> Any:
@@ -61,13 +64,15 @@ class TfWorkers(Workers):
 
 
 def join(timeout: float, device: str = "auto") -> Workers:
-    """The group that `TF_CONFIG` describes, or none. TensorFlow forms one only before its first operation.
+    """Return the group that `TF_CONFIG` describes, or none. TensorFlow forms one only before its first operation.
 
     Args:
         timeout: How many seconds an exchange may take.
         device: Where the run trains. Workers on the CPU leave the GPUs alone.
     """
-    return _group(timeout, find_device(device)) if os.environ.get("TF_CONFIG", "").strip() else Workers()
+    if not os.environ.get("TF_CONFIG", "").strip():
+        return Workers()
+    return _group(timeout, find_device(device))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Models in PyTorch."""
 
-from twinrl.torch_backend.builder import build
+from twinrl.torch_backend.backend import BACKEND
 
 __all__ = ["build"]
+
+build = BACKEND.build

@@ -17,13 +17,13 @@ from twinrl.core.ops import Tensor
 # A module's own tables. They are much faster than `getattr`, and accept any name.
 
 
-def submodules(module: nn.Module) -> dict[str, Any]:
-    table: dict[str, Any] = module._modules
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    table: dict[str, nn.Module] = module._modules
     return table
 
 
 def parameters(module: nn.Module) -> dict[str, Tensor]:
-    """The table that `torch.func.functional_call` writes to, so a reference to it stays current."""
+    """Return the table that `torch.func.functional_call` writes to, so a reference to it stays current."""
     table: dict[str, Tensor] = module._parameters
     return table
 
@@ -39,18 +39,18 @@ def refresh_recurrent_weights(module: nn.RNNBase) -> None:
 
 
 def recurrent_kernel(is_lstm: bool) -> Callable[..., Any]:
-    """The fused function behind `nn.LSTM` or `nn.GRU`, which takes its weights as arguments."""
+    """Return the fused function behind `nn.LSTM` or `nn.GRU`, which takes its weights as arguments."""
     kernel: Callable[..., Any] = torch.lstm if is_lstm else torch.gru
     return kernel
 
 
 def in_func_transform() -> bool:
-    """Whether this runs under `torch.func.grad`, `vmap` or another of those transforms."""
+    """Return whether this runs under `torch.func.grad`, `vmap` or another of those transforms."""
     return bool(torch._C._are_functorch_transforms_active())
 
 
 def weight_from_hook(module: nn.Module, name: str) -> Tensor | None:
-    """The present value of a weight that pruning, `weight_norm` or `spectral_norm` computes before each call.
+    """Return the present value of a weight that pruning, `weight_norm` or `spectral_norm` computes in a hook.
 
     The module's attribute holds the value of the last call, which is stale after an optimiser's step.
     Returns None if no such hook computes `name`.

@@ -21,11 +21,14 @@ OPSET = 20
 """Fixed, so that a newer torch does not ask for a newer runtime."""
 
 
-class _Policy(torch.nn.Module):
+class _ServingModule(torch.nn.Module):
+    """The serving function, with a copy of the weights as its buffers."""
+
     def __init__(self, serving: Serving, runtime: Runtime) -> None:
         super().__init__()
         weights = runtime.get_weights()
-        self.serving, self.runtime = serving, runtime
+        self.serving = serving
+        self.runtime = runtime
         self.buffer_names = {name: f"w{index}" for index, name in enumerate(weights)}
         for name, array in weights.items():
             self.register_buffer(self.buffer_names[name], torch.as_tensor(array))
@@ -42,10 +45,13 @@ class _Policy(torch.nn.Module):
         self.forward = forward
 
     def _serve(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        layers = self.runtime.bind(
-            self.runtime.ops, {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
-        )
-        return self.serving(self.runtime.ops, layers, tensors)
+        ops = self.runtime.ops
+        weights = {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
+        return self.serving(ops, self.runtime.bind(ops, weights), tensors)
+
+
+def _cpu_tensors(arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+    return {name: torch.tensor(x, device="cpu") for name, x in arrays.items()}
 
 
 def _on_cpu() -> contextlib.AbstractContextManager[Any]:
@@ -55,7 +61,7 @@ def _on_cpu() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _exporting() -> Iterator[None]:
-    """On the CPU, and quietly: the exporters warn about their own internals, and what matters is checked later."""
+    """Work on the CPU, and quietly: the exporters warn of their own internals, and the result is checked later."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -65,59 +71,62 @@ def _exporting() -> Iterator[None]:
         logging.disable(before)
 
 
-def _program(serving: Serving, runtime: Runtime, example: Mapping[str, Array]) -> Any:
+def _export_program(
+    serving: Serving, runtime: Runtime, example: Mapping[str, Array]
+) -> torch.export.ExportedProgram:
     """`example` must have more than one row, or the batch size is fixed in silence."""
-    tensors, batch = (
-        {name: torch.tensor(x, device="cpu") for name, x in example.items()},
-        torch.export.Dim("batch"),
-    )
+    tensors = _cpu_tensors(example)
+    batch = torch.export.Dim("batch")
     shapes = {name: {0: batch} for name in tensors}
-    return torch.export.export(_Policy(serving, runtime).eval(), (), tensors, dynamic_shapes=shapes)
+    return torch.export.export(_ServingModule(serving, runtime).eval(), (), tensors, dynamic_shapes=shapes)
 
 
 def write_torch(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    """Write a `torch.export` program. The arguments are those of `ExportFormat.write`."""
     with _exporting():
-        program = _program(serving, runtime, example)
+        program = _export_program(serving, runtime, example)
     # Example inputs would be stored as a pickle, and stack traces would hold this machine's paths.
     program.example_inputs = None
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     # torch's own writer aborts the process when a disk is full.
-    torch.export.save(program, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer)
     path.write_bytes(buffer.getbuffer())
 
 
 def open_torch(path: Path) -> Runner:
+    """Load a `torch.export` program, as a function from named arrays to named arrays."""
     with _exporting(), path.open("rb") as file:
         module = torch.export.load(file).module()
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = module(**{name: torch.tensor(x, device="cpu") for name, x in inputs.items()})
+        outputs = module(**_cpu_tensors(inputs))
         return {name: x.numpy(force=True) for name, x in outputs.items()}
 
     return run
 
 
 def write_onnx(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
+    """Write an ONNX file. The arguments are those of `ExportFormat.write`."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx", "export to ONNX")
     with _exporting():
-        outputs = list(
-            _Policy(serving, runtime)(**{name: torch.tensor(x, device="cpu") for name, x in example.items()})
-        )
-        program = _program(serving, runtime, example)
+        output_names = list(_ServingModule(serving, runtime)(**_cpu_tensors(example)))
+        program = _export_program(serving, runtime, example)
         exported = torch.onnx.export(
-            program, input_names=list(example), output_names=outputs, opset_version=OPSET, verbose=False
+            program, input_names=list(example), output_names=output_names, opset_version=OPSET, verbose=False
         )
     graph = exported.model.graph
     for value in (*graph.inputs, *graph.outputs):
         value.shape = type(value.shape)(["batch", *value.shape[1:]])
-    for node in graph.all_nodes():
+    for node in graph.all_nodes():  # Their metadata would hold this machine's paths.
         node.metadata_props.clear()
     exported.save(path, external_data=False)
 
 
 def open_onnx(path: Path) -> Runner:
+    """Load an ONNX file in ONNX Runtime, as a function from named arrays to named arrays."""
     onnxruntime = import_extra("onnxruntime", "onnx", "running ONNX")
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]

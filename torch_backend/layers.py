@@ -1,4 +1,4 @@
-"""The leaf layers as torch modules, and their weights to and from the canonical form."""
+"""The primitives as torch modules, and their weights to and from the canonical form."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -25,10 +25,11 @@ class Slot(NamedTuple):
     axes: tuple[int, ...] | None = None
 
     def canonical(self, native: Tensor) -> Tensor:
-        """A view, so writing to it writes the weight."""
+        """Return `native` in canonical layout. It is a view, so writing to it writes the weight."""
         return native if self.axes is None else native.permute(self.axes)
 
 
+# For each kind of primitive, the slot of each of its weights.
 SLOTS: dict[str, dict[str, Slot]] = {
     "weight": {"value": Slot("weight")},
     "dense": {"kernel": Slot("weight", (1, 0)), "bias": Slot("bias")},
@@ -49,11 +50,13 @@ SLOTS: dict[str, dict[str, Slot]] = {
     "native": {},
 }
 SLOTS["gru"] = {**SLOTS["lstm"], "recurrent_bias": Slot("bias_hh_l0")}
-_TAKEN = frozenset(dir(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
 
 
 @pickled_as("torch.Weight")
 class Weight(nn.Module):
+    """A free tensor: a parameter, or a buffer if it is a statistic."""
+
     def __init__(self, primitive: primitives.Weight) -> None:
         super().__init__()
         parameter = primitive.parameters["value"]
@@ -72,32 +75,31 @@ class Conv2d(nn.Conv2d):
     """Takes and gives images with their channels last."""
 
     def __init__(self, primitive: primitives.Conv) -> None:
-        rows, columns = (
-            same_padding(primitive.image[axis], primitive.size[axis], primitive.stride[axis])
-            if primitive.same
-            else (0, 0)
-            for axis in (0, 1)
-        )
+        top = bottom = left = right = 0
+        if primitive.same:
+            top, bottom = same_padding(primitive.image[0], primitive.size[0], primitive.stride[0])
+            left, right = same_padding(primitive.image[1], primitive.size[1], primitive.stride[1])
         super().__init__(
             primitive.image[2],
             primitive.channels,
             primitive.size,
             primitive.stride,
-            (rows[0], columns[0]),
+            padding=(top, left),
             bias=primitive.bias,
         )
         # torch pads both ends alike, so an odd row or column is added here.
-        self.extra = (columns[1] - columns[0], rows[1] - rows[0])
+        self.extra = (right - left, bottom - top)
 
     def forward(self, x: Tensor) -> Tensor:
         if any(self.extra):
-            x = functional.pad(x, (0, 0, 0, self.extra[0], 0, self.extra[1]))
+            extra_columns, extra_rows = self.extra
+            x = functional.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))
         return channels_last(super().forward(channels_first(x)))
 
 
 @pickled_as("torch.BatchNorm")
 class BatchNorm(nn.BatchNorm1d):
-    """The wiring supplies a batch's moments and moves the running ones, since torch would unbias the variance."""
+    """Takes a batch's moments from its caller, who also moves the running ones: torch would unbias the variance."""
 
     def __init__(self, primitive: primitives.BatchNorm) -> None:
         super().__init__(primitive.size, primitive.epsilon, primitive.momentum)
@@ -109,10 +111,14 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class _Recurrent(nn.RNNBase):
+    """Takes and gives what `primitives.Recurrent` does."""
+
     def second_bias(self) -> Tensor:
         return self.bias_hh_l0
 
-    def forward(self, x: Tensor, state: Carry, start: Tensor | None, valid: Tensor | None) -> Any:
+    def forward(
+        self, x: Tensor, state: Carry, start: Tensor | None, valid: Tensor | None
+    ) -> tuple[Tensor, Carry]:
         weights = (self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.second_bias())
         return run_fused(weights, x, state, start, valid)
 
@@ -127,7 +133,7 @@ class LSTM(_Recurrent, nn.LSTM):
         compat.refresh_recurrent_weights(self)
 
     def second_bias(self) -> Tensor:
-        """Not the buffer, which no `state_dict` restores after `to_empty`."""
+        """Return fresh zeros, since no `state_dict` restores the buffer after `to_empty`."""
         return torch.zeros_like(self.bias_ih_l0)
 
 
@@ -137,7 +143,7 @@ class GRU(_Recurrent, nn.GRU):
         super().__init__(primitive.inputs, primitive.size, batch_first=True)
 
 
-MODULES: dict[str, Callable[[Any], Any]] = {
+_MODULES: dict[str, Callable[[Any], nn.Module]] = {
     "weight": Weight,
     "dense": lambda primitive: nn.Linear(primitive.inputs, primitive.outputs, primitive.bias),
     "conv2d": Conv2d,
@@ -161,20 +167,35 @@ _BASE_CLASSES = {
 }
 
 
+def make_module(primitive: primitives.Primitive) -> nn.Module:
+    """Return a new module for `primitive`. Only a native piece keeps the weights that it starts with."""
+    make = _MODULES[primitive.kind]
+    if isinstance(primitive, primitives.Native):
+        module = make(primitive)
+    else:
+        with torch.random.fork_rng(
+            devices=[]
+        ):  # A draw that is thrown away must not advance the user's generator.
+            module = make(primitive)
+    if primitive.frozen:
+        module.requires_grad_(False)
+    return module
+
+
 def module_path(path: tuple[str, ...]) -> list[str]:
-    """An observation's key may be `training` or `type`, which a module already has."""
-    return [f"%{part}" if part in _TAKEN else part for part in path]
+    """Return the names of the nested modules at `path`, escaping any that a module already has, such as `type`."""
+    return [f"%{part}" if part in _MODULE_ATTRIBUTES else part for part in path]
 
 
-def module_at(model: Any, primitive: primitives.Primitive) -> Any:
-    """Looked up on each call, so that a module that the user has swapped in is the one that runs."""
+def module_at(model: nn.Module, primitive: primitives.Primitive) -> nn.Module:
+    """Return the module that is in the place of `primitive` now. The user may have swapped another in."""
     module = model
     for part in model.module_paths[primitive.name]:
         module = compat.submodules(module)[part]
     return module
 
 
-class NativeTensor(NamedTuple):
+class NativeWeight(NamedTuple):
     """One weight of a module."""
 
     name: str
@@ -185,11 +206,11 @@ class NativeTensor(NamedTuple):
     """Whether the module computes it from other tensors, so that writing to `tensor` would have no effect."""
 
 
-def native_tensors(primitive: primitives.Primitive, module: Any) -> Iterator[NativeTensor]:
-    """The weights of a leaf, as its module would use them now."""
+def native_weights(primitive: primitives.Primitive, module: nn.Module) -> Iterator[NativeWeight]:
+    """Yield the weights of `primitive`, as its module would use them now."""
     if isinstance(primitive, primitives.Native):
         for name, tensor in module.state_dict(keep_vars=True).items():
-            yield NativeTensor(primitive.canonical(name), tensor, Slot(name))
+            yield NativeWeight(primitive.canonical(name), tensor, Slot(name))
         return
     if not isinstance(module, _BASE_CLASSES[primitive.kind]):
         raise primitives.altered(primitive)
@@ -201,19 +222,19 @@ def native_tensors(primitive: primitives.Primitive, module: Any) -> Iterator[Nat
             tensor = _computed_weight(module, slot.attribute)
         if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
             raise primitives.altered(primitive)
-        yield NativeTensor(name, tensor, slot, computed)
+        yield NativeWeight(name, tensor, slot, computed)
 
 
-def _computed_weight(module: Any, attribute: str) -> Tensor | None:
-    """A reparametrised or pruned weight, as evaluation mode sees it. None if it is neither."""
+def _computed_weight(module: nn.Module, attribute: str) -> Tensor | None:
+    """Return a reparametrised or pruned weight, as evaluation mode sees it. None if it is neither."""
     if parametrize.is_parametrized(module, attribute):
         # In training mode, each reading of a spectral norm would take a step of its power iteration.
         return _in_mode(module, False, lambda: getattr(module, attribute))
     return compat.weight_from_hook(module, attribute)
 
 
-def _in_mode(module: Any, training: bool, run: Callable[[], Tensor]) -> Tensor:
-    """Run a native piece in one mode, and leave its modules in those that the user has set."""
+def _in_mode(module: nn.Module, training: bool, run: Callable[[], Tensor]) -> Tensor:
+    """Call `run` with `module` in the given mode, and then restore the mode of each module inside it."""
     if module.training == training:
         return run()
     modes = [(inner, inner.training) for inner in module.modules()]
@@ -225,11 +246,12 @@ def _in_mode(module: Any, training: bool, run: Callable[[], Tensor]) -> Tensor:
             inner.training = mode
 
 
-class ModuleLayers:
-    """A model's own modules."""
+class NativeLayers:
+    """Runs each primitive through the model's own module."""
 
-    def __init__(self, ops: TorchOps, model: Any) -> None:
-        self.ops, self.model = ops, model
+    def __init__(self, ops: TorchOps, model: nn.Module) -> None:
+        self.ops = ops
+        self.model = model
 
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
         if isinstance(primitive, primitives.Recurrent) and not self.ops.has_values():
@@ -237,7 +259,8 @@ class ModuleLayers:
             return primitive.compute(self.ops, self._recurrent_weights(primitive), *inputs)
         module = module_at(self.model, primitive)
         if isinstance(primitive, primitives.Native):
-            return _in_mode(module, inputs[1], lambda: module(inputs[0]))
+            x, training = inputs
+            return _in_mode(module, training, lambda: module(x))
         return module(*inputs)
 
     def _recurrent_weights(self, primitive: primitives.Recurrent) -> dict[str, Tensor]:
@@ -248,23 +271,28 @@ class ModuleLayers:
             return {key: slot.canonical(parameters[slot.attribute]) for key, slot in slots.items()}
         if self.ops.tracing():
             raise primitives.reparametrised(primitive.name, "trace it")
-        weights = native_tensors(primitive, module_at(self.model, primitive))
-        return {key: w.slot.canonical(w.tensor) for key, w in zip(primitive.names, weights, strict=True)}
+        weights = native_weights(primitive, module_at(self.model, primitive))
+        return {
+            key: weight.slot.canonical(weight.tensor)
+            for key, weight in zip(primitive.names, weights, strict=True)
+        }
 
     def read(self, primitive: primitives.Primitive, key: str) -> Tensor:
         module = module_at(self.model, primitive)
-        return (
-            module()
-            if isinstance(primitive, primitives.Weight)
-            else getattr(module, SLOTS[primitive.kind][key].attribute)
-        )
+        if isinstance(primitive, primitives.Weight):
+            return module()
+        return getattr(module, SLOTS[primitive.kind][key].attribute)
 
     def assign(self, primitive: primitives.Primitive, key: str, value: Tensor) -> None:
         with torch.no_grad():
             self.read(primitive, key).copy_(value)
 
     def paused(self, path: tuple[str, ...]) -> bool:
-        """After `model.train()` and then `model.encoder.eval()`. A layer with no module follows the one around it."""
+        """Return whether `path` is in evaluation mode inside a model in training mode.
+
+        That is so after `model.train()` and then `model.encoder.eval()`. A layer with no module of its own, such
+        as dropout, follows the module around it.
+        """
         module = self.model
         if not module.training:
             return False
@@ -277,7 +305,7 @@ class ModuleLayers:
 
 def _run_recurrent(
     primitive: primitives.Recurrent, ops: Ops, weights: Mapping[str, Tensor], *inputs: Any
-) -> Any:
+) -> tuple[Tensor, Carry]:
     """Run the fused kernel, which reads where episodes start; or a masked scan, where values cannot be read."""
     if not ops.has_values():
         return primitive.compute(ops, weights, *inputs)
@@ -288,10 +316,10 @@ def _run_recurrent(
     return run_fused((*kernels, weights["bias"], second_bias), *inputs)
 
 
-class TensorLayers(BoundLayers):
-    """The leaves over any tensors, with fused recurrent kernels; `model` lends its native pieces."""
+class FunctionalLayers(BoundLayers):
+    """Runs each primitive as a function of `weights`, with fused recurrent kernels. `model` lends its native pieces."""
 
-    def __init__(self, ops: Ops, weights: Mapping[str, Tensor], model: Any) -> None:
+    def __init__(self, ops: Ops, weights: Mapping[str, Tensor], model: nn.Module) -> None:
         super().__init__(ops, weights)
         self.model = model
 
@@ -305,11 +333,16 @@ class TensorLayers(BoundLayers):
         return primitive.compute(self.ops, self.of(primitive), *inputs)
 
     def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
-        module, tensors = module_at(self.model, primitive), {}
-        for name, own, slot, _ in native_tensors(primitive, module):
-            tensors[slot.attribute] = self.weights[name].to(own.dtype)
-            if training and not isinstance(own, nn.Parameter):  # The module may change a buffer in place.
-                self.assigned[name] = tensors[slot.attribute] = tensors[slot.attribute].detach().clone()
+        module = module_at(self.model, primitive)
+        tensors = {}
+        for own in native_weights(primitive, module):
+            tensor = self.weights[own.name].to(own.tensor.dtype)
+            if training and not isinstance(
+                own.tensor, nn.Parameter
+            ):  # The module may change a buffer in place.
+                tensor = tensor.detach().clone()
+                self.assigned[own.name] = tensor
+            tensors[own.slot.attribute] = tensor
         return _in_mode(
             module, training, lambda: torch.func.functional_call(module, tensors, (x,), tie_weights=False)
         )

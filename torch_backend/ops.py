@@ -19,16 +19,17 @@ FLOATS = {
 
 
 def channels_first(x: Tensor) -> Tensor:
-    """A view: the memory stays channels-last, which is the layout that torch's kernels run fastest."""
+    """View `[B, H, W, C]` as `[B, C, H, W]`. The memory stays channels-last, which torch's kernels run fastest."""
     return x.permute(0, 3, 1, 2)
 
 
 def channels_last(x: Tensor) -> Tensor:
+    """View `[B, C, H, W]` as `[B, H, W, C]`."""
     return x.permute(0, 2, 3, 1)
 
 
 class TorchOps(Ops):
-    def __init__(self, dtype: str = "float32", device: Any = "cpu") -> None:
+    def __init__(self, dtype: str = "float32", device: str | torch.device = "cpu") -> None:
         super().__init__(dtype)
         self.device = torch.device(device) if isinstance(device, str) else device
         self._types = {"float": FLOATS[dtype], "int": torch.int64, "bool": torch.bool}
@@ -191,10 +192,11 @@ class TorchOps(Ops):
     def conv2d(self, x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Pair, same: bool) -> Tensor:
         padding = (0, 0)
         if same:
-            rows, columns = (same_padding(x.shape[i + 1], kernel.shape[i], stride[i]) for i in (0, 1))
+            rows = same_padding(x.shape[1], kernel.shape[0], stride[0])
+            columns = same_padding(x.shape[2], kernel.shape[1], stride[1])
             if rows[0] == rows[1] and columns[0] == columns[1]:
                 padding = (rows[0], columns[0])
-            else:
+            else:  # torch pads both ends alike.
                 x = self.pad_image(x, rows, columns)
         weight = kernel.permute(3, 2, 0, 1).contiguous()
         return channels_last(functional.conv2d(channels_first(x), weight, bias, stride, padding))
@@ -213,7 +215,7 @@ class TorchOps(Ops):
     ) -> tuple[Carry, Tensor]:
         # The gradient of each slice would be as large as the whole sequence; that of `unbind` is one stack.
         ys = []
-        for x in zip(*(x.unbind(1) for x in xs), strict=True):
-            carry, y = step(carry, x)
+        for step_inputs in zip(*(x.unbind(1) for x in xs), strict=True):
+            carry, y = step(carry, step_inputs)
             ys.append(y)
         return carry, torch.stack(ys, 1)

@@ -14,7 +14,7 @@ _SETTINGS_LOCK = threading.RLock()
 
 
 def full_precision(device_type: str) -> contextlib.AbstractContextManager[None]:
-    """A context with no autocast, and no TF32 or bfloat16 inside float32 kernels.
+    """Return a context with no autocast, and no TF32 or bfloat16 inside float32 kernels.
 
     The user's settings are as they were afterwards. Where none is in the way, nothing is touched.
 

@@ -1,9 +1,10 @@
 """Run torch's fused LSTM and GRU kernels on sequences in which episodes start, and rows end, anywhere.
 
-The kernels cannot reset inside a sequence, so each run of steps between starts becomes a sequence of its own.
+The kernels cannot reset inside a sequence, so each segment between two starts becomes a sequence of its own.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,64 +13,93 @@ from twinrl.core.ops import Array, Carry, Tensor
 from twinrl.torch_backend import compat
 
 
+class _Segments(NamedTuple):
+    """The stretches of steps that no episode's start interrupts, longest first. Each array is `[segments]`."""
+
+    rows: Array
+    first_steps: Array
+    lengths: Array
+
+
 def run_fused(
     weights: Sequence[Tensor], x: Tensor, state: Carry, start: Tensor | None, valid: Tensor | None
 ) -> tuple[Tensor, Carry]:
-    """As `leaves.Recurrent`, with `weights` in torch's layout. Two state tensors mean an LSTM."""
+    """Return the outputs `[B, T, size]` and the final state, as `primitives.Recurrent` defines them.
+
+    Args:
+        weights: The two kernels and the two biases, in torch's layout.
+        x: The inputs, `[B, T, in]`.
+        state: `(h, c)` for an LSTM or `(h,)` for a GRU, each `[B, size]`.
+        start: Booleans `[B, T]`, true where an episode starts.
+        valid: Booleans `[B, T]`, false for the padding at the end of a row.
+    """
     batch, steps = x.shape[:2]
     starts = np.zeros((batch, steps), bool) if start is None else start.numpy(force=True)
     lengths = np.full(batch, steps) if valid is None else valid.numpy(force=True).sum(1)
     if start is not None and starts[:, 0].any():
         state = tuple(torch.where(start[:, :1], 0.0, part) for part in state)
     if not starts[:, 1:].any() and lengths.min() == steps:
-        return _kernel(weights, (x,), state)
+        return _run_kernel(weights, (x,), state)
     if not lengths.any():
         return state[0][:, None].expand(batch, steps, -1), state
-    return _run_packed(weights, x, state, *_runs(starts, lengths))
+    return _run_packed(weights, x, state, _find_segments(starts, lengths))
 
 
-def _kernel(weights: Sequence[Tensor], data: tuple[Tensor, ...], state: Carry) -> tuple[Tensor, Carry]:
-    hidden = [part[None].contiguous() for part in state]
+def _run_kernel(weights: Sequence[Tensor], data: tuple[Tensor, ...], state: Carry) -> tuple[Tensor, Carry]:
+    """`data` is `(x,)`, or a packed sequence: its steps, and how many segments each time step holds."""
     is_lstm = len(state) == 2
-    kernel = compat.recurrent_kernel(is_lstm)
-    hx = hidden if is_lstm else hidden[0]
-    batch_first = (True,) if len(data) == 1 else ()
+    hidden = [part[None].contiguous() for part in state]
+    has_biases, layer_count, dropout, bidirectional = True, 1, 0.0, False
     # cuDNN keeps what the gradient needs only in training mode, which changes nothing else here.
-    y, *ends = kernel(*data, hx, list(weights), True, 1, 0.0, torch.is_grad_enabled(), False, *batch_first)
-    return y, tuple(end[0] for end in ends)
+    training = torch.is_grad_enabled()
+    batch_first = (True,) if len(data) == 1 else ()
+    settings = (has_biases, layer_count, dropout, training, bidirectional, *batch_first)
+    kernel = compat.recurrent_kernel(is_lstm)
+    y, *final_state = kernel(*data, hidden if is_lstm else hidden[0], list(weights), *settings)
+    return y, tuple(part[0] for part in final_state)
 
 
-def _runs(starts: Array, lengths: Array) -> tuple[Array, Array, Array]:
-    """The row, first step and length of each run, longest first."""
-    opens = starts.copy()
-    opens[:, 0] = lengths > 0
-    rows, firsts = np.nonzero(opens)
-    last_in_row = np.append(rows[1:] != rows[:-1], True)
-    sizes = np.where(last_in_row, lengths[rows], np.roll(firsts, -1)) - firsts
-    order = np.argsort(-sizes, kind="stable")
-    return rows[order], firsts[order], sizes[order]
+def _find_segments(starts: Array, row_lengths: Array) -> _Segments:
+    opens_segment = starts.copy()
+    opens_segment[:, 0] = row_lengths > 0
+    rows, first_steps = np.nonzero(opens_segment)
+    is_last_of_row = np.append(rows[1:] != rows[:-1], True)
+    ends = np.where(is_last_of_row, row_lengths[rows], np.roll(first_steps, -1))
+    lengths = ends - first_steps
+    order = np.argsort(-lengths, kind="stable")
+    return _Segments(rows[order], first_steps[order], lengths[order])
 
 
 def _run_packed(
-    weights: Sequence[Tensor], x: Tensor, state: Carry, rows: Array, firsts: Array, sizes: Array
+    weights: Sequence[Tensor], x: Tensor, state: Carry, segments: _Segments
 ) -> tuple[Tensor, Carry]:
     batch, steps, width = x.shape
+    rows, first_steps, lengths = segments
 
-    def pick(source: Tensor, index: Array) -> Tensor:
+    def take(source: Tensor, index: Array) -> Tensor:
         return source.index_select(0, torch.as_tensor(index, device=x.device))
 
-    alive = np.arange(sizes[0])[:, None] < sizes
-    places = (rows * steps + firsts + np.arange(sizes[0])[:, None])[alive]
-    fresh = torch.as_tensor(firsts > 0, device=x.device)[:, None]
-    begin = tuple(torch.where(fresh, 0.0, pick(part, rows)) for part in state)
-    batch_sizes = torch.as_tensor(alive.sum(1), device="cpu")  # The kernel reads them on the host.
-    y, ends = _kernel(weights, (pick(x.reshape(-1, width), places), batch_sizes), begin)
+    # Pack the segments time step by time step. `positions` says where each packed step is in the flat `[B * T]`.
+    time = np.arange(lengths[0])[:, None]
+    is_running = time < lengths
+    positions = (rows * steps + first_steps + time)[is_running]
+    packed = take(x.reshape(-1, width), positions)
+    batch_sizes = torch.as_tensor(is_running.sum(1), device="cpu")  # The kernel reads them on the host.
 
-    # A row ends in the state of its last run, or keeps its own if it has none; padding repeats that state.
-    last = len(rows) + np.arange(batch)
-    by_time = np.argsort(firsts, kind="stable")
-    last[rows[by_time]] = by_time
-    state = tuple(pick(torch.cat([end, old]), last) for end, old in zip(ends, state, strict=True))
-    source = np.repeat(len(places) + np.arange(batch), steps)
-    source[places] = np.arange(len(places))
-    return pick(torch.cat([y, state[0]]), source).reshape(batch, steps, -1), state
+    starts_episode = torch.as_tensor(first_steps > 0, device=x.device)[:, None]
+    initial_state = tuple(torch.where(starts_episode, 0.0, take(part, rows)) for part in state)
+    y, segment_states = _run_kernel(weights, (packed, batch_sizes), initial_state)
+
+    # A row ends in the state of its last segment, or keeps its own if it has none.
+    state_index = len(rows) + np.arange(batch)
+    by_time = np.argsort(first_steps, kind="stable")
+    state_index[rows[by_time]] = by_time
+    state = tuple(
+        take(torch.cat([new, old]), state_index) for new, old in zip(segment_states, state, strict=True)
+    )
+
+    # A real step takes its packed output, and padding repeats the row's final one.
+    output_index = np.repeat(len(positions) + np.arange(batch), steps)
+    output_index[positions] = np.arange(len(positions))
+    outputs = take(torch.cat([y, state[0]]), output_index)
+    return outputs.reshape(batch, steps, -1), state

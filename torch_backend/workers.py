@@ -2,7 +2,6 @@
 
 import datetime
 import os
-from typing import Any
 
 import torch
 from torch import distributed
@@ -24,10 +23,11 @@ class TorchWorkers(Workers):
     def __init__(self, owned: bool, timeout: datetime.timedelta) -> None:
         super().__init__(distributed.get_rank(), distributed.get_world_size())
         self._owned = owned
-        self._engines = dict(entry.split(":") for entry in distributed.get_backend_config().split(","))
+        # The communication library for each type of device, such as `cuda:nccl`.
+        self._libraries = dict(entry.split(":") for entry in distributed.get_backend_config().split(","))
         # A caller's group may have NCCL alone, which cannot add up tensors on the CPU.
-        self._cpu_group: Any = None
-        if "cpu" not in self._engines:
+        self._cpu_group: distributed.ProcessGroup | None = None
+        if "cpu" not in self._libraries:
             self._cpu_group = distributed.new_group(backend="gloo", timeout=timeout)
 
     def sum(self, array: Array) -> Array:
@@ -35,18 +35,17 @@ class TorchWorkers(Workers):
         return total
 
     def average(self, gradient: Tensor) -> Tensor:
+        """Return the mean of `gradient` over the workers. It is overwritten."""
         return self._add_up(gradient).div_(self.size)
 
     def device(self, name: str) -> str:
         """Workers on one machine each take the GPU of their local rank, unless `name` gives an index."""
         kind, index = parse_device(name)
-        count = 0 if kind == "cpu" else torch.cuda.device_count()
-        if count and ":" not in name:
-            index = (
-                int(os.environ.get("LOCAL_RANK", "0")) % count if self._owned else torch.cuda.current_device()
-            )
-        on_gpu = index < count
-        if self._engines.get("cuda") == "nccl":
+        gpu_count = 0 if kind == "cpu" else torch.cuda.device_count()
+        if gpu_count and ":" not in name:
+            index = _local_rank() % gpu_count if self._owned else torch.cuda.current_device()
+        on_gpu = index < gpu_count
+        if self._libraries.get("cuda") == "nccl":
             self._refuse_shared_gpu(str(torch.cuda.get_device_properties(index).uuid) if on_gpu else "")
         return f"gpu:{index}" if on_gpu else name
 
@@ -74,22 +73,26 @@ class TorchWorkers(Workers):
         return tensor
 
 
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
 def join(timeout: float, device: str = "auto") -> Workers:
-    """The group that this process belongs to: the caller's, the one that `torchrun` describes, or none.
+    """Return the group that this process belongs to: the caller's, the one that `torchrun` describes, or none.
 
     Args:
         timeout: How many seconds an exchange may take.
         device: Where the run trains. Workers on the CPU leave the GPUs alone.
     """
-    patience = datetime.timedelta(seconds=timeout)
+    duration = datetime.timedelta(seconds=timeout)
     if distributed.is_available() and distributed.is_initialized():
-        return TorchWorkers(owned=False, timeout=patience)
+        return TorchWorkers(owned=False, timeout=duration)
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return Workers()
     on_gpu = parse_device(device)[0] != "cpu" and torch.cuda.is_available()
-    engines = "cpu:gloo,cuda:nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
+    libraries = "cpu:gloo,cuda:nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
     try:
-        distributed.init_process_group(engines, timeout=patience)
+        distributed.init_process_group(libraries, timeout=duration)
     except (RuntimeError, ValueError) as error:
         raise RunError(f"WORLD_SIZE is set, but the workers did not meet: {error}") from None
-    return TorchWorkers(owned=True, timeout=patience)
+    return TorchWorkers(owned=True, timeout=duration)

@@ -4,26 +4,34 @@ import importlib
 import importlib.util
 import os
 from types import ModuleType
-from typing import Any
+from typing import NamedTuple, overload
 
 from twinrl.core.errors import InputError, InputTypeError, import_extra, suggest
+from twinrl.core.execution.backend import Backend
 from twinrl.core.execution.runtime import Runtime
 
-# In order of preference: the module that each needs, and its other names.
+
+class _Known(NamedTuple):
+    framework: str
+    """The module that the backend needs."""
+    aliases: tuple[str, ...]
+
+
+# In order of preference.
 _BACKENDS = {
-    "torch": ("torch", ("pytorch", "pt")),
-    "tf": ("tensorflow", ("tensorflow", "tf2", "keras")),
-    "numpy": ("numpy", ("np",)),
+    "torch": _Known("torch", aliases=("pytorch", "pt")),
+    "tf": _Known("tensorflow", aliases=("tensorflow", "tf2", "keras")),
+    "numpy": _Known("numpy", aliases=("np",)),
 }
 REFERENCE_BACKEND = "numpy"
 
 
 def installed() -> list[str]:
-    """The backends that can be loaded, found without loading any."""
-    return [name for name, (module, _) in _BACKENDS.items() if _present(module)]
+    """Return the names of the backends that can be loaded, without loading any."""
+    return [name for name, known in _BACKENDS.items() if _is_installed(known.framework)]
 
 
-def _present(module: str) -> bool:
+def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
     except (ImportError, ValueError):
@@ -31,31 +39,41 @@ def _present(module: str) -> bool:
 
 
 def resolve(name: str | None = None) -> str:
-    """The backend that `name` means. None is `$TWINRL_BACKEND`, else the first that is installed."""
-    source, chosen = (
-        ("TWINRL_BACKEND", os.environ.get("TWINRL_BACKEND")) if name is None else ("backend", name)
-    )
-    if name is None and not chosen:
-        return installed()[0]
-    typed = str(chosen).strip().lower()
-    for backend, (_, aliases) in _BACKENDS.items():
-        if typed in (backend, *aliases):
+    """Return `torch`, `tf` or `numpy` for a name as typed. None is `$TWINRL_BACKEND`, else the first installed."""
+    setting = "backend"
+    if name is None:
+        setting = "TWINRL_BACKEND"
+        name = os.environ.get(setting) or installed()[0]
+    typed = str(name).strip().lower()
+    for backend, known in _BACKENDS.items():
+        if typed in (backend, *known.aliases):
             return backend
-    raise InputError(f"{source}: there is no backend {chosen!r}. {suggest(typed, _BACKENDS)}")
+    raise InputError(f"{setting}: there is no backend {name!r}. {suggest(typed, _BACKENDS)}")
 
 
-def load(name: str | None = None, part: str = "builder") -> ModuleType:
-    """One of a backend's modules; they have the same names in each."""
+@overload
+def load(name: str | None = None) -> Backend: ...
+@overload
+def load(name: str | None, part: str) -> ModuleType: ...
+def load(name: str | None = None, part: str | None = None) -> Backend | ModuleType:
+    """Import a backend and its framework, and return the backend.
+
+    Args:
+        name: As `resolve` takes it.
+        part: The name of one of the backend's modules, to return in its place.
+    """
     backend = resolve(name)
-    import_extra(_BACKENDS[backend][0], backend, f"the {backend} backend")
-    return import_extra(f"twinrl.{backend}_backend.{part}", backend, f"the {backend} backend")
+    purpose = f"the {backend} backend"
+    import_extra(_BACKENDS[backend].framework, backend, purpose)
+    module = import_extra(f"twinrl.{backend}_backend.{part or 'backend'}", backend, purpose)
+    return module if part else module.BACKEND
 
 
-def runtime(model: Any) -> Runtime:
-    # DistributedDataParallel keeps the model in `module`.
-    found = getattr(model, "twinrl_runtime", None) or getattr(
-        getattr(model, "module", None), "twinrl_runtime", None
-    )
+def runtime(model: object) -> Runtime:
+    """Return the runtime of a built model, or of the one inside a `DistributedDataParallel`. Refuse all else."""
+    found = getattr(model, "twinrl_runtime", None)
+    if found is None:
+        found = getattr(getattr(model, "module", None), "twinrl_runtime", None)
     if not isinstance(found, Runtime):
         raise InputTypeError(
             f"expected a model from twinrl.build or twinrl.load, got {type(model).__name__}."

@@ -16,18 +16,24 @@ from twinrl.core.spaces.tree import Space
 TAKES_MASK = "takes_action_mask"
 """The key of a model's metadata which says that it was trained with masks from outside the observation."""
 
-
-ModelFunction: TypeAlias = Callable[[Ops, Layers, Inputs], dict[str, Any]]
+DTypeLike: TypeAlias = object
+"""A float type: its name, or NumPy's, torch's or TensorFlow's own object for it."""
+DeviceLike: TypeAlias = object
+"""A device: `cpu`, `gpu`, `gpu:N`, `auto`, a framework's own name or object for it, or None for the CPU."""
+Outputs: TypeAlias = dict[str, Any]
+"""A model's tensors by name. With memory, the entry `state` is a further dict of tensors."""
+ModelFunction: TypeAlias = Callable[[Ops, Layers, Inputs], Outputs]
 """`function(ops, layers, inputs)`: a pure function of a model's layers, such as its forward pass."""
 
 
 class Runtime(ABC):
-    """A view of one native model."""
+    """twinrl's handle on one native model: its weights in canonical form, and the ways to run it."""
 
     name: ClassVar[str]
     plan: Plan
     ops: Ops
     layers: Layers
+    """The native layers."""
     device: str
     metadata: dict[str, Any]
     """JSON values that travel with the model, such as how its environment was wrapped."""
@@ -43,18 +49,27 @@ class Runtime(ABC):
 
     @abstractmethod
     def get_weights(self) -> dict[str, Array]:
-        """Copies, by canonical name."""
+        """Return a copy of each weight, by canonical name."""
 
     @abstractmethod
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Assign any of the weights. Names and shapes are already checked."""
 
     @abstractmethod
-    def predict(self, inputs: Inputs, with_value: bool = True) -> dict[str, Any]:
-        """The outputs in evaluation mode, as fast as this backend can: NumPy in, NumPy out."""
+    def weight_tensors(self) -> dict[str, Tensor]:
+        """Return each weight as a tensor in canonical form, through which `gradients` reaches the native one."""
 
     @abstractmethod
-    def compile(self, function: ModelFunction) -> Callable[[Inputs], dict[str, Any]]:
+    def predict(self, inputs: Inputs, with_value: bool = True) -> Outputs:
+        """Return the outputs in evaluation mode, as fast as this backend can: NumPy in, NumPy out.
+
+        Args:
+            inputs: A batch, as `Plan.gather` gives it.
+            with_value: False lets the model skip its value, which acting does not need.
+        """
+
+    @abstractmethod
+    def compile(self, function: ModelFunction) -> Callable[[Inputs], Outputs]:
         """Return `function` over this model's present weights, for many small calls: NumPy in, NumPy out.
 
         It may answer a wrong value with NaN, in place of an error.
@@ -63,45 +78,51 @@ class Runtime(ABC):
     def explain(self, inputs: Inputs) -> None:
         """Run eagerly, which raises for the wrong value that a graph answered with NaN."""
         with self.exact():
-            self.plan.forward(self.ops, self.layers, {name: self.ops.tensor(x) for name, x in inputs.items()})
+            tensors = {name: self.ops.tensor(x) for name, x in inputs.items()}
+            self.plan.forward(self.ops, self.layers, tensors)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every weight, those of native pieces included."""
+        """Return the shape of every weight, those of native pieces included."""
         if self.plan.native:
             return {name: array.shape for name, array in self.get_weights().items()}
         return {name: parameter.shape for name, parameter in self.plan.parameters.items()}
 
     def trainable(self) -> list[str]:
-        """The names of the weights that learn, those of native pieces included."""
+        """Return the names of the weights that learn, those of native pieces included."""
         return [name for name, parameter in self.plan.parameters.items() if parameter.trainable]
 
     def bind(self, ops: Ops, weights: Mapping[str, Tensor]) -> BoundLayers:
-        """This model's layers as pure functions of other weights, which compute with `ops`."""
+        """Return the functional form of this model's layers, which training and export run.
+
+        Args:
+            ops: What the layers compute with.
+            weights: The tensors that take the place of the model's own, by canonical name.
+        """
         return BoundLayers(ops, weights)
 
     def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array] | None:
-        """Of `loss()` for each trainable weight, in canonical form. None on a backend that has no gradients."""
+        """Return the gradient of `loss()` for each trainable weight, in canonical form; or None, on NumPy."""
         return None
 
-    def exact(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which work runs on the model's device in its float type, whatever the framework's defaults."""
+    def exact(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that computes on the model's device and in its float type, whatever the defaults are."""
         return contextlib.nullcontext()
 
 
 class BuiltModel:
-    """What a built model has on every backend, beside its framework's own members."""
+    """The type of every built model. Each is also a `torch.nn.Module`, a `keras.Model` or a plain callable."""
 
     plan: Plan
 
     if TYPE_CHECKING:  # The rest is the framework's own.
 
-        def __call__(self, obs: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]: ...
+        def __call__(self, obs: Any, *arguments: Any, **keywords: Any) -> Outputs: ...
 
         def __getattr__(self, name: str) -> Any: ...
 
     @property
     def spec(self) -> ModelSpec:
-        """Fully resolved: every default is written out."""
+        """The spec, with every default written out."""
         return self.plan.spec
 
     @property
@@ -113,24 +134,26 @@ class BuiltModel:
         return self.plan.action_space
 
 
-def float_type(dtype: Any) -> str:
-    """The name of a NumPy, torch or TensorFlow float type that a model can be built in."""
-    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
-    name = {"half": "float16", "double": "float64", "float": "float64"}.get(name.lower(), name.lower())
+def float_type(dtype: DTypeLike) -> str:
+    """Return `float16`, `float32` or `float64` for any framework's spelling of one, and refuse all else."""
+    spelling = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
+    name = spelling.rpartition(".")[2].lower()
+    name = {"half": "float16", "double": "float64", "float": "float64"}.get(name, name)
     if name not in ("float16", "float32", "float64"):
         raise InputError(f"dtype: expected float32, float64 or float16, got {dtype!r}.")
     return name
 
 
-def parse_device(device: Any) -> tuple[str, int]:
-    """`("cpu" | "gpu" | "auto", index)`, from a name as either framework spells it."""
-    text = "cpu" if device is None else str(device).strip().lower().lstrip("/").removeprefix("device:")
-    kind, _, index = text.replace("cuda", "gpu").partition(":")
+def parse_device(device: DeviceLike) -> tuple[str, int]:
+    """Return the kind of a device (`cpu`, `gpu` or `auto`) and its index, from any framework's spelling."""
+    text = "cpu" if device is None else str(device).strip().lower()
+    text = text.lstrip("/").removeprefix("device:").replace("cuda", "gpu")
+    kind, _, index = text.partition(":")
     if kind not in ("cpu", "gpu", "auto") or not (index or "0").isdecimal():
         raise InputError(f"device: expected cpu, gpu, gpu:N, cuda:N or auto, got {device!r}.")
     return kind, int(index or 0)
 
 
-def map_outputs(function: Callable[[Tensor], Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply `function` to every tensor of a model's outputs, the state's included."""
+def map_outputs(function: Callable[[Tensor], Any], outputs: Mapping[str, Any]) -> Outputs:
+    """Return `outputs` with `function` applied to every tensor, those of the state included."""
     return {key: map_outputs(function, x) if key == "state" else function(x) for key, x in outputs.items()}

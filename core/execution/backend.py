@@ -1,0 +1,92 @@
+"""What a backend supplies. Everything outside the backends reaches a framework through this protocol."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Runtime, float_type
+from twinrl.core.execution.workers import Workers
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.serving import Runner, Serving
+from twinrl.core.model.spec import SpecSource
+from twinrl.core.ops import Array, Ops
+from twinrl.core.spaces.tree import Space
+
+
+class ExportFormat(NamedTuple):
+    """A deployment format that a backend can write."""
+
+    write: Callable[[Serving, Runtime, Mapping[str, Array], Path], None]
+    """`write(serving, runtime, example, path)`. The example is a batch of inputs with more than one row."""
+    open: Callable[[Path], Runner]
+    """Load a written file in the format's own runtime."""
+
+
+class Backend(Protocol):
+    """One framework. Each backend's `backend.py` holds its one instance, as `BACKEND`."""
+
+    def start(self, device: DeviceLike = "auto") -> None:
+        """Prepare a process of twinrl's own for work on `device`. It may change the framework's settings."""
+
+    def from_plan(
+        self,
+        plan: Plan,
+        weights: Mapping[str, Array],
+        dtype: DTypeLike = "float32",
+        device: DeviceLike = None,
+    ) -> BuiltModel:
+        """Return the native model of `plan`, in evaluation mode.
+
+        Args:
+            weights: Arrays by canonical name, already checked. The caller must later set any that it leaves out.
+            dtype: As in `build`.
+            device: As in `build`.
+        """
+
+    def join_workers(self, timeout: float, device: str = "auto") -> Workers:
+        """Return the group of data-parallel workers that this process is in. It may be in it alone.
+
+        Args:
+            timeout: How many seconds an exchange between the workers may take.
+            device: Where the run trains. Workers on the CPU leave the GPUs alone.
+        """
+
+    def make_engine(
+        self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
+    ) -> Learner:
+        """Return what holds a run's weights on `device`, takes gradients and compiles the updates.
+
+        Args:
+            ops: Those of the model that trains.
+            device: That model's device, as the framework names it.
+            workers: The group over which gradients are averaged.
+            fuse: Whether the updates gain from being compiled into few kernels.
+        """
+
+    def export_formats(self) -> Mapping[str, ExportFormat]:
+        """Return the formats that this backend writes, by name."""
+
+    def build(
+        self,
+        spec: SpecSource,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        seed: int | None = 0,
+        dtype: DTypeLike = "float32",
+        device: DeviceLike = None,
+    ) -> BuiltModel:
+        """Return the model that `spec` describes, in evaluation mode.
+
+        Args:
+            spec: A `ModelSpec`, a mapping, or the path of a YAML or JSON file.
+            observation_space: The Gymnasium space of one observation.
+            action_space: The Gymnasium space of one action.
+            seed: Decides the initial weights, which are the same on every backend. None gives fresh ones.
+            dtype: `float32`, `float64` or `float16`, by name or as a framework's type.
+            device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
+        """
+        plan = Plan(spec, observation_space, action_space)
+        weights = plan.initial_weights(seed, float_type(dtype))
+        return self.from_plan(plan, weights, dtype, device)

@@ -1,0 +1,51 @@
+"""The TensorFlow backend."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from twinrl.core.execution.backend import Backend, ExportFormat
+from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type, parse_device
+from twinrl.core.execution.workers import Workers
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Array, Ops
+from twinrl.tf_backend import export
+from twinrl.tf_backend import workers as group
+from twinrl.tf_backend.builder import KerasModel
+from twinrl.tf_backend.devices import find_device, hide_gpus
+from twinrl.tf_backend.learner import Learner
+
+
+class TfBackend(Backend):
+    def start(self, device: DeviceLike = "auto") -> None:
+        tf.config.list_physical_devices("GPU")  # The first look for GPUs is noisy, so it is taken now.
+        if parse_device(device)[0] == "cpu":
+            hide_gpus()
+
+    def from_plan(
+        self,
+        plan: Plan,
+        weights: Mapping[str, Array],
+        dtype: DTypeLike = "float32",
+        device: DeviceLike = None,
+    ) -> KerasModel:
+        model = KerasModel(plan, float_type(dtype), find_device(device))
+        model.twinrl_runtime.set_weights(weights)
+        return model
+
+    def join_workers(self, timeout: float, device: str = "auto") -> Workers:
+        return group.join(timeout, device)
+
+    def make_engine(
+        self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
+    ) -> Learner:
+        return Learner(ops, device, workers, fuse)
+
+    def export_formats(self) -> Mapping[str, ExportFormat]:
+        return {
+            "litert": ExportFormat(export.write_litert, export.open_litert),
+            "savedmodel": ExportFormat(export.write_savedmodel, export.open_savedmodel),
+        }
+
+
+BACKEND = TfBackend()

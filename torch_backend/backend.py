@@ -1,0 +1,54 @@
+"""The PyTorch backend."""
+
+from collections.abc import Mapping
+
+import torch
+
+from twinrl.core.execution.backend import Backend, ExportFormat
+from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type
+from twinrl.core.execution.workers import Workers
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Array, Ops
+from twinrl.torch_backend import export
+from twinrl.torch_backend import workers as group
+from twinrl.torch_backend.builder import TorchModel
+from twinrl.torch_backend.devices import find_device
+from twinrl.torch_backend.learner import Learner
+from twinrl.torch_backend.ops import FLOATS
+
+
+class TorchBackend(Backend):
+    def start(self, device: DeviceLike = "auto") -> None:
+        """torch needs nothing beyond its import."""
+
+    def from_plan(
+        self,
+        plan: Plan,
+        weights: Mapping[str, Array],
+        dtype: DTypeLike = "float32",
+        device: DeviceLike = None,
+    ) -> TorchModel:
+        torch_device = find_device(device)
+        torch_dtype = FLOATS[float_type(dtype)]
+        with torch.device("cpu"):  # Whatever the default device is.
+            model = TorchModel(plan)
+        model.to(torch_device, torch_dtype).eval()
+        model.twinrl_runtime.set_weights(weights)
+        return model
+
+    def join_workers(self, timeout: float, device: str = "auto") -> Workers:
+        return group.join(timeout, device)
+
+    def make_engine(
+        self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
+    ) -> Learner:
+        return Learner(ops, device, workers, fuse)
+
+    def export_formats(self) -> Mapping[str, ExportFormat]:
+        return {
+            "onnx": ExportFormat(export.write_onnx, export.open_onnx),
+            "torch": ExportFormat(export.write_torch, export.open_torch),
+        }
+
+
+BACKEND = TorchBackend()
