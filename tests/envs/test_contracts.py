@@ -35,10 +35,10 @@ def test_what_would_be_misread_is_refused(options, message):
     ],
 )
 def test_choices_are_checked_at_both_ends(space, inside, outside):
-    assert batches.stack(space, inside).tolist() == inside
+    assert batches.Stacker(space)(inside).tolist() == inside
     for value in outside:
         with pytest.raises(ValueError, match="not in its space"):
-            batches.stack(space, [*inside, value])
+            batches.Stacker(space)([*inside, value])
 
 
 @pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward])

@@ -153,9 +153,9 @@ def test_a_factory_that_hands_out_one_object_is_refused():
 
 def test_values_that_a_cast_would_change_are_refused():
     with pytest.raises(ValueError, match="does not fit"):
-        batches.stack(gym.spaces.Discrete(3), [1.5])
+        batches.Stacker(gym.spaces.Discrete(3))([1.5])
     with pytest.raises(ValueError, match=r"observation\.rest\[1\] holds a NaN"):
-        batches.stack(Nested().observation_space, [{"at": np.zeros(2), "rest": (0, (np.array([np.nan]),))}])
+        batches.Stacker(Nested().observation_space)([{"at": np.zeros(2), "rest": (0, (np.array([np.nan]),))}])
 
 
 def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():

@@ -1,3 +1,5 @@
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -56,3 +58,20 @@ def test_a_model_is_recorded_with_the_masks_of_its_training(tmp_path, trained_wi
     runtime(model).metadata[TAKES_MASK] = trained_with_masks
     log = read_log(record(model, lambda: NeverPushLeft(env), tmp_path / "log.jsonl", episodes=1))
     assert set(log.choices.possible_counts[log.decisions.state]) == {possible}
+
+
+class TwoPartActions(gym.ActionWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = gym.spaces.Dict(push=gym.spaces.Discrete(2), force=gym.spaces.Box(0, 1, (1,)))
+
+    def action(self, action):
+        return action["push"]
+
+
+def test_a_nested_action_may_have_a_discrete_part(tmp_path):
+    env = TwoPartActions(gym.make("CartPole-v1"))
+    model = twinrl.build({"head": "policy"}, env.observation_space, env.action_space, "numpy")
+    log = record(model, lambda: env, tmp_path / "log.jsonl", episodes=1)
+    action = json.loads(log.read_text().splitlines()[0])["action"]
+    assert action["push"] in (0, 1) and len(action["force"]) == 1

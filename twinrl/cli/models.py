@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,10 +11,15 @@ from twinrl.cli import console
 from twinrl.core.errors import MissingFileError, RunError, TwinRLError
 
 if TYPE_CHECKING:
+    from twinrl.core.execution.runtime import BuiltModel
     from twinrl.core.model.plan import Plan
+    from twinrl.core.spaces.tree import Space
     from twinrl.envs import EnvConfig
+    from twinrl.envs.masks import MaskedEnv
 
 app = typer.Typer()
+
+_PARITY_OBSERVATIONS = 64
 
 Source = Annotated[
     str, typer.Argument(metavar="SPEC|MODEL", help="A YAML or JSON spec, a saved model or a run.")
@@ -59,14 +65,14 @@ def _check_spec(file: str) -> None:
     ModelSpec.read(file)
 
 
-def _brief(space: Any) -> str:
+def _brief(space: "Space") -> str:
     text = " ".join(str(space).split())
     return text if len(text) <= 300 else f"{text[:297]}..."
 
 
 def _summarise(plan: "Plan") -> dict[str, Any]:
     sizes = {
-        name: sum(p.size for p in primitive.parameters.values())
+        name: sum(parameter.size for parameter in primitive.parameters.values())
         for name, primitive in plan.primitives.items()
     }
     return {
@@ -102,16 +108,18 @@ def parity(
     if _is_model(source):
         model = twinrl.load(source, backends.REFERENCE_BACKEND, dtype=dtype)
         if env is not None:
-            with _open_env(config := _env_config(env, backends.runtime(model).metadata)) as environment:
-                observations = _play(environment, config, model, seed)
+            config = _env_config(env, backends.runtime(model).metadata)
+            with _open_env(config) as environment:
+                observations = _collect_observations(environment, config, model, seed)
     else:
         _check_spec(source)
-        with _open_env(config := _env_config(env)) as environment:
+        config = _env_config(env)
+        with _open_env(config) as environment:
             spaces = environment.observation_space, environment.action_space
             model = twinrl.build(
                 source, *spaces, backends.REFERENCE_BACKEND, seed=seed, dtype=dtype or "float32"
             )
-            observations = _play(environment, config, model, seed)
+            observations = _collect_observations(environment, config, model, seed)
     console.prepare(backends=[backend, *backends.installed()], device=device)
     with console.quiet():
         model = twinrl.convert(model, backend, device=device)
@@ -124,8 +132,8 @@ def parity(
         raise typer.Exit(1)
 
 
-def _env_config(env: str | None, metadata: Any = None) -> "EnvConfig":
-    """For a saved model, prepared as in its training."""
+def _env_config(env: str | None, metadata: Mapping[str, Any] | None = None) -> "EnvConfig":
+    """Return the config that `--env` names. Given a model's `metadata`, it is wrapped as in that training."""
     from twinrl.envs import EnvConfig, saved_env
 
     named = console.require(
@@ -136,37 +144,39 @@ def _env_config(env: str | None, metadata: Any = None) -> "EnvConfig":
         return EnvConfig.of(settings) if metadata is None else saved_env(metadata, settings)
 
 
-def _open_env(config: "EnvConfig") -> Any:
+def _open_env(config: "EnvConfig") -> "MaskedEnv":
     from twinrl.envs import make_env
 
     with console.quiet():
         return make_env(config)
 
 
-def _play(environment: Any, config: "EnvConfig", model: Any, seed: int) -> list[Any]:
-    """The observations of some steps, in the model's own terms. The model acts, so that its masks hold."""
+def _collect_observations(env: "MaskedEnv", config: "EnvConfig", model: "BuiltModel", seed: int) -> list[Any]:
+    """Return real observations, as the model reads them. The model itself acts, so that its masks hold."""
     from twinrl import backends
-    from twinrl.envs.batches import flat_mask
-    from twinrl.envs.group import MASK_KEY
+    from twinrl.envs.episodes import EpisodeRunner, Timestep
     from twinrl.policy import Policy
     from twinrl.records.translating import translator
 
-    translate, observations = translator(backends.runtime(model)), []
-    policy = Policy(model, seed) if model.spec.head is not None else None
-    environment.action_space.seed(seed)
+    translate = translator(backends.runtime(model))
+    policy = None if model.spec.head is None else Policy(model, seed)
+    observations: list[Any] = []
+
+    def act(timestep: Timestep) -> Any:
+        model_obs, _ = translate.one(copy.deepcopy(timestep.obs), None)
+        observations.append(model_obs)
+        if policy is None:
+            return env.action_space.sample()
+        return policy.act(timestep.obs, action_mask=timestep.mask, reward=0.0)
+
+    env.action_space.seed(seed)
+    runner = EpisodeRunner(env, config)
     try:
-        obs, info = environment.reset(seed=seed)
-        for _ in range(64):
-            observations.append(translate.one(copy.deepcopy(obs), None)[0])
-            mask = info.get(MASK_KEY) if config.masks else None
-            if policy is None:
-                action = environment.action_space.sample()
-            else:
-                action = policy.act(obs, action_mask=None if mask is None else flat_mask(mask), reward=0.0)
-            obs, _, terminated, truncated, info = environment.step(action)
-            if terminated or truncated:
-                obs, info = environment.reset()
-    except RunError:  # The model gave a NaN, which the check goes on to locate.
+        while len(observations) < _PARITY_OBSERVATIONS:
+            reset_seed = None if observations else seed
+            for _ in runner.run(act, reset_seed, max_steps=_PARITY_OBSERVATIONS - len(observations)):
+                pass
+    except RunError:  # A NaN ends the collecting. If it is the model's, the check goes on to locate it.
         return observations
     except TwinRLError as error:
         raise type(error)(f"{config.name} does not fit the model: {error}") from None

@@ -1,40 +1,67 @@
-"""Between one value per environment and a batch, nested as Gymnasium's vector environments nest it."""
+"""Turn one value per environment into a batch, and back. Batches nest as in Gymnasium's vector environments."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
+from twinrl.core.spaces.tree import Space
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def stack(space: Space[Any], items: Sequence[Any], name: str = "observation") -> Any:
-    """A batch that shares no memory with `items`. A wrong shape, a NaN or an unknown choice is a `ValueError`."""
+class Stacker:
+    """Stacks members of a space into one checked batch, which shares no memory with them.
+
+    Args:
+        space: The space of one item.
+        name: What an error calls an item.
+    """
+
+    def __init__(self, space: Space, name: str = "observation") -> None:
+        self._space = space
+        self._name = name
+        # Given arrays to fill, `concatenate` would cast the values before they are checked.
+        self._no_arrays: Any = create_empty_array(space, 1, _no_array)
+
+    def __call__(self, items: Sequence[Any]) -> Any:
+        """Return `B` items as arrays `[B, ...]` in the space's number types, nested like the space.
+
+        Raises:
+            ValueError: For a missing part, a wrong shape, a NaN or an unknown choice.
+        """
+        try:
+            batch = concatenate(self._space, items, self._no_arrays)
+        except KeyError as error:
+            raise ValueError(f"{self._name} lacks the part {error} that its space has") from None
+        except (IndexError, TypeError):
+            raise ValueError(f"{self._name} lacks a part of its space, {self._space!s:.200}") from None
+        return _checked(self._space, batch, self._name)
+
+
+def _no_array(shape: Any, dtype: Any) -> Any:
+    return None
+
+
+def _checked(space: Space, batch: Any, name: str) -> Any:
     if isinstance(space, _ARRAY_SPACES):
-        return _stack_arrays(space, items, name)
+        return _checked_array(space, batch, name)
     if isinstance(space, spaces.Dict):
-        return {key: stack(part, _parts(items, key, name), f"{name}.{key}") for key, part in space.items()}
+        return {key: _checked(part, batch[key], f"{name}.{key}") for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(stack(part, _parts(items, i, name), f"{name}[{i}]") for i, part in enumerate(space))
-    for leaf in leaves(items):
-        _check_finite(leaf, name)
-    return tuple(copy.deepcopy(item) for item in items)
+        return tuple(_checked(part, batch[i], f"{name}[{i}]") for i, part in enumerate(space))
+    # The members of any other space, such as a Sequence, stay a tuple of the items themselves.
+    for array in leaves(batch):
+        _check_finite(array, name)
+    return tuple(copy.deepcopy(item) for item in batch)
 
 
-def _parts(items: Sequence[Any], key: Any, name: str) -> list[Any]:
-    try:
-        return [item[key] for item in items]
-    except (LookupError, TypeError):
-        raise ValueError(f"{name} lacks the part {key!r} that its space has") from None
-
-
-def _stack_arrays(space: Space[Any], items: Sequence[Any], name: str) -> Array:
-    batch = np.array(items)
+def _checked_array(space: Space, batch: Array, name: str) -> Array:
     if batch.shape[1:] != space.shape:
         raise ValueError(f"{name} has the shape {batch.shape[1:]}, but its space has {space.shape}")
     _check_finite(batch, name)
@@ -45,35 +72,38 @@ def _stack_arrays(space: Space[Any], items: Sequence[Any], name: str) -> Array:
     return batch
 
 
-def _check_choices(space: Any, batch: Array, name: str) -> None:
-    """The model checks these too, but a final observation first meets it in a loss, as a NaN."""
+def _check_choices(space: Space, batch: Array, name: str) -> None:
+    """Refuse a discrete value outside its space. In a final observation, it would only show as a NaN loss."""
     if isinstance(space, spaces.Discrete):
         values = batch.tolist()
         inside = space.start <= min(values) and max(values) < int(space.start) + int(space.n)
+    elif isinstance(space, spaces.MultiDiscrete):
+        inside = ((batch >= space.start) & (batch - space.start < space.nvec)).all()
     else:
-        lowest, count = (0, 2) if isinstance(space, spaces.MultiBinary) else (space.start, space.nvec)
-        inside = ((batch >= lowest) & (batch - lowest < count)).all()
+        inside = ((batch == 0) | (batch == 1)).all()
     if not inside:
         raise ValueError(f"{name} is {batch[0].tolist()!s:.80}, which is not in its space, {space!s:.80}")
 
 
-def _cast(space: Space[Any], batch: Array, name: str) -> Array:
+def _cast(space: Space, batch: Array, name: str) -> Array:
     if batch.dtype.kind not in "biuf":
         raise ValueError(f"{name} is not made of numbers: {batch.tolist()[0]!r:.60}")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = batch.astype(space.dtype)
-    if not (np.isfinite(cast) if cast.dtype.kind == "f" else cast == batch).all():
+    fits = np.isfinite(cast) if cast.dtype.kind == "f" else cast == batch
+    if not fits.all():
         raise ValueError(f"{name} holds a value that does not fit its space's type, {space.dtype}")
     return cast
 
 
 def _check_finite(array: Array, name: str) -> None:
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    # On small arrays, counting takes half the time of `all`.
+    if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         raise ValueError(f"{name} holds {'a NaN' if np.isnan(array).any() else 'an infinity'}")
 
 
-def unstack(space: Space[Any], batch: Any) -> list[Any]:
-    """Each environment's action, in the space's own type, and clipped to a Box's bounds."""
+def unstack(space: Space, batch: Any) -> list[Any]:
+    """Split a batch of actions `[B, ...]` into `B` members of `space`: in its number type, and within its bounds."""
     if isinstance(space, spaces.Discrete):
         return list(np.array(batch, dtype=space.dtype))
     if isinstance(space, spaces.Box):
@@ -88,7 +118,7 @@ def unstack(space: Space[Any], batch: Any) -> list[Any]:
 
 
 def leaves(value: Any) -> Iterator[Array]:
-    """Every array in a nested value, in a fixed order."""
+    """Yield every array in a nested value, in a fixed order."""
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield from leaves(value[key])
@@ -99,8 +129,8 @@ def leaves(value: Any) -> Iterator[Array]:
         yield np.asarray(value)
 
 
-def keyed_by_position(space: Space[Any], batch: Any) -> Any:
-    """A batch with lists in place of dicts, since JSON keeps only keys that are text."""
+def keyed_by_position(space: Space, batch: Any) -> Any:
+    """Return `batch` with lists in place of its dicts, since JSON keeps only keys that are text."""
     if isinstance(space, spaces.Dict):
         return [keyed_by_position(part, batch[key]) for key, part in space.items()]
     if isinstance(space, spaces.Tuple):
@@ -108,7 +138,7 @@ def keyed_by_position(space: Space[Any], batch: Any) -> Any:
     return batch
 
 
-def keyed_by_name(space: Space[Any], batch: Any) -> Any:
+def keyed_by_name(space: Space, batch: Any) -> Any:
     """The inverse of `keyed_by_position`."""
     if isinstance(space, spaces.Dict):
         return {key: keyed_by_name(part, batch[i]) for i, (key, part) in enumerate(space.items())}
@@ -118,23 +148,39 @@ def keyed_by_name(space: Space[Any], batch: Any) -> Any:
 
 
 def flat_mask(mask: Any) -> Array:
-    """One `info["action_mask"]` as booleans."""
+    """Return one `info["action_mask"]` as `[choices]` booleans."""
     flags: Array = stack_masks([mask])[0, ...]
     return flags
 
 
 def stack_masks(masks: Sequence[Any]) -> Array:
-    """Gymnasium gives a MultiDiscrete space's mask as a tuple; a model takes the parts end to end."""
+    """Return `B` values of `info["action_mask"]` as `[B, choices]` booleans.
+
+    Raises:
+        InputError: If they differ in shape, or hold anything but 0 and 1.
+    """
     try:
-        values = np.array([np.concatenate([*leaves(x)], None) if isinstance(x, tuple) else x for x in masks])
+        values = np.array([_joined(mask) if isinstance(mask, tuple) else mask for mask in masks])
     except ValueError:
-        values = np.array(None)
+        raise _not_a_mask(masks[0]) from None
     if values.dtype.kind == "b":
         return values
+    if values.dtype.kind not in "iuf":
+        raise _not_a_mask(masks[0])
+    flags = values.astype(bool)
     # A mask that is added to the logits, with 0 for an allowed action, would read as its opposite.
-    if values.dtype.kind not in "iuf" or (values != (flags := values.astype(bool))).any():
-        raise InputError(
-            "info['action_mask'] must be an array, or a tuple of arrays, with 1 for an allowed action and 0 for "
-            f"a masked one; got {masks[0]!r:.80}."
-        )
+    if (values != flags).any():
+        raise _not_a_mask(masks[0])
     return flags
+
+
+def _joined(parts: tuple[Any, ...]) -> Array:
+    """Put end to end the masks that Gymnasium gives for the components of a MultiDiscrete space."""
+    return np.concatenate(list(leaves(parts)), axis=None)
+
+
+def _not_a_mask(value: Any) -> InputError:
+    return InputError(
+        "info['action_mask'] must be an array, or a tuple of arrays, with 1 for an allowed action and 0 for "
+        f"a masked one; got {value!r:.80}."
+    )

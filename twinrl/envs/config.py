@@ -45,7 +45,7 @@ class WrapperConfig(Options):
             return {"type": data}
         if isinstance(data, Mapping) and set(data) - {"type", "options"}:
             options = {key: value for key, value in data.items() if key != "type"}
-            return {key: data[key] for key in data if key == "type"} | {"options": options}
+            return {"type": data["type"], "options": options} if "type" in data else {"options": options}
         return data
 
     @field_validator("type")
@@ -89,7 +89,7 @@ class EnvConfig(Options):
 
     @classmethod
     def of(cls, source: Any) -> Self:
-        """From an id, a factory, a mapping or an `EnvConfig`."""
+        """Return the config for an id, a factory, a mapping or an `EnvConfig`."""
         return cls.read(_as_mapping(source))
 
     @model_validator(mode="wrap")
@@ -103,10 +103,13 @@ class EnvConfig(Options):
     @field_validator("atari", mode="before")
     @classmethod
     def _switch(cls, value: Any) -> Any:
-        return {} if value is True else None if value is False else value
+        """`true` stands for the default settings, and `false` for none."""
+        if isinstance(value, bool):
+            return {} if value else None
+        return value
 
     @field_serializer("factory")
-    def _factory_name(self, factory: Any) -> str | None:
+    def _factory_name(self, factory: object) -> str | None:
         return None if factory is None else self.name
 
     @property
@@ -114,9 +117,9 @@ class EnvConfig(Options):
         """The id, or the factory as `module:function`."""
         if self.id is not None or isinstance(self.factory, str):
             return str(self.id or self.factory)
-        return (
-            f"{getattr(self.factory, '__module__', '')}:{getattr(self.factory, '__qualname__', '<callable>')}"
-        )
+        module = getattr(self.factory, "__module__", "")
+        function = getattr(self.factory, "__qualname__", "<callable>")
+        return f"{module}:{function}"
 
 
 def _as_mapping(source: Any) -> Any:

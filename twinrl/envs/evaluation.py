@@ -1,22 +1,24 @@
-"""Run a model for whole episodes."""
+"""Score a model by the returns of whole episodes."""
 
 import contextlib
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from twinrl.backends import runtime
-from twinrl.core.errors import InputError, RunError, TwinRLError
-from twinrl.core.execution.runtime import TAKES_MASK, Runtime
+from twinrl.core.errors import InputError
+from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel, Runtime
+from twinrl.core.model.plan import Plan
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import Count, NonNegative, Size
 from twinrl.envs.batches import flat_mask
 from twinrl.envs.config import EnvConfig
+from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner, Timestep
 from twinrl.envs.making import make_env
 from twinrl.envs.masks import MASK_KEY, MaskedEnv, mask_size_of
 from twinrl.envs.saved import saved_env
@@ -24,12 +26,10 @@ from twinrl.envs.video import recording
 from twinrl.policy import Policy
 from twinrl.records.translating import translator
 
-MAX_STEPS = 30_000
-
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The environment's own return and the length of each episode."""
+    """The result of `evaluate`. `returns`, which are never clipped, and `lengths` have one entry per episode."""
 
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
@@ -40,9 +40,11 @@ class Evaluation:
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(np.mean(self.returns))
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields and their summary statistics, as `twinrl evaluate --json` prints them."""
         return {
             "mean_return": self.mean_return,
             "std_return": float(np.std(self.returns)),
@@ -53,17 +55,18 @@ class Evaluation:
         }
 
 
-class _Episode(NamedTuple):
-    total: float
-    length: int
-    illegal: int
-    finished: bool
-    had_masks: bool
+@dataclasses.dataclass
+class _EpisodeScore:
+    episode_return: float = 0.0
+    length: int = 0
+    illegal_actions: int = 0
+    finished: bool = False
+    had_masks: bool = False
 
 
 @checked
 def evaluate(
-    model: Any,
+    model: BuiltModel,
     env: Any = None,
     *,
     episodes: Size = 10,
@@ -73,58 +76,120 @@ def evaluate(
     max_steps: Size | None = None,
     video: PathName | None = None,
 ) -> Evaluation:
-    """Run `episodes` episodes, seeded `seed`, `seed + 1`, ..., in an environment of their own.
+    """Play whole episodes with a model, in an environment that is made for the purpose.
 
-    An id or a factory is prepared as in the model's training. The model takes its best action, unless
-    `deterministic` is false or a Q head gets a `temperature`. An environment that is registered with no time
-    limit is stopped after 30,000 steps, unless `max_steps` says otherwise.
+    Args:
+        model: A model with a head, on any backend.
+        env: An id or a factory, which is wrapped as in the model's training; or a run config's `env`, which is
+            taken as it stands. Left out, it is the environment that the model was trained in.
+        episodes: How many episodes to play.
+        seed: Episodes are seeded `seed`, `seed + 1`, and so on. It also seeds the drawing of actions.
+        deterministic: Whether to take the best action. Left out, it is true unless a `temperature` is given.
+        temperature: For a Q head: draw actions from a softmax of the Q-values at this temperature.
+        max_steps: Stop an episode after this many steps. Left out, it is 30,000 or the registered time limit,
+            whichever is more.
+        video: Record the episodes to this `.mp4`, `.webm` or `.gif` file.
+
+    Returns:
+        Each episode's return and length.
     """
-    deterministic = _is_deterministic(runtime(model), deterministic, temperature)
-    config = saved_env(runtime(model).metadata, env)
+    model_runtime = runtime(model)
+    deterministic = _is_deterministic(model_runtime.plan, deterministic, temperature)
+    config = saved_env(model_runtime.metadata, env)
+    trained_with_masks = model_runtime.metadata.get(TAKES_MASK)
     policy = Policy(model, seed=seed, temperature=temperature)
+
     with contextlib.ExitStack() as stack:
-        made = stack.enter_context(make_env(config, "rgb_array" if video else None))
-        _check_actions(runtime(model), made.action_space, config)
-        trained_with_masks = runtime(model).metadata.get(TAKES_MASK)
+        environment = stack.enter_context(make_env(config, "rgb_array" if video else None))
+        _check_actions(model_runtime, environment.action_space, config)
         if trained_with_masks is False:
-            made.mask_size = 0  # It is scored as it was trained, without the masks of `action_masks()`.
-        elif runtime(model).plan.action_space == made.action_space or trained_with_masks:
-            made.mask_size = mask_size_of(runtime(model).plan)
-        add_frame = stack.enter_context(recording(made, video)) if video else lambda: None
-        limit = max_steps or max(MAX_STEPS, (made.spec and made.spec.max_episode_steps) or 0)
-        played = [
-            _play(policy, made, config, seed + episode, deterministic, limit, add_frame)
-            for episode in range(episodes)
-        ]
-    returns, lengths, illegal, finished, had_masks = zip(*played, strict=True)
-    if trained_with_masks and not any(had_masks):
-        cause = "masks are turned off"
-        if config.masks:
-            cause = f"{config.name} gives none, in info['action_mask'] or from action_masks()"
-        warnings.warn(
-            f"this model was trained with action masks, but {cause}. It may have taken illegal actions.",
-            stacklevel=1,
+            environment.mask_size = 0  # It is scored as it was trained, without `action_masks()`.
+        elif trained_with_masks or model_runtime.plan.action_space == environment.action_space:
+            environment.mask_size = mask_size_of(model_runtime.plan)
+        add_frame = stack.enter_context(recording(environment, video)) if video else lambda: None
+        max_steps = max_steps or max(MAX_STEPS, _time_limit(environment))
+
+        runner = EpisodeRunner(environment, config)
+        scores = []
+        for episode_seed in range(seed, seed + episodes):
+            with runner.locating_errors(f"evaluation in {config.name}, seed {episode_seed}"):
+                scores.append(_score(runner, policy, episode_seed, deterministic, max_steps, add_frame))
+
+    if trained_with_masks and not any(score.had_masks for score in scores):
+        _warn_of_missing_masks(config)
+    return Evaluation(
+        returns=tuple(score.episode_return for score in scores),
+        lengths=tuple(score.length for score in scores),
+        illegal_actions=sum(score.illegal_actions for score in scores),
+        unfinished=sum(not score.finished for score in scores),
+    )
+
+
+def _score(
+    runner: EpisodeRunner,
+    policy: Policy,
+    seed: int,
+    deterministic: bool,
+    max_steps: int,
+    add_frame: Callable[[], None],
+) -> _EpisodeScore:
+    """Play one episode with `policy`."""
+    score = _EpisodeScore()
+
+    def act(timestep: Timestep) -> Any:
+        action = policy.act(
+            timestep.obs,
+            deterministic=deterministic,
+            action_mask=timestep.mask,
+            reward=timestep.clipped_reward,
         )
-    return Evaluation(returns, lengths, sum(illegal), episodes - sum(finished))
+        score.had_masks |= timestep.mask is not None
+        score.illegal_actions += _is_illegal(action, runner.env, timestep.info.get(MASK_KEY))
+        return action
+
+    policy.reset()
+    for timestep in runner.run(act, seed, max_steps):
+        add_frame()
+        score.episode_return += timestep.reward
+    score.length = timestep.number
+    score.finished = timestep.terminated or timestep.truncated
+    return score
 
 
-def _is_deterministic(model: Runtime, asked: bool | None, temperature: float | None) -> bool:
-    if asked and temperature:
+def _time_limit(env: MaskedEnv) -> int:
+    """Return the time limit that `env` is registered with, or 0."""
+    return (env.spec.max_episode_steps or 0) if env.spec else 0
+
+
+def _warn_of_missing_masks(config: EnvConfig) -> None:
+    if config.masks:
+        cause = f"{config.name} gives none, in info['action_mask'] or from action_masks()"
+    else:
+        cause = "masks are turned off"
+    warnings.warn(
+        f"this model was trained with action masks, but {cause}. It may have taken illegal actions.",
+        stacklevel=1,
+    )
+
+
+def _is_deterministic(plan: Plan, deterministic: bool | None, temperature: float | None) -> bool:
+    """Fill in the default of `deterministic`, and refuse a value that contradicts the temperature."""
+    if deterministic and temperature:
         raise InputError("a temperature draws actions, so it cannot be deterministic. Leave one of them out.")
-    if asked is False and not temperature and model.plan.acting_head().are_q_values:
+    if deterministic is False and not temperature and plan.acting_head().are_q_values:
         raise InputError(
             "a Q head has no distribution of its own. To draw actions, give a temperature above 0."
         )
-    return not temperature if asked is None else asked
+    return not temperature if deterministic is None else deterministic
 
 
-def _check_actions(model: Runtime, space: spaces.Space[Any], config: EnvConfig) -> None:
+def _check_actions(model: Runtime, space: Space, config: EnvConfig) -> None:
     own = model.plan.action_space
     if not _same_actions(own, space) and not translator(model).answers_in(space):
         raise InputError(f"the model acts in {own}, but {config.name} takes actions in {space}.")
 
 
-def _same_actions(own: spaces.Space[Any], theirs: spaces.Space[Any]) -> bool:
+def _same_actions(own: Space, theirs: Space) -> bool:
     """Return whether two action spaces hold the same actions, whatever number types they declare."""
     if isinstance(own, spaces.Dict) and isinstance(theirs, spaces.Dict):
         return own.keys() == theirs.keys() and all(_same_actions(own[key], theirs[key]) for key in own.keys())  # noqa: SIM118
@@ -138,7 +203,7 @@ def _same_actions(own: spaces.Space[Any], theirs: spaces.Space[Any]) -> bool:
     return choices is not None and choices == _choices(theirs)
 
 
-def _choices(space: spaces.Space[Any]) -> tuple[Any, Any] | None:
+def _choices(space: Space) -> tuple[Any, Any] | None:
     """Return each component's first choice and its number of choices, or None if `space` is not discrete."""
     if isinstance(space, spaces.Discrete):
         return int(space.start), int(space.n)
@@ -161,44 +226,3 @@ def _is_illegal(action: Any, env: MaskedEnv, mask: Any) -> bool:
             flags = flat_mask(mask).ravel()
             return bool(flags.size == space.n and not flags[action - space.start])
     return False
-
-
-def _play(
-    policy: Any,
-    env: MaskedEnv,
-    config: EnvConfig,
-    seed: int,
-    deterministic: bool,
-    limit: int,
-    add_frame: Callable[[], None],
-) -> _Episode:
-    had_masks = False
-    total, length, illegal, ended, reward = 0.0, 0, 0, False, 0.0
-    clip = config.reward_clip or math.inf
-    policy.reset()
-    try:
-        observation, info = env.reset(seed=seed)
-        add_frame()
-        while not ended and length < limit:
-            mask = info.get(MASK_KEY)
-            use_mask = bool(config.masks) and mask is not None
-            had_masks |= use_mask
-            action = policy.act(
-                observation,
-                deterministic=deterministic,
-                action_mask=flat_mask(mask) if use_mask else None,
-                reward=min(max(reward, -clip), clip),
-            )
-            illegal += _is_illegal(action, env, mask)
-            observation, given, terminated, truncated, info = env.step(action)
-            reward, length, ended = float(given), length + 1, bool(terminated or truncated)
-            if not math.isfinite(reward):
-                raise RunError(f"the reward is {reward}.".replace("nan", "NaN"))
-            total += reward
-            add_frame()
-    except Exception as error:
-        where = f"evaluation in {config.name}, seed {seed}, step {length}"
-        if isinstance(error, TwinRLError):
-            raise type(error)(f"{where}: {error}") from None
-        raise RunError(f"{where}: {type(error).__name__}: {error}") from error
-    return _Episode(total, length, illegal, ended, had_masks)

@@ -1,6 +1,7 @@
 """Frame stacking that keeps an image an image."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -33,22 +34,24 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
                 "Add the wrapper FlattenObservation, or give the model a memory."
             )
         shape = space.shape
+        # A scalar, or an image with no channels, gets an axis to be joined along.
         self._shape = (*shape, 1) if len(shape) in (0, 2) else shape
         channels_first = len(shape) == 3 and guess_channels(shape) == "first"
         self.stacking = Stacking(frames, 0 if channels_first else -1)
         self._frames: deque[Array] = deque(maxlen=frames)
-        low, high = (self._join([bound.reshape(self._shape)] * frames) for bound in (space.low, space.high))
+        low = self._join([space.low.reshape(self._shape)] * frames)
+        high = self._join([space.high.reshape(self._shape)] * frames)
         self.observation_space = gym.spaces.Box(low, high, dtype=low.dtype.type)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._frames.extend([np.array(observation).reshape(self._shape)] * self.stacking.frames)
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._frames.extend([np.array(obs).reshape(self._shape)] * self.stacking.frames)
         return self._join(self._frames), info
 
     def step(self, action: Any) -> Any:
-        observation, *rest = self.env.step(action)
-        self._frames.append(np.array(observation).reshape(self._shape))
+        obs, *rest = self.env.step(action)
+        self._frames.append(np.array(obs).reshape(self._shape))
         return self._join(self._frames), *rest
 
-    def _join(self, frames: Any) -> Array:
+    def _join(self, frames: Sequence[Array]) -> Array:
         return np.concatenate(frames, axis=self.stacking.axis)

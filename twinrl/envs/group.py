@@ -10,49 +10,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches, isolation
 from twinrl.envs.config import MaskSource
-from twinrl.envs.frames import FrameStack
+from twinrl.envs.frames import FrameStack, Stacking
 from twinrl.envs.making import Env, refuse_running_statistics
-from twinrl.envs.masks import MASK_KEY as MASK_KEY
-from twinrl.envs.masks import MaskedEnv
+from twinrl.envs.masks import MASK_KEY, MaskedEnv
 
 MAX_REPLAYED_STEPS = 200_000
+"""A longer episode is not kept for a checkpoint, and so begins afresh on resuming."""
 FIRST_TRAINING_SEED = 1 << 30
 # An error in one of these comes from unpacking what an environment returned.
 _CALLERS = (__file__, isolation.__file__, inspect.getfile(MaskedEnv))
 
 
 class EnvFailure(Exception):
-    """Its arguments are the environment's number and what happened."""
+    """An environment has failed. The arguments are its number, and the rest of a sentence about it."""
 
 
-class Ending(NamedTuple):
+class EpisodeEnd(NamedTuple):
+    """An episode that ended in environment `number`, with its final observation and mask."""
+
     number: int
-    observation: Any
+    obs: Any
     mask: Any
     terminated: bool
-    total: float
+    episode_return: float
     length: int
 
 
-class Outcome(NamedTuple):
-    """One entry per environment, after any reset; and one `Ending` per episode that ended."""
+class GroupStep(NamedTuple):
+    """What a group's environments gave: one entry each, after any reset. `endings` lists the episodes that ended."""
 
     observations: list[Any]
     masks: list[Any]
     rewards: list[float]
-    endings: list[Ending]
+    endings: list[EpisodeEnd]
 
 
 def episode_seed(seed: int, number: int, episode: int) -> int:
-    """A seed from 2**30 up to 2**31, so that no training episode is also an evaluation episode."""
+    """Return the seed of an episode of environment `number`, in a run that has the given `seed`.
+
+    It lies from 2**30 up to 2**31, so that no training episode is also an evaluation episode.
+    """
     digest = hashlib.blake2b(f"{seed} {number} {episode}".encode(), digest_size=4).digest()
     return FIRST_TRAINING_SEED + int.from_bytes(digest, "little") % FIRST_TRAINING_SEED
 
 
-def _raised(error: Exception) -> str:
-    """With the place, since the command line shows no traceback and a bare `assert` has no message."""
+def _describe_error(error: Exception) -> str:
+    """Say what was raised and where, since the command line shows no traceback and an `assert` has no message."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     said = f": {str(error).rstrip('.')}" if str(error) else ""
     if frame.filename in _CALLERS and not isinstance(error, MemoryError):
@@ -63,66 +69,82 @@ def _raised(error: Exception) -> str:
     return f"raised {type(error).__name__}{said} (at {Path(frame.filename).name}, line {frame.lineno})"
 
 
-class _Lane:
-    """One environment and its episode so far."""
+class _TrackedEnv:
+    """One environment, with the record of its episode so far from which that episode can be replayed."""
 
-    __slots__ = ("actions", "env", "episode", "length", "mask", "number", "observation", "seed", "total")
+    __slots__ = ("actions", "env", "episode", "episode_return", "length", "mask", "number", "obs", "seed")
 
     def __init__(self, env: MaskedEnv, seed: int, number: int) -> None:
-        self.env, self.seed, self.number, self.episode = env, seed, number, 0
+        self.env = env
+        self.seed = seed
+        self.number = number
+        self.episode = 0
 
-    def begin(self, episode: int) -> None:
-        self.episode, self.total, self.length = episode, 0.0, 0
+    def reset(self, episode: int) -> None:
+        self.episode = episode
+        self.episode_return = 0.0
+        self.length = 0
         self.actions: list[Any] = []
-        self.observation, info = self.env.reset(seed=episode_seed(self.seed, self.number, episode))
+        self.obs, info = self.env.reset(seed=episode_seed(self.seed, self.number, episode))
         self.mask = info.get(MASK_KEY)
 
-    def advance(self, action: Any, endings: list[Ending]) -> float:
-        self.observation, reward, terminated, truncated, info = self.env.step(action)
+    def step(self, action: Any, endings: list[EpisodeEnd]) -> float:
+        """Take `action` and return its reward. If the episode ends, add it to `endings` and begin the next."""
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
         self.mask = info.get(MASK_KEY)
         value = float(reward)
-        self.total += value
+        self.episode_return += value
         self.length += 1
         if terminated or truncated:
             endings.append(
-                Ending(self.number, self.observation, self.mask, bool(terminated), self.total, self.length)
+                EpisodeEnd(
+                    self.number, self.obs, self.mask, bool(terminated), self.episode_return, self.length
+                )
             )
-            self.begin(self.episode + 1)
+            self.reset(self.episode + 1)
         elif self.length <= MAX_REPLAYED_STEPS:
             self.actions.append(action)
         return value
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr((self.episode, self.length, self.total)).encode())
-        for leaf in batches.leaves((self.observation, self.mask)):
+        """Return a hash of where the episode stands, which tells whether a replay has reached the same point."""
+        digest = hashlib.sha256(repr((self.episode, self.length, self.episode_return)).encode())
+        for leaf in batches.leaves((self.obs, self.mask)):
             digest.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
         return digest.hexdigest()
 
     def snapshot(self) -> dict[str, Any]:
-        space, actions = self.env.action_space, None
+        space = self.env.action_space
+        actions = None
         if 0 < self.length <= MAX_REPLAYED_STEPS:
-            actions = batches.keyed_by_position(space, batches.stack(space, self.actions, "action"))
+            actions = batches.keyed_by_position(space, batches.Stacker(space, "action")(self.actions))
         return {"episode": self.episode, "actions": actions, "fingerprint": self.fingerprint()}
 
     def restore(self, saved: dict[str, Any]) -> bool:
         """Replay the saved episode. If that leads elsewhere, begin the next one and return False."""
         space = self.env.action_space
-        self.begin(saved["episode"])
+        self.reset(saved["episode"])
         # An environment that has gone another way may refuse an action that was legal the first time.
         with contextlib.suppress(Exception):
             if saved["actions"] is not None:
                 for action in batches.unstack(space, batches.keyed_by_name(space, saved["actions"])):
-                    self.advance(action, [])
+                    self.step(action, [])
             if self.fingerprint() == saved["fingerprint"]:
                 return True
-        self.begin(saved["episode"] + 1)
+        self.reset(saved["episode"] + 1)
         return False
 
 
-class Group:
-    """Environments with the given numbers. What one of them raises comes out as an `EnvFailure`.
+class EnvGroup:
+    """Several environments in this process. What one of them raises comes out as an `EnvFailure`.
 
     Only the first is made at once, so that a run can be refused on its spaces before `start` makes the rest.
+
+    Args:
+        make: Returns a fresh environment.
+        masks: Where masks come from, as in `EnvConfig`.
+        seed: The run's seed.
+        numbers: Each environment's number within the whole run.
     """
 
     def __init__(self, make: Callable[[], Env], masks: MaskSource, seed: int, numbers: Sequence[int]) -> None:
@@ -130,74 +152,81 @@ class Group:
         self._masks = masks
         self._seed = seed
         self._numbers = numbers
-        self._lanes: list[_Lane] = []
-        self._add_lane(numbers[0])
+        self._envs: list[_TrackedEnv] = []
+        self._add_env(numbers[0])
 
-    def describe(self) -> tuple[Any, Any, Any]:
+    def describe(self) -> tuple[Space, Space, Stacking | None]:
         """Return the observation space, the action space, and how frames are stacked."""
-        env = self._lanes[0].env.env
+        env = self._envs[0].env.env
         refuse_running_statistics(env)
-        return env.observation_space, env.action_space, env.stacking if isinstance(env, FrameStack) else None
+        stacking = env.stacking if isinstance(env, FrameStack) else None
+        return env.observation_space, env.action_space, stacking
 
-    def start(self, mask_size: int | None) -> Outcome:
+    def start(self, mask_size: int | None) -> GroupStep:
         """Make the other environments, and begin each one's first episode.
 
         Args:
             mask_size: As in `MaskedEnv`. None leaves it to the action space.
         """
         for number in self._numbers[1:]:
-            self._add_lane(number)
-        if len({id(lane.env.unwrapped) for lane in self._lanes}) < len(self._lanes):
+            self._add_env(number)
+        if len({id(tracked.env.unwrapped) for tracked in self._envs}) < len(self._envs):
             raise EnvFailure(self._numbers[-1], "is the same object as another: make a fresh one each time")
         if mask_size is not None:
-            for lane in self._lanes:
-                lane.env.mask_size = mask_size
-        self._each(lambda lane, _: lane.begin(0))
+            for tracked in self._envs:
+                tracked.env.mask_size = mask_size
+        self._each(lambda tracked, _: tracked.reset(0))
         return self.current()
 
     def uses_mask_method(self) -> bool:
         """Return whether the masks come from `action_masks()`."""
-        return bool(self._lanes[0].env.uses_method)
+        return bool(self._envs[0].env.uses_method)
 
-    def _add_lane(self, number: int) -> None:
-        self._lanes.append(_Lane(MaskedEnv(self._make(), self._masks), self._seed, number))
+    def _add_env(self, number: int) -> None:
+        self._envs.append(_TrackedEnv(MaskedEnv(self._make(), self._masks), self._seed, number))
 
-    def current(self) -> Outcome:
-        lanes = self._lanes
-        return Outcome([lane.observation for lane in lanes], [lane.mask for lane in lanes], [], [])
+    def current(self) -> GroupStep:
+        """Return the present observations and masks, with no rewards or endings."""
+        observations = [tracked.obs for tracked in self._envs]
+        masks = [tracked.mask for tracked in self._envs]
+        return GroupStep(observations, masks, rewards=[], endings=[])
 
-    def step(self, actions: Sequence[Any]) -> Outcome:
-        endings: list[Ending] = []
+    def step(self, actions: Sequence[Any]) -> GroupStep:
+        """Give each environment its action. One whose episode ends is reset at once."""
+        endings: list[EpisodeEnd] = []
         observations, masks, rewards = [], [], []
         try:
-            for lane, action in zip(self._lanes, actions, strict=True):
-                rewards.append(lane.advance(action, endings))
-                observations.append(lane.observation)
-                masks.append(lane.mask)
+            for tracked, action in zip(self._envs, actions, strict=True):
+                rewards.append(tracked.step(action, endings))
+                observations.append(tracked.obs)
+                masks.append(tracked.mask)
         except Exception as error:
-            cause = _raised(error)
+            cause = _describe_error(error)
             if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in batches.leaves(action)):
                 cause += " (its action holds a NaN)"
-            raise EnvFailure(lane.number, cause) from error
-        return Outcome(observations, masks, rewards, endings)
+            raise EnvFailure(tracked.number, cause) from error
+        return GroupStep(observations, masks, rewards, endings)
 
     def snapshot(self) -> list[dict[str, Any]]:
-        return self._each(lambda lane, _: lane.snapshot())
+        """Return what each environment needs to replay its present episode."""
+        return self._each(lambda tracked, _: tracked.snapshot())
 
     def restore(self, saved: Sequence[dict[str, Any]]) -> list[bool]:
-        return self._each(lambda lane, row: lane.restore(saved[row]))
+        """Replay the episodes of a `snapshot`. Return, for each environment, whether it reached the same point."""
+        return self._each(lambda tracked, row: tracked.restore(saved[row]))
 
     def close(self) -> None:
-        for lane in self._lanes:
+        """Close every environment, whatever any of them raises."""
+        for tracked in self._envs:
             # A failure to close must not hide the error that ended the run.
             with contextlib.suppress(Exception):
-                lane.env.close()
+                tracked.env.close()
 
-    def _each(self, work: Callable[[_Lane, int], Any]) -> list[Any]:
+    def _each(self, work: Callable[[_TrackedEnv, int], Any]) -> list[Any]:
         results = []
-        for row, lane in enumerate(self._lanes):
+        for row, tracked in enumerate(self._envs):
             try:
-                results.append(work(lane, row))
+                results.append(work(tracked, row))
             except Exception as error:
-                raise EnvFailure(lane.number, _raised(error)) from error
+                raise EnvFailure(tracked.number, _describe_error(error)) from error
         return results

@@ -17,6 +17,11 @@ from gymnasium.envs.registration import EnvSpec
 class Isolated(gym.Wrapper[Any, Any, Any, Any]):
     """Gives the environment a copy of each action, and its caller a copy of each observation."""
 
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        # Looking it up through every wrapper would cost time on each step.
+        self._episode_action_space = env.action_space
+
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """The wrapped environment's spec, since this wrapper does not change what the environment does."""
@@ -25,10 +30,12 @@ class Isolated(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         # Some environments' `reset` takes a seed and nothing else.
         obs, info = self.env.reset(seed=seed, options=options) if options else self.env.reset(seed=seed)
+        self._episode_action_space = self.action_space
         return copy_value(obs), info
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(_copy_action(self.action_space, action))
+        own_action = _copy_action(self._episode_action_space, action)
+        obs, reward, terminated, truncated, info = self.env.step(own_action)
         return copy_value(obs), reward, terminated, truncated, info
 
 
@@ -44,7 +51,9 @@ def copy_value(value: Any) -> Any:
 def _copy_action(space: spaces.Space[Any], action: Any) -> Any:
     """Return a copy of `action` in the number type of `space`, which an imported model need not share."""
     if isinstance(space, spaces.Discrete):
-        return space.dtype.type(action) if isinstance(action, np.integer) else action
+        number_type = space.dtype.type
+        needs_cast = type(action) is not number_type and isinstance(action, np.integer)
+        return number_type(action) if needs_cast else action
     if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
         return np.array(action, space.dtype)
     if isinstance(space, spaces.Box):

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import difflib
 import functools
 import importlib
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -33,16 +34,24 @@ _PACKAGES = {"minigrid": ("minigrid-", "babyai-"), "ale_py": ("ale/", "noframesk
 
 
 def make_env(source: Any, render_mode: str | None = None) -> MaskedEnv:
-    """Make one environment to step, from an id, a factory, a mapping or an `EnvConfig`. Close it after use.
+    """Make one environment to step. Close it after use.
 
-    It shares no arrays with its caller, and its mask is in `info["action_mask"]` wherever that comes from.
+    Args:
+        source: An id, a factory, a mapping or an `EnvConfig`.
+        render_mode: Passed to the environment, if that takes one.
+
+    Returns:
+        An environment that shares no arrays with its caller. Any mask is in `info["action_mask"]`.
     """
     config = EnvConfig.of(source)
     return MaskedEnv(env_maker(config, render_mode)(), config.masks)
 
 
 def env_maker(config: EnvConfig, render_mode: str | None = None) -> Callable[[], Env]:
-    """Resolve every name in `config` now. The function returned needs no registry, so workers can run it."""
+    """Return a function that makes a fresh environment as `config` describes it.
+
+    Every name is resolved now, so the function needs no registry and can be sent to another process.
+    """
     options: dict[str, Any] = dict(config.options)
     if config.id is None:
         factory = config.factory if callable(config.factory) else _find(config.name, "factory")
@@ -69,14 +78,17 @@ def _resolve_wrapper(config: WrapperConfig) -> Callable[[Env], Env]:
     return functools.partial(apply_wrapper, wrapper, {**config.options, **functions})
 
 
-def _takes(function: Any, argument: str) -> bool:
+def _takes(function: Callable[..., Any], argument: str) -> bool:
     with contextlib.suppress(TypeError, ValueError):
         return argument in inspect.signature(function).parameters
     return False
 
 
 def _make(
-    config: EnvConfig, factory: Callable[..., Any], options: dict[str, Any], wrappers: list[Any]
+    config: EnvConfig,
+    factory: Callable[..., Any],
+    options: dict[str, Any],
+    wrappers: list[Callable[[Env], Env]],
 ) -> Env:
     stage = f"the environment {config.name}"
     try:
@@ -104,13 +116,15 @@ def _make(
     except TwinRLError:
         raise
     except Exception as error:
-        cause = str(error).partition(" was raised from the environment creator")[0]
+        # `gymnasium.make` raises a TypeError anew, with all of the environment's arguments in its message.
+        is_raised_anew = isinstance(error, TypeError) and type(error.__context__) is type(error)
+        cause = error.__context__ if is_raised_anew else error
         raise InputError(f"{stage} cannot be made: {type(error).__name__}: {cause}") from error
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
 
 
 def refuse_running_statistics(env: Env) -> None:
-    """A factory can apply the wrappers that a config may not name. Each copy would scale in its own way."""
+    """Raise `SpecError` if a factory has applied a wrapper that normalises: each copy would scale in its own way."""
     while isinstance(env, gym.Wrapper):
         for name, remedy in STATEFUL_WRAPPERS.items():
             if isinstance(env, getattr(gym.wrappers, name)) and getattr(env, "update_running_mean", True):
@@ -119,7 +133,7 @@ def refuse_running_statistics(env: Env) -> None:
 
 
 def with_exact_id(config: EnvConfig) -> EnvConfig:
-    """With the id as it is registered, so that a newer version never takes its place."""
+    """Return `config` with the id as it is registered, so that a newer version never takes its place."""
     if config.id is None:
         return config
     module, colon, _ = config.id.rpartition(":")
@@ -127,7 +141,7 @@ def with_exact_id(config: EnvConfig) -> EnvConfig:
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """The registered environment, in any letter case. Without a version, the newest."""
+    """Return the registered spec of `env_id`, in any letter case. An id without a version gets the newest."""
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -140,14 +154,17 @@ def find_spec(env_id: str) -> EnvSpec:
     if found:
         return max(found, key=lambda spec: spec.version or 0)
     versions = [known for known in gym.registry if _family(known) == _family(name)]
-    hint = suggest(name, versions or gym.registry)
+    # Unlike `suggest`, this never lists the ids: there are too many.
+    nearest = difflib.get_close_matches(name, versions or list(gym.registry), n=1, cutoff=0.7)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     raise SpecError(
-        f"no environment is registered as {name!r:.200}. {hint + ' ' if hint.startswith('Did') else ''}"
+        f"no environment is registered as {name!r:.200}. {hint}"
         "For one of your own, import the module that registers it (--import MODULE)."
     )
 
 
 def _family(env_id: str) -> str:
+    """Return the id in lower case, without its version."""
     stem, _, version = env_id.lower().rpartition("-v")
     return stem if stem and version.isdigit() else env_id.lower()
 
@@ -165,16 +182,18 @@ def _import_known_package(env_id: str) -> None:
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """`module:Thing` or `module.Thing` as its two parts. The module is empty for a bare name."""
+    """Split `module:Thing` or `module.Thing` into its two parts. The module is empty for a bare name."""
     module, _, attribute = name.rpartition(":" if ":" in name else ".")
     return module, attribute
 
 
-def find_wrapper(name: str) -> Any:
+def find_wrapper(name: str) -> Callable[..., Env]:
+    """Import the wrapper that a config names. A bare name is one of `gymnasium.wrappers`."""
     return _find(name if split_name(name)[0] else f"gymnasium.wrappers:{name}", "wrapper")
 
 
-def _find(name: str, kind: str) -> Any:
+def _find(name: str, kind: str) -> Callable[..., Any]:
+    """Import the callable `module:name`. `kind` is what an error calls it."""
     module, attribute = split_name(name)
     if "<" in attribute or module == "__main__":
         raise SpecError(
@@ -189,4 +208,4 @@ def _find(name: str, kind: str) -> Any:
             known = [each for each in dir(found) if not each.startswith("_")]
             raise SpecError(f"{module} has no {kind} called {attribute!r}. {suggest(part, known)}")
         found = getattr(found, part)
-    return found
+    return cast(Callable[..., Any], found)

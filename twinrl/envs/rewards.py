@@ -8,38 +8,60 @@ from twinrl.core.ops import Array
 
 
 class RewardNormalizer:
-    """Divides rewards by the running standard deviation of the discounted return (Engstrom et al., 2020)."""
+    """Divides rewards by the running standard deviation of the discounted return (Engstrom et al., 2020).
+
+    Args:
+        count: The number of environments.
+        gamma: The discount.
+        clip: Scaled rewards are clipped to plus or minus this.
+        epsilon: Added to the variance.
+    """
 
     def __init__(self, count: int, gamma: float, clip: float = 10.0, epsilon: float = 1e-8) -> None:
-        self._gamma, self._clip, self._epsilon = gamma, clip, epsilon
+        self._gamma = gamma
+        self._clip = clip
+        self._epsilon = epsilon
         self._returns = np.zeros(count)
         # A faint prior of unit variance keeps the first steps from dividing by zero.
-        self._weight, self._mean, self._variance = 1e-4, 0.0, 1.0
+        self._weight = 1e-4
+        self._mean = 0.0
+        self._variance = 1.0
 
     def __call__(self, rewards: Array, ended: Array) -> Array:
-        """Learn from one step's rewards `[envs]`, or a rollout's `[time, envs]`, and return them scaled."""
+        """`update` with `rewards`, and then return them scaled."""
         self.update(rewards, ended)
         return self.scale(rewards)
 
     def update(self, rewards: Array, ended: Array) -> None:
+        """Add rewards to the running statistics.
+
+        Args:
+            rewards: One step's `[envs]`, or a rollout's `[time, envs]`.
+            ended: Of the same shape: true where the episode ended with that reward.
+        """
         returns = np.array(rewards, dtype=np.float64, ndmin=2)
-        for row, stop in zip(returns, np.atleast_2d(ended), strict=True):
-            row += self._gamma * self._returns
-            self._returns = np.where(stop, 0.0, row)
-        share = returns.size / (self._weight + returns.size)
-        shift = float(returns.mean()) - self._mean
+        for step_returns, step_ended in zip(returns, np.atleast_2d(ended), strict=True):
+            step_returns += self._gamma * self._returns
+            self._returns = np.where(step_ended, 0.0, step_returns)
+
+        # Merge the batch's mean and variance with the running ones (Chan, Golub and LeVeque, 1979).
+        batch_share = returns.size / (self._weight + returns.size)
+        delta = float(returns.mean()) - self._mean
         self._weight += returns.size
-        self._mean += share * shift
-        self._variance += share * (float(returns.var()) - self._variance + (1 - share) * shift**2)
+        self._mean += batch_share * delta
+        self._variance += batch_share * (float(returns.var()) - self._variance + (1 - batch_share) * delta**2)
 
     def scale(self, rewards: Array) -> Array:
-        """At the present scale, in any shape. Off-policy learners store raw rewards and scale each batch."""
-        scaled: Array = np.clip(rewards / (self._variance + self._epsilon) ** 0.5, -self._clip, self._clip)
+        """Return `rewards`, of any shape, at the present scale. A replay holds raw ones, and scales each batch."""
+        std = (self._variance + self._epsilon) ** 0.5
+        scaled: Array = np.clip(rewards / std, -self._clip, self._clip)
         return scaled
 
     def state(self) -> dict[str, Any]:
+        """Return arrays and JSON values, for a checkpoint."""
         return {"returns": self._returns.copy(), "moments": [self._weight, self._mean, self._variance]}
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Continue from what `state` returned."""
         self._returns = np.array(state["returns"])
         self._weight, self._mean, self._variance = state["moments"]

@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from twinrl.backends import runtime
 from twinrl.core.errors import FormatError, InputError, SpecError
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.envs.config import EnvConfig, WrapperConfig
 from twinrl.envs.making import Env, env_maker, find_spec, split_name
 from twinrl.envs.wrappers import named_functions
@@ -22,7 +23,7 @@ _OFFSCREEN_RENDER_MODES = ("rgb_array", "depth_array")
 
 
 def describe_env(config: EnvConfig) -> dict[str, Any]:
-    """Entries for a trained model's metadata: `runtime(model).metadata.update(describe_env(config))`."""
+    """Return the entries by which a trained model's metadata records its environment."""
     described = config.to_dict()
     del described["processes"]
     described["masks"] = bool(config.masks)  # Another environment may give its masks in the other way.
@@ -30,40 +31,51 @@ def describe_env(config: EnvConfig) -> dict[str, Any]:
 
 
 def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
-    """The environment in which to run a model, prepared as in its training.
+    """Return the config of the environment in which to run a model. No module that `metadata` names is imported.
 
-    `env` is an id or a factory; left out, it is the one that the model was trained in. A mapping or an
-    `EnvConfig` is taken as it stands. No module that the metadata names is imported.
+    Args:
+        metadata: The model's metadata.
+        env: An id or a factory, which gets the wrappers of the model's training. Left out, it is the environment
+            that the model was trained in. A mapping or an `EnvConfig` is taken as it stands.
     """
     if isinstance(env, EnvConfig | Mapping):
         return EnvConfig.of(env)
     saved = metadata.get(KEY) or {}
     if not isinstance(saved, Mapping):
         raise FormatError(f"the model's record of its environment is damaged: {saved!r:.80}.")
-    saved_id, factory = str(saved.get("id") or "").rpartition(":")[2], str(saved.get("factory") or "")
-    given = EnvConfig.of((saved_id or _imported_factory(factory)) if env is None else env)
+    saved_id = str(saved.get("id") or "").rpartition(":")[2]  # Without the module that it may name.
+    factory = str(saved.get("factory") or "")
+    if env is None:
+        env = saved_id or _imported_factory(factory)
+    given = EnvConfig.of(env)
     if given.id is None:
-        same = "<" not in factory and split_name(factory)[1] == split_name(given.name)[1]
+        is_same_env = "<" not in factory and split_name(factory)[1] == split_name(given.name)[1]
     else:
-        same = _is_registered_as(saved_id, find_spec(given.id).id)
+        is_same_env = _is_registered_as(saved_id, find_spec(given.id).id)
     try:
         config = EnvConfig.read({**saved, "id": given.id, "factory": given.factory, "processes": 0})
     except SpecError as error:
         raise FormatError(f"the model's record of its environment is damaged: {error}") from None
-    wrappers = [loaded for wrapper in config.wrappers if (loaded := _already_imported(wrapper, given))]
-    options = dict(config.options) if same else {}
+    loaded = [_already_imported(wrapper, given) for wrapper in config.wrappers]
+    wrappers = [wrapper for wrapper in loaded if wrapper is not None]
+    options = dict(config.options) if is_same_env else {}
     if options.get("render_mode") not in _OFFSCREEN_RENDER_MODES:
         options.pop("render_mode", None)
     return config.replace(wrappers=wrappers, options=options)
 
 
-def model_env(model: Any, env: Any = None) -> Env:
-    """The model's environment, or `env` (an id or a factory), wrapped as in its training. Close it after use."""
+def model_env(model: BuiltModel, env: Any = None) -> Env:
+    """Make an environment that is wrapped as in the model's training. Close it after use.
+
+    Args:
+        model: A model on any backend.
+        env: An id or a factory. Left out, it is the environment that the model was trained in.
+    """
     return env_maker(saved_env(runtime(model).metadata, env))()
 
 
-def _imported_factory(name: str) -> Any:
-    """A saved name could be that of any function, so only an environment's class is called unasked."""
+def _imported_factory(name: str) -> type:
+    """Return the environment class called `name`. A saved name could be any function's, so no other is called."""
     source, attribute = split_name(name)
     found = _loaded(source, attribute, gym.Env)
     if found is None:
@@ -75,8 +87,8 @@ def _imported_factory(name: str) -> Any:
     return found
 
 
-def _loaded(module: str, name: str, base: type) -> Any:
-    """A subclass of `base` that the user's own imports have loaded, or None."""
+def _loaded(module: str, name: str, base: type) -> type | None:
+    """Return `module.name` if the user has already imported it and it is a subclass of `base`, or else None."""
     found = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
     return found if isinstance(found, type) and issubclass(found, base) else None
 
@@ -86,10 +98,11 @@ def _is_registered_as(saved_id: str, env_id: str) -> bool:
 
 
 def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig | None:
-    """The wrapper, if it is a `gymnasium.Wrapper` that the user's own imports have loaded."""
+    """Return the wrapper's config, or None for a recorder. Refuse one that the user has not imported."""
     source, name = split_name(wrapper.type)
     module = Path(source).stem if source.endswith(".py") else source or "gymnasium.wrappers"
-    if (found := _loaded(module, name, gym.Wrapper)) is None:
+    found = _loaded(module, name, gym.Wrapper)
+    if found is None:
         raise InputError(
             f"the model was trained with the wrapper {wrapper.type} around {env.name}, and no such wrapper "
             f"class is loaded. If you trust that module, import it first (--import {source or 'MODULE'})."

@@ -12,12 +12,16 @@ from twinrl.core.ops import Array
 from twinrl.envs import batches
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.frames import Stacking
-from twinrl.envs.group import EnvFailure, Group, Outcome
+from twinrl.envs.group import EnvFailure, EnvGroup, GroupStep
 from twinrl.envs.making import env_maker
+from twinrl.envs.processes import ProcessEnvGroup
+
+_EPISODES_KEY = "lanes"
+"""The key under which checkpoints hold the episodes in progress."""
 
 
 class Step(NamedTuple):
-    """What followed the actions, one row per environment. The arrays are the caller's to keep."""
+    """What followed a batch of actions. Each array is `[count, ...]`, and is the caller's to keep."""
 
     next_observations: Any
     """The true successors: where an episode ended, its final observation."""
@@ -32,37 +36,47 @@ class Step(NamedTuple):
 
 
 class Environments:
-    """`count` copies of an environment that reset by themselves, in the step that ends an episode.
+    """Copies of an environment, stepped together. Each resets by itself, in the step that ends its episode.
 
         with Environments("CartPole-v1", count=8, seed=0) as envs:
             step = envs.step(act(envs.observations, envs.masks, envs.starts))
 
-    `observations` is the batch to act on next, nested as Gymnasium's vector environments nest it. `masks` is
-    `info["action_mask"]` as booleans, or None. `starts` marks the rows that begin an episode. Each step
-    replaces all three with fresh arrays. `steps` counts the steps of all copies.
+    An environment that raises, or gives a NaN, ends in a `RunError` with the step and the cause.
 
-    An episode's seed depends on `seed`, its copy's number and its own, and not on `processes`. Copies are
-    numbered from `first`, so data-parallel workers can each take a share. An environment that raises, or
-    gives a NaN, ends in a `RunError` with the step and the cause.
+    Args:
+        config: An id, a factory, a mapping or an `EnvConfig`.
+        count: How many copies to run.
+        seed: An episode's seed follows from this, its copy's number and its own, and not from `processes`.
+        first: The first copy's number, so that data-parallel workers can each take a share of the copies.
+        start: If false, one copy is made in each process, and only the spaces are known until `start` is called.
 
-    With `start=False` only the spaces are known, from one copy in each process, until `start` is called.
+    Attributes:
+        observations: `[count, ...]`: the batch to act on next, nested as in Gymnasium's vector environments.
+            Each step replaces it, `masks` and `starts` with fresh arrays.
+        masks: `[count, choices]` booleans from `info["action_mask"]`, or None.
+        starts: `[count]` booleans: the rows that begin an episode.
+        steps: The steps of all copies together.
     """
 
     def __init__(self, config: Any, count: int, seed: int, first: int = 0, start: bool = True) -> None:
-        self.config, self.count, self.steps, self._first = EnvConfig.of(config), count, 0, first
-        make, numbers = env_maker(self.config), range(first, first + count)
-        self._group: Any
+        self.config = EnvConfig.of(config)
+        self.count = count
+        self.steps = 0
+        self._first = first
+        make = env_maker(self.config)
+        numbers = range(first, first + count)
+        self._group: EnvGroup | ProcessEnvGroup
         if self.config.processes:
-            from twinrl.envs.workers import Workers
-
-            self._group = Workers(make, self.config.masks, seed, numbers, min(count, self.config.processes))
+            processes = min(count, self.config.processes)
+            self._group = ProcessEnvGroup(make, self.config.masks, seed, numbers, processes)
         else:
-            self._group = Group(make, self.config.masks, seed, numbers)
+            self._group = EnvGroup(make, self.config.masks, seed, numbers)
         self.stacking: Stacking | None
         """How frames are stacked, for a replay that stores each once."""
-        with contextlib.ExitStack() as on_failure, self._reporting():
+        with contextlib.ExitStack() as on_failure, self._explaining_failures():
             on_failure.callback(self.close)
             self.observation_space, self.action_space, self.stacking = self._group.describe()
+            self._stack_observations = batches.Stacker(self.observation_space)
             if start:
                 self.start()
             on_failure.pop_all()
@@ -74,54 +88,64 @@ class Environments:
             mask_size: How many flags `action_masks()` must give for its masks to be used; with 0 they are not.
                 Left out, it follows from the action space.
         """
-        with self._reporting():
-            outcome = self._group.start(mask_size)
+        with self._explaining_failures():
+            result = self._group.start(mask_size)
             self.uses_mask_method: bool = self._group.uses_mask_method()
             self._mask_shape = None
-            if self.config.masks and outcome.masks[0] is not None:
-                self._mask_shape = self._checked(batches.stack_masks, outcome.masks[:1]).shape[1:]
-            self._observe(outcome)
+            if self.config.masks and result.masks[0] is not None:
+                self._mask_shape = self._checked(batches.stack_masks, result.masks[:1]).shape[1:]
+            self._observe(result)
         self.starts = np.ones(self.count, dtype=bool)
 
     def step(self, actions: Any) -> Step:
-        """Take a batch of actions, nested like the action space. A Box's are clipped to its bounds."""
+        """Step every copy, and return what followed.
+
+        Args:
+            actions: `[count, ...]`, nested like the action space. Those of a Box are clipped to its bounds.
+        """
         rows = batches.unstack(self.action_space, actions)
         if len(rows) != self.count:
             raise InputError(f"expected {self.count} actions, one for each environment, got {len(rows)}.")
         self.steps += self.count
-        try:
-            outcome = self._group.step(rows)
-            rewards = self._rewards(outcome.rewards)
-            self._observe(outcome)
+        try:  # Not `_explaining_failures`, which would cost time on every step.
+            result = self._group.step(rows)
+            rewards = self._rewards(result.rewards)
+            self._observe(result)
             self.starts = np.zeros(self.count, dtype=bool)
-            step = Step(self.observations, self.masks, rewards, self.starts.copy(), self.starts.copy(), [])
-            return self._with_endings(step, outcome) if outcome.endings else step
+            terminated = self.starts.copy()
+            truncated = self.starts.copy()
+            step = Step(self.observations, self.masks, rewards, terminated, truncated, [])
+            return self._with_endings(step, result) if result.endings else step
         except EnvFailure as failure:
             raise self._explain(failure) from failure.__cause__
 
     def snapshot(self) -> dict[str, Any]:
-        """Arrays and JSON values, for a checkpoint: each current episode's number and actions."""
-        with self._reporting():
-            return {"steps": self.steps, "lanes": self._group.snapshot()}
+        """Return each current episode's number and actions, as arrays and JSON values for a checkpoint."""
+        with self._explaining_failures():
+            return {"steps": self.steps, _EPISODES_KEY: self._group.snapshot()}
 
     def restore(self, snapshot: dict[str, Any]) -> list[int]:
-        """Replay each episode from its seed. Returns the rows that did not replay, and so begin afresh.
+        """Replay each episode of a `snapshot` from its seed.
 
-        Tell the user about those, and pass them to `Replay.cut`. `starts` is true for them.
+        Returns:
+            The rows that did not replay, and so begin afresh. `starts` is true for them. Tell the user about
+            them, and pass them to `Replay.cut`.
         """
-        lanes = snapshot["lanes"]
-        if len(lanes) != self.count:
+        saved = snapshot[_EPISODES_KEY]
+        if len(saved) != self.count:
             raise FormatError(
-                f"the checkpoint holds {len(lanes)} environments, but the run has {self.count}."
+                f"the checkpoint holds {len(saved)} environments, but the run has {self.count}."
             )
         self.steps = snapshot["steps"]
-        with self._reporting():
-            replayed = np.array(self._group.restore(lanes))
+        with self._explaining_failures():
+            replayed = np.array(self._group.restore(saved))
             self._observe(self._group.current())
-        self.starts = ~replayed | np.array([lane["actions"] is None for lane in lanes])
+        had_just_started = np.array([episode["actions"] is None for episode in saved])
+        self.starts = ~replayed | had_just_started
         return [int(row) for row in np.flatnonzero(~replayed)]
 
     def close(self) -> None:
+        """Close every copy, and end any child processes."""
         self._group.close()
 
     def __enter__(self) -> Self:
@@ -130,27 +154,33 @@ class Environments:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _observe(self, outcome: Outcome) -> None:
-        self.observations = self._checked(self._stack_observations, outcome.observations)
-        self.masks = None if self._mask_shape is None else self._checked(self._stack_masks, outcome.masks)
-        if self.masks is None and self.config.masks and outcome.masks[0] is not None:
+    def _observe(self, result: GroupStep) -> None:
+        self.observations = self._checked(self._stack_observations, result.observations)
+        self.masks = None if self._mask_shape is None else self._checked(self._stack_masks, result.masks)
+        if self.masks is None and self.config.masks and result.masks[0] is not None:
             raise EnvFailure(
                 self._first,
                 "gave info['action_mask'], but not at its first reset. Give it there too, or set masks: false",
             )
 
-    def _with_endings(self, step: Step, outcome: Outcome) -> Step:
-        observations, masks = outcome.observations, outcome.masks
-        for ending in outcome.endings:
+    def _with_endings(self, step: Step, result: GroupStep) -> Step:
+        """Return `step` with the flags, final observation and final mask of each episode that ended."""
+        next_observations = result.observations
+        next_masks = result.masks
+        for ending in result.endings:
             row = ending.number - self._first
-            observations[row] = ending.observation
+            next_observations[row] = ending.obs
             if self._mask_shape is not None:
-                masks[row] = np.ones(self._mask_shape, dtype=bool) if ending.mask is None else ending.mask
-            (step.terminated if ending.terminated else step.truncated)[row] = True
+                next_masks[row] = (
+                    np.ones(self._mask_shape, dtype=bool) if ending.mask is None else ending.mask
+                )
+            step.terminated[row] = ending.terminated
+            step.truncated[row] = not ending.terminated
+            step.episodes.append((ending.episode_return, ending.length))
             self.starts[row] = True
-            step.episodes.append((ending.total, ending.length))
-        final_masks = None if self._mask_shape is None else self._checked(self._stack_masks, masks)
-        return Step(self._checked(self._stack_observations, observations), final_masks, *step[2:])
+        masks = None if self._mask_shape is None else self._checked(self._stack_masks, next_masks)
+        observations = self._checked(self._stack_observations, next_observations)
+        return Step(observations, masks, step.rewards, step.terminated, step.truncated, step.episodes)
 
     def _rewards(self, rewards: list[float]) -> Array:
         if not math.isfinite(sum(rewards)):
@@ -160,9 +190,6 @@ class Environments:
         limit = self.config.reward_clip
         return np.array(rewards) if limit is None else np.clip(rewards, -limit, limit)
 
-    def _stack_observations(self, items: Sequence[Any]) -> Any:
-        return batches.stack(self.observation_space, items)
-
     def _stack_masks(self, items: Sequence[Any]) -> Array:
         masks = None if any(item is None for item in items) else batches.stack_masks(items)
         if masks is None or masks.shape[1:] != self._mask_shape:
@@ -170,7 +197,7 @@ class Environments:
         return masks
 
     def _checked(self, stack: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
-        """`stack(items)`, or else a failure that names the environment at fault."""
+        """Return `stack(items)`. If that fails, stack each item alone to name the environment at fault."""
         try:
             return stack(items)
         except ValueError:
@@ -182,7 +209,7 @@ class Environments:
             raise
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _explaining_failures(self) -> Iterator[None]:
         try:
             yield
         except EnvFailure as failure:

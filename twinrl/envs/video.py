@@ -22,7 +22,7 @@ _WRITERS = {".mp4": f"-c:v libx264 {_VIDEO}", ".webm": f"-c:v libvpx-vp9 {_VIDEO
 
 @contextlib.contextmanager
 def recording(env: Env, path: str | os.PathLike[str]) -> Iterator[Callable[[], None]]:
-    """Yield a function that adds the present frame. Frames are streamed; the file appears when whole."""
+    """Yield a function that adds `env`'s present frame to the video at `path`, which appears when whole."""
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS:
         raise InputError(f"{os.fspath(path)}: a video's name must end in one of {', '.join(_WRITERS)}.")
@@ -32,9 +32,8 @@ def recording(env: Env, path: str | os.PathLike[str]) -> Iterator[Callable[[], N
         raise InputError("a video needs an environment that renders with render_mode='rgb_array'.")
     ffmpeg = import_extra("imageio_ffmpeg", "video", "A video").get_ffmpeg_exe()
     with replacing(path) as draft, tempfile.TemporaryFile() as messages:
-        encoder = _Encoder(
-            ffmpeg, env.metadata.get("render_fps") or 30, [*_WRITERS[suffix].split(), draft], messages
-        )
+        fps = env.metadata.get("render_fps") or 30
+        encoder = _Encoder(ffmpeg, fps, [*_WRITERS[suffix].split(), str(draft)], messages)
         try:
             yield lambda: encoder.add(np.asarray(env.render()))
         finally:
@@ -42,15 +41,17 @@ def recording(env: Env, path: str | os.PathLike[str]) -> Iterator[Callable[[], N
         if status:
             messages.seek(0)
             said = messages.read(300).decode(errors="replace").partition("\n")[0].rstrip(".")
-            raise OSError(f"ffmpeg ended with status {status}{said and ': '}{said}")
+            detail = f": {said}" if said else ""
+            raise OSError(f"ffmpeg ended with status {status}{detail}")
 
 
 class _Encoder:
     """Runs ffmpeg, since imageio's own writer ignores its status, and so a full disk."""
 
-    def __init__(self, ffmpeg: str, fps: float, output: list[Any], messages: IO[bytes]) -> None:
+    def __init__(self, ffmpeg: str, fps: float, output: list[str], messages: IO[bytes]) -> None:
         self._start = [ffmpeg, *f"-v error -f rawvideo -pix_fmt rgb24 -r {fps}".split()]
-        self._end, self._messages = output, messages
+        self._output = output
+        self._messages = messages
         self._process: Any = None
         self._shape: tuple[int, ...] = ()
 
@@ -59,7 +60,8 @@ class _Encoder:
         if frame.shape[2:] != (3,) or frame.shape != self._shape:
             raise InputError(f"a video needs frames [height, width, 3] of one size, got {frame.shape}.")
         if self._process is None:
-            command = [*self._start, "-s", f"{frame.shape[1]}x{frame.shape[0]}", "-i", "-", *self._end]
+            height, width, _ = frame.shape
+            command = [*self._start, "-s", f"{width}x{height}", "-i", "-", *self._output]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=self._messages)
         with contextlib.suppress(BrokenPipeError):  # `close` gives the status.
             self._process.stdin.write(frame.astype(np.uint8, copy=False).tobytes())

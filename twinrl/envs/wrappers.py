@@ -6,7 +6,7 @@ annotations say which. Any other wrapper gets its arguments as they were written
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -28,7 +28,9 @@ _NEED_FRAMES = (
 _SPACES = ("Box", "Discrete", "MultiBinary", "MultiDiscrete")
 
 
-def apply_wrapper(wrapper: Any, options: Mapping[str, Any], env: gym.Env[Any, Any]) -> Any:
+def apply_wrapper(
+    wrapper: Callable[..., gym.Env[Any, Any]], options: Mapping[str, Any], env: gym.Env[Any, Any]
+) -> gym.Env[Any, Any]:
     """Return `wrapper(env, **options)`, with a copy of the options that is the wrapper's to change."""
     annotations = _annotations(wrapper)
     arguments = {
@@ -40,12 +42,12 @@ def apply_wrapper(wrapper: Any, options: Mapping[str, Any], env: gym.Env[Any, An
     return wrapper(env, **arguments)
 
 
-def needs_frames(wrapper: Any) -> bool:
+def needs_frames(wrapper: object) -> bool:
     """Return whether the wrapper works only around an environment that has a `render_mode`."""
     return _is_one_of(wrapper, _NEED_FRAMES)
 
 
-def named_functions(wrapper: Any, options: Mapping[str, Any]) -> dict[str, str]:
+def named_functions(wrapper: object, options: Mapping[str, Any]) -> dict[str, str]:
     """Return the options that stand for a function, each with its `module:function`."""
     annotations = _annotations(wrapper)
     return {

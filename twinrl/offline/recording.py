@@ -1,6 +1,7 @@
 """Write a log, with propensities, from a policy and an environment."""
 
 import gzip
+import itertools
 import json
 import math
 import os
@@ -10,24 +11,25 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 import twinrl
 from twinrl import backends
-from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, import_extra
+from twinrl.core.errors import InputError, OverwriteError, import_extra
 from twinrl.core.execution.runtime import TAKES_MASK
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import PathName, checked
 from twinrl.core.specs.options import Count, Size
 from twinrl.envs import make_env, saved_env
-from twinrl.envs.batches import flat_mask
-from twinrl.envs.evaluation import MAX_STEPS
-from twinrl.envs.masks import MASK_KEY
+from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner, Timestep
+from twinrl.envs.masks import MaskedEnv
+from twinrl.policy import Policy
 
 Row = dict[str, Any]
-Decide = Callable[[Any, Array | None, float, bool], tuple[Any, float]]
-"""`(observation, mask, last reward, whether an episode starts) -> (action, propensity)`."""
+Decide = Callable[[Timestep], tuple[Any, float]]
+"""Returns an action and its propensity: the probability, or the density, with which it was chosen."""
 _SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".parquet")
 
 
@@ -41,10 +43,19 @@ def record(
     seed: Count = 0,
     temperature: float | None = None,
 ) -> Path:
-    """Play episodes, seeded `seed`, `seed + 1`, ..., and write their decisions as JSON Lines or Parquet.
+    """Play episodes, and write their decisions as a log with propensities.
 
-    `policy` is a model, a model's path, a `Policy`, a function from an observation to action probabilities,
-    or None for random actions. `env` is an id or a factory.
+    Args:
+        policy: A model, a model's path, a `Policy`, a function from an observation to probabilities `[actions]`,
+            or None for uniformly random actions.
+        env: An environment's id or factory.
+        out: A new file, in JSON Lines (which may be gzipped) or Parquet, as its name says.
+        episodes: How many episodes to play.
+        seed: Episodes are seeded `seed`, `seed + 1`, and so on. It also seeds the drawing of actions.
+        temperature: For a model with a Q head: draw actions from a softmax of the Q-values.
+
+    Returns:
+        The log's path.
     """
     path = Path(out)
     if not path.name.lower().endswith(_SUFFIXES):
@@ -54,109 +65,126 @@ def record(
     if isinstance(policy, str | os.PathLike):
         policy = twinrl.load(policy, backend=backends.REFERENCE_BACKEND)
     if hasattr(policy, "twinrl_runtime"):
-        policy = twinrl.Policy(policy, seed=seed, temperature=temperature)
+        policy = Policy(policy, seed=seed, temperature=temperature)
     elif temperature is not None:
         raise InputError("temperature applies to a model's Q-values. Give the model itself.")
-    ours = isinstance(policy, twinrl.Policy)
-    metadata = backends.runtime(policy.model).metadata if ours else {}
+    metadata = backends.runtime(policy.model).metadata if isinstance(policy, Policy) else {}
     config = saved_env(metadata, env)
-    use_masks = bool(config.masks)
-    with make_env(config, None) as made, replacing(path) as draft:
+
+    with make_env(config) as environment, replacing(path) as draft:
         if metadata.get(TAKES_MASK) is False:
-            made.mask_size = 0  # It plays as it was trained, without the masks of `action_masks()`.
-        decide = (
-            _model_decisions(policy, made, config.reward_clip)
-            if ours
-            else _drawn_decisions(policy, made, seed)
-        )
-        rows = (
-            row for index in range(episodes) for row in _play(made, decide, index, seed + index, use_masks)
-        )
-        _write(rows, draft)
+            environment.mask_size = 0  # It plays as it was trained, without `action_masks()`.
+        if isinstance(policy, Policy):
+            decide = _model_decisions(policy, environment)
+        else:
+            decide = _drawn_decisions(policy, environment.action_space, seed)
+        runner = EpisodeRunner(environment, config)
+        all_episodes = (_episode_rows(runner, decide, index, seed + index) for index in range(episodes))
+        _write(itertools.chain.from_iterable(all_episodes), draft)
     return path
 
 
-def _model_decisions(policy: Any, env: Any, reward_clip: float | None) -> Decide:
-    state, clip, space = None, reward_clip or math.inf, env.observation_space
+def _model_decisions(policy: Policy, env: MaskedEnv) -> Decide:
+    """Decide with `Policy.step` on a batch of one, since `Policy.act` gives no probability."""
+    batched_action_space = batch_space(env.action_space, 1)
+    state = None
 
-    def decide(obs: Any, mask: Array | None, reward: float, start: bool) -> tuple[Any, float]:
+    def decide(timestep: Timestep) -> tuple[Any, float]:
         nonlocal state
-        empty: Any = create_empty_array(space, 1)
-        batch = concatenate(space, [obs], empty)
-        masks, rewards = None if mask is None else mask[None], np.clip([reward], -clip, clip)
-        decision = policy.step(batch, None if start else state, action_mask=masks, reward=rewards)
+        empty: Any = create_empty_array(env.observation_space, 1)
+        decision = policy.step(
+            concatenate(env.observation_space, [timestep.obs], empty),
+            state=state if timestep.number else None,
+            action_mask=None if timestep.mask is None else timestep.mask[None],
+            reward=np.array([timestep.clipped_reward]),
+        )
         state = decision.state
-        nested = isinstance(env.action_space, spaces.Dict | spaces.Tuple)
-        action = next(iterate(env.action_space, decision.action)) if nested else decision.action[0]
+        action = next(iterate(batched_action_space, decision.action))
         return action, math.exp(decision.log_prob[0])
 
     return decide
 
 
-def _drawn_decisions(policy: Any, env: Any, seed: int) -> Decide:
-    space, rng = env.action_space, np.random.default_rng(seed)
+def _drawn_decisions(policy: Callable[[Any], Any] | None, space: Space, seed: int) -> Decide:
+    """Draw actions with the probabilities that `policy` gives, or uniformly if it is None."""
+    rng = np.random.default_rng(seed)
     if policy is not None and not (callable(policy) and isinstance(space, spaces.Discrete)):
         raise InputError("policy: expected a model, a Policy, None, or for Discrete actions a function.")
     if isinstance(space, spaces.Box) and space.is_bounded() and space.dtype.kind == "f":
         density = 1 / float(np.prod(space.high - space.low, dtype=np.float64))
-        return lambda *_: (rng.uniform(space.low, space.high).astype(space.dtype), density)
+        return lambda _: (rng.uniform(space.low, space.high).astype(space.dtype), density)
     if not isinstance(space, spaces.Discrete):
         raise InputError(f"random actions need a Discrete or a bounded Box, not {space}. Give a model.")
 
-    def decide(obs: Any, mask: Array | None, reward: float, start: bool) -> tuple[Any, float]:
-        odds = np.ones(space.n) / space.n if policy is None else np.asarray(policy(obs), np.float64)
-        if odds.shape != (space.n,) or not ((odds >= 0).all() and abs(odds.sum() - 1) < 1e-4):
-            raise InputError(f"policy: expected {space.n} probabilities with a sum of 1, got {odds!r:.80}.")
-        odds = odds if mask is None else odds * (mask != 0)
-        index = rng.choice(space.n, p=odds / odds.sum())
-        return index + space.start, float(odds[index] / odds.sum())
+    def decide(timestep: Timestep) -> tuple[Any, float]:
+        if policy is None:
+            weights = np.ones(space.n) / space.n
+        else:
+            weights = _checked_probabilities(policy(timestep.obs), int(space.n))
+        if timestep.mask is not None:
+            weights = weights * timestep.mask
+        probabilities = weights / weights.sum()
+        index = rng.choice(space.n, p=probabilities)
+        return index + space.start, float(probabilities[index])
 
     return decide
 
 
-def _play(env: Any, decide: Decide, episode: int, seed: int, use_masks: bool) -> Iterator[Row]:
-    """One row a decision, and a closing row with the last state."""
-    step, reward, ended, cut = 0, 0.0, False, False
-    try:
-        obs, info = env.reset(seed=seed)
-        while True:
-            mask = flat_mask(info[MASK_KEY]) if use_masks and info.get(MASK_KEY) is not None else None
-            row = {"mdp_id": episode, "sequence_number": step, "state_features": _plain(obs)}
-            if isinstance(space := env.action_space, spaces.Discrete):
-                allowed = np.arange(space.n) if mask is None else np.flatnonzero(mask)
-                row["possible_actions"] = [] if ended else (allowed + space.start).tolist()
-            if ended or cut:
-                yield row
-                return
-            action, propensity = decide(obs, mask, reward, step == 0)
-            obs, given, ended, cut, info = env.step(action)
-            step, reward, cut = step + 1, float(given), cut or step + 1 >= MAX_STEPS
-            if not math.isfinite(reward):
-                raise RunError(f"the reward is {reward}.")
-            outcome = {"reward": reward, "terminal": bool(ended), "truncated": bool(cut)}
-            yield row | {"action": _plain(action), "action_probability": propensity, **outcome}
-    except Exception as error:
-        where = f"recording episode {episode}, step {step}"
-        if isinstance(error, TwinRLError):
-            raise type(error)(f"{where}: {error}") from None
-        raise RunError(f"{where}: {type(error).__name__}: {error}") from error
+def _checked_probabilities(given: Any, num_actions: int) -> Array:
+    values = np.asarray(given, np.float64)
+    if values.shape != (num_actions,) or not ((values >= 0).all() and abs(values.sum() - 1) < 1e-4):
+        raise InputError(f"policy: expected {num_actions} probabilities with a sum of 1, got {values!r:.80}.")
+    return values
 
 
-def _plain(value: Any) -> Any:
-    """JSON values. A tuple becomes a map, since its parts may differ in kind."""
-    if isinstance(value, Mapping | tuple):
-        return {
-            str(k): _plain(v) for k, v in (value.items() if isinstance(value, Mapping) else enumerate(value))
-        }
+def _episode_rows(runner: EpisodeRunner, decide: Decide, episode: int, seed: int) -> Iterator[Row]:
+    """Play an episode. Yield one row per decision, and a closing row with the last state."""
+    space = runner.env.action_space
+    propensity = 1.0
+
+    def act(timestep: Timestep) -> Any:
+        nonlocal propensity
+        action, propensity = decide(timestep)
+        return action
+
+    with runner.locating_errors(f"recording episode {episode}"):
+        timesteps = runner.run(act, seed, MAX_STEPS)
+        row = _state_row(next(timesteps), episode, space)
+        for timestep in timesteps:
+            yield row | {
+                "action": _json_value(timestep.prev_action),
+                "action_probability": propensity,
+                "reward": timestep.reward,
+                "terminal": timestep.terminated,
+                "truncated": timestep.truncated or timestep.number == MAX_STEPS,
+            }
+            row = _state_row(timestep, episode, space)
+        yield row
+
+
+def _state_row(timestep: Timestep, episode: int, action_space: Space) -> Row:
+    """Return the fields of a row that are known before its action is taken."""
+    row = {"mdp_id": episode, "sequence_number": timestep.number, "state_features": _json_value(timestep.obs)}
+    if isinstance(action_space, spaces.Discrete):
+        allowed = np.arange(action_space.n) if timestep.mask is None else np.flatnonzero(timestep.mask)
+        row["possible_actions"] = [] if timestep.terminated else (allowed + action_space.start).tolist()
+    return row
+
+
+def _json_value(value: Any) -> Any:
+    """Convert an observation or an action. A tuple becomes a map, since its parts may differ in kind."""
+    if isinstance(value, tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return {str(key): _json_value(part) for key, part in value.items()}
     return np.asarray(value).tolist()
 
 
 def _write(rows: Iterator[Row], path: Path) -> None:
     if path.suffix.lower() == ".parquet":
         parquet = import_extra("pyarrow.parquet", "logs", "Writing Parquet")
-        parquet.write_table(
-            import_extra("pyarrow", "logs", "Writing Parquet").Table.from_pylist(list(rows)), path
-        )
+        arrow = import_extra("pyarrow", "logs", "Writing Parquet")
+        parquet.write_table(arrow.Table.from_pylist(list(rows)), path)
         return
     with gzip.open(path, "wt") if path.suffix.lower() == ".gz" else path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)

@@ -1,4 +1,4 @@
-"""A `Group` spread over child processes, which talk to their parent through private pipes.
+"""An `EnvGroup` spread over child processes, which talk to their parent through private pipes.
 
 The children are fresh interpreters: a fork is unsafe once a framework has started its threads, and
 `multiprocessing` would run the user's script again in each.
@@ -11,21 +11,26 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import IO, Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from twinrl.core.errors import InputError, TwinRLError
+from twinrl.core.spaces.tree import Space
 from twinrl.envs.config import MaskSource
-from twinrl.envs.group import EnvFailure, Group, Outcome
+from twinrl.envs.frames import Stacking
+from twinrl.envs.group import EnvFailure, EnvGroup, GroupStep
 from twinrl.envs.making import Env
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _SECONDS_TO_CLOSE = 5
 
 
-class _Worker:
+class _EnvProcess:
+    """A child process that runs the environments with the given `numbers`."""
+
     def __init__(self, numbers: Sequence[int]) -> None:
         self.numbers = numbers
         self._process: Any = subprocess.Popen(
@@ -36,7 +41,7 @@ class _Worker:
         )
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # `receive` reports a worker that has gone.
+        with contextlib.suppress(OSError):  # `receive` reports a child that has gone.
             _write(self._process.stdin, message)
 
     def receive(self) -> Any:
@@ -63,8 +68,8 @@ class _Worker:
             return int(self._process.wait())
 
 
-class Workers:
-    """The methods of `Group`, with the same results."""
+class ProcessEnvGroup:
+    """Has the arguments, methods and results of `EnvGroup`, with the environments shared among `processes`."""
 
     def __init__(
         self, make: Callable[[], Env], masks: MaskSource, seed: int, numbers: Sequence[int], processes: int
@@ -75,50 +80,54 @@ class Workers:
             raise InputError(
                 f"the environment's factory cannot be sent to another process: {error}. Use processes: 0."
             ) from error
-        self._workers = [_Worker(share.tolist()) for share in np.array_split(numbers, processes)]
-        for worker in self._workers:
-            worker.send((recipe, masks, seed, worker.numbers))
+        self._children = [_EnvProcess(share.tolist()) for share in np.array_split(numbers, processes)]
+        for child in self._children:
+            child.send((recipe, masks, seed, child.numbers))
 
-    def describe(self) -> Any:
-        return self._call("describe")[0]
+    def describe(self) -> tuple[Space, Space, Stacking | None]:
+        observation_space, action_space, stacking = self._call("describe")[0]
+        return observation_space, action_space, stacking
 
-    def start(self, mask_size: int | None) -> Outcome:
-        for worker in self._workers:
-            worker.send(("start", [mask_size]))
-        return _join([worker.receive() for worker in self._workers])
+    def start(self, mask_size: int | None) -> GroupStep:
+        for child in self._children:
+            child.send(("start", [mask_size]))
+        return _join([child.receive() for child in self._children])
 
     def uses_mask_method(self) -> bool:
         return bool(self._call("uses_mask_method")[0])
 
-    def current(self) -> Outcome:
+    def current(self) -> GroupStep:
         return _join(self._call("current"))
 
-    def step(self, actions: Sequence[Any]) -> Outcome:
+    def step(self, actions: Sequence[Any]) -> GroupStep:
         return _join(self._call("step", actions))
 
     def snapshot(self) -> list[dict[str, Any]]:
-        return [lane for share in self._call("snapshot") for lane in share]
+        return list(chain.from_iterable(self._call("snapshot")))
 
     def restore(self, saved: Sequence[dict[str, Any]]) -> list[bool]:
-        return [lane for share in self._call("restore", saved) for lane in share]
+        return list(chain.from_iterable(self._call("restore", saved)))
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.hang_up()
-        for worker in self._workers:
-            worker.close()
+        for child in self._children:
+            child.hang_up()
+        for child in self._children:
+            child.close()
 
     def _call(self, method: str, *columns: Sequence[Any]) -> list[Any]:
+        """Call a method in every child, and return their replies. Each of `columns` has one entry per environment."""
         start = 0
-        for worker in self._workers:
-            stop = start + len(worker.numbers)
-            worker.send((method, [column[start:stop] for column in columns]))
+        for child in self._children:
+            stop = start + len(child.numbers)
+            child.send((method, [column[start:stop] for column in columns]))
             start = stop
-        return [worker.receive() for worker in self._workers]
+        return [child.receive() for child in self._children]
 
 
-def _join(outcomes: list[Outcome]) -> Outcome:
-    return Outcome(*([item for share in column for item in share] for column in zip(*outcomes, strict=True)))
+def _join(shares: list[GroupStep]) -> GroupStep:
+    """Concatenate the children's results, field by field."""
+    fields = zip(*shares, strict=True)
+    return GroupStep(*(list(chain.from_iterable(field)) for field in fields))
 
 
 def _write(pipe: IO[bytes], message: Any, dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
@@ -127,17 +136,18 @@ def _write(pipe: IO[bytes], message: Any, dumps: Callable[[Any], bytes] = pickle
 
 
 def serve() -> None:
-    """A worker's life. It ends when the parent closes the pipe, or dies."""
-    # The parent checkpoints on these signals, and needs its workers for that.
+    """Answer the parent's calls, in a child process, until the parent closes the pipe or dies."""
+    # The parent checkpoints on these signals, and needs its children for that.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What an environment prints must stay out of the pipe.
     with contextlib.suppress(EOFError, BrokenPipeError), replies:
         recipe, masks, seed, numbers = pickle.load(requests)
         try:
-            with contextlib.closing(Group(cloudpickle.loads(recipe), masks, seed, numbers)) as group:
+            with contextlib.closing(EnvGroup(cloudpickle.loads(recipe), masks, seed, numbers)) as group:
                 while True:
                     method, arguments = pickle.load(requests)
                     # Spaces may hold functions, which only cloudpickle can send.
