@@ -10,12 +10,14 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def available_memory() -> int | None:
-    """The bytes that this process can still take, as far as the system tells."""
+    """Return how many bytes this process can still take, or None if the system does not say."""
     limits = []
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with contextlib.suppress(OSError, ValueError, IndexError):
-        limits.append(int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024)
+        after_label = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2]
+        kibibytes = int(after_label.split()[0])
+        limits.append(kibibytes * 1024)
     for file in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))
@@ -23,7 +25,15 @@ def available_memory() -> int | None:
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:
-    """Zeroed pages are granted lazily, so without this check a run is killed hours in."""
+    """Raise `SpecError` if `size` bytes are not available.
+
+    The system grants zeroed pages only as they are written, so without this check a run is killed hours in.
+
+    Args:
+        size: The number of bytes.
+        what: What needs them: the subject of the error's sentence.
+        remedy: A sentence that tells the user what to change.
+    """
     available = available_memory()
     if available is not None and size > available:
         raise SpecError(f"{what} needs {_gib(size)}, but {_gib(available)} of memory is available. {remedy}")

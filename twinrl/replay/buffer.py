@@ -1,5 +1,6 @@
 """The replay: add steps from several environments, draw transitions or sequences."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,55 +12,69 @@ from twinrl.envs.frames import Stacking
 from twinrl.replay.priorities import SumTree
 from twinrl.replay.ring import Fields, Ring
 
-_ALL = slice(None)
+_ALL_ENVS = slice(None)
 
 
 class Transitions(NamedTuple):
-    """The target is `reward + discount * value(next_observation)`. Leading axes are the `shape` asked for."""
+    """Sampled steps, each `[*shape, ...]`. The TD target is `reward + discount * value(next_observation)`."""
 
     observation: dict[str, Array]
     step: dict[str, Array]
     reward: Array
-    """The discounted sum of up to `n_step` rewards: fewer where the episode, or the replay so far, ends."""
+    """The discounted sum of `n_step` rewards, or of fewer if the episode or the replay ends sooner."""
     discount: Array
-    """`gamma ** steps`, or 0 after a true end."""
+    """`gamma` to the power of the number of those rewards, or 0 if the episode terminated."""
     next_observation: dict[str, Array]
+    """The observation after the last of those rewards."""
     weight: Array
     """Importance weights, at most 1 in each minibatch. All 1 without priorities."""
     places: Array
-    """For `update_priorities` and `successors`."""
+    """The steps' indices in the replay, for `update_priorities` and `successors`."""
 
 
 class Sequences(NamedTuple):
-    """Windows of `T = burn_in + length + n_step` places, `[*shape, T, ...]`, which may span episodes.
+    """Sampled windows of `T = burn_in + length + n_step` entries, `[*shape, T, ...]`, which may span episodes.
 
-    Run the model over `observation` from `first`, resetting at `episode_start`. Where `learn` is true, the
-    target at `t` is `reward[t] + discount[t] * value[bootstrap[t]]`. Elsewhere values are finite filler.
+    Run the model over `observation`, from the memory in `first`, and reset it at `episode_start`. Where `learn`
+    is true, the TD target at `t` is `reward[t] + discount[t] * value[bootstrap[t]]`. Elsewhere the values are
+    finite, but mean nothing.
     """
 
     observation: dict[str, Array]
     step: dict[str, Array]
     first: dict[str, Array]
-    """The step fields named in `first_only`, at each window's first place: `[*shape, ...]`."""
+    """`[*shape, ...]`: the step fields named in `first_only`, at each window's first entry."""
     episode_start: Array
     learn: Array
-    """False in the burn-in, in the last `n_step` places, and at final observations."""
+    """False in the burn-in, in the last `n_step` entries, and at final observations."""
     reward: Array
     discount: Array
     bootstrap: Array
+    """The time, within the window, of the observation after the last of the rewards in `reward`."""
     weight: Array
-    """`[*shape]`, like `places`: a window has one priority."""
+    """`[*shape]`: each window's importance weight."""
     places: Array
+    """`[*shape]`: the index of the step whose priority stands for the window."""
 
 
 class Replay:
-    """The last `capacity` steps. An episode's final observation takes up one step's room.
+    """A replay buffer for several environments, with n-step returns and optional priorities.
 
-    `observation` and `step` are examples of what `add` gets: flat named arrays, one row per environment.
-    `observation` is all that is also needed of the successor (the space's leaves, the mask, the previous
-    action and reward). `step` is the rest (the action, the memory's state before it). Types are kept, so hand
-    images over as `uint8`. With `stacked={name: envs.stacking}` that field's frames are stored once each.
-    `alpha` above 0 turns priorities on. A replay that would not fit in memory is a `SpecError`.
+    Fields are flat, named arrays `[num_envs, ...]`. Their number types are kept, so give images as `uint8`.
+
+    Args:
+        capacity: How many steps are kept. An episode's final observation takes up the room of one.
+        observation: An example of the fields that are also needed of the next step: the parts of the
+            observation, the mask, and the previous action and reward.
+        step: An example of the other fields, such as the action and the memory's state before it.
+        gamma: The discount.
+        n_step: How many rewards a sampled return sums at most.
+        alpha: The exponent of priorities (Schaul et al., 2016). With 0, sampling is uniform.
+        epsilon: Added to each error, so that no step has the priority 0.
+        stacked: For each field that holds stacked frames, its `Environments.stacking`. A frame is stored once.
+
+    Raises:
+        SpecError: If the replay would not fit in memory.
     """
 
     def __init__(
@@ -75,11 +90,15 @@ class Replay:
         stacked: Mapping[str, Stacking] | None = None,
     ) -> None:
         self._ring = Ring(capacity, observation, step, stacked or {})
-        self._gamma, self._n_step, self._alpha, self._epsilon = gamma, n_step, alpha, epsilon
+        self._gamma = gamma
+        self._n_step = n_step
+        self._alpha = alpha
+        self._epsilon = epsilon
         self._tree = SumTree(self._ring.size) if alpha > 0 else None
-        self._top_priority = 1.0
+        self._max_priority = 1.0
 
     def __len__(self) -> int:
+        """The number of steps that can be sampled."""
         return self._ring.count
 
     def add(
@@ -91,42 +110,61 @@ class Replay:
         truncated: Array,
         next_observation: Fields,
     ) -> None:
-        """Store one step of every environment. `next_observation` is the final one where an episode ended.
+        """Store one step of every environment, at the highest priority so far.
 
-        Within an episode, `observation` must be the previous call's `next_observation`.
+        Args:
+            observation: What was acted on. Within an episode it must be the last call's `next_observation`.
+            step: The action, and the step's other fields.
+            reward: `[num_envs]`.
+            terminated: `[num_envs]`: whether the episode truly ended.
+            truncated: `[num_envs]`: whether it was cut off.
+            next_observation: What followed. Where an episode ended, this is its final observation.
         """
-        ring, tree = self._ring, self._tree
+        ring = self._ring
+        tree = self._tree
+        # Only an episode's first observation is new. Any other was stored as the last `next_observation`.
         if ring.closed.any():
-            evicted = ring.append(np.flatnonzero(ring.closed), observation, 0)
+            evicted = ring.append(np.flatnonzero(ring.closed), observation, age=0)
             if tree:
                 tree.set(evicted, 0.0)
-        places = ring.newest % ring.size
+
+        indices = ring.newest % ring.size
         for name, stored in ring.steps.items():
-            stored[places] = step[name]
-        ring.reward[places], ring.terminal[places], ring.live[places] = reward, terminated, True
-        ring.count += ring.lanes
-        evicted = ring.append(_ALL, next_observation, ring.age[places] + 1)
+            stored[indices] = step[name]
+        ring.reward[indices] = reward
+        ring.terminal[indices] = terminated
+        ring.live[indices] = True
+        ring.count += ring.num_envs
+
+        evicted = ring.append(_ALL_ENVS, next_observation, age=ring.age[indices] + 1)
         ring.closed = np.logical_or(terminated, truncated)
         if tree:
-            tree.set(places, self._top_priority)
+            tree.set(indices, self._max_priority)
             tree.set(evicted, 0.0)
 
     def cut(self, rows: Sequence[int]) -> None:
-        """End these environments' episodes as a time limit would: their next step begins a new one."""
+        """End the episodes of the environments in `rows` as a time limit would. Their next step begins a new one."""
         self._ring.closed[list(rows)] = True
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...], beta: float = 1.0) -> Transitions:
-        """Draw with replacement. `shape` is `(batch,)`, or `(updates, batch)` for many minibatches."""
-        ring = self._ring
-        places, weight = self._draw(rng, shape, beta)
-        reward, discount, steps = self._returns(places)
-        step = {name: stored.take(places, axis=0) for name, stored in ring.steps.items()}
-        successors = ring.read((places + steps * ring.lanes) % ring.size)
-        return Transitions(ring.read(places), step, reward, discount, successors, weight, places)
+        """Sample steps, with replacement.
 
-    def successors(self, places: Array) -> dict[str, Array]:
-        """The observations one step after `places`, whatever `n_step` is: what curiosity predicts."""
-        return self._ring.read((places + self._ring.lanes) % self._ring.size)
+        Args:
+            rng: The source of randomness.
+            shape: `(batch,)`, or `(updates, batch)` for several minibatches at once.
+            beta: The exponent of the importance weights, if there are priorities.
+        """
+        ring = self._ring
+        indices, weight = self._sample_indices(rng, shape, beta)
+        reward, discount, steps = self._n_step_returns(indices)
+        obs = ring.read(indices)
+        next_obs = ring.read(ring.later(indices, steps))
+        step = {name: stored.take(indices, axis=0) for name, stored in ring.steps.items()}
+        return Transitions(obs, step, reward, discount, next_obs, weight, indices)
+
+    def successors(self, indices: Array) -> dict[str, Array]:
+        """Return the observations one step after `indices`, whatever `n_step` is. Curiosity predicts these."""
+        return self._ring.read(self._ring.later(indices, 1))
 
     def sample_sequences(
         self,
@@ -137,77 +175,127 @@ class Replay:
         beta: float = 1.0,
         first_only: Collection[str] = (),
     ) -> Sequences:
-        """Draw windows that start from a stored memory state (Kapturowski et al., 2019)."""
+        """Sample windows that start from a stored memory state (Kapturowski et al., 2019).
+
+        Args:
+            rng: The source of randomness.
+            shape: `(batch,)`, or `(updates, batch)` for several minibatches at once.
+            length: How many steps of a window are learned from.
+            burn_in: How many steps before those only warm up the memory.
+            beta: The exponent of the importance weights, if there are priorities.
+            first_only: The step fields that are wanted only at a window's start, such as the memory's state.
+        """
         ring = self._ring
-        drawn, weight = self._draw(rng, shape, beta)
-        newest = ring.newest[drawn % ring.lanes]
-        oldest = np.maximum(newest - (ring.depth - 1 - ring.margin) * ring.lanes, drawn % ring.lanes)
-        start = np.maximum(newest - (newest - drawn) % ring.size - burn_in * ring.lanes, oldest)
+        sampled, weight = self._sample_indices(rng, shape, beta)
         times = np.arange(burn_in + length + self._n_step)
-        places = np.minimum(start[..., None] + times * ring.lanes, newest[..., None]) % ring.size
-        reward, discount, steps = self._returns(places)
-        fields = ring.steps.items()
+        indices = self._window_indices(sampled, burn_in, times)
+        reward, discount, steps = self._n_step_returns(indices)
+
+        step = {}
+        first = {}
+        for name, stored in ring.steps.items():
+            if name in first_only:
+                first[name] = stored.take(indices[..., 0], axis=0)
+            else:
+                step[name] = stored.take(indices, axis=0)
+        is_learned_time = (times >= burn_in) & (times < burn_in + length)
         return Sequences(
-            observation=ring.read(places),
-            step={name: a.take(places, axis=0) for name, a in fields if name not in first_only},
-            first={name: a.take(places[..., 0], axis=0) for name, a in fields if name in first_only},
-            episode_start=ring.age[places] == 0,
-            learn=ring.live[places] & (times >= burn_in) & (times < burn_in + length),
+            observation=ring.read(indices),
+            step=step,
+            first=first,
+            episode_start=ring.age[indices] == 0,
+            learn=ring.live[indices] & is_learned_time,
             reward=reward,
             discount=discount,
             bootstrap=np.minimum(times + steps, times[-1]),
             weight=weight,
-            places=drawn,
+            places=sampled,
         )
 
-    def update_priorities(self, places: Array, errors: Array) -> None:
-        """Give drawn steps the priority `(|error| + epsilon) ** alpha`. A uniform replay ignores it."""
-        if self._tree:
-            priorities = (np.abs(errors, dtype=np.float64) + self._epsilon) ** self._alpha
-            if not np.isfinite(priorities).all():
-                raise RunError("a priority is not finite: the loss has diverged.")
-            self._top_priority = max(self._top_priority, float(priorities.max()))
-            self._tree.set(places, priorities * self._ring.live[places])
+    def update_priorities(self, indices: Array, errors: Array) -> None:
+        """Give sampled steps the priority `(|error| + epsilon) ** alpha`. A uniform replay ignores this.
+
+        Args:
+            indices: The steps' indices, as a sample gave them.
+            errors: Their TD errors, in the same shape.
+        """
+        if not self._tree:
+            return
+        priorities = (np.abs(errors, dtype=np.float64) + self._epsilon) ** self._alpha
+        if not np.isfinite(priorities).all():
+            raise RunError("a priority is not finite: the loss has diverged.")
+        self._max_priority = max(self._max_priority, float(priorities.max()))
+        # A step that has been evicted since it was sampled keeps the priority 0.
+        self._tree.set(indices, priorities * self._ring.live[indices])
 
     def state(self) -> dict[str, Any]:
-        """Arrays and JSON values, for a checkpoint. The arrays are views: save them before any `add`."""
-        priorities = self._tree.leaves[: self._ring.used] if self._tree else None
-        return self._ring.state() | {"priorities": priorities, "top_priority": self._top_priority}
+        """Return arrays and JSON values, for a checkpoint. The arrays are views: save them before any `add`."""
+        priorities = self._tree.priorities[: self._ring.used] if self._tree else None
+        return self._ring.state() | {"priorities": priorities, "top_priority": self._max_priority}
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        """Take over the `state` of a replay of the same size. If that had no priorities, each step gets 1."""
         self._ring.restore(state)
-        self._top_priority = state["top_priority"]
+        self._max_priority = state["top_priority"]
         if self._tree:
             self._tree = SumTree(self._ring.size)
-            saved = self._ring.live if state["priorities"] is None else state["priorities"]
-            self._tree.set(np.arange(len(saved)), saved)
+            priorities = self._ring.live if state["priorities"] is None else state["priorities"]
+            self._tree.set(np.arange(len(priorities)), priorities)
 
-    def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], beta: float) -> tuple[Array, Array]:
-        ring = self._ring
-        if not ring.count:
+    def _sample_indices(
+        self, rng: np.random.Generator, shape: tuple[int, ...], beta: float
+    ) -> tuple[Array, Array]:
+        """Return the indices of live entries and their importance weights, both of the given shape."""
+        if not self._ring.count:
             raise InputError("the replay is empty: add a step before drawing from it.")
-        if self._tree:
-            # Each row of a minibatch comes from its own slice of the total priority.
-            places = self._tree.find((np.arange(shape[-1]) + rng.random(shape)) / shape[-1])
-            priorities = self._tree.leaves[places]
-            return places, (priorities.min(axis=-1, keepdims=True) / priorities) ** beta
-        wanted, used = int(np.prod(shape)), ring.used
-        places = np.empty(0, dtype=np.int64)
-        while len(places) < wanted:
-            tried = rng.integers(used, size=(wanted + 16) * used // ring.count + wanted // 16)
-            places = np.concatenate([places, tried[ring.live[tried]]])
-        return places[:wanted].reshape(shape), np.ones(shape)
+        if not self._tree:
+            return self._uniform_indices(rng, math.prod(shape)).reshape(shape), np.ones(shape)
+        # Stratified sampling: each row of a minibatch comes from its own slice of the total priority.
+        batch_size = shape[-1]
+        indices = self._tree.find((np.arange(batch_size) + rng.random(shape)) / batch_size)
+        priorities = self._tree.priorities[indices]
+        weight = (priorities.min(axis=-1, keepdims=True) / priorities) ** beta
+        return indices, weight
 
-    def _returns(self, places: Array) -> tuple[Array, Array, Array]:
-        """From each place: the discounted rewards, the discount after them, and how many steps they span."""
+    def _uniform_indices(self, rng: np.random.Generator, count: int) -> Array:
+        """Return `[count]` indices, by sampling among all entries and rejecting those that are not live."""
         ring = self._ring
-        going = ring.live[places]
-        reward, terminal = ring.reward[places] * going, ring.terminal[places] | ~going
-        steps = going.astype(np.int64)
+        used = ring.used
+        # The spare candidates make one round nearly always enough.
+        num_candidates = (count + 16) * used // ring.count + count // 16
+        indices = np.empty(0, dtype=np.int64)
+        while len(indices) < count:
+            candidates = rng.integers(used, size=num_candidates)
+            indices = np.concatenate([indices, candidates[ring.live[candidates]]])
+        return indices[:count]
+
+    def _window_indices(self, sampled: Array, burn_in: int, times: Array) -> Array:
+        """Return `[*sampled.shape, T]` indices: windows that start `burn_in` entries before `sampled`.
+
+        A window starts no earlier than its ring's oldest entry. Past the newest, it repeats that one.
+        """
+        ring = self._ring
+        env = sampled % ring.num_envs
+        # These indices are not wrapped, so that a later entry has a higher one.
+        newest = ring.newest[env]
+        oldest = np.maximum(newest - (ring.depth - 1 - ring.margin) * ring.num_envs, env)
+        unwrapped = newest - (newest - sampled) % ring.size
+        start = np.maximum(unwrapped - burn_in * ring.num_envs, oldest)
+        window: Array = np.minimum(start[..., None] + times * ring.num_envs, newest[..., None])
+        return window % ring.size
+
+    def _n_step_returns(self, indices: Array) -> tuple[Array, Array, Array]:
+        """Return, from each index on: the discounted sum of rewards, the discount after them, and their number."""
+        ring = self._ring
+        in_episode = ring.live[indices]
+        reward = ring.reward[indices] * in_episode
+        terminal = ring.terminal[indices] | ~in_episode
+        steps = in_episode.astype(np.int64)
         for ahead in range(1, self._n_step):
-            places = (places + ring.lanes) % ring.size
-            going = going & ring.live[places]
-            reward += self._gamma**ahead * ring.reward[places] * going
-            terminal |= ring.terminal[places] & going
-            steps += going
-        return reward, self._gamma**steps * ~terminal, steps
+            indices = ring.later(indices, 1)
+            in_episode = in_episode & ring.live[indices]
+            reward += self._gamma**ahead * ring.reward[indices] * in_episode
+            terminal |= ring.terminal[indices] & in_episode
+            steps += in_episode
+        discount = self._gamma**steps * ~terminal
+        return reward, discount, steps

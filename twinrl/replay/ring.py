@@ -1,7 +1,8 @@
-"""Where a replay keeps things: one ring of places for each environment, interleaved in flat arrays.
+"""A replay's storage: one ring buffer for each environment, interleaved in flat arrays.
 
-A place holds an observation and, if it is `live`, the step taken from it. The successor is the next place of
-the same ring, so each observation is stored once. A final observation has a place that is not live.
+Entry `t` of environment `e` is at the index `(t * num_envs + e) % size`. An entry holds an observation and,
+if it is `live`, the step that was taken from it. Its next observation is in the next entry of the same ring,
+so each observation is stored once. An episode's final observation has an entry that is not live.
 """
 
 import math
@@ -11,107 +12,160 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import FormatError
-from twinrl.core.ops import Array
+from twinrl.core.ops import Array, Shape
 from twinrl.envs.frames import Stacking
 from twinrl.replay.budget import require_memory
 
 Fields = Mapping[str, Array]
+"""Flat, named arrays with one row per environment."""
+
 _BOOKKEEPING_BYTES = 24  # A reward, an age, two flags and a priority.
 
 
 class Ring:
-    def __init__(self, capacity: int, observation: Fields, step: Fields, stacked: Mapping[str, Stacking]):
-        self.lanes = len(next(iter(observation.values())))
+    """Preallocated arrays of `size` entries. The arguments are those of `Replay`.
+
+    Attributes:
+        margin: How many of each ring's oldest entries are kept only as earlier frames of the ones after them.
+        depth: The number of entries in each ring.
+        observations: Each field of the observation, `[size, ...]`. A stacked field keeps its newest frame.
+        steps: Each field of the step, `[size, ...]`.
+        reward: `[size]`: the reward of the entry's step.
+        terminal: `[size]`: whether that step truly ended its episode.
+        live: `[size]`: whether the entry holds a step that may be sampled.
+        age: `[size]`: the number of steps before the entry in its episode.
+        newest: `[num_envs]`: the index of each ring's newest entry, before it is wrapped by `% size`.
+        closed: `[num_envs]`: whether the environment's next step begins an episode.
+        count: The number of live entries.
+    """
+
+    def __init__(self, capacity: int, obs: Fields, step: Fields, stacked: Mapping[str, Stacking]) -> None:
         self._stacked = dict(stacked)
+        self.num_envs = len(next(iter(obs.values())))
         self.margin = max((stacking.frames - 1 for stacking in stacked.values()), default=0)
-        """This many of each ring's oldest places only lend their frames to the places after them."""
-        self.depth = max(-(-capacity // self.lanes), 2) + 1 + self.margin
-        self.size = self.depth * self.lanes
-        frames = {name: self._newest(name, array) for name, array in observation.items()}
-        row = sum(math.prod(a.shape[1:]) * a.itemsize for a in (*frames.values(), *step.values()))
-        self.nbytes = self.size * (row + _BOOKKEEPING_BYTES)
+        steps_per_env = max(math.ceil(capacity / self.num_envs), 2)
+        self.depth = steps_per_env + 1 + self.margin  # The 1 is the newest step's next observation.
+        self.size = self.depth * self.num_envs
+
+        frames = {name: self._newest_frame(name, rows) for name, rows in obs.items()}
+        entry_bytes = _row_bytes(frames) + _row_bytes(step) + _BOOKKEEPING_BYTES
+        self.nbytes = self.size * entry_bytes
         require_memory(
             self.nbytes,
-            f"a replay of {capacity:,} steps at {row + _BOOKKEEPING_BYTES:,} bytes each",
+            f"a replay of {capacity:,} steps at {entry_bytes:,} bytes each",
             "Make the replay or the observations smaller.",
         )
-        self.observations, self.steps = self._allocate(frames), self._allocate(step)
+
+        self.observations = self._allocate(frames)
+        self.steps = self._allocate(step)
         self.reward = np.zeros(self.size)
+        self.terminal = np.zeros(self.size, dtype=bool)
+        self.live = np.zeros(self.size, dtype=bool)
         self.age = np.zeros(self.size, dtype=np.int32)
-        self.live, self.terminal = np.zeros(self.size, dtype=bool), np.zeros(self.size, dtype=bool)
-        self.newest = np.arange(self.lanes) - self.lanes
-        """Each ring's newest place, counted without wrapping."""
-        self.closed = np.ones(self.lanes, dtype=bool)
+        self.newest = np.arange(self.num_envs) - self.num_envs
+        self.closed = np.ones(self.num_envs, dtype=bool)
         self.count = 0
 
     @property
     def used(self) -> int:
-        """No place from this one on has been written."""
+        """The number of entries, from index 0 on, that may have been written."""
         return min(self.size, int(self.newest.max()) + 1)
 
-    def append(self, lanes: Any, observation: Fields, age: Any) -> Array:
-        """Give each of these rings a new place for its row of `observation`. Returns the places evicted."""
-        self.newest[lanes] += self.lanes
-        places = self.newest[lanes] % self.size
-        evicted: Array = (places + self.margin * self.lanes) % self.size if self.margin else places
+    def append(self, envs: Array | slice, obs: Fields, age: Array | int) -> Array:
+        """Add an entry, which is not yet live, to some of the rings.
+
+        Args:
+            envs: The environments whose rings get an entry.
+            obs: `[num_envs, ...]`, of which the rows `envs` are stored.
+            age: The age of each new entry.
+
+        Returns:
+            The indices of the old entries that can no longer be sampled.
+        """
+        self.newest[envs] += self.num_envs
+        indices = self.newest[envs] % self.size
+        evicted: Array = (indices + self.margin * self.num_envs) % self.size if self.margin else indices
         self.count -= int(np.count_nonzero(self.live[evicted]))
         self.live[evicted] = False
-        self.age[places] = age
+        self.age[indices] = age
         for name, stored in self.observations.items():
-            stored[places] = self._newest(name, observation[name][lanes])
+            stored[indices] = self._newest_frame(name, obs[name][envs])
         return evicted
 
-    def read(self, places: Array) -> dict[str, Array]:
-        """The observations at `places`, with stacked frames put together again."""
-        return {
-            name: self._restack(stored, places, self._stacked[name])
-            if name in self._stacked
-            else stored.take(places, axis=0)
-            for name, stored in self.observations.items()
-        }
+    def later(self, indices: Array, steps: Array | int) -> Array:
+        """Return the indices of the entries that come `steps` after `indices`, in the same rings."""
+        return (indices + steps * self.num_envs) % self.size
+
+    def read(self, indices: Array) -> dict[str, Array]:
+        """Return the observations at `indices`, `[*indices.shape, ...]`, with their frames stacked again."""
+        obs = {}
+        for name, stored in self.observations.items():
+            if name in self._stacked:
+                obs[name] = self._restack(stored, indices, self._stacked[name])
+            else:
+                obs[name] = stored.take(indices, axis=0)
+        return obs
 
     def state(self) -> dict[str, Any]:
+        """Return views of the entries in use, and where each ring stands."""
         used = self.used
         arrays = {name: array[:used] for name, array in self._arrays().items()}
         return {"size": self.size, "arrays": arrays, "newest": self.newest, "closed": self.closed}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        own, saved = self._arrays(), state["arrays"]
-        same = (state["size"], len(state["newest"]), _layout(saved)) == (self.size, self.lanes, _layout(own))
-        if not same:
+        """Take over the `state` of a ring of the same size and fields."""
+        own = self._arrays()
+        saved = state["arrays"]
+        same_size = state["size"] == self.size and len(state["newest"]) == self.num_envs
+        if not same_size or _layout(saved) != _layout(own):
             raise FormatError("the checkpoint's replay has another size or other fields than the run's.")
         self.live[:] = False
         for name, array in own.items():
             array[: len(saved[name])] = saved[name]
-        self.newest, self.closed = np.array(state["newest"]), np.array(state["closed"])
+        self.newest = np.array(state["newest"])
+        self.closed = np.array(state["closed"])
         self.count = int(np.count_nonzero(self.live))
 
     def _arrays(self) -> dict[str, Array]:
+        """Return every array of entries, under its name in a checkpoint."""
         return {
-            **{name: getattr(self, name) for name in ("reward", "age", "live", "terminal")},
+            "reward": self.reward,
+            "age": self.age,
+            "live": self.live,
+            "terminal": self.terminal,
             **{f"observation.{name}": array for name, array in self.observations.items()},
             **{f"step.{name}": array for name, array in self.steps.items()},
         }
 
     def _allocate(self, examples: Fields) -> dict[str, Array]:
-        return {name: np.zeros((self.size, *a.shape[1:]), dtype=a.dtype) for name, a in examples.items()}
+        return {
+            name: np.zeros((self.size, *rows.shape[1:]), dtype=rows.dtype) for name, rows in examples.items()
+        }
 
-    def _newest(self, name: str, rows: Array) -> Array:
+    def _newest_frame(self, name: str, rows: Array) -> Array:
+        """Return the last frame of each row if the field `name` is stacked, or else the rows themselves."""
         if name not in self._stacked:
             return rows
         frames, axis = self._stacked[name]
-        return (
-            rows[:, -(rows.shape[1] // frames) :] if axis == 0 else rows[..., -(rows.shape[-1] // frames) :]
-        )
+        if axis == 0:
+            frame_width = rows.shape[1] // frames
+            return rows[:, -frame_width:]
+        frame_width = rows.shape[-1] // frames
+        return rows[..., -frame_width:]
 
-    def _restack(self, stored: Array, places: Array, stacking: Stacking) -> Array:
-        age = self.age[places]
-        frames = [
-            stored.take((places - np.minimum(back, age) * self.lanes) % self.size, axis=0)
-            for back in reversed(range(stacking.frames))
-        ]
-        return np.concatenate(frames, axis=places.ndim if stacking.axis == 0 else -1)
+    def _restack(self, stored: Array, indices: Array, stacking: Stacking) -> Array:
+        age = self.age[indices]
+        frames = []
+        for steps_back in reversed(range(stacking.frames)):
+            # An episode's first frame stands in for those before its start.
+            earlier = (indices - np.minimum(steps_back, age) * self.num_envs) % self.size
+            frames.append(stored.take(earlier, axis=0))
+        return np.concatenate(frames, axis=indices.ndim if stacking.axis == 0 else -1)
 
 
-def _layout(arrays: Fields) -> dict[str, Any]:
+def _row_bytes(fields: Fields) -> int:
+    return sum(math.prod(rows.shape[1:]) * rows.itemsize for rows in fields.values())
+
+
+def _layout(arrays: Fields) -> dict[str, tuple[Shape, np.dtype[Any]]]:
     return {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}
