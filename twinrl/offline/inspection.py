@@ -24,36 +24,49 @@ _LISTED = ("feature", "image", "action", "action feature")
 class Inspection:
     """What was understood of a log. Print it, or take `to_dict`."""
 
-    _found: dict[str, Any]
+    _summary: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return copy.deepcopy(self._found)
+        """Return the summary as JSON values, as `--json` prints it."""
+        return copy.deepcopy(self._summary)
 
     def __repr__(self) -> str:
-        found = self._found
-        sizes = ", ".join(counted(found[f"{noun}s"], noun) for noun in ("row", "decision", "episode"))
+        summary = self._summary
+        sizes = ", ".join(counted(summary[f"{noun}s"], noun) for noun in ("row", "decision", "episode"))
         lines = [
-            f"{sizes} ({found['ended']:,} ended, {found['cut']:,} cut off)",
-            f"reward sum {found['reward_sum']:,.10g}; {found['mean_return']:.6g} an episode",
-            f"decisions an episode: {_span(found['lengths'])}",
-            f"possible actions: {_span(found['possible_actions']) or 'not listed'}",
-            f"propensities: {_span(found['propensities']) or 'none'}",
-            f"time_diff: {_span(found['time_diffs'])}",
+            f"{sizes} ({summary['ended']:,} ended, {summary['cut']:,} cut off)",
+            f"reward sum {summary['reward_sum']:,.10g}; {summary['mean_return']:.6g} an episode",
+            f"decisions an episode: {_span(summary['lengths'])}",
+            f"possible actions: {_span(summary['possible_actions']) or 'not listed'}",
+            f"propensities: {_span(summary['propensities']) or 'none'}",
+            f"time_diff: {_span(summary['time_diffs'])}",
         ]
-        tables = {"": [{"field": field, "column": column} for field, column in found["fields"].items()]}
-        tables |= {noun: found[f"{noun}s".replace(" ", "_")] for noun in _LISTED}
+        tables = {"": [{"field": field, "column": column} for field, column in summary["fields"].items()]}
+        tables |= {noun: summary[f"{noun}s".replace(" ", "_")] for noun in _LISTED}
         parts = [_table(title, rows) for title, rows in tables.items() if rows]
-        return printable("\n\n".join(filter(None, ["\n".join(lines), *parts, "\n".join(found["notes"])])))
+        paragraphs = ["\n".join(lines), *parts, "\n".join(summary["notes"])]
+        return printable("\n\n".join(filter(None, paragraphs)))
 
 
 @checked
 def inspect(log: Any, **options: Any) -> Inspection:
-    """Read a log, as `read_log` does, and summarise it."""
+    """Read a log, and summarise what was understood of it.
+
+    Args:
+        log: Anything that `read_log` takes.
+        **options: How to read it, as in `read_log`.
+
+    Returns:
+        The log's sizes, fields, features and actions, and notes on what was assumed.
+    """
     read: Log = read_log(log, **options)
-    decisions, choices, schema = read.decisions, read.choices, read.schema
-    taken, counts = choices.taken[decisions.state], choices.possible_counts
-    ended, notes = int(decisions.terminal.sum()), list(read.notes)
+    decisions = read.decisions
+    choices = read.choices
+    schema = read.schema
+    taken = choices.taken[decisions.state]
+    counts = choices.possible_counts
+    ended = int(decisions.terminal.sum())
+    notes = list(read.notes)
     notes += [
         f"A model tells apart only the {MAX_CATEGORIES} commonest categories of {feature.name}."
         for feature in (*schema.features, *schema.action_features)
@@ -61,7 +74,7 @@ def inspect(log: Any, **options: Any) -> Inspection:
     ]
     uses = np.bincount(taken, minlength=len(read.actions))
     vectors = None if choices.vectors is None else choices.vectors[decisions.state]
-    found = {
+    summary = {
         "rows": read.rows,
         "episodes": read.episodes,
         "decisions": len(taken),
@@ -80,7 +93,7 @@ def inspect(log: Any, **options: Any) -> Inspection:
         "possible_actions": None if counts is None else _range(counts[decisions.state]),
         "notes": notes,
     }
-    return Inspection(found)
+    return Inspection(summary)
 
 
 def _range(values: Array) -> dict[str, float]:
@@ -92,8 +105,11 @@ def _range(values: Array) -> dict[str, float]:
 
 
 def _span(summary: dict[str, float] | None) -> str:
-    if summary is None or summary["min"] == summary["max"]:
-        return "" if summary is None else f"{summary['min']:.6g}"
+    """Return the result of `_range` as text."""
+    if summary is None:
+        return ""
+    if summary["min"] == summary["max"]:
+        return f"{summary['min']:.6g}"
     return "{min:.6g} to {max:.6g}, mean {mean:.6g}".format(**summary)
 
 
@@ -109,9 +125,14 @@ def _features(features: tuple[Feature, ...], matrix: Array) -> list[dict[str, An
 
 
 def _table(title: str, rows: list[dict[str, Any]]) -> str:
-    def cell(value: Any) -> Any:
-        return f"{value:.6g}" if isinstance(value, float) else "" if value is None else value
-
     header = [title if key == "name" else key for key in rows[0]]
-    more = f"\nand {len(rows) - _SHOWN:,} more; --json lists all" if len(rows) > _SHOWN else ""
-    return table(header, [list(map(cell, row.values())) for row in rows[:_SHOWN]]) + more
+    text = table(header, [[_cell(value) for value in row.values()] for row in rows[:_SHOWN]])
+    if len(rows) > _SHOWN:
+        text += f"\nand {len(rows) - _SHOWN:,} more; --json lists all"
+    return text
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "" if value is None else value

@@ -51,14 +51,17 @@ class Recoding:
         result[..., self._columns < 0] = self._absent
         result[np.isnan(result)] = MISSING
         for index, table in self._code_tables.items():
-            result[..., index] = table[result[..., index].clip(-1).astype(np.int64)]
+            # A missing value becomes -1, which selects the table's last entry.
+            codes = result[..., index].clip(-1).astype(np.int64)
+            result[..., index] = table[codes]
         for index in self._codes_of_numbers:
             numbers, inverse = np.unique(result[..., index], return_inverse=True)
-            result[..., index] = np.array([self._code_of(index, float(x)) for x in numbers])[inverse]
+            codes = np.array([self._code_of(index, float(number)) for number in numbers])
+            result[..., index] = codes[inverse]
         return np.asarray(result)
 
     def _code_of(self, index: int, number: float) -> float:
-        """The category that a number stands for, in a log that was read without the model's schema."""
+        """Return the code of the category that a number stands for, in a log read without the model's schema."""
         if number == MISSING:
             return MISSING
         codes = self._codes_of_numbers[index].get(number, [UNSEEN])
@@ -73,7 +76,7 @@ class Recoding:
 
 
 def _as_number(category: str) -> float | None:
-    """The `float32` that a log's reader makes of this text in a column of numbers."""
+    """Return the `float32` that a log's reader makes of this text in a column of numbers, or None."""
     try:
         number = TRUTHS[category.lower()] if category.lower() in TRUTHS else float(category)
     except ValueError:
@@ -90,7 +93,7 @@ def _codes_by_number(categories: Sequence[str]) -> dict[float, list[int]]:
 
 
 def _code_table(source: Feature, wanted: Feature) -> Array:
-    """For each code of `source`, the value that `wanted` takes; and last, that for a missing value."""
+    """Return the value that `wanted` takes for each code of `source`, and last that for a missing value."""
     values: list[float | None]
     if wanted.categories is None:
         values = list(map(_as_number, source.categories or ()))
@@ -105,7 +108,12 @@ def _code_table(source: Feature, wanted: Feature) -> Array:
 
 
 class LogObservations:
-    """For a model that carries `schema`, which may come from another log."""
+    """Gives a log's states as the observations of a model that was trained from a log.
+
+    Args:
+        log: The states.
+        schema: The model's schema, which may come from another log.
+    """
 
     def __init__(self, log: Log, schema: LogSchema) -> None:
         if schema.parametric != log.schema.parametric:
@@ -114,7 +122,8 @@ class LogObservations:
                 f"{log.name}: gives actions {kinds[log.schema.parametric]}, but the model takes them "
                 f"{kinds[schema.parametric]}."
             )
-        self._log, self._schema = log, schema
+        self._log = log
+        self._schema = schema
         self._features = Recoding(log.schema.features, schema.features)
         self._actions = Recoding(log.schema.action_features, schema.action_features, absent=0.0)
         lacking = self._features.lacking
@@ -131,17 +140,26 @@ class LogObservations:
         if lacking := self._features.lacking:
             warnings.append(f"The log lacks the model's features {listed(lacking)}: taken as missing.")
         states = self._log.decisions.state
-        sample = self._features(self._log.features[states[:: len(states) // _SAMPLE_ROWS + 1]])
+        stride = len(states) // _SAMPLE_ROWS + 1
+        sample = self._features(self._log.features[states[::stride]])
         for feature, values in zip(self._schema.features, sample.T, strict=True):
-            if feature.categories is not None and (share := (values == UNSEEN).mean()) > _MOST_UNSEEN:
+            share = (values == UNSEEN).mean()
+            if feature.categories is not None and share > _MOST_UNSEEN:
                 warnings.append(
                     f"In {share:.0%} of the decisions, {feature.name} has a category that the model does not know."
                 )
         return warnings
 
     def __call__(self, states: Array, with_taken: bool = False) -> Any:
-        """For continuous actions, `with_taken` puts each state's own action first among its candidates."""
-        log, schema, parts = self._log, self._schema, {}
+        """Return the observations `[*states.shape, ...]`, nested like the model's space.
+
+        Args:
+            states: Indices among the log's states.
+            with_taken: For continuous actions, put each state's logged action first among its candidates.
+        """
+        log = self._log
+        schema = self._schema
+        parts = {}
         if schema.features:
             parts["features"] = self._features(log.features[states])
         elif not schema.images:
@@ -152,7 +170,8 @@ class LogObservations:
         return {**parts, "candidates": self._candidates(states, with_taken)}
 
     def _candidates(self, states: Array, with_taken: bool) -> dict[str, Array]:
-        choices, schema = self._log.choices, self._schema
+        choices = self._log.choices
+        schema = self._schema
         if choices.counts is not None:
             values, length = choices.padded(states, schema.max_candidates)
             if length.max() > schema.max_candidates:
@@ -173,10 +192,18 @@ class LogObservations:
 
 
 class SpaceObservations:
-    """For a model built on an environment's space: by name, as `record` writes them, or by position."""
+    """Gives a log's states as the observations of a model that was built on an environment's space.
+
+    Features are matched by name, as `record` writes them, or else by position.
+
+    Args:
+        log: The states.
+        layout: The fields of the model's observation.
+    """
 
     def __init__(self, log: Log, layout: Layout) -> None:
-        self._log, self._layout = log, layout
+        self._log = log
+        self._layout = layout
         # The categories of a discrete space are its numbers.
         numeric = [
             Feature(name=feature.name)
@@ -184,23 +211,23 @@ class SpaceObservations:
             if None not in map(_as_number, feature.categories or ())
         ]
         self._as_numbers = Recoding(log.schema.features, numeric)
-        self._places = {feature.name: index for index, feature in enumerate(numeric)}
+        self._column_of = {feature.name: index for index, feature in enumerate(numeric)}
         self._columns = [self._find(field) for field in layout.fields]
 
     def warnings(self) -> list[str]:
-        """Such a model needs every feature, so whatever is amiss has been refused."""
+        """Return no warnings: such a model needs every feature, so whatever is amiss has been refused."""
         return []
 
     def _find(self, field: Field) -> str | list[int]:
+        """Return the name of the log's image that holds `field`, or else the columns of its features."""
         name = ".".join(map(str, field.path))
         if name in self._log.images and self._log.images[name][0].size == field.size:
             return name
         names = [".".join(map(str, (*field.path, *index))) for index in np.ndindex(*field.shape)]
-        if all(each in self._places for each in names):
-            return [self._places[each] for each in names]
-        if len(self._layout.fields) == 1 and field.size == len(self._places) == len(
-            self._log.schema.features
-        ):
+        if all(each in self._column_of for each in names):
+            return [self._column_of[each] for each in names]
+        are_all_numeric = len(self._column_of) == len(self._log.schema.features)
+        if len(self._layout.fields) == 1 and are_all_numeric and field.size == len(self._column_of):
             return list(range(field.size))
         held = ", ".join([feature.name for feature in self._log.schema.features][:20])
         raise InputError(
@@ -208,9 +235,11 @@ class SpaceObservations:
         )
 
     def __call__(self, states: Array) -> Any:
-        log = self._log
-        features = self._as_numbers(log.features[states])
+        """Return the observations `[*states.shape, ...]` at these indices, nested like the model's space."""
+        features = self._as_numbers(self._log.features[states])
         features[features == MISSING] = np.nan
-        arrays = [log.images[c][states] if isinstance(c, str) else features[..., c] for c in self._columns]
-        shaped = zip(arrays, self._layout.fields, strict=True)
-        return self._layout.nest([array.reshape(*states.shape, *field.shape) for array, field in shaped])
+        arrays = []
+        for field, source in zip(self._layout.fields, self._columns, strict=True):
+            values = self._log.images[source][states] if isinstance(source, str) else features[..., source]
+            arrays.append(values.reshape(*states.shape, *field.shape))
+        return self._layout.nest(arrays)

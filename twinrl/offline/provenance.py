@@ -19,6 +19,8 @@ _HASHED_STATES = 4096
 
 
 class Provenance(Options):
+    """The settings of an offline run, and the `fingerprint` of the log that it learned from."""
+
     log: LogOptions
     fingerprint: str
     gamma: Fraction
@@ -28,6 +30,7 @@ class Provenance(Options):
 
 
 def provenance_of(metadata: Mapping[str, Any]) -> Provenance | None:
+    """Return the provenance in a model's metadata, or None if the model was not trained from a log."""
     try:
         return Provenance(**metadata[METADATA_KEY]) if METADATA_KEY in metadata else None
     except (SpecError, TypeError) as error:
@@ -41,7 +44,8 @@ def fingerprint(log: Log, version: int) -> str:
         version: the reading version of the run or model whose fingerprint this one is compared with.
     """
     digest = hashlib.sha256()
-    decisions, choices = log.decisions, log.choices
+    decisions = log.decisions
+    choices = log.choices
     has_next = decisions.next_state >= 0
     digest.update(repr([str(action) for action in log.actions]).encode())
     steps = (decisions.starts, decisions.reward, decisions.time_diff, decisions.terminal, has_next)
@@ -67,9 +71,15 @@ def _mask_arrays(masks: ActionSets, states: Array, version: int) -> Iterator[Arr
 
 
 def split(episodes: int, holdout: float, seed: int) -> tuple[Array, Array]:
-    """The episodes to learn from, and those held out: none of a very small log, else at least two."""
-    held = (
-        min(max(round(episodes * holdout), 2), episodes - 1) if holdout and episodes >= _MIN_EPISODES else 0
-    )
+    """Return the sorted indices of the episodes to learn from, and of those held out.
+
+    Args:
+        episodes: How many the log has.
+        holdout: The share to hold out. That is none of a very small log, and else at least two episodes.
+        seed: The run's seed.
+    """
+    num_held_out = 0
+    if holdout and episodes >= _MIN_EPISODES:
+        num_held_out = min(max(round(episodes * holdout), 2), episodes - 1)
     order = np.random.default_rng(seed).permutation(episodes)
-    return np.sort(order[held:]), np.sort(order[:held])
+    return np.sort(order[num_held_out:]), np.sort(order[:num_held_out])

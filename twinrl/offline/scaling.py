@@ -9,54 +9,62 @@ from twinrl.core.preprocessors.scale_features import MISSING, Column
 from twinrl.records.log_schema import Feature
 
 MAX_CATEGORIES = 512
-"""Rarer categories than the commonest of this many look to a model like ones it has never seen."""
+"""A model tells apart this many of a feature's commonest categories. It takes any other for an unseen one."""
 _MAX_LEVELS = 100
 _SAMPLE = 100_000
 _HEAVY_TAILS = 20.0
 
 
 def infer_columns(features: Sequence[Feature], matrix: Array) -> list[Column]:
-    """How to scale each column of `matrix`, in which NaN is a missing value."""
+    """Return how to scale each of `features`, judged by `matrix`: `[rows, features]`, with NaN for a missing value."""
     sample = matrix
     if len(matrix) > _SAMPLE:
-        sample = matrix[np.sort(np.random.default_rng(0).choice(len(matrix), _SAMPLE, replace=False))]
+        rows = np.random.default_rng(0).choice(len(matrix), _SAMPLE, replace=False)
+        sample = matrix[np.sort(rows)]
     return [_infer(feature, sample[:, index].astype(np.float64)) for index, feature in enumerate(features)]
 
 
 def _infer(feature: Feature, column: Array) -> Column:
     values = np.sort(column[column > MISSING])
-    missing = len(values) < len(column)
+    has_missing = len(values) < len(column)
     if feature.categories is not None:
-        return Column(
-            kind="category", codes=min(len(feature.categories), MAX_CATEGORIES), flag_missing=missing
-        )
+        codes = min(len(feature.categories), MAX_CATEGORIES)
+        return Column(kind="category", codes=codes, flag_missing=has_missing)
+
     distinct = np.unique(values)
     if len(distinct) <= 2:  # Standardising a rare flag would make it outweigh every other feature.
         low, high = (distinct[0], distinct[-1]) if len(distinct) else (0.0, 0.0)
-        return Column(center=low, scale=high - low or max(abs(low), 1.0), flag_missing=missing)
-    whole = len(distinct) <= min(_MAX_LEVELS, len(values) // 4) and (distinct == distinct.round()).all()
-    levels = tuple(distinct.tolist()) if whole else ()
+        scale = high - low if high > low else max(abs(low), 1.0)
+        return Column(center=low, scale=scale, flag_missing=has_missing)
+
+    is_few = len(distinct) <= min(_MAX_LEVELS, len(values) // 4)
+    levels = tuple(distinct.tolist()) if is_few and (distinct == distinct.round()).all() else ()
+
+    # A feature with heavy tails is compressed by a signed logarithm, if that at least halves its kurtosis.
     unit = max(float(np.median(np.abs(values[values != 0]))), 1e-20)
     compressed = np.sign(values) * np.log1p(np.abs(values) / unit)
-    skewed = _tails(values) > _HEAVY_TAILS and _tails(compressed) < _tails(values) / 2
-    values = compressed if skewed else values
+    kurtosis = _kurtosis(values)
+    is_skewed = kurtosis > _HEAVY_TAILS and _kurtosis(compressed) < kurtosis / 2
+    if is_skewed:
+        values = compressed
     return Column(
-        kind="skewed" if skewed else "number",
+        kind="skewed" if is_skewed else "number",
         center=values.mean(),
         scale=max(values.std(), 1e-30),
-        unit=unit if skewed else 1.0,
+        unit=unit if is_skewed else 1.0,
         levels=levels,
-        flag_missing=missing,
+        flag_missing=has_missing,
     )
 
 
-def _tails(values: Array) -> float:
-    """The kurtosis: 3 for a Gaussian, 9 for an exponential, 114 for a log-normal."""
-    return float((((values - values.mean()) / max(values.std(), 1e-300)) ** 4).mean())
+def _kurtosis(values: Array) -> float:
+    """Return the kurtosis: 3 for a Gaussian, 9 for an exponential, 114 for a log-normal."""
+    standardised = (values - values.mean()) / max(values.std(), 1e-300)
+    return float((standardised**4).mean())
 
 
 def describe(feature: Feature, column: Column, present: Array) -> str:
-    """A feature's kind, for a person."""
+    """Return a feature's kind in a few words, given its `column` and its values that are `present`."""
     if feature.categories is not None:
         return f"category of {len(feature.categories):,}"
     if column.levels:

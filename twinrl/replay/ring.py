@@ -94,7 +94,8 @@ class Ring:
 
     def later(self, indices: Array, steps: Array | int) -> Array:
         """Return the indices of the entries that come `steps` after `indices`, in the same rings."""
-        return (indices + steps * self.num_envs) % self.size
+        later: Array = (indices + steps * self.num_envs) % self.size
+        return later
 
     def read(self, indices: Array) -> dict[str, Array]:
         """Return the observations at `indices`, `[*indices.shape, ...]`, with their frames stacked again."""

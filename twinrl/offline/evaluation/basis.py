@@ -12,55 +12,95 @@ from twinrl.offline.scaling import infer_columns
 from twinrl.records.log_schema import Feature
 
 MAX_WEIGHTS = 768
-_MAX_BASIS = 160
-_MAX_EMBEDDING = 128
-_ACTION_BASIS = 8
+"""The size of the state basis times that of the action embedding stays near this."""
+_MAX_STATE_BASIS = 160
+_MAX_ONE_HOT_ACTIONS = 128
+_MAX_ACTION_EMBEDDING = 32
+_EXTRA_ACTION_FEATURES = 8
+_IMAGE_COMPONENTS = 32
+_MAX_TIME_BINS = 32
+
+# How many rows are looked at to fit scales, to count states or find principal components, and to do so for images.
 _SAMPLE = 20_000
+_SMALL_SAMPLE = 2000
+_IMAGE_SAMPLE = 500
+_IMAGES_AT_ONCE = 1024
 
 Basis = Callable[[Array], Array]
+"""Maps `B` inputs to `[B, features]`."""
 
 
 def action_embedding(log: Log, rng: np.random.Generator) -> Basis:
-    """From discrete actions' indices, or else from actions' features `[rows, features]`."""
-    if log.choices.vectors is None:
-        count = len(log.actions)
-        table = (
-            np.eye(count)
-            if count <= _MAX_EMBEDDING
-            else rng.normal(0, _MAX_EMBEDDING**-0.5, (count, _MAX_EMBEDDING))
-        )
+    """Return the function that embeds the log's actions. An embedding's first entry is the constant 1.
+
+    It takes indices `[B]` if the actions are discrete, and else their features `[B, action features]`.
+    """
+    choices = log.choices
+    if choices.vectors is None:
+        num_actions = len(log.actions)
+        if num_actions <= _MAX_ONE_HOT_ACTIONS:
+            table = np.eye(num_actions)
+        else:  # Random vectors of about unit length are nearly orthogonal, as one-hot ones are.
+            table = rng.normal(0, _MAX_ONE_HOT_ACTIONS**-0.5, (num_actions, _MAX_ONE_HOT_ACTIONS))
         table = _with_constant(table)
         return lambda indices: table[indices]
-    pool = log.choices.vectors if log.choices.candidates is None else log.choices.candidates
-    pool = pool[rng.permutation(len(pool))[:_SAMPLE]]
-    scale = _scaler(log.schema.action_features, pool)
-    size = min(scale(pool[:1]).shape[1] + _ACTION_BASIS, 32)
-    expand = _expansion(scale(pool), size, rng, len(np.unique(pool, axis=0)) > 2)
-    return lambda vectors: expand(scale(vectors))
+
+    vectors = choices.vectors if choices.candidates is None else choices.candidates
+    sample = vectors[rng.permutation(len(vectors))[:_SAMPLE]]
+    scale = _scaler(log.schema.action_features, sample)
+    scaled_sample = scale(sample)
+    size = min(scaled_sample.shape[1] + _EXTRA_ACTION_FEATURES, _MAX_ACTION_EMBEDDING)
+    # A linear function can already give two distinct actions any values.
+    nonlinear = len(np.unique(sample, axis=0)) > 2
+    expand = _random_features(scaled_sample, size, rng, nonlinear)
+    return lambda actions: expand(scale(actions))
 
 
 def state_basis(log: Log, embedding_size: int, rng: np.random.Generator) -> Basis:
-    """From the indices of decisions. Under a time limit, value depends on the step, so it is a feature."""
-    size = max(2, min(_MAX_BASIS, MAX_WEIGHTS // embedding_size))
-    state, lengths = log.decisions.state, log.lengths
-    limited = lengths.max() > 1 and (lengths == lengths.max()).sum() > max(1, len(lengths) // 20)
-    step = (np.arange(len(state)) - np.repeat(log.decisions.starts[:-1], lengths)) * limited
+    """Return the function from decisions' indices `[B]` to their states' features. The first is the constant 1.
+
+    A log of few distinct states gets a one-hot of them, and any other gets random features.
+
+    Args:
+        log: The decisions.
+        embedding_size: The size of the action embedding, which limits that of the basis.
+        rng: The source of the sample and of the random features.
+    """
+    max_size = MAX_WEIGHTS // embedding_size
+    size = max(2, min(_MAX_STATE_BASIS, max_size))
+    state = log.decisions.state
+    lengths = log.lengths
+    # Under a time limit a state's value depends on the step, so the step is a feature too.
+    has_time_limit = _has_time_limit(lengths)
+    step_in_episode = np.arange(len(state)) - np.repeat(log.decisions.starts[:-1], lengths)
+    step = step_in_episode * has_time_limit
     sample = rng.permutation(len(state))[:_SAMPLE]
     scale = _scaler(log.schema.features, log.features[state[sample]])
-    if not log.images and (table := _table(log.features, state, step, sample, MAX_WEIGHTS // embedding_size)):
+
+    one_hot = None if log.images else _one_hot_states(log.features, state, step, sample, max_size)
+    if one_hot:
         if log.features.shape[1] < 2 or scale(log.features[:1]).shape[1] > size:
-            return table
-        # A table alone shares nothing between states, so an effect of one feature would be learned cell by cell.
-        return lambda rows: np.hstack([table(rows), scale(log.features[state[rows]])])
-    pictures = [_projection(images, state[sample]) for images in log.images.values()]
+            return one_hot
+        # A one-hot shares nothing between states, so alone it would learn one feature's effect state by state.
+        return lambda rows: np.hstack([one_hot(rows), scale(log.features[state[rows]])])
+
+    projections = [_image_projection(images, state[sample]) for images in log.images.values()]
 
     def inputs(rows: Array) -> Array:
-        clock = [step[rows, None] / lengths.max() * 4 - 2] if limited else []
-        seen = [project(state[rows]) for project in pictures]
-        return np.concatenate([scale(log.features[state[rows]]), *seen, *clock], axis=1)
+        parts = [scale(log.features[state[rows]])]
+        parts += [project(state[rows]) for project in projections]
+        if has_time_limit:
+            parts.append(step[rows, None] / lengths.max() * 4 - 2)  # From -2 to 2, like a scaled feature.
+        return np.concatenate(parts, axis=1)
 
-    expand = _expansion(inputs(sample), size, rng, True)
+    expand = _random_features(inputs(sample), size, rng, nonlinear=True)
     return lambda rows: expand(inputs(rows))
+
+
+def _has_time_limit(lengths: Array) -> bool:
+    """Guess from the episodes' lengths: true if several, and over one in twenty, share the greatest."""
+    longest = lengths.max()
+    return bool(longest > 1 and (lengths == longest).sum() > max(1, len(lengths) // 20))
 
 
 def _with_constant(features: Array) -> Array:
@@ -68,63 +108,89 @@ def _with_constant(features: Array) -> Array:
 
 
 def _scaler(features: Sequence[Feature], sample: Array) -> Basis:
-    scaler, ops = FeatureScaler(infer_columns(features, sample)), NumpyOps("float64")
+    """Return a function that scales raw features as a model's preprocessor would, fitted to `sample`."""
+    scaler = FeatureScaler(infer_columns(features, sample))
+    ops = NumpyOps("float64")
     return lambda raw: scaler(ops, raw.astype(np.float64)) if features else np.zeros((len(raw), 0))
 
 
-def _table(features: Array, state: Array, step: Array, sample: Array, size: int) -> Basis | None:
-    """A one-hot of the state, and of state and step together, if the log has few enough states to count."""
+def _one_hot_states(features: Array, state: Array, step: Array, sample: Array, max_size: int) -> Basis | None:
+    """Return a one-hot of the state beside one of the time, or None if the log has too many distinct states."""
 
-    def distinct(rows: Array) -> tuple[Array, Array]:
-        return np.unique(
-            _with_constant(np.nan_to_num(features[rows], nan=np.inf)), axis=0, return_inverse=True
-        )
+    def number_states(states: Array) -> Array:
+        """Give equal states the same number, counting from 0."""
+        comparable = _with_constant(np.nan_to_num(features[states], nan=np.inf))
+        return np.unique(comparable, axis=0, return_inverse=True)[1].ravel()
 
-    if len(distinct(state[sample[:2000]])[0]) >= min(size, max(len(sample) // 3, 8)):
+    # A small sample rules out most logs cheaply.
+    states_in_sample = number_states(state[sample[:_SMALL_SAMPLE]]).max() + 1
+    if states_in_sample >= min(max_size, max(len(sample) // 3, 8)):
         return None
-    groups = [distinct(state)[1].ravel()]
-    if groups[0].max() + 1 >= size:
+    state_ids = number_states(state)
+    num_states = state_ids.max() + 1
+    if num_states >= max_size:
         return None
+
+    groupings = [state_ids]
     if step.any():
-        timed = np.unique(groups[0] * (step.max() + 1) + step, return_inverse=True)[1]
-        coarse = step * min(step.max() + 1, size - groups[0].max() - 1, 32) // (step.max() + 1)
-        groups.append(timed if groups[0].max() + timed.max() + 2 < size else coarse)
-    eyes = [np.eye(group.max() + 1) for group in groups]
-    return lambda rows: _with_constant(
-        np.hstack([eye[group[rows]] for eye, group in zip(eyes, groups, strict=True)])
-    )
+        num_steps = step.max() + 1
+        pair_ids = np.unique(state_ids * num_steps + step, return_inverse=True)[1]
+        num_pairs = pair_ids.max() + 1
+        if num_states + num_pairs < max_size:
+            groupings.append(pair_ids)
+        else:
+            num_bins = min(num_steps, max_size - num_states, _MAX_TIME_BINS)
+            groupings.append(step * num_bins // num_steps)
+    identities = [np.eye(ids.max() + 1) for ids in groupings]
+
+    def one_hot(rows: Array) -> Array:
+        parts = [identity[ids[rows]] for identity, ids in zip(identities, groupings, strict=True)]
+        return _with_constant(np.hstack(parts))
+
+    return one_hot
 
 
-def _projection(images: Array, sample: Array) -> Basis:
-    """An image's leading principal components."""
-    flat = images.reshape(len(images), -1)
-    some = flat[sample[:500]].astype(np.float32)
-    mean = some.mean(axis=0)
-    _, spread, directions = np.linalg.svd(some - mean, full_matrices=False)
-    matrix = directions[:32].T * np.sqrt(len(some)) / max(float(spread[0]), 1e-12)
-    return lambda states: np.concatenate(
-        [(flat[chunk] - mean) @ matrix for chunk in np.array_split(states, len(states) // 1024 + 1)]
-    )
+def _image_projection(images: Array, sample: Array) -> Basis:
+    """Return the function from states' indices to the leading principal components of their images."""
+    pixels = images.reshape(len(images), -1)
+    sampled = pixels[sample[:_IMAGE_SAMPLE]].astype(np.float32)
+    mean = sampled.mean(axis=0)
+    _, singular_values, directions = np.linalg.svd(sampled - mean, full_matrices=False)
+    # Scaled so that the first component has unit variance.
+    matrix = directions[:_IMAGE_COMPONENTS].T * np.sqrt(len(sampled)) / max(float(singular_values[0]), 1e-12)
+
+    def project(states: Array) -> Array:
+        chunks = np.array_split(states, len(states) // _IMAGES_AT_ONCE + 1)
+        return np.concatenate([(pixels[chunk] - mean) @ matrix for chunk in chunks])
+
+    return project
 
 
-def _expansion(sample: Array, size: int, rng: np.random.Generator, curved: bool) -> Basis:
-    """A constant, the inputs or their leading principal components, and random rectified mixtures of them."""
-    mean, width = sample.mean(axis=0), sample.shape[1]
-    linear = np.eye(width)
-    if width >= size:
-        linear = np.linalg.svd(sample[:2000] - mean, full_matrices=False)[2][: size - 1].T
-    units = size - 1 - linear.shape[1] if curved and width else 0
-    directions = rng.normal(size=(width, units))
-    mixed = (sample - mean) @ directions
-    # Together the mixtures weigh as much as one input, or a penalty that tames them would drown the inputs too.
-    spread = np.maximum(mixed.std(axis=0), 1e-12) * np.sqrt(units)
-    # Each unit bends at a state that the log holds, so that none is idle.
-    bends = mixed[rng.integers(len(sample), size=units), np.arange(units)]
+def _random_features(sample: Array, size: int, rng: np.random.Generator, nonlinear: bool) -> Basis:
+    """Return a basis of up to `size` features for inputs like `sample`, `[N, inputs]`.
+
+    It holds a constant; the inputs, or their leading principal components if they are too many; and, if
+    `nonlinear`, random ReLU units in the room that is left.
+    """
+    mean = sample.mean(axis=0)
+    num_inputs = sample.shape[1]
+    if num_inputs < size:
+        linear = np.eye(num_inputs)
+    else:
+        _, _, components = np.linalg.svd(sample[:_SMALL_SAMPLE] - mean, full_matrices=False)
+        linear = components[: size - 1].T
+
+    num_units = size - 1 - linear.shape[1] if nonlinear and num_inputs else 0
+    kernel = rng.normal(size=(num_inputs, num_units))
+    preactivations = (sample - mean) @ kernel
+    # Together the units weigh as much as one input. Otherwise a penalty that tames them would drown the inputs.
+    unit_scale = np.maximum(preactivations.std(axis=0), 1e-12) * np.sqrt(num_units)
+    # Each unit's threshold lies at one of the sampled inputs, so that none is always off.
+    thresholds = preactivations[rng.integers(len(sample), size=num_units), np.arange(num_units)]
 
     def expand(inputs: Array) -> Array:
         centred = inputs - mean
-        return _with_constant(
-            np.hstack([centred @ linear, np.maximum(centred @ directions - bends, 0) / spread])
-        )
+        units = np.maximum(centred @ kernel - thresholds, 0) / unit_scale
+        return _with_constant(np.hstack([centred @ linear, units]))
 
     return expand

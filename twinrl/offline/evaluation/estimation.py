@@ -1,7 +1,5 @@
 """Run every estimator that a log allows, on the same resamples of its episodes."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from twinrl.core.ops import Array
@@ -14,104 +12,144 @@ from twinrl.offline.evaluation.target_summary import Target, summarise
 from twinrl.offline.evaluation.trajectories import Trajectories
 
 _MAGIC_INTERVAL = (0.05, 0.95)
-_LEAST = 1e-150
-"""A smaller propensity would overflow a float. This one is already reported as an overflow."""
+_MIN_PROPENSITY = 1e-150
+"""A smaller one would overflow a float. This one is already reported as an overflow."""
+_MAX_TERM = 1e100
 
 
 def estimate(
     log: Log, target: Target, gamma: float, confidence: float = 0.95, resamples: int = 1000, seed: int = 0
 ) -> Estimates:
+    """Estimate the target policy's discounted return per episode.
+
+    Args:
+        log: The logged episodes.
+        target: The target's probabilities at the log's decisions.
+        gamma: The discount.
+        confidence: The level of the intervals.
+        resamples: The number of bootstrap resamples.
+        seed: For the value models' features and split, and for the resamples.
+
+    Returns:
+        Each estimator's value and interval, and a verdict.
+    """
     fit_rng, resample_rng = np.random.default_rng(seed).spawn(2)
-    count, missing = len(log.lengths), support.missing_estimators(log)
+    num_episodes = len(log.lengths)
+    missing = support.missing_estimators(log)
+
     embed = action_embedding(log, fit_rng)
     summary = summarise(log, target, embed)
     ratio = None
     if "is" not in missing and log.decisions.propensity is not None:
-        ratio = summary.logged_probability / log.decisions.propensity.clip(_LEAST)
+        ratio = summary.logged_probability / log.decisions.propensity.clip(_MIN_PROPENSITY)
     episodes = trajectories(log, gamma, ratio)
     values = None if "fqe" in missing else cross_fit(log, embed, summary.expected_embedding, gamma, fit_rng)
-    statistics = _Statistics(episodes, values)
-    missing |= statistics.drop_overflowed()
-    points = statistics(np.ones((1, count)))
-    blocks = [statistics(counts) for counts in bootstrap.resample(count, resamples, resample_rng)]
-    draws = {name: np.concatenate([block[name] for block in blocks]) for name in points}
-    if "partial" in points:
-        points["magic"], draws["magic"] = statistics.magic(points["partial"][0], draws["partial"])
-        for each in (points, draws):
-            each["improvement"] = each["wdr"] - each["logged"]
 
-    def result(name: str) -> Estimate:
-        value = float(points[name][0])
-        if count < 2:
-            return Estimate(value, -np.inf, np.inf)
-        return Estimate(
-            value, *bootstrap.interval(value, draws[name], confidence, statistics.terms.get(name))
-        )
+    suite = _EstimatorSuite(episodes, values)
+    missing |= suite.drop_overflowed()
+    estimates = suite.with_intervals(confidence, resamples, resample_rng)
+    improvement = estimates.pop("improvement", None)
 
-    found = {name: result(name) for name in TITLES if name in points}
-    if "magic" in found:
-        # Resampling misses the model's error, which a blend keeps. MAGIC bounds it by wdr's interval.
-        own, wdr = found["magic"], found["wdr"]
-        found["magic"] = Estimate(own.value, min(own.low, wdr.low), max(own.high, wdr.high))
-    improvement = result("improvement") if "improvement" in points else None
-    size = None if ratio is None else estimators.effective_sample_size(episodes)
-    verdict, warnings = support.judge(log, summary, episodes, found, improvement, size)
-    return Estimates(found, missing, size, improvement, verdict, warnings, count, gamma, confidence)
+    sample_size = None if ratio is None else estimators.effective_sample_size(episodes)
+    verdict, warnings = support.judge(log, summary, episodes, estimates, improvement, sample_size)
+    return Estimates(
+        estimates, missing, sample_size, improvement, verdict, warnings, num_episodes, gamma, confidence
+    )
 
 
-@dataclass
-class _Statistics:
-    episodes: Trajectories
-    values: ModelValues | None
-    terms: dict[str, Array] = field(default_factory=dict)
-    """For each estimator that is a mean over episodes, what it is the mean of."""
+class _EstimatorSuite:
+    """Every estimator that the importance ratios in `episodes`, if any, and the model's `values`, if any, allow."""
 
-    def __post_init__(self) -> None:
-        episodes, values = self.episodes, self.values
-        self.terms["logged"] = episodes.totals(episodes.reward)
+    def __init__(self, episodes: Trajectories, values: ModelValues | None) -> None:
+        self._episodes = episodes
+        self._values = values
+        self._return_lengths = magic.return_lengths(horizon=len(episodes.steps))
+
+        # For each estimator that is a plain mean over episodes, `[episodes]`: what it is the mean of.
+        self._terms = {"logged": episodes.returns(episodes.reward)}
         if episodes.ratio is not None:
-            self.terms["is"] = estimators.importance_sampling(episodes)
+            self._terms["is"] = estimators.importance_sampling(episodes)
         if values is not None:
-            # The pulls sum to zero. In a resample they stand for refitting the model on it, to first order.
-            self.terms |= {name: start + values.pulls[name] for name, start in values.starts.items()}
+            for name, start_values in values.start_values.items():
+                # The influences sum to zero. In a resample they stand for refitting the model, to first order.
+                self._terms[name] = start_values + values.influences[name]
             if episodes.ratio is not None:
-                self.terms["dr"] = estimators.doubly_robust(episodes, values.q, values.v)
+                self._terms["dr"] = estimators.doubly_robust(episodes, values.q, values.v)
 
     def drop_overflowed(self) -> dict[str, str]:
-        names = [name for name, terms in self.terms.items() if not (np.abs(terms) < 1e100).all()]
+        """Leave out the estimators whose terms have overflowed. Return the reason for each, by its name."""
+        names = [name for name, terms in self._terms.items() if not (np.abs(terms) < _MAX_TERM).all()]
         for name in names:
-            del self.terms[name]
+            del self._terms[name]
         return dict.fromkeys(names, "the importance weights overflow.")
 
-    def __call__(self, counts: Array) -> dict[str, Array]:
-        results = {name: counts @ terms / len(terms) for name, terms in self.terms.items()}
-        if self.values is not None:
-            results |= {name: results[name].clip(*self.values.bounds) for name in self.values.starts}
-        if self.episodes.ratio is not None:
-            results["wis"] = estimators.weighted_importance_sampling(self.episodes, counts)
-            if self.values is not None:
-                q, v = self.values.q, self.values.v
-                results["wdr"] = estimators.partial_returns(self.episodes, q, v, counts)[:, -1]
-                q, v = self.values.blended
-                results["partial"] = estimators.partial_returns(self.episodes, q, v, counts)[
-                    :, self._lengths()
-                ]
+    def with_intervals(
+        self, confidence: float, resamples: int, rng: np.random.Generator
+    ) -> dict[str, Estimate]:
+        """Return each estimate by its name; and, if there is a `wdr`, its `improvement` on the logging policy."""
+        num_episodes = len(self._episodes.lengths)
+        on_log = self._evaluate(np.ones((1, num_episodes)))
+        blocks = [self._evaluate(counts) for counts in bootstrap.resample(num_episodes, resamples, rng)]
+        resampled = {name: np.concatenate([block[name] for block in blocks]) for name in on_log}
+        if "wdr" in on_log:
+            on_log["magic"], resampled["magic"] = self._magic(on_log["j_step"][0], resampled["j_step"])
+            for results in (on_log, resampled):
+                results["improvement"] = results["wdr"] - results["logged"]
+
+        estimates: dict[str, Estimate] = {}
+        for name in (*TITLES, "improvement"):
+            if name not in on_log:
+                continue
+            value = float(on_log[name][0])
+            if num_episodes < 2:
+                low, high = -np.inf, np.inf
+            else:
+                low, high = bootstrap.interval(value, resampled[name], confidence, self._terms.get(name))
+            if name == "magic":
+                # Resampling misses the model's error, which a blend keeps. MAGIC bounds it by wdr's interval.
+                low = min(low, estimates["wdr"].low)
+                high = max(high, estimates["wdr"].high)
+            estimates[name] = Estimate(value, low, high)
+        return estimates
+
+    def _evaluate(self, counts: Array) -> dict[str, Array]:
+        """Return each estimator's value `[resamples]` on the resamples `counts`, `[resamples, episodes]`.
+
+        In the place of MAGIC are the returns that it blends: `j_step`, `[resamples, returns]`.
+        """
+        episodes = self._episodes
+        values = self._values
+        results = {name: counts @ terms / len(terms) for name, terms in self._terms.items()}
+        if values is not None:
+            for name in values.start_values:
+                results[name] = results[name].clip(*values.bounds)
+        if episodes.ratio is not None:
+            results["wis"] = estimators.weighted_importance_sampling(episodes, counts)
+        if episodes.ratio is not None and values is not None:
+            results["wdr"] = estimators.partial_returns(episodes, values.q, values.v, counts)[:, -1]
+            j_step = estimators.partial_returns(episodes, values.fqe_q, values.fqe_v, counts)
+            results["j_step"] = j_step[:, self._return_lengths]
         return results
 
-    def _lengths(self) -> list[int]:
-        return magic.return_lengths(len(self.episodes.steps))
+    def _magic(self, j_step: Array, resampled: Array) -> tuple[Array, Array]:
+        """Return MAGIC on the log, `[1]`, and on each resample, `[resamples]`.
 
-    def magic(self, returns: Array, resampled: Array) -> tuple[Array, Array]:
-        """The blend is chosen anew in each resample, so that the interval holds the luck of that choice."""
-        assert self.values is not None
-        q, v = self.values.blended
-        shares = estimators.partial_return_shares(self.episodes, q, v, self._lengths())
-        spread = magic.covariance(shares)
-        below, above = np.quantile(resampled[:, -1], _MAGIC_INTERVAL) - returns[-1]
-        blends = np.array(
-            [
-                magic.blend(row, spread, row[-1] + min(below, 0), row[-1] + max(above, 0))
-                for row in (returns, *resampled)
-            ]
+        The blend is chosen anew in each resample, so that the interval includes the chance in that choice.
+
+        Args:
+            j_step: `[returns]`: the j-step returns on the log. The last is weighted doubly robust.
+            resampled: `[resamples, returns]`: the same on each resample.
+        """
+        values = self._values
+        assert values is not None
+        shares = estimators.partial_return_shares(
+            self._episodes, values.fqe_q, values.fqe_v, self._return_lengths
         )
-        return blends[:1], blends[1:]
+        covariance = magic.covariance(shares)
+        below, above = np.quantile(resampled[:, -1], _MAGIC_INTERVAL) - j_step[-1]
+
+        def blend(returns: Array) -> float:
+            wdr = returns[-1]
+            return magic.blend(returns, covariance, low=wdr + min(below, 0), high=wdr + max(above, 0))
+
+        return np.array([blend(j_step)]), np.array([blend(returns) for returns in resampled])

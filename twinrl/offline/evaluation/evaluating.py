@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from pydantic import Field
@@ -11,6 +11,7 @@ from pydantic import Field
 import twinrl
 from twinrl import backends
 from twinrl.core.errors import InputError
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.specs.arguments import Flag, checked
 from twinrl.core.specs.options import Count, Fraction, Number, Options, Size
 from twinrl.logs.log import Log
@@ -48,59 +49,87 @@ def evaluate(
 ) -> Estimates:
     """Estimate the discounted return per episode that `target` would have earned where `log` was made.
 
-    `target` is a model, a model's path, a `Policy`, `"uniform"`, or action probabilities `[rows, actions]`.
-    `gamma`, `temperature` and the log's `options` default to those of the model's training; else `gamma` is
-    0.99. With `held_out`, only the episodes that its training left out are used.
+    Args:
+        log: Anything that `read_log` takes, or its result.
+        target: A model, a model's path, a `Policy`, `"uniform"`, or action probabilities `[rows, actions]`.
+        gamma: The discount. Left out, it is that of the model's training, or else 0.99.
+        temperature: Makes a Q head's policy a softmax; 0 is greedy. Left out, it is that of the `Policy`, or of
+            the model's training.
+        held_out: Use only the episodes that the model's training left out of this same log.
+        confidence: The level of the intervals.
+        resamples: The number of bootstrap resamples.
+        seed: For the value models and the resamples.
+        **options: How to read the log, as in `read_log`. They default to those of the model's training.
+
+    Returns:
+        Each estimator's value and interval, a verdict, and any warnings.
     """
-    model = _model(target)
-    past = None if model is None else provenance_of(backends.runtime(model).metadata)
-    defaults: dict[str, Any] = {"gamma": past.gamma, "temperature": past.temperature} if past else {}
+    model = _model_of(target)
+    metadata = {} if model is None else backends.runtime(model).metadata
+    provenance = provenance_of(metadata)
+
+    chosen: dict[str, Any] = {}
+    if provenance:
+        chosen = {"gamma": provenance.gamma, "temperature": provenance.temperature}
     if isinstance(target, twinrl.Policy):
-        defaults["temperature"] = target.temperature
-    given = {name: x for name, x in (("gamma", gamma), ("temperature", temperature)) if x is not None}
-    settings = _Settings(**defaults | given, confidence=confidence, resamples=resamples, seed=seed)
-    base = past.log if past and not isinstance(log, Log) else LogOptions()
-    schema = None if model is None else schema_of(backends.runtime(model).metadata)
+        chosen["temperature"] = target.temperature
+    if gamma is not None:
+        chosen["gamma"] = gamma
+    if temperature is not None:
+        chosen["temperature"] = temperature
+    settings = _Settings(**chosen, confidence=confidence, resamples=resamples, seed=seed)
+
+    base_options = provenance.log if provenance and not isinstance(log, Log) else LogOptions()
+    schema = schema_of(metadata)
     version = READING_VERSION if schema is None else schema.version
     if held_out and version == 1:
         # Only the reading that the run had gives the same episodes, and so the same split.
-        whole = as_log(log, with_options(base, options), version)
+        whole_log = as_log(log, with_options(base_options, options), version)
     else:
-        whole = as_log(log, with_options(base, options), model=schema)
-    read, warnings = _scored(whole, past, version, held_out)
+        whole_log = as_log(log, with_options(base_options, options), model=schema)
+    scored_log, warnings = _episodes_to_score(whole_log, provenance, version, held_out)
+
     if model is not None:
-        runner = targets.ModelTarget(read, model, settings.temperature)
-        policy = runner(model)
-        warnings += runner.warnings
+        model_target = targets.ModelTarget(scored_log, model, settings.temperature)
+        policy = model_target(model)
+        warnings += model_target.warnings
     elif temperature is not None:
         raise InputError("temperature applies to a model's Q-values, not to given probabilities.")
+    elif isinstance(target, str):
+        policy = targets.uniform(scored_log)
     else:
-        policy = targets.uniform(read) if isinstance(target, str) else targets.from_array(read, target)
-    found = estimate(read, policy, settings.gamma, settings.confidence, settings.resamples, settings.seed)
-    return dataclasses.replace(found, warnings=(*found.warnings, *warnings))
+        policy = targets.from_array(scored_log, target)
+    estimates = estimate(
+        scored_log, policy, settings.gamma, settings.confidence, settings.resamples, settings.seed
+    )
+    return dataclasses.replace(estimates, warnings=(*estimates.warnings, *warnings))
 
 
-def _model(target: Any) -> Any:
+def _model_of(target: object) -> BuiltModel | None:
+    """Return the model that `target` is, names or holds. None for `"uniform"` and for probabilities."""
     if isinstance(target, str | os.PathLike):
         return None if target == UNIFORM else twinrl.load(target, backend=backends.REFERENCE_BACKEND)
     if isinstance(target, twinrl.Policy):
-        return target.model
-    return None if isinstance(target, np.ndarray | list | tuple) or hasattr(target, "__array__") else target
+        target = target.model
+    elif isinstance(target, np.ndarray | list | tuple) or hasattr(target, "__array__"):
+        return None
+    return cast(BuiltModel, target)  # `backends.runtime` refuses anything else.
 
 
-def _scored(log: Log, past: Provenance | None, version: int, held_out: bool) -> tuple[Log, list[str]]:
-    """The part of the log to use, and a warning if the model has learned from it."""
-    if past is None or past.fingerprint != fingerprint(log, version):
+def _episodes_to_score(
+    log: Log, provenance: Provenance | None, version: int, held_out: bool
+) -> tuple[Log, list[str]]:
+    """Return the part of the log to use, and a warning if the model has learned from that part."""
+    if provenance is None or provenance.fingerprint != fingerprint(log, version):
         if held_out:
             raise InputError(
                 f"{log.name}: no episodes were held out of it, since the target was not trained on it."
             )
         return log, []
     if not held_out:
-        return log, [
-            "The model learned from these episodes, which flatters it. Use a later log, or --held-out."
-        ]
-    held = split(len(log.lengths), past.holdout, past.seed)[1]
-    if not len(held):
+        warning = "The model learned from these episodes, which flatters it. Use a later log, or --held-out."
+        return log, [warning]
+    _, held_out_episodes = split(len(log.lengths), provenance.holdout, provenance.seed)
+    if not len(held_out_episodes):
         raise InputError(f"{log.name}: the model's training held out no episodes.")
-    return log.select(held), []
+    return log.select(held_out_episodes), []

@@ -8,41 +8,59 @@ _RETURNS = 10
 
 
 def return_lengths(horizon: int) -> list[int]:
-    """The numbers of importance-sampled steps to blend: none, all, and a geometric series between."""
-    return sorted({0, *np.geomspace(1, horizon, _RETURNS).round().astype(int).tolist()})
+    """Return the j of the j-step returns to blend: 0, `horizon`, and a geometric series between them."""
+    series = np.geomspace(1, horizon, _RETURNS).round().astype(int)
+    return sorted({0, *series.tolist()})
 
 
 def covariance(shares: Array) -> Array:
-    """Of the partial returns, from each episode's share `[episodes, returns]` of them."""
+    """Return the j-step returns' covariance `[returns, returns]`, from their `shares` `[episodes, returns]`."""
     return np.atleast_2d(np.cov(shares, rowvar=False) * len(shares))
 
 
-def blend(returns: Array, spread: Array, low: float, high: float) -> float:
-    """A return's bias is taken as its distance from `[low, high]`, an interval for weighted doubly robust."""
+def blend(returns: Array, covariance: Array, low: float, high: float) -> float:
+    """Return the weighted mean of the j-step returns that has the least estimated squared error.
+
+    Args:
+        returns: `[returns]`.
+        covariance: `[returns, returns]`.
+        low: The lower end of an interval for the weighted doubly robust estimate.
+        high: Its upper end. A return's bias is taken to be its distance from this interval.
+    """
     bias = np.maximum(low - returns, 0.0) + np.maximum(returns - high, 0.0)
-    return float(least_on_simplex(spread + np.outer(bias, bias)) @ returns)
+    weights = least_on_simplex(covariance + np.outer(bias, bias))
+    return float(weights @ returns)
 
 
 def least_on_simplex(matrix: Array) -> Array:
-    """The `x >= 0` with sum 1 that minimises `x @ matrix @ x`, by Wolfe's (1976) active-set method."""
+    """Return the `x >= 0` with sum 1 that minimises `x @ matrix @ x`, by Wolfe's (1976) active-set method.
+
+    Args:
+        matrix: `[N, N]`, positive semi-definite.
+    """
     size = len(matrix)
     matrix = matrix / max(np.abs(matrix).max(), 1e-300) + 1e-12 * np.eye(size)
     x = np.eye(size)[matrix.diagonal().argmin()]
     for _ in range(4 * size):
-        slope = matrix @ x
-        if slope.min() >= (x @ slope) * (1 - 1e-9):
+        gradient = matrix @ x
+        is_optimal = gradient.min() >= (x @ gradient) * (1 - 1e-9)
+        if is_optimal:
             break
         active = x > 0
-        active[slope.argmin()] = True
-        while True:
-            goal = np.zeros(size)
-            goal[active] = np.linalg.solve(matrix[active][:, active] + 1.0, np.ones(active.sum()))
-            goal /= goal.sum()
-            blocking = np.flatnonzero(goal < 0)
-            if not len(blocking):
-                break
-            reach = x[blocking] / (x[blocking] - goal[blocking])
-            x = x + reach.min() * (goal - x)
-            active[blocking[reach.argmin()]] = False
-        x = goal
+        active[gradient.argmin()] = True
+        x = _least_on_face(matrix, x, active)
     return np.asarray(x)
+
+
+def _least_on_face(matrix: Array, x: Array, active: Array) -> Array:
+    """Move from `x` towards the minimum over the `active` entries, and drop each entry that reaches 0 on the way."""
+    while True:
+        goal = np.zeros(len(x))
+        goal[active] = np.linalg.solve(matrix[active][:, active] + 1.0, np.ones(active.sum()))
+        goal /= goal.sum()
+        negative = np.flatnonzero(goal < 0)
+        if not len(negative):
+            return goal
+        step_sizes = x[negative] / (x[negative] - goal[negative])
+        x = x + step_sizes.min() * (goal - x)
+        active[negative[step_sizes.argmin()]] = False

@@ -17,73 +17,93 @@ _CHUNK = 8192
 
 @dataclass(frozen=True)
 class ModelValues:
+    """What the value models say of a log. Each value comes from a model that was not fitted to its episode."""
+
     q: Array
+    """`[decisions]`: Q of the logged action, from the fitted Q evaluation that best predicts single values."""
     v: Array
-    """For each decision, from the fitted Q evaluation that predicts single values best."""
-    blended: Array
-    """`[2, decisions]`: the same from that of `fqe`. MAGIC keeps some of its model's bias, so it takes these."""
-    starts: dict[str, Array]
-    """For `dm` and `fqe`: each episode's estimated value at its start."""
-    pulls: dict[str, Array]
-    """And how far it moves the other episodes' summed values, through the fit."""
+    """`[decisions]`: V of the state, from the same fit."""
+    fqe_q: Array
+    """`[decisions]`: as `q`, from the less biased fit of `fqe`. MAGIC takes it, since it keeps some model bias."""
+    fqe_v: Array
+    start_values: dict[str, Array]
+    """For `dm` and `fqe`, `[episodes]`: the value of each episode's first state."""
+    influences: dict[str, Array]
+    """For the same, `[episodes]`: how far each episode, through the fit, moves the sum of the others' values."""
     bounds: tuple[float, float]
-    """The least and the most that the log's rewards allow."""
+    """The least and the greatest value that the log's rewards allow."""
 
 
 def trajectories(log: Log, gamma: float, ratio: Array | None = None) -> Trajectories:
+    """Return the log's episodes under the discount `gamma`, with the importance ratios `[decisions]` if given."""
     decisions = log.decisions
     return Trajectories(decisions.starts, decisions.reward, gamma**decisions.time_diff, ratio)
 
 
 def cross_fit(log: Log, embed: Basis, expected: Array, gamma: float, rng: np.random.Generator) -> ModelValues:
-    """Split the episodes in two, and score each half with the models of the other.
+    """Split the episodes in two, and score each half with models that were fitted to the other.
 
     Args:
-        embed: the embedding of actions.
-        expected: `[decisions, embedding]`, the mean embedding under the target policy.
+        log: At least two episodes.
+        embed: The embedding of actions.
+        expected: `[decisions, embedding]`: the mean embedding under the target policy.
+        gamma: The discount.
+        rng: The source of the split and of the state basis.
     """
-    designer = _Designer(log, embed, expected, rng)
-    count = len(log.lengths)
-    (q, v), blended = np.zeros((2, 2, len(log.decisions.reward)))
-    starts = {name: np.zeros(count) for name in ("dm", "fqe")}
-    pulls = {name: np.zeros(count) for name in starts}
-    halves = np.array_split(rng.permutation(count), 2)
-    for fitted, scored in (halves, halves[::-1]):
-        fitted = fitted[: np.searchsorted(log.lengths[fitted].cumsum(), _MAX_FITTED) + 1]
-        model = ValueModel(trajectories(log.select(fitted), gamma), designer(log.decisions_of(fitted)))
+    design_of = _DesignMaker(log, embed, expected, rng)
+    num_episodes = len(log.lengths)
+    q, v, fqe_q, fqe_v = np.zeros((4, len(log.decisions.reward)))
+    start_values = {name: np.zeros(num_episodes) for name in ("dm", "fqe")}
+    influences = {name: np.zeros(num_episodes) for name in start_values}
+
+    halves = np.array_split(rng.permutation(num_episodes), 2)
+    for training_half, scored in (halves, halves[::-1]):
+        num_fitted = np.searchsorted(log.lengths[training_half].cumsum(), _MAX_FITTED) + 1
+        fitted = training_half[:num_fitted]
+        model = ValueModel(trajectories(log.select(fitted), gamma), design_of(log.decisions_of(fitted)))
         fits = {"dm": model.direct(), "fqe": model.fitted_q()}
         predictor = model.fitted_q(predictive=True)
+
         for rows in _chunks(log.decisions_of(scored)):
-            design = designer(rows)
+            design = design_of(rows)
             q[rows], v[rows] = predictor.values(design)
-            blended[:, rows] = fits["fqe"].values(design)
-        gradient: Array | float = 0.0
+            fqe_q[rows], fqe_v[rows] = fits["fqe"].values(design)
+
+        # The gradient of the summed start values, with respect to a fit's weights.
+        gradient = np.zeros_like(predictor.weights)
         for episodes in _chunks(scored):
-            first = designer(log.decisions.starts[episodes])
-            gradient = gradient + (first.basis.T @ first.expected).ravel()
+            design = design_of(log.decisions.starts[episodes])
+            gradient += (design.basis.T @ design.expected).ravel()
             for name, fit in fits.items():
-                # Not held within bounds one by one: cutting off noise on one side would bias their mean.
-                starts[name][episodes] = first.values(fit.weights)[1]
+                # These are not clipped one by one: cutting off the noise on one side would bias their mean.
+                _, start_values[name][episodes] = design.values(fit.weights)
         for name, fit in fits.items():
-            pull = model.pulls(fit, np.asarray(gradient))
-            pulls[name][fitted] = pull - pull.mean()
-    return ModelValues(q, v, blended, starts, pulls, trajectories(log, gamma).bounds())
+            influence = model.influences(fit, gradient)
+            influences[name][fitted] = influence - influence.mean()
+
+    bounds = trajectories(log, gamma).value_bounds()
+    return ModelValues(q, v, fqe_q, fqe_v, start_values, influences, bounds)
 
 
 def _chunks(indices: Array) -> list[Array]:
     return np.array_split(indices, len(indices) // _CHUNK + 1)
 
 
-class _Designer:
+class _DesignMaker:
+    """Called with decisions' indices, it returns their `Design`."""
+
     def __init__(self, log: Log, embed: Basis, expected: Array, rng: np.random.Generator) -> None:
         self._log = log
         self._embed = embed
         self._expected = expected
-        self._basis = state_basis(log, self._logged(log.decisions.state[:1]).shape[1], rng)
-
-    def _logged(self, states: Array) -> Array:
-        choices = self._log.choices
-        return self._embed(choices.taken[states] if choices.vectors is None else choices.vectors[states])
+        embedding_size = self._logged_embeddings(np.arange(1)).shape[1]
+        self._basis = state_basis(log, embedding_size, rng)
 
     def __call__(self, rows: Array) -> Design:
-        return Design(self._basis(rows), self._logged(self._log.decisions.state[rows]), self._expected[rows])
+        return Design(self._basis(rows), self._logged_embeddings(rows), self._expected[rows])
+
+    def _logged_embeddings(self, rows: Array) -> Array:
+        choices = self._log.choices
+        states = self._log.decisions.state[rows]
+        actions = choices.taken[states] if choices.vectors is None else choices.vectors[states]
+        return self._embed(actions)

@@ -6,31 +6,32 @@ from twinrl.core.files import replacing
 from twinrl.offline.evaluation.results import TITLES, Estimates, conclusion
 from twinrl.plots import prepare_plot
 
-_SPAN = 10
+_AXIS_SPAN = 10
+"""The axis reaches at most this many times as far as the steadiest estimates do."""
 
 
 def draw(estimates: Estimates, path: str | os.PathLike[str]) -> None:
+    """Write a PNG, SVG or PDF with one row for each estimate. An arrow marks an interval that leaves the axis."""
     prepare_plot(path)
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 1.6 + 0.4 * len(estimates)), dpi=110, layout="constrained")
-    axes, logged = figure.add_subplot(), estimates["logged"]
-    axes.axvline(logged.value, color="0.5", linestyle=":", linewidth=1)
+    axes = figure.add_subplot()
+    axes.axvline(estimates["logged"].value, color="0.5", linestyle=":", linewidth=1)
     # One estimator with a huge interval would otherwise flatten all the others.
-    reach = _SPAN * max(
-        abs(logged.value), *(abs(estimates[n].value) for n in ("wis", "fqe") if n in estimates), 1e-9
-    )
-    for row, (name, each) in enumerate(estimates.items()):
-        low, value, high = (min(max(x, -reach), reach) for x in (each.low, each.value, each.high))
+    steady = [abs(estimates[name].value) for name in ("logged", "wis", "fqe") if name in estimates]
+    limit = _AXIS_SPAN * max(*steady, 1e-9)
+    for row, (name, estimate) in enumerate(estimates.items()):
+        low, value, high = (min(max(x, -limit), limit) for x in (estimate.low, estimate.value, estimate.high))
         colour = "0.3" if name == "logged" else "C0"
         axes.plot([low, high], [row, row], color=colour, linewidth=2)
         axes.plot(value, row, "o", color=colour)
-        for end, true, marker in ((low, each.low, "<"), (high, each.high, ">")):
-            if end != true:
-                axes.plot(end, row, marker, color=colour)
-        axes.annotate(
-            f"{each.value:.4g}", (value, row), (0, 5), textcoords="offset points", ha="center", size=8
-        )
+        if low != estimate.low:
+            axes.plot(low, row, "<", color=colour)
+        if high != estimate.high:
+            axes.plot(high, row, ">", color=colour)
+        label = f"{estimate.value:.4g}"
+        axes.annotate(label, (value, row), (0, 5), textcoords="offset points", ha="center", size=8)
     axes.set_yticks(range(len(estimates)), [TITLES[name] for name in estimates])
     axes.set_ylim(len(estimates) - 0.5, -0.7)
     axes.set_xlabel(f"discounted return per episode, with {estimates.confidence * 100:g}% intervals")

@@ -38,9 +38,11 @@ class Estimates(Mapping[str, Estimate]):
     missing: dict[str, str]
     """The estimators that this log does not allow, and why."""
     effective_sample_size: float | None
+    """How many equally weighted episodes would be as informative. None without importance weights."""
     improvement: Estimate | None
-    """`wdr` less `logged`, on the same resamples."""
+    """`wdr` minus `logged`, on the same resamples. None if the log allows no `wdr`."""
     verdict: Verdict
+    """How the target compares with the logging policy, by the interval of `improvement`."""
     warnings: tuple[str, ...]
     episodes: int
     gamma: float
@@ -56,7 +58,7 @@ class Estimates(Mapping[str, Estimate]):
         return len(self._estimates)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return every field as JSON values, as `--json` prints them."""
         return {name.lstrip("_"): value for name, value in asdict(self).items()}
 
     def __str__(self) -> str:
@@ -72,12 +74,11 @@ class Estimates(Mapping[str, Estimate]):
         if self.effective_sample_size is not None:
             lines.append(f"Effective sample size: {self.effective_sample_size:,.1f} episodes.")
         for reason in dict.fromkeys(self.missing.values()):
-            lines.append(
-                f"No {', '.join(name for name, why in self.missing.items() if why == reason)}: {reason}"
-            )
-        return printable(
-            "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings), conclusion(self)])
-        )
+            names = [name for name, why in self.missing.items() if why == reason]
+            lines.append(f"No {', '.join(names)}: {reason}")
+        lines += [f"Warning: {text}" for text in self.warnings]
+        lines.append(conclusion(self))
+        return printable("\n".join(lines))
 
     @checked
     def plot(self, path: PathName) -> None:
@@ -88,8 +89,9 @@ class Estimates(Mapping[str, Estimate]):
 
 
 def conclusion(estimates: Estimates) -> str:
-    """The verdict as a sentence."""
-    verdict, gain = estimates.verdict, estimates.improvement
+    """Return the verdict as a sentence."""
+    verdict = estimates.verdict
+    gain = estimates.improvement
     if verdict == "unsupported" or gain is None:
         return "This log cannot say whether the target is better than the logging policy."
     start = "No clear difference from" if verdict == "unclear" else f"The target is {verdict} than"

@@ -16,6 +16,7 @@ _MODELLED = ("dm", "dr", "wdr", "magic", "fqe")
 
 
 def missing_estimators(log: Log) -> dict[str, str]:
+    """Return, by name, the estimators that `log` does not allow, each with the reason."""
     missing: dict[str, str] = {}
     if len(log.lengths) < 2:
         missing |= dict.fromkeys(_MODELLED, "a value model needs other episodes than the one that it scores.")
@@ -32,58 +33,78 @@ def judge(
     log: Log,
     target: TargetSummary,
     episodes: Trajectories,
-    found: Mapping[str, Estimate],
+    estimates: Mapping[str, Estimate],
     improvement: Estimate | None,
-    size: float | None,
+    sample_size: float | None,
 ) -> tuple[Verdict, tuple[str, ...]]:
-    """The verdict, and the warnings. Any doubt about the log's support withholds the verdict."""
-    doubts = list(_doubts(target, episodes, size))
-    warnings = (*doubts, *_cautions(log, episodes, found))
+    """Return the verdict and the warnings. Any doubt about the log's support makes the verdict `unsupported`.
+
+    Args:
+        log: The logged episodes.
+        target: The target's probabilities on them.
+        episodes: Their rewards and importance ratios.
+        estimates: Each estimator's result, by name.
+        improvement: The target's gain over the logging policy, if it can be estimated.
+        sample_size: The effective sample size, if the log has propensities.
+    """
+    doubts = list(_doubts(target, episodes, sample_size))
+    warnings = (*doubts, *_cautions(log, episodes, estimates))
     if doubts or improvement is None:
         return "unsupported", warnings
-    rounding = 1e-9 * max(abs(found["logged"].value), 1e-9)
+    rounding = 1e-9 * max(abs(estimates["logged"].value), 1e-9)
     if improvement.low > rounding:
         return "better", warnings
-    return "worse" if improvement.high < -rounding else "unclear", warnings
+    if improvement.high < -rounding:
+        return "worse", warnings
+    return "unclear", warnings
 
 
-def _doubts(target: TargetSummary, episodes: Trajectories, size: float | None) -> Iterator[str]:
-    if (unlogged := 1 - target.total_probability.mean()) > 0.01:
+def _doubts(target: TargetSummary, episodes: Trajectories, sample_size: float | None) -> Iterator[str]:
+    """Yield the warnings that withhold the verdict."""
+    unlogged = 1 - target.total_probability.mean()
+    if unlogged > 0.01:
         yield f"The target puts {unlogged:.0%} of its probability on actions that the log never took."
-    if episodes.ratio is None or size is None:
+    if episodes.ratio is None or sample_size is None:
         yield "dm and fqe rest on the value model alone. Their intervals hold its noise, but not its bias."
         return
-    if size < MIN_EFFECTIVE_EPISODES:
+    if sample_size < MIN_EFFECTIVE_EPISODES:
         yield (
-            f"The effective sample size is {size:.1f} episodes, under the {MIN_EFFECTIVE_EPISODES} that an "
+            f"The effective sample size is {sample_size:.1f} episodes, under the {MIN_EFFECTIVE_EPISODES} that an "
             "interval needs. Log more episodes, or evaluate a policy nearer to the logging one."
         )
     # Whatever the target, ratios average 1 if the propensities are right and cover what it does.
-    mean, error = episodes.ratio.mean(), episodes.ratio.std() / np.sqrt(len(episodes.ratio))
-    if abs(mean - 1) > max(4 * error, 0.05):
+    mean = episodes.ratio.mean()
+    standard_error = episodes.ratio.std() / np.sqrt(len(episodes.ratio))
+    if abs(mean - 1) > max(4 * standard_error, 0.05):
         yield (
             f"The importance ratios average {mean:.3g}, not 1: the target takes actions that the logging "
             "policy never would, or the propensities are wrong."
         )
 
 
-def _reach(estimate: Estimate) -> float:
-    """Half its interval; or where that is empty, how far an iterated fit stops short of an exact one."""
+def _tolerance(estimate: Estimate) -> float:
+    """Return half the interval's width, but at least the 1% by which an iterated fit may miss an exact one."""
     return max((estimate.high - estimate.low) / 2, 0.01 * abs(estimate.value), 1e-9)
 
 
-def _cautions(log: Log, episodes: Trajectories, found: Mapping[str, Estimate]) -> Iterator[str]:
-    last = episodes.starts[1:] - 1
+def _cautions(log: Log, episodes: Trajectories, estimates: Mapping[str, Estimate]) -> Iterator[str]:
+    """Yield the warnings that leave the verdict standing."""
+    last = episodes.last
     cut = ~log.decisions.terminal[last]
-    if (cut * episodes.worth[last] * episodes.discount[last]).mean() > 0.05:
+    discount_after_cut = cut * episodes.cumulative_discount[last] * episodes.discount[last]
+    if discount_after_cut.mean() > 0.05:
         yield f"Cut off: {cut.sum():,} of {counted(len(cut), 'episode')}. Estimates count rewards up to the cut."
-    gaps, discounts = (np.delete(each, last) for each in (log.decisions.time_diff, episodes.discount))
+
+    gaps = np.delete(log.decisions.time_diff, last)
+    discounts = np.delete(episodes.discount, last)
     if len(gaps) and np.median(gaps) > 1 and np.median(discounts) < 0.01:
         yield (
             f"A typical step has a time_diff of {np.median(gaps):,.0f}, and gamma applies to each unit of that, "
             "so later rewards count for next to nothing."
         )
-    if "dm" in found and abs(found["dm"].value - found["fqe"].value) > _reach(found["fqe"]):
+
+    dm, dr, fqe = (estimates.get(name) for name in ("dm", "dr", "fqe"))
+    if dm and fqe and abs(dm.value - fqe.value) > _tolerance(fqe):
         yield "dm and fqe disagree, so the value model is unstable on this log. Disregard dm, and doubt fqe."
-    if "dr" in found and (found["dr"].low > found["fqe"].high or found["fqe"].low > found["dr"].high):
+    if dr and fqe and (dr.low > fqe.high or fqe.low > dr.high):
         yield "fqe and dr disagree. With correct propensities dr is unbiased, so the value model is off here."

@@ -17,7 +17,7 @@ _ENTRIES_AT_ONCE = 1 << 14
 
 @dataclass(frozen=True)
 class TargetBlock:
-    """The target's probabilities at some decisions. What a row lacks of 1 lies on actions not in the log."""
+    """The target's probabilities at some decisions. A row sums to less than 1 if it has unlogged actions."""
 
     decisions: Array
     """`[B]`: indices among the log's decisions."""
@@ -39,6 +39,8 @@ class Target:
 
 @dataclass(frozen=True)
 class TargetSummary:
+    """The target policy, reduced to a few numbers for each decision."""
+
     logged_probability: Array
     """`[decisions]`: the target's probability of the logged action."""
     total_probability: Array
@@ -48,8 +50,9 @@ class TargetSummary:
 
 
 def summarise(log: Log, target: Target, embed: Basis) -> TargetSummary:
-    """Reduce `target` to a few numbers a decision. `embed` is the value model's `action_embedding`."""
-    choices, states = log.choices, log.decisions.state
+    """Read `target`'s blocks on `log`, and return their summary. `embed` is the value model's `action_embedding`."""
+    choices = log.choices
+    states = log.decisions.state
     # The embeddings of the actions that every decision shares. Candidates differ from one to the next.
     shared = None
     if choices.candidates is None:
@@ -61,7 +64,8 @@ def summarise(log: Log, target: Target, embed: Basis) -> TargetSummary:
     logged, total = np.zeros((2, len(states)))
     expected = np.zeros((len(states), embedding_size))
     for block in target.blocks:
-        decisions, probabilities = block.decisions, block.probabilities
+        decisions = block.decisions
+        probabilities = block.probabilities
         taken = choices.taken[states[decisions]][:, None]
         total[decisions] = probabilities.sum(axis=1)
         if block.actions is None:
@@ -90,7 +94,8 @@ def _add_embeddings(
         actions = columns if block.actions is None else block.actions[rows, columns]
         if shared is None:
             assert choices.candidates is not None and choices.first is not None
-            embeddings = embed(choices.candidates[choices.first[log.decisions.state[decisions]] + actions])
+            first_candidates = choices.first[log.decisions.state[decisions]]
+            embeddings = embed(choices.candidates[first_candidates + actions])
         else:
             embeddings = shared[actions]
         row_starts = np.flatnonzero(np.diff(rows, prepend=-1))

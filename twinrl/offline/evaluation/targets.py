@@ -11,6 +11,7 @@ import twinrl
 from twinrl import backends
 from twinrl.core.distributions.discrete import Categorical
 from twinrl.core.errors import InputError, RunError
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.ops import Array
 from twinrl.core.spaces.layout import numbers
 from twinrl.logs.log import Log
@@ -25,29 +26,35 @@ _VALUES_PER_ACTION = 8
 
 
 def uniform(log: Log) -> Target:
-    """The policy that gives each possible action the same probability."""
+    """Return the policy that gives each possible action of `log` the same probability."""
     _refuse_continuous(log)
     return Target(_uniform_blocks(log))
 
 
 def _uniform_blocks(log: Log) -> Iterator[TargetBlock]:
     """Yield the decisions that have the same number of possible actions together, so that none is padded."""
-    masks, states = log.choices.masks, log.decisions.state
+    masks = log.choices.masks
+    states = log.decisions.state
     counts = _possible_counts(log)
     order = np.argsort(counts, kind="stable")
-    for group in np.split(order, np.flatnonzero(np.diff(counts[order])) + 1):
+    group_starts = np.flatnonzero(np.diff(counts[order])) + 1
+    for group in np.split(order, group_starts):
         count = int(counts[group[0]])
         if count == len(log.actions):
             yield TargetBlock(group, np.full((1, count), 1 / count))
             continue
         for decisions in _split(group, count):
-            actions = None if masks is None else masks.pairs(states[decisions])[1].reshape(-1, count)
+            actions = None
+            if masks is not None:
+                _, possible = masks.pairs(states[decisions])
+                actions = possible.reshape(-1, count)
             yield TargetBlock(decisions, np.full((len(decisions), count), 1 / count), actions)
 
 
 def _split(decisions: Array, values_each: int) -> list[Array]:
     """Split `decisions` into blocks of about `_VALUES_AT_ONCE` values."""
-    return np.array_split(decisions, min(len(decisions) * values_each // _VALUES_AT_ONCE + 1, len(decisions)))
+    num_blocks = len(decisions) * values_each // _VALUES_AT_ONCE + 1
+    return np.array_split(decisions, min(num_blocks, len(decisions)))
 
 
 def _refuse_continuous(log: Log) -> None:
@@ -58,26 +65,27 @@ def _refuse_continuous(log: Log) -> None:
 
 
 def _possible_counts(log: Log, decisions: Array | slice = slice(None)) -> Array:
-    """How many actions or candidates are possible at each of `decisions`."""
-    counts, states = log.choices.possible_counts, log.decisions.state[decisions]
+    """Return how many actions or candidates are possible at each of `decisions`."""
+    counts = log.choices.possible_counts
+    states = log.decisions.state[decisions]
     return np.full(len(states), len(log.actions)) if counts is None else np.asarray(counts[states])
 
 
 def _as_indices(log: Log, start: int, count: int) -> Array | None:
-    """The log's actions as places among the `count` integers from `start`, if they all are."""
-    texts = list(map(category_text, log.actions))
-    if not texts or not all(
-        re.fullmatch(r"-?\d+", text) and 0 <= int(text) - start < count for text in texts
-    ):
+    """Return each logged action's index in `Discrete(count, start=start)`, or None unless all are members."""
+    texts = [category_text(action) for action in log.actions]
+    if not texts or not all(re.fullmatch(r"-?\d+", text) for text in texts):
         return None
-    return np.array([int(text) - start for text in texts])
+    indices = [int(text) - start for text in texts]
+    return np.array(indices) if all(0 <= index < count for index in indices) else None
 
 
 def _in_order_of_actions(log: Log, given: Any) -> Any:
-    """A data frame's columns, or a series' entries, go by their labels where those are the actions."""
+    """Put a data frame's columns, or a series' entries, in the order of the log's actions if those are its labels."""
     if not hasattr(given, "iloc"):
         return given
-    labels, actions = (list(map(category_text, names)) for names in (given.axes[-1], log.actions))
+    labels = [category_text(label) for label in given.axes[-1]]
+    actions = [category_text(action) for action in log.actions]
     if sorted(labels) != sorted(actions):
         return given
     return np.asarray(given)[..., [labels.index(action) for action in actions]]
@@ -117,13 +125,15 @@ def from_array(log: Log, given: Any) -> Target:
 def _checked_block(log: Log, decisions: Array, array: Array, rows: Array, columns: Array) -> TargetBlock:
     """Return these `rows` and `columns` of a user's probabilities, as those of `decisions`."""
     given = array[rows].astype(np.float64)
-    invalid = ~((given >= 0).all(axis=1) & (np.abs(given.sum(axis=1) - 1) < 1e-4))
+    sums_to_one = np.abs(given.sum(axis=1) - 1) < 1e-4
+    invalid = ~((given >= 0).all(axis=1) & sums_to_one)
     if invalid.any():
         raise InputError(
             f"target[{rows[invalid][0]}]: the probabilities are not from 0 to 1 with a sum of 1."
         )
     probabilities = given[:, columns]
-    choices, states = log.choices, log.decisions.state[decisions]
+    choices = log.choices
+    states = log.decisions.state[decisions]
     if choices.masks is not None:
         possible = choices.masks[states]
     elif choices.counts is not None:
@@ -139,12 +149,24 @@ def _checked_block(log: Log, decisions: Array, array: Array, rows: Array, column
 
 
 class ModelTarget:
-    """Runs models of one plan and schema on a log. A Q head is greedy, or a softmax at a `temperature`."""
+    """Turns models into targets on one log. Training makes one, and calls it with each new set of weights.
 
-    def __init__(self, log: Log, model: Any, temperature: float | None) -> None:
+    Args:
+        log: The decisions at which the models act.
+        model: A model with the plan and the schema that all of them have.
+        temperature: A Q head is a softmax at this temperature, or else greedy. 0 makes a policy head greedy too.
+
+    Attributes:
+        warnings: What the user should know of how the log fits the model.
+    """
+
+    def __init__(self, log: Log, model: BuiltModel, temperature: float | None) -> None:
         runtime = backends.runtime(model)
-        self._log, self._plan, self._temperature = log, runtime.plan, temperature
-        self._schema, space = schema_of(runtime.metadata), runtime.plan.action_space
+        self._log = log
+        self._plan = runtime.plan
+        self._temperature = temperature
+        self._schema = schema_of(runtime.metadata)
+        space = runtime.plan.action_space
         if self._schema is None and (log.schema.parametric or not isinstance(space, spaces.Discrete)):
             raise InputError(
                 "a model that was not trained from a log needs discrete actions, in the log as well."
@@ -152,7 +174,8 @@ class ModelTarget:
         assert isinstance(space, spaces.Discrete)
         if temperature and not self._plan.acting_head().are_q_values:
             raise InputError("temperature applies to Q heads only; this model has a distribution of its own.")
-        self._start, self._count = int(space.start), int(space.n)
+        self._first_action = int(space.start)
+        self._num_actions = int(space.n)
         self._observations = (
             LogObservations(log, self._schema)
             if self._schema
@@ -162,7 +185,7 @@ class ModelTarget:
         self._columns = None if log.schema.parametric else self._match_actions()
 
     def _match_actions(self) -> Array:
-        """The model's index for each of the log's actions; -1 for one that it does not know."""
+        """Return the model's index for each of the log's actions, or -1 for one that it does not know."""
         log = self._log
         if self._schema is not None:
             known = {category_text(name): index for index, name in enumerate(self._schema.actions)}
@@ -172,88 +195,107 @@ class ModelTarget:
                     f"{log.name}: the model knows none of its actions, but: {', '.join(list(known)[:20])}."
                 )
             return columns
-        if (indices := _as_indices(log, self._start, self._count)) is not None:
+        indices = _as_indices(log, self._first_action, self._num_actions)
+        if indices is not None:
             return indices
-        if log.options.actions is None or len(log.actions) != self._count:
+        if log.options.actions is None or len(log.actions) != self._num_actions:
             raise InputError(
                 f"{log.name}: the model acts in {self._plan.action_space}. List the names with --actions."
             )
-        return np.arange(self._count)
+        return np.arange(self._num_actions)
 
-    def __call__(self, model: Any) -> Target:
+    def __call__(self, model: BuiltModel) -> Target:
         """Return `model` as a target. It runs as the target's blocks are read."""
-        saved = None
+        saved_candidates = None
         if self._log.continuous:
             assert isinstance(self._schema, LogSchema)
             recode = Recoding(self._schema.action_features, self._log.schema.action_features, absent=0.0)
-            saved = recode(np.array(self._schema.candidates, np.float32))
-        return Target((self._block(model, rows, saved) for rows in self._batches()), saved)
+            saved_candidates = recode(np.array(self._schema.candidates, np.float32))
+        return Target(
+            (self._block(model, rows, saved_candidates) for rows in self._batches()), saved_candidates
+        )
 
-    def _block(self, model: Any, rows: Array, saved: Array | None) -> TargetBlock:
+    def _block(self, model: BuiltModel, rows: Array, saved_candidates: Array | None) -> TargetBlock:
         probabilities = self._probabilities(model, rows)
         if self._columns is not None:
             probabilities = probabilities[:, self._columns] * (self._columns >= 0)
-        elif saved is not None:
-            probabilities = probabilities[:, : len(saved)]
+        elif saved_candidates is not None:
+            probabilities = probabilities[:, : len(saved_candidates)]
         else:  # The rest is padding.
             counts = _possible_counts(self._log, rows.ravel())
-            probabilities = probabilities * (np.arange(self._count) < counts[:, None])
+            probabilities = probabilities * (np.arange(self._num_actions) < counts[:, None])
         return TargetBlock(rows.ravel(), probabilities)
 
     def _batches(self) -> Iterator[Array]:
-        """Decisions `[rows]`; for a model with memory, one episode at a time as `[1, steps]`."""
+        """Yield decisions' indices `[B]`. For a model with memory, yield one episode at a time, as `[1, steps]`."""
         starts = self._log.decisions.starts
         decisions = np.arange(starts[-1])
         if self._plan.has_memory:
             return (episode[None] for episode in np.split(decisions, starts[1:-1]))
         per_action = _VALUES_PER_CANDIDATE if self._log.schema.parametric else _VALUES_PER_ACTION
         observation_size = sum(field.size for field in self._plan.observations.fields)
-        return iter(_split(decisions, max(per_action * self._count, 128) + observation_size))
+        return iter(_split(decisions, max(per_action * self._num_actions, 128) + observation_size))
 
-    def _probabilities(self, model: Any, rows: Array) -> Array:
-        states, mask = self._log.decisions.state[rows], None
-        if self._columns is not None and self._log.choices.masks is not None:
-            mask = np.zeros((*states.shape, self._count), bool)
-            mask[..., self._columns[self._columns >= 0]] = self._log.choices.masks[states][
-                ..., self._columns >= 0
-            ]
-            if (stuck := ~mask.any(axis=-1)).any():
-                raise InputError(
-                    f"{self._log.name}: row {states[stuck].min() + 1}: the model knows no possible action."
-                )
+    def _probabilities(self, model: BuiltModel, rows: Array) -> Array:
+        """Run the model at the decisions `rows`. Return `[rows.size, the model's actions]` probabilities."""
+        states = self._log.decisions.state[rows]
+        mask = self._mask(states)
         outputs = twinrl.predict(model, self._observations(states), action_mask=mask, **self._history(rows))
         outputs.pop("state", None)
         if rows.ndim > 1:
             outputs = {name: array[0] for name, array in outputs.items()}
-        if not np.isfinite(outputs[self._plan.acting_head().key]).all():
+        head = self._plan.acting_head()
+        if not np.isfinite(outputs[head.key]).all():
             raise RunError("the model gives a NaN or an infinity: its weights may have diverged.")
-        return self._from_outputs(model, outputs)
+        if head.are_q_values:
+            return _q_probabilities(outputs[head.key].astype(np.float64), self._temperature)
+        return self._policy_probabilities(model, outputs, rows.size)
+
+    def _mask(self, states: Array) -> Array | None:
+        """Return the log's possible actions as a mask `[*states.shape, the model's actions]`, if it lists them."""
+        masks = self._log.choices.masks
+        if self._columns is None or masks is None:
+            return None
+        known = self._columns >= 0
+        mask = np.zeros((*states.shape, self._num_actions), bool)
+        mask[..., self._columns[known]] = masks[states][..., known]
+        has_no_action = ~mask.any(axis=-1)
+        if has_no_action.any():
+            row = states[has_no_action].min() + 1
+            raise InputError(f"{self._log.name}: row {row}: the model knows no possible action.")
+        return mask
 
     def _history(self, rows: Array) -> dict[str, Array]:
-        history, decisions = {}, self._log.decisions
+        """Return the previous actions and rewards `[1, steps]` of an episode, if the model's memory takes them."""
+        history = {}
+        decisions = self._log.decisions
         if self._plan.prev_rewards:
             history["prev_reward"] = np.roll(decisions.reward[rows], 1, axis=-1)
         if self._plan.prev_actions and self._columns is not None:
             taken = self._columns[self._log.choices.taken[decisions.state[rows]]]
-            history["prev_action"] = np.roll(taken + self._start, 1, axis=-1)
+            history["prev_action"] = np.roll(taken + self._first_action, 1, axis=-1)
         return history
 
-    def _from_outputs(self, model: Any, outputs: dict[str, Array]) -> Array:
-        if "q_values" in outputs:
-            values = outputs["q_values"].astype(np.float64)
-            if not self._temperature:
-                return np.asarray(np.arange(self._count) == values.argmax(axis=1)[:, None], np.float64)
-            with np.errstate(over="ignore"):
-                odds = np.exp((values - values.max(axis=1, keepdims=True)) / self._temperature)
-            return np.asarray(odds / odds.sum(axis=1, keepdims=True))
-        dist, ops = twinrl.distribution(model, outputs), backends.runtime(model).ops
-        actions = np.arange(self._count) + self._start
+    def _policy_probabilities(self, model: BuiltModel, outputs: dict[str, Array], batch_size: int) -> Array:
+        dist = twinrl.distribution(model, outputs)
+        ops = backends.runtime(model).ops
+        actions = np.arange(self._num_actions) + self._first_action
         if self._temperature == 0:
             return np.asarray(actions == ops.to_numpy(dist.mode())[:, None], np.float64)
         (part,) = dist.parts
         if type(part) is Categorical:  # One call, where a user's own distribution needs one for each action.
-            return np.asarray(np.exp(ops.to_numpy(part.log_probabilities()), dtype=np.float64))
-        logs = [
-            ops.to_numpy(dist.log_prob(np.full(len(outputs["dist_inputs"]), action))) for action in actions
-        ]
-        return np.asarray(np.exp(np.transpose(logs), dtype=np.float64))
+            log_probs = ops.to_numpy(part.log_probabilities())
+        else:
+            by_action = [ops.to_numpy(dist.log_prob(np.full(batch_size, action))) for action in actions]
+            log_probs = np.transpose(by_action)
+        return np.asarray(np.exp(log_probs, dtype=np.float64))
+
+
+def _q_probabilities(q_values: Array, temperature: float | None) -> Array:
+    """Return `[B, A]` probabilities: a softmax of `q_values` at `temperature`, or else 1 for the best action."""
+    if not temperature:
+        is_best = np.arange(q_values.shape[1]) == q_values.argmax(axis=1)[:, None]
+        return np.asarray(is_best, np.float64)
+    with np.errstate(over="ignore"):
+        weights = np.exp((q_values - q_values.max(axis=1, keepdims=True)) / temperature)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
