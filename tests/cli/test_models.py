@@ -9,7 +9,7 @@ import twinrl
 from tests.models import build
 from twinrl.torch_backend.ops import TorchOps
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ ONCE = np.ones((1, 2))
 
 
 def test_logged_returns():
-    assert_allclose(EPISODES.totals(EPISODES.reward), [1 + 0.5 * 2, 4])
+    assert_allclose(EPISODES.returns(EPISODES.reward), [1 + 0.5 * 2, 4])
 
 
 def test_importance_sampling():
@@ -120,10 +120,10 @@ def test_value_models(method):
     assert_allclose(v[:2], [0.8 + 0.5 * later, later], atol=2e-3)
 
 
-def test_an_episodes_pull_is_what_refitting_without_it_loses():
+def test_an_episodes_influence_is_what_refitting_without_it_loses():
     rewards = np.resize([1.0, 2, 1, 7, 0, 2, 0, 7], 800) + np.random.default_rng(0).normal(0, 0.1, 800)
     (model, design), (without, _) = chain(rewards), chain(rewards[:-2])
     fit, start = model.direct(), np.array([1, 0.2, 0, 0])
     change = start @ (fit.weights - without.direct().weights)
-    assert model.pulls(fit, start)[-1] == pytest.approx(change, rel=0.05)
+    assert model.influences(fit, start)[-1] == pytest.approx(change, rel=0.05)
     assert fit.values(design)[1][0] == pytest.approx(start @ fit.weights)

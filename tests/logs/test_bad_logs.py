@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.offline.test_formats import CSV, LINES
+from tests.logs.test_formats import CSV, LINES
 from twinrl.core.errors import TwinRLError
 from twinrl.offline import inspect, read_log
 
