@@ -1,11 +1,49 @@
-"""Every example script runs. Specs run in `test_cli_models.py`."""
+"""Every example script runs, and every config loads. `cli/test_models.py` checks the parity of the specs."""
 
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import ModelSpec
+from twinrl.core.specs.documents import read_document
+from twinrl.envs import make_env
+from twinrl.plugins import import_module
+from twinrl.training.config import read_config
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+CONFIGS = sorted(path for path in EXAMPLES.rglob("*") if path.suffix in (".yaml", ".yml", ".json"))
+
+
+def load_spec(path):
+    for module in re.findall(r"--import (\S+)", path.read_text()):  # Its comment names what it needs.
+        import_module(str(ROOT / module))
+    ModelSpec.read(path)
+
+
+def load_run_config(path):
+    config = read_config(path)
+    with make_env(config.env) as env:
+        if config.model is not None:
+            Plan(config.model, env.observation_space, env.action_space)
+
+
+def load_env(path):
+    with make_env(read_document(path)) as env:
+        obs, _ = env.reset(seed=0)
+        assert obs in env.observation_space
+
+
+LOADERS = {"specs": load_spec, "training": load_run_config, "examples": load_env}
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: str(path.relative_to(EXAMPLES)))
+def test_a_config_loads(path):
+    assert path.parent.name in LOADERS, "say in LOADERS what kind of config this folder holds"
+    LOADERS[path.parent.name](path)
 
 
 @pytest.mark.parametrize("name", ["full_gaussian", "autoregressive", "inside_sb3"])
