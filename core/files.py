@@ -59,7 +59,7 @@ def refuse_lfs_pointer(path: str | os.PathLike[str]) -> None:
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
-    """A file's content. One of more than `limit` bytes is refused unread."""
+    """Return a file's content. One of more than `limit` bytes is refused unread, with a `FormatError`."""
     file = Path(path)
     with _reading(file):
         if (size := file.stat().st_size) > limit:
@@ -68,7 +68,7 @@ def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """The arrays in a safetensors file."""
+    """Return the arrays in a safetensors file, by name."""
     with _reading(path):
         try:
             return load_file(path)
@@ -133,12 +133,12 @@ def _put_in_place(draft: Path, target: Path) -> None:
 
 
 def is_draft(path: Path) -> bool:
-    """Whether `path` is something that `replacing` leaves behind when it is killed."""
+    """Return whether `path` is something that `replacing` leaves behind when it is killed."""
     return _DRAFT_NAME.fullmatch(path.name) is not None
 
 
 def set_aside_version(path: Path) -> Path | None:
-    """The earlier version of `path`, if a kill came after `replacing` had moved it out of the way."""
+    """Return the earlier version of `path`, if a kill came after `replacing` had moved that out of the way."""
     pattern = f".{glob.escape(path.stem)}.draft-*{glob.escape(path.suffix)}{_SET_ASIDE}"
     with contextlib.suppress(OSError):
         return next(path.parent.glob(pattern), None)

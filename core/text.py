@@ -19,12 +19,12 @@ def decode_text(data: bytes) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with every control character but the line feed spelled out, so that it stays text."""
+    """Return `text` with every control character but the line feed spelled out, so that no terminal obeys it."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns under a rule. No cell is ever cut or wrapped."""
+    """Return `rows` as aligned columns, under `header` and a rule. No cell is ever cut or wrapped."""
     lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

@@ -7,7 +7,7 @@ from twinrl.core.text import printable
 
 
 def for_stream(text: str, stream: TextIO | None) -> str:
-    """`text` with control characters spelled out and, if `stream` is a terminal, wrapped between words.
+    """Return `text` with control characters spelled out and, if `stream` is a terminal, wrapped between words.
 
     Lines stay whole in a pipe or a file, where they are searched and parsed.
     """

@@ -30,14 +30,18 @@ class Feature(Options):
 
 
 class Image(Options):
+    """A picture among a state's features, of shape `(height, width, channels)`."""
+
     name: str
     shape: tuple[Size, Size, Size]
     dtype: Literal["uint8", "float32"]
 
     @property
     def part(self) -> str:
-        """Its key in a model's observation."""
-        return f"{self.name}_image".lstrip("_") if self.name in ("", "features", "candidates") else self.name
+        """Its key in a model's observation: its name, unless that is empty or taken by another part."""
+        if not self.name:
+            return "image"
+        return f"{self.name}_image" if self.name in ("features", "candidates") else self.name
 
 
 class LogSchema(Options):
@@ -50,6 +54,7 @@ class LogSchema(Options):
     state_field: str | None = None
     """The one field that holds the whole state, if there is one."""
     possible_field: str | None = None
+    """The field that lists a record's possible actions, if there is one."""
     decimal: Literal[".", ","] = "."
     """The decimal mark of numbers that the log writes as text."""
 
@@ -58,6 +63,7 @@ class LogSchema(Options):
     actions: tuple[ActionName, ...] = ()
     """The names of discrete actions, in the order of their indices."""
     possible_as_mask: bool = False
+    """Whether possible actions are written as one flag for each action, and not as a list of names."""
     action_features: tuple[Feature, ...] = ()
     candidates: tuple[tuple[float, ...], ...] = ()
     """The action features to choose from when a record offers none."""
@@ -65,10 +71,11 @@ class LogSchema(Options):
 
     @property
     def parametric(self) -> bool:
+        """Whether actions are described by features, and not by names."""
         return self.action_form in PARAMETRIC_FORMS
 
     def parts(self) -> dict[str, spaces.Space[Any]]:
-        """The parts of a model's observation: `features`, each image, and `candidates`."""
+        """Return the space of each part of a model's observation: `features`, each image, and `candidates`."""
         parts: dict[str, spaces.Space[Any]] = {}
         if self.features or not self.images:  # With no features at all, a model reads one constant.
             parts["features"] = spaces.Box(-np.inf, np.inf, (len(self.features) or 1,), np.float32)
@@ -83,20 +90,22 @@ class LogSchema(Options):
         return parts
 
     def observation_space(self) -> spaces.Space[Any]:
+        """Return a `Dict` of the parts, or the only part by itself."""
         parts = self.parts()
         return spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
 
     def action_space(self) -> spaces.Space[Any]:
+        """Return a `Discrete` space over the named actions, or over the positions of candidates."""
         return spaces.Discrete(self.max_candidates if self.parametric else len(self.actions))
 
 
 def observation(parts: dict[str, Any]) -> Any:
-    """An observation of one part is that part."""
+    """Return the observation that has these `parts`: their dict, or the only part by itself."""
     return parts if len(parts) > 1 else next(iter(parts.values()))
 
 
 def schema_of(metadata: Mapping[str, Any]) -> LogSchema | None:
-    """The schema in a model's metadata, if the model was trained from a log."""
+    """Return the schema in a model's metadata, or None if the model was not trained from a log."""
     if METADATA_KEY not in metadata:
         return None
     try:
@@ -106,7 +115,7 @@ def schema_of(metadata: Mapping[str, Any]) -> LogSchema | None:
 
 
 def category_text(value: object) -> str:
-    """The text that a value has as a category: `3`, `3.0`, `" 3"` and `"3.0"` are one category."""
+    """Return the text that `value` has as a category: `3`, `3.0`, `" 3"` and `"3.0"` are one category."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     text = unicodedata.normalize("NFC", str(value).strip())
@@ -117,15 +126,15 @@ def category_text(value: object) -> str:
 
 
 def joint_action_name(components: Iterable[object]) -> str:
-    """The name of a `MultiDiscrete` action, such as `[0, 2]`. It is valid JSON."""
+    """Return the name of a `MultiDiscrete` action, such as `[0, 2]`. It is valid JSON."""
     return f"[{', '.join(map(category_text, components))}]"
 
 
 def name_key(name: str) -> str:
-    """A name without its letter case and punctuation: `MDP ID` and `mdpId` are `mdp_id`."""
+    """Return `name` without letter case and punctuation, so that `MDP ID`, `mdpId` and `mdp_id` match."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())
 
 
 def feature_path(parent: str, key: object) -> str:
-    """The name of a value inside a map or a list."""
+    """Return the dotted name of the value at `key` in the map or list called `parent`."""
     return f"{parent}.{key}" if parent else str(key)

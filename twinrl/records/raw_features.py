@@ -17,13 +17,14 @@ from twinrl.records.written_numbers import BLANKS, TRUTHS, duration_seconds, kno
 
 
 def is_blank(value: Any) -> bool:
-    """Whether `value` is how a record or a data frame leaves a cell empty."""
+    """Return whether `value` is how a record or a data frame leaves a cell empty."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (not is_sequence(value) and str(value) in ("nan", "<NA>", "NaT"))
 
 
 def is_sequence(value: Any) -> bool:
+    """Return whether `value` is a list, a tuple, or an array or tensor with at least one axis."""
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
@@ -55,6 +56,11 @@ def _seconds_if_duration(value: Any) -> Any:
     return value if seconds is None else seconds
 
 
+def _category_codes(feature: Feature) -> dict[str, int]:
+    """Return the code of each of a feature's categories. The result is empty for a number."""
+    return {text: code for code, text in enumerate(feature.categories or ())}
+
+
 class RecordReader:
     """Reads maps by name, and lists by name or else by position.
 
@@ -76,9 +82,7 @@ class RecordReader:
     ) -> None:
         self.names = [feature.name for feature in features]
         self._images = {image.name: image for image in images}
-        self._codes = [
-            f.categories and {text: code for code, text in enumerate(f.categories)} for f in features
-        ]
+        self._codes = [_category_codes(feature) for feature in features]
         self.numeric = not any(self._codes)
         self._absent = absent
         self._decimal = decimal
@@ -90,16 +94,45 @@ class RecordReader:
         """The names under which a record holds a list or a map."""
 
     def read(self, record: Any, what: str) -> tuple[Array, dict[str, Array]]:
-        """The features, and the images by their keys in an observation."""
-        if isinstance(record, np.ndarray) and record.shape == (len(self.names),) and self.plain(record):
-            return self.numbers(record), {}
-        values = dict(self._leaves(record, "", 0))
+        """Read one record.
+
+        Args:
+            record: A map, a list, an array or a single value. Maps and lists may nest.
+            what: What an error calls the record.
+
+        Returns:
+            The features `[features]`, and each image `[height, width, channels]` by its key in an observation.
+        """
+        if self._is_feature_vector(record):
+            if record.dtype.kind == "f":
+                record = np.where(np.isnan(record), self._absent, record)
+            return record, {}
+
+        values = self._values_by_name(record, what)
+        vector = [
+            self._feature_value(values.get(name), codes, what, name)
+            for name, codes in zip(self.names, self._codes, strict=True)
+        ]
+        images = {
+            image.part: self._image(values.get(name), image, what) for name, image in self._images.items()
+        }
+        return np.array(vector, np.float32), images
+
+    def _is_feature_vector(self, record: object) -> bool:
+        """Return whether `record` is already an array with one number for each feature."""
+        if not isinstance(record, np.ndarray) or record.shape != (len(self.names),):
+            return False
+        return self.numeric and not self._images and record.dtype.kind in "fiub"
+
+    def _values_by_name(self, record: Any, what: str) -> dict[str, Any]:
+        """Return a record's values under the names of the model's features and images."""
+        values = dict(self._flatten(record, "", 0))
         if not isinstance(record, Mapping):
             if len(values) != len(self.names) + len(self._images):
                 raise InputError(
                     f"{what}: expected the features {self._listing()}; got {len(values)} values."
                 )
-            if values.keys() != self._known:
+            if values.keys() != self._known:  # They are then taken by position.
                 values = dict(zip([*self.names, *self._images], values.values(), strict=True))
         elif not self._known <= values.keys():
             values = self._respelled(values)
@@ -107,56 +140,50 @@ class RecordReader:
                 raise InputError(
                     f"{what}: has none of the features {self._listing()}; got {list(values)[:10]}."
                 )
-        vector = [
-            self._value(values.get(n), codes, what, n)
-            for n, codes in zip(self.names, self._codes, strict=True)
-        ]
-        images = {
-            image.part: self._image(values.get(name), image, what) for name, image in self._images.items()
-        }
-        return np.array(vector, np.float32), images
+        return values
 
     def _respelled(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Under the log's own spelling of each name, so that `Age` does not leave `age` missing."""
+        """Add each value under the log's own spelling of its name, so that `Age` does not leave `age` missing."""
         others = {name: x for name, x in values.items() if name not in self._known}
         return {self._by_key.get(name_key(name), name): x for name, x in others.items()} | values
 
-    def plain(self, array: Array) -> bool:
-        """Whether `array` needs no more than `numbers`."""
-        return self.numeric and not self._images and array.dtype.kind in "fiub"
-
-    def numbers(self, array: Array) -> Array:
-        return np.where(np.isnan(array), self._absent, array) if array.dtype.kind == "f" else array
-
     def write(self, vector: Sequence[float]) -> dict[str, Any]:
-        """The inverse of `read`, as a map."""
-        entries = zip(self.names, self._codes, vector, strict=True)
-        return {
-            name: list(codes)[int(x)] if codes else x for name, codes, x in entries if not codes or x >= 0
-        }
+        """Return the features `[features]` as a map: the inverse of `read`. A missing category is left out."""
+        record: dict[str, Any] = {}
+        for name, codes, value in zip(self.names, self._codes, vector, strict=True):
+            if not codes:
+                record[name] = value
+            elif value >= 0:
+                record[name] = list(codes)[int(value)]
+        return record
 
     def _listing(self) -> str:
         names = [*self.names, *(name or "an image" for name in self._images)]
         return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
 
-    def _leaves(self, value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    def _flatten(self, value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+        """Yield each single value or image inside `value`, with its dotted name."""
         if depth > MAX_DEPTH:
             raise InputError(f"the record is nested more than {MAX_DEPTH} levels deep, which is the limit.")
         if isinstance(value, str) and name in self._containers and not self._legacy:
             is_lone_category = not name and len(self._known) == 1 and self._codes and self._codes[0]
-            value = value if is_lone_category else parse_if_printed(value, name or "obs")
+            if not is_lone_category:
+                value = parse_if_printed(value, name or "obs")
         if isinstance(value, Mapping) or (is_sequence(value) and name not in self._images):
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from self._leaves(item, feature_path(name, key), depth + 1)
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            for key, item in items:
+                yield from self._flatten(item, feature_path(name, key), depth + 1)
         else:
             yield name, value
 
-    def _value(self, value: Any, codes: Any, what: str, name: str) -> float:
+    def _feature_value(self, value: Any, codes: dict[str, int], what: str, name: str) -> float:
+        """Return one feature as a number: its category's code if it has `codes`, or else its own value."""
         if is_blank(value):
             return MISSING if codes else self._absent
         if not self._legacy:
             if codes:
-                return float(codes.get(known_spelling(category_text(value), codes, self._decimal), UNSEEN))
+                category = known_spelling(category_text(value), codes, self._decimal)
+                return float(codes.get(category, UNSEEN))
             value = _seconds_if_duration(parse_if_printed(value, f"{what}: {name}", ARRAY_CALL))
         text = category_text(value)
         if isinstance(value, str) and not (codes and text in codes):
@@ -169,7 +196,7 @@ class RecordReader:
             number = TRUTHS[text.lower()] if text.lower() in TRUTHS else float(value)
         except (TypeError, ValueError, OverflowError):
             number = np.nan
-        if not abs(number) <= -MISSING:
+        if not abs(number) <= -MISSING:  # A NaN fails this too.
             raise InputError(f"{what}: {name}: expected a finite number, got {value!r:.60}.")
         return number
 
@@ -178,7 +205,8 @@ class RecordReader:
             pixels = np.asarray(value, np.float32)
         except (TypeError, ValueError):
             pixels = np.zeros(0, np.float32)
-        if (*pixels.shape, 1)[: max(pixels.ndim, 3)] != image.shape:
+        shape = (*pixels.shape, 1) if pixels.ndim < 3 else pixels.shape  # A grey image may lack its channel.
+        if shape != image.shape:
             raise InputError(
                 f"{what}: {image.part}: expected an image of shape {image.shape}, got {pixels.shape}."
             )

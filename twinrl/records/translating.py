@@ -1,4 +1,4 @@
-"""Between what a policy's caller speaks and what its model reads and gives.
+"""Translate a caller's observations for a model, and the model's actions for the caller.
 
 A model that was trained from a log takes raw records and answers as that log writes actions. An environment's
 observation, which is an array, a number or a tuple, gets an environment's action.
@@ -6,7 +6,7 @@ observation, which is an array, a number or a tuple, gets an environment's actio
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from gymnasium import spaces
 from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.ops import Array
+from twinrl.core.spaces.tree import Space
 from twinrl.records.log_schema import LogSchema, category_text, joint_action_name, observation, schema_of
 from twinrl.records.raw_features import (
     RecordReader,
@@ -27,44 +28,46 @@ from twinrl.records.written_numbers import known_spelling
 
 
 class Translator:
-    """The identity: observations and actions are members of the model's own spaces."""
+    """Changes nothing: observations and actions are members of the model's own spaces. Subclasses take raw records."""
 
     def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
-        """One observation and its mask, in the model's terms."""
+        """Return one observation and its mask, which may be None, as the model takes them."""
         return obs, action_mask
 
     def batch(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
-        """A batch of observations and their masks, in the model's terms."""
+        """Return a batch of observations and their masks, which may be None, as the model takes them."""
         return obs, action_mask
 
     def action(self, action: Any, obs: Any) -> Any:
-        """The model's action for the caller's `obs`, in the caller's terms."""
+        """Return the model's `action` for the caller's `obs`, as the caller expects it."""
         return action
 
     def actions(self, actions: Any, obs: Any) -> Any:
-        """As `action`, for a batch."""
+        """Return the model's `actions` `[B, ...]` for the caller's batch `obs`, as the caller expects them."""
         return actions
 
-    def answers_in(self, space: spaces.Space[Any]) -> bool:
-        """Whether an environment's observations get members of `space`, though the model has another."""
+    def answers_in(self, space: Space) -> bool:
+        """Return whether an environment's observations get actions in `space`, though that is not the model's own."""
         return False
 
 
 def translator(runtime: Runtime) -> Translator:
+    """Return the translator for a model: one for raw records if it was trained from a log."""
     schema = schema_of(runtime.metadata)
     if schema is None:
         return Translator()
     if schema.parametric:
-        return _Candidates(schema)
-    return _JointActions(schema) if schema.action_form == "multi_discrete" else _Names(schema)
+        return _CandidateActions(schema)
+    return _JointActions(schema) if schema.action_form == "multi_discrete" else _NamedActions(schema)
 
 
 def _from_environment(obs: Any) -> bool:
+    """Return whether `obs` is an environment's observation, and not a log's record."""
     return not isinstance(obs, Mapping | list | str) and not hasattr(obs, "iloc")
 
 
 def _rows(batch: Any, with_index: bool = False) -> list[Any]:
-    """Records, from a list of them, a data frame, an array, or columns as a vector environment gives them."""
+    """Return the records in a list, a data frame, an array, or columns as a vector environment gives them."""
     if hasattr(batch, "iloc"):
         if with_index:
             batch = batch.assign(**{str(name): x.array for name, x in index_columns(batch).items()})
@@ -80,7 +83,16 @@ def _rows(batch: Any, with_index: bool = False) -> list[Any]:
     raise InputError(f"obs: expected a batch of records, got {batch!r:.80}. For one record, use act.")
 
 
-class _Records(Translator):
+def _stack(observations: Sequence[Any]) -> Any:
+    """Return a model's observations as a batch. Parts stay lists, since rows differ in their number of candidates."""
+    if isinstance(observations[0], dict):
+        return {key: [obs[key] for obs in observations] for key in observations[0]}
+    return np.stack(observations)
+
+
+class _RecordTranslator(Translator):
+    """Reads the state in a raw record. Each subclass handles one way of writing actions."""
+
     def __init__(self, schema: LogSchema) -> None:
         self.schema = schema
         self._legacy = schema.version == 1
@@ -89,6 +101,7 @@ class _Records(Translator):
         )
 
     def _state(self, record: Any) -> dict[str, Any]:
+        """Return the parts of the model's observation that hold a record's features and images."""
         if hasattr(record, "iloc"):
             record = record.to_dict()
         if isinstance(record, Mapping) and self.schema.state_field not in self._reader.names:
@@ -98,42 +111,39 @@ class _Records(Translator):
         features, images = self._reader.read(record, "obs")
         return ({"features": features} if len(features) else {}) | images
 
-    def _offered(self, record: Any) -> Any:
-        """A record's possible actions, if it lists them."""
+    def _possible_actions(self, record: Any) -> Any:
+        """Return a record's possible actions, or None if it lists none."""
         if not (isinstance(record, Mapping) or hasattr(record, "iloc")):
             return None
-        offered = record.get(self.schema.possible_field or "", record.get("possible_actions"))
-        if is_blank(offered):
+        possible = record.get(self.schema.possible_field or "", record.get("possible_actions"))
+        if is_blank(possible):
             return None
         if not self._legacy:
-            offered = parse_if_printed(offered, "obs: possible actions")
-        if not (is_sequence(offered) and len(offered)):
-            raise InputError(f"obs: possible actions: expected a list of one or more, got {offered!r:.80}.")
-        return offered
+            possible = parse_if_printed(possible, "obs: possible actions")
+        if not (is_sequence(possible) and len(possible)):
+            raise InputError(f"obs: possible actions: expected a list of one or more, got {possible!r:.80}.")
+        return possible
 
     def batch(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
         records = _rows(obs, with_index=not self._legacy)
-        given = [None] * len(records) if action_mask is None else list(action_mask)
-        if len(given) != len(records):
-            raise InputError(f"action_mask: expected {len(records)} rows, got {len(given)}.")
-        rows, masks = zip(*map(self.one, records, given), strict=True)
-        stacked = (
-            {key: [row[key] for row in rows] for key in rows[0]}
-            if isinstance(rows[0], dict)
-            else np.stack(rows)
-        )
+        given_masks = [None] * len(records) if action_mask is None else list(action_mask)
+        if len(given_masks) != len(records):
+            raise InputError(f"action_mask: expected {len(records)} rows, got {len(given_masks)}.")
+        rows, masks = zip(*map(self.one, records, given_masks), strict=True)
+        batch = _stack(rows)
         if all(mask is None for mask in masks):
-            return stacked, None
-        everything = np.ones(self.schema.max_candidates or len(self.schema.actions), bool)
-        return stacked, np.stack([everything if mask is None else mask for mask in masks])
+            return batch, None
+        all_allowed = np.ones(self.schema.max_candidates or len(self.schema.actions), bool)
+        return batch, np.stack([all_allowed if mask is None else mask for mask in masks])
 
     def actions(self, actions: Any, obs: Any) -> Any:
         answers = list(map(self.action, actions, _rows(obs, with_index=not self._legacy)))
-        return np.array(answers, object if isinstance(answers[0], Mapping | str) else None)
+        dtype = object if isinstance(answers[0], Mapping | str) else None
+        return np.array(answers, dtype)
 
 
-class _Names(_Records):
-    """Discrete actions."""
+class _NamedActions(_RecordTranslator):
+    """Discrete actions, which a log writes as names, as numbers or as one-hot vectors."""
 
     def __init__(self, schema: LogSchema) -> None:
         super().__init__(schema)
@@ -141,75 +151,81 @@ class _Names(_Records):
         # `042` is a name: as a number it could not be told from `42`.
         integer = r"-?\d{1,18}" if self._legacy else r"0|-?[1-9]\d{0,17}"
         are_integers = all(re.fullmatch(integer, text) for text in self._index)
-        self._numbers = np.array(list(map(int, self._index))) if are_integers else None
+        self._integers = np.array(list(map(int, self._index))) if are_integers else None
 
     def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
-        mask, offered = None if action_mask is None else self._own_mask(action_mask), self._offered(obs)
-        if offered is not None:
-            mask = self._allowed(offered) if mask is None else self._allowed(offered) & (mask != 0)
+        mask = None if action_mask is None else self._model_mask(action_mask)
+        possible = self._possible_actions(obs)
+        if possible is not None:
+            record_mask = self._mask_of(possible)
+            mask = record_mask if mask is None else record_mask & (mask != 0)
         return observation(self._state(obs)), mask
 
-    def _own_mask(self, mask: Any) -> Array:
-        """An environment's mask also has places for the actions that the log never took."""
-        flags, numbers = np.ravel(mask), self._numbers
+    def _model_mask(self, mask: Any) -> Array:
+        """Return a caller's mask as `[actions]`. An environment's also has flags for actions that the log lacks."""
+        flags = np.ravel(mask)
         if len(flags) == len(self._index):
             return flags
-        if numbers is None or numbers.min() < 0 or numbers.max() >= len(flags):
+        integers = self._integers
+        if integers is None or integers.min() < 0 or integers.max() >= len(flags):
             raise InputError(f"action_mask: expected {len(self._index)} places, got {len(flags)}.")
-        return np.asarray(flags[numbers])
+        return np.asarray(flags[integers])
 
-    def _allowed(self, offered: Any) -> Array:
-        """An action that the log never had cannot be scored, so it is never chosen."""
-        flags = not any(isinstance(x, str) or is_sequence(x) or x not in (0, 1) for x in offered)
-        if flags and (self.schema.possible_as_mask or len(set(offered)) < len(offered)):
-            if len(offered) != len(self._index):
+    def _mask_of(self, possible: Any) -> Array:
+        """Return a record's possible actions as `[actions]` booleans. One that the log never had is left out."""
+        if self._is_mask(possible):
+            if len(possible) != len(self._index):
                 raise InputError(
-                    f"obs: possible actions: expected a mask of {len(self._index)}, got {offered!r:.80}."
+                    f"obs: possible actions: expected a mask of {len(self._index)}, got {possible!r:.80}."
                 )
-            return np.array(offered, bool)
-        places = {int(np.argmax(x)) for x in offered if is_sequence(x)}
-        names = {category_text(x) for x in offered if not is_sequence(x)}
+            return np.array(possible, bool)
+        one_hot_indices = {int(np.argmax(action)) for action in possible if is_sequence(action)}
+        names = {category_text(action) for action in possible if not is_sequence(action)}
         if not self._legacy:
             names = {known_spelling(name, self._index, self.schema.decimal) for name in names}
-        allowed = np.array([name in names or place in places for name, place in self._index.items()])
-        if not allowed.any():
-            raise InputError(f"obs: the model knows none of the possible actions {offered!r:.80}.")
-        return allowed
+        mask = np.array([name in names or index in one_hot_indices for name, index in self._index.items()])
+        if not mask.any():
+            raise InputError(f"obs: the model knows none of the possible actions {possible!r:.80}.")
+        return mask
+
+    def _is_mask(self, possible: Any) -> bool:
+        """Return whether these are flags. `[0, 1]` could also name two actions, but a list of names has no repeats."""
+        if any(isinstance(entry, str) or is_sequence(entry) or entry not in (0, 1) for entry in possible):
+            return False
+        return self.schema.possible_as_mask or len(set(possible)) < len(possible)
 
     def action(self, action: Any, obs: Any) -> Any:
-        if _from_environment(obs) and self._numbers is not None:
-            return self._numbers[action]
-        if self.schema.action_form == "one_hot" and self._numbers is not None:
+        if _from_environment(obs) and self._integers is not None:
+            return self._integers[action]
+        if self.schema.action_form == "one_hot" and self._integers is not None:
             return [int(index == action) for index in range(len(self._index))]
         return self.schema.actions[action]
 
-    def answers_in(self, space: spaces.Space[Any]) -> bool:
-        return (
-            isinstance(space, spaces.Discrete)
-            and self._numbers is not None
-            and all(n in space for n in self._numbers)
-        )
+    def answers_in(self, space: Space) -> bool:
+        if not isinstance(space, spaces.Discrete) or self._integers is None:
+            return False
+        return all(action in space for action in self._integers)
 
 
-class _JointActions(_Names):
+class _JointActions(_NamedActions):
     """The actions of a `MultiDiscrete` space, of which the model takes each combination as one action."""
 
     def __init__(self, schema: LogSchema) -> None:
         super().__init__(schema)
         self._vectors = np.array([json.loads(str(name)) for name in schema.actions])
 
-    def _allowed(self, offered: Any) -> Array:
-        return super()._allowed([joint_action_name(x) if is_sequence(x) else x for x in offered])
+    def _mask_of(self, possible: Any) -> Array:
+        return super()._mask_of([joint_action_name(x) if is_sequence(x) else x for x in possible])
 
     def action(self, action: Any, obs: Any) -> Any:
         return self._vectors[action].copy()
 
-    def answers_in(self, space: spaces.Space[Any]) -> bool:
+    def answers_in(self, space: Space) -> bool:
         is_vector = isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary)
         return is_vector and all(vector.astype(space.dtype) in space for vector in self._vectors)
 
 
-class _Candidates(_Records):
+class _CandidateActions(_RecordTranslator):
     """Actions given by features: those that a record offers, or else the ones saved with the model."""
 
     def __init__(self, schema: LogSchema) -> None:
@@ -217,15 +233,21 @@ class _Candidates(_Records):
         self._action_reader = RecordReader(
             schema.action_features, absent=0.0, decimal=schema.decimal, legacy=self._legacy
         )
-        self._saved = np.array(schema.candidates, np.float32)
-        is_square = len(self._saved) > 1 and len(self._saved) == len(schema.action_features)
-        self._one_hot = is_square and np.array_equal(self._saved, np.eye(len(self._saved)))
+        self._saved_candidates = np.array(schema.candidates, np.float32)
+        is_square = len(self._saved_candidates) > 1 and len(self._saved_candidates) == len(
+            schema.action_features
+        )
+        self._one_hot = is_square and np.array_equal(
+            self._saved_candidates, np.eye(len(self._saved_candidates))
+        )
 
     def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
-        offered, limit, candidates = self._offered(obs), self.schema.max_candidates, self._saved
-        if offered is not None:
+        possible = self._possible_actions(obs)
+        limit = self.schema.max_candidates
+        candidates = self._saved_candidates
+        if possible is not None:
             candidates = np.stack(
-                [self._action_reader.read(each, "a possible action")[0] for each in offered]
+                [self._action_reader.read(each, "a possible action")[0] for each in possible]
             )
         if not len(candidates):
             raise InputError(
@@ -240,17 +262,26 @@ class _Candidates(_Records):
         return self._state(obs) | {"candidates": candidates}, action_mask
 
     def action(self, action: Any, obs: Any) -> Any:
-        if (offered := self._offered(obs)) is not None:
-            return offered[action]
+        possible = self._possible_actions(obs)
+        if possible is not None:
+            return possible[action]
         if _from_environment(obs):
-            return action if self._one_hot else self._saved[action].copy()
+            return action if self._one_hot else self._saved_candidates[action].copy()
         vector = self.schema.candidates[action]
         if self.schema.action_form == "map":
             written = self._action_reader.write(vector)
-            return {name: x for name, x in written.items() if x != 0} if self._one_hot else written
-        return vector[0] if self.schema.action_form == "number" else self._saved[action].copy()
+            return (
+                {name: value for name, value in written.items() if value != 0} if self._one_hot else written
+            )
+        if self.schema.action_form == "number":
+            return vector[0]
+        return self._saved_candidates[action].copy()
 
-    def answers_in(self, space: spaces.Space[Any]) -> bool:
+    def answers_in(self, space: Space) -> bool:
         if self._one_hot:
-            return space == spaces.Discrete(len(self._saved))
-        return isinstance(space, spaces.Box) and len(self._saved) > 0 and space.shape == self._saved.shape[1:]
+            return space == spaces.Discrete(len(self._saved_candidates))
+        return (
+            isinstance(space, spaces.Box)
+            and len(self._saved_candidates) > 0
+            and space.shape == self._saved_candidates.shape[1:]
+        )

@@ -9,20 +9,26 @@ TRUTHS = {
     **dict.fromkeys(("false", "no", "falsch", "faux", "falso", "onwaar"), 0.0),
 }
 BLANKS = ("na", "n/a", "nan", "null", "none", "#n/a", "<na>", "-")
-"""Stand for a missing value among numbers. Among names they are names."""
+"""In a column of numbers these stand for a missing value. In a column of names they are names."""
 CURRENCIES = "$€£¥₹"
 DURATION = r"^(?:(-?\d{1,9}) days?,? \+?)?(\d{1,9}):(\d\d):(\d\d(?:\.\d+)?)$"
 """A duration as pandas or Python prints it: `2 days 01:30:00`, `1:30:00`."""
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,30})\.\d{0,40}([eE][-+]?\d\d?)?")
 _SPACES = " \u00a0\u202f'\u2019"
+_MINUS_SIGN = "\u2212"
 _THOUSANDS = {".": ",", ",": "."}
 
 
 def _pattern(decimal: str) -> str:
+    """Return the expression for a number that may have groups of thousands, a currency or a percent sign."""
     whole = rf"(\d+|[1-9]\d{{0,2}}([{_THOUSANDS[decimal]}{_SPACES}]\d{{3}})+)"
-    money, unit = f"([{CURRENCIES}][{_SPACES}]*)?", f"([{_SPACES}]?[%{CURRENCIES}])?"
-    size = rf"{money}({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?{unit}"
-    return rf"^{money}([-+{chr(0x2212)}]?{size}|\({size}\)|{size}-)$"
+    digits = rf"({whole}([{decimal}]\d*)?|[{decimal}]\d+)"
+    exponent = r"([eE][-+]?\d+)?"
+    prefix = f"([{CURRENCIES}][{_SPACES}]*)?"
+    suffix = f"([{_SPACES}]?[%{CURRENCIES}])?"
+    unsigned = f"{prefix}{digits}{exponent}{suffix}"
+    # Accountants write a negative number in brackets, or with the sign after it.
+    return rf"^{prefix}([-+{_MINUS_SIGN}]?{unsigned}|\({unsigned}\)|{unsigned}-)$"
 
 
 PATTERNS = {decimal: _pattern(decimal) for decimal in _THOUSANDS}
@@ -30,17 +36,17 @@ PATTERNS = {decimal: _pattern(decimal) for decimal in _THOUSANDS}
 
 
 def rewrites(decimal: str) -> list[tuple[str, str]]:
-    """The substitutions that turn a match of `PATTERNS[decimal]` into a number as programs write it."""
+    """Return the `(pattern, replacement)` pairs that turn a match of `PATTERNS[decimal]` into what `float` reads."""
     return [
         (f"[{_THOUSANDS[decimal]}{_SPACES}{CURRENCIES}]", ""),
         (f"[{decimal}]", "."),
-        (rf"^(?:{chr(0x2212)}(.*)|\((.*)\)|(.*)-)$", r"-\1\2\3"),
+        (rf"^(?:{_MINUS_SIGN}(.*)|\((.*)\)|(.*)-)$", r"-\1\2\3"),
         ("%", "e-2"),
     ]
 
 
 def standard(text: str, decimal: str) -> str:
-    """`text` as programs write it, if it is a number under that decimal mark; else as it is."""
+    """Return `text` as `float` reads it, if it is a number under that decimal mark. Other text stays as it is."""
     if len(text) < 100 and re.match(PATTERNS[decimal], text):
         for pattern, replacement in rewrites(decimal):
             text = re.sub(pattern, replacement, text)

@@ -15,20 +15,23 @@ from twinrl.core.text import decode_text
 
 FORMAT = 1
 """The version of a run's files."""
-_STATE, _ARRAYS = "state.json", "arrays.safetensors"
+_STATE = "state.json"
+_ARRAYS = "arrays.safetensors"
 _REFERENCE = "$array"
 _MAX_JSON_BYTES = 1 << 28
 
 
 class Checkpoint(NamedTuple):
+    """The `state` that a run saved after `step` steps."""
+
     step: int
     state: dict[str, Any]
 
 
 def write_checkpoint(folder: Path, content: Mapping[str, Any]) -> None:
-    """Replace `folder` in one step. `content` nests dicts, lists, arrays and JSON values."""
+    """Replace `folder`, whole or not at all, with `content`: nested dicts, lists, arrays and JSON values."""
     arrays: dict[str, Array] = {}
-    plain = _split(content, "", arrays)
+    plain = _extract_arrays(content, "", arrays)
     document = stamp("checkpoint") | {"checksum": _checksum(plain, arrays), "content": plain}
     with replacing(folder) as draft:
         draft.mkdir()
@@ -37,16 +40,17 @@ def write_checkpoint(folder: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
-    """What was written, with tuples as lists. Any change to either file is a `FormatError`."""
+    """Return the content of `folder`, with its tuples as lists. Any change to either file is a `FormatError`."""
     document = read_stamped(folder / _STATE, "checkpoint")
     arrays = read_arrays(folder / _ARRAYS)
     if document.get("checksum") != _checksum(document.get("content"), arrays):
         raise FormatError(f"{folder}: damaged: its content does not match its checksum.")
-    content: dict[str, Any] = _join(document["content"], arrays)
+    content: dict[str, Any] = _insert_arrays(document["content"], arrays)
     return content
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file. Anything else is a `FormatError`."""
     text = decode_text(read_bytes(path, _MAX_JSON_BYTES))
     try:
         document = json.loads(text)
@@ -58,11 +62,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    """The entries that say what a file is, as in a saved model."""
+    """Return the entries that give a file's format: its `kind`, `run` or `checkpoint`, and the version."""
     return {"format": f"twinrl-{kind}", "format_version": FORMAT}
 
 
 def read_stamped(path: Path, kind: str) -> dict[str, Any]:
+    """Return the JSON object in a file, after checking that it has the `stamp` of `kind` and is not too new."""
     document = read_json(path)
     version = document.get("format_version")
     if document.get("format") != stamp(kind)["format"] or type(version) is not int or version < 1:
@@ -79,19 +84,21 @@ def _checksum(plain: Any, arrays: Mapping[str, Array]) -> int:
     for name in sorted(arrays):
         array = arrays[name]
         checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), checksum)
-        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        checksum = zlib.crc32(content.data, checksum)
     return checksum
 
 
-def _split(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+def _extract_arrays(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+    """Return `value` as JSON values. Each array is moved to `arrays`, and a reference is left in its place."""
     if isinstance(value, np.ndarray):
         name = f"{len(arrays)}{path}"
         arrays[name] = value
         return {_REFERENCE: name}
     if isinstance(value, Mapping) and all(isinstance(key, str) and key != _REFERENCE for key in value):
-        return {key: _split(item, f"{path}/{key}", arrays) for key, item in value.items()}
+        return {key: _extract_arrays(item, f"{path}/{key}", arrays) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_split(item, f"{path}/{index}", arrays) for index, item in enumerate(value)]
+        return [_extract_arrays(item, f"{path}/{index}", arrays) for index, item in enumerate(value)]
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
@@ -99,9 +106,12 @@ def _split(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     raise InputTypeError(f"checkpoint{path}: expected arrays and JSON values, got {value!r:.80}.")
 
 
-def _join(value: Any, arrays: Mapping[str, Array]) -> Any:
+def _insert_arrays(value: Any, arrays: Mapping[str, Array]) -> Any:
+    """The inverse of `_extract_arrays`."""
     if isinstance(value, dict):
         if _REFERENCE in value:
             return arrays[value[_REFERENCE]]
-        return {key: _join(item, arrays) for key, item in value.items()}
-    return [_join(item, arrays) for item in value] if isinstance(value, list) else value
+        return {key: _insert_arrays(item, arrays) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_insert_arrays(item, arrays) for item in value]
+    return value

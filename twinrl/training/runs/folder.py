@@ -15,6 +15,7 @@ from twinrl.core.errors import (
     StorageError,
     TwinRLError,
 )
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.files import clear_drafts, is_draft, replacing, set_aside_version
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
@@ -23,7 +24,9 @@ from twinrl.training.runs.metrics import Metrics
 
 CONFIG_NAME = "config.json"
 INFO_NAME = "run.json"
-_CHECKPOINT, _MODEL = "checkpoint", "model"
+_CHECKPOINT = "checkpoint"
+_MODEL = "model"
+_BEST = "best"
 
 
 class RunFolder:
@@ -46,7 +49,13 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], config: Mapping[str, Any], backend: str) -> Self:
-        """Start a run at a path that is free, or an empty folder."""
+        """Start a run, and return its folder, locked.
+
+        Args:
+            path: A path that is free, or an empty folder.
+            config: JSON values, which are saved as `config.json`.
+            backend: The name of the backend that trains.
+        """
         cls.check_free(path)
         with cls._locking(Path(path), backend) as run:
             cls.check_free(path)
@@ -56,7 +65,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], backend: str) -> Self:
-        """Open a run in order to continue it on `backend`."""
+        """Lock and return the run at `path`, in order to continue it on `backend`."""
         cls.read_config(path)
         with cls._locking(Path(path), backend) as run:
             clear_drafts(run.path)
@@ -69,9 +78,9 @@ class RunFolder:
 
     @staticmethod
     def check_free(path: str | os.PathLike[str]) -> None:
-        """Refuse a path that holds anything. `create` does too; call this to refuse before slow work."""
+        """Raise `OverwriteError` if `path` holds anything. `create` does too; call this to refuse before slow work."""
         folder = Path(path)
-        with _explaining(folder):
+        with _as_storage_error(folder):
             if (folder / CONFIG_NAME).exists():
                 raise OverwriteError(f"{folder}: already holds a run. Resume it, or choose another folder.")
             if folder.exists() and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir()))):
@@ -79,7 +88,7 @@ class RunFolder:
 
     @staticmethod
     def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-        """The config of a run, which may be in progress."""
+        """Return the config of the run at `path`, which may be in progress."""
         file = Path(path) / CONFIG_NAME
         if not os.path.isfile(file):
             if earlier := set_aside_version(file):
@@ -92,7 +101,7 @@ class RunFolder:
 
     @staticmethod
     def read_backends(path: str | os.PathLike[str]) -> list[str]:
-        """The backends that have worked on a run, in order. The last is the default for resuming."""
+        """Return the backends that have trained the run at `path`, in order. The last is the default on resuming."""
         file = Path(path) / INFO_NAME
         if not os.path.exists(file):
             return []
@@ -103,7 +112,7 @@ class RunFolder:
 
     @staticmethod
     def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | None:
-        """A run's last checkpoint, read without the lock: for data-parallel workers other than the first."""
+        """Return a run's checkpoint, or None. It takes no lock, so that every data-parallel worker can read it."""
         content = _read_checkpoint(Path(path))
         return Checkpoint(content["step"], content["state"]) if content else None
 
@@ -113,37 +122,47 @@ class RunFolder:
 
     @staticmethod
     def has_checkpoint(path: str | os.PathLike[str]) -> bool:
+        """Return whether the run at `path` has saved a checkpoint."""
         return (Path(path) / _CHECKPOINT).exists()
 
     def resume(self) -> Checkpoint | None:
-        """The last checkpoint, if any. Metrics logged after it are dropped, since they will come again."""
+        """Return the checkpoint, or None. Metrics logged after it are dropped, since they will be logged again."""
         content = _read_checkpoint(self.path)
-        self._metrics = Metrics(self.path, *((content["step"], content["event_bytes"]) if content else ()))
-        return Checkpoint(content["step"], content["state"]) if content else None
+        if not content:
+            self._metrics = Metrics(self.path)
+            return None
+        self._metrics = Metrics(self.path, content["step"], content["event_bytes"])
+        return Checkpoint(content["step"], content["state"])
 
     def log(self, step: int, values: Mapping[str, float | None]) -> None:
-        """Add a row of metrics. Names may differ from row to row, and None leaves a cell empty."""
-        self._started().log(step, values)
+        """Add a row of metrics at `step`. Names may differ from row to row, and None leaves a cell empty."""
+        self._open_metrics().log(step, values)
 
-    def save_checkpoint(self, step: int, state: Mapping[str, Any], model: Any = None) -> None:
-        """Replace the checkpoint, whole or not at all, and `RUN/model` if a model is given.
+    def save_checkpoint(self, step: int, state: Mapping[str, Any], model: BuiltModel | None = None) -> None:
+        """Replace the checkpoint, whole or not at all.
 
-        `state` is any nesting of dicts with text keys, lists, NumPy arrays and JSON values.
+        Args:
+            step: How many steps are done.
+            state: Any nesting of dicts with text keys, lists, NumPy arrays and JSON values.
+            model: If given, it replaces `RUN/model`.
         """
-        content = {"step": step, "event_bytes": self._started().flush(), "state": state}
+        content = {"step": step, "event_bytes": self._open_metrics().flush(), "state": state}
         self._note_backend()
         checkpoints.write_checkpoint(self.path / _CHECKPOINT, content)
-        # The model goes last, so one with no checkpoint beside it never comes from a kill.
+        # The model goes last, so a kill never leaves one with no checkpoint beside it.
         if model is not None:
             self.save_model(model)
 
-    def save_model(self, model: Any) -> None:
+    def save_model(self, model: BuiltModel) -> None:
+        """Replace `RUN/model`."""
         twinrl.save(model, self.path / _MODEL)
 
-    def save_best(self, model: Any) -> None:
-        twinrl.save(model, self.path / "best")
+    def save_best(self, model: BuiltModel) -> None:
+        """Replace `RUN/best`."""
+        twinrl.save(model, self.path / _BEST)
 
     def close(self) -> None:
+        """Release the lock."""
         self._lock.close()
 
     def __enter__(self) -> Self:
@@ -157,21 +176,21 @@ class RunFolder:
     def _locking(cls, folder: Path, backend: str) -> Iterator[Self]:
         """Take the lock, and keep it unless the block raises."""
         lock = contextlib.ExitStack()
-        with _explaining(folder), contextlib.ExitStack() as on_failure:
+        with _as_storage_error(folder), contextlib.ExitStack() as on_failure:
             folder.mkdir(parents=True, exist_ok=True)
             lock.enter_context(locked(folder))
             on_failure.push(lock)
             yield cls(folder, backend, lock)
             on_failure.pop_all()
 
-    def _started(self) -> Metrics:
+    def _open_metrics(self) -> Metrics:
         if self._metrics is None:
             self.resume()
         assert self._metrics is not None
         return self._metrics
 
     def _note_backend(self) -> None:
-        """Only a backend whose work is in the checkpoint counts."""
+        """Add this backend to the run's list. Earlier ones stay on it only if their work is in a checkpoint."""
         earlier = self.read_backends(self.path) if self.has_checkpoint(self.path) else []
         if earlier[-1:] != [self._backend]:
             self._write_json(INFO_NAME, checkpoints.stamp("run") | {"backends": [*earlier, self._backend]})
@@ -190,7 +209,7 @@ def _is_leftover(entry: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _explaining(folder: Path) -> Iterator[None]:
+def _as_storage_error(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -20,28 +20,30 @@ class Interrupts:
     def __init__(self) -> None:
         self.requested = False
         self._signal = 0
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._earlier[number] = signal.signal(number, self._note)
+                    self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        for number, handler in self._earlier.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
         if self.requested and failure is None:
             self._deliver(self._signal)
 
-    def _note(self, number: int, _frame: object) -> None:
+    def _handle(self, number: int, _frame: object) -> None:
         # Launchers repeat SIGTERM, so only a person's second Ctrl-C cuts the checkpoint short.
         if number == self._signal == signal.SIGINT:
             self._deliver(number)
-        self.requested, self._signal = True, number
+        self.requested = True
+        self._signal = number
 
     def _deliver(self, number: int) -> None:
-        if not callable(self._earlier[number]):
+        """Do what the signal would have done outside the block."""
+        if not callable(self._previous_handlers[number]):
             raise SystemExit(128 + number)
-        self._earlier[number](number, None)
+        self._previous_handlers[number](number, None)

@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,27 +17,41 @@ from twinrl.core.ops import Array
 from twinrl.core.text import decode_text, printable
 from twinrl.training.runs import events
 
-CSV_NAME, EVENTS_NAME = "metrics.csv", "events.out.tfevents.twinrl"
+CSV_NAME = "metrics.csv"
+EVENTS_NAME = "events.out.tfevents.twinrl"
 _MAX_BYTES = 1 << 30
-_Row = tuple[int, dict[str, float]]
+
+
+class _Row(NamedTuple):
+    step: int
+    numbers: dict[str, float]
 
 
 class Metrics:
-    """Appends rows. It starts by cutting both files back to a checkpoint's `step`, or to nothing."""
+    """Appends rows to a run's two files of metrics, after cutting them back to a checkpoint.
+
+    Args:
+        folder: The run's folder.
+        step: The checkpoint's step. Left out, the files start empty.
+        event_bytes: What `flush` returned at that checkpoint.
+    """
 
     def __init__(self, folder: Path, step: int = -1, event_bytes: int = 0) -> None:
-        self._csv, self._events = folder / CSV_NAME, folder / EVENTS_NAME
+        self._csv = folder / CSV_NAME
+        self._events = folder / EVENTS_NAME
         earlier = _read_rows(self._csv) if step >= 0 and self._csv.exists() else []
-        rows = [row for row in earlier if row[0] <= step]
+        rows = [row for row in earlier if row.step <= step]
         self._columns = list(dict.fromkeys(name for _, numbers in rows for name in numbers))
         self._rewrite(rows)
         with _writing(self._events), self._events.open("ab") as file:
+            # An event file that has been deleted or cut short is written again from the rows.
             size = event_bytes if file.tell() >= event_bytes else 0
             file.truncate(size)
             if not size:
                 file.writelines([events.header(), *(events.scalars(*row) for row in rows)])
 
     def log(self, step: int, values: Mapping[str, float | None]) -> None:
+        """Add a row at `step`. A new name adds a column, and None leaves a cell empty."""
         numbers = {_as_text(name): float(value) for name, value in values.items() if value is not None}
         numbers.pop("step", None)
         if new := [name for name in numbers if name not in self._columns]:
@@ -46,7 +61,7 @@ class Metrics:
         _append(self._events, events.scalars(int(step), numbers))
 
     def flush(self) -> int:
-        """Put both files safely on the disk. Returns the size of TensorBoard's."""
+        """Put both files safely on the disk, and return the size of TensorBoard's."""
         for path in (self._csv, self._events):
             with _writing(path):
                 path.open("ab").close()  # Creates the file again if the user has deleted it.
@@ -62,37 +77,55 @@ class Metrics:
 
 
 def read_metrics(run: str | os.PathLike[str]) -> dict[str, tuple[Array, Array]]:
-    """For each metric of a run, finished or not: the steps at which it was logged, and its values."""
+    """Return, for each metric of a run, the steps `[N]` at which it was logged and its values `[N]`.
+
+    The run may be in progress.
+    """
     points: dict[str, list[tuple[float, float]]] = {}
     for step, numbers in _read_rows(Path(run) / CSV_NAME):
         for name, value in numbers.items():
             points.setdefault(name, []).append((step, value))
-    return {name: (np.array(pairs)[:, 0], np.array(pairs)[:, 1]) for name, pairs in points.items()}
+    tables = {name: np.array(pairs) for name, pairs in points.items()}
+    return {name: (table[:, 0], table[:, 1]) for name, table in tables.items()}
 
 
 def _read_rows(path: Path) -> list[_Row]:
-    """In order of step. A spreadsheet may have sorted the file, or saved it with another separator."""
+    """Return the rows in order of step. A spreadsheet may have sorted the file, or changed its separator."""
     text = decode_text(read_bytes(path, _MAX_BYTES))
     whole_lines = text[: text.rfind("\n") + 1]  # A kill, or a writer still at work, leaves half a line.
-    separator = next((mark for mark in ";\t" if text.replace('"', "", 2).startswith(f"step{mark}")), ",")
-    rows, point = [], "." if separator == "," else ","
+    separator = _separator(text)
+    decimal_mark = "." if separator == "," else ","
     reader = csv.reader(io.StringIO(whole_lines, newline=""), delimiter=separator)
     try:
         header = next(reader, [])
-        for cells in filter(any, reader):
-            numbers = {k: float(x.replace(point, ".")) for k, x in zip(header, cells, strict=False) if x}
-            if not 0 <= (step := numbers.pop("step")) < 2**63 or step % 1:
-                raise ValueError
-            rows.append((int(step), numbers))
+        rows = [_parse_row(header, cells, decimal_mark) for cells in reader if any(cells)]
     except (csv.Error, KeyError, ValueError):
         raise FormatError(
             f"{path}: line {reader.line_num}: expected a step and numbers. Mend or delete the file."
         ) from None
-    return sorted(rows, key=lambda row: row[0])
+    return sorted(rows, key=lambda row: row.step)
+
+
+def _separator(text: str) -> str:
+    """Return the character after the header's first name, `step`, which may be quoted."""
+    unquoted = text.replace('"', "", 2)
+    return next((mark for mark in ";\t" if unquoted.startswith(f"step{mark}")), ",")
+
+
+def _parse_row(header: list[str], cells: list[str], decimal_mark: str) -> _Row:
+    numbers = {
+        name: float(cell.replace(decimal_mark, "."))
+        for name, cell in zip(header, cells, strict=False)
+        if cell
+    }
+    step = numbers.pop("step")
+    if not (0 <= step < 2**63 and step.is_integer()):
+        raise ValueError(f"{step} is not a step")
+    return _Row(int(step), numbers)
 
 
 def _as_text(name: str) -> str:
-    """A name that no spreadsheet takes for a formula."""
+    """Return `name` in a form that no spreadsheet takes for a formula."""
     name = printable(name).replace("\n", " ")
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 

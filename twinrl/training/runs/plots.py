@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,16 @@ class _Run(NamedTuple):
 def plot_runs(
     paths: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str], metrics: Sequence[str] = ()
 ) -> list[Panel]:
-    """Draw one panel for each metric and environment. A path is a run, or a folder of runs."""
+    """Draw learning curves, with one panel for each metric and environment.
+
+    Args:
+        paths: Runs, or folders of runs.
+        out: The PNG, SVG or PDF file to write.
+        metrics: Columns of `metrics.csv`. Left out, it is one that all the runs have, the return if possible.
+
+    Returns:
+        What was drawn.
+    """
     folders = {folder.resolve(): folder for path in paths for folder in _run_folders(Path(path))}
     runs = [_read(folder) for folder in folders.values()]
     panels = []
@@ -37,7 +46,8 @@ def plot_runs(
             if metric not in run.metrics:
                 raise InputError(f"{run.path}: has logged no {metric!r}. {suggest(metric, run.metrics)}")
         for env in dict.fromkeys(run.env for run in runs):
-            panels.append(Panel(env, metric, _groups([run for run in runs if run.env == env], metric)))
+            runs_in_env = [run for run in runs if run.env == env]
+            panels.append(Panel(env, metric, _groups(runs_in_env, metric)))
     draw_curves(panels, out)
     return panels
 
@@ -52,14 +62,17 @@ def _read(path: Path) -> _Run:
     config = RunFolder.read_config(path)
     metrics = {}
     for name, (steps, values) in read_metrics(path).items():
-        if (finite := np.isfinite(values)).any():
+        finite = np.isfinite(values)
+        if finite.any():
             metrics[name] = steps[finite], values[finite]
     if not metrics:
         raise InputError(f"{path}: has logged nothing yet.")
     settings = json.dumps({key: config[key] for key in config if key not in _INCIDENTAL}, sort_keys=True)
-    env: Any = config.get("env") or ""
-    env = env.get("id") or env.get("factory") if isinstance(env, dict) else env
-    return _Run(path, settings, " then ".join(RunFolder.read_backends(path)), str(env), metrics)
+    env = config.get("env") or ""
+    if isinstance(env, dict):
+        env = env.get("id") or env.get("factory")
+    backends = " then ".join(RunFolder.read_backends(path))
+    return _Run(path, settings, backends, str(env), metrics)
 
 
 def _default_metric(runs: Sequence[_Run]) -> str:
@@ -68,15 +81,17 @@ def _default_metric(runs: Sequence[_Run]) -> str:
 
 
 def _groups(runs: Sequence[_Run], metric: str) -> dict[str, list[Curve]]:
-    """A group is named after its backend, and after its first folder where settings differ too."""
-    alike = len({run.settings for run in runs}) == 1
+    """Group the curves of runs that have the same settings and backend.
+
+    A group's label is its backend. If the runs' settings differ, it also has the name of its first folder.
+    """
+    same_settings = len({run.settings for run in runs}) == 1
     names_differ = len({run.path.name for run in runs}) == len(runs)
     labels: dict[tuple[str, str], str] = {}
     groups: dict[str, list[Curve]] = {}
     for run in runs:
-        name = (run.path.name if names_differ else str(run.path)) or str(run.path)
-        label = run.backend if alike and run.backend else f"{name} ({run.backend})"
-        groups.setdefault(labels.setdefault((run.settings, run.backend), label), []).append(
-            run.metrics[metric]
-        )
+        name = run.path.name if names_differ and run.path.name else str(run.path)
+        own_label = run.backend if same_settings and run.backend else f"{name} ({run.backend})"
+        label = labels.setdefault((run.settings, run.backend), own_label)
+        groups.setdefault(label, []).append(run.metrics[metric])
     return groups

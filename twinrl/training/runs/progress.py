@@ -21,7 +21,14 @@ class Progress:
         with Progress(total=100_000, done=checkpoint_step, label="ppo CartPole-v1") as progress:
             progress.update(step, {"return": 21.5})
 
-    `update` is cheap enough for every step. No thread runs behind it. With `show=False`, only notes are written.
+    `update` is cheap enough for every step. No thread runs behind it.
+
+    Args:
+        total: How many units the run has in all.
+        done: How many are done already, as on resuming.
+        label: Shown before the bar.
+        unit: What is counted, in the plural.
+        show: If false, only notes are written.
     """
 
     def __init__(self, total: int, done: int = 0, *, label: str = "", unit: str = "steps", show: bool = True):
