@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -74,59 +74,61 @@ def say(text: object) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print `rows` as aligned columns under `header`."""
     say(table(header, rows))
 
 
 def say_json(report: Mapping[str, Any]) -> None:
     """Print strict JSON: a NaN or an infinity becomes null."""
-    print(json.dumps(_plain(report), indent=2, allow_nan=False), file=_report_stream(), flush=True)
+    print(json.dumps(_json_value(report), indent=2, allow_nan=False), file=_report_stream(), flush=True)
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return _json_value(value.tolist())
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-_reports: list[Any] = []
+_report_streams: list[TextIO] = []
 
 
-def _report_stream() -> Any:
-    return _reports[-1] if _reports else sys.stdout
+def _report_stream() -> TextIO:
+    return _report_streams[-1] if _report_streams else sys.stdout
 
 
 @contextlib.contextmanager
 def reports_only() -> Iterator[None]:
     """Keep standard output for `say`; what environments and libraries print goes to standard error."""
-    _reports.append(sys.stdout)
+    _report_streams.append(sys.stdout)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        _reports.pop()
+        _report_streams.pop()
 
 
 def reserve_standard_output() -> None:
-    """From here on only `sys.stdout` reaches it. What a simulator in C prints goes to standard error."""
+    """Let only `sys.stdout` reach standard output from now on. What native code prints goes to standard error."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
 
 
 def env_settings(named: str) -> Any:
-    """What `--env` stands for: an id, or the content of a file."""
+    """Return what a value of `--env` stands for: an id, or the content of a YAML or JSON file."""
     from twinrl.core.specs.documents import read_document
 
     return read_document(named) if named.lower().endswith((".yaml", ".yml", ".json")) else named
 
 
 def require(value: str | None, flag: str, reason: str) -> str:
+    """Return the `value` of `flag`. If it is None, raise an `InputError` that gives the `reason` why it is needed."""
     if value is None:
         raise InputError(f"{flag} is needed: {reason}")
     return value

@@ -51,7 +51,10 @@ def export(
             source = load(model, backend or writer)
             done = exporting.export(source, out, format, action_mask=action_mask, temperature=temperature)
     except exporting.ExportCheckError as error:
-        console.say_json({"ok": False, "message": str(error)}) if json else console.say(error)
+        if json:
+            console.say_json({"ok": False, "message": str(error)})
+        else:
+            console.say(error)
         raise typer.Exit(1) from None
     if json:
         console.say_json({"ok": True, **dataclasses.asdict(done)})

@@ -41,7 +41,7 @@ def evaluate(
     console.prepare(imports, [backend], device)
     result = environments.evaluate(
         twinrl.load(model, backend=backend, device=device),
-        env and console.env_settings(env),
+        console.env_settings(env) if env else env,
         episodes=episodes,
         seed=seed,
         deterministic=False if sample else None,
@@ -55,7 +55,7 @@ def evaluate(
         return
     console.say(
         f"mean return {result.mean_return:.6g} (standard deviation {report['std_return']:.3g}) "
-        f"over {episodes} episode{'s' * (episodes > 1)}\n"
+        f"over {episodes} {'episodes' if episodes > 1 else 'episode'}\n"
         f"lowest {min(result.returns):.6g}, median {report['median_return']:.6g}, "
         f"highest {max(result.returns):.6g}; mean length {report['mean_length']:.6g}"
     )

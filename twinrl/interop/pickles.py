@@ -23,6 +23,7 @@ _LITERALS = {
     "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINBYTES",
     "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
 }  # fmt: skip
+_TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "TUPLE": None}
 
 
 @dataclass(eq=False, repr=False)
@@ -44,7 +45,7 @@ class Record:
 
 
 def read_pickle(data: bytes | io.BytesIO) -> Any:
-    """The first pickle in `data`. A stream is left just after it."""
+    """Return the first pickle in `data`, as plain values and `Record`s. A stream is left just after it."""
     machine = _Machine()
     for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
         if count > MAX_OPERATIONS:
@@ -54,44 +55,49 @@ def read_pickle(data: bytes | io.BytesIO) -> Any:
 
 
 class _Machine:
+    """The pickle format's stack machine, with a `Record` in the place of every import and call."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
 
-    def take(self, count: int | None = None) -> list[Any]:
-        """The top `count` values, or those since the last mark."""
+    def pop(self, count: int | None = None) -> list[Any]:
+        """Remove and return the top `count` values, or else those since the last mark."""
         start = self.marks.pop() if count is None else len(self.stack) - count
         if start < 0:
             raise IndexError("the pickle's stack ran out")
-        taken, self.stack[start:] = self.stack[start:], []
-        return taken
+        values = self.stack[start:]
+        del self.stack[start:]
+        return values
 
     def run(self, name: str, argument: Any) -> None:
+        """Carry out the operation `name`."""
         match name:
             case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
                 pass
             case "MARK":
                 self.marks.append(len(self.stack))
             case "POP" | "POP_MARK":
-                self.take(1 if name == "POP" else None)
+                self.pop(1 if name == "POP" else None)
             case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self.memo[len(self.memo) if argument is None else argument] = self.stack[-1]
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                values = self.take(1 if name == "APPEND" else None)
+                values = self.pop(1 if name == "APPEND" else None)
                 if isinstance(self.stack[-1], list):
                     self.stack[-1].extend(values)
             case "SETITEM" | "SETITEMS":
-                pairs = _keyed(self.take(2 if name == "SETITEM" else None))
+                pairs = _as_dict(self.pop(2 if name == "SETITEM" else None))
                 mapping(self.stack[-1], any_class=True).update(pairs)
             case "BUILD":
-                (state,) = self.take(1)
+                (state,) = self.pop(1)
                 self.stack[-1].state = state
             case _:
                 value = self.make(name, argument)
                 self.stack.append(value)
 
     def make(self, name: str, argument: Any) -> Any:
+        """Return the value that the operation `name` pushes."""
         match name:
             case _ if name in _LITERALS:
                 return argument
@@ -100,30 +106,30 @@ class _Machine:
             case "GET" | "BINGET" | "LONG_BINGET":
                 return self.memo[argument]
             case "EMPTY_LIST" | "EMPTY_SET" | "LIST" | "FROZENSET":
-                return self.take(0 if name.startswith("EMPTY") else None)
+                return self.pop(0 if name.startswith("EMPTY") else None)
             case "EMPTY_DICT" | "DICT":
-                return _keyed(self.take(0 if name == "EMPTY_DICT" else None))
-            case "EMPTY_TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3" | "TUPLE":
-                return tuple(self.take(None if name == "TUPLE" else int(name[5]) if name[5].isdigit() else 0))
+                return _as_dict(self.pop(0 if name == "EMPTY_DICT" else None))
+            case _ if name in _TUPLE_SIZES:
+                return tuple(self.pop(_TUPLE_SIZES[name]))
             case "GLOBAL" | "STACK_GLOBAL":
-                return Record(".".join(argument.split(" ") if name == "GLOBAL" else self.take(2)))
+                return Record(".".join(argument.split(" ") if name == "GLOBAL" else self.pop(2)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                function, arguments, *_ = self.take(3 if name == "NEWOBJ_EX" else 2)
+                function, arguments, *_ = self.pop(3 if name == "NEWOBJ_EX" else 2)
                 return Record(function.name, tuple(arguments))
             case "BINPERSID":
-                return Record("persistent", tuple(self.take(1)[0]))
+                return Record("persistent", tuple(self.pop(1)[0]))
         raise FormatError(f"a pickle uses the operation {name}, which is not allowed.")
 
 
-def _keyed(flat: list[Any]) -> dict[Any, Any]:
-    """Hashing a nested key can take for ever, and no reader looks one up."""
+def _as_dict(flat: list[Any]) -> dict[Any, Any]:
+    """Pair up alternating keys and values. A nested key is dropped: hashing it can take for ever."""
     return {
         key: value for key, value in zip(flat[::2], flat[1::2], strict=True) if isinstance(key, str | int)
     }
 
 
-def mapping(value: Any, any_class: bool = False) -> dict[Any, Any]:
-    """The items of a dict or an `OrderedDict`."""
+def mapping(value: object, any_class: bool = False) -> dict[Any, Any]:
+    """Return the items of a dict or an `OrderedDict`; with `any_class`, those of any `Record`."""
     if isinstance(value, dict):
         return value
     if isinstance(value, Record) and (any_class or value.name == "collections.OrderedDict"):
@@ -131,13 +137,14 @@ def mapping(value: Any, any_class: bool = False) -> dict[Any, Any]:
     raise not_allowed(value, "a dict")
 
 
-def not_allowed(value: Any, expected: str) -> FormatError:
+def not_allowed(value: object, expected: str) -> FormatError:
+    """Return the error for finding `value` where `expected`, such as "a dict", belongs."""
     found = repr(value) if isinstance(value, Record) else type(value).__name__
     return FormatError(f"expected {expected}, found {found}, which is not on the list of what may be read.")
 
 
-def dtype(value: Any) -> np.dtype[Any]:
-    """A NumPy dtype of plain numbers."""
+def dtype(value: object) -> np.dtype[Any]:
+    """Return the NumPy dtype that a record describes. Only those of plain numbers are allowed."""
     if (
         isinstance(value, Record)
         and value.name == "numpy.dtype"
@@ -150,27 +157,36 @@ def dtype(value: Any) -> np.dtype[Any]:
     raise not_allowed(value, "a dtype of numbers")
 
 
-def array(value: Any) -> Array:
-    """A number, a short list of numbers, or a NumPy scalar or array."""
-    if isinstance(value, int | float) or (
-        isinstance(value, list | tuple) and all(isinstance(x, int | float) for x in value)
-    ):
+def array(value: object) -> Array:
+    """Return the array for a number, a flat list of numbers, or the record of a NumPy scalar or array."""
+    if isinstance(value, int | float):
         return np.asarray(value)
-    if isinstance(value, list | tuple) and all(isinstance(x, Record) for x in value):
-        return np.asarray([array(x).item() for x in value])
-    name = value.name.replace("numpy._core.", "numpy.core.") if isinstance(value, Record) else ""
-    if name == "numpy.core.multiarray.scalar":
-        (kind, data), shape, order = value.args, (), "C"
-    elif name == "numpy.core.multiarray._reconstruct":
-        _, shape, kind, fortran, data = value.state
-        order = "F" if fortran else "C"
-    elif name == "numpy.core.numeric._frombuffer":
-        data, kind, shape, order = value.args
-    else:
+    if isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value):
+        return np.asarray(value)
+    if isinstance(value, list | tuple) and all(isinstance(item, Record) for item in value):
+        return np.asarray([array(item).item() for item in value])
+    if not isinstance(value, Record):
         raise not_allowed(value, "an array")
+
+    data, number_type, shape, order = _array_arguments(value)
     if isinstance(data, Record) and data.name == "_codecs.encode" and data.args:  # Bytes, in protocol 2.
         data = data.args[0].encode("latin1")
-    flat = np.frombuffer(data, dtype(kind))
+    flat = np.frombuffer(data, dtype(number_type))
     if flat.size != math.prod(map(int, shape)):
         raise FormatError("an array's data does not fit its shape.")
-    return flat.reshape(shape, order=order).astype(flat.dtype.newbyteorder("="))  # type: ignore[call-overload, no-any-return]
+    shaped: Array = flat.reshape(shape, order=order)
+    return shaped.astype(flat.dtype.newbyteorder("="))
+
+
+def _array_arguments(record: Record) -> tuple[Any, ...]:
+    """Return the data, dtype, shape and memory order, from any of the ways in which NumPy pickles them."""
+    match record.name.replace("numpy._core.", "numpy.core."):
+        case "numpy.core.multiarray.scalar":
+            number_type, data = record.args or ()
+            return data, number_type, (), "C"
+        case "numpy.core.multiarray._reconstruct":
+            _, shape, number_type, is_fortran, data = record.state
+            return data, number_type, shape, "F" if is_fortran else "C"
+        case "numpy.core.numeric._frombuffer":
+            return record.args or ()
+    raise not_allowed(record, "an array")

@@ -9,102 +9,144 @@ from gymnasium import spaces
 from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.tree import Space
 from twinrl.interop.sb3.spaces import is_pixels
 
-_NATURE = ((8, 4), (4, 2), (3, 1))
+_NATURE_CNN = ((8, 4), (4, 2), (3, 1))
+"""The kernel size and the stride of each convolution."""
 
 
-class Transfer:
-    """Moves torch's weights to canonical ones, and knows which are left."""
+class WeightTransfer:
+    """Moves an agent's weights from their torch names and layouts to canonical ones.
+
+    Attributes:
+        source: The agent's weights, by their torch names.
+        weights: The canonical weights so far.
+    """
 
     def __init__(self, source: dict[str, Array]) -> None:
-        self.source, self.left = source, set(source)
+        self.source = source
         self.weights: dict[str, Array] = {}
+        self._unused = set(source)
 
-    def take(self, name: str) -> Array:
-        if name not in self.source:
+    def take(self, torch_name: str) -> Array:
+        """Return one of the agent's weights, and count it as used."""
+        if torch_name not in self.source:
             raise FormatError(
-                f"the weight {name} is missing, so this is not a network that Stable-Baselines3 builds."
+                f"the weight {torch_name} is missing, so this is not a network that Stable-Baselines3 builds."
             )
-        self.left.discard(name)
-        return self.source[name]
+        self._unused.discard(torch_name)
+        return self.source[torch_name]
 
     def drop(self, *prefixes: str) -> None:
-        self.left = {name for name in self.left if not name.startswith(prefixes)}
+        """Leave behind, on purpose, the weights whose torch names start with any of `prefixes`."""
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def finished(self) -> dict[str, Array]:
-        """The canonical weights, once each of torch's has been moved or dropped."""
-        if self.left:
-            raise UnsupportedError(f"the weight {min(self.left)} belongs to no layer that twinrl knows.")
+        """Return the canonical weights. Each of the agent's must have been taken or dropped."""
+        if self._unused:
+            raise UnsupportedError(f"the weight {min(self._unused)} belongs to no layer that twinrl knows.")
         return self.weights
 
-    def dense(self, theirs: str, own: str, rows: Array | None = None) -> int:
-        """Move a linear layer, with its inputs in the order `rows`; return its number of outputs."""
-        self.weights[f"{own}.kernel"] = reorder(self.take(f"{theirs}.weight").T, rows)
-        self.weights[f"{own}.bias"] = self.take(f"{theirs}.bias")
-        return len(self.weights[f"{own}.bias"])
+    def dense(self, torch_name: str, name: str, input_order: Array | None = None) -> int:
+        """Move the linear layer `torch_name` to `name`, as in `reorder`. Return its number of outputs."""
+        self.weights[f"{name}.kernel"] = reorder(self.take(f"{torch_name}.weight").T, input_order)
+        self.weights[f"{name}.bias"] = self.take(f"{torch_name}.bias")
+        return len(self.weights[f"{name}.bias"])
 
     def linears(self, sequential: str) -> list[str]:
-        """The linear layers of a `Sequential`, which alternate with activations."""
+        """Return the torch names of the linear layers in a `Sequential`, where they alternate with activations."""
         names: list[str] = []
         while f"{sequential}.{2 * len(names)}.weight" in self.source:
             names.append(f"{sequential}.{2 * len(names)}")
         return names
 
 
-def reorder(kernel: Array, rows: Array | None) -> Array:
-    if rows is not None and len(rows) != len(kernel):
+def reorder(kernel: Array, input_order: Array | None) -> Array:
+    """Return `kernel`, `[inputs, outputs]`, with its rows in `input_order`, `[inputs]`. None keeps the order."""
+    if input_order is None:
+        return kernel
+    if len(input_order) != len(kernel):
         raise FormatError(
-            f"a layer takes {len(kernel)} features, but the observation space gives {len(rows)}."
+            f"a layer takes {len(kernel)} features, but the observation space gives {len(input_order)}."
         )
-    return kernel if rows is None else kernel[rows]
+    return np.asarray(kernel[input_order])
 
 
-class Features(NamedTuple):
-    """An encoder's spec; and for each of its features, the index of that one in Stable-Baselines3."""
+class ImportedEncoder(NamedTuple):
+    """An encoder that gives the features of an extractor, though perhaps in another order."""
 
     spec: dict[str, Any]
     order: Array
+    """`[features]`: the index that each of the encoder's features has in Stable-Baselines3."""
 
 
-def extractor(transfer: Transfer, theirs: str, own: str, saved: Any, space: Any, scale: bool) -> Features:
-    """`saved` is the space in the file; `space` is the same, perhaps with its images' channels last."""
+def import_extractor(
+    transfer: WeightTransfer, torch_name: str, name: str, saved: Space, space: Space, scale_images: bool
+) -> ImportedEncoder:
+    """Return the encoder for a feature extractor, and move its weights.
+
+    Args:
+        transfer: The agent's weights.
+        torch_name: The extractor's name among them.
+        name: The encoder's canonical name.
+        saved: The observation space in the agent's file.
+        space: The model's: the same, but perhaps with its images' channels last.
+        scale_images: Whether the agent divides pixels by 255.
+    """
     if not isinstance(saved, spaces.Dict):
-        return _leaf(transfer, theirs, own, saved, space, scale)
-    parts, orders, start = {}, {}, 0
-    for key, part in saved.spaces.items():
-        inner = tree.dotted(f"{own}.inputs", (key,))
-        parts[key], order = _leaf(transfer, f"{theirs}.extractors.{key}", inner, part, space[key], scale)
-        orders[key], start = start + order, start + len(order)
-    order = np.concatenate([orders[key] for key in tree.sorted_keys(orders)])
-    return Features({"type": "multi_input", "inputs": parts}, order)
-
-
-def _channels_last(shape: tuple[int, ...]) -> Array:
-    return np.arange(math.prod(shape)).reshape(shape).transpose(1, 2, 0).ravel()
-
-
-def _leaf(transfer: Transfer, theirs: str, own: str, saved: Any, space: Any, scale: bool) -> Features:
-    transposed, scaled = saved.shape != space.shape, {"scale_images": scale and is_pixels(saved)}
-    if f"{theirs}.cnn.0.weight" not in transfer.source:
-        order = _channels_last(saved.shape) if transposed else np.arange(spaces.flatdim(space))
-        return Features({"type": "mlp", "hidden": [], **scaled}, order)
-    filters, (channels, height, width) = [], saved.shape
-    for index, (size, stride) in enumerate(_NATURE):
-        kernel = transfer.take(f"{theirs}.cnn.{2 * index}.weight").transpose(2, 3, 1, 0)
-        transfer.weights[f"{own}.layers.{index}.kernel"] = kernel
-        transfer.weights[f"{own}.layers.{index}.bias"] = transfer.take(f"{theirs}.cnn.{2 * index}.bias")
-        channels, height, width = (
-            kernel.shape[-1],
-            (height - size) // stride + 1,
-            (width - size) // stride + 1,
+        return _import_part(transfer, torch_name, name, saved, space, scale_images)
+    assert isinstance(space, spaces.Dict)
+    specs = {}
+    orders = {}
+    start = 0
+    for key, saved_part in saved.spaces.items():
+        part_name = tree.dotted(f"{name}.inputs", (key,))
+        part = _import_part(
+            transfer, f"{torch_name}.extractors.{key}", part_name, saved_part, space[key], scale_images
         )
+        specs[key] = part.spec
+        orders[key] = start + part.order
+        start += len(part.order)
+    # Stable-Baselines3 joins the parts in the space's order, and twinrl in that of their keys.
+    order = np.concatenate([orders[key] for key in tree.sorted_keys(orders)])
+    return ImportedEncoder({"type": "multi_input", "inputs": specs}, order)
+
+
+def _import_part(
+    transfer: WeightTransfer, torch_name: str, name: str, saved: Space, space: Space, scale_images: bool
+) -> ImportedEncoder:
+    """As `import_extractor`, for a space that is no `Dict`. It is flattened, or goes through a `NatureCNN`."""
+    assert saved.shape is not None
+    is_transposed = saved.shape != space.shape
+    scale_images = scale_images and is_pixels(saved)
+    if f"{torch_name}.cnn.0.weight" not in transfer.source:
+        order = _channels_last_order(saved.shape) if is_transposed else np.arange(spaces.flatdim(space))
+        return ImportedEncoder({"type": "mlp", "hidden": [], "scale_images": scale_images}, order)
+
+    channels, height, width = saved.shape
+    filters = []
+    for index, (size, stride) in enumerate(_NATURE_CNN):
+        layer = f"{torch_name}.cnn.{2 * index}"
+        kernel = transfer.take(f"{layer}.weight").transpose(2, 3, 1, 0)  # To [height, width, in, out].
+        transfer.weights[f"{name}.layers.{index}.kernel"] = kernel
+        transfer.weights[f"{name}.layers.{index}.bias"] = transfer.take(f"{layer}.bias")
+        channels = kernel.shape[-1]
+        height = (height - size) // stride + 1
+        width = (width - size) // stride + 1
         filters.append([channels, size, stride])
-    units = transfer.dense(f"{theirs}.linear.0", f"{own}.layers.3", _channels_last((channels, height, width)))
+    flattened_order = _channels_last_order((channels, height, width))
+    units = transfer.dense(f"{torch_name}.linear.0", f"{name}.layers.3", flattened_order)
     spec = {
         "type": "cnn",
         "filters": filters,
         "hidden": [units],
-        "channels": "last" if transposed else "first",
+        "channels": "last" if is_transposed else "first",
+        "scale_images": scale_images,
     }
-    return Features(spec | scaled, np.arange(units))
+    return ImportedEncoder(spec, np.arange(units))
+
+
+def _channels_last_order(shape: tuple[int, ...]) -> Array:
+    """Return the flat indices of a `(channels, height, width)` image, in the order of its channels-last form."""
+    return np.arange(math.prod(shape)).reshape(shape).transpose(1, 2, 0).ravel()

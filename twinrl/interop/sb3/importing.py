@@ -5,7 +5,7 @@ from typing import Any
 
 from twinrl import backends
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.execution.runtime import TAKES_MASK
+from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
 from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
@@ -13,7 +13,7 @@ from twinrl.interop import pickles
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3.archive import Archive, reading
 from twinrl.interop.sb3.normalizer import read_vecnormalize
-from twinrl.interop.sb3.policies import Translation
+from twinrl.interop.sb3.policies import PolicyImporter
 from twinrl.interop.sb3.spaces import agent_spaces, as_predicted, with_channels_last
 from twinrl.models import checked_weights
 
@@ -22,29 +22,27 @@ NOTES = "import_notes"
 
 _NO_OPTIMISER = "The optimiser and the training settings are not carried over."
 _CHANNELS_FIRST = "Images are taken channels first. If yours have them last, pass --env or --channels-last."
-_Translate = Callable[[Translation], dict[str, Any]]
-_FAMILIES: list[tuple[str, str, _Translate]] = [
+_Import = Callable[[PolicyImporter], dict[str, Any]]
+_FAMILIES: list[tuple[str, str, _Import]] = [
     (
         "stable_baselines3.common.policies",
         "ActorCriticPolicy ActorCriticCnnPolicy MultiInputActorCriticPolicy",
-        Translation.actor_critic,
+        PolicyImporter.actor_critic,
     ),
     (
         "sb3_contrib.common.maskable.policies",
         "MaskableActorCriticPolicy MaskableActorCriticCnnPolicy MaskableMultiInputActorCriticPolicy",
-        Translation.actor_critic,
+        PolicyImporter.actor_critic,
     ),
     (
         "sb3_contrib.common.recurrent.policies",
         "RecurrentActorCriticPolicy RecurrentActorCriticCnnPolicy RecurrentMultiInputActorCriticPolicy",
-        Translation.actor_critic,
+        PolicyImporter.actor_critic,
     ),
-    ("stable_baselines3.dqn.policies", "DQNPolicy CnnPolicy MultiInputPolicy", Translation.dqn),
-    ("stable_baselines3.sac.policies", "SACPolicy CnnPolicy MultiInputPolicy", Translation.sac),
+    ("stable_baselines3.dqn.policies", "DQNPolicy CnnPolicy MultiInputPolicy", PolicyImporter.dqn),
+    ("stable_baselines3.sac.policies", "SACPolicy CnnPolicy MultiInputPolicy", PolicyImporter.sac),
 ]
-_POLICIES = {
-    f"{module}.{name}": translate for module, names, translate in _FAMILIES for name in names.split()
-}
+_POLICIES = {f"{module}.{name}": method for module, names, method in _FAMILIES for name in names.split()}
 
 
 @checked
@@ -55,38 +53,50 @@ def import_sb3(
     env: Any = None,
     channels_last: Flag = False,
     backend: str | None = None,
-) -> tuple[Any, list[str]]:
-    """The model in an agent's `.zip`, and a list of what was not carried over. No pickle's code is run.
+) -> tuple[BuiltModel, list[str]]:
+    """Import an agent of Stable-Baselines3 or sb3-contrib. No pickle's code is run.
 
-    `env` (an id, a factory or a run config's `env`) supplies spaces that the file does not state readably. Images
-    are taken as the file has them, channels first, unless `channels_last` is set or `env` has them so.
+    Args:
+        path: The agent's `.zip`.
+        vecnormalize: The file of the `VecNormalize` that it was trained under, if there was one.
+        env: An id, a factory or a run config's `env`. It supplies any space that the file does not state readably.
+        channels_last: Take images as `[height, width, channels]`. Otherwise they are taken as `env` gives them,
+            or else as the file has them, channels first.
+        backend: The backend to build on.
+
+    Returns:
+        The model, and notes on what was not carried over.
     """
-    archive, (given, metadata) = Archive(path), _environment(env)
+    archive = Archive(path)
+    env_spaces, metadata = _describe_environment(env)
     with reading(path):
-        policy = _policy(archive)
-        maskable, found = (
-            ".maskable." in policy,
-            agent_spaces(archive, given, channels_last, bool(vecnormalize)),
-        )
-        actions, notes = as_predicted(found.actions, maskable)
+        policy_class = _policy_class(archive)
+        maskable = ".maskable." in policy_class
+        spaces = agent_spaces(archive, env_spaces, channels_last, normalised=bool(vecnormalize))
+        action_space, notes = as_predicted(spaces.actions, maskable)
         settings = pickles.mapping(archive.setting("policy_kwargs") or {})
-        translation = Translation(archive.weights, settings, found._replace(actions=actions))
-        spec, weights = _POLICIES[policy](translation), translation.transfer.finished()
+        importer = PolicyImporter(archive.weights, settings, spaces._replace(actions=action_space))
+        spec = _POLICIES[policy_class](importer)
+        weights = importer.transfer.finished()
     if vecnormalize is not None:
-        spec["preprocessors"], statistics = read_vecnormalize(vecnormalize, found)
+        spec["preprocessors"], statistics = read_vecnormalize(vecnormalize, spaces)
         weights |= statistics
     with reading(path):
-        plan = Plan(spec, found.taken, actions)
-        weights = checked_weights({name: p.shape for name, p in plan.parameters.items()}, weights, "float32")
-    notes += [_NO_OPTIMISER, *translation.notes, *_vecnormalize_notes(archive, policy, vecnormalize)]
-    if given is None and not channels_last and with_channels_last(found.saved) != found.saved:
+        plan = Plan(spec, spaces.observations, action_space)
+        shapes = {name: parameter.shape for name, parameter in plan.parameters.items()}
+        weights = checked_weights(shapes, weights, "float32")
+
+    notes += [_NO_OPTIMISER, *importer.notes, *_vecnormalize_notes(archive, policy_class, vecnormalize)]
+    takes_channels_first = with_channels_last(spaces.saved) != spaces.saved
+    if takes_channels_first and env_spaces is None and not channels_last:
         notes.append(_CHANNELS_FIRST)
     model = backends.load(backend).from_plan(plan, weights)
     backends.runtime(model).metadata.update(metadata, **{NOTES: list(notes), TAKES_MASK: maskable})
     return model, notes
 
 
-def _policy(archive: Archive) -> str:
+def _policy_class(archive: Archive) -> str:
+    """Return the dotted name of the agent's policy class, which must be one of `_POLICIES`."""
     policy = archive.setting("policy_class")
     if not (isinstance(policy, Record) and policy.args is None and policy.name in _POLICIES):
         raise UnsupportedError(
@@ -96,24 +106,25 @@ def _policy(archive: Archive) -> str:
     return policy.name
 
 
-def _vecnormalize_notes(archive: Archive, policy: str, vecnormalize: object) -> list[str]:
+def _vecnormalize_notes(archive: Archive, policy_class: str, vecnormalize: object) -> list[str]:
     if vecnormalize is not None:
         return ["VecNormalize's scaling of rewards is not carried over; values are in its scaled units."]
     if not archive.has("_last_original_obs"):
         return []
     # Only VecNormalize sets that in an on-policy agent, but DQN and SAC always do.
-    known = _POLICIES[policy] is Translation.actor_critic
-    cause = (
-        "This agent was trained under VecNormalize, so" if known else "If it was trained under VecNormalize,"
-    )
+    if _POLICIES[policy_class] is PolicyImporter.actor_critic:
+        cause = "This agent was trained under VecNormalize, so"
+    else:
+        cause = "If it was trained under VecNormalize,"
     return [f"{cause} it will act wrongly without that file (--vecnormalize)."]
 
 
-def _environment(env: Any) -> tuple[tuple[Space, Space] | None, dict[str, Any]]:
+def _describe_environment(env: Any) -> tuple[tuple[Space, Space] | None, dict[str, Any]]:
+    """Return the observation and action spaces of `env`, if it is given, and the metadata that records it."""
     if env is None:
         return None, {}
     from twinrl.envs import EnvConfig, describe_env, make_env
 
-    with make_env(env) as made:
-        both = made.observation_space, made.action_space
-    return both, describe_env(EnvConfig.of(env))
+    with make_env(env) as environment:
+        env_spaces = environment.observation_space, environment.action_space
+    return env_spaces, describe_env(EnvConfig.of(env))

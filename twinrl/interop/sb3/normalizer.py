@@ -11,15 +11,19 @@ from twinrl.core.spaces import tree
 from twinrl.interop import pickles
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3.archive import MAX_SETTINGS_BYTES, reading
-from twinrl.interop.sb3.spaces import Spaces, is_pixels
+from twinrl.interop.sb3.spaces import AgentSpaces, is_pixels
 
 _CLASS = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
 
 
 def read_vecnormalize(
-    path: str | os.PathLike[str], spaces: Spaces
+    path: str | os.PathLike[str], spaces: AgentSpaces
 ) -> tuple[list[dict[str, Any]], dict[str, Array]]:
-    """The spec's `preprocessors` and their weights. Both are empty if only rewards were normalised."""
+    """Read the `VecNormalize` at `path`, for an agent that has these `spaces`.
+
+    Returns:
+        The spec's `preprocessors`, and their canonical weights. Both are empty if only rewards were normalised.
+    """
     content = read_bytes(path, MAX_SETTINGS_BYTES)
     with reading(path):
         saved = pickles.read_pickle(content)
@@ -28,33 +32,33 @@ def read_vecnormalize(
         state = pickles.mapping(saved.state)
         if not state["norm_obs"]:
             return [], {}
-        moments = state["obs_rms"]
-        by_path: dict[tree.Path, Any] = (
-            {(): moments}
-            if isinstance(moments, Record)
-            else {(key,): running for key, running in pickles.mapping(moments).items()}
-        )
-        clip, epsilon = (float(pickles.array(state[key])) for key in ("clip_obs", "epsilon"))
+        if isinstance(state["obs_rms"], Record):
+            moments_by_path: dict[tree.Path, Record] = {(): state["obs_rms"]}
+        else:  # For a Dict space, there is one `RunningMeanStd` for each normalised key.
+            moments_by_path = {(key,): moments for key, moments in pickles.mapping(state["obs_rms"]).items()}
+        clip = float(pickles.array(state["clip_obs"]))
         spec = {
             "type": "normalize",
-            "keys": list(by_path),
+            "keys": list(moments_by_path),
             "clip": None if clip == math.inf else clip,
-            "epsilon": epsilon,
+            "epsilon": float(pickles.array(state["epsilon"])),
         }
-        return [spec], {
-            tree.dotted("preprocessors.0", (*leaf, name)): x
-            for leaf, running in by_path.items()
-            for name, x in _statistics(running, leaf, spaces).items()
-        }
+        weights = {}
+        for part, moments in moments_by_path.items():
+            for name, array in _statistics(moments, part, spaces).items():
+                weights[tree.dotted("preprocessors.0", (*part, name))] = array
+        return [spec], weights
 
 
-def _statistics(running: Record, path: tree.Path, spaces: Spaces) -> dict[str, Array]:
-    mean, variance, count = (pickles.array(running.state[key]) for key in ("mean", "var", "count"))
+def _statistics(moments: Record, path: tree.Path, spaces: AgentSpaces) -> dict[str, Array]:
+    """Return the preprocessor's weights for the observation's part at `path`, from its `RunningMeanStd`."""
+    mean, variance, count = (pickles.array(moments.state[key]) for key in ("mean", "var", "count"))
     if not (variance >= 0).all():
         raise FormatError("damaged: a variance is negative or NaN.")
-    saved, taken = (dict(tree.leaves(space)).get(path) for space in (spaces.saved, spaces.taken))
+    saved = dict(tree.leaves(spaces.saved)).get(path)
+    model_part = dict(tree.leaves(spaces.observations)).get(path)
     name = tree.dotted("obs", path)
-    if saved is None or taken is None or mean.shape != saved.shape:
+    if saved is None or model_part is None or mean.shape != saved.shape:
         raise InputError(
             f"has statistics of shape {mean.shape} for {name}, but the agent takes {spaces.saved!s:.200}. "
             "They are another agent's, or frames were stacked after normalising, which cannot be imported."
@@ -63,6 +67,7 @@ def _statistics(running: Record, path: tree.Path, spaces: Spaces) -> dict[str, A
         raise UnsupportedError(
             f"it normalises the image {name}, which the agent then still takes for pixels from 0 to 255."
         )
-    if taken.shape != saved.shape:
-        mean, variance = mean.transpose(1, 2, 0), variance.transpose(1, 2, 0)
+    if model_part.shape != saved.shape:
+        mean = mean.transpose(1, 2, 0)
+        variance = variance.transpose(1, 2, 0)
     return {"mean": mean, "variance": variance, "count": count}

@@ -10,14 +10,14 @@ from twinrl.core.graph.activations import SPELLINGS
 from twinrl.core.ops import Array
 from twinrl.interop import pickles
 from twinrl.interop.pickles import Record
-from twinrl.interop.sb3.features import Features, Transfer, extractor, reorder
-from twinrl.interop.sb3.spaces import Spaces
+from twinrl.interop.sb3.features import ImportedEncoder, WeightTransfer, import_extractor, reorder
+from twinrl.interop.sb3.spaces import AgentSpaces
 
 _EXTRACTORS = {
     f"stable_baselines3.common.torch_layers.{name}"
     for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 }
-# Those that are not read here show in the weights' names and shapes, or matter only in training.
+# The known settings. Those that are not read here show in the weights' shapes, or matter only in training.
 _SETTINGS = {
     "activation_fn", "clip_mean", "device", "enable_critic_lstm", "features_extractor_class",
     "features_extractor_kwargs", "full_std", "log_std_init", "lstm_hidden_size", "lstm_kwargs", "n_critics",
@@ -30,17 +30,29 @@ _NO_SDE = (
 )
 
 
-class Translation:
-    """Each of `actor_critic`, `dqn` and `sac` gives a spec, and leaves its weights in `transfer.weights`."""
+class PolicyImporter:
+    """Each of `actor_critic`, `dqn` and `sac` returns a spec, and leaves the weights for it in `transfer`.
 
-    def __init__(self, weights: dict[str, Array], settings: dict[str, Any], given: Spaces) -> None:
-        self.transfer, self.settings = Transfer(weights), settings
-        self.saved, self.space, self.actions = given
+    Args:
+        weights: The policy's weights, by their torch names.
+        settings: The agent's `policy_kwargs`.
+        agent_spaces: The agent's spaces, and the model's.
+
+    Attributes:
+        notes: What has not been carried over.
+    """
+
+    def __init__(
+        self, weights: dict[str, Array], settings: dict[str, Any], agent_spaces: AgentSpaces
+    ) -> None:
+        self.transfer = WeightTransfer(weights)
         self.notes: list[str] = []
-        custom = settings.get("features_extractor_class")
-        if custom is not None and not (isinstance(custom, Record) and custom.name in _EXTRACTORS):
+        self._settings = settings
+        self._spaces = agent_spaces
+        extractor = settings.get("features_extractor_class")
+        if extractor is not None and not (isinstance(extractor, Record) and extractor.name in _EXTRACTORS):
             raise UnsupportedError(
-                f"the custom feature extractor {_name(custom)} cannot be imported: its code is not in the file. "
+                f"the custom feature extractor {_name(extractor)} cannot be imported: its code is not in the file. "
                 "Write it as a twinrl encoder, and move its weights with twinrl.set_weights."
             )
         if unknown := sorted(set(map(str, settings)) - _SETTINGS):
@@ -48,106 +60,135 @@ class Translation:
                 f"the policy setting {unknown[0]} is unknown, so its effect cannot be carried over."
             )
 
-    def _activation(self, default: str) -> str:
-        given = self.settings.get("activation_fn")
-        if given is None:
-            return default
-        module, _, name = (
-            given.name.rpartition(".") if isinstance(given, Record) and given.args is None else ("", "", "")
-        )
-        if not module.startswith("torch.nn.modules.") or name.lower() not in SPELLINGS:
-            raise UnsupportedError(f"the activation {_name(given)} has no equal in twinrl.")
-        return name
-
-    def _features(self, theirs: str, own: str = "encoder") -> Features:
-        scale = bool(self.settings.get("normalize_images", True))
-        return extractor(self.transfer, theirs, own, self.saved, self.space, scale)
-
-    def _stream(self, layers: list[str], own: str, order: Array | None) -> list[int]:
-        """Move hidden layers and then an output layer; return the hidden sizes."""
-        names = [*(f"{own}.hidden.{index}" for index in range(len(layers) - 1)), f"{own}.output"]
-        pairs = enumerate(zip(layers, names, strict=True))
-        return [
-            self.transfer.dense(theirs, name, None if index else order) for index, (theirs, name) in pairs
-        ][:-1]
-
-    def _free_log_std(self, name: str) -> None:
-        log_std, size = self.transfer.take(name), len(self.transfer.weights["head.policy.output.bias"])
-        if log_std.ndim == 2:
-            log_std = np.broadcast_to(log_std.mean(0), size)
-            self.notes.append(_NO_SDE)
-        self.transfer.weights["head.policy.log_std"] = log_std
-
     def dqn(self) -> dict[str, Any]:
-        encoder, order = self._features("q_net.features_extractor")
-        hidden = self._stream(self.transfer.linears("q_net.q_net"), "head.q", order)
+        """Import the online Q-network of DQN."""
+        encoder = self._encoder("q_net.features_extractor")
+        hidden = self._mlp(self.transfer.linears("q_net.q_net"), "head.q", encoder.order)
         self.transfer.drop("q_net_target.")
         self.notes.append("The target network and epsilon-greedy exploration are not carried over.")
-        return {
-            "encoder": encoder,
-            "head": {"type": "q", "hidden": hidden, "activation": self._activation("relu")},
-        }
+        head = {"type": "q", "hidden": hidden, "activation": self._activation(default="relu")}
+        return {"encoder": encoder.spec, "head": head}
 
     def sac(self) -> dict[str, Any]:
-        transfer, (encoder, order) = self.transfer, self._features("actor.features_extractor")
-        body, clipped = transfer.linears("actor.latent_pi"), "actor.mu.0.weight" in transfer.source
-        hidden = self._stream([*body, "actor.mu.0" if clipped else "actor.mu"], "head.policy", order)
+        """Import the actor of SAC."""
+        transfer = self.transfer
+        encoder = self._encoder("actor.features_extractor")
+        hidden_layers = transfer.linears("actor.latent_pi")
+        # With `clip_mean`, the mean's layer is the first of a `Sequential`.
+        clips_mean = "actor.mu.0.weight" in transfer.source
+        mean_layer = "actor.mu.0" if clips_mean else "actor.mu"
+        hidden = self._mlp([*hidden_layers, mean_layer], "head.policy", encoder.order)
+
         distribution: dict[str, Any] = {"type": "squashed_gaussian"}
         if "actor.log_std" in transfer.source:
             self._free_log_std("actor.log_std")
-            limit = float(pickles.array(self.settings.get("clip_mean", 2.0)))
-            distribution |= {"log_std": "free", "max_mean": limit if clipped else None}
+            max_mean = float(pickles.array(self._settings.get("clip_mean", 2.0)))
+            distribution |= {"log_std": "free", "max_mean": max_mean if clips_mean else None}
         else:
-            transfer.dense("actor.log_std", "log_std", None if body else order)
-            for key in ("kernel", "bias"):
-                both = (transfer.weights[f"head.policy.output.{key}"], transfer.weights.pop(f"log_std.{key}"))
-                transfer.weights[f"head.policy.output.{key}"] = np.concatenate(both, -1)
+            # twinrl has one output layer, which gives the means and then the log-stds.
+            transfer.dense("actor.log_std", "log_std", None if hidden_layers else encoder.order)
+            for weight in ("kernel", "bias"):
+                output = f"head.policy.output.{weight}"
+                parts = (transfer.weights[output], transfer.weights.pop(f"log_std.{weight}"))
+                transfer.weights[output] = np.concatenate(parts, axis=-1)
+
         transfer.drop("critic.", "critic_target.", "actor.sde_features_extractor.")
         self.notes.append("The critics and the temperature are not carried over.")
         head = {
             "type": "policy",
             "hidden": hidden,
-            "activation": self._activation("relu"),
+            "activation": self._activation(default="relu"),
             "distribution": distribution,
         }
-        return {"encoder": encoder, "head": head}
+        return {"encoder": encoder.spec, "head": head}
 
     def actor_critic(self) -> dict[str, Any]:
-        transfer, shared = self.transfer, self.settings.get("share_features_extractor", True)
-        encoder, order = self._features("features_extractor")
-        spec: dict[str, Any] = {"encoder": encoder}
-        if "lstm_actor.weight_ih_l0" in transfer.source:
-            spec["memory"] = self._lstm("lstm_actor", "memory", order)
-        own_lstm, has_value = (
-            "lstm_critic.weight_ih_l0" in transfer.source,
-            "critic.weight" not in transfer.source,
-        )
-        if has_value and (own_lstm or not shared):
+        """Import the policy and the value of PPO, A2C, MaskablePPO or RecurrentPPO."""
+        transfer = self.transfer
+        shares_extractor = self._settings.get("share_features_extractor", True)
+        has_memory = "lstm_actor.weight_ih_l0" in transfer.source
+        value_has_lstm = "lstm_critic.weight_ih_l0" in transfer.source
+        # A recurrent policy's `critic` is a linear layer in place of the value's LSTM, which no spec describes.
+        keeps_value = "critic.weight" not in transfer.source
+
+        encoder = self._encoder("features_extractor")
+        spec: dict[str, Any] = {"encoder": encoder.spec}
+        if has_memory:
+            spec["memory"] = self._lstm("lstm_actor", "memory", encoder.order)
+        if keeps_value and (value_has_lstm or not shares_extractor):
             spec["value_tower"] = "separate"
-            self._features("features_extractor" if shared else "vf_features_extractor", "value_tower.encoder")
-            if own_lstm:
-                self._lstm("lstm_critic", "value_tower.memory", order)
-        rows, trunk = None if "memory" in spec else order, transfer.linears("mlp_extractor.shared_net")
-        if trunk or (own_lstm and shared and any(name.startswith("encoder.") for name in transfer.weights)):
+            value_extractor = "features_extractor" if shares_extractor else "vf_features_extractor"
+            self._encoder(value_extractor, "value_tower.encoder")
+            if value_has_lstm:
+                self._lstm("lstm_critic", "value_tower.memory", encoder.order)
+
+        shared_layers = transfer.linears("mlp_extractor.shared_net")
+        encoder_has_weights = any(name.startswith("encoder.") for name in transfer.weights)
+        if shared_layers or (value_has_lstm and shares_extractor and encoder_has_weights):
             self.notes.append("Layers that the policy and the value shared are now a copy for each.")
-        hidden = self._stream(
-            [*trunk, *transfer.linears("mlp_extractor.policy_net"), "action_net"], "head.policy", rows
-        )
-        head: dict[str, Any] = {"type": "policy", "hidden": hidden, "activation": self._activation("tanh")}
-        if has_value:
-            layers = [*trunk, *transfer.linears("mlp_extractor.value_net"), "value_net"]
-            head |= {"type": "actor_critic", "value_hidden": self._stream(layers, "head.value", rows)}
+        input_order = None if has_memory else encoder.order
+        spec["head"] = self._actor_critic_head(shared_layers, input_order, keeps_value)
+
+        # The first is another name for `features_extractor`, and so is the second where that is shared.
+        transfer.drop("pi_features_extractor.", "vf_features_extractor.", "sde_features_extractor.")
+        return spec
+
+    def _actor_critic_head(
+        self, shared_layers: list[str], input_order: Array | None, keeps_value: bool
+    ) -> dict[str, Any]:
+        transfer = self.transfer
+        policy_layers = [*shared_layers, *transfer.linears("mlp_extractor.policy_net"), "action_net"]
+        head: dict[str, Any] = {
+            "type": "actor_critic" if keeps_value else "policy",
+            "hidden": self._mlp(policy_layers, "head.policy", input_order),
+            "activation": self._activation(default="tanh"),
+        }
+        if keeps_value:
+            value_layers = [*shared_layers, *transfer.linears("mlp_extractor.value_net"), "value_net"]
+            head["value_hidden"] = self._mlp(value_layers, "head.value", input_order)
         else:
             transfer.drop("critic.", "mlp_extractor.value_net.", "value_net.")
             self.notes.append("The value is not carried over: it had no memory while the policy has one.")
-        if isinstance(self.actions, spaces.Box):
+        if isinstance(self._spaces.actions, spaces.Box):
             head["distribution"] = self._gaussian()
-        # The first is another name for `features_extractor`, and so is the second where that is shared.
-        transfer.drop("pi_features_extractor.", "vf_features_extractor.", "sde_features_extractor.")
-        return spec | {"head": head}
+        return head
+
+    def _activation(self, default: str) -> str:
+        activation = self._settings.get("activation_fn")
+        if activation is None:
+            return default
+        if isinstance(activation, Record) and activation.args is None:
+            module, _, name = activation.name.rpartition(".")
+            if module.startswith("torch.nn.modules.") and name.lower() in SPELLINGS:
+                return name
+        raise UnsupportedError(f"the activation {_name(activation)} has no equal in twinrl.")
+
+    def _encoder(self, torch_name: str, name: str = "encoder") -> ImportedEncoder:
+        scale_images = bool(self._settings.get("normalize_images", True))
+        return import_extractor(
+            self.transfer, torch_name, name, self._spaces.saved, self._spaces.observations, scale_images
+        )
+
+    def _mlp(self, layers: list[str], name: str, input_order: Array | None) -> list[int]:
+        """Move hidden layers and then an output layer, given by their torch names. Return the hidden sizes."""
+        hidden_names = [f"{name}.hidden.{index}" for index in range(len(layers) - 1)]
+        sizes = []
+        for torch_name, layer_name in zip(layers, [*hidden_names, f"{name}.output"], strict=True):
+            sizes.append(self.transfer.dense(torch_name, layer_name, input_order))
+            input_order = None  # Only the first layer reads the encoder's features.
+        return sizes[:-1]
+
+    def _free_log_std(self, torch_name: str) -> None:
+        """Move a log-std that does not depend on the observation."""
+        log_std = self.transfer.take(torch_name)
+        if log_std.ndim == 2:  # State-dependent exploration has one for each feature and action.
+            action_size = len(self.transfer.weights["head.policy.output.bias"])
+            log_std = np.broadcast_to(log_std.mean(axis=0), action_size)
+            self.notes.append(_NO_SDE)
+        self.transfer.weights["head.policy.log_std"] = log_std
 
     def _gaussian(self) -> dict[str, Any]:
-        squashed = self.settings.get("squash_output")
+        squashed = self._settings.get("squash_output")
         if squashed and self.transfer.take("log_std").ndim == 1:
             raise UnsupportedError(
                 "squash_output without use_sde rescales actions but does not squash them, "
@@ -156,25 +197,26 @@ class Translation:
         self._free_log_std("log_std")
         return {"type": "squashed_gaussian" if squashed else "gaussian", "log_std": "free", "max_log_std": 20}
 
-    def _lstm(self, theirs: str, own: str, order: Array) -> dict[str, Any]:
-        transfer, layers = self.transfer, 0
-        while f"{theirs}.weight_ih_l{layers}" in transfer.source:
-            kernel, recurrent = (
-                transfer.take(f"{theirs}.weight_{part}_l{layers}").T for part in ("ih", "hh")
-            )
-            biases = [
-                name
-                for part in ("ih", "hh")
-                if (name := f"{theirs}.bias_{part}_l{layers}") in transfer.source
-            ]
+    def _lstm(self, torch_name: str, name: str, input_order: Array) -> dict[str, Any]:
+        """Move an LSTM's weights, and return its spec."""
+        transfer = self.transfer
+        layer = 0
+        while f"{torch_name}.weight_ih_l{layer}" in transfer.source:
+            kernel = transfer.take(f"{torch_name}.weight_ih_l{layer}").T
+            recurrent_kernel = transfer.take(f"{torch_name}.weight_hh_l{layer}").T
+            # torch has two biases, or none. Only their sum matters.
+            bias = np.zeros(kernel.shape[1])
+            for bias_name in (f"{torch_name}.bias_ih_l{layer}", f"{torch_name}.bias_hh_l{layer}"):
+                if bias_name in transfer.source:
+                    bias = bias + transfer.take(bias_name)
             transfer.weights |= {
-                f"{own}.layers.{layers}.kernel": reorder(kernel, None if layers else order),
-                f"{own}.layers.{layers}.recurrent_kernel": recurrent,
-                f"{own}.layers.{layers}.bias": sum(map(transfer.take, biases), np.zeros(kernel.shape[1])),
+                f"{name}.layers.{layer}.kernel": reorder(kernel, input_order if layer == 0 else None),
+                f"{name}.layers.{layer}.recurrent_kernel": recurrent_kernel,
+                f"{name}.layers.{layer}.bias": bias,
             }
-            layers += 1
-        return {"type": "lstm", "size": len(recurrent), "layers": layers}
+            layer += 1
+        return {"type": "lstm", "size": len(recurrent_kernel), "layers": layer}
 
 
-def _name(value: Any) -> str:
+def _name(value: object) -> str:
     return repr(value) if isinstance(value, Record | str) else type(value).__name__

@@ -17,45 +17,54 @@ from twinrl.interop.sb3.archive import Archive, reading
 MAX_VALUES = 10_000_000
 
 
-class Spaces(NamedTuple):
-    """`saved` is the observation as the network saw it; `taken` is the same as the model is to take it."""
+class AgentSpaces(NamedTuple):
+    """An agent's spaces."""
 
     saved: Space
-    taken: Space
+    """The observations as the agent's network saw them."""
+    observations: Space
+    """The same for the imported model, whose images may have their channels last."""
     actions: Space
 
 
-def read_space(value: Any) -> Space:
-    """A space pickled by `gym` or by `gymnasium`."""
+def read_space(value: object) -> Space:
+    """Return the space that the records of a pickle describe, whether `gym` or `gymnasium` wrote it."""
     if not isinstance(value, Record) or not value.name.startswith(("gym.spaces.", "gymnasium.spaces.")):
         raise pickles.not_allowed(value, "a space")
-    state, kind = pickles.mapping(value.state), value.name.rpartition(".")[2]
+    state = pickles.mapping(value.state)
+    kind = value.name.rpartition(".")[2]
     if kind != "Dict":
-        leaf = _read_leaf(kind, state)
+        leaf = _read_array_space(kind, state)
         _check_size(spaces.flatdim(leaf))
         return leaf
-    parts, total = [], 0
+    parts = []
+    total_size = 0
     for key, part in pickles.mapping(state["spaces"]).items():
         if isinstance(part, Record) and part.name.endswith(".Dict"):
             raise UnsupportedError("a Dict inside a Dict is not a space of Stable-Baselines3.")
-        parts.append((key, read_space(part)))
-        _check_size(total := total + spaces.flatdim(parts[-1][1]))
+        part_space = read_space(part)
+        parts.append((key, part_space))
+        total_size += spaces.flatdim(part_space)
+        _check_size(total_size)
     return spaces.Dict(parts)
 
 
-def _read_leaf(kind: str, state: dict[str, Any]) -> Space:
+def _read_array_space(kind: str, state: dict[str, Any]) -> Space:
     match kind:
         case "Box":
-            low, high = pickles.array(state["low"]), pickles.array(state["high"])
+            low = pickles.array(state["low"])
+            high = pickles.array(state["high"])
             return spaces.Box(low, high, dtype=pickles.dtype(state["dtype"]).type)
         case "MultiBinary":
             return spaces.MultiBinary(pickles.array(state["n"]).tolist())
         case "Discrete":
-            count, start = (int(pickles.array(x)) for x in (state["n"], state.get("start", 0)))
+            count = int(pickles.array(state["n"]))
+            start = int(pickles.array(state.get("start", 0)))
             return spaces.Discrete(count, start=start)
         case "MultiDiscrete":
             counts = pickles.array(state["nvec"])
-            return spaces.MultiDiscrete(counts, start=pickles.array(state.get("start", 0)) + 0 * counts)
+            starts = pickles.array(state.get("start", 0)) + np.zeros_like(counts)
+            return spaces.MultiDiscrete(counts, start=starts)
     raise FormatError(f"the space {kind:.80} is not one that Stable-Baselines3 handles.")
 
 
@@ -65,7 +74,7 @@ def _check_size(values: int) -> None:
 
 
 def is_pixels(space: Space) -> bool:
-    """What Stable-Baselines3 transposes to channels-first, and divides by 255."""
+    """Return whether Stable-Baselines3 takes `space` for an image, which it transposes and divides by 255."""
     if not (isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8):
         return False
     return bool(np.all(space.low == 0) and np.all(space.high == 255))
@@ -78,7 +87,7 @@ def _map_images(space: Space, change: Callable[[Shape], Shape]) -> Space:
 
 
 def with_channels_last(space: Space) -> Space:
-    """Stable-Baselines3 takes an image's smallest side for its channels."""
+    """Return `space` with its images' channels last. As in Stable-Baselines3, those are an image's smallest side."""
     return _map_images(space, lambda shape: (*shape[1:], shape[0]) if shape[0] == min(shape) else shape)
 
 
@@ -86,29 +95,37 @@ def _with_channels_first(space: Space) -> Space:
     return _map_images(space, lambda shape: shape if shape[0] == min(shape) else (shape[2], *shape[:2]))
 
 
-def _outline(space: Space, pixels: bool) -> Any:
-    """What a network depends on: kinds, shapes, choices and, with `pixels`, whether 255 divides a leaf."""
+def _outline(space: Space, with_pixels: bool) -> object:
+    """Return what a network depends on: each part's kind, shape and choices, and whether it holds pixels."""
     if isinstance(space, spaces.Dict):
-        return {key: _outline(part, pixels) for key, part in space.spaces.items()}
+        return {key: _outline(part, with_pixels) for key, part in space.spaces.items()}
     choices = [np.ravel(getattr(space, key, 0)).tolist() for key in ("n", "nvec", "start")]
-    return type(space).__name__, space.shape, choices, pixels and is_pixels(space)
+    return type(space).__name__, space.shape, choices, with_pixels and is_pixels(space)
 
 
-def _check_fit(saved: Space, actions: Any, given: tuple[Space, Any], normalised: bool) -> None:
+def _check_fit(saved: Space, actions: Space, env_spaces: tuple[Space, Space], normalised: bool) -> None:
+    """Raise `InputError` unless the agent can act in an environment that has `env_spaces`."""
+    env_observations, env_actions = env_spaces
     # VecNormalize declares the images that it normalises to be floats.
-    pixels = not normalised or any(is_pixels(leaf) for _, leaf in tree.leaves(saved))
-    views = [_outline(view, pixels) for view in (given[0], _with_channels_first(given[0]))]
-    fits = _outline(saved, pixels) in views and _outline(actions, False) == _outline(given[1], False)
-    if fits and isinstance(actions, spaces.Box):
-        fits = np.allclose(actions.low, given[1].low) and np.allclose(actions.high, given[1].high)
-    if not fits:
+    with_pixels = not normalised or any(is_pixels(part) for _, part in tree.leaves(saved))
+    either_layout = (env_observations, _with_channels_first(env_observations))
+    observations_fit = _outline(saved, with_pixels) in [
+        _outline(space, with_pixels) for space in either_layout
+    ]
+    actions_fit = _outline(actions, False) == _outline(env_actions, False)
+    if actions_fit and isinstance(actions, spaces.Box) and isinstance(env_actions, spaces.Box):
+        actions_fit = np.allclose(actions.low, env_actions.low) and np.allclose(
+            actions.high, env_actions.high
+        )
+    if not (observations_fit and actions_fit):
         raise InputError(
             f"the agent takes {saved!s:.200} and acts in {actions!s:.200}, but the environment has "
-            f"{given[0]!s:.200} and {given[1]!s:.200}. Wrap it as in training, or leave --env out."
+            f"{env_observations!s:.200} and {env_actions!s:.200}. Wrap it as in training, or leave --env out."
         )
 
 
-def _stated(archive: Archive, key: str, fallback: Space | None) -> Space:
+def _saved_space(archive: Archive, key: str, fallback: Space | None) -> Space:
+    """Return the space in the setting `key`, or `fallback` if that cannot be read."""
     try:
         with reading(key):
             space = read_space(archive.setting(key))
@@ -126,23 +143,31 @@ def _stated(archive: Archive, key: str, fallback: Space | None) -> Space:
 
 
 def agent_spaces(
-    archive: Archive, given: tuple[Space, Space] | None, channels_last: bool, normalised: bool
-) -> Spaces:
-    """`given` are an environment's spaces. They stand in for what the file does not state readably."""
-    saved = _stated(archive, "observation_space", given and _with_channels_first(given[0]))
-    actions = _stated(archive, "action_space", given and given[1])
-    if given is None:
-        return Spaces(saved, with_channels_last(saved) if channels_last else saved, actions)
-    _check_fit(saved, actions, given, normalised)
-    if channels_last and with_channels_last(given[0]) != given[0]:
+    archive: Archive, env_spaces: tuple[Space, Space] | None, channels_last: bool, normalised: bool
+) -> AgentSpaces:
+    """Return the agent's spaces, and the observation space of the model that is imported from it.
+
+    Args:
+        archive: The agent's file.
+        env_spaces: An environment's observation and action spaces. They must fit the agent, and stand in for
+            any that its file does not state readably.
+        channels_last: Whether the model is to take images with their channels last.
+        normalised: Whether the agent comes with a `VecNormalize`.
+    """
+    saved = _saved_space(archive, "observation_space", env_spaces and _with_channels_first(env_spaces[0]))
+    actions = _saved_space(archive, "action_space", env_spaces and env_spaces[1])
+    if env_spaces is None:
+        return AgentSpaces(saved, with_channels_last(saved) if channels_last else saved, actions)
+    _check_fit(saved, actions, env_spaces, normalised)
+    if channels_last and with_channels_last(env_spaces[0]) != env_spaces[0]:
         raise InputError(
-            f"--channels-last was given, but the environment has them first: {given[0]!s:.200}. Leave one out."
+            f"--channels-last was given, but the environment has them first: {env_spaces[0]!s:.200}. Leave one out."
         )
-    return Spaces(saved, given[0], actions)
+    return AgentSpaces(saved, env_spaces[0], actions)
 
 
 def as_predicted(actions: Space, maskable: bool) -> tuple[Space, list[str]]:
-    """The space of what Stable-Baselines3's `predict` gives, and a note if that is not the declared one."""
+    """Return the space of what Stable-Baselines3's `predict` gives, and a note if that is not `actions`."""
     if isinstance(actions, spaces.Box) and not np.issubdtype(actions.dtype, np.floating):
         floats = spaces.Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
         return floats, ["Actions are floats, since Stable-Baselines3 does not round a Box of whole numbers."]
