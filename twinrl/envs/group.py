@@ -194,7 +194,9 @@ class EnvGroup:
     def step(self, actions: Sequence[Any]) -> GroupStep:
         """Give each environment its action. One whose episode ends is reset at once."""
         endings: list[EpisodeEnd] = []
-        observations, masks, rewards = [], [], []
+        observations = []
+        masks = []
+        rewards = []
         try:
             for tracked, action in zip(self._envs, actions, strict=True):
                 rewards.append(tracked.step(action, endings))

@@ -49,6 +49,7 @@ class ActionSets:
 
     @property
     def nbytes(self) -> int:
+        """The memory that the sets take, in bytes."""
         return self.entries.nbytes + self.first.nbytes + self.counts.nbytes
 
     def __len__(self) -> int:
@@ -64,6 +65,7 @@ class ActionSets:
         return masks.reshape(*states.shape, self.num_actions)
 
     def allows_all(self, states: Array) -> Array:
+        """Return booleans in the shape of `states`: true where every action is possible."""
         return np.asarray(self.counts[states] == self.num_actions)
 
     def pairs(self, states: Array) -> tuple[Array, Array]:
@@ -86,7 +88,8 @@ class ActionSets:
     def add(self, states: Array, actions: Array) -> None:
         """Allow one more action in each of `states`."""
         lacking = ~self.contains(states, actions)
-        states, actions = states[lacking], actions[lacking]
+        states = states[lacking]
+        actions = actions[lacking]
         positions, possible = self.pairs(states)
         grown = self.from_pairs(
             self.num_actions,

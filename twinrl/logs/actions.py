@@ -58,7 +58,8 @@ def _action_form(
     action: Cells, possible: list[Cells], declared: DeclaredSpaces, context: ReadContext
 ) -> ActionForm:
     """Tell how the log writes actions: by the options, the model or the source, or else by the values."""
-    kind, options = action.values.type, context.options
+    kind = action.values.type
+    options = context.options
     known_form = declared.action_form
     if context.model is not None and (context.model.actions or context.model.parametric):
         known_form = context.model.action_form

@@ -24,14 +24,17 @@ _UUID_BYTES = 16
 
 
 def is_text(kind: Any) -> bool:
+    """Return whether the Arrow type `kind` holds strings."""
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def is_list(kind: Any) -> bool:
+    """Return whether the Arrow type `kind` holds lists, of fixed length or not."""
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def is_map(kind: Any) -> bool:
+    """Return whether the Arrow type `kind` holds keys and values: a struct or a map."""
     return bool(pa.types.is_struct(kind) or pa.types.is_map(kind))
 
 
@@ -84,6 +87,8 @@ def share_matching(text: Any, pattern: str) -> float:
 
 
 class ParsedNumbers(NamedTuple):
+    """A column's cells, read as numbers."""
+
     numbers: Array
     """`[rows]` floats, with NaN where a cell holds no number."""
     invalid: Array
@@ -91,6 +96,8 @@ class ParsedNumbers(NamedTuple):
 
 
 class ListItems(NamedTuple):
+    """A column's cells, read as lists."""
+
     items: "Cells"
     """The entries of every list, end to end."""
     lengths: Array

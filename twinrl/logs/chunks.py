@@ -21,6 +21,7 @@ class Chunk:
     declared: DeclaredSpaces | None = None
 
     def cells(self, column: str) -> Cells:
+        """Return the cells of `column`, which can name their place in the source for an error."""
         return Cells(plain(self.table[column]), column, self.locate)
 
 

@@ -55,6 +55,7 @@ class ReadContext:
         return set(map(name_key, self.model_features))
 
     def is_ignored(self, column: str) -> bool:
+        """Return whether the option `ignore` names `column`, in any letter case or punctuation."""
         return name_key(column) in map(name_key, self.options.ignore)
 
     def is_categorical(self, column: str) -> bool:

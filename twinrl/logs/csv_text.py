@@ -51,7 +51,8 @@ def read_csv(text: str, file: str, context: ReadContext) -> Chunk:
     def locate(row: int) -> str:
         return f"{file}: line {lines[row]}"
 
-    columns, unnamed = [], []
+    columns = []
+    unnamed = []
     for number, (name, values) in enumerate(zip(header.names, texts, strict=True), 1):
         if name:
             columns.append(parse_csv_column(Cells(values, name, locate), field_names.field_of(name), context))
@@ -83,7 +84,8 @@ def _reader(text: str, separator: str, strict: bool = False) -> Any:
 
 def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
     """Among the first rows, find the one that names the most fields. Titles and notes may stand above it."""
-    best, best_score = _Header(",", [], 0), (False, 0, 0)
+    best = _Header(",", [], 0)
+    best_score = (False, 0, 0)
     for separator in _SEPARATORS:
         reader = _reader(text[:_HEADER_WITHIN_CHARACTERS], separator)
         for record in itertools.islice(reader, _HEADER_WITHIN_ROWS):
@@ -92,7 +94,8 @@ def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
             filled = sum(map(bool, names)) + (reader.line_num == 1)  # The first line wins a tie.
             score = ({"action", "reward"} <= fields, len(fields), filled)
             if score > best_score:
-                best, best_score = _Header(separator, names, reader.line_num), score
+                best = _Header(separator, names, reader.line_num)
+                best_score = score
     if best_score[-1] < 2 or len(best.names) < 2:
         raise FormatError(
             f"{file}: not a log: expected JSON Lines, a JSON array, CSV with a header, or Parquet."

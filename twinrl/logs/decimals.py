@@ -46,7 +46,8 @@ def standardise_numbers(
     if not file_marks and context.model and (context.model.decimal == "," or separator != ";"):
         file_marks = {context.model.decimal}
 
-    result, used_marks = list(columns), set()
+    result = list(columns)
+    used_marks = set()
     for index, match in matches.items():
         cells = candidates[index]
         filled = len(cells.values) - cells.values.null_count

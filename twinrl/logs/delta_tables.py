@@ -41,7 +41,8 @@ def current_files(
     tables = {parent for parent in parents if os.path.isdir(parent / _HISTORY)}
     live = {path: values for table in tables for path, values in _live_files(table).items()}
 
-    found, root = set(absolute.values()), os.path.abspath(folder)
+    found = set(absolute.values())
+    root = os.path.abspath(folder)
     for path in live:
         if path.is_relative_to(root) and path not in found:
             raise FormatError(f"{folder}: the Delta table lists {path.name}, which is missing.")
@@ -80,7 +81,8 @@ def _identity(file: dict[str, Any]) -> tuple[str, bool]:
 
 def _history(table: Path) -> Iterator[dict[str, Any]]:
     """Yield the actions of the latest checkpoint, and then those of each later commit."""
-    commits, checkpoints = _by_version(table, _COMMIT), _by_version(table, _CHECKPOINT)
+    commits = _by_version(table, _COMMIT)
+    checkpoints = _by_version(table, _CHECKPOINT)
     start = max(checkpoints, default=-1)
     if checkpoints:
         yield from pyarrow.parquet.ParquetFile(checkpoints[start]).read().to_pylist()

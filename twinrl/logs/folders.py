@@ -23,6 +23,8 @@ _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 @dataclass(frozen=True)
 class LogFile:
+    """One file of a log, with the columns that its folders' names give."""
+
     path: Path
     partitions: Mapping[str, Any]
     """For each partition column, the Arrow scalar that all of the file's rows share."""

@@ -28,13 +28,15 @@ def read_json(text: str, file: str, context: ReadContext) -> Chunk:
         return f"{file}: line {lines[row]}" + (f", row {row + 1}" if shares_its_line else "")
 
     builder = TableBuilder(locate, context.is_ignored)
-    batch, batch_start = [], 0
+    batch = []
+    batch_start = 0
     for row, line, end in _parse_rows(text, file):
         batch.append(row)
         lines.append(line)
         if end - batch_start > _BATCH_CHARACTERS:
             builder.extend(batch)
-            batch, batch_start = [], end
+            batch = []
+            batch_start = end
     builder.extend(batch)
 
     table = builder.table()
@@ -48,7 +50,8 @@ def _parse_rows(text: str, file: str) -> Iterator[tuple[Any, int, int]]:
     array = _ARRAY_START.match(text)
     row_start = _ARRAY_ROW_START if array else _LINES_ROW_START
     position = array.end() if array else 0
-    line, counted_to = 1, 0
+    line = 1
+    counted_to = 0
     while found := row_start.search(text, position):
         start = found.start()
         if array and found[0] == "]" and not text[start + 1 :].strip():

@@ -125,6 +125,7 @@ class Log:
 
     @property
     def reward_sum(self) -> float:
+        """The undiscounted sum of every decision's reward."""
         return float(self.decisions.reward.sum())
 
     @property

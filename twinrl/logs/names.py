@@ -132,7 +132,8 @@ class FieldNames:
     def _state(
         self, file: str, columns: Sequence[str], nested: set[str], fields: dict[str, str]
     ) -> list[StateColumn]:
-        whole, next_whole = fields.get("state_features"), fields.get("next_state_features")
+        whole = fields.get("state_features")
+        next_whole = fields.get("next_state_features")
         if self._options.features is None and whole is not None:
             if whole in nested:
                 return [StateColumn("", whole, next_whole)]

@@ -21,7 +21,9 @@ from twinrl.records.raw_features import is_sequence
 
 MAX_DEPTH = 32
 MAX_COLUMNS = 10_000
-_MAP, _LIST, _SINGLE = "a map", "a list", "a single value"
+_MAP = "a map"
+_LIST = "a list"
+_SINGLE = "a single value"
 _KIND_OF_TYPE = {dict: _MAP, list: _LIST, int: _SINGLE, float: _SINGLE, bool: _SINGLE, str: _SINGLE}
 
 
@@ -63,6 +65,7 @@ class TableBuilder:
         self._rows += len(records)
 
     def table(self) -> Any:
+        """Return the rows added so far as an Arrow table."""
         return pa.table(self._records.columns())
 
 
@@ -150,7 +153,8 @@ class _MapBuilder:
         self._length += len(maps)
 
     def _too_many_keys(self, maps: Sequence[Any], rows: Array) -> FormatError:
-        keys, index = set(self._children), -1
+        keys = set(self._children)
+        index = -1
         while len(keys) <= MAX_COLUMNS:
             index += 1
             keys.update(maps[index])
@@ -205,7 +209,8 @@ class _SingleValueBuilder:
             self._batches.append(_as_text(values))
 
     def array(self) -> Any:
-        batches, self._batches = self._batches, []
+        batches = self._batches
+        self._batches = []
         types = {batch.type for batch in batches}
         if types == {pa.int64(), pa.float64()}:
             batches = [batch.cast(pa.float64(), safe=False) for batch in batches]
@@ -219,7 +224,8 @@ def _values_by_key(maps: Sequence[Any], keys: list[Any]) -> dict[Any, tuple[Arra
     if min(map(len, maps)) == len(keys):
         everywhere = np.arange(len(maps))
         return {key: (everywhere, list(map(operator.itemgetter(key), maps))) for key in keys}
-    positions, values = defaultdict(list), defaultdict(list)
+    positions = defaultdict(list)
+    values = defaultdict(list)
     for position, entries in enumerate(maps):
         for key, value in entries.items():
             positions[key].append(position)

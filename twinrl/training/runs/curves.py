@@ -69,7 +69,8 @@ def draw_curves(panels: Sequence[Panel], out: str | os.PathLike[str]) -> None:
 def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
     from matplotlib.ticker import EngFormatter
 
-    lines, names = [], []
+    lines = []
+    names = []
     for label, curves in panel.groups.items():
         steps, low, median, high = summarise(curves)
         index = labels.index(label)
