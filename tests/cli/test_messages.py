@@ -12,7 +12,7 @@ from tests.models import THREE, VECTOR
 from twinrl import backends
 from twinrl.cli import console
 from twinrl.cli.main import run
-from twinrl.interop import export as exporting
+from twinrl.interop.export import exporting
 
 
 @pytest.fixture(autouse=True)
