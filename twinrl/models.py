@@ -10,7 +10,7 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, suggest
-from twinrl.core.execution.runtime import Runtime
+from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Outputs, Runtime
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import has_no_twin
 from twinrl.core.graph.reading import as_tensor, refuse_rng_in_graph
@@ -25,7 +25,7 @@ from twinrl.core.specs.options import Size, Sizes
 from twinrl.core.specs.places import within
 from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
 
-_EXACT_STATISTICS: weakref.WeakKeyDictionary[Any, dict[str, Array]] = weakref.WeakKeyDictionary()
+_EXACT_STATISTICS: weakref.WeakKeyDictionary[BuiltModel, dict[str, Array]] = weakref.WeakKeyDictionary()
 """For each model, the float64 values from which `update_statistics` last rounded its statistics."""
 
 
@@ -37,24 +37,34 @@ def build(
     backend: str | None = None,
     *,
     seed: int | None = 0,
-    dtype: Any = "float32",
-    device: Any = None,
-) -> Any:
-    """A `torch.nn.Module`, a `keras.Model` or a NumPy model, in evaluation mode.
+    dtype: DTypeLike = "float32",
+    device: DeviceLike = None,
+) -> BuiltModel:
+    """Return the model that `spec` describes, in evaluation mode: a `torch.nn.Module`, a `keras.Model` or NumPy's.
 
-    One seed gives the same weights on every backend. The default seed is 0, so two builds of one spec are
-    identical: give each member of an ensemble its own seed, or pass `seed=None` for fresh weights.
-
-    `device` is `cpu` (the default), `gpu`, `gpu:N` or `auto`.
+    Args:
+        spec: A `ModelSpec`, a mapping, or the path of a YAML or JSON file.
+        observation_space: The Gymnasium space of one observation.
+        action_space: The Gymnasium space of one action.
+        backend: `torch`, `tf` or `numpy`. The default is `$TWINRL_BACKEND`, else the first that is installed.
+        seed: Decides the initial weights, which are the same on every backend. With the default, two builds of one
+            spec are identical: give each member of an ensemble its own seed, or pass None for fresh weights.
+        dtype: `float32`, `float64` or `float16`, by name or as a framework's type.
+        device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
     """
-    builder = backends.load(backend)
-    return builder.build(spec, observation_space, action_space, seed=seed, dtype=dtype, device=device)
+    return backends.load(backend).build(
+        spec, observation_space, action_space, seed=seed, dtype=dtype, device=device
+    )
 
 
-def predict(model: Any, obs: Any, action_mask: Any = None, **memory: Any) -> dict[str, Any]:
-    """The outputs for a batch, in evaluation mode: checked NumPy in, NumPy out.
+def predict(model: BuiltModel, obs: Any, action_mask: Any = None, **memory: Any) -> Outputs:
+    """Return the outputs for a batch, in evaluation mode: NumPy in, NumPy out. A NaN or an infinity is refused.
 
-    With memory it also takes `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+    Args:
+        model: A built model.
+        obs: Nested as the space is, with the leading axes `[B]`, or `[B, T]` if the model has memory.
+        action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
+        memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
     """
     runtime = backends.runtime(model)
     if isinstance(memory.get("state"), Mapping):
@@ -65,25 +75,26 @@ def predict(model: Any, obs: Any, action_mask: Any = None, **memory: Any) -> dic
 
 
 def to_host(runtime: Runtime, state: Mapping[str, Any]) -> dict[str, Any]:
-    """A state that may hold the model's own tensors, as arrays."""
+    """Return a state that may hold the model's own tensors, as arrays."""
     return {key: runtime.ops.to_numpy(x) if hasattr(x, "numpy") else x for key, x in state.items()}
 
 
 def portable(dtype: str) -> str:
-    """The type in which a model's numbers leave it: NumPy has no bfloat16."""
+    """Return the type in which a model's numbers leave it: NumPy has no bfloat16."""
     return "float32" if dtype == "bfloat16" else dtype
 
 
 def largest(x: Array) -> float:
-    """The greatest magnitude in `x`; NaN if it holds one."""
+    """Return the greatest magnitude in `x`; NaN if it holds one."""
     return float(np.maximum.reduce(np.abs(x), None))
 
 
 def check_finite(runtime: Runtime, inputs: Inputs) -> None:
+    """Refuse a NaN, an infinity, or a number too large for the model's float type, unless it is padding."""
     for x in inputs.values():
         if x.dtype.kind == "f" and not largest(x) <= -runtime.ops.lowest:
-            return refuse_non_finite(runtime.plan, inputs, runtime.dtype)
-    return None
+            refuse_non_finite(runtime.plan, inputs, runtime.dtype)
+            return
 
 
 def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
@@ -93,8 +104,13 @@ def refuse_non_finite(plan: Plan, inputs: Inputs, dtype: str) -> None:
 
 
 @no_autograph
-def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
-    """The memory at an episode's start, as the model's own tensors. It is empty for a model with no memory."""
+def initial_state(model: BuiltModel, batch_size: int | Tensor) -> dict[str, Tensor]:
+    """Return the memory at an episode's start: the model's own tensors by name, each `[batch_size, ...]`.
+
+    Args:
+        model: A built model. If it has no memory, the result is empty.
+        batch_size: The number of rows. In a graph it may be a scalar tensor.
+    """
     runtime = backends.runtime(model)
     if isinstance(batch_size, int | np.integer):
         wrong = isinstance(batch_size, bool) or batch_size < 1
@@ -109,24 +125,42 @@ def initial_state(model: Any, batch_size: Any) -> dict[str, Tensor]:
 
 
 @no_autograph
-def distribution(model: Any, outputs: Mapping[str, Any]) -> Product:
-    """The action distribution that `outputs` stand for, on the model's backend. For a Q head, their softmax."""
+def distribution(model: BuiltModel, outputs: Mapping[str, Any]) -> Product:
+    """Return the action distribution that `outputs` stand for, on the model's backend.
+
+    Args:
+        model: A built model. For a Q head, the distribution is the softmax of the Q-values.
+        outputs: What a call of the model returned. The distribution has its leading axes, `[B]` or `[B, T]`.
+    """
     runtime = backends.runtime(model)
     return runtime.plan.distribution(runtime.ops, runtime.layers, outputs)
 
 
 @no_autograph
 @checked
-def draw_noise(model: Any, rng: np.random.Generator, batch_shape: Size | Sizes) -> dict[str, Array]:
-    """The `noise=` of one training-mode call, to pass into a compiled graph. `batch_shape` is its leading axes."""
+def draw_noise(model: BuiltModel, rng: np.random.Generator, batch_shape: Size | Sizes) -> dict[str, Array]:
+    """Return the `noise=` of one call in training mode, as arrays by name that a compiled graph can take.
+
+    Args:
+        model: A built model.
+        rng: The generator to draw from.
+        batch_shape: The leading axes of the call: `B`, or `(B, T)` if the model has memory.
+    """
     runtime = backends.runtime(model)
     return runtime.plan.draw_noise(refuse_rng_in_graph(runtime.ops, rng), int(np.prod(batch_shape)))
 
 
-def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
-    """Let the model's preprocessors see a batch of observations. Nothing else changes their statistics."""
+def update_statistics(model: BuiltModel, obs: Any, lengths: Any = None) -> None:
+    """Let the model's preprocessors see a batch of observations. Nothing else changes their statistics.
+
+    Args:
+        model: A built model, whose statistics change in place.
+        obs: Nested as the space is, with the leading axes `[B]`, or `[B, T]` if the model has memory.
+        lengths: With memory, the number of real steps in each row, `[B]`. Later steps are not counted.
+    """
     runtime = backends.runtime(model)
-    plan, (inputs, batch_shape) = runtime.plan, gather_observation(runtime.plan, NUMPY_OPS, obs)
+    plan = runtime.plan
+    inputs, batch_shape = gather_observation(plan, NUMPY_OPS, obs)
     if lengths is not None and not plan.has_memory:
         raise InputError("lengths was given, but this model has no memory.")
     if lengths is not None:
@@ -144,7 +178,7 @@ def update_statistics(model: Any, obs: Any, lengths: Any = None) -> None:
 
 
 def unrounded(stored: Mapping[str, Array], exact: Mapping[str, Array]) -> dict[str, Array]:
-    """A model's statistics in float64, with the digits that storing them has cut off.
+    """Return a model's statistics in float64, with the digits that storing them has cut off.
 
     A running mean in float32 stops moving once each update is smaller than its rounding error.
 
@@ -160,13 +194,21 @@ def unrounded(stored: Mapping[str, Array], exact: Mapping[str, Array]) -> dict[s
     return statistics
 
 
-def get_weights(model: Any) -> dict[str, Array]:
-    """Copies of all weights by canonical name, the same on every backend. Kernels are `[..., in, out]`."""
+def get_weights(model: BuiltModel) -> dict[str, Array]:
+    """Return a copy of each weight by its canonical name, alike on every backend. Kernels are `[..., in, out]`."""
     return backends.runtime(model).get_weights()
 
 
-def set_weights(model: Any, weights: Mapping[str, Any], only: Collection[str] | str | None = None) -> None:
-    """Assign all weights, or those under the parts in `only`, such as `["encoder"]`. A failure changes nothing."""
+def set_weights(
+    model: BuiltModel, weights: Mapping[str, Any], only: Collection[str] | str | None = None
+) -> None:
+    """Assign a model's weights. If any is refused, none changes.
+
+    Args:
+        model: A built model.
+        weights: Arrays or tensors by canonical name, shaped as `get_weights` gives them.
+        only: The parts to assign, such as `["encoder"]`. The default is the whole model.
+    """
     runtime = backends.runtime(model)
     runtime.set_weights(checked_weights(runtime.shapes(), weights, runtime.dtype, only))
 
@@ -177,30 +219,44 @@ def checked_weights(
     dtype: str,
     only: Collection[str] | str | None = None,
 ) -> dict[str, Array]:
+    """Return the weights that `set_weights` would assign, as arrays, and refuse any that does not fit.
+
+    Args:
+        shapes: The shape of each of the model's weights, by canonical name.
+        weights: What the caller gave.
+        dtype: The float type that must be able to hold them.
+        only: As in `set_weights`.
+    """
     if not isinstance(weights, Mapping):
         raise InputTypeError(f"weights: expected a dict from name to array, got {type(weights).__name__}.")
-    parts: Any = None if only is None else list(only) if isinstance(only, list | tuple | Set) else [only]
-    for part in parts or ():
-        if not isinstance(part, str) or not any(within(name, part) for name in shapes):
-            raise InputError(
-                f"only: the model has no weights at {part!r}. {suggest(part, {n.split('.')[0] for n in shapes})}"
-            )
-    wanted, given = (
-        [name for name in names if parts is None or any(within(str(name), part) for part in parts)]
-        for names in (shapes, weights)
-    )
+    wanted = list(shapes)
+    given = list(weights)
+    if only is not None:
+        parts = _checked_parts(only, shapes)
+        wanted = [name for name in wanted if any(within(name, part) for part in parts)]
+        given = [name for name in given if any(within(str(name), part) for part in parts)]
     if missing := [name for name in wanted if name not in weights]:
         raise InputError(f"the weight {missing[0]} is missing{_and_more(missing)}.")
     if extra := [name for name in given if name not in shapes]:
         raise InputError(f"the model has no weight {extra[0]}{_and_more(extra)}.")
     arrays = {name: numbers(weights[name], name) for name in wanted}
-    limit = NumpyOps(portable(dtype)).lowest
+    highest = -NumpyOps(portable(dtype)).lowest
     for name, array in arrays.items():
         if array.shape != shapes[name]:
             raise InputError(f"{name}: expected the shape {shapes[name]}, got {array.shape}.")
-        if array.dtype.kind == "f" and array.size and not float(np.abs(array).max()) <= -limit:
+        if array.dtype.kind == "f" and array.size and not largest(array) <= highest:
             raise InputError(f"{name}: holds a NaN, an infinity, or a number too large for {dtype}.")
     return arrays
+
+
+def _checked_parts(only: Collection[str] | str, weight_names: Collection[str]) -> list[str]:
+    parts = []
+    for part in only if isinstance(only, list | tuple | Set) else [only]:
+        if not isinstance(part, str) or not any(within(name, part) for name in weight_names):
+            top_parts = {name.partition(".")[0] for name in weight_names}
+            raise InputError(f"only: the model has no weights at {part!r}. {suggest(part, top_parts)}")
+        parts.append(part)
+    return parts
 
 
 def _and_more(names: list[str]) -> str:
@@ -217,11 +273,21 @@ def refuse_foreign_weights(runtime: Runtime, weights: Mapping[str, Array]) -> No
 
 
 @checked
-def convert(model: Any, backend: str, *, dtype: Any = None, device: Any = None) -> Any:
-    """A twin of `model` on `backend`, with its own copy of the weights."""
+def convert(
+    model: BuiltModel, backend: str, *, dtype: DTypeLike = None, device: DeviceLike = None
+) -> BuiltModel:
+    """Return a twin of `model`, with its own copy of the weights.
+
+    Args:
+        model: A built model.
+        backend: `torch`, `tf` or `numpy`. It may be the model's own.
+        dtype: The twin's float type. The default is the model's.
+        device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
+    """
     source = backends.runtime(model)
-    kind = portable(source.dtype) if dtype is None else dtype
-    twin = backends.load(backend).from_plan(source.plan, {}, kind, device)
+    if dtype is None:
+        dtype = portable(source.dtype)
+    twin = backends.load(backend).from_plan(source.plan, {}, dtype, device)
     weights = source.get_weights()
     refuse_foreign_weights(backends.runtime(twin), weights)
     set_weights(twin, weights)

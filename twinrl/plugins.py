@@ -14,12 +14,14 @@ ENTRY_POINT_GROUP = "twinrl.plugins"
 
 def import_module(name: str) -> ModuleType:
     """Import a module by its name, from the working folder too, or by the path of its `.py` file."""
-    folder, module = os.getcwd(), name
+    folder = os.getcwd()
+    module = name
     if name.endswith(".py"):
         file = Path(os.path.expanduser(name)).resolve()
         if not file.is_file():
             raise MissingFileError(f"{name}: no such file to import.")
-        folder, module = str(file.parent), file.stem
+        folder = str(file.parent)
+        module = file.stem
     if folder not in sys.path:
         sys.path.append(folder)
     try:

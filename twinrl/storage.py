@@ -20,7 +20,7 @@ from twinrl.core.errors import (
     SpecError,
     TwinRLError,
 )
-from twinrl.core.execution.runtime import float_type
+from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, float_type
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
@@ -29,10 +29,12 @@ from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import PathName, checked
 from twinrl.models import checked_weights, portable, refuse_foreign_weights
 
-FORMAT, VERSION = "twinrl-model", 1
-DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+FORMAT = "twinrl-model"
+VERSION = 1
+DESCRIPTION = "model.json"
+WEIGHTS = "weights.safetensors"
 MAX_DESCRIPTION_BYTES = 256 << 20
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     ValueError,
     TypeError,
     KeyError,
@@ -46,9 +48,15 @@ _DAMAGE = (
 
 
 @checked
-def save(model: Any, path: PathName) -> None:
-    """Write `model` to the folder `path`, whole or not at all. Only an earlier saved model is ever replaced."""
-    runtime, folder = backends.runtime(model), Path(path)
+def save(model: BuiltModel, path: PathName) -> None:
+    """Write a model, whole or not at all, so that `load` opens it on any backend.
+
+    Args:
+        model: A built model.
+        path: The folder to write. Only an earlier saved model, or an empty folder, is ever replaced.
+    """
+    runtime = backends.runtime(model)
+    folder = Path(path)
     dtype = portable(runtime.dtype)
     weights = runtime.get_weights()
     # What `load` would refuse must not replace a good model.
@@ -61,10 +69,12 @@ def save(model: Any, path: PathName) -> None:
         "observation_space": space_to_json(runtime.plan.observation_space),
         "action_space": space_to_json(runtime.plan.action_space),
         "metadata": runtime.metadata,
-        "weights_sha256": _digest(weights),
+        "weights_sha256": _weights_checksum(weights),
     }
-    text = json.dumps({**description, "sha256": _seal(description)}, indent=1, allow_nan=False)
-    if _values(_resolved_spec(description["spec"])) != _values(runtime.plan.spec):
+    text = json.dumps(
+        {**description, "sha256": _description_checksum(description)}, indent=1, allow_nan=False
+    )
+    if _plain_values(_resolved_spec(description["spec"])) != _plain_values(runtime.plan.spec):
         raise SpecError(
             "the options of a piece would not read back from JSON as they are. Give each an exact type, "
             "such as dict[int, float]."
@@ -77,39 +87,39 @@ def save(model: Any, path: PathName) -> None:
 
 
 def _resolved_spec(data: Any) -> ModelSpec:
-    """With every default written out, a spec may well pass the limits on one that is typed."""
+    """Read a spec without the size limits of `ModelSpec.read`, which one with every default written out may pass."""
     return ModelSpec(**data)
 
 
-def _values(node: Any) -> Any:
-    """All that a spec holds, in a form in which a list equals a tuple and a NaN itself."""
+def _plain_values(node: Any) -> Any:
+    """Return all that a spec holds, in a form in which a list equals a tuple and a NaN itself."""
     if isinstance(node, type):  # A distribution, whose name has already been found again.
         return None
     if isinstance(node, BaseModel) or is_dataclass(node):
-        return _values(vars(node))
+        return _plain_values(vars(node))
     if isinstance(node, Mapping):
-        return {key: _values(item) for key, item in node.items()}
+        return {key: _plain_values(item) for key, item in node.items()}
     if isinstance(node, list | tuple):
-        return list(map(_values, node))
+        return list(map(_plain_values, node))
     return "nan" if node != node else node
 
 
-def _digest(weights: Mapping[str, Array]) -> str:
-    digest = hashlib.sha256()
+def _weights_checksum(weights: Mapping[str, Array]) -> str:
+    checksum = hashlib.sha256()
     for name in sorted(weights):
-        digest.update(name.encode())
-        digest.update(np.ascontiguousarray(weights[name]).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+        checksum.update(name.encode())
+        checksum.update(np.ascontiguousarray(weights[name]).reshape(-1).view(np.uint8).data)
+    return checksum.hexdigest()
 
 
-def _seal(description: Mapping[str, Any]) -> str:
-    """A checksum of the values alone, which other line ends or another layout leave as it is."""
+def _description_checksum(description: Mapping[str, Any]) -> str:
+    """Return a checksum of the values alone, which other line ends or another layout leave as it is."""
     plain = json.loads(json.dumps({key: value for key, value in description.items() if key != "sha256"}))
     return hashlib.sha256(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def _is_foreign(file: Path) -> bool:
-    """Whether `file` is sound JSON of another kind, such as a spec. A damaged description may be replaced."""
+    """Return whether `file` is valid JSON of another kind, such as a spec. A damaged description is not."""
     try:
         data = json.loads(read_bytes(file, MAX_DESCRIPTION_BYTES))
     except (ValueError, RecursionError, MissingFileError):
@@ -122,9 +132,9 @@ def _check_replaceable(folder: Path) -> None:
         return
     if not folder.is_dir():
         raise OverwriteError(f"{folder}: is a file, and a saved model is a folder. Choose another path.")
-    ours = (
-        {WEIGHTS, ".DS_Store"} if _is_foreign(folder / DESCRIPTION) else {DESCRIPTION, WEIGHTS, ".DS_Store"}
-    )
+    ours = {WEIGHTS, ".DS_Store"}
+    if not _is_foreign(folder / DESCRIPTION):
+        ours.add(DESCRIPTION)
     if others := sorted(set(os.listdir(folder)) - ours):
         raise OverwriteError(
             f"{folder}: holds {others[0]}, which saving there would delete. Choose another path."
@@ -144,10 +154,11 @@ class Saved:
     dtype: str
     metadata: dict[str, Any]
     digest: str
+    """The checksum that its weights should have."""
 
 
 def find_model(path: str | os.PathLike[str]) -> Path:
-    """The folder of the model that `path` means: itself, or a run's last model."""
+    """Return the folder of the model that `path` means: itself, or a run's last model."""
     folder = Path(path)
     for candidate in (folder, folder / "model"):
         if os.path.exists(candidate / DESCRIPTION):
@@ -160,6 +171,7 @@ def find_model(path: str | os.PathLike[str]) -> Path:
 
 
 def describe(path: str | os.PathLike[str]) -> Saved:
+    """Read and check the description of the model that `path` means, but not its weights."""
     folder = find_model(path)
     file = folder / DESCRIPTION
     content = read_bytes(file, MAX_DESCRIPTION_BYTES)
@@ -174,7 +186,7 @@ def describe(path: str | os.PathLike[str]) -> Saved:
             )
         spaces = [space_from_json(data[key]) for key in ("observation_space", "action_space")]
         plan = Plan(_resolved_spec(data["spec"]), *spaces)
-        if data["sha256"] != _seal(data):
+        if data["sha256"] != _description_checksum(data):
             raise FormatError(
                 "damaged or edited: its checksum does not match. To change a model, build the new spec and use "
                 "set_weights."
@@ -186,20 +198,20 @@ def describe(path: str | os.PathLike[str]) -> Saved:
         raise SpecError(f"{file}: spec: {error}") from None
     except TwinRLError as error:
         raise FormatError(f"{file}: {error}") from None
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else f"{error!s:.200}"
         raise FormatError(f"{file}: truncated or damaged: {cause}.") from None
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Saved, dict[str, Array], bool]:
-    """The description, the weights, and whether they belong together.
+    """Return the description, the weights, and whether they belong together.
 
     A run that is still going may swap the folder between the two reads; then both are read again.
     """
     saved = describe(path)
     while True:
         weights = read_arrays(saved.folder / WEIGHTS)
-        if _digest(weights) == saved.digest:
+        if _weights_checksum(weights) == saved.digest:
             return saved, weights, True
         before, saved = saved, describe(path)
         if saved.digest == before.digest:
@@ -207,24 +219,35 @@ def _read(path: str | os.PathLike[str]) -> tuple[Saved, dict[str, Array], bool]:
 
 
 @checked
-def load(path: PathName, backend: str | None = None, *, dtype: Any = None, device: Any = None) -> Any:
-    """Open a saved model on any backend. A run means its last model, and `RUN/best` its best."""
-    saved, weights, sound = _read(path)
-    file, plan, kind = saved.folder / WEIGHTS, saved.plan, float_type(saved.dtype if dtype is None else dtype)
+def load(
+    path: PathName, backend: str | None = None, *, dtype: DTypeLike = None, device: DeviceLike = None
+) -> BuiltModel:
+    """Return a saved model, in evaluation mode.
+
+    Args:
+        path: The model's folder. A run's folder means its last model, and `RUN/best` its best.
+        backend: `torch`, `tf` or `numpy`, whichever saved it. The default is as in `build`.
+        dtype: The model's float type. The default is the saved one.
+        device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
+    """
+    saved, weights, is_intact = _read(path)
+    file = saved.folder / WEIGHTS
+    plan = saved.plan
+    float_name = float_type(saved.dtype if dtype is None else dtype)
 
     def check(shapes: Mapping[str, tuple[int, ...]]) -> None:
         try:
-            checked_weights(shapes, weights, kind)
+            checked_weights(shapes, weights, float_name)
         except InputError as error:
             raise FormatError(f"{file}: {error}") from None
 
     if not plan.native:  # Before the model is allocated: a damaged spec may describe a huge one.
         check({name: parameter.shape for name, parameter in plan.parameters.items()})
-    if not sound:
+    if not is_intact:
         raise FormatError(
             f"{file}: damaged, or from another model: its checksum is not the one in {DESCRIPTION}."
         )
-    model = backends.load(backend).from_plan(plan, {}, kind, device)
+    model = backends.load(backend).from_plan(plan, {}, float_name, device)
     runtime = backends.runtime(model)
     if plan.native:
         refuse_foreign_weights(runtime, weights)

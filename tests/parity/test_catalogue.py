@@ -24,6 +24,8 @@ def test_every_backend_agrees(name, dtype):
     for mode in ("evaluation", "training"):
         assert {("numpy vs torch", "outputs", mode), ("numpy vs tf", "outputs", mode)} <= compared
         assert ("torch vs tf", "gradients", mode) in compared
+        for framework in ("torch", "tf"):
+            assert (f"{framework} vs its functional form", "gradients", mode) in compared
 
 
 def types_in(value):

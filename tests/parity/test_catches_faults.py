@@ -46,6 +46,39 @@ def test_a_wrong_gradient(pair):
     assert report.first_difference == "encoder.layers.3.kernel"
 
 
+FAULTS = {
+    "outputs": lambda ops, y: ops.tanh(y),
+    "gradients": lambda ops, y: 0.5 * y + 0.5 * ops.stop_gradient(y),
+}
+
+
+@pytest.mark.parametrize("quantity", FAULTS)
+@pytest.mark.parametrize("with_twin", [False, True])
+def test_a_fault_in_only_the_form_that_training_and_export_run(monkeypatch, framework, quantity, with_twin):
+    functional = backends.load(framework, "layers").FunctionalLayers
+    apply = functional.apply
+
+    def faulty(self, primitive, *inputs):
+        y = apply(self, primitive, *inputs)
+        return FAULTS[quantity](self.ops, y) if primitive.name == "encoder.layers.3" else y
+
+    monkeypatch.setattr(functional, "apply", faulty)
+    model = build(SPEC, backend=framework, dtype="float32")
+    report = twinrl.check_parity(model, twinrl.convert(model, framework) if with_twin else None)
+    failed = [c for c in report.comparisons if not c.ok]
+    assert {c.pair for c in failed} == {f"{framework} vs its functional form"}
+    assert {c.mode for c in failed if c.quantity == quantity} == {"evaluation", "training"}
+    assert report.first_difference.startswith("encoder.layers.3")
+
+
+def test_a_part_that_the_user_took_out_of_training_mode_is_no_fault():
+    spec = {"encoder": {"type": "stack", "layers": ["batch_norm"]}}
+    models = [build(spec, backend="torch").train() for _ in range(2)]
+    for model in models:
+        model.encoder.eval()
+    assert twinrl.check_parity(*models).ok
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_with_one_framework_finite_differences_check_the_gradient(monkeypatch, dtype):
     monkeypatch.setattr(backends, "installed", lambda: ["torch", "numpy"])

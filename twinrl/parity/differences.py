@@ -3,11 +3,12 @@
 import functools
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.ops import Array
 from twinrl.models import convert
 from twinrl.parity.measure import Case, loss
@@ -23,18 +24,23 @@ _MARGIN = 10
 """A gradient counts as wrong only if it is off by this many times the differences' own uncertainty."""
 
 
-class _Verdict(NamedTuple):
+class _Estimate(NamedTuple):
     """What the differences along one direction say, relative to the size of the gradient."""
 
     error: float
     uncertainty: float
 
 
-def difference_errors(model: Any, case: Case, gradients: Mapping[str, Array]) -> dict[str, float]:
-    """For each weight, the error of its gradient against central differences of the NumPy backend.
+def difference_errors(model: BuiltModel, case: Case, gradients: Mapping[str, Array]) -> dict[str, float]:
+    """Return, for each weight, the error of its gradient against central differences of the NumPy backend.
 
     A weight is left out where differences cannot judge it: on a kink, such as a ReLU at 0 or a tie in a maximum,
     and where the loss bends too sharply for them to converge.
+
+    Args:
+        model: The model whose weights are moved, in a float64 copy.
+        case: What the loss is computed on.
+        gradients: Those of `measure.loss`, by canonical name.
     """
     reference = convert(model, backends.REFERENCE_BACKEND, dtype="float64")
     runtime = backends.runtime(reference)
@@ -57,7 +63,7 @@ def difference_errors(model: Any, case: Case, gradients: Mapping[str, Array]) ->
 
 
 def _gradient_error(gradient: Array, slope: Slope, rng: np.random.Generator) -> float | None:
-    """The error of one weight's gradient, or None if differences cannot judge it."""
+    """Return the error of one weight's gradient, or None if differences cannot judge it."""
     if not np.isfinite(gradient).all():
         return np.inf
     errors: list[float] = []
@@ -65,19 +71,20 @@ def _gradient_error(gradient: Array, slope: Slope, rng: np.random.Generator) -> 
     for _ in range(_DIRECTIONS):
         # The gradient's own direction shows a wrong scale; the random one shows a missing part.
         direction = _unit(gradient) + 0.5 * _unit(rng.standard_normal(gradient.shape))
-        verdict = _along(direction, gradient, slope)
-        if verdict.error <= ACCURACY and not errors:
-            return verdict.error
-        if verdict.error < _MARGIN * verdict.uncertainty:
+        estimate = _estimate_along(direction, gradient, slope)
+        if estimate.error <= ACCURACY and not errors:
+            return estimate.error
+        if estimate.error < _MARGIN * estimate.uncertainty:
             return None
-        errors.append(verdict.error)
+        errors.append(estimate.error)
     return max(errors)
 
 
-def _along(direction: Array, gradient: Array, slope: Slope) -> _Verdict:
+def _estimate_along(direction: Array, gradient: Array, slope: Slope) -> _Estimate:
     claimed = float(np.sum(gradient * direction))
     scale = max(1.0, abs(claimed), float(np.abs(gradient).max()))
-    central, gaps = [], []
+    central = []
+    gaps = []  # Between the slopes on the two sides.
     for step in _STEPS:
         ahead = slope(direction, step) / scale
         behind = slope(direction, -step) / scale
@@ -85,11 +92,11 @@ def _along(direction: Array, gradient: Array, slope: Slope) -> _Verdict:
         gaps.append(ahead - behind)
         error = abs(central[-1] - claimed / scale)
         if error <= ACCURACY:
-            return _Verdict(error, 0.0)
+            return _Estimate(error, 0.0)
     # Curvature's part of the gap shrinks with the step. What would be left at a step of 0 is a kink.
     shrink = _STEPS[-1] / _STEPS[-2]
     kink = abs(gaps[-1] - shrink * gaps[-2]) / (1 - shrink)
-    return _Verdict(error, kink + abs(central[-1] - central[-2]))
+    return _Estimate(error, kink + abs(central[-1] - central[-2]))
 
 
 def _unit(x: Array) -> Array:

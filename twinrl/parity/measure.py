@@ -4,29 +4,52 @@ import contextlib
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.execution.runtime import Runtime
+from twinrl.core.execution.runtime import BuiltModel, Outputs, Runtime
+from twinrl.core.graph.call import BoundLayers, Layers
+from twinrl.core.model.inputs import Inputs
 from twinrl.core.ops import Array, Ops, Tensor
 
 Arrays = dict[str, Array]
 
+# The quantities that are compared, as a report names them.
+OUTPUTS = "outputs"
+LOG_PROBS = "log-probabilities"
+GRADIENTS = "gradients"
+STATISTICS = "statistics"
+
 
 @dataclass
 class Case:
-    """A call, and the noise of a sample. The first model to run supplies the `actions` that all of them score."""
+    """What every model in a comparison is given."""
 
     call: dict[str, Any]
+    """The keyword arguments of the model's call."""
     action_noise: Array | None
+    """The noise of one sample from the distribution."""
     actions: Any = None
+    """The actions whose log-probability is compared: the sample of the first model that runs."""
+
+
+class _Run(NamedTuple):
+    outputs: dict[str, Tensor]
+    """The model's outputs, with the entries of its state among them."""
+    log_probs: dict[str, Tensor]
+    """What the distribution gives: samples, log-probabilities, entropy and KL."""
+    assigned: Mapping[str, Tensor]
+    """The new statistics of a functional form. Native layers change their own."""
 
 
 def error(a: Array, b: Array) -> float:
-    """`max|a - b| / max(1, max|a|)`. Masked places must be the same, and stay out of the scale. A NaN is infinite."""
+    """Return `max|a - b| / max(1, max|a|)`; or infinity for a NaN, or where the shapes or masked places differ.
+
+    Masked places stay out of the scale.
+    """
     if a.shape != b.shape:
         return np.inf
     if a.dtype.kind == "f" and b.dtype.kind == "f":
@@ -40,11 +63,63 @@ def error(a: Array, b: Array) -> float:
     return float(np.abs(a - b).max(initial=0) / np.abs(a).max(initial=1))
 
 
+def measure(model: BuiltModel, case: Case, functional: bool = False) -> dict[str, Arrays]:
+    """Return arrays by quantity and name. A quantity that this model or mode lacks is left out.
+
+    Args:
+        model: It is as it was afterwards.
+        case: What to run it on.
+        functional: Whether to run the functional form of its layers, in place of the native ones.
+    """
+    runtime = backends.runtime(model)
+    to_numpy = runtime.ops.to_numpy
+    runs: list[_Run] = []
+
+    def run_and_sum() -> Tensor:
+        runs.append(_run(model, case, functional))
+        return _loss(runtime, runs[0])
+
+    with _restoring_statistics(runtime) as statistics:
+        gradients = runtime.gradients(run_and_sum)
+        run = runs[0] if runs else _run(model, case, functional)
+        outputs = {key: _comparable(to_numpy(x)) for key, x in run.outputs.items()}
+        log_probs = {key: _comparable(to_numpy(x)) for key, x in run.log_probs.items()}
+        assigned = {name: to_numpy(x) for name, x in run.assigned.items()}
+    results = {
+        OUTPUTS: outputs,
+        LOG_PROBS: log_probs,
+        GRADIENTS: gradients,
+        STATISTICS: statistics | assigned if case.call["training"] else None,
+    }
+    return {quantity: arrays for quantity, arrays in results.items() if arrays}
+
+
+def loss(model: BuiltModel, case: Case) -> float:
+    """Return the number whose gradients `measure` gives."""
+    runtime = backends.runtime(model)
+    with _restoring_statistics(runtime):
+        return float(_loss(runtime, _run(model, case, functional=False)))
+
+
+def trace(model: BuiltModel, case: Case, functional: bool = False) -> Arrays:
+    """Return the output of each layer, in the order that they run. The arguments are those of `measure`."""
+    runtime = backends.runtime(model)
+    with _restoring_statistics(runtime):
+        layers = _functional_layers(runtime) if functional else runtime.layers
+        outputs = runtime.plan.trace(runtime.ops, layers, _gather(runtime, case), case.call["training"])
+        return {name: runtime.ops.to_numpy(x).copy() for name, x in outputs.items()}
+
+
 @contextlib.contextmanager
-def untouched_statistics(runtime: Runtime) -> Iterator[Arrays]:
-    """Put back the statistics that a training-mode call moves. What they moved to is left in the yielded dict."""
+def _restoring_statistics(runtime: Runtime) -> Iterator[Arrays]:
+    """Compute in full precision, and then put back the statistics that a call in training mode has moved.
+
+    Yields:
+        A dict that, once the context has ended, holds the statistics as the calls left them.
+    """
     names = [name for name, parameter in runtime.plan.parameters.items() if parameter.statistic]
-    before, moved = runtime.get_weights() if names else {}, dict[str, Array]()
+    before = runtime.get_weights() if names else {}
+    moved: Arrays = {}
     try:
         with runtime.exact():
             yield moved
@@ -55,81 +130,77 @@ def untouched_statistics(runtime: Runtime) -> Iterator[Arrays]:
             runtime.set_weights({name: before[name] for name in names})
 
 
-def _tensors(model: Any, case: Case) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The outputs, and what the distribution gives."""
+def _functional_layers(runtime: Runtime) -> BoundLayers:
+    """Return the layers as training and export run them, on the model's own weights."""
+    layers = runtime.bind(runtime.ops, runtime.weight_tensors())
+    # A part that the user has taken out of training mode stays out of it.
+    layers.paused = runtime.layers.paused  # type: ignore[method-assign]
+    return layers
+
+
+def _gather(runtime: Runtime, case: Case) -> Inputs:
+    arguments = {name: value for name, value in case.call.items() if name != "training"}
+    return runtime.plan.gather(runtime.ops, **arguments)
+
+
+def _run(model: BuiltModel, case: Case, functional: bool) -> _Run:
     runtime = backends.runtime(model)
-    plan, outputs = runtime.plan, model(**case.call)
+    layers: Layers = runtime.layers
+    assigned: Mapping[str, Tensor] = {}
+    if functional:
+        layers = bound = _functional_layers(runtime)
+        assigned = bound.assigned
+        outputs = runtime.plan.forward(runtime.ops, layers, _gather(runtime, case), case.call["training"])
+    else:
+        outputs = model(**case.call)
     flat = {key: x for key, x in outputs.items() if key != "state"}
     flat |= {f"state[{key}]": x for key, x in outputs.get("state", {}).items()}
+    return _Run(flat, _distribution_results(runtime, layers, outputs, case), assigned)
+
+
+def _distribution_results(
+    runtime: Runtime, layers: Layers, outputs: Outputs, case: Case
+) -> dict[str, Tensor]:
+    plan, ops = runtime.plan, runtime.ops
     if plan.head is None:
-        return flat, {}
-    dist = plan.distribution(runtime.ops, runtime.layers, outputs)
+        return {}
+    dist = plan.distribution(ops, layers, outputs)
     sample, sample_log_prob = dist.sample_and_log_prob(noise=case.action_noise)
-    drawn = plan.actions.flatten(sample)
+    sample_fields = plan.actions.flatten(sample)
     if case.actions is None:
-        case.actions = plan.actions.nest([runtime.ops.to_numpy(x).copy() for x in drawn])
-    scores = {"log_prob": dist.log_prob(case.actions), "sample log_prob": sample_log_prob}
-    scores |= {f"sample {field.name}": x for field, x in zip(plan.actions.fields, drawn, strict=True)}
+        case.actions = plan.actions.nest([ops.to_numpy(x).copy() for x in sample_fields])
+    results = {"log_prob": dist.log_prob(case.actions), "sample log_prob": sample_log_prob}
+    for field, x in zip(plan.actions.fields, sample_fields, strict=True):
+        results[f"sample {field.name}"] = x
     with contextlib.suppress(UnsupportedError):
-        scores["entropy"] = dist.entropy()
+        results["entropy"] = dist.entropy()
     with contextlib.suppress(UnsupportedError):
-        key, ops = plan.head.key, runtime.ops
-        other = ops.where(outputs[key] <= ops.lowest, ops.lowest, 0.5 * outputs[key])
-        scores["kl"] = dist.kl(plan.distribution(ops, runtime.layers, {key: other}))
-    return flat, scores
+        scores = outputs[plan.head.key]
+        halved = ops.where(scores <= ops.lowest, ops.lowest, 0.5 * scores)
+        results["kl"] = dist.kl(plan.distribution(ops, layers, {plan.head.key: halved}))
+    return results
 
 
-def _loss(runtime: Runtime, outputs: Mapping[str, Tensor], scores: Mapping[str, Tensor]) -> Tensor:
-    """A fixed random sum of everything that is differentiable."""
+def _loss(runtime: Runtime, run: _Run) -> Tensor:
+    """Return a sum, with fixed random coefficients, of everything that is differentiable."""
     head = runtime.plan.head
-    samples = head is not None and head.factors.reparameterized
-    terms = {**outputs, **{key: x for key, x in scores.items() if samples or not key.startswith("sample")}}
-    return sum(_weighted(runtime.ops, key, x) for key, x in terms.items() if key != "action_mask")
+    samples_have_gradients = head is not None and head.factors.reparameterized
+    terms = {key: x for key, x in run.outputs.items() if key != "action_mask"}
+    for key, x in run.log_probs.items():
+        if samples_have_gradients or not key.startswith("sample"):
+            terms[key] = x
+    return sum(_random_sum(runtime.ops, key, x) for key, x in terms.items())
 
 
-def _weighted(ops: Ops, key: str, x: Tensor) -> Tensor:
+def _random_sum(ops: Ops, key: str, x: Tensor) -> Tensor:
+    """Return a sum of the unmasked values of `x`, whose coefficients depend on `key` alone."""
     x = ops.cast(x)
-    weights = np.random.default_rng(zlib.crc32(key.encode())).standard_normal(tuple(x.shape), np.float32)
-    return ops.sum(ops.where(ops.abs(x) >= -ops.lowest, 0.0, x) * ops.asarray(weights))
+    rng = np.random.default_rng(zlib.crc32(key.encode()))
+    coefficients = ops.asarray(rng.standard_normal(tuple(x.shape), np.float32))
+    is_masked = ops.abs(x) >= -ops.lowest
+    return ops.sum(ops.where(is_masked, 0.0, x) * coefficients)
 
 
-def loss(model: Any, case: Case) -> float:
-    runtime = backends.runtime(model)
-    with untouched_statistics(runtime):
-        return float(_loss(runtime, *_tensors(model, case)))
-
-
-def measure(model: Any, case: Case) -> dict[str, Arrays]:
-    """Arrays by quantity and name. A quantity that this model or mode lacks is left out."""
-    runtime = backends.runtime(model)
-    seen: list[dict[str, Tensor]] = []
-
-    def run() -> Tensor:
-        seen.extend(_tensors(model, case))
-        return _loss(runtime, *seen)
-
-    with untouched_statistics(runtime) as moved:
-        gradients = runtime.gradients(run)
-        if not seen:
-            run()
-        outputs, scores = (
-            {key: _finite(runtime.ops.to_numpy(x)) for key, x in part.items()} for part in seen
-        )
-    found = {"outputs": outputs, "log-probabilities": scores, "gradients": gradients or {}}
-    found["statistics"] = moved if case.call["training"] else {}
-    return {quantity: arrays for quantity, arrays in found.items() if arrays}
-
-
-def _finite(x: Array) -> Array:
-    """A copy in which the highest float, a KL with no overlap, counts as masked."""
+def _comparable(x: Array) -> Array:
+    """Return a copy in which the highest float, which is a KL with no overlap, counts as masked."""
     return np.where(x >= np.finfo(x.dtype).max, -x, x) if x.dtype.kind == "f" else x.copy()
-
-
-def trace(model: Any, case: Case) -> Arrays:
-    """The output of each layer, in the order that they run."""
-    runtime, arguments = backends.runtime(model), dict(case.call)
-    training, obs = arguments.pop("training"), arguments.pop("obs")
-    with untouched_statistics(runtime):
-        inputs = runtime.plan.gather(runtime.ops, obs, **arguments)
-        outputs = runtime.plan.trace(runtime.ops, runtime.layers, inputs, training)
-        return {name: runtime.ops.to_numpy(x).copy() for name, x in outputs.items()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from twinrl.core.text import table
+from twinrl.parity.measure import GRADIENTS
 
 
 @dataclass(frozen=True)
@@ -12,8 +13,11 @@ class Comparison:
     """The worst error of one quantity between two models."""
 
     pair: str
+    """Such as `torch vs tf`."""
     weights: str
+    """Which weights the models had: their own, or random ones."""
     mode: str
+    """`evaluation` or `training`."""
     quantity: str
     error: float
     tolerance: float
@@ -26,24 +30,28 @@ class Comparison:
 
 @dataclass(frozen=True)
 class ParityReport:
+    """What `check_parity` found. It is true if `ok` is."""
+
     comparisons: tuple[Comparison, ...]
 
     @property
     def ok(self) -> bool:
+        """Whether every comparison is within its tolerance."""
         return all(comparison.ok for comparison in self.comparisons)
 
     @property
     def first_difference(self) -> str | None:
         """The first layer that differs, or None."""
         failed = [comparison for comparison in self.comparisons if not comparison.ok]
-        return (
-            min(failed, key=lambda comparison: comparison.quantity == "gradients").where if failed else None
-        )
+        # A wrong value also spoils the gradients of the layers around it, so values say more.
+        in_values = [comparison for comparison in failed if comparison.quantity != GRADIENTS]
+        return (in_values or failed)[0].where if failed else None
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
+        """Return `ok`, `first_difference` and every comparison, as plain values."""
         comparisons = [dataclasses.asdict(comparison) for comparison in self.comparisons]
         return {"ok": self.ok, "first_difference": self.first_difference, "comparisons": comparisons}
 
@@ -54,19 +62,32 @@ class ParityReport:
             groups.setdefault((comparison.pair, comparison.quantity), []).append(comparison)
         rows = []
         for group in groups.values():
-            missed = [c for c in group if not c.ok or c.float64_error is not None]
-            rows += [_row(c, f"{c.mode}, {c.weights} weights") for c in missed]
+            missed = [
+                comparison
+                for comparison in group
+                if not comparison.ok or comparison.float64_error is not None
+            ]
+            rows += [
+                _row(comparison, f"{comparison.mode}, {comparison.weights} weights") for comparison in missed
+            ]
             if not missed:
-                rows.append(_row(max(group, key=lambda c: c.error), f"worst of {len(group)}"))
-        verdict = (
-            "Parity holds."
-            if self.ok
-            else f"Parity FAILS. The first layer that differs: {self.first_difference}"
-        )
-        return f"{table(('backends', 'quantity', 'case', 'error', 'tolerance', 'result'), rows)}\n{verdict}"
+                rows.append(
+                    _row(max(group, key=lambda comparison: comparison.error), f"worst of {len(group)}")
+                )
+        text = table(("backends", "quantity", "case", "error", "tolerance", "result"), rows)
+        if self.ok:
+            return f"{text}\nParity holds."
+        return f"{text}\nParity FAILS. The first layer that differs: {self.first_difference}"
 
 
-def _row(c: Comparison, case: str) -> tuple[str, ...]:
-    again = "" if c.float64_error is None else f" ({c.float64_error:.1e} in float64)"
-    result = "ok" if c.ok else f"FAILS at {c.where}"
-    return c.pair, c.quantity, case, f"{c.error:.1e}{again}", f"{c.tolerance:.0e}", result
+def _row(comparison: Comparison, case: str) -> tuple[str, ...]:
+    in_float64 = "" if comparison.float64_error is None else f" ({comparison.float64_error:.1e} in float64)"
+    result = "ok" if comparison.ok else f"FAILS at {comparison.where}"
+    return (
+        comparison.pair,
+        comparison.quantity,
+        case,
+        f"{comparison.error:.1e}{in_float64}",
+        f"{comparison.tolerance:.0e}",
+        result,
+    )

@@ -4,13 +4,12 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, UnsupportedError, suggest
-from twinrl.core.execution.runtime import TAKES_MASK
+from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
 from twinrl.core.files import replacing
 from twinrl.core.model.serving import Serving
 from twinrl.core.specs.arguments import Flag, PathName, checked
@@ -41,6 +40,7 @@ class Export:
 
 
 def format_name(name: str) -> str:
+    """Return the key of `FORMATS` that a format's name, as typed, means."""
     chosen = _OTHER_NAMES.get(loose(str(name)), loose(str(name)))
     if chosen not in FORMATS:
         raise InputError(f"there is no export format {name!r}. {suggest(chosen, FORMATS)}")
@@ -49,28 +49,41 @@ def format_name(name: str) -> str:
 
 @checked
 def export(
-    model: Any,
+    model: BuiltModel,
     path: PathName,
     format: str,
     *,
     action_mask: Flag | None = None,
     temperature: NonNegative | None = None,
 ) -> Export:
-    """Write the whole policy as `onnx`, `litert`, `savedmodel` or `torch`, in float32, with a free batch size.
+    """Write the whole policy as one file, in float32 and with a free batch size.
 
-    `action_mask` adds an input of that name; left out, it is added if the model was trained with such masks.
-    `temperature` makes a Q head's `probabilities` a softmax. If the check fails, nothing is written.
+    The file is run in its own runtime and compared with the model. If they differ, nothing is written.
+
+    Args:
+        model: A built model, on any backend.
+        path: The file to write; for `savedmodel`, the folder.
+        format: `onnx`, `litert`, `savedmodel` or `torch`.
+        action_mask: Whether the file takes an input of that name. By default it does if the model was trained
+            with such masks.
+        temperature: Makes a Q head's `probabilities` a softmax, in place of one-hot.
+
+    Returns:
+        The path, the largest error in the comparison, and the file's inputs and outputs.
     """
-    format, source, target = format_name(format), backends.runtime(model), Path(path)
+    format = format_name(format)
+    source = backends.runtime(model)
+    target = Path(path)
     _check_target(target, format)
-    masked = bool(source.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
-    serving, module = Serving(source.plan, masked, temperature), backends.load(FORMATS[format], "export")
+    takes_mask = bool(source.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
+    serving = Serving(source.plan, takes_mask, temperature)
+    writer = backends.load(FORMATS[format]).export_formats()[format]
     twin = backends.runtime(convert(model, FORMATS[format], dtype="float32"))
-    example = sample_inputs(serving, np.random.default_rng(0), 3)
+    example = sample_inputs(serving, np.random.default_rng(0), batch=3)
     with replacing(target) as draft, twin.exact():
         try:
-            getattr(module, f"write_{format}")(serving, twin, example, draft)
-            run = getattr(module, f"open_{format}")(draft)
+            writer.write(serving, twin, example, draft)
+            run = writer.open(draft)
             outputs = run(example)
         except (TwinRLError, OSError):
             raise
@@ -82,14 +95,9 @@ def export(
                 f"the {format} file differs from the model in {verdict.where} by {verdict.error:.1e}, "
                 f"over the tolerance of {TOLERANCE:.0e}. Nothing was written."
             )
-    inputs = {port.name: (port.dtype, port.shape) for port in serving.inputs}
-    return Export(
-        target,
-        format,
-        verdict.error,
-        inputs,
-        {n: (x.dtype.name, x.shape[1:]) for n, x in sorted(outputs.items())},
-    )
+    input_types = {port.name: (port.dtype, port.shape) for port in serving.inputs}
+    output_types = {name: (x.dtype.name, x.shape[1:]) for name, x in sorted(outputs.items())}
+    return Export(target, format, verdict.error, input_types, output_types)
 
 
 def _check_target(target: Path, format: str) -> None:
@@ -109,18 +117,19 @@ def _check_target(target: Path, format: str) -> None:
 
 
 def _holds_only_a_savedmodel(folder: Path) -> bool:
-    """Or nothing. An export leaves `assets` empty, so what lies there is the user's."""
+    """An empty folder counts too. An export leaves `assets` empty, so what lies there is the user's."""
     entries = {entry.name for entry in folder.iterdir()}
-    return not entries or (
-        "saved_model.pb" in entries and entries <= _SAVEDMODEL_ENTRIES and not any(folder.glob("assets/*"))
-    )
+    if not entries:
+        return True
+    return "saved_model.pb" in entries and entries <= _SAVEDMODEL_ENTRIES and not any(folder.glob("assets/*"))
 
 
 def _cause(error: BaseException) -> str:
-    """The operators that a converter lacks, or else the first line of its innermost complaint."""
+    """Return the operators that a converter lacks, or else the first line of its innermost complaint."""
     while error.__cause__ is not None:
         error = error.__cause__
     lacking = sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))
     if lacking:
         return f"it has no built-in operator for {', '.join(lacking)}."
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
