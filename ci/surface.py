@@ -12,7 +12,13 @@ import typer
 
 import twinrl
 from ci.spec_schema import REGISTRIES
-from twinrl import backends, numpy_backend, tf_backend, torch_backend
+from twinrl import (
+    algorithms,  # noqa: F401  Importing it registers them.
+    backends,
+    numpy_backend,
+    tf_backend,
+    torch_backend,
+)
 from twinrl.cli.main import app
 from twinrl.core.graph.activations import SPELLINGS
 from twinrl.core.graph.initializers import Initializer
@@ -25,7 +31,7 @@ from twinrl.offline.evaluation.results import Estimate, Estimates
 from twinrl.offline.inspection import Inspection
 from twinrl.parity.report import ParityReport
 from twinrl.policy import Decision
-from twinrl.training.algorithms import ALGORITHMS
+from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.config import RunConfig
 from twinrl.training.loop import Report
 

@@ -62,6 +62,10 @@ class RunError(TwinRLError, RuntimeError):
     """A job that cannot go on: a NaN, an environment that raises, a missing device."""
 
 
+class StepError(RunError):
+    """A `RunError` whose message already says at which step of a run it happened."""
+
+
 def suggest(word: object, known: Iterable[object]) -> str:
     """A sentence that offers the nearest of `known`, or else lists them."""
     names = sorted(str(name) for name in known)

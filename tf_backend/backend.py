@@ -13,7 +13,7 @@ from twinrl.tf_backend import export
 from twinrl.tf_backend import workers as group
 from twinrl.tf_backend.builder import KerasModel
 from twinrl.tf_backend.devices import find_device, hide_gpus
-from twinrl.tf_backend.learner import Learner
+from twinrl.tf_backend.engine import TfEngine
 
 
 class TfBackend(Backend):
@@ -38,8 +38,8 @@ class TfBackend(Backend):
 
     def make_engine(
         self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
-    ) -> Learner:
-        return Learner(ops, device, workers, fuse)
+    ) -> TfEngine:
+        return TfEngine(ops, device, workers, fuse)
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {

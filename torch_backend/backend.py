@@ -13,7 +13,7 @@ from twinrl.torch_backend import export
 from twinrl.torch_backend import workers as group
 from twinrl.torch_backend.builder import TorchModel
 from twinrl.torch_backend.devices import find_device
-from twinrl.torch_backend.learner import Learner
+from twinrl.torch_backend.engine import TorchEngine
 from twinrl.torch_backend.ops import FLOATS
 
 
@@ -41,8 +41,8 @@ class TorchBackend(Backend):
 
     def make_engine(
         self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
-    ) -> Learner:
-        return Learner(ops, device, workers, fuse)
+    ) -> TorchEngine:
+        return TorchEngine(ops, device, workers, fuse)
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {

@@ -25,14 +25,14 @@ from .models import predict as predict
 from .models import set_weights as set_weights
 from .models import update_statistics as update_statistics
 from .parity.check import check_parity as check_parity
-from .pickling import Policy as Policy
 from .pickling import restore_pickled as restore_pickled
 from .pieces import register_distribution as register_distribution
 from .pieces import register_layer as register_layer
 from .pieces import register_model as register_model
 from .pieces import register_preprocessor as register_preprocessor
+from .policy import Policy as Policy
 from .storage import load as load
 from .storage import save as save
-from .training import train as train
+from .training.session import train as train
 
 __version__: str

@@ -3,8 +3,7 @@
 import importlib
 import importlib.util
 import os
-from types import ModuleType
-from typing import NamedTuple, overload
+from typing import NamedTuple
 
 from twinrl.core.errors import InputError, InputTypeError, import_extra, suggest
 from twinrl.core.execution.backend import Backend
@@ -51,22 +50,13 @@ def resolve(name: str | None = None) -> str:
     raise InputError(f"{setting}: there is no backend {name!r}. {suggest(typed, _BACKENDS)}")
 
 
-@overload
-def load(name: str | None = None) -> Backend: ...
-@overload
-def load(name: str | None, part: str) -> ModuleType: ...
-def load(name: str | None = None, part: str | None = None) -> Backend | ModuleType:
-    """Import a backend and its framework, and return the backend.
-
-    Args:
-        name: As `resolve` takes it.
-        part: The name of one of the backend's modules, to return in its place.
-    """
+def load(name: str | None = None) -> Backend:
+    """Import a backend and its framework, and return the backend. `name` is as `resolve` takes it."""
     backend = resolve(name)
     purpose = f"the {backend} backend"
     import_extra(_BACKENDS[backend].framework, backend, purpose)
-    module = import_extra(f"twinrl.{backend}_backend.{part or 'backend'}", backend, purpose)
-    return module if part else module.BACKEND
+    found: Backend = import_extra(f"twinrl.{backend}_backend.backend", backend, purpose).BACKEND
+    return found
 
 
 def runtime(model: object) -> Runtime:

@@ -1,14 +1,10 @@
 """The one name of twinrl that a pickled model or policy holds."""
 
+import importlib
 from typing import Any
 
 from twinrl import backends
 from twinrl.core.execution import pickling
-from twinrl.policy import Policy
-
-__all__ = ["Policy", "restore_pickled"]
-
-pickling.pickled_as("Policy")(Policy)
 
 
 def restore_pickled(name: str, *arguments: Any) -> Any:
@@ -21,6 +17,7 @@ def restore_pickled(name: str, *arguments: Any) -> Any:
     backend, dot, _ = name.partition(".")
     if dot:
         backends.load(backend)  # Importing a backend registers its classes.
+    importlib.import_module("twinrl.policy")  # Likewise.
     return pickling.restore(name, *arguments)
 
 

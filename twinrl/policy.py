@@ -13,6 +13,7 @@ from twinrl import backends
 from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, RunError
 from twinrl.core.execution.compiling import Nest, Program, compile
+from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.reading import as_tensor
@@ -27,7 +28,7 @@ from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
 from twinrl.records.translating import translator
 
 Arrays = dict[str, Array]
-_PICKLED = ("model", "temperature", "_rng", "_state")
+_FROM_THE_MODEL = ("_plan", "_head", "_translator", "_forward", "_choosers")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Decision:
     state: dict[str, Array]
 
 
+@pickled_as("Policy")
 class Policy:
     """Acts with the model's present weights, in evaluation mode. One seed gives the same draws on every backend.
 
@@ -66,10 +68,10 @@ class Policy:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets its own compiled functions, since these hold this model's weights."""
-        return {name: getattr(self, name) for name in _PICKLED}
+        return {name: value for name, value in vars(self).items() if name not in _FROM_THE_MODEL}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in _PICKLED})
+        vars(self).update(state)
         self._attach(self.model)
 
     def reset(self) -> None:

@@ -40,15 +40,15 @@ def larger_replay(settings: Settings) -> list[Result]:
 
 def _use_of_a_full_replay(capacity: int, alpha: float):
     rng = np.random.default_rng(0)
-    observation, step = {"x": np.ones((_LANES, 8), np.float32)}, {"action": np.zeros(_LANES, np.int64)}
-    replay = Replay(capacity, observation, step, gamma=0.99, n_step=3, alpha=alpha)
+    obs, step = {"x": np.ones((_LANES, 8), np.float32)}, {"action": np.zeros(_LANES, np.int64)}
+    replay = Replay(capacity, obs, step, gamma=0.99, n_step=3, alpha=alpha)
 
     def add() -> None:
-        replay.add(observation, step, np.ones(_LANES), *rng.random((2, _LANES)) < 0.01, observation)
+        replay.add(obs, step, np.ones(_LANES), *rng.random((2, _LANES)) < 0.01, obs)
 
     def use() -> None:
         add()
-        replay.update_priorities(replay.sample(rng, (64,)).places, rng.random(64))
+        replay.update_priorities(replay.sample(rng, (64,)).indices, rng.random(64))
 
     for _ in range(capacity // _LANES):
         add()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.engine import Engine
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Runtime, float_type
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
@@ -52,9 +52,7 @@ class Backend(Protocol):
             device: Where the run trains. Workers on the CPU leave the GPUs alone.
         """
 
-    def make_engine(
-        self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
-    ) -> Learner:
+    def make_engine(self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True) -> Engine:
         """Return what holds a run's weights on `device`, takes gradients and compiles the updates.
 
         Args:

@@ -1,51 +1,198 @@
-"""What a backend supplies for training: the gradient, the compilation and the all-reduce."""
+"""What an algorithm's `update` works with."""
 
-from abc import ABC, abstractmethod
+import functools
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from twinrl.core.execution.workers import Workers
-from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.distributions.product import Product
+from twinrl.core.errors import InputError, UnsupportedError, suggest
+from twinrl.core.execution import host_inputs
+from twinrl.core.execution.engine import Loss, Tensors
+from twinrl.core.execution.host_inputs import Condition, Host
+from twinrl.core.execution.network import Trainable
+from twinrl.core.learning.losses import weighted_mean
+from twinrl.core.learning.optimizers import StepSizes, polyak_update
+from twinrl.core.learning.packing import grouped, members
+from twinrl.core.learning.schedules import Schedule
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Ops, Shape, Tensor
 
-Tensors: TypeAlias = Mapping[str, Tensor]
-Arrays: TypeAlias = Mapping[str, Array]
-Update: TypeAlias = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
-"""A pure function `(state, batch) -> (the entries of the state that change, float metrics)`."""
-Query: TypeAlias = Callable[[Tensors, Tensors], Tensors]
-"""A pure function `(state, inputs) -> outputs`."""
-Loss: TypeAlias = Callable[[Sequence[Tensor]], tuple[Tensor, Tensors]]
-"""A pure function `weights -> (a scalar, anything else that it worked out)`."""
+Gradient: TypeAlias = Callable[[Ops, Loss, Sequence[Tensor]], tuple[Tensor, Tensors]]
+POLICY = "model"
+"""The name of the network that acts."""
+PRIORITY = "priority"
+"""The metric under which `prioritize` keeps each row's error."""
 
 
-class Learner(ABC):
-    """Holds a state of flat float vectors on a device, and runs pure functions of it.
+class Learner:
+    """The networks of a run, during one update.
 
-    Arrays go in and come out as NumPy; floats are converted to the learner's type. `fuse` says that the
-    functions gain from being compiled into few kernels, which is true of all but convolutions on a CPU.
+    An update reads like a paper's pseudocode: each `minimize` and `polyak_update` takes effect at once, so later
+    lines see the new weights. It is traced and compiled, so it must compute with `ops` and never read a value.
     """
 
-    def __init__(self, ops: Ops, device: Any, workers: Workers | None = None, fuse: bool = True) -> None:
-        self.ops, self.device, self.workers, self.fuse = ops, device, workers or Workers(), fuse
+    def __init__(
+        self,
+        ops: Ops,
+        networks: Mapping[str, Trainable],
+        vectors: Tensors,
+        *,
+        gradient: Gradient,
+        host: Host,
+        plan: Plan,
+        batch_shape: Shape,
+        weight: Tensor | None,
+    ) -> None:
+        self.ops = ops
+        self.plan = plan
+        """That of the model that acts."""
+        self.changes: dict[str, Tensor] = {}
+        self.metrics: dict[str, Tensor] = {}
+        self.stepped: list[str] = []
+        self._networks = networks
+        self._vectors = dict(vectors)
+        self._gradient = gradient
+        self._host = host
+        self._batch_shape = batch_shape
+        self._weight = weight
+        self._request_numbers = itertools.count()
+        self._action_samples = 0
 
-    @abstractmethod
-    def write(self, vectors: Arrays) -> None:
-        """Add or replace entries of the state."""
+    def __getitem__(self, name: str) -> Any:
+        """Return a network with its present weights, in evaluation mode. Nothing here learns from its outputs."""
+        return self._bind(self._network(name), name)
 
-    @abstractmethod
-    def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
-        """Copies of some entries of the state, or of all."""
+    def target(self, name: str) -> Any:
+        """Return a network's target, in evaluation mode."""
+        return self._bind(self._network(name), self._target_name(name))
 
-    @abstractmethod
-    def gradient(self, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
-        """Inside an update: the gradient as one flat vector, averaged over the workers, and the extras."""
+    def minimize(
+        self, name: str, loss: Callable[[Any], Tensor], log_as: str | None = None
+    ) -> dict[str, Tensor]:
+        """Take one gradient step on a network.
 
-    @abstractmethod
-    def run(self, update: Update, batches: Arrays, fetch: Sequence[str] = ()) -> dict[str, Array]:
-        """Apply `update` once for each row of `batches`, whose arrays are `[updates, ...]`.
+        Args:
+            name: The network's name.
+            loss: A function of that network, which it gets in training mode. It returns a scalar, or one loss for
+                each row. Rows are averaged with the batch's weights.
+            log_as: The step is logged as `LOG_AS_loss` and `LOG_AS_grad_norm`. Left out, that is the network's
+                name; for `model`, they are plain `loss` and `grad_norm`.
 
-        Returns each metric as `[updates, ...]`, and the final value of each state entry in `fetch`.
+        Returns:
+            What `loss` has logged, free of gradients.
         """
+        ops = self.ops
+        network = self._network(name)
+        if name in self.stepped:
+            raise InputError(
+                f"{name} is minimized twice in one update. Add its losses up, and take one step."
+            )
+        self.stepped.append(name)
 
-    @abstractmethod
-    def query(self, function: Query, inputs: Arrays) -> dict[str, Array]:
-        """Evaluate a function that changes nothing."""
+        def loss_and_extras(weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
+            bound = network.bind(ops, self._vectors, weights, self._layer_noise)
+            earlier_metrics, self.metrics = self.metrics, {}
+            value = self._as_scalar(name, loss(bound))
+            logged, self.metrics = self.metrics, earlier_metrics
+            statistics = network.changed_statistics(ops, self._vectors, bound)
+            return value, {"loss": value, **grouped("logged", logged), **grouped("statistics", statistics)}
+
+        gradient, extras = self._gradient(
+            ops, loss_and_extras, network.learned.split(ops, self._vectors[name])
+        )
+        changes, grad_norm = network.descend(ops, self._vectors, gradient, self._step_sizes(network))
+        self._write(changes | members("statistics", extras))
+
+        label = log_as or name
+        prefix = "" if label == POLICY else f"{label}_"
+        logged = members("logged", extras)
+        self.metrics |= {f"{prefix}loss": extras["loss"], f"{prefix}grad_norm": grad_norm, **logged}
+        return logged
+
+    def polyak_update(self, name: str, rate: float) -> None:
+        """Move a network's target towards its weights, by the share `rate`. A rate of 1 copies them."""
+        target = self._target_name(name)
+        self._write({target: polyak_update(self._vectors[target], self._vectors[name], rate)})
+
+    def log(self, **metrics: Tensor) -> None:
+        """Report tensors. By default, the mean of each goes into the run's metrics."""
+        self.metrics |= {name: self.ops.asarray(x) for name, x in metrics.items()}
+
+    def prioritize(self, error: Tensor) -> None:
+        """Give a prioritised replay each row's error, from which it makes that row's priority."""
+        self.metrics[PRIORITY] = error
+
+    def value_of(self, schedule: Schedule) -> Tensor:
+        """Return the present value of a scheduled setting, as a scalar."""
+        return self._request(functools.partial(host_inputs.scheduled_value, schedule))["value"]
+
+    def action_noise(self) -> Tensor:
+        """Return fresh noise for one sample from the policy in each row: the `noise=` of a distribution."""
+        index = self._action_samples
+        self._action_samples += 1
+        draw = functools.partial(host_inputs.action_noise, self.plan, self._action_samples, self._batch_shape)
+        return self._host.inputs("action_noise", draw)[str(index)]
+
+    def when(self, condition: Condition) -> bool:
+        """Return `condition(number)` for this update's number, which starts at 0. Each answer is compiled apart."""
+        return self._host.decide(condition)
+
+    def entropy(self, distribution: Product) -> Tensor:
+        """Return the policy's entropy in each row. Where it has no closed form, one sample estimates it."""
+        try:
+            return distribution.entropy()
+        except UnsupportedError:
+            noise = self.action_noise()
+        if all(part.reparameterized for part in distribution.parts):
+            return -distribution.sample_and_log_prob(noise=noise)[1]
+        # No gradient passes through this sample, so the score function carries it: -log p * grad log p.
+        ops, layout = self.ops, distribution.layout
+        sample = layout.flatten(distribution.sample(noise=noise))
+        log_prob = distribution.log_prob(layout.nest([ops.stop_gradient(x) for x in sample]))
+        constant_log_prob = ops.stop_gradient(log_prob)
+        return -constant_log_prob * (1 + log_prob - constant_log_prob)
+
+    def _network(self, name: str) -> Trainable:
+        if name not in self._networks:
+            raise InputError(f"there is no network {name!r}. {suggest(name, self._networks)}")
+        return self._networks[name]
+
+    def _target_name(self, name: str) -> str:
+        target = self._network(name).target_name
+        if target is None:
+            raise InputError(f"{name} has no target. Add its name to the algorithm's `targets`.")
+        return target
+
+    def _bind(self, network: Trainable, vector: str) -> Any:
+        return network.bind(self.ops, self._vectors, network.learned.split(self.ops, self._vectors[vector]))
+
+    def _write(self, vectors: Tensors) -> None:
+        self._vectors.update(vectors)
+        self.changes.update(vectors)
+
+    def _as_scalar(self, name: str, loss: Tensor) -> Tensor:
+        shape = tuple(loss.shape) if hasattr(loss, "shape") else None
+        if shape == ():
+            return loss
+        if shape != self._batch_shape:
+            found = f"{loss!r:.80}" if shape is None else f"the shape {shape}"
+            raise InputError(
+                f"the loss of {name} must be a scalar, or one value for each row, {self._batch_shape}; got {found}."
+            )
+        return weighted_mean(self.ops, loss, self._weight)
+
+    def _request(self, draw: host_inputs.Draw) -> Tensors:
+        return self._host.inputs(f"request{next(self._request_numbers)}", draw)
+
+    def _step_sizes(self, network: Trainable) -> StepSizes:
+        sizes = self._request(functools.partial(host_inputs.step_sizes, network))["sizes"]
+        return StepSizes(*(sizes[index] for index in range(len(StepSizes._fields))))
+
+    def _layer_noise(self, plan: Plan, obs: Tensors) -> Tensors:
+        if not plan.noise:
+            return {}
+        leading_axes = 2 if plan.has_memory else 1
+        rows = math.prod(obs[plan.observations.fields[0].name].shape[:leading_axes])
+        return self._request(functools.partial(host_inputs.layer_noise, plan, rows))

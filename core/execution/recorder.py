@@ -1,7 +1,7 @@
-"""Record a pure function of tensors once, and replay it as a flat list of an eager backend's own calls.
+"""Compile for an eager backend: record a pure function once, and replay it as a flat list of calls.
 
 On a small model most of the time goes on the Python that joins the layers. A replay leaves that out, with
-every result that nothing uses and all work on constants.
+every result that nothing uses and all work on constants. Callers reach this through `compile`.
 """
 
 import functools
@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from twinrl.core.errors import UnsupportedError
+from twinrl.core.errors import TwinRLError
 from twinrl.core.execution.compiling import (
     CompileWarning,
     Inputs,
@@ -28,19 +28,29 @@ _PLAIN = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "getitem")
 _BY_PARTS = ("pick", "one_hot", "scan")
 
 
+class ValueReadError(TwinRLError, TypeError):
+    """Code that is being compiled has tried to read a tensor's values."""
+
+
+def _refuse_to_read(*_: Any, **__: Any) -> NoReturn:
+    raise ValueReadError(
+        "a tensor's values cannot be read in code that is compiled. To choose between tensors, use ops.where."
+    )
+
+
 class Symbol:
     """Stands for a tensor during recording. Its shape and type can be read, and its values cannot."""
 
     __array_ufunc__ = None
+    __bool__ = __float__ = __int__ = __array__ = __iter__ = item = tolist = numpy = _refuse_to_read
 
     def __init__(self, recorder: "Recorder", value: Tensor) -> None:
-        self.recorder, self._value, self.name = recorder, value, recorder.new_name()
-        self.shape, self.dtype, self.ndim = value.shape, value.dtype, len(value.shape)
-
-    def __bool__(self, *_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError("a tensor's values cannot be read while a function is being recorded.")
-
-    __array__ = __iter__ = __bool__
+        self._recorder = recorder
+        self._value = value
+        self._name = recorder.source.new_name()
+        self.shape = value.shape
+        self.dtype = value.dtype
+        self.ndim = len(value.shape)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -48,8 +58,9 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
     def method(self: Symbol, *others: Any) -> Any:
         if name in _ARITHMETIC and isinstance(others[0], int | float) and "float" in str(self.dtype):
-            others = (self.recorder.ops.asarray(others[0]),)  # Converted once, and not at each replay.
-        return self.recorder.call(function, *((*others, self) if reflected else (self, *others)))
+            others = (self._recorder.ops.asarray(others[0]),)  # Converted once, and not at each replay.
+        operands = (*others, self) if reflected else (self, *others)
+        return self._recorder.call(function, *operands)
 
     return method
 
@@ -60,7 +71,7 @@ for _name in _REFLECTED:
     setattr(Symbol, f"__r{_name}__", _operator(_name, reflected=True))
 
 
-def _map(function: Callable[[Any], Any], nest: Any) -> Any:
+def _map(function: Callable[[Any], Any], nest: Nest) -> Nest:
     if isinstance(nest, Mapping):
         return {key: _map(function, item) for key, item in nest.items()}
     if type(nest) in (list, tuple):
@@ -68,35 +79,81 @@ def _map(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
-def _symbols(nest: Any) -> Iterator[Symbol]:
+def _symbols_in(nest: Nest) -> Iterator[Symbol]:
     if isinstance(nest, Symbol):
         yield nest
     elif isinstance(nest, Mapping | list | tuple):
         for item in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from _symbols(item)
+            yield from _symbols_in(item)
+
+
+def _names_in(nest: Nest) -> set[str]:
+    return {symbol._name for symbol in _symbols_in(nest)}
 
 
 class _Step(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
-    result: Any
+    result: Nest
+
+
+class _Source:
+    """Writes the replay's Python. Only names made here enter it: keys and values reach it as constants."""
+
+    def __init__(self) -> None:
+        self.constants: dict[str, Any] = {}
+        self._count = 0
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"x{self._count}"
+
+    def expression(self, value: Any) -> str:
+        if isinstance(value, Symbol):
+            return value._name
+        if isinstance(value, Mapping):
+            entries = [f"{self.expression(key)}: {self.expression(item)}" for key, item in value.items()]
+            return "{" + ", ".join(entries) + "}"
+        if _names_in(value):
+            items = ", ".join(map(self.expression, value))
+            return f"[{items}]" if isinstance(value, list) else f"({items},)"
+        name = self.new_name()
+        self.constants[name] = value
+        return name
+
+    def assignment(self, nest: Nest, expression: str) -> list[str]:
+        """Return the lines that give each symbol in `nest` its part of `expression`."""
+        if isinstance(nest, Symbol):
+            return [f"{nest._name} = {expression}"]
+        whole = self.new_name()
+        lines = [f"{whole} = {expression}"]
+        for key, part in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
+            lines += self.assignment(part, f"{whole}[{self.expression(key)}]")
+        return [*lines, f"del {whole}"]
+
+    def step(self, step: _Step) -> list[str]:
+        arguments = [self.expression(argument) for argument in step.arguments]
+        arguments += [f"{keyword}={self.expression(value)}" for keyword, value in step.keywords.items()]
+        return self.assignment(step.result, f"{self.expression(step.function)}({', '.join(arguments)})")
 
 
 class Recorder:
-    """Takes the place of `ops`: it runs each operation, and notes those that depend on a `symbol`."""
+    """Takes the place of `ops`: it runs each operation, and notes those that depend on a symbol."""
 
     def __init__(self, ops: Ops) -> None:
-        self.ops, self.dtype, self.lowest = ops, ops.dtype, ops.lowest
+        self.ops = ops
+        self.dtype = ops.dtype
+        self.lowest = ops.lowest
+        self.source = _Source()
         self._steps: list[_Step] = []
-        self._constants: dict[str, Any] = {}
-        self._count = 0
 
     def __getattr__(self, name: str) -> Any:
         if name in _BY_PARTS:
             return getattr(Ops, name).__get__(self)
-        function = getattr(self.ops, name)
-        return lambda *arguments, **keywords: self.call(function, *arguments, **keywords)
+        return functools.partial(self.call, getattr(self.ops, name))
+
+    to_numpy = random = _refuse_to_read
 
     def tracing(self) -> bool:
         return True
@@ -107,30 +164,22 @@ class Recorder:
     def shape(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape)
 
-    def to_numpy(self, *_: Any) -> NoReturn:
-        raise UnsupportedError(
-            "values cannot be read, nor drawn at random, while a function is being recorded."
-        )
+    def as_one_step(self, function: Callable[..., Any], *tensors: Any) -> Any:
+        return self.call(functools.partial(function, self.ops), *tensors)
 
-    random = to_numpy
-
-    def new_name(self) -> str:
-        self._count += 1
-        return f"x{self._count}"
-
-    def symbols(self, nest: Any) -> Any:
-        """A symbol for each tensor of the function's inputs."""
+    def symbols(self, nest: Nest) -> Nest:
+        """Return a symbol for each tensor of the function's inputs."""
         return _map(lambda value: Symbol(self, value), nest)
 
-    def variables(self, nest: Any) -> Any:
-        """A symbol for each of some tensors that stay the same objects, and change in place."""
-        found = self.symbols(nest)
-        self._constants |= {symbol.name: symbol._value for symbol in _symbols(found)}
-        return found
+    def variables(self, nest: Nest) -> Nest:
+        """Return a symbol for each of some tensors that stay the same objects, and change in place."""
+        symbols = self.symbols(nest)
+        self.source.constants |= {symbol._name: symbol._value for symbol in _symbols_in(symbols)}
+        return symbols
 
-    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Run and note a function of tensors, which may be nested in lists, tuples and dicts."""
-        given = {id(symbol._value): symbol for symbol in _symbols((arguments, keywords))}
+        given = {id(symbol._value): symbol for symbol in _symbols_in((arguments, keywords))}
         values, named = _map(lambda x: x._value if isinstance(x, Symbol) else x, (arguments, keywords))
         result = function(*values, **named)
         if not given:
@@ -141,49 +190,26 @@ class Recorder:
         self._steps.append(_Step(function, arguments, keywords, self.symbols(result)))
         return self._steps[-1].result
 
-    def as_one_step(self, function: Callable[..., Any], *tensors: Any) -> Any:
-        return self.call(functools.partial(function, self.ops), *tensors)
-
-    def finish(self, inputs: Any, outputs: Any) -> Callable[[Any], Any]:
-        """The replay: a function from a nest like `inputs` to one like `outputs`."""
-        needed, lines = {symbol.name for symbol in _symbols(outputs)}, [f"return {self._source(outputs)}"]
+    def finish(self, inputs: Nest, outputs: Nest) -> Program:
+        """Return the replay: a function from a nest like `inputs` to one like `outputs`."""
+        source = self.source
+        needed = _names_in(outputs)
+        # Going backwards shows which steps are needed, and where each tensor is read for the last time.
+        blocks = [[f"return {source.expression(outputs)}"]]
         for step in reversed(self._steps):
-            if any(symbol.name in needed for symbol in _symbols(step.result)):
-                read = {symbol.name for symbol in _symbols(step[1:3])}
-                if finished := read - needed - set(self._constants):
-                    lines.append(f"del {', '.join(sorted(finished))}")
-                needed |= read
-                listed = [
-                    *map(self._source, step.arguments),
-                    *(f"{k}={self._source(x)}" for k, x in step.keywords.items()),
-                ]
-                lines += self._unpack(step.result, f"{self._source(step.function)}({', '.join(listed)})")
-        lines += self._unpack(inputs, "inputs")
-        # Only names made here enter the source: keys and values reach it as constants.
-        exec("def replay(inputs):\n    " + "\n    ".join(reversed(lines)), self._constants)
-        replay: Callable[[Any], Any] = self._constants["replay"]
+            if not needed & _names_in(step.result):
+                continue
+            read = _names_in((step.arguments, step.keywords))
+            last_read = read - needed - source.constants.keys()
+            if last_read:
+                blocks.append([f"del {', '.join(sorted(last_read))}"])
+            needed |= read
+            blocks.append(source.step(step))
+        blocks.append(source.assignment(inputs, "inputs"))
+        body = "".join(f"    {line}\n" for block in reversed(blocks) for line in block)
+        exec(f"def replay(inputs):\n{body}", source.constants)
+        replay: Program = source.constants["replay"]
         return replay
-
-    def _unpack(self, nest: Any, source: str) -> list[str]:
-        """The lines, last first, that give each symbol in `nest` its part of `source`."""
-        if isinstance(nest, Symbol):
-            return [f"{nest.name} = {source}"]
-        whole = self.new_name()
-        parts = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
-        lines = [line for key, part in parts for line in self._unpack(part, f"{whole}[{self._source(key)}]")]
-        return [f"del {whole}", *lines, f"{whole} = {source}"]
-
-    def _source(self, value: Any) -> str:
-        if isinstance(value, Symbol):
-            return value.name
-        if isinstance(value, Mapping):
-            return "{" + ", ".join(f"{self._source(k)}: {self._source(x)}" for k, x in value.items()) + "}"
-        if next(_symbols(value), None) is not None:
-            return ("[{}]" if isinstance(value, list) else "({},)").format(
-                ", ".join(map(self._source, value))
-            )
-        self._constants[name := self.new_name()] = value
-        return name
 
 
 class RecordingCompiler:
@@ -203,7 +229,7 @@ class RecordingCompiler:
         inputs = recorder.symbols(example)
         try:
             outputs = function(recorder, recorder.variables(self._weights), inputs)
-        except (UnsupportedError, TypeError, AttributeError, ValueError) as error:
+        except (NotImplementedError, TypeError, AttributeError, ValueError) as error:
             obstacle = describe_failure(error)
         else:
             replay: Program = recorder.finish(inputs, outputs)

@@ -1,4 +1,7 @@
-"""Losses and targets. Each gives one value for each row, so that the caller can weight the rows."""
+"""Losses and targets. Each gives one value for each row, so that the caller can weight the rows.
+
+`[...]` stands for the batch's leading axes: `[B]`, or `[B, T]` with memory.
+"""
 
 import numpy as np
 
@@ -8,88 +11,72 @@ from twinrl.core.ops import Array, Ops, Tensor
 def generalized_advantages(
     rewards: Array, values: Array, next_values: Array, discounts: Array, ends: Array, gae_lambda: float
 ) -> Array:
-    """GAE (Schulman et al., 2016) over arrays `[time, ...]`.
+    """Generalised advantage estimation (Schulman et al., 2016), in NumPy. All arrays are `[time, ...]`.
 
-    `discounts` is 0 at a true end. `ends` also marks time limits, where `next_values` is the value of the
-    final observation: the step bootstraps, and nothing flows back from the next episode.
+    Args:
+        rewards: The reward of each step.
+        values: V(s) before each step.
+        next_values: V(s') after it. At a time limit, that is the value of the final observation.
+        discounts: Gamma, or 0 where the episode truly ends.
+        ends: True where an episode ends for any reason, so that nothing flows back from the next one.
+        gae_lambda: From 0, which gives one-step errors, to 1, which gives whole returns.
     """
-    advantages: Array = rewards + discounts * next_values - values
-    carried = np.where(ends, 0, discounts * gae_lambda)
-    for time in range(len(advantages) - 2, -1, -1):
-        advantages[time] += carried[time] * advantages[time + 1]
+    td_errors: Array = rewards + discounts * next_values - values
+    decay = np.where(ends, 0, discounts * gae_lambda)
+    advantages = td_errors.copy()
+    for time in reversed(range(len(advantages) - 1)):
+        advantages[time] += decay[time] * advantages[time + 1]
     return advantages
 
 
-def clipped_surrogate(ops: Ops, ratio: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
-    """PPO's policy loss (Schulman et al., 2017): `-min(ratio * A, clip(ratio) * A)`.
+def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
+    """Return the temporal-difference target `[...]`.
 
-    That minimum caps the gain over a ratio of 1 at `clip_range * |A|`, which takes fewer operations.
+    Args:
+        reward: The reward, or the discounted sum of several, `[...]`.
+        discount: `gamma ** steps`, also at a time limit; 0 where the episode truly ends. `[...]`.
+        next_value: The value of the state that was reached, `[...]`.
     """
-    gain, cap = (ratio - 1) * advantage, clip_range * ops.abs(advantage)
-    return -advantage - ops.where(gain > cap, cap, gain)
+    return reward + discount * next_value
 
 
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
+    """Return `(prediction - target) ** 2`, element by element."""
     error = prediction - target
     return error * error
 
 
-def clipped_value_error(ops: Ops, value: Tensor, old_value: Tensor, target: Tensor, limit: float) -> Tensor:
-    """The squared error of a value that may move at most `limit` from `old_value`."""
-    return squared_error(old_value + ops.clip(value - old_value, -limit, limit), target)
-
-
 def huber(ops: Ops, error: Tensor) -> Tensor:
-    """`error ** 2 / 2` up to 1, and linear beyond."""
-    slope = ops.clip(ops.stop_gradient(error), -1.0, 1.0)
-    # With the slope held constant this has the loss's value and its gradient, and a short backward pass.
-    return slope * (error - slope * 0.5)
-
-
-def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
-    """`discount` is 0 at a true end, and `gamma ** steps` otherwise: at a time limit too."""
-    return reward + discount * next_value
-
-
-def project_distribution(ops: Ops, support: Array, returns: Tensor, probabilities: Tensor) -> Tensor:
-    """Move the mass at `returns [..., M]` to the nearest of the evenly spaced atoms `support [N]`.
-
-    This is the projection of C51 (Bellemare et al., 2017). Returns beyond the support go to its ends.
-    """
-    low, high, count = float(support[0]), float(support[-1]), len(support)
-    places = ops.clip((returns - low) * ((count - 1) / (high - low)), 0.0, count - 1.0)
-    shares = ops.relu(1 - ops.abs(places[..., None] - ops.cast(ops.arange(count))))
-    return (probabilities[..., None, :] @ shares)[..., 0, :]
+    """Return Huber's loss, element by element: quadratic up to an error of 1, and linear beyond."""
+    size = ops.abs(error)
+    return ops.where(size <= 1, 0.5 * error * error, size - 0.5)
 
 
 def cross_entropy(ops: Ops, target: Tensor, logits: Tensor) -> Tensor:
+    """Return the cross-entropy `[...]` of `softmax(logits)` under the probabilities `target`, both `[..., N]`."""
     return -ops.sum(target * ops.log_softmax(logits), -1)
 
 
-def conservative_penalty(ops: Ops, q_values: Tensor, action: Tensor) -> Tensor:
-    """CQL (Kumar et al., 2020): `logsumexp(Q) - Q[action]`. Masked actions add nothing."""
-    return -ops.pick(ops.log_softmax(q_values), action)
+def project_distribution(ops: Ops, support: Array, returns: Tensor, probabilities: Tensor) -> Tensor:
+    """Share each return's mass between its two nearest atoms, as C51 does (Bellemare et al., 2017).
+
+    Args:
+        support: The atoms' values `[N]`, evenly spaced. Returns beyond them go to the ends.
+        returns: Where the mass is, `[..., M]`.
+        probabilities: The mass at each return, `[..., M]`.
+
+    Returns:
+        The mass at each atom, `[..., N]`.
+    """
+    low, high = float(support[0]), float(support[-1])
+    count = len(support)
+    atoms_per_unit = (count - 1) / (high - low)
+    positions = ops.clip((returns - low) * atoms_per_unit, 0.0, count - 1.0)
+    distances = ops.abs(positions[..., None] - ops.cast(ops.arange(count)))
+    shares = ops.relu(1 - distances)
+    return (probabilities[..., None, :] @ shares)[..., 0, :]
 
 
-def soft_value(ops: Ops, first_q: Tensor, second_q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
-    """SAC's value of a sampled action (Haarnoja et al., 2018). Its negative is the actor's loss."""
-    return ops.minimum(first_q, second_q) - temperature * log_prob
-
-
-def temperature_loss(log_temperature: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
-    """Raises SAC's temperature while the policy's entropy is below the target."""
-    return -log_temperature * (log_prob + target_entropy)
-
-
-def surprise(ops: Ops, predicted: Tensor, actual: Tensor) -> Tensor:
-    """Curiosity's forward loss (Pathak et al., 2017): `0.5 * |predicted - actual| ** 2`."""
-    return ops.sum(squared_error(predicted, actual), -1) * 0.5
-
-
-def curiosity_loss(inverse: Tensor, forward: Tensor, beta: float) -> Tensor:
-    return inverse * (1 - beta) + forward * beta
-
-
-def weighted(ops: Ops, rows: Tensor, weight: Tensor | None) -> Tensor:
-    """The sum of `rows` with each one's share as its `weight`; with no weights, their mean."""
+def weighted_mean(ops: Ops, rows: Tensor, weight: Tensor | None) -> Tensor:
+    """Return the scalar mean of `rows [...]`, in which each has its `weight [...]` as its share; or an equal one."""
     return ops.mean(rows) if weight is None else ops.sum(rows * weight)

@@ -1,27 +1,129 @@
-"""Adam, RMSprop and SGD over one flat vector, with the meanings that `torch.optim` gives them."""
+"""Adam, RMSprop and SGD over one flat vector, with the meanings that `torch.optim` gives them.
+
+The rules keep decayed sums where the papers keep decayed averages: `decay * m + g` in place of
+`decay * m + (1 - decay) * g`. That saves a pass over the weights for each slot. The missing factors and
+Adam's bias corrections are scalars, so `step_sizes` folds them into the step size and epsilon, in float64.
+"""
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
-from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.ops import Ops, Tensor
 from twinrl.core.specs.options import AnyCase, NonNegative, Number, Options, Positive
 
+Slots = dict[str, Tensor]
+"""The vectors that a rule carries from step to step, by name. Each starts at zero."""
+
+
+class StepSizes(NamedTuple):
+    """The scalars of one step."""
+
+    step_size: Tensor
+    epsilon: Tensor
+    weight_decay_factor: Tensor
+
+
+class Rule(ABC):
+    """An update rule: the weights move by `-step_size * direction`.
+
+    A saved run holds null for a setting that was left out, so the rules' defaults can never change.
+    """
+
+    @property
+    @abstractmethod
+    def slots(self) -> tuple[str, ...]:
+        """The names of the rule's `Slots`."""
+
+    @abstractmethod
+    def step_size_and_epsilon(self, learning_rate: float, step: int) -> tuple[float, float]:
+        """Return the scalars of the step with this number. The first step is 1."""
+
+    @abstractmethod
+    def direction(self, ops: Ops, gradient: Tensor, slots: Slots, epsilon: Tensor) -> tuple[Tensor, Slots]:
+        """Return the direction of descent `[N]` for `gradient [N]`, and the new slots."""
+
+
+@dataclass(frozen=True)
+class Adam(Rule):
+    """Kingma and Ba (2015)."""
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-5
+    """At torch's 1e-8, Adam turns rounding in near-zero gradients into whole steps."""
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("first", "second")
+
+    def step_size_and_epsilon(self, learning_rate: float, step: int) -> tuple[float, float]:
+        # The paper's corrected moments are `first / first_scale` and `second / second_scale`.
+        first_scale = (1 - self.beta1**step) / (1 - self.beta1)
+        second_scale = (1 - self.beta2**step) / (1 - self.beta2)
+        root = math.sqrt(second_scale)
+        return learning_rate * root / first_scale, self.epsilon * root
+
+    def direction(self, ops: Ops, gradient: Tensor, slots: Slots, epsilon: Tensor) -> tuple[Tensor, Slots]:
+        first = slots["first"] * self.beta1 + gradient
+        second = slots["second"] * self.beta2 + gradient * gradient
+        return first / (ops.sqrt(second) + epsilon), {"first": first, "second": second}
+
+
+@dataclass(frozen=True)
+class RMSprop(Rule):
+    """Tieleman and Hinton (2012), with optional momentum."""
+
+    decay: float = 0.99
+    epsilon: float = 1e-5
+    momentum: float = 0.0
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("first", "second") if self.momentum else ("second",)
+
+    def step_size_and_epsilon(self, learning_rate: float, step: int) -> tuple[float, float]:
+        root = 1 / math.sqrt(1 - self.decay)
+        return learning_rate * root, self.epsilon * root
+
+    def direction(self, ops: Ops, gradient: Tensor, slots: Slots, epsilon: Tensor) -> tuple[Tensor, Slots]:
+        second = slots["second"] * self.decay + gradient * gradient
+        scaled = gradient / (ops.sqrt(second) + epsilon)
+        if not self.momentum:
+            return scaled, {"second": second}
+        velocity = slots["first"] * self.momentum + scaled
+        return velocity, {"first": velocity, "second": second}
+
+
+@dataclass(frozen=True)
+class SGD(Rule):
+    """Gradient descent, with optional momentum."""
+
+    momentum: float = 0.0
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("first",) if self.momentum else ()
+
+    def step_size_and_epsilon(self, learning_rate: float, step: int) -> tuple[float, float]:
+        return learning_rate, 0.0
+
+    def direction(self, ops: Ops, gradient: Tensor, slots: Slots, epsilon: Tensor) -> tuple[Tensor, Slots]:
+        if not self.momentum:
+            return gradient, {}
+        velocity = slots["first"] * self.momentum + gradient
+        return velocity, {"first": velocity}
+
+
+_RULES: dict[str, type[Adam | RMSprop | SGD]] = {"adam": Adam, "rmsprop": RMSprop, "sgd": SGD}
 _Decay = Annotated[Number, Field(ge=0, lt=1)]
-# A saved run holds null for a setting that was left out, so these can never change.
-_DEFAULTS: dict[str, dict[str, float]] = {
-    # At torch's epsilon of 1e-8, Adam turns rounding in near-zero gradients into whole steps.
-    "adam": {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-5},
-    "rmsprop": {"decay": 0.99, "epsilon": 1e-5, "momentum": 0.0},
-    "sgd": {"momentum": 0.0},
-}
 
 
 class Optimizer(Options):
-    """An update rule. `weight_decay` is decoupled from the gradient, as in AdamW."""
+    """The `optimizer` of a config: a rule's name, its settings, and a weight decay as in AdamW."""
 
     type: Annotated[Literal["adam", "rmsprop", "sgd"], AnyCase] = "adam"
     beta1: _Decay | None = None
@@ -37,64 +139,50 @@ class Optimizer(Options):
         return handler({"type": data} if isinstance(data, str) else data)
 
     @model_validator(mode="after")
-    def _own_settings(self) -> Self:
-        for key in ("beta1", "beta2", "decay", "momentum", "epsilon"):
-            if getattr(self, key) is not None and key not in _DEFAULTS[self.type]:
-                raise ValueError(f"{self.type} has no {key}. It takes: {', '.join(_DEFAULTS[self.type])}.")
+    def _only_the_rules_own_settings(self) -> Self:
+        own = [field.name for field in fields(_RULES[self.type])]
+        for key in self._given_settings():
+            if key not in own:
+                raise ValueError(f"{self.type} has no {key}. It takes: {', '.join(own)}.")
         return self
 
-    def _setting(self, key: str) -> float:
-        value: float | None = getattr(self, key)
-        return _DEFAULTS[self.type].get(key, 0.0) if value is None else value
+    def _given_settings(self) -> dict[str, float]:
+        return self.model_dump(exclude={"type", "weight_decay"}, exclude_none=True)
 
-    @property
-    def slots(self) -> tuple[str, ...]:
-        """The vectors that the rule carries from step to step. Each starts at zero."""
-        first = ("first",) if self.type == "adam" or self.momentum else ()
-        return first + (() if self.type == "sgd" else ("second",))
+    def build(self) -> "GradientDescent":
+        return GradientDescent(_RULES[self.type](**self._given_settings()), self.weight_decay)
 
-    def coefficients(self, learning_rate: float, done: int, count: int) -> Array:
-        """What `apply` needs for each of the `count` steps that follow `done` steps: `[count, 3]`.
 
-        The bias corrections are worked out here, in float64, where they cost a step nothing.
-        """
-        rate, epsilon, shrink = learning_rate, self._setting("epsilon"), 1 - learning_rate * self.weight_decay
-        if self.type != "adam":
-            root = 1 / math.sqrt(1 - self._setting("decay"))
-            return np.tile([rate * root, epsilon * root, shrink], (count, 1))
-        beta1, beta2, rows = self._setting("beta1"), self._setting("beta2"), []
-        for step in range(done + 1, done + count + 1):
-            root = math.sqrt((1 - beta2**step) / (1 - beta2))
-            rows.append((rate * root * (1 - beta1) / (1 - beta1**step), epsilon * root, shrink))
-        return np.array(rows)
+@dataclass(frozen=True)
+class GradientDescent:
+    """A rule, with weight decay that is decoupled from the gradient (Loshchilov and Hutter, 2019)."""
 
-    def apply(
-        self, ops: Ops, weights: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], coefficients: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """One step, given one row of `coefficients`: the new weights and slots.
+    rule: Rule
+    weight_decay: float = 0.0
 
-        The slots are decayed sums, not averages: the factor between the two is in the coefficients.
-        """
-        new, direction = {}, gradient
-        if self.type != "sgd":
-            decay = self._setting("beta2" if self.type == "adam" else "decay")
-            new["second"] = slots["second"] * decay + gradient * gradient
-            if self.type == "adam":
-                new["first"] = direction = slots["first"] * self._setting("beta1") + gradient
-            direction = direction / (ops.sqrt(new["second"]) + coefficients[1])
-        if self.momentum:
-            new["first"] = direction = slots["first"] * self.momentum + direction
+    def step_sizes(self, learning_rate: float, step: int) -> StepSizes:
+        """Return the scalars of the step with this number, as floats. The first step is 1."""
+        step_size, epsilon = self.rule.step_size_and_epsilon(learning_rate, step)
+        return StepSizes(step_size, epsilon, weight_decay_factor=1 - learning_rate * self.weight_decay)
+
+    def step(
+        self, ops: Ops, weights: Tensor, gradient: Tensor, slots: Slots, sizes: StepSizes
+    ) -> tuple[Tensor, Slots]:
+        """Return the new weights `[N]` and the new slots."""
+        direction, slots = self.rule.direction(ops, gradient, slots, sizes.epsilon)
         if self.weight_decay:
-            weights = weights * coefficients[2]
-        return weights - direction * coefficients[0], new
+            weights = weights * sizes.weight_decay_factor
+        return weights - direction * sizes.step_size, slots
 
 
-def clip_by_norm(ops: Ops, gradient: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
-    """The gradient, scaled down if it is longer than `limit`, and its length before."""
+def clip_by_norm(ops: Ops, gradient: Tensor, max_norm: float | None) -> tuple[Tensor, Tensor]:
+    """Return `gradient [N]`, scaled down if it is longer than `max_norm`; and its length before that."""
     norm = ops.sqrt(ops.sum(gradient * gradient))
-    return (gradient if limit is None else gradient * (limit / ops.maximum(norm, limit))), norm
+    if max_norm is None:
+        return gradient, norm
+    return gradient * (max_norm / ops.maximum(norm, max_norm)), norm
 
 
 def polyak_update(target: Tensor, online: Tensor, rate: Tensor) -> Tensor:
-    """A target network's Polyak step. A rate of 1 gives an exact copy, and 0 no change."""
+    """Return `target` moved towards `online`. A rate of 1 gives an exact copy, and 0 no change."""
     return target * (1 - rate) + online * rate

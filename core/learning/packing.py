@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Packing:
-    """Where each named array lies in a flat vector: in sorted order, so that every backend agrees."""
+    """Where each named array lies in a flat vector. The names are sorted, so that every backend agrees."""
 
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.shapes = dict(sorted(shapes.items()))
@@ -20,24 +20,33 @@ class Packing:
         self.size = sum(self._sizes)
 
     def pack(self, arrays: Mapping[str, Array], dtype: str) -> Array:
-        return np.concatenate([np.zeros(0), *(arrays[name] for name in self.shapes)], axis=None).astype(dtype)
-
-    def split(self, ops: Ops, vector: Tensor) -> list[Tensor]:
-        """The arrays in `vector`, in order. They are views, where the backend has them."""
-        parts = ops.split(vector, self._sizes, 0) if self._sizes else []
-        shaped = zip(parts, self.shapes.values(), strict=True)
-        return [part if len(shape) == 1 else ops.reshape(part, shape) for part, shape in shaped]
+        """Return the vector `[size]` that holds `arrays`."""
+        parts = [arrays[name] for name in self.shapes]
+        return np.concatenate([np.zeros(0), *parts], axis=None).astype(dtype)
 
     def join(self, ops: Ops, tensors: Mapping[str, Tensor]) -> Tensor:
+        """As `pack`, for tensors."""
         return ops.concat([ops.reshape(tensors[name], (-1,)) for name in self.shapes], 0)
+
+    def split(self, ops: Ops, vector: Tensor) -> list[Tensor]:
+        """Return the arrays in `vector`, in order. They are views, where the backend has them."""
+        parts = ops.split(vector, self._sizes, 0) if self._sizes else []
+        return [
+            part if len(shape) == 1 else ops.reshape(part, shape)
+            for part, shape in zip(parts, self.shapes.values(), strict=True)
+        ]
+
+    def unpack(self, ops: Ops, vector: Tensor) -> dict[str, Tensor]:
+        """As `split`, by name."""
+        return dict(zip(self.shapes, self.split(ops, vector), strict=True))
 
 
 def grouped(group: str, named: Mapping[str, T]) -> dict[str, T]:
-    """`named`, with each name put under `group`: batches and results are flat."""
+    """Return `named` with each name put under `group`. What enters and leaves compiled code is a flat dict."""
     return {f"{group}/{name}": value for name, value in named.items()}
 
 
 def members(group: str, named: Mapping[str, T]) -> dict[str, T]:
-    """The inverse of `grouped`."""
+    """Return the entries under `group`: the inverse of `grouped`."""
     prefix = f"{group}/"
-    return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
+    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}

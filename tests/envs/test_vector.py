@@ -28,8 +28,8 @@ def test_the_step_that_ends_an_episode_gives_its_final_observation_and_resets(en
     first = envs.step([1, 0])
     assert (first.episodes, envs.starts.tolist()) == ([], [False, False])
     last = envs.step([0, 1])
-    assert first.next_observations.tolist() == [[1, 1], [1, 0]]
-    assert last.next_observations.tolist() == [[2, 0], [2, 1]]
+    assert first.next_obs.tolist() == [[1, 1], [1, 0]]
+    assert last.next_obs.tolist() == [[2, 0], [2, 1]]
     assert (envs.observations.tolist(), envs.starts.tolist()) == ([[0, 0], [0, 0]], [True, True])
     assert (last.terminated[0], last.truncated[0]) == flags
     assert (last.rewards.tolist(), last.episodes, envs.steps) == ([2, 2], [(3, 2), (3, 2)], 4)
@@ -42,7 +42,7 @@ def test_each_copy_matches_a_plain_environment_with_its_episodes_seed():
         assert_equal((envs.observations[2], envs.masks[2]), (observation, info["action_mask"]))
         step = envs.step([0, 0, action])
         observation, reward, _, truncated, info = plain.step(action)
-        assert_equal((step.next_observations[2], step.next_masks[2]), (observation, info["action_mask"]))
+        assert_equal((step.next_obs[2], step.next_masks[2]), (observation, info["action_mask"]))
         assert (step.rewards[2], step.truncated[2]) == (reward, truncated)
     assert truncated
     assert envs.observations[2] == plain.reset(seed=group.episode_seed(5, 2, 1))[0]

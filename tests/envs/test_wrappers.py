@@ -45,7 +45,7 @@ def pixels(*shape):
 def test_a_wrapper_gets_its_arguments_in_the_types_that_it_needs(env, wrapper, options, observation_space):
     with Environments(env | {"wrappers": [{"type": wrapper, **options}]}, 1, 0) as envs:
         step = envs.step([envs.action_space.sample()])
-        assert step.next_observations[0] in (observation_space or envs.observation_space)
+        assert step.next_obs[0] in (observation_space or envs.observation_space)
         assert observation_space in (None, envs.observation_space)
 
 

@@ -50,7 +50,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation_and_a_true_end_does_
     replay = Replay(9, start, {}, gamma=0.9, n_step=3)
     replay.add(start, {}, [1.0], [terminated], [not terminated], {"value": np.array([10.0])})
     batch = replay.sample(rng(), (1,))
-    assert_allclose(batch.reward + batch.discount * batch.next_observation["value"], [target])
+    assert_allclose(batch.reward + batch.discount * batch.next_obs["value"], [target])
 
 
 @pytest.mark.parametrize("alpha", [0, 0.6])
@@ -62,18 +62,16 @@ def test_every_transition_matches_the_history(capacity, end_rate, n_step, alpha)
         replay = history.feed(count)
         batch = replay.sample(rng(), (2, 20))
         assert batch.reward.shape == batch.weight.shape == (2, 20)
-        assert_array_equal(batch.step["echo"], batch.observation["at"])
-        assert_array_equal(
-            replay.successors(batch.places)["at"] - batch.observation["at"], [[[0, 0, 1]] * 20] * 2
-        )
+        assert_array_equal(batch.step["echo"], batch.obs["at"])
+        assert_array_equal(replay.next_obs_of(batch.indices)["at"] - batch.obs["at"], [[[0, 0, 1]] * 20] * 2)
         for row in np.ndindex(2, 20):
-            found = batch.reward[row], batch.discount[row], *batch.next_observation["at"][row]
-            assert_allclose(found, history.target(batch.observation["at"][row], n_step))
+            found = batch.reward[row], batch.discount[row], *batch.next_obs["at"][row]
+            assert_allclose(found, history.target(batch.obs["at"][row], n_step))
 
 
 def test_uniform_draws_cover_the_newest_steps_evenly():
     replay = History(30, end_rate=0).feed(25)
-    drawn, counts = np.unique(replay.sample(rng(), (30_000,)).observation["at"], axis=0, return_counts=True)
+    drawn, counts = np.unique(replay.sample(rng(), (30_000,)).obs["at"], axis=0, return_counts=True)
     assert len(replay) == len(drawn) == 30
     assert set(drawn[:, 2]) == set(range(15, 25))
     assert_allclose(counts, 1000, atol=130)
@@ -84,8 +82,8 @@ def test_a_cut_episode_ends_like_a_time_limit():
     history.feed(2).cut([0])
     history.at = np.array([[0, 1, 0]])
     batch = history.feed(2).sample(rng(), (40,))
-    assert_array_equal(batch.next_observation["at"][:, 1], batch.observation["at"][:, 1])
-    assert set(batch.observation["at"][:, 1]) == {0, 1}
+    assert_array_equal(batch.next_obs["at"][:, 1], batch.obs["at"][:, 1])
+    assert set(batch.obs["at"][:, 1]) == {0, 1}
     assert batch.discount.min() == pytest.approx(GAMMA**2)
 
 
@@ -94,17 +92,17 @@ def test_priorities_set_frequencies_and_weights():
     replay = history.feed(3)
     replay.update_priorities(np.arange(3), np.array([1.0, -4.0, 25.0]))
     batch = history.feed(1).sample(rng(), (1300,), beta=0.5)
-    assert_allclose(np.bincount(batch.places), [100, 200, 500, 500], atol=1)
-    assert_allclose(batch.weight, np.array([1, 2, 5, 5])[batch.places] ** -0.5)
+    assert_allclose(np.bincount(batch.indices), [100, 200, 500, 500], atol=1)
+    assert_allclose(batch.weight, np.array([1, 2, 5, 5])[batch.indices] ** -0.5)
     with pytest.raises(RunError, match="not finite"):
         replay.update_priorities(np.arange(1), np.array([np.nan]))
 
 
 def test_a_late_priority_does_not_revive_an_evicted_step():
     history = History(4, lanes=1, end_rate=0, alpha=1)
-    places = history.feed(4).sample(rng(), (4,)).places
-    history.feed(1).update_priorities(places, np.full(4, 99.0))
-    assert set(history.replay.sample(rng(), (999,)).observation["at"][:, 2]) == {1, 2, 3, 4}
+    indices = history.feed(4).sample(rng(), (4,)).indices
+    history.feed(1).update_priorities(indices, np.full(4, 99.0))
+    assert set(history.replay.sample(rng(), (999,)).obs["at"][:, 2]) == {1, 2, 3, 4}
 
 
 @pytest.mark.parametrize("size", [1, 16, 17, 5000])
@@ -123,7 +121,7 @@ def test_every_learned_place_of_a_sequence_matches_the_history(capacity, alpha):
     history = History(capacity, n_step=2, alpha=alpha)
     for count in (1, 7, 40):
         batch = history.feed(count).sample_sequences(rng(), (40,), length=4, burn_in=2, first_only=["echo"])
-        at = batch.observation["at"]
+        at = batch.obs["at"]
         assert at.shape == (40, 8, 3)
         assert_array_equal(batch.episode_start, at[..., 2] == 0)
         assert not batch.learn[:, [0, 1, 6, 7]].any()
@@ -145,16 +143,16 @@ def test_stacked_frames_are_stored_once_and_come_back_whole(shape):
     replay, seen = Replay(24, *example, gamma=1, stacked={"image": envs.stacking}), []
     for time in range(60):
         before, step = {"image": envs.observations}, envs.step([0, 0])
-        seen += zip(before["image"], step.next_observations, strict=True)
+        seen += zip(before["image"], step.next_obss, strict=True)
         flags = step.rewards, step.terminated, step.truncated
-        replay.add(before, {"number": 2 * time + np.arange(2)}, *flags, {"image": step.next_observations})
+        replay.add(before, {"number": 2 * time + np.arange(2)}, *flags, {"image": step.next_obss})
         batch = replay.sample(rng(time), (2, 16))
         expected = np.array(seen)[batch.step["number"]]
-        assert_array_equal(batch.observation["image"], expected[:, :, 0], strict=True)
-        assert_array_equal(batch.next_observation["image"], expected[:, :, 1], strict=True)
+        assert_array_equal(batch.obs["image"], expected[:, :, 0], strict=True)
+        assert_array_equal(batch.next_obs["image"], expected[:, :, 1], strict=True)
         windows = replay.sample_sequences(rng(time), (8,), length=2, burn_in=3)
         expected = np.array(seen)[windows.step["number"][windows.learn], 0]
-        assert_array_equal(windows.observation["image"][windows.learn], expected)
+        assert_array_equal(windows.obs["image"][windows.learn], expected)
     assert replay.state()["arrays"]["observation.image"].nbytes == 32 * np.prod(shape)
 
 
@@ -163,7 +161,7 @@ def test_stacked_frames_are_stored_once_and_come_back_whole(shape):
 def test_a_restored_replay_goes_on_exactly(count, alpha, tmp_path):
     def go_on(history):
         batch = history.feed(5).sample(rng(), (3, 8))
-        history.replay.update_priorities(batch.places, 9 * batch.reward)
+        history.replay.update_priorities(batch.indices, 9 * batch.reward)
         return batch, len(history.replay)
 
     history, twin = (History(60, n_step=2, alpha=alpha) for _ in "ab")

@@ -9,7 +9,7 @@ from tests.training.cases import PPO
 from tests.training.toy_envs import Noisy
 from twinrl.core.errors import RunError, SpecError
 from twinrl.replay import budget
-from twinrl.training.ppo import PpoTrainer
+from twinrl.training.on_policy import RolloutTrainer
 
 FRAME, VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (3,))
 
@@ -43,6 +43,6 @@ def test_it_is_refused_after_making_one_environment(observations, algorithm, mes
 def test_a_frameworks_failure_to_allocate_names_the_remedy(monkeypatch):
     import torch
 
-    monkeypatch.setattr(PpoTrainer, "iterate", lambda self: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(RolloutTrainer, "iterate", lambda self: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(RunError, match=r"step 0: out of memory: .* Lower the batch_size"):
         twinrl.train({"env": "CartPole-v1", "algorithm": PPO}, "torch")

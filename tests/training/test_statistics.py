@@ -23,7 +23,7 @@ def test_many_small_updates_give_the_moments_of_all_the_values():
     with session(read_config(CONFIG), "torch", None, None) as (trainer, _, _):
         for value in np.linspace(1e6, 1e6 + 100, 5000, dtype=np.float32):
             trainer.observe({"obs": np.full((1, 1), value)})
-        weights = twinrl.get_weights(trainer.model())
+        weights = twinrl.get_weights(trainer.state.model())
     assert weights["preprocessors.0.mean"] == pytest.approx(1_000_050, abs=0.1)
     assert weights["preprocessors.0.variance"] == pytest.approx(834, abs=0.5)
 

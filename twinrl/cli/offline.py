@@ -49,9 +49,9 @@ def _log_options(context: typer.Context) -> dict[str, Any]:
 
 def _settings(context: typer.Context, config: Path | None, *names: str) -> dict[str, Any]:
     """The `log` settings and those `names`: what the flags give, over what a config writes."""
-    from twinrl.offline.config import written_config
+    from twinrl.offline.config import read_config
 
-    written, flags = written_config(config), _log_options(context)
+    written, flags = read_config(config, {}), _log_options(context)
     filed = written.log.model_dump(exclude_unset=True)
     filed |= {name: getattr(written, name) for name in names if name in written.model_fields_set}
     flags |= {name: context.params[name] for name in names if context.params[name] is not None}

@@ -10,13 +10,13 @@ from twinrl.cli import console
 from twinrl.core.errors import InputError, MissingFileError, suggest
 
 app = typer.Typer()
-_ALGORITHMS = ("ppo", "dqn", "sac")
 
 
 @app.command()
 def train(
     config: Annotated[
-        str | None, typer.Argument(metavar="ppo|dqn|sac|CONFIG", help="An algorithm, or a run config's file.")
+        str | None,
+        typer.Argument(metavar="ALGORITHM|CONFIG", help="An algorithm, such as ppo, or a run config's file."),
     ] = None,
     env: console.Env = None,
     steps: Annotated[
@@ -34,7 +34,7 @@ def train(
     imports: console.Imports = None,
     as_json: console.Json = False,
 ) -> None:
-    """Train a model with PPO, DQN or SAC, or resume a run."""
+    """Train a model in an environment, or resume a run."""
     from twinrl.training.config import read_config
     from twinrl.training.resuming import read_saved_config
     from twinrl.training.runs import RunFolder
@@ -66,7 +66,7 @@ def train(
             return carry_out(read_request(None, None, total, out, resume, backend), device, imports, as_json)
         settings = read_saved_config(resume, **changes)
     with session(settings, backend, out, resume) as started:
-        started.loop.run(started.checkpoint)
+        started.run()
         if started.trainer.workers.rank == 0:
             _report(Path(resume or out or ""), backend, started.trainer.steps, as_json)
     return None
@@ -75,14 +75,18 @@ def train(
 def _source(config: str | None) -> dict[str, str] | str:
     """The config that an algorithm's name stands for, or the path of a config file that can be read."""
     from twinrl.core.specs.documents import read_mapping
+    from twinrl.training.algorithm import built_in_algorithms
 
+    algorithms = built_in_algorithms()
     if config is None:
-        raise InputError("name an algorithm (ppo, dqn or sac) or a config file, or give --resume RUN.")
-    if config.lower() in _ALGORITHMS and not os.path.isfile(config):
+        raise InputError(
+            f"name an algorithm ({', '.join(algorithms)}) or a config file, or give --resume RUN."
+        )
+    if config.lower() in algorithms and not os.path.isfile(config):
         return {"algorithm": config}
     if not os.path.exists(config):
         raise MissingFileError(
-            f"{config}: neither a file nor an algorithm. {suggest(config.lower(), _ALGORITHMS)}"
+            f"{config}: neither a file nor an algorithm. {suggest(config.lower(), algorithms)}"
         )
     read_mapping(config)
     return config

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from twinrl.core.errors import FormatError, InputError, RunError
+from twinrl.core.errors import FormatError, InputError, RunError, StepError
 from twinrl.core.ops import Array
 from twinrl.envs import batches
 from twinrl.envs.config import EnvConfig
@@ -23,7 +23,7 @@ _EPISODES_KEY = "lanes"
 class Step(NamedTuple):
     """What followed a batch of actions. Each array is `[count, ...]`, and is the caller's to keep."""
 
-    next_observations: Any
+    next_obs: Any
     """The true successors: where an episode ended, its final observation."""
     next_masks: Array | None
     rewards: Array
@@ -165,11 +165,11 @@ class Environments:
 
     def _with_endings(self, step: Step, result: GroupStep) -> Step:
         """Return `step` with the flags, final observation and final mask of each episode that ended."""
-        next_observations = result.observations
+        next_obs = result.observations
         next_masks = result.masks
         for ending in result.endings:
             row = ending.number - self._first
-            next_observations[row] = ending.obs
+            next_obs[row] = ending.obs
             if self._mask_shape is not None:
                 next_masks[row] = (
                     np.ones(self._mask_shape, dtype=bool) if ending.mask is None else ending.mask
@@ -179,7 +179,7 @@ class Environments:
             step.episodes.append((ending.episode_return, ending.length))
             self.starts[row] = True
         masks = None if self._mask_shape is None else self._checked(self._stack_masks, next_masks)
-        observations = self._checked(self._stack_observations, next_observations)
+        observations = self._checked(self._stack_observations, next_obs)
         return Step(observations, masks, step.rewards, step.terminated, step.truncated, step.episodes)
 
     def _rewards(self, rewards: list[float]) -> Array:
@@ -217,4 +217,4 @@ class Environments:
 
     def _explain(self, failure: EnvFailure) -> RunError:
         number, cause = failure.args
-        return RunError(f"step {self.steps:,}: {self.config.name} (copy {number}) {cause.rstrip('.')}.")
+        return StepError(f"step {self.steps:,}: {self.config.name} (copy {number}) {cause.rstrip('.')}.")

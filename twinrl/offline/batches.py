@@ -1,80 +1,86 @@
-"""Minibatches of a log's transitions, as `QUpdate` takes them."""
+"""Minibatches of a log's transitions."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from twinrl.core.errors import InputError
 from twinrl.core.execution.workers import Workers
-from twinrl.core.learning.packing import grouped
+from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.logs.log import Log
-from twinrl.offline.config import OfflineConfig
 from twinrl.offline.observations import LogObservations
 from twinrl.records.log_schema import LogSchema
+from twinrl.training.algorithm import ReplayAlgorithm
 
 
-class Batches:
-    """Each update's batch depends only on the seed and its number, and so not on resuming or on workers."""
+class LogBatches:
+    """Draws from the decisions whose next state is known. A *state* is an index into the log's states."""
 
     def __init__(
-        self, log: Log, schema: LogSchema, plan: Plan, config: OfflineConfig, workers: Workers
+        self,
+        log: Log,
+        schema: LogSchema,
+        plan: Plan,
+        algorithm: ReplayAlgorithm,
+        reward_scale: float,
+        workers: Workers,
     ) -> None:
-        self._log, self._plan, self._config = log, plan, config
-        self._share = workers.share(config.batch_size, "batch_size")
+        self._log = log
+        self._plan = plan
+        self._reward_scale = reward_scale
+        self._batch_size = algorithm.batch_size
+        self._own_rows = workers.share(algorithm.batch_size, "batch_size")
+        self._needs_next_action = algorithm.needs_next_action()
         self._observations = LogObservations(log, schema)
+
         decisions = log.decisions
         # A real end reads its own state in place of a next one, and discounts that to nothing.
-        self._next = np.where(decisions.terminal, decisions.state, decisions.next_state)
-        self._discount = np.where(decisions.terminal, 0.0, config.gamma**decisions.time_diff)
-        known = self._next >= 0
-        if config.target == "sarsa":
-            known &= log.choices.taken[self._next] >= 0
-        self._usable = np.flatnonzero(known)
-        self.unusable = len(known) - len(self._usable)
+        self._next_state = np.where(decisions.terminal, decisions.state, decisions.next_state)
+        self._discount = np.where(decisions.terminal, 0.0, algorithm.gamma**decisions.time_diff)
+        has_target = self._next_state >= 0
+        if self._needs_next_action:
+            has_target &= log.choices.taken[self._next_state] >= 0
+        self._usable = np.flatnonzero(has_target)
+        self.unusable = len(has_target) - len(self._usable)
         """How many decisions have no target, since their episode is cut off before what follows them."""
         if not len(self._usable):
             raise InputError(
                 f"{log.name}: every episode is cut off at its first decision, so none has a target."
             )
 
-    def draw(self, first: int, count: int) -> dict[str, Array]:
-        """This worker's share of the updates from `first` on: each array is `[count, rows, ...]`."""
-        config, decisions, choices = self._config, self._log.decisions, self._log.choices
-        steps = np.arange(first, first + count)
-        drawn = [self._draw_one(int(step)) for step in steps]
-        rows = np.stack([rows for rows, _ in drawn])
-        states, following, sarsa = decisions.state[rows], self._next[rows], config.target == "sarsa"
-        inputs = self.inputs(states, True)
-        inputs |= {
-            f"noise.{name}": np.stack([noise[name] for _, noise in drawn]) for name in self._plan.noise
-        }
-        burning = steps < config.reward_burnin
-        batch = {
-            "action": choices.taken[states].astype(np.int64),
-            "reward": decisions.reward[rows] * config.reward_scale,
-            "discount": self._discount[rows] * ~burning[:, None],
-            "target_rate": np.where(burning, 1.0, config.target_update_rate),
-        }
-        if sarsa:
-            batch["next_action"] = choices.taken[following].astype(np.int64)
-        return batch | grouped("inputs", inputs) | grouped("next", self.inputs(following, sarsa))
+    def draw(self, rngs: Sequence[np.random.Generator]) -> ReplayBatch:
+        """Return this worker's share of one minibatch from each generator."""
+        drawn = np.stack([rng.integers(len(self._usable), size=self._batch_size) for rng in rngs])
+        rows = self._usable[drawn[:, self._own_rows]]
+        states = self._log.decisions.state[rows]
+        next_states = self._next_state[rows]
+        return ReplayBatch(
+            obs=self.inputs(states, with_taken=True),
+            action=self._actions(states),
+            reward=self._log.decisions.reward[rows] * self._reward_scale,
+            discount=self._discount[rows],
+            next_obs=self.inputs(next_states, with_taken=self._needs_next_action),
+            next_action=self._actions(next_states) if self._needs_next_action else None,
+        )
 
-    def _draw_one(self, step: int) -> tuple[Array, dict[str, Array]]:
-        rng, size = np.random.default_rng([self._config.seed, step]), self._config.batch_size
-        share = self._share
-        rows = self._usable[rng.integers(len(self._usable), size=size)[share]]
-        noise = self._plan.draw_noise(rng, size)
-        return rows, {name: x[share] if self._plan.noise[name].per_row else x for name, x in noise.items()}
+    def _actions(self, states: Array) -> dict[str, Array]:
+        (field,) = self._plan.actions.fields
+        return {field.name: self._log.choices.taken[states].astype(np.int64)}
 
-    def observations(self, states: Array, with_taken: bool) -> dict[str, Any]:
-        """Return the observations of `states` `[count, rows]`, by the name of the model's input."""
+    def observations(self, states: Array, with_taken: bool) -> dict[str, Array]:
+        """Return the observations of `states [count, rows]`, by the name of the model's input.
+
+        `with_taken` is whether the action that was taken there must be among the candidates.
+        """
         layout = self._plan.observations
         arrays = layout.flatten(self._observations(states, with_taken), 2)
         return {field.name: array for field, array in zip(layout.fields, arrays, strict=True)}
 
-    def inputs(self, states: Array, with_taken: bool) -> dict[str, Any]:
+    def inputs(self, states: Array, with_taken: bool) -> dict[str, Array]:
         """Return `observations`, and the action masks if the log has them."""
-        inputs, masks = self.observations(states, with_taken), self._log.choices.masks
-        return inputs if masks is None else inputs | {"action_mask": masks[states]}
+        inputs = self.observations(states, with_taken)
+        if self._log.choices.masks is not None:
+            inputs["action_mask"] = self._log.choices.masks[states]
+        return inputs

@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
-from twinrl.core.errors import SpecError
+from twinrl.algorithms.cql import Cql
+from twinrl.algorithms.q_learning import ErrorLoss
 from twinrl.core.learning.optimizers import Optimizer
-from twinrl.core.learning.q_learning import ErrorLoss
 from twinrl.core.learning.schedules import Schedule, Scheduled
 from twinrl.core.model.spec import ModelSpec
-from twinrl.core.specs.documents import read_document, read_mapping
+from twinrl.core.specs.documents import read_document
 from twinrl.core.specs.options import (
     AnyCase,
     Count,
@@ -24,11 +23,13 @@ from twinrl.core.specs.options import (
     Size,
     canonical_word,
 )
+from twinrl.core.specs.places import at
 from twinrl.core.specs.registry import Piece
+from twinrl.logs.log import Log
 from twinrl.logs.options import LogOptions
 from twinrl.logs.reading import with_options
-from twinrl.training.algorithms import Rate
-from twinrl.training.config import Init, key_of
+from twinrl.training.algorithm import Rate
+from twinrl.training.config_files import TrainingConfig
 
 
 def _spec_values(model: Any) -> Any:
@@ -51,58 +52,51 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-class OfflineConfig(Options):
+class OfflineConfig(TrainingConfig):
     log: LogOptions = LogOptions()
     model: Annotated[dict[str, Any], BeforeValidator(_spec_values)] = Field(default_factory=dict)
-    init: Annotated[
-        Init | None, BeforeValidator(lambda x: {"from": x} if isinstance(x, str | os.PathLike) else x)
-    ] = None
 
+    # The options of the algorithm; `algorithms/cql.py` explains its own.
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     gamma: Fraction = 0.99
     conservative_weight: NonNegative | None = None
-    """Left out: 2, or on a log of one-step episodes a tenth of the rewards' standard deviation."""
     reward_burnin: Count = 0
     target_update_rate: Rate = 0.01
     double: bool = True
     loss: ErrorLoss = "mse"
-    reward_scale: Positive = 1.0
-    max_candidates: Annotated[Size, Field(le=100_000)] | None = None
-    temperature: NonNegative = 0.0
-
-    steps: Size = 10_000
     batch_size: Annotated[Size, Field(le=1_000_000)] = 128
     learning_rate: Scheduled = Schedule(start=1e-3, end=5e-5, steps=10_000)
     """Its length is fixed, so that a run resumed with more steps equals one that had them from the start."""
     optimizer: Optimizer = Optimizer()
     max_grad_norm: Positive | None = None
 
+    reward_scale: Positive = 1.0
+    max_candidates: Annotated[Size, Field(le=100_000)] | None = None
+    temperature: NonNegative = 0.0
+    steps: Size = 10_000
     holdout: Annotated[Number, Field(ge=0, lt=1)] = 0.1
     log_every: Size = 250
     evaluate_every: Size | None = 2000
     checkpoint_every: Size = 2000
-    seed: Count = 0
-    dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
-    worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+
+    def algorithm_for(self, log: Log) -> Cql:
+        """Return the algorithm, with this config's options and the defaults that depend on the log."""
+        options = {name: getattr(self, name) for name in Cql.model_fields if name in type(self).model_fields}
+        return Cql(**options).for_log(log, self.reward_scale)
+
+    @classmethod
+    def _overridden(cls, name: str, own: Any, override: Any) -> Any:
+        """The flags for reading the log are added to the config's own settings."""
+        if name == "log":
+            with at("log"):
+                own = LogOptions.read({} if own is None else own)
+            return with_options(own, override)
+        return override
 
 
 ConfigSource: TypeAlias = OfflineConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def read_config(source: ConfigSource | None, changes: Mapping[str, Any]) -> OfflineConfig:
-    config = written_config(source)
-    return config.replace(**{**changes, "log": with_options(config.log, changes.get("log", {}))})
-
-
-def written_config(source: ConfigSource | None) -> OfflineConfig:
-    """A config that knows which keys were written. A spec's path in a file is looked for beside it first."""
-    if not isinstance(source, str | os.PathLike):
-        return OfflineConfig.read({} if source is None else source)
-    data = read_mapping(source)
-    spec = data.get(key := key_of(data, "model"))
-    if isinstance(spec, str) and os.path.isfile(beside := Path(source).parent / spec):
-        data[key] = beside
-    try:
-        return OfflineConfig.read(data)
-    except SpecError as error:
-        raise SpecError(f"{source}: {error}") from None
+def read_config(source: ConfigSource | None, overrides: Mapping[str, Any]) -> OfflineConfig:
+    """Return the validated config, which knows which keys were written; see `TrainingConfig.load`."""
+    return OfflineConfig.load({} if source is None else source, overrides)

@@ -8,7 +8,7 @@ from twinrl.core.execution.workers import Workers
 from twinrl.logs.log import Log
 from twinrl.offline.config import OfflineConfig
 from twinrl.offline.provenance import split
-from twinrl.offline.trainer import OfflineTrainer
+from twinrl.offline.trainer import LogTrainer
 
 _FEWEST_DECISIONS = 100
 _HARMLESS_USES = 20
@@ -27,7 +27,7 @@ def may_overfit(log: Log, config: OfflineConfig) -> bool:
 
 
 def choose_steps(
-    log: Log, config: OfflineConfig, make_trainer: Callable[[Log], OfflineTrainer], workers: Workers
+    log: Log, config: OfflineConfig, make_trainer: Callable[[Log], LogTrainer], workers: Workers
 ) -> int:
     """The most updates after which a trial run still predicts the rewards of unseen decisions near its best."""
     fitted, tested = (log.select(part) for part in split(len(log.lengths), _TESTED_SHARE, config.seed))

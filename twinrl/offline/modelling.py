@@ -9,10 +9,11 @@ from twinrl.core.encoders.stacks import Mlp, Stack
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.graph.initializers import FAN_IN
+from twinrl.core.heads.routed import map_written_heads
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import Column, ScaleFeatures, ScaleFeaturesLayer
-from twinrl.core.specs.options import canonical_word, text_keys
+from twinrl.core.specs.options import canonical_word
 from twinrl.core.specs.registry import loose
 from twinrl.logs.log import Log
 from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
@@ -79,7 +80,9 @@ def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema) -> ModelSp
     head = given.get("head", {})
     columns = infer_columns(schema.action_features, _action_features(log)) if schema.parametric else None
     try:
-        spec = ModelSpec.read({**given, "head": _completed(head, columns)})
+        spec = ModelSpec.read(
+            {**given, "head": map_written_heads(head, lambda each: _completed(each, columns))}
+        )
     except SpecError as error:
         raise SpecError(f"model: {error}") from None
     if spec.memory is not None:
@@ -117,13 +120,7 @@ def _completed(head: Any, columns: list[Column] | None) -> Any:
         {canonical_word(key): x for key, x in head.items()} if isinstance(head, Mapping) else {"type": head}
     )
     wanted = "q" if columns is None else "parametric_q"
-    kind = loose(str(head.setdefault("type", wanted)))
-    if kind == "routed":
-        routes = text_keys(head.get("routes"))
-        if not isinstance(routes, Mapping):
-            return head
-        return head | {"routes": {tag: _completed(route, columns) for tag, route in routes.items()}}
-    if kind != loose(wanted):
+    if loose(str(head.setdefault("type", wanted))) != loose(wanted):
         how = "are discrete" if columns is None else "are given by features"
         raise SpecError(
             f"head: this log's actions {how}, so it needs type: {wanted}, not {head.get('type')}."

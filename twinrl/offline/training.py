@@ -1,6 +1,5 @@
 """`twinrl.offline.train`: from a log, or from a run's folder, to a trained model."""
 
-import contextlib
 import functools
 import os
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 import twinrl
 from twinrl import backends, storage
 from twinrl.core.errors import FormatError, InputError
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.specs.arguments import Flag, PathName, Text, checked
 from twinrl.core.specs.places import at
@@ -25,14 +25,13 @@ from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
 from twinrl.offline.inheriting import inherit, inherits_head
 from twinrl.offline.modelling import model_schema, model_spec
-from twinrl.offline.trainer import OfflineTrainer
+from twinrl.offline.trainer import LogTrainer
 from twinrl.records import log_schema
 from twinrl.training.building import start_from
-from twinrl.training.loop import Callback, Loop, Timetable
+from twinrl.training.loop import Callback, Timetable
 from twinrl.training.runs import RunFolder
-from twinrl.training.starting import join_workers, run_folder, training_backend
+from twinrl.training.starting import Folder, Prepared, Setting, open_session, training_backend
 
-Folder = str | os.PathLike[str]
 _SOURCE = "offline_source"
 """The entry of a run's saved config that says which log it learns from."""
 _LARGE_REWARDS = 100
@@ -57,7 +56,7 @@ class Request:
 
 @dataclass(frozen=True)
 class TrainingResult:
-    model: Any
+    model: BuiltModel
     folder: Folder | None
     steps: int
     held_out: Log | None
@@ -88,11 +87,23 @@ def train(
     device: Any = None,
     callback: Callback | None = None,
     progress: Flag = True,
-) -> Any:
-    """Learn a policy from `log`, and return its model. With no `out`, nothing is written.
+) -> BuiltModel:
+    """Learn a policy from logged decisions.
 
-    `resume` continues the run in that folder; it needs the `log` again only if that was not a path, or has
-    moved. `callback(report)` gets each row of metrics, and ends the run by returning False.
+    Args:
+        log: A path, a table, or anything else that `read_log` takes or returns. A resumed run needs it only if it
+            was not a path, or has moved.
+        config: A mapping, or the path of a YAML or JSON file.
+        backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
+        out: A new folder for the run. With none, nothing is written.
+        resume: The folder of a run to continue.
+        steps: The total of minibatch updates, in place of the config's.
+        device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
+        callback: `callback(report)` gets each row of metrics, and ends the run by returning False.
+        progress: Whether to show notes and progress on standard error.
+
+    Returns:
+        The trained model, on `backend`.
     """
     request = read_request(log, config, {} if steps is None else {"steps": steps}, out, resume, backend)
     return run(request, device, callback, progress).model
@@ -142,43 +153,61 @@ def read_request(
 def run(
     request: Request, device: Any = None, callback: Callback | None = None, progress: bool = True
 ) -> TrainingResult:
-    config, resumed = request.config, request.fingerprint is not None
-    with contextlib.ExitStack() as stack:
-        workers = join_workers(request.backend, config.worker_timeout, str(device or "cpu"))
-        stack.callback(workers.close)
-        if request.folder is not None and not resumed and workers.rank == 0:
-            RunFolder.check_free(request.folder)
-        log = _read_log(request)
-        config = config.replace(log=log.options)
-        mark = provenance.fingerprint(log, request.reading_version)
-        if resumed and mark != request.fingerprint:
-            raise _other_log_error(request, log)
-        learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
-        learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
-        prepare = functools.partial(_prepare, mark, request, device, workers)
-        notes = list(log.notes)
-        if may_overfit(learning, config):
-            steps = choose_steps(learning, config, functools.partial(prepare, config), workers)
-            notes += [_SHORTENED.format(steps)] * (steps < config.steps)
-            config = config.replace(steps=steps)
-        trainer = prepare(config, learning, held_out)
-        path = os.path.abspath(request.source) if isinstance(request.source, str | os.PathLike) else None
-        origin: dict[str, Any] = {
-            "path": path if path is None or os.path.exists(path) else log.name,
-            "fingerprint": mark,
-        }
-        if request.reading_version > 1:
-            origin["reading_version"] = request.reading_version
-        saved = config.to_dict() | {_SOURCE: origin}
-        folder, checkpoint = stack.enter_context(
-            run_folder(request.folder, saved, request.backend, workers, resumed)
+    """Carry a request out. The other arguments are those of `train`."""
+    out, resume = (request.folder, None) if request.fingerprint is None else (None, request.folder)
+    setting = Setting(
+        request.backend, "cpu" if device is None else str(device), request.config.worker_timeout, out, resume
+    )
+    notes: list[str] = []
+    with open_session(
+        setting, lambda workers, _: _prepare(request, setting.device, workers, notes)
+    ) as session:
+        trainer = session.trainer
+        assert isinstance(trainer, LogTrainer)
+        is_first_worker = trainer.workers.rank == 0
+        if progress and is_first_worker:
+            for note in notes:
+                print(printable(note), file=sys.stderr)
+        session.run(callback, progress)
+        return TrainingResult(
+            trainer.state.model(), request.folder, trainer.steps, trainer.held_out, is_first_worker
         )
-        if progress and workers.rank == 0:
-            _tell(notes, learning, trainer, config, held_out is not None)
-        every = None if held_out is None else config.evaluate_every
-        timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, every)
-        Loop(trainer, timetable, workers, folder).run(checkpoint, callback, progress)
-        return TrainingResult(trainer.model(), request.folder, trainer.steps, held_out, workers.rank == 0)
+
+
+def _prepare(request: Request, device: str, workers: Workers, notes: list[str]) -> Prepared:
+    """Read and split the log, and build the trainer. What the user should be told is added to `notes`."""
+    log = _read_log(request)
+    config = request.config.replace(log=log.options)
+    fingerprint = provenance.fingerprint(log, request.reading_version)
+    if request.fingerprint not in (None, fingerprint):
+        raise _other_log_error(request, log)
+    notes += log.notes
+
+    learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
+    learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
+    make_trainer = functools.partial(_make_trainer, fingerprint, request, workers.device(device), workers)
+    if may_overfit(learning, config):
+        steps = choose_steps(learning, config, functools.partial(make_trainer, config), workers)
+        if steps < config.steps:
+            notes.append(_SHORTENED.format(steps))
+        config = config.replace(steps=steps)
+    trainer = make_trainer(config, learning, held_out)
+    notes += _notes_on(learning, trainer, config)
+
+    evaluate_every = None if held_out is None else config.evaluate_every
+    timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every)
+    return Prepared(trainer, timetable, config.to_dict() | {_SOURCE: _origin(request, log, fingerprint)})
+
+
+def _origin(request: Request, log: Log, fingerprint: str) -> dict[str, Any]:
+    """Return what a run saves in order to find its log again, and to read it in the same way."""
+    path = None
+    if isinstance(request.source, str | os.PathLike):  # Text that is not a path is a Minari dataset's id.
+        path = os.path.abspath(request.source) if os.path.exists(request.source) else log.name
+    origin: dict[str, Any] = {"path": path, "fingerprint": fingerprint}
+    if request.reading_version > 1:
+        origin["reading_version"] = request.reading_version
+    return origin
 
 
 def _other_log_error(request: Request, log: Log) -> InputError:
@@ -216,22 +245,20 @@ def _read_log(request: Request) -> Log:
     return replace(log, schema=log.schema.replace(version=request.reading_version))
 
 
-def _prepare(
+def _make_trainer(
     fingerprint: str,
     request: Request,
-    device: Any,
+    device: str,
     workers: Workers,
     config: OfflineConfig,
     learning: Log,
     held_out: Log | None = None,
-) -> OfflineTrainer:
+) -> LogTrainer:
     schema, given = model_schema(learning, config.max_candidates), config.model
     if config.init is not None and (inherited := _inherited_model(request)) is not None:
         given, schema = inherit(given, schema, inherited, config.init.only)
-    spec, spaces = (
-        model_spec(given, learning, schema),
-        (schema.observation_space(), schema.action_space()),
-    )
+    spec = model_spec(given, learning, schema)
+    spaces = schema.observation_space(), schema.action_space()
     with at("model"):
         model = twinrl.build(
             spec, *spaces, request.backend, seed=config.seed, dtype=config.dtype, device=device
@@ -245,12 +272,11 @@ def _prepare(
     )
     if config.init is not None and not _has_started(request):
         start_from(model, config.init)
-    return OfflineTrainer(config, learning, held_out, schema, model, workers)
+    return LogTrainer(config, learning, held_out, schema, model, workers)
 
 
-def _tell(
-    notes: list[str], learning: Log, trainer: OfflineTrainer, config: OfflineConfig, holding_out: bool
-) -> None:
+def _notes_on(learning: Log, trainer: LogTrainer, config: OfflineConfig) -> list[str]:
+    notes = []
     if trainer.batches.unusable:
         notes.append(
             f"In {counted(trainer.batches.unusable, 'episode')}, the last decision gives no update: "
@@ -261,7 +287,6 @@ def _tell(
             f"Rewards have a standard deviation of {spread:,.0f}, which is slow to learn. "
             f"Try reward_scale: {config.reward_scale / spread:.1g} in a config."
         )
-    if config.holdout and not holding_out:
+    if config.holdout and trainer.held_out is None:
         notes.append("The log has too few episodes to hold any out, so no estimates are reported.")
-    for note in notes:
-        print(printable(note), file=sys.stderr)
+    return notes

@@ -16,31 +16,31 @@ _ALL_ENVS = slice(None)
 
 
 class Transitions(NamedTuple):
-    """Sampled steps, each `[*shape, ...]`. The TD target is `reward + discount * value(next_observation)`."""
+    """Sampled steps, each `[*shape, ...]`. The TD target is `reward + discount * value(next_obs)`."""
 
-    observation: dict[str, Array]
+    obs: dict[str, Array]
     step: dict[str, Array]
     reward: Array
     """The discounted sum of `n_step` rewards, or of fewer if the episode or the replay ends sooner."""
     discount: Array
     """`gamma` to the power of the number of those rewards, or 0 if the episode terminated."""
-    next_observation: dict[str, Array]
+    next_obs: dict[str, Array]
     """The observation after the last of those rewards."""
     weight: Array
     """Importance weights, at most 1 in each minibatch. All 1 without priorities."""
-    places: Array
-    """The steps' indices in the replay, for `update_priorities` and `successors`."""
+    indices: Array
+    """The steps' indices in the replay, for `update_priorities` and `next_obs_of`."""
 
 
 class Sequences(NamedTuple):
     """Sampled windows of `T = burn_in + length + n_step` entries, `[*shape, T, ...]`, which may span episodes.
 
-    Run the model over `observation`, from the memory in `first`, and reset it at `episode_start`. Where `learn`
+    Run the model over `obs`, from the memory in `first`, and reset it at `episode_start`. Where `learn`
     is true, the TD target at `t` is `reward[t] + discount[t] * value[bootstrap[t]]`. Elsewhere the values are
     finite, but mean nothing.
     """
 
-    observation: dict[str, Array]
+    obs: dict[str, Array]
     step: dict[str, Array]
     first: dict[str, Array]
     """`[*shape, ...]`: the step fields named in `first_only`, at each window's first entry."""
@@ -53,7 +53,7 @@ class Sequences(NamedTuple):
     """The time, within the window, of the observation after the last of the rewards in `reward`."""
     weight: Array
     """`[*shape]`: each window's importance weight."""
-    places: Array
+    indices: Array
     """`[*shape]`: the index of the step whose priority stands for the window."""
 
 
@@ -64,7 +64,7 @@ class Replay:
 
     Args:
         capacity: How many steps are kept. An episode's final observation takes up the room of one.
-        observation: An example of the fields that are also needed of the next step: the parts of the
+        obs: An example of the fields that are also needed of the next step: the parts of the
             observation, the mask, and the previous action and reward.
         step: An example of the other fields, such as the action and the memory's state before it.
         gamma: The discount.
@@ -80,7 +80,7 @@ class Replay:
     def __init__(
         self,
         capacity: int,
-        observation: Fields,
+        obs: Fields,
         step: Fields,
         *,
         gamma: float,
@@ -89,7 +89,7 @@ class Replay:
         epsilon: float = 1e-6,
         stacked: Mapping[str, Stacking] | None = None,
     ) -> None:
-        self._ring = Ring(capacity, observation, step, stacked or {})
+        self._ring = Ring(capacity, obs, step, stacked or {})
         self._gamma = gamma
         self._n_step = n_step
         self._alpha = alpha
@@ -103,28 +103,28 @@ class Replay:
 
     def add(
         self,
-        observation: Fields,
+        obs: Fields,
         step: Fields,
         reward: Array,
         terminated: Array,
         truncated: Array,
-        next_observation: Fields,
+        next_obs: Fields,
     ) -> None:
         """Store one step of every environment, at the highest priority so far.
 
         Args:
-            observation: What was acted on. Within an episode it must be the last call's `next_observation`.
+            obs: What was acted on. Within an episode it must be the last call's `next_obs`.
             step: The action, and the step's other fields.
             reward: `[num_envs]`.
             terminated: `[num_envs]`: whether the episode truly ended.
             truncated: `[num_envs]`: whether it was cut off.
-            next_observation: What followed. Where an episode ended, this is its final observation.
+            next_obs: What followed. Where an episode ended, this is its final observation.
         """
         ring = self._ring
         tree = self._tree
-        # Only an episode's first observation is new. Any other was stored as the last `next_observation`.
+        # Only an episode's first observation is new. Any other was stored as the last `next_obs`.
         if ring.closed.any():
-            evicted = ring.append(np.flatnonzero(ring.closed), observation, age=0)
+            evicted = ring.append(np.flatnonzero(ring.closed), obs, age=0)
             if tree:
                 tree.set(evicted, 0.0)
 
@@ -136,7 +136,7 @@ class Replay:
         ring.live[indices] = True
         ring.count += ring.num_envs
 
-        evicted = ring.append(_ALL_ENVS, next_observation, age=ring.age[indices] + 1)
+        evicted = ring.append(_ALL_ENVS, next_obs, age=ring.age[indices] + 1)
         ring.closed = np.logical_or(terminated, truncated)
         if tree:
             tree.set(indices, self._max_priority)
@@ -162,7 +162,7 @@ class Replay:
         step = {name: stored.take(indices, axis=0) for name, stored in ring.steps.items()}
         return Transitions(obs, step, reward, discount, next_obs, weight, indices)
 
-    def successors(self, indices: Array) -> dict[str, Array]:
+    def next_obs_of(self, indices: Array) -> dict[str, Array]:
         """Return the observations one step after `indices`, whatever `n_step` is. Curiosity predicts these."""
         return self._ring.read(self._ring.later(indices, 1))
 
@@ -200,7 +200,7 @@ class Replay:
                 step[name] = stored.take(indices, axis=0)
         is_learned_time = (times >= burn_in) & (times < burn_in + length)
         return Sequences(
-            observation=ring.read(indices),
+            obs=ring.read(indices),
             step=step,
             first=first,
             episode_start=ring.age[indices] == 0,
@@ -209,7 +209,7 @@ class Replay:
             discount=discount,
             bootstrap=np.minimum(times + steps, times[-1]),
             weight=weight,
-            places=sampled,
+            indices=sampled,
         )
 
     def update_priorities(self, indices: Array, errors: Array) -> None:

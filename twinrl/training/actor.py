@@ -1,6 +1,5 @@
-"""Run a network's models for a few rows at a time, with the learner's present weights."""
+"""Run a network for a few rows at a time, with the engine's present weights."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias
@@ -9,97 +8,115 @@ import numpy as np
 
 from twinrl.core.errors import RunError, SpecError
 from twinrl.core.execution.compiling import compile
-from twinrl.core.execution.learner import Arrays, Learner, Tensors
+from twinrl.core.execution.engine import Arrays, Engine, Tensors
+from twinrl.core.execution.network import BoundModel, Network
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import BoundLayers
-from twinrl.core.learning.network import Bound, Models, Network
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops
 from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.ops import NumpyOps
 
-Decide: TypeAlias = Callable[[Models, Tensors], Tensors]
-"""A pure function `(models, inputs) -> outputs`."""
+NetworkFunction: TypeAlias = Callable[[Any, Tensors], Tensors]
+"""A pure function `(network, inputs) -> outputs`. It sees the network as an update does."""
 
-# Up to about here a framework's cost for each call outweighs its faster kernels.
-_NUMPY_PRODUCTS = 4_000_000
+_MOST_PRODUCTS_IN_NUMPY = 4_000_000
+"""Up to about this many multiplications, a framework's cost for each call outweighs its faster kernels."""
 
 
 class Actor:
-    """Uses NumPy where that is faster, on a copy of the weights; elsewhere it asks the learner."""
+    """Uses NumPy where that is faster, on a copy of the weights; elsewhere it asks the engine.
 
-    def __init__(self, network: Network, learner: Learner, rows: int, act_on: str = "auto") -> None:
-        self._network, self._learner = network, learner
-        self._programs: dict[Decide, Callable[[Arrays], dict[str, Array]]] = {}
+    Args:
+        network: What to run.
+        engine: It holds the network's weights.
+        rows: How many rows a call usually has.
+        act_on: `numpy`, `backend`, or `auto` to choose by the model's size.
+    """
+
+    def __init__(self, network: Network, engine: Engine, rows: int, act_on: str = "auto") -> None:
+        self._network = network
+        self._engine = engine
+        self._compiled: dict[NetworkFunction, Callable[[Arrays], dict[str, Array]]] = {}
         plans = [model.plan for model in network.models.values()]
-        native = [name for plan in plans for name in plan.native]
-        if native and act_on == "numpy":
-            raise SpecError(f"act_on: {native[0]} is a native piece, which NumPy cannot run.")
-        small = not native and rows * sum(map(_products, plans)) <= _NUMPY_PRODUCTS
-        self.in_numpy = act_on == "numpy" or (act_on == "auto" and small)
-        self.vectors = network.vectors if self.in_numpy else ()
+        self._native = [name for plan in plans for name in plan.native]
+        if self._native and act_on == "numpy":
+            raise SpecError(f"act_on: {self._native[0]} is a native piece, which NumPy cannot run.")
+        is_small = not self._native and rows * sum(map(_products, plans)) <= _MOST_PRODUCTS_IN_NUMPY
+        self.in_numpy = act_on == "numpy" or (act_on == "auto" and is_small)
+        self.vector_names = network.weight_names if self.in_numpy else ()
         """What a run of updates must fetch for `refresh`."""
-        if self.in_numpy:
-            self._ops, self._copies = NumpyOps(learner.ops.dtype), learner.read(self.vectors)
-            self._weights = network.weights(self._ops, self._copies)
+        self._copies = engine.read(self.vector_names)
 
     def refresh(self, vectors: Arrays) -> None:
         """Take whichever of the network's vectors are among `vectors`."""
-        for name in self.vectors:
+        for name in self.vector_names:
             if name in vectors:
                 self._copies[name][:] = vectors[name]
 
-    def __call__(self, decide: Decide, inputs: Arrays) -> dict[str, Array]:
-        """The outputs as arrays. For each `decide`, the inputs must always have the same names and shapes."""
-        if decide not in self._programs:
-            self._programs[decide] = self._compile(decide, inputs)
-        outputs = self._programs[decide](inputs)
+    def __call__(self, function: NetworkFunction, inputs: Arrays) -> dict[str, Array]:
+        """Return `function(network, inputs)` as arrays."""
+        if function not in self._compiled:
+            self._compiled[function] = self._compile(function)
+        outputs = self._compiled[function](inputs)
         # A compiled model answers a wrong value with a NaN in all of its float outputs.
         for output in outputs.values():
             if output.dtype.kind == "f":
                 if math.isnan(output.item(output.argmax())):  # A NaN counts as the largest.
-                    self._explain(decide, inputs)
+                    self._explain(function, inputs)
                 break
         return outputs
 
-    def _compile(self, decide: Decide, inputs: Arrays) -> Callable[[Arrays], dict[str, Array]]:
+    def _compile(self, function: NetworkFunction) -> Callable[[Arrays], dict[str, Array]]:
+        network = self._network
         if not self.in_numpy:
-            network, ops = self._network, self._learner.ops
-            return functools.partial(
-                self._learner.query, lambda state, x: decide(network.bind(ops, state), x)
+            return self._engine.compile_query(
+                lambda ops, vectors, inputs: function(network.bind(ops, vectors), inputs)
             )
-
+        dtype = self._engine.ops.dtype
+        views_of_copies = network.weights(NumpyOps(dtype), self._copies)
         return compile(
-            lambda ops, weights, x: decide(self._bind(ops, weights), x),
-            numpy_compiler(self._ops.dtype, self._weights),
+            lambda ops, weights, inputs: function(self._in_numpy(ops, weights), inputs),
+            numpy_compiler(dtype, views_of_copies),
         )
 
-    def _bind(self, ops: Ops, weights: Mapping[str, Tensors]) -> Models:
-        models = self._network.models
-        return {part: Bound(ops, models[part].plan, BoundLayers(ops, own)) for part, own in weights.items()}
+    def _in_numpy(self, ops: Ops, weights: Mapping[str, Tensors]) -> Any:
+        return self._network.over(ops, {part: BoundLayers(ops, own) for part, own in weights.items()})
 
-    def _explain(self, decide: Decide, inputs: Arrays) -> NoReturn:
-        """Run the models step by step, which names a wrong value."""
-        network, ops = self._network, NumpyOps(self._learner.ops.dtype)
-        if not any(model.plan.native for model in network.models.values()):
+    def _explain(self, function: NetworkFunction, inputs: Arrays) -> NoReturn:
+        """Run the network step by step, which names a wrong value."""
+        if not self._native:
+            ops = NumpyOps(self._engine.ops.dtype)
+            weights = self._network.weights(ops, self._engine.read(self._network.weight_names))
             with np.errstate(all="ignore"):
-                decide(self._bind(ops, network.weights(ops, self._learner.read(network.vectors))), inputs)
+                function(self._in_numpy(ops, weights), inputs)
         raise RunError("the model gave a NaN: an observation is far too large, or training has diverged.")
 
 
 def _products(plan: Plan) -> int:
-    """About how many multiplications one row takes."""
+    """Return about how many multiplications one row takes."""
     total = 0
     for primitive in plan.primitives.values():
         size = sum(parameter.size for parameter in primitive.parameters.values())
         if isinstance(primitive, primitives.Conv):
-            size *= primitive.image[0] * primitive.image[1] // (primitive.stride[0] * primitive.stride[1])
-        total += 0 if isinstance(primitive, primitives.Embedding) else size
+            size *= math.prod(primitive.image[:2]) // math.prod(primitive.stride)
+        if not isinstance(primitive, primitives.Embedding):
+            total += size
     return total
 
 
 def flat_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
-    """A model's outputs, with its memory under the names that the next call takes it by."""
+    """Return a model's outputs, with its memory under the names that the next call takes it by."""
     for key, part in outputs.pop("state", {}).items():
         outputs[f"state.{key}"] = part
     return outputs
+
+
+def sample_actions(model: BoundModel, inputs: Tensors, with_value: bool = True) -> Tensors:
+    """Return the model's outputs, and under `action/` the fields of the sample for the input `action_noise`."""
+    layout = model.plan.actions
+    outputs = model.plan.forward(model.ops, model.layers, dict(inputs), with_value=with_value)
+    action = model.distribution(outputs).sample(noise=inputs["action_noise"])
+    for field, values in zip(layout.fields, layout.flatten(action), strict=True):
+        outputs[f"action/{field.name}"] = values
+    return flat_outputs(outputs)

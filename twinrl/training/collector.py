@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import InputError, SpecError
-from twinrl.core.execution.learner import Arrays
+from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
@@ -16,12 +16,21 @@ from twinrl.numpy_backend.ops import NUMPY_OPS
 
 
 class Collector:
-    """`seen` holds each row's observation, mask, and previous action and reward; `memory` holds its state."""
+    """Steps the environments with a model's actions.
+
+    Attributes:
+        obs: Each environment's observation, mask, and previous action and reward, by the model's input names.
+        memory: The model's state before that observation, likewise.
+    """
 
     def __init__(self, envs: Environments, plan: Plan, dtype: str) -> None:
-        self.envs, self._plan, self._dtype = envs, plan, dtype
+        self.envs = envs
+        self._plan = plan
+        self._dtype = dtype
         self._types = [(f.name, dtype if f.dtype.kind == "f" else f.dtype) for f in plan.observations.fields]
-        self.memory = {f"state.{k}": np.zeros((envs.count, *x), dtype) for k, x in plan.state_shapes.items()}
+        self.memory = {
+            f"state.{key}": np.zeros((envs.count, *shape), dtype) for key, shape in plan.state_shapes.items()
+        }
         if envs.masks is not None:
             try:
                 plan.acting_head().mask.gather(NUMPY_OPS, envs.masks, (envs.count,))
@@ -29,30 +38,38 @@ class Collector:
                 raise SpecError(f"env: info[{error}] To ignore it, set masks: false.") from None
         nothing = [np.zeros((envs.count, *field.shape), field.dtype) for field in plan.actions.fields]
         self._previous = self._history(nothing, np.zeros(envs.count))
-        self.seen = self._read(envs.observations, envs.masks)
+        self.obs = self._read(envs.observations, envs.masks)
 
     def inputs(self) -> Arrays:
-        """What the model acts on next."""
-        return self._timed(self.seen, self.envs.starts)
+        """Return what the model acts on next."""
+        return self._timed(self.obs, self.envs.starts)
 
-    def continuation(self, following: Arrays) -> Arrays:
-        """The model's inputs for the successors that `step` gave, as if no episode had ended."""
-        return self._timed(following, np.zeros(self.envs.count, bool))
+    def continuation(self, next_obs: Arrays) -> Arrays:
+        """Return the model's inputs for the next observations that `step` gave, as if no episode had ended."""
+        return self._timed(next_obs, np.zeros(self.envs.count, bool))
 
     def step(self, actions: Sequence[Array], outputs: Arrays) -> tuple[Step, dict[str, Array]]:
-        """Take each field of the actions, and the memory among `outputs`. Also gives each row's true successor."""
+        """Take one step in each environment.
+
+        Args:
+            actions: Each field of the actions, `[envs, ...]`. They are brought into the action space here.
+            outputs: The model's, for the memory among them.
+
+        Returns:
+            The step, and the next observations in the form of `obs`. Where an episode ended, that is its final one.
+        """
         layout = self._plan.actions
         taken = [field.member(action) for field, action in zip(layout.fields, actions, strict=True)]
         step = self.envs.step(layout.nest(taken))
         if self.memory:
             self.memory = {name: outputs[name] for name in self.memory}
             self._previous = self._history(taken, step.rewards)
-        following = self._read(step.next_observations, step.next_masks)
-        self.seen = self._read(self.envs.observations, self.envs.masks) if step.episodes else following
-        return step, following
+        next_obs = self._read(step.next_obs, step.next_masks)
+        self.obs = self._read(self.envs.observations, self.envs.masks) if step.episodes else next_obs
+        return step, next_obs
 
     def state(self, workers: Workers) -> dict[str, Any]:
-        """Of every worker's environments, in order, so that any number of workers can take it up."""
+        """Return the state of every worker's environments, in order, so that any number can take it up."""
         lanes = self.envs.snapshot()["lanes"]
         if workers.size > 1:
             message = json.dumps(lanes, default=lambda array: array.tolist()).encode()
@@ -63,7 +80,7 @@ class Collector:
     def restore(
         self, state: Mapping[str, Any], rows: slice, steps: int, note: Callable[[str], None]
     ) -> list[int]:
-        """Returns the rows whose episodes did not replay."""
+        """Take up the `rows` of a `state`. Return those whose episodes did not replay."""
         fresh = self.envs.restore({"steps": steps, "lanes": state["lanes"][rows]})
         if fresh:
             note(
@@ -72,15 +89,15 @@ class Collector:
             )
         self.memory = {name: state["carried"][name][rows] for name in self.memory}
         self._previous = {name: state["carried"][name][rows] for name in self._previous}
-        self.seen = self._read(self.envs.observations, self.envs.masks)
+        self.obs = self._read(self.envs.observations, self.envs.masks)
         return fresh
 
     def _read(self, observations: Any, masks: Array | None) -> dict[str, Array]:
         values = self._plan.observations.flatten(observations)
-        seen = {name: np.asarray(x, dtype) for (name, dtype), x in zip(self._types, values, strict=True)}
+        obs = {name: np.asarray(x, dtype) for (name, dtype), x in zip(self._types, values, strict=True)}
         if masks is not None:
-            seen["action_mask"] = masks.reshape(len(masks), -1)
-        return seen | self._previous if self._previous else seen
+            obs["action_mask"] = masks.reshape(len(masks), -1)
+        return obs | self._previous if self._previous else obs
 
     def _history(self, actions: Sequence[Array], rewards: Array) -> dict[str, Array]:
         plan = self._plan
@@ -89,16 +106,16 @@ class Collector:
             previous |= {field.name: x for field, x in zip(plan.actions.fields, actions, strict=True)}
         return previous
 
-    def _timed(self, seen: Arrays, starts: Array) -> Arrays:
+    def _timed(self, obs: Arrays, starts: Array) -> Arrays:
         if not self.memory:
-            return seen
+            return obs
         return (
-            {name: x[:, None] for name, x in seen.items()} | self.memory | {"episode_start": starts[:, None]}
+            {name: x[:, None] for name, x in obs.items()} | self.memory | {"episode_start": starts[:, None]}
         )
 
 
 def join_rows(workers: Workers, array: Array, axis: int = 0) -> Array:
-    """Every worker's `array`, end to end along `axis`."""
+    """Return every worker's `array`, end to end along `axis`."""
     if workers.size == 1:
         return array
     parts = [

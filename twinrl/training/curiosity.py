@@ -1,79 +1,140 @@
-"""Curiosity as an option of any algorithm."""
+"""The intrinsic curiosity module (Pathak et al., 2017), which any algorithm can add to its rewards.
+
+It has three models. `features` encodes an observation. `forward` predicts the next features from the features
+and the action, and its error is the bonus. `inverse` predicts the action from both sets of features, which makes
+the features hold only what the agent can affect.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinrl.core.execution.learner import Arrays, Learner
-from twinrl.core.execution.runtime import Runtime
-from twinrl.core.learning.curiosity import CuriosityUpdate, measure_surprise
-from twinrl.core.learning.network import Network
-from twinrl.core.learning.packing import grouped
+from twinrl.core.execution.engine import Arrays, Tensors
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.network import BoundModel, Network
+from twinrl.core.execution.updater import Updater
+from twinrl.core.learning.losses import squared_error, weighted_mean
+from twinrl.core.learning.packing import grouped, members
+from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
-from twinrl.core.ops import Array
+from twinrl.core.ops import Array, Tensor
 from twinrl.core.specs.places import at
-from twinrl.training import algorithms
 from twinrl.training.actor import Actor
-from twinrl.training.batches import draw_layer_noise, updates_at_once
-from twinrl.training.building import build_beside, plan_features, vector_space
+from twinrl.training.algorithm import CuriosityConfig
+from twinrl.training.chunking import updates_at_once
+from twinrl.training.side_models import plan_features, vector_space
+
+NETWORK = "curiosity"
+Models = Mapping[str, BoundModel]
+_REPORTED = ("curiosity_forward_loss", "curiosity_inverse_loss", "curiosity_grad_norm")
+_WORKING_ROWS_PER_ROW = 8
+"""A generous guess of the memory that one transition takes on its way through the models, in its own size."""
 
 
-def build_curiosity(settings: algorithms.Curiosity, model: Runtime, seed: int) -> Network:
-    main = model.plan
+class CuriosityBatch(NamedTuple):
+    """Transitions of one step."""
+
+    obs: Tensors
+    action: Any
+    next_obs: Tensors
+    weight: Tensor | None = None
+
+    def map(self, function: Callable[[Array], Array]) -> "CuriosityBatch":
+        """Return the transitions with `function` applied to each array."""
+        return CuriosityBatch(*({name: function(x) for name, x in part.items()} for part in self[:3]))
+
+
+def plans(config: CuriosityConfig, main: Plan) -> dict[str, Plan]:
+    """Return the plans of the three models, for the model that acts."""
     with at("algorithm", "curiosity"):
-        features, width = plan_features(main, main.spec.preprocessors, settings.encoder)
-        hidden = [{"type": "dense", "units": n, "activation": settings.activation} for n in settings.hidden]
+        features = plan_features(main, main.spec.preprocessors, config.encoder)
+        width = features.feature_size
+        hidden = [
+            {"type": "dense", "units": units, "activation": config.activation} for units in config.hidden
+        ]
         output = {"type": "dense", "units": width, "init": "fan_in_uniform"}
         forward = {"encoder": {"type": "stack", "layers": [*hidden, output]}, "head": None}
         inverse = {"encoder": {"type": "stack", "layers": hidden}, "head": {"type": "policy"}}
-        plans = {
+        return {
             "features": features,
             "forward": Plan(forward, vector_space(width + main.actions.width), main.action_space),
             "inverse": Plan(inverse, vector_space(2 * width), main.action_space),
         }
-    built = {part: build_beside(model, plan, seed, f"curiosity.{part}") for part, plan in plans.items()}
-    return Network("curiosity", built, settings.optimizer, settings.max_grad_norm)
+
+
+def update(config: CuriosityConfig, learner: Learner, batch: CuriosityBatch) -> None:
+    """Take one step of all three models, on the paper's equation 7."""
+    ops = learner.ops
+
+    def loss(models: Models) -> Tensor:
+        features = models["features"](batch.obs)["features"]
+        next_features = models["features"](batch.next_obs)["features"]
+        forward_loss = weighted_mean(
+            ops, _surprise(models, features, batch.action, next_features), batch.weight
+        )
+
+        guess = models["inverse"].distribution(
+            models["inverse"]({"obs": ops.concat([features, next_features])})
+        )
+        inverse_loss = weighted_mean(ops, -guess.log_prob(batch.action), batch.weight)
+
+        learner.log(curiosity_forward_loss=forward_loss, curiosity_inverse_loss=inverse_loss)
+        return (1 - config.beta) * inverse_loss + config.beta * forward_loss
+
+    learner.minimize(NETWORK, loss)
+
+
+def _surprise(models: Models, features: Tensor, action: Any, next_features: Tensor) -> Tensor:
+    """Return the forward model's error `[B]`: half the squared distance of its prediction from `next_features`."""
+    forward = models["forward"]
+    ops = forward.ops
+    predicted = forward({"obs": ops.concat([features, forward.plan.actions.encode(ops, action)])})["features"]
+    return 0.5 * ops.sum(squared_error(predicted, next_features), -1)
+
+
+def _measure_surprise(models: Models, inputs: Tensors) -> Tensors:
+    layout = models["forward"].plan.actions
+    action = layout.nest([inputs[f"action/{field.name}"] for field in layout.fields])
+    features = models["features"](members("obs", inputs))["features"]
+    next_features = models["features"](members("next_obs", inputs))["features"]
+    return {"surprise": _surprise(models, features, action, next_features)}
 
 
 class Curiosity:
-    """`actions` are the fields of the actions as they were sampled; the rest are rows of observations."""
+    """Gives the bonus with `actor`, and learns with `updater`, whose update is `update`."""
 
-    def __init__(
-        self, settings: algorithms.Curiosity, network: Network, learner: Learner, actor: Actor
-    ) -> None:
-        self.settings, self.actor, self._learner = settings, actor, learner
+    def __init__(self, config: CuriosityConfig, network: Network, actor: Actor, updater: Updater) -> None:
+        self.actor = actor
+        self._eta = config.eta
         self._plan = network.models["features"].plan
-        self._update = CuriosityUpdate(learner, network, settings.beta)
+        self._updater = updater
 
-    def transitions(self, seen: Arrays, actions: Arrays, following: Arrays) -> dict[str, Array]:
-        """The part of some transitions that curiosity reads."""
+    def transitions(self, obs: Arrays, action: Arrays, next_obs: Arrays) -> CuriosityBatch:
+        """Return the part of some transitions that curiosity reads. `action` holds the fields as they were sampled."""
         names = [field.name for field in self._plan.observations.fields]
-        return (
-            {f"inputs/{name}": seen[name] for name in names}
-            | {f"next/{name}": following[name] for name in names}
-            | {
-                f"action/{field.name}": field.member(actions[field.name])
-                for field in self._plan.actions.fields
-            }
+        return CuriosityBatch(
+            obs={name: obs[name] for name in names},
+            action={field.name: field.member(action[field.name]) for field in self._plan.actions.fields},
+            next_obs={name: next_obs[name] for name in names},
         )
 
-    def bonus(self, transitions: Arrays) -> Array:
-        count = len(next(iter(transitions.values())))
-        size = updates_at_once(count, 8, transitions)
-        pieces = (
-            {name: x[start : start + size] for name, x in transitions.items()}
-            for start in range(0, count, size)
-        )
-        surprise = np.concatenate([self.actor(measure_surprise, piece)["surprise"] for piece in pieces])
-        return self.settings.eta * surprise.astype(np.float64)
+    def bonus(self, transitions: CuriosityBatch) -> Array:
+        """Return the bonus `[N]` for each of `N` transitions."""
+        inputs = grouped("obs", transitions.obs) | grouped("action", transitions.action)
+        inputs |= grouped("next_obs", transitions.next_obs)
+        count = len(next(iter(inputs.values())))
+        size = updates_at_once(count, _WORKING_ROWS_PER_ROW, inputs.values())
+        surprises = []
+        for start in range(0, count, size):
+            chunk = {name: x[start : start + size] for name, x in inputs.items()}
+            surprises.append(self.actor(_measure_surprise, chunk)["surprise"])
+        return self._eta * np.concatenate(surprises).astype(np.float64)
 
-    def learn(self, batches: Arrays, rng: np.random.Generator, rate: float, done: int) -> dict[str, float]:
-        """One step for each minibatch of transitions `[updates, rows, ...]`, after `done` earlier ones."""
-        updates, rows = next(iter(batches.values())).shape[:2]
-        inputs = {**batches, "coefficients": self.settings.optimizer.coefficients(rate, done, updates)}
-        for group in ("inputs", "next"):
-            inputs |= grouped(group, draw_layer_noise(self._plan, rng, updates, rows, self._learner.workers))
-        results = self._learner.run(self._update, inputs, self.actor.vectors)
-        self.actor.refresh(results)
-        return {
-            f"curiosity_{name}": float(results[name].mean())
-            for name in ("forward_loss", "inverse_loss", "grad_norm")
-        }
+    def learn(
+        self, batches: CuriosityBatch, rng: np.random.Generator, value_of: Callable[[Schedule], float]
+    ) -> dict[str, float]:
+        """Take one step for each minibatch of `batches [updates, rows, ...]`. Return the metrics."""
+        metrics, vectors = self._updater.run(batches, rng, value_of)
+        self.actor.refresh(vectors)
+        return {name: float(metrics[name].mean()) for name in _REPORTED}

@@ -6,16 +6,15 @@ nothing from a depth image in millimetres, and never tries a thermostat's settin
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.distributions.bounded import bounded_components, can_squash
+from twinrl.core.distributions.bounded import bounded_components
 from twinrl.core.distributions.gaussian import Gaussian, GaussianOptions
-from twinrl.core.graph.encoder import ENCODERS
-from twinrl.core.model.observations import split_observation
+from twinrl.core.graph.encoder import ENCODERS, Encoder
 from twinrl.core.model.plan import Plan
 from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.preprocessors.scale_features import ScaleFeatures
@@ -38,9 +37,6 @@ _FARTHEST_BOUND = 5.0
 _STANDS_FOR_INFINITY = 1e9
 
 _SCALING_LAYERS = ("scale_features", "embedding", "batch_norm", "layer_norm")
-# A wider start piles the draws up at the bounds, and the best action then overshoots for a long time.
-_PPO_SQUASHED = {"type": "squashed_gaussian", "log_std": "free", "log_std_init": -0.5}
-_SAC_UNBOUNDED = {"type": "gaussian", "log_std": "network", "max_log_std": 2.0}
 
 
 def image_preprocessors(observations: Layout) -> list[dict[str, Any]]:
@@ -64,23 +60,18 @@ def image_preprocessors(observations: Layout) -> list[dict[str, Any]]:
     return preprocessors
 
 
-def ppo_distribution(action_space: Space) -> Any:
-    """Return a head's `distribution` that squashes each `Box` which a unit Gaussian would not explore."""
-    return _for_each_box(action_space, lambda box: None if _explores(box, 1.0) else _PPO_SQUASHED)
-
-
-def sac_distribution(action_space: Space) -> Any:
-    """Return a head's `distribution` that squashes each `Box`, except one with no bounds to squash into."""
-    return _for_each_box(
-        action_space, lambda box: {"type": "squashed_gaussian"} if can_squash(box) else _SAC_UNBOUNDED
-    )
+def relu_network(encoder: Encoder, hidden: Sequence[int]) -> Encoder:
+    """Return a default encoder as value-based algorithms have it: on vectors, ReLU layers of these sizes."""
+    if encoder.type != "mlp":
+        return encoder
+    return encoder.replace(hidden=hidden, activation="relu", init="fan_in_uniform")
 
 
 def warn_of_unsuited_spaces(plan: Plan) -> None:
     """Warn of each image that the model leaves badly scaled, and each action range that it will not explore."""
-    seen = split_observation(plan.spec, plan.observation_space, plan.actions)[1]
-    for field in seen.fields:
-        if _is_badly_scaled_image(field) and not _may_scale(plan, seen.space, field):
+    encoded = plan.encoded
+    for field in encoded.fields:
+        if _is_badly_scaled_image(field) and not _may_scale(plan, encoded.space, field):
             low, high = _range(field)
             warnings.warn(
                 f"{field.name} is a {field.dtype} image with values from {low:g} to {high:g}, and the model "
@@ -93,7 +84,7 @@ def warn_of_unsuited_spaces(plan: Plan) -> None:
             continue
         assert isinstance(box, spaces.Box) and isinstance(options, GaussianOptions)
         deviation = math.exp(options.log_std_init)
-        if not _explores(box, deviation) and not _explores(box, 1.0):
+        if not explores(box, deviation) and not explores(box, 1.0):
             warnings.warn(
                 f"{tree.dotted('action', factor.path)} is a {box!s:.120}, but the model's Gaussian starts at "
                 f"mean 0 and deviation {deviation:.3g}, so it will hardly explore that range. "
@@ -135,7 +126,7 @@ def _is_image(field: Field) -> bool:
     return _has_one_range(field) and min(shape) >= smallest_side
 
 
-def _may_scale(plan: Plan, seen: Space, field: Field) -> bool:
+def _may_scale(plan: Plan, encoded: Space, field: Field) -> bool:
     """Return whether the spec scales the field, or has a user's piece that might."""
     for step in plan.spec.preprocessors:
         if isinstance(step, Normalize) and step.keys is not None:
@@ -144,7 +135,7 @@ def _may_scale(plan: Plan, seen: Space, field: Field) -> bool:
             keys = (step.key,)
         else:
             return True
-        paths = [tree.find(seen, key)[0] for key in keys]
+        paths = [tree.find(encoded, key)[0] for key in keys]
         if any(field.path[: len(path)] == path for path in paths):
             return True
     encoder = plan.spec.encoder
@@ -164,7 +155,7 @@ def _types_within(spec: Any) -> Iterator[Any]:
             yield from _types_within(part)
 
 
-def _explores(box: spaces.Box, deviation: float) -> bool:
+def explores(box: spaces.Box, deviation: float) -> bool:
     """Return whether a Gaussian around 0 covers every bounded component of `box`."""
     bounded = bounded_components(box)
     for low, high in set(zip(box.low[bounded].tolist(), box.high[bounded].tolist(), strict=True)):
@@ -181,10 +172,10 @@ def _normal_cdf(x: float) -> float:
     return 0.5 * (1 + math.erf(x / math.sqrt(2)))
 
 
-def _for_each_box(space: Space, choose: Callable[[spaces.Box], Any]) -> Any:
+def for_each_box(space: Space, choose: Callable[[spaces.Box], Any]) -> Any:
     """Return `choose(box)` for each `Box`, nested as `space` is. Parts with no choice are left out."""
     parts = tree.children(space)
     if parts is None:
         return choose(space) if isinstance(space, spaces.Box) else None
-    chosen = {str(key): _for_each_box(part, choose) for key, part in parts}
+    chosen = {str(key): for_each_box(part, choose) for key, part in parts}
     return {key: choice for key, choice in chosen.items() if choice is not None} or None

@@ -4,12 +4,13 @@ Each size is a lower bound, so that no run which would fit is refused.
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from twinrl.core.model.plan import Plan
 from twinrl.replay.budget import require_memory
-from twinrl.training.algorithms import LONGEST_DEFAULT_SEQUENCE, Dqn, OffPolicy, Ppo, Sac
+from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, Algorithm, ReplayAlgorithm, RolloutAlgorithm
 from twinrl.training.config import RunConfig
 
 _ROLLOUT_BOOKKEEPING_BYTES = 64  # A step's reward, values, flags and action.
@@ -24,39 +25,40 @@ def check_memory(config: RunConfig, plan: Plan, workers: int) -> None:
         plan: The plan of the model that acts.
         workers: How many workers share the environments and each minibatch.
     """
-    settings = config.algorithm
+    algorithm = config.algorithm
     float_bytes = np.dtype(config.dtype).itemsize
     obs_bytes = _observation_bytes(plan, float_bytes)
-    rows = settings.batch_size
-    if isinstance(settings, Ppo):
-        envs = settings.num_envs // workers
-        steps = settings.rollout_steps * envs
+    rows = algorithm.batch_size
+    if isinstance(algorithm, RolloutAlgorithm):
+        envs = algorithm.num_envs // workers
+        steps = algorithm.rollout_steps * envs
         require_memory(
-            steps * _rollout_step_bytes(settings, plan, float_bytes),
-            f"a rollout of {settings.rollout_steps:,} steps in {envs:,} environments",
+            steps * _rollout_step_bytes(algorithm, plan, float_bytes),
+            f"a rollout of {algorithm.rollout_steps:,} steps in {envs:,} environments",
             "Lower rollout_steps or num_envs.",
         )
         rows = min(rows // workers, steps)
-    elif isinstance(settings, OffPolicy):
+    elif isinstance(algorithm, ReplayAlgorithm):
         require_memory(
-            max(settings.replay_size, settings.num_envs) * obs_bytes // config.env.frame_stack,
-            f"a replay of {settings.replay_size:,} steps",
+            max(algorithm.replay_size, algorithm.num_envs) * obs_bytes // config.env.frame_stack,
+            f"a replay of {algorithm.replay_size:,} steps",
             "Make the replay or the observations smaller.",
         )
-    if isinstance(settings, Dqn) and plan.has_memory:
-        rows *= settings.sequence_length + settings.n_step
+        if plan.has_memory:
+            rows *= algorithm.replay_window().length + algorithm.n_step
     row_bytes = obs_bytes
     if config.device.lower() == "cpu":  # Elsewhere the activations are in the device's own memory.
-        row_bytes += _activations(config, plan) * float_bytes
+        row_bytes += _activations(algorithm, plan) * float_bytes
     require_memory(rows * row_bytes, f"a minibatch of {rows:,} steps", "Lower the batch_size.")
 
 
 def is_out_of_memory(error: Exception) -> bool:
     """Return whether `error` is NumPy's or a framework's way to say that an allocation failed."""
+    # On a CPU torch raises a plain RuntimeError, so there its text is all that tells.
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ in _ALLOCATION_FAILURES
-        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))  # torch, on a CPU.
+        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
     )
 
 
@@ -68,12 +70,12 @@ def _observation_bytes(plan: Plan, float_bytes: int) -> int:
     )
 
 
-def _rollout_step_bytes(settings: Ppo, plan: Plan, float_bytes: int) -> int:
+def _rollout_step_bytes(algorithm: RolloutAlgorithm, plan: Plan, float_bytes: int) -> int:
     """Return what a rollout keeps for one step of one environment."""
-    observations = 2 if settings.curiosity else 1  # Curiosity also keeps each successor.
+    observations = 2 if algorithm.curiosity else 1  # Curiosity also keeps each successor.
     state = sum(math.prod(shape) for shape in plan.state_shapes.values())
     floats = sum(plan.acting_head().factors.sizes)
-    floats += state // (settings.sequence_length or LONGEST_DEFAULT_SEQUENCE)  # Kept once for each sequence.
+    floats += state // (algorithm.sequence_length or LONGEST_DEFAULT_SEQUENCE)  # Kept once for each sequence.
     return (
         observations * _observation_bytes(plan, float_bytes)
         + floats * float_bytes
@@ -81,10 +83,11 @@ def _rollout_step_bytes(settings: Ppo, plan: Plan, float_bytes: int) -> int:
     )
 
 
-def _activations(config: RunConfig, plan: Plan) -> int:
+def _activations(algorithm: Algorithm, plan: Plan) -> int:
     """Return how many floats one row of a minibatch holds at the peak of an update."""
-    sizes = [math.prod(row.shape) for row in plan.rows if row.name in plan.primitives]
-    if isinstance(config.algorithm, Sac):
-        sizes += 2 * config.algorithm.critic.hidden
+    plans = [plan]
+    for network in algorithm.networks(plan).values():
+        plans += network.values() if isinstance(network, Mapping) else []
+    sizes = [math.prod(row.shape) for each in plans for row in each.rows if row.name in each.primitives]
     # The backward pass keeps each layer's output, and a gradient as large as the largest.
     return sum(sizes) + max(sizes, default=0)

@@ -4,61 +4,32 @@ import contextlib
 import dataclasses
 import functools
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, TypeAlias
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from twinrl import backends, models
 from twinrl.core.errors import FormatError, InputError, StorageError
-from twinrl.core.execution.workers import Workers
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
-
-
-class Trainer(ABC):
-    """What the loop drives. With several workers all of them call each method, except where noted."""
-
-    steps = 0
-    label, unit = "", "steps"
-    shown: tuple[str, ...] = ("return", "eval_return")
-    """The metrics on the progress bar."""
-    score: str | None = "eval_return"
-    """The metric of `evaluate` whose highest value marks the best model."""
-
-    @abstractmethod
-    def advance(self) -> None:
-        """Do one indivisible piece of work, and add to `steps`."""
-
-    @abstractmethod
-    def report(self) -> dict[str, float]:
-        """The metrics since the last report."""
-
-    @abstractmethod
-    def evaluate(self) -> dict[str, float]:
-        """Measure the present model, using none of the run's randomness. Only the first worker does."""
-
-    @abstractmethod
-    def model(self) -> Any:
-        """The model on the run's backend, with the present weights. It needs no other worker."""
-
-    @abstractmethod
-    def state(self) -> dict[str, Any]:
-        """All that the run's future depends on, as arrays and JSON values."""
-
-    @abstractmethod
-    def restore(self, state: Mapping[str, Any], note: Callable[[str], None]) -> None:
-        """Take up a `state`. `note` tells the user of anything that could not be restored."""
+from twinrl.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a callback gets with each row of metrics. Inside the callback, `model()` gives a copy to keep."""
+    """What a callback gets with each row of metrics.
+
+    Attributes:
+        step: How far the run is, in environment steps; for a log, in updates.
+        metrics: The row, by name, as it goes into `metrics.csv`.
+        model: Inside the callback, `model()` returns a copy of the present model, to keep.
+    """
 
     step: int
     metrics: dict[str, float]
-    model: Callable[[], Any]
+    model: Callable[[], BuiltModel]
 
 
 Callback: TypeAlias = Annotated[Callable[[Report], bool | None], "checked"]
@@ -78,14 +49,10 @@ class Timetable:
 class Loop:
     """Runs a trainer to the end of its timetable. With no folder, nothing is written."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        timetable: Timetable,
-        workers: Workers,
-        folder: RunFolder | None,
-    ) -> None:
-        self._trainer, self._timetable, self._workers = trainer, timetable, workers
+    def __init__(self, trainer: Trainer, timetable: Timetable, folder: RunFolder | None) -> None:
+        self._trainer = trainer
+        self._timetable = timetable
+        self._workers = trainer.workers
         self._folder = folder
         self._best: float | None = None
 
@@ -95,19 +62,27 @@ class Loop:
         callback: Callback | None = None,
         show_progress: bool = True,
     ) -> None:
-        trainer, total, first = self._trainer, self._timetable.steps, self._workers.rank == 0
+        trainer = self._trainer
+        total = self._timetable.steps
         done = checkpoint.step if checkpoint else 0
         self._workers.require_same({"the checkpoint": done})
-        bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show_progress and first)
+        show = show_progress and self._workers.rank == 0
+        bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show)
         # NumPy's idle threads spin after each product, on the cores that the framework's threads then need.
         with Interrupts() as interrupts, bar, threadpool_limits(1, user_api="blas"):
             if checkpoint:
                 self._restore(checkpoint, bar)
-            self._clock, stop = (time.perf_counter(), trainer.steps), False
-            while trainer.steps < total and not stop:
-                stop = self._turn(interrupts, bar, callback)
-            if stop:
-                self._note_stop(bar)
+            self._start_clock()
+            while trainer.steps < total:
+                must_stop = self._turn(interrupts, bar, callback)
+                if must_stop:
+                    self._note_stop(bar)
+                    return
+
+    def _start_clock(self) -> None:
+        """Speed is measured from here, so that evaluations and callbacks do not count."""
+        self._clock_time = time.perf_counter()
+        self._clock_steps = self._trainer.steps
 
     def _note_stop(self, bar: Progress) -> None:
         if self._folder:
@@ -115,13 +90,14 @@ class Loop:
 
     def _restore(self, checkpoint: Checkpoint, bar: Progress) -> None:
         try:
-            self._best, self._trainer.steps = checkpoint.state["best"], checkpoint.step
+            self._best = checkpoint.state["best"]
+            self._trainer.steps = checkpoint.step
             self._trainer.restore(checkpoint.state["trainer"], bar.note)
         except KeyError as error:
             raise FormatError(f"the checkpoint is from another kind of run: it lacks {error}.") from None
         checkpoint.state.clear()  # It holds a second copy of the replay.
         if self._folder:  # A kill may have come between the checkpoint and its model.
-            self._folder.save_model(self._trainer.model())
+            self._folder.save_model(self._trainer.state.model())
 
     def _turn(self, interrupts: Interrupts, bar: Progress, callback: Callback | None) -> bool:
         """Advance once, and do what is then due. True if any worker has been asked to stop."""
@@ -149,6 +125,7 @@ class Loop:
             raise
 
     def _due(self, before: int, every: int | None) -> bool:
+        """Return whether the work since the step `before` has reached a multiple of `every`, or the run's end."""
         now = self._trainer.steps
         return every is not None and (now // every > before // every or now >= self._timetable.steps)
 
@@ -167,8 +144,8 @@ class Loop:
         self, metrics: dict[str, float], evaluating: bool, bar: Progress, callback: Callback | None
     ) -> bool:
         trainer = self._trainer
-        seconds, steps = time.perf_counter() - self._clock[0], trainer.steps - self._clock[1]
-        metrics[f"{trainer.unit}_per_second"] = steps / seconds
+        seconds = time.perf_counter() - self._clock_time
+        metrics[f"{trainer.unit}_per_second"] = (trainer.steps - self._clock_steps) / seconds
         try:
             if evaluating:
                 metrics |= trainer.evaluate()
@@ -179,13 +156,14 @@ class Loop:
         bar.update(trainer.steps, {name: metrics[name] for name in trainer.shown if name in metrics})
         report = Report(trainer.steps, metrics, functools.partial(self._copy_of_model, trainer.steps))
         answer = callback(report) if callback else None
-        self._clock = (time.perf_counter(), trainer.steps)
+        self._start_clock()
         return answer is None or bool(answer)
 
-    def _copy_of_model(self, step: int) -> Any:
+    def _copy_of_model(self, step: int) -> BuiltModel:
         if step != self._trainer.steps:
             raise InputError(f"the model of step {step:,} is gone. Call report.model() inside the callback.")
-        runtime = backends.runtime(model := self._trainer.model())
+        model = self._trainer.state.model()
+        runtime = backends.runtime(model)
         return models.convert(model, runtime.name, device=runtime.device)
 
     def _keep_if_best(self, metrics: Mapping[str, float]) -> None:
@@ -193,12 +171,12 @@ class Loop:
         if score is not None and (self._best is None or score >= self._best):
             self._best = score
             if self._folder:
-                self._folder.save_best(self._trainer.model())
+                self._folder.save_best(self._trainer.state.model())
 
     def _checkpoint(self) -> None:
         if self._folder or self._workers.size > 1:
-            state = {"best": self._best, "trainer": self._trainer.state()}
+            state = {"best": self._best, "trainer": self._trainer.snapshot()}
             if self._folder:
-                self._folder.save_checkpoint(self._trainer.steps, state, self._trainer.model())
+                self._folder.save_checkpoint(self._trainer.steps, state, self._trainer.state.model())
             # No worker may leave, and so make its launcher end the job, while the first is still writing.
             self._workers.sum(np.zeros(1))

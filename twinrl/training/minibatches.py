@@ -1,10 +1,27 @@
 """Cut a rollout into minibatches of one shape."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
-from twinrl.training.algorithms import Ppo
+from twinrl.training.algorithm import RolloutAlgorithm
+
+
+class Selection(NamedTuple):
+    """What goes into each of several minibatches."""
+
+    sequences: Array
+    """`[updates, B]`: each sequence's place among the rollout's stored memories."""
+    rows: Array
+    """`[updates, B]`, or with memory `[updates, B, T]`: each step's place among the rollout's flat rows."""
+    weights: Array
+    """Shaped as `rows`: each step's share of its minibatch's loss."""
+
+    def part(self, first: int, count: int) -> "Selection":
+        return Selection(*(array[first : first + count] for array in self))
 
 
 class Minibatches:
@@ -14,37 +31,51 @@ class Minibatches:
     multiple of `num_envs` sequences is thus the same however many workers share it.
     """
 
-    def __init__(self, settings: Ppo, length: int, timed: bool, workers: Workers) -> None:
-        self._length, self._timed, self._workers = length, timed, workers
-        self._shape = (settings.epochs, settings.rollout_steps // length, settings.num_envs)
-        self._envs = workers.share(settings.num_envs, "algorithm.num_envs")
-        total = self._shape[1] * settings.num_envs
-        size = min(settings.batch_size // length, total)
-        what = "the sequences in a minibatch" if timed else "algorithm.batch_size"
-        own = workers.share(size, what)
-        self._size, self.per_epoch = own.stop - own.start, -(-total // size)
+    def __init__(self, algorithm: RolloutAlgorithm, length: int, has_memory: bool, workers: Workers) -> None:
+        self._length = length
+        self._has_memory = has_memory
+        self._workers = workers
+        self._own_envs = workers.share(algorithm.num_envs, "algorithm.num_envs")
+        sequences_per_env = algorithm.rollout_steps // length
+        self._shape = (algorithm.epochs, sequences_per_env, algorithm.num_envs)
+
+        total = sequences_per_env * algorithm.num_envs
+        size = min(algorithm.batch_size // length, total)
+        own = workers.share(size, "the sequences in a minibatch" if has_memory else "algorithm.batch_size")
+        self._own_size = own.stop - own.start
+        self.per_epoch = math.ceil(total / size)
+
         # A last, short minibatch is filled up with rows of weight 0.
-        real = (np.arange(self.per_epoch * self._size) < total // workers.size).reshape(-1, self._size)
-        self._weights = np.tile(real / real.sum(1, keepdims=True), (settings.epochs, 1))
-        if timed:
+        is_real = np.arange(self.per_epoch * self._own_size) < total // workers.size
+        is_real = is_real.reshape(self.per_epoch, self._own_size)
+        self._weights = np.tile(is_real / is_real.sum(1, keepdims=True), (algorithm.epochs, 1))
+        if has_memory:
             self._weights = np.repeat(self._weights[..., None] / length, length, -1)
 
-    def draw(self, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-        """For every update: each sequence's place among the stored memories, its rows, and their weights."""
-        when, turn = rng.random((2, *self._shape))[..., self._envs]
-        epochs, _, envs = when.shape
-        order = np.take_along_axis(when.argsort(1) * envs + np.arange(envs), turn.argsort(2), 2)
-        places = order.reshape(epochs, -1).take(np.arange(self.per_epoch * self._size), axis=1, mode="wrap")
-        places = places.reshape(-1, self._size)
-        if not self._timed:
-            return places, places, self._weights
-        times = (places // envs * self._length)[..., None] + np.arange(self._length)
-        return places, times * envs + (places % envs)[..., None], self._weights
+    def draw(self, rng: np.random.Generator) -> Selection:
+        """Return the minibatches of all epochs."""
+        # Sorting random keys shuffles. Every worker draws for all environments, and keeps its own.
+        time_keys, env_keys = rng.random((2, *self._shape))[..., self._own_envs]
+        epochs, _, envs = time_keys.shape
+        shuffled_in_time = time_keys.argsort(1) * envs + np.arange(envs)
+        order = np.take_along_axis(shuffled_in_time, env_keys.argsort(2), 2).reshape(epochs, -1)
+        filled_up = order.take(np.arange(self.per_epoch * self._own_size), axis=1, mode="wrap")
+        sequences = filled_up.reshape(-1, self._own_size)
+        if not self._has_memory:
+            return Selection(sequences, sequences, self._weights)
+        position, env = np.divmod(sequences[..., None], envs)
+        times = position * self._length + np.arange(self._length)
+        return Selection(sequences, times * envs + env, self._weights)
 
     def standardize(self, values: Array, weights: Array) -> Array:
-        """Give each minibatch, with every worker's share of it, a mean of 0 and a sample deviation of 1."""
-        axes, real, total = tuple(range(1, values.ndim)), weights > 0, self._workers.sum
-        count = real.sum(axes, keepdims=True) * self._workers.size
-        centred = values - total((values * real).sum(axes, keepdims=True)) / count
-        variance = total((centred * centred * real).sum(axes, keepdims=True)) / np.maximum(count - 1, 1)
+        """Give each minibatch of `values [updates, ...]` a mean of 0 and a sample deviation of 1, over all workers."""
+        axes = tuple(range(1, values.ndim))
+        is_real = weights > 0
+
+        def total(x: Array) -> Array:
+            return self._workers.sum((x * is_real).sum(axes, keepdims=True))
+
+        count = is_real.sum(axes, keepdims=True) * self._workers.size
+        centred = values - total(values) / count
+        variance = total(centred * centred) / np.maximum(count - 1, 1)
         return np.where(count > 1, centred / (np.sqrt(variance) + 1e-8), values)

@@ -1,154 +1,202 @@
-"""What DQN and SAC share: act, store, and learn from the replay."""
+"""Learn from a replay: act, store the step, and now and then learn from steps drawn at random."""
 
-from abc import abstractmethod
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from twinrl.core.errors import SpecError
-from twinrl.core.execution.learner import Arrays, Update
+from twinrl.core.execution.learner import PRIORITY
+from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
-from twinrl.core.learning.packing import grouped, members
+from twinrl.core.learning.batches import ReplayBatch, SequenceBatch
+from twinrl.core.learning.packing import members
 from twinrl.core.ops import Array
 from twinrl.envs import Environments
 from twinrl.replay import Replay
-from twinrl.training.algorithms import OffPolicy
-from twinrl.training.batches import draw_layer_noise, updates_at_once
+from twinrl.training.algorithm import ReplayAlgorithm, ReplayWindow
+from twinrl.training.chunking import updates_at_once
 from twinrl.training.config import RunConfig
+from twinrl.training.exploration import Situation
 from twinrl.training.online import OnlineTrainer
 
+_MOST_STEPS_AT_ONCE = 256
+"""With a large `train_every`, the loop still gets its turn to log after this many steps of each environment."""
+_WORST_ERROR_SHARE = 0.9
+"""A sequence's priority is mostly its worst error, which a mean would wash out (Kapturowski et al., 2019)."""
 
-class OffPolicyTrainer(OnlineTrainer):
-    """A step is stored as its action's fields under `action/`, and the memory before it."""
 
-    update: Update
-    logged: tuple[str, ...]
-    """The update's metrics that are reported."""
-    rows_per_draw = 1
-
-    def __init__(self, config: RunConfig, envs: Environments, model: Any, workers: Workers) -> None:
+class ReplayTrainer(OnlineTrainer):
+    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
         if workers.size > 1:
             raise SpecError(f"{config.algorithm.type} trains in one process. Several workers can share ppo.")
         super().__init__(config, envs, model, workers)
-        assert isinstance(config.algorithm, OffPolicy)
-        self._settings = settings = config.algorithm
-        seen, fields = self.collector.seen, self.plan.actions.fields
-        self._action_names = [f"action/{field.name}" for field in fields]
+        assert isinstance(config.algorithm, ReplayAlgorithm)
+        self.algorithm = algorithm = config.algorithm
+        self.exploration = algorithm.explore(self.plan)
+        self._window = algorithm.replay_window() if self.plan.has_memory else None
+        self._rows_per_draw = sum(self._window) + algorithm.n_step if self._window else 1
+        self._copy_targets_every = algorithm.copy_targets_every()
+
+        fields = self.plan.actions.fields
         actions = {
             f"action/{field.name}": np.zeros((envs.count, *field.shape), field.dtype) for field in fields
         }
-        stacked = envs.stacking and "obs" in seen
+        self._action_names = list(actions)
         self.replay = Replay(
-            settings.replay_size,
-            seen,
+            algorithm.replay_size,
+            self.collector.obs,
             actions | self.collector.memory,
-            gamma=settings.gamma,
-            n_step=settings.n_step,
-            alpha=settings.prioritized.alpha if settings.prioritized else 0.0,
-            stacked={"obs": envs.stacking} if stacked and envs.stacking else None,
+            gamma=algorithm.gamma,
+            n_step=algorithm.n_step,
+            alpha=algorithm.prioritized.alpha if algorithm.prioritized else 0.0,
+            stacked={"obs": envs.stacking} if envs.stacking and "obs" in self.collector.obs else None,
         )
-
-    @abstractmethod
-    def act(self) -> tuple[list[Array], Arrays]:
-        """Each field of the next actions, and the model's outputs."""
-
-    @abstractmethod
-    def draw(self, count: int, beta: float) -> tuple[dict[str, Array], Array, Array]:
-        """`count` minibatches for the update, less their weights; the importance weights; and the places."""
-
-    def priorities(self, results: Arrays, batches: Arrays) -> Array:
-        return results["error"]
 
     def iterate(self) -> None:
-        settings, before = self._settings, self.steps
-        observed, rewards, bonus = [], 0.0, 0.0
-        # One call to the learner is due every `train_every` steps; logging need not wait that long.
-        for _ in range(
-            min(-(-(settings.train_every - before % settings.train_every) // settings.num_envs), 256)
-        ):
-            observed.append(self.collector.seen)
-            gained, surprise = self._step()
-            rewards, bonus = rewards + gained, bonus + surprise
-        taken = self.steps - before
-        self.tally.add(
-            {"reward": rewards / taken} | ({"curiosity_bonus": bonus / taken} if self.curiosity else {}),
-            self.steps,
-        )
-        if self.statistics:
-            self.observe({name: np.concatenate([seen[name] for seen in observed]) for name in observed[0]})
-        if self.steps >= settings.learning_starts:
-            due = self.steps // settings.train_every - before // settings.train_every
-            if due:
-                self._learn(due * settings.updates)
+        algorithm = self.algorithm
+        before = self.steps
+        steps_until_update = algorithm.train_every - before % algorithm.train_every
+        self._collect(min(math.ceil(steps_until_update / algorithm.num_envs), _MOST_STEPS_AT_ONCE))
+
+        rounds_due = self.steps // algorithm.train_every - before // algorithm.train_every
+        if rounds_due and self.steps >= algorithm.learning_starts:
+            self._learn(rounds_due * algorithm.updates)
+        every = self._copy_targets_every
+        if every and self.steps // every > before // every:
+            self.state.copy_to_targets()
+
+    def _collect(self, steps_per_env: int) -> None:
+        observed = []
+        total_reward = 0.0
+        total_bonus = 0.0
+        for _ in range(steps_per_env):
+            observed.append(self.collector.obs)
+            reward, bonus = self._step()
+            total_reward += reward
+            total_bonus += bonus
+
+        steps = steps_per_env * self.algorithm.num_envs
+        metrics = {"reward": total_reward / steps}
+        if self.curiosity:
+            metrics["curiosity_bonus"] = total_bonus / steps
+        self.tally.add(metrics, self.steps)
+        if self.state.statistics:
+            self.observe({name: np.concatenate([obs[name] for obs in observed]) for name in observed[0]})
+
+    def _situation(self) -> Situation:
+        algorithm = self.algorithm
+        warming_up = self.steps < algorithm.learning_starts
+        inputs = self.collector.inputs()
+        return Situation(self.actor, inputs, algorithm.num_envs, self.acting_rng, warming_up, self.value_of)
 
     def _step(self) -> tuple[float, float]:
-        """Take and store one step in each environment: the sums of their rewards and of their bonuses."""
-        collector = self.collector
-        seen, memory = collector.seen, collector.memory
-        actions, outputs = self.act()
-        step, following = collector.step(actions, outputs)
+        """Take and store one step in each environment. Return the sums of their rewards and of their bonuses."""
+        obs = self.collector.obs
+        memory = self.collector.memory
+        actions, outputs = self.exploration.act(self._situation())
+        step, next_obs = self.collector.step(actions, outputs)
         taken = dict(zip(self._action_names, actions, strict=True))
-        rewards, bonus = step.rewards, 0.0
+
+        rewards = step.rewards
+        total_bonus = 0.0
         if self.curiosity:
-            surprise = self.curiosity.bonus(
-                self.curiosity.transitions(seen, members("action", taken), following)
-            )
-            rewards, bonus = rewards + surprise, float(surprise.sum())
-        if self.rewards:
-            self.rewards.update(rewards, step.terminated | step.truncated)
-        self.replay.add(seen, taken | memory, rewards, step.terminated, step.truncated, following)
+            bonus = self.curiosity.bonus(self.curiosity.transitions(obs, members("action", taken), next_obs))
+            rewards = rewards + bonus
+            total_bonus = float(bonus.sum())
+        if self.reward_normalizer:
+            self.reward_normalizer.update(rewards, step.terminated | step.truncated)
+
+        self.replay.add(obs, taken | memory, rewards, step.terminated, step.truncated, next_obs)
         if step.episodes:
             self.tally.add_episodes(step.episodes)
         self.steps += len(rewards)
-        return sum(step.rewards.tolist()), bonus
+        return sum(step.rewards.tolist()), total_bonus
 
     def _learn(self, updates: int) -> None:
-        settings, prioritized = self._settings, self._settings.prioritized
-        rows = 2 * settings.batch_size * self.rows_per_draw
-        # Each draw by priority must see the priorities that the update before it gave.
-        count = 1 if prioritized or updates == 1 else updates_at_once(updates, rows, self.collector.seen)
-        for _ in range(updates // count):
-            batches, importance, places = self.draw(count, self.now(prioritized.beta) if prioritized else 1.0)
-            if "learn" in batches:
-                counted = batches["learn"]
-                batches["weight"] = (
-                    counted * importance[..., None] / np.maximum(counted.sum((1, 2), keepdims=True), 1)
-                )
-            elif prioritized:
-                batches["weight"] = importance / settings.batch_size
-            if self.rewards:
-                batches["reward"] = self.rewards.scale(batches["reward"])
-            noise = draw_layer_noise(
-                self.plan, self.learning_rng, count, batches["reward"][0].size, self.workers
-            )
-            batches |= grouped("inputs", noise)
-            batches["coefficients"] = settings.optimizer.coefficients(
-                self.now(settings.learning_rate), self.updates, count
-            )
-            results = self.learner.run(self.update, batches, self.actor.vectors)
-            self.actor.refresh(results)
-            self.tally.add(self.summarize(results, batches) | self._learn_curiosity(count), self.steps)
-            if prioritized:
-                self.replay.update_priorities(places, self.priorities(results, batches))
-            self.updates += count
+        algorithm = self.algorithm
+        at_once = 1  # Each draw by priority must see the priorities that the update before it gave.
+        if updates > 1 and not algorithm.prioritized:
+            observations = 2 * algorithm.batch_size * self._rows_per_draw
+            at_once = updates_at_once(updates, observations, self.collector.obs.values())
 
-    def summarize(self, results: Arrays, batches: Arrays) -> dict[str, float]:
-        return {name: sum(results[name].ravel().tolist()) / results[name].size for name in self.logged}
+        for _ in range(updates // at_once):
+            batches, indices = self.draw(at_once)
+            logged, vectors = self.updater.run(batches, self.learning_rng, self.value_of)
+            self.actor.refresh(vectors)
+            errors = logged.pop(PRIORITY, None)
+            self.tally.add(algorithm.summarize(logged, batches) | self._learn_curiosity(at_once), self.steps)
+            if algorithm.prioritized:
+                self.replay.update_priorities(indices, self._priorities(errors, batches))
+
+    def draw(self, count: int) -> tuple[ReplayBatch | SequenceBatch, Array]:
+        """Return `count` minibatches, and their indices in the replay."""
+        prioritized = self.algorithm.prioritized
+        shape = (count, self.algorithm.batch_size)
+        beta = self.value_of(prioritized.beta) if prioritized else 1.0
+        if self._window:
+            return self._draw_sequences(self._window, shape, beta)
+        drawn = self.replay.sample(self.learning_rng, shape, beta)
+        batches = ReplayBatch(
+            obs=drawn.obs,
+            action=members("action", drawn.step),
+            reward=self._scaled(drawn.reward),
+            discount=drawn.discount,
+            next_obs=drawn.next_obs,
+            weight=drawn.weight / self.algorithm.batch_size if prioritized else None,
+        )
+        return batches, drawn.indices
+
+    def _draw_sequences(
+        self, window: ReplayWindow, shape: tuple[int, int], beta: float
+    ) -> tuple[SequenceBatch, Array]:
+        drawn = self.replay.sample_sequences(
+            self.learning_rng, shape, window.length, window.burn_in, beta, self.collector.memory
+        )
+        first_rows = np.arange(self.algorithm.batch_size)[:, None] * self._rows_per_draw
+        learned_steps = np.maximum(drawn.learn.sum((1, 2), keepdims=True), 1)
+        batches = SequenceBatch(
+            obs=drawn.obs | drawn.first | {"episode_start": drawn.episode_start},
+            action=members("action", drawn.step),
+            reward=self._scaled(drawn.reward),
+            discount=drawn.discount,
+            next_row=first_rows + drawn.bootstrap,
+            learn=drawn.learn,
+            weight=drawn.learn * drawn.weight[..., None] / learned_steps,
+        )
+        return batches, drawn.indices
+
+    def _scaled(self, rewards: Array) -> Array:
+        return self.reward_normalizer.scale(rewards) if self.reward_normalizer else rewards
+
+    def _priorities(self, errors: Array | None, batches: ReplayBatch | SequenceBatch) -> Array:
+        if errors is None:
+            raise SpecError(
+                f"algorithm.prioritized: the update of {self.algorithm.type} gives no priorities."
+            )
+        if isinstance(batches, ReplayBatch):
+            return errors
+        sizes = np.abs(errors)
+        mean = sizes.sum(-1) / np.maximum(batches.learn.sum(-1), 1)
+        priorities: Array = _WORST_ERROR_SHARE * sizes.max(-1) + (1 - _WORST_ERROR_SHARE) * mean
+        return priorities
 
     def _learn_curiosity(self, count: int) -> dict[str, float]:
         if not self.curiosity:
             return {}
-        drawn = self.replay.sample(self.learning_rng, (count, self._settings.batch_size))
-        following = self.replay.successors(drawn.places)
-        batches = self.curiosity.transitions(drawn.observation, members("action", drawn.step), following)
-        rate = self.now(self.curiosity.settings.learning_rate)
-        return self.curiosity.learn(batches, self.learning_rng, rate, self.updates)
+        drawn = self.replay.sample(self.learning_rng, (count, self.algorithm.batch_size))
+        next_obs = self.replay.next_obs_of(drawn.indices)
+        batches = self.curiosity.transitions(drawn.obs, members("action", drawn.step), next_obs)
+        return self.curiosity.learn(batches, self.learning_rng, self.value_of)
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"replay": self.replay.state()}
+    def report(self) -> dict[str, float]:
+        return super().report() | self.exploration.report(self._situation())
 
-    def restore(self, state: Mapping[str, Any], note: Callable[[str], None]) -> None:
-        super().restore(state, note)
-        self.replay.restore(state["replay"])
-        self.replay.cut(self.fresh_rows)
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | {"replay": self.replay.state()}
+
+    def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        super().restore(snapshot, note)
+        self.replay.restore(snapshot["replay"])
+        self.replay.cut(self.restarted_envs)

@@ -2,21 +2,22 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from twinrl.core.errors import InputError, MissingFileError, SpecError
-from twinrl.core.model.spec import ModelSpec
 from twinrl.envs.config import FROM_METHOD
 from twinrl.training.config import RunConfig, read_config
 from twinrl.training.runs import RunFolder
 from twinrl.training.runs.folder import CONFIG_NAME
 
-_FIXED = ("env", "algorithm", "model", "seed", "dtype")
-
 
 def read_saved_config(run: str | os.PathLike[str], **overrides: Any) -> RunConfig:
-    """A file that the run imports may have moved, if the caller has imported it from its new place."""
+    """Return the run's own config.
+
+    A file that it imports may have moved, if the caller has imported it from its new place.
+    """
     saved = _online_config(run)
     if isinstance(saved.get("imports"), list):
         saved["imports"] = [_present_place(name, run) for name in saved["imports"]]
@@ -26,33 +27,42 @@ def read_saved_config(run: str | os.PathLike[str], **overrides: Any) -> RunConfi
         raise SpecError(f"{Path(run) / CONFIG_NAME}: {error}") from None
 
 
-def check_unchanged(config: RunConfig, run: str | os.PathLike[str]) -> None:
-    saved, given = _online_config(run), config.to_dict()
+def as_it_began(config: RunConfig, run: str | os.PathLike[str]) -> RunConfig:
+    """Return the config to resume `run` with. One that would change the run's course is refused.
+
+    What the config leaves open is as the run began, whatever today's defaults are: its masks and its model.
+    """
+    saved = _saved_config(run, config)
+    if config.env.masks and saved.env.masks == FROM_METHOD:
+        config = config.replace(env=config.env.replace(masks=FROM_METHOD))
+    _require_same(("env", "algorithm", "seed", "dtype"), config, saved, run)
+    return config if config.model else config.replace(model=saved.model)
+
+
+def check_same_model(config: RunConfig, run: str | os.PathLike[str]) -> None:
+    """Refuse a config whose model, with every default filled in, is not the run's."""
+    _require_same(("model",), config, _saved_config(run, config), run)
+
+
+def _saved_config(run: str | os.PathLike[str], given: RunConfig) -> RunConfig:
+    saved = _online_config(run)
     if isinstance(saved["env"], dict):  # These change how an environment is made, and not what it does.
-        saved["env"] |= {key: given["env"][key] for key in ("factory", "processes")}
+        saved["env"] |= {key: given.env.to_dict()[key] for key in ("factory", "processes")}
     try:
-        earlier = RunConfig.read(saved).to_dict()
+        return RunConfig.read(saved)
     except SpecError as error:
         raise SpecError(f"{os.fspath(run)}: its saved config does not fit this one: {error}") from None
-    for name in _FIXED:
-        if earlier[name] != given[name]:
+
+
+def _require_same(
+    names: Sequence[str], given: RunConfig, saved: RunConfig, run: str | os.PathLike[str]
+) -> None:
+    given_values, saved_values = given.to_dict(), saved.to_dict()
+    for name in names:
+        if given_values[name] != saved_values[name]:
             raise InputError(
                 f"{os.fspath(run)}: was started with another {name}. To change it, start a new run with `init`."
             )
-
-
-def began_with_mask_method(run: str | os.PathLike[str]) -> bool:
-    """Return whether the run takes its masks from `action_masks()`. One that does has recorded so."""
-    env = _online_config(run)["env"]
-    return isinstance(env, dict) and env.get("masks") == FROM_METHOD
-
-
-def began_with_model(run: str | os.PathLike[str], spec: ModelSpec) -> bool:
-    """Return whether `spec`, a resolved one, is that of the run's model."""
-    try:
-        return ModelSpec.read(dict(_online_config(run)["model"])).to_dict() == spec.to_dict()
-    except (KeyError, TypeError, ValueError, SpecError):
-        return False  # `check_unchanged` reports a damaged config.
 
 
 def _online_config(run: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """`twinrl.train`: from a config, or from a run's folder, to a trained model."""
 
 import contextlib
-import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 from twinrl import backends
-from twinrl.core.errors import InputError
-from twinrl.core.execution.runtime import TAKES_MASK
+from twinrl.core.errors import InputError, SpecError
+from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.specs.arguments import Flag, PathName, checked
@@ -17,23 +16,15 @@ from twinrl.envs.masks import mask_size_of
 from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
 from twinrl.training.default_model import warn_of_unsuited_spaces
-from twinrl.training.dqn import DqnTrainer
 from twinrl.training.footprint import check_memory
-from twinrl.training.loop import Callback, Loop, Timetable
-from twinrl.training.online import OnlineTrainer
-from twinrl.training.ppo import PpoTrainer
-from twinrl.training.resuming import (
-    began_with_mask_method,
-    began_with_model,
-    check_unchanged,
-    read_saved_config,
-)
-from twinrl.training.runs import Checkpoint, RunFolder
-from twinrl.training.sac import SacTrainer
-from twinrl.training.starting import join_workers, run_folder, training_backend
+from twinrl.training.loop import Callback, Timetable
+from twinrl.training.off_policy import ReplayTrainer
+from twinrl.training.on_policy import RolloutTrainer
+from twinrl.training.resuming import as_it_began, check_same_model, read_saved_config
+from twinrl.training.runs import RunFolder
+from twinrl.training.starting import Folder, Prepared, Session, Setting, open_session, training_backend
 
-Folder = str | os.PathLike[str]
-_TRAINERS: dict[str, type[OnlineTrainer]] = {"ppo": PpoTrainer, "dqn": DqnTrainer, "sac": SacTrainer}
+_TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
 
 
 @checked
@@ -47,97 +38,88 @@ def train(
     device: Any = None,
     callback: Callback | None = None,
     progress: Flag = True,
-) -> Any:
-    """Train a model, and return it. The run is written to the folder `out`; with none, nothing is written.
+) -> BuiltModel:
+    """Train a model in environments.
 
-    `resume` continues the run in that folder, on the backend that it last used unless `backend` names another.
-    It needs the `config` again only if that held a function. `steps` and `device` override the config's.
-    `callback(report)` gets each row of metrics, and ends the run by returning False.
+    Args:
+        config: A mapping, or the path of a YAML or JSON file. A resumed run needs it only if it held a function.
+        backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
+        out: A new folder for the run. With none, nothing is written.
+        resume: The folder of a run to continue.
+        steps: The total of environment steps, in place of the config's.
+        device: `cpu`, `gpu`, `gpu:N` or `auto`, in place of the config's.
+        callback: `callback(report)` gets each row of metrics, and ends the run by returning False.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The trained model, on `backend`.
     """
     if config is None and resume is None:
         raise InputError("train needs a config, or the folder of a run to resume.")
     backend = training_backend(backend, resume)
-    changes = {"steps": steps, "device": None if device is None else str(device)}
+    overrides = {"steps": steps, "device": None if device is None else str(device)}
     settings = (
-        read_saved_config(resume or "", **changes) if config is None else read_config(config, **changes)
+        read_saved_config(resume or "", **overrides) if config is None else read_config(config, **overrides)
     )
-    with session(settings, backend, out, resume) as run:
-        run.loop.run(run.checkpoint, callback, progress)
-        return run.trainer.model()
+    with session(settings, backend, out, resume) as started:
+        started.run(callback, progress)
+        return started.trainer.state.model()
 
 
-class Session(NamedTuple):
-    trainer: OnlineTrainer
-    loop: Loop
-    checkpoint: Checkpoint | None
+def session(
+    config: RunConfig, backend: str, out: Folder | None, resume: Folder | None
+) -> contextlib.AbstractContextManager[Session]:
+    """Open a run that is ready to go. Its workers, environments and folder stay open until the block ends."""
+    setting = Setting(backend, config.device, config.worker_timeout, out, resume)
+    return open_session(setting, functools.partial(_prepare, config, setting))
 
 
-@contextlib.contextmanager
-def session(config: RunConfig, backend: str, out: Folder | None, resume: Folder | None) -> Iterator[Session]:
-    """A run that is ready to go. Its workers, environments and folder are open until the block ends."""
-    if resume is not None and out is not None and os.path.realpath(out) != os.path.realpath(resume):
-        raise InputError("a resumed run goes on in its own folder, so it takes no other `out`.")
-    with contextlib.ExitStack() as stack:
-        workers = join_workers(backend, config.worker_timeout, config.device)
-        stack.callback(workers.close)
-        if out is not None and resume is None and workers.rank == 0:
-            RunFolder.check_free(out)
-        trainer = _prepare(config, backend, workers, resume, stack)
-        path, saved = out if resume is None else resume, trainer.config.to_dict()
-        folder, checkpoint = stack.enter_context(
-            run_folder(path, saved, backend, workers, resume is not None)
-        )
-        yield Session(trainer, Loop(trainer, _timetable(config), workers, folder), checkpoint)
-
-
-def _prepare(
-    config: RunConfig, backend: str, workers: Workers, resume: Folder | None, stack: contextlib.ExitStack
-) -> OnlineTrainer:
-    """Do all that can refuse a config, before anything is written."""
+def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: contextlib.ExitStack) -> Prepared:
+    resume = setting.resume
     config = config.replace(env=with_exact_id(config.env))
-    share = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
-    if resume is not None and config.env.masks and began_with_mask_method(resume):
-        config = _with_mask_method(config)
-    count = share.stop - share.start
-    envs = stack.enter_context(Environments(config.env, count, config.seed, share.start, start=False))
-    plan = _plan(config, envs, resume)
+    if resume is not None:
+        config = as_it_began(config, resume)
+
+    own = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
+    envs = stack.enter_context(
+        Environments(config.env, own.stop - own.start, config.seed, own.start, start=False)
+    )
+    plan = plan_model(config, envs.observation_space, envs.action_space)
+    _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)
+    config = config.replace(model=plan.spec)
+    if resume is not None:
+        check_same_model(config, resume)
+
     # A resumed run keeps the masks that it began with, so only a new one looks for `action_masks()`.
     envs.start(mask_size_of(plan) if resume is None else 0)
     if envs.uses_mask_method:
-        config = _with_mask_method(config)
+        config = config.replace(env=config.env.replace(masks=FROM_METHOD))
     if config.env.factory is not None and config.evaluation and envs.count == 1:
         # Two copies show a factory that returns one object, which evaluation would reset in mid-episode.
         Environments(config.env.replace(processes=0, masks=False), 2, config.seed).close()
-    config = config.replace(model=plan.spec)
-    if resume is not None:
-        check_unchanged(config, resume)
+
     weights = plan.initial_weights(config.seed, config.dtype)
-    model = backends.load(backend).from_plan(plan, weights, config.dtype, workers.device(config.device))
+    model = backends.load(setting.backend).from_plan(
+        plan, weights, config.dtype, workers.device(config.device)
+    )
     backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
     if config.init and not (resume is not None and RunFolder.has_checkpoint(resume)):
         start_from(model, config.init)
-    trainer = _TRAINERS[config.algorithm.type](config, envs, model, workers)
+
+    trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
     if resume is None and workers.rank == 0:
         warn_of_unsuited_spaces(plan)
-    return trainer
+    return Prepared(trainer, _timetable(config), config.to_dict())
 
 
-def _plan(config: RunConfig, envs: Environments, resume: Folder | None) -> Plan:
-    """Return the model's plan. A resumed run whose config names no model keeps the default that it began with."""
-    if resume is not None and config.model is None:
-        plain = plan_model(config, envs.observation_space, envs.action_space, fit_to_spaces=False)
-        if began_with_model(resume, plain.spec):
-            return plain
-    return plan_model(config, envs.observation_space, envs.action_space)
-
-
-def _with_mask_method(config: RunConfig) -> RunConfig:
-    return config.replace(env=config.env.replace(masks=FROM_METHOD))
+def _check_evaluation(config: RunConfig, plan: Plan) -> None:
+    if config.evaluation and not config.evaluation.deterministic and plan.acting_head().are_q_values:
+        raise SpecError("evaluation.deterministic: a Q head has no distribution to draw from. Leave it out.")
 
 
 def _timetable(config: RunConfig) -> Timetable:
-    evaluate_every = (
-        (config.evaluation.every or config.algorithm.evaluate_every) if config.evaluation else None
-    )
+    evaluate_every = None
+    if config.evaluation:
+        evaluate_every = config.evaluation.every or config.algorithm.evaluate_every
     return Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every)

@@ -1,31 +1,115 @@
-"""What every run, online or offline, starts with: its backend, its workers and its folder."""
+"""How every run starts or resumes, whether it learns from environments or from a log."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from twinrl import backends
 from twinrl.core.errors import InputError
 from twinrl.core.execution.workers import Workers
+from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.runs import Checkpoint, RunFolder
+from twinrl.training.trainer import Trainer
 
+Folder: TypeAlias = str | os.PathLike[str]
 _SAME_FOR_ALL_WORKERS = ("seed", "steps", "algorithm", "model", "dtype", "log_every", "checkpoint_every")
 
 
-def training_backend(name: str | None, resume: str | os.PathLike[str] | None = None) -> str:
-    """The backend to train on. A resumed run keeps its last one, if that is installed and none is named."""
-    if name is None and resume is not None:
-        name = next(
-            (last for last in RunFolder.read_backends(resume)[-1:] if last in backends.installed()), None
+class Setting(NamedTuple):
+    """Where a run takes place."""
+
+    backend: str
+    device: str
+    worker_timeout: float
+    out: Folder | None
+    """The folder for a new run. With none, nothing is written."""
+    resume: Folder | None
+    """The folder of the run to continue."""
+
+
+class Prepared(NamedTuple):
+    """A run that nothing can refuse any more."""
+
+    trainer: Trainer
+    timetable: Timetable
+    saved_config: Mapping[str, Any]
+
+
+class Session(NamedTuple):
+    """A run that is ready to go."""
+
+    trainer: Trainer
+    loop: Loop
+    checkpoint: Checkpoint | None
+
+    def run(self, callback: Callback | None = None, show_progress: bool = True) -> None:
+        """Restore the checkpoint, if there is one, and train to the end."""
+        self.loop.run(self.checkpoint, callback, show_progress)
+
+
+@contextlib.contextmanager
+def open_session(
+    setting: Setting, prepare: Callable[[Workers, contextlib.ExitStack], Prepared]
+) -> Iterator[Session]:
+    """Join the workers, prepare the run, and only then touch its folder. All stay open until the block ends.
+
+    Args:
+        setting: Where the run takes place.
+        prepare: Builds the trainer, and does all that can refuse a config. It leaves what must be closed on the stack.
+    """
+    out, resume = setting.out, setting.resume
+    if resume is not None and out is not None and os.path.realpath(out) != os.path.realpath(resume):
+        raise InputError("a resumed run goes on in its own folder, so it takes no other `out`.")
+    with contextlib.ExitStack() as stack:
+        workers = backends.load(setting.backend).join_workers(setting.worker_timeout, setting.device)
+        stack.callback(workers.close)
+        if out is not None and resume is None and workers.rank == 0:
+            RunFolder.check_free(out)
+        trainer, timetable, config = prepare(workers, stack)
+        workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
+
+        folder, checkpoint = None, None
+        if workers.rank > 0:  # Only the first worker writes.
+            checkpoint = None if resume is None else RunFolder.read_checkpoint(resume)
+        elif resume is not None:
+            folder = stack.enter_context(RunFolder.open(resume, setting.backend))
+            checkpoint = folder.resume()
+            _update_saved_config(folder, config, checkpoint)
+        elif out is not None:
+            folder = stack.enter_context(RunFolder.create(out, config, setting.backend))
+            checkpoint = folder.resume()
+        yield Session(trainer, Loop(trainer, timetable, folder), checkpoint)
+
+
+def _update_saved_config(folder: RunFolder, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    saved = folder.read_config(folder.path)
+    if saved == config:
+        return
+    # A finished run is past its `steps` by the rest of a rollout, so only a new total can be too low.
+    is_new_total = config["steps"] != saved.get("steps")
+    if checkpoint and is_new_total and config["steps"] < checkpoint.step:
+        raise InputError(
+            f"{folder.path}: is already at step {checkpoint.step:,}. "
+            f"steps is the new total, so {config['steps']:,} is too few."
         )
-    if (backend := backends.resolve(name)) == backends.REFERENCE_BACKEND:
+    folder.write_config(config)
+
+
+def training_backend(name: str | None, resume: Folder | None = None) -> str:
+    """Return the backend to train on. A resumed run keeps its last one, if that is installed and none is named."""
+    if name is None and resume is not None:
+        used = RunFolder.read_backends(resume)
+        if used and used[-1] in backends.installed():
+            name = used[-1]
+    backend = backends.resolve(name)
+    if backend == backends.REFERENCE_BACKEND:
         raise InputError(_why_numpy_cannot_train(named=name is not None))
     return backend
 
 
 def _why_numpy_cannot_train(named: bool) -> str:
-    """The refusal, with the remedy that fits what is installed. `named` is whether the caller chose numpy."""
+    """Return the refusal, with the remedy that fits what is installed. `named` is whether the caller chose numpy."""
     cause = "the numpy backend has no gradients, so it cannot train."
     frameworks = [name for name in backends.installed() if name != backends.REFERENCE_BACKEND]
     if not frameworks:
@@ -35,45 +119,3 @@ def _why_numpy_cannot_train(named: bool) -> str:
         )
     chosen_by = "" if named else "TWINRL_BACKEND is numpy, but "
     return f"{chosen_by}{cause} Choose the backend {' or '.join(frameworks)}."
-
-
-def join_workers(backend: str, timeout: float, device: str) -> Workers:
-    """The workers that the backend's launcher has started, or this process alone.
-
-    Call it before any model is built. `timeout` is how many seconds an exchange may take, and `device` is
-    where the run trains.
-    """
-    workers: Workers = backends.load(backend, "workers").join(timeout, device)
-    return workers
-
-
-@contextlib.contextmanager
-def run_folder(
-    path: str | os.PathLike[str] | None,
-    config: Mapping[str, Any],
-    backend: str,
-    workers: Workers,
-    resume: bool,
-) -> Iterator[tuple[RunFolder | None, Checkpoint | None]]:
-    """The run's folder, for the first worker alone, and the checkpoint to start from, for all."""
-    workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
-    if path is None:
-        yield None, None
-    elif workers.rank > 0:
-        yield None, RunFolder.read_checkpoint(path) if resume else None
-    else:
-        with RunFolder.open(path, backend) if resume else RunFolder.create(path, config, backend) as folder:
-            checkpoint = folder.resume()
-            if resume and (earlier := folder.read_config(path)) != config:
-                # A finished run is past its `steps` by the rest of a rollout.
-                if (
-                    checkpoint
-                    and config["steps"] < checkpoint.step
-                    and config["steps"] != earlier.get("steps")
-                ):
-                    raise InputError(
-                        f"{folder.path}: is already at step {checkpoint.step:,}. "
-                        f"steps is the new total, so {config['steps']:,} is too few."
-                    )
-                folder.write_config(config)
-            yield folder, checkpoint

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from twinrl.core.execution.learner import Arrays, Learner
-from twinrl.core.graph.call import BoundLayers, Call
-from twinrl.core.learning.network import Network
+from twinrl.core.execution.engine import Arrays, Engine
+from twinrl.core.execution.network import Network
+from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.specs.places import within
@@ -21,24 +21,25 @@ class Statistics:
     because rounding errors would otherwise add up.
     """
 
-    def __init__(self, network: Network, learner: Learner) -> None:
-        self._network, self._learner = network, learner
+    def __init__(self, network: Network, engine: Engine) -> None:
+        self._network = network
+        self._engine = engine
         self.parts = [part for part, model in network.models.items() if _keeps_statistics(model.plan)]
         self._exact: dict[str, dict[str, Array]] = {}
 
-    def update(self, seen: Arrays) -> dict[str, Array]:
-        """Learn from rows of observations. Returns the vector that changed, which the learner now holds."""
+    def update(self, obs: Arrays) -> dict[str, Array]:
+        """Learn from rows of observations. Returns the vector that changed, which the engine now holds."""
         network = self._network
-        vectors = self._learner.read(network.vectors)
+        vectors = self._engine.read(network.weight_names)
         weights = network.weights(NUMPY_OPS, vectors)
         for part in self.parts:
             own = {name: x for name, x in weights[part].items() if within(name, "preprocessors")}
             before = unrounded(own, self._exact.get(part, {}))
-            self._exact[part] = _observe(network.models[part].plan, before, seen)
+            self._exact[part] = _observe(network.models[part].plan, before, obs)
             for name, value in self._exact[part].items():
                 own[name][...] = value
         changed = {network.fixed_name: vectors[network.fixed_name]}
-        self._learner.write(changed)
+        self._engine.write(changed)
         return changed
 
     def state(self) -> dict[str, dict[str, Array]]:
@@ -58,18 +59,17 @@ def _keeps_statistics(plan: Plan) -> bool:
     return any(parameter.statistic for primitive in steps for parameter in primitive.parameters.values())
 
 
-def _observe(plan: Plan, before: Arrays, seen: Arrays) -> dict[str, Array]:
-    """The statistics after `seen`, which is taken in pieces since images grow eightfold in float64."""
-    fields = {field.name: seen[field.name] for field in plan.observations.fields}
-    count, values = len(next(iter(fields.values()))), sum(x.size for x in fields.values())
-    size = max(1, count * _VALUES_AT_ONCE // values)
+def _observe(plan: Plan, before: Arrays, obs: Arrays) -> dict[str, Array]:
+    """Return the statistics after `obs`, which is taken in pieces since images grow eightfold in float64."""
+    fields = {field.name: obs[field.name] for field in plan.observations.fields}
+    if plan.has_memory:  # Each row is a sequence of one step.
+        fields = {name: x[:, None] for name, x in fields.items()}
+    count = len(next(iter(fields.values())))
+    values = sum(x.size for x in fields.values())
+    rows_at_once = max(1, count * _VALUES_AT_ONCE // values)
     changed: dict[str, Array] = {}
-    for start in range(0, count, size):
-        rows = {name: x[start : start + size] for name, x in fields.items()}
+    for start in range(0, count, rows_at_once):
         layers = BoundLayers(NUMPY_OPS, {**before, **changed})
-        call = Call(
-            NUMPY_OPS, layers, inputs={k: x[:, None] for k, x in rows.items()} if plan.has_memory else rows
-        )
-        plan.network.observe(call)
+        plan.observe(NUMPY_OPS, layers, {name: x[start : start + rows_at_once] for name, x in fields.items()})
         changed |= layers.assigned
     return changed

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from twinrl.core.errors import RunError
+from twinrl.core.errors import StepError
 
 RECENT_EPISODES = 100
 
@@ -21,13 +21,12 @@ class Tally:
         """A value that is not finite ends the run, before anything that it has spoiled is saved."""
         for name, value in values.items():
             if not math.isfinite(value):
-                raise RunError(
+                raise StepError(
                     f"step {step:,}: the {name} is {'NaN' if math.isnan(value) else 'infinite'}, so training "
                     "has diverged. Lower the learning_rate, or scale the observations and rewards."
                 )
-            entry = self._sums.setdefault(name, [0.0, 0])
-            entry[0] += value
-            entry[1] += 1
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = [total + value, count + 1]
 
     def add_episodes(self, episodes: Iterable[Any]) -> None:
         for total, length in episodes:
@@ -48,8 +47,6 @@ class Tally:
         return {"sums": self._sums, "recent": self._recent, "episodes": self._episodes}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._sums, self._recent, self._episodes = (
-            dict(state["sums"]),
-            list(state["recent"]),
-            state["episodes"],
-        )
+        self._sums = dict(state["sums"])
+        self._recent = list(state["recent"])
+        self._episodes = state["episodes"]

@@ -7,6 +7,8 @@ import torch
 from numpy.testing import assert_allclose
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from twinrl.algorithms.cql import conservative_penalty
+from twinrl.algorithms.ppo import clipped_surrogate
 from twinrl.core.learning import losses
 
 
@@ -44,12 +46,7 @@ def test_advantages_equal_those_of_stable_baselines():
 
 def test_the_surrogate_clips_gains_and_keeps_losses(ops):
     ratio, advantage = [1.5, 0.5, 1.5, 0.5, 1.1], [2.0, 2.0, -2.0, -2.0, 2.0]
-    assert_allclose(evaluate(ops, losses.clipped_surrogate, ratio, advantage, 0.2), [-2.4, -1, 3, 1.6, -2.2])
-
-
-def test_a_clipped_value_moves_only_so_far(ops):
-    error = evaluate(ops, losses.clipped_value_error, [5.0, 1.2], [1.0, 1.0], [3.0, 3.0], 0.5)
-    assert_allclose(error, [2.25, 3.24])
+    assert_allclose(evaluate(ops, clipped_surrogate, ratio, advantage, 0.2), [-2.4, -1, 3, 1.6, -2.2])
 
 
 def test_huber_is_quadratic_then_linear(ops):
@@ -85,18 +82,5 @@ def test_cross_entropy_by_hand(ops):
 
 
 def test_the_conservative_penalty_leaves_out_masked_actions(ops):
-    penalty = evaluate(ops, losses.conservative_penalty, [[1.0, ops.lowest, 3.0]], ops.asarray([0], "int"))
+    penalty = evaluate(ops, conservative_penalty, [[1.0, ops.lowest, 3.0]], ops.asarray([0], "int"))
     assert_allclose(penalty, [math.log(math.e + math.e**3) - 1])
-
-
-def test_the_soft_value_takes_the_lower_critic(ops):
-    assert_allclose(evaluate(ops, losses.soft_value, [1.0, 5.0], [2.0, 3.0], [-2.0, 1.0], 0.5), [2.0, 2.5])
-
-
-def test_the_temperature_loss_by_hand():
-    assert losses.temperature_loss(0.5, 3.0, target_entropy=-1.0) == -1.0
-
-
-def test_curiosity_by_hand(ops):
-    assert_allclose(evaluate(ops, losses.surprise, [[1.0, 2.0]], [[4.0, 6.0]]), [12.5])
-    assert losses.curiosity_loss(inverse=1.0, forward=11.0, beta=0.2) == pytest.approx(3.0)

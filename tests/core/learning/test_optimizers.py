@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from twinrl.core.errors import SpecError
-from twinrl.core.learning.optimizers import Optimizer, clip_by_norm, polyak_update
+from twinrl.core.learning.optimizers import Optimizer, StepSizes, clip_by_norm, polyak_update
 
 RULES = [
     ({}, torch.optim.Adam, {"eps": 1e-5}),
@@ -24,10 +24,11 @@ RULES = [
 
 def descend(ops, rule, weights, gradients, rates):
     weights = ops.asarray(weights)
-    slots = {slot: ops.zeros(weights.shape) for slot in rule.slots}
-    for done, (gradient, rate) in enumerate(zip(gradients, rates, strict=True)):
-        coefficients = ops.asarray(rule.coefficients(rate, done, 1)[0])
-        weights, slots = rule.apply(ops, weights, ops.asarray(gradient), slots, coefficients)
+    descent = rule.build()
+    slots = {slot: ops.zeros(weights.shape) for slot in descent.rule.slots}
+    for step, (gradient, rate) in enumerate(zip(gradients, rates, strict=True), start=1):
+        sizes = StepSizes(*(ops.asarray(float(x)) for x in descent.step_sizes(rate, step)))
+        weights, slots = descent.step(ops, weights, ops.asarray(gradient), slots, sizes)
     return ops.to_numpy(weights)
 
 
@@ -47,11 +48,6 @@ def test_each_rule_follows_torch_optim_under_a_changing_rate(ops, settings, refe
 
 def test_adams_first_step_by_hand(ops):
     assert_allclose(descend(ops, Optimizer(), [0.0], [[1e-4]], [1e-3]), [-1e-3 / 1.1])
-
-
-def test_coefficients_for_a_run_equal_those_for_its_single_steps():
-    rule = Optimizer()
-    assert_array_equal(rule.coefficients(0.1, 5, 3), [rule.coefficients(0.1, k, 1)[0] for k in (5, 6, 7)])
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(1.0, [0.6, 0.8]), (10.0, [3, 4]), (None, [3, 4])])

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
+import twinrl
 from tests.training.cases import noisy
 from twinrl.training.config import read_config
 from twinrl.training.session import session
@@ -23,23 +24,22 @@ def test_what_is_seen_only_in_the_burn_in_moves_the_values_and_gets_no_gradient(
     with session(config, "torch", None, None) as (trainer, _, _):
         while trainer.steps < 40:
             trainer.advance()
-        batches = trainer.draw(1, 1.0)[0]
-    batches["inputs/episode_start"][:] = False
-    batches["coefficients"] = config.algorithm.optimizer.coefficients(0.1, 0, 1)
+        batches = trainer.draw(1)[0]
+    batches.obs["episode_start"][:] = False
     # Observation 0 is seen only in the burn-in. Row 0 of the first kernel reads it.
-    batches["inputs/obs"][..., :BURN_IN] = 0
-    batches["inputs/obs"][..., BURN_IN:] = 1
+    batches.obs["obs"][..., :BURN_IN] = 0
+    batches.obs["obs"][..., BURN_IN:] = 1
+    before = trainer.state.numpy_model()
 
-    def kernel():
-        return trainer._weights()["encoder.layers.0.kernel"].copy()
+    def kernel(model):
+        return twinrl.get_weights(model)["encoder.layers.0.kernel"]
 
-    before, start = kernel(), {name: x.copy() for name, x in trainer.learner.read().items()}
-    values = trainer.learner.run(trainer.update, batches, ())["q"]
-    change = np.abs(kernel() - before).max(axis=1)
+    values = trainer.updater.run(batches, np.random.default_rng(0), lambda schedule: 0.1).metrics["q"]
+    change = np.abs(kernel(trainer.state.model()) - kernel(before)).max(axis=1)
     assert change[0] == 0 < change[1]
 
-    trainer.learner.write(start)
-    inputs = {name.removeprefix("inputs/"): x[0] for name, x in batches.items() if name.startswith("inputs/")}
-    q_values = trainer.network.models["model"].predict(inputs)["q_values"]
-    unbroken = np.take_along_axis(q_values, batches["action"][0, ..., None], -1)[..., 0] * batches["learn"][0]
+    q_values = before.twinrl_runtime.predict({name: x[0] for name, x in batches.obs.items()})["q_values"]
+    unbroken = (
+        np.take_along_axis(q_values, batches.action["action"][0, ..., None], -1)[..., 0] * batches.learn[0]
+    )
     assert_allclose(values[0], unbroken[:, BURN_IN:], atol=1e-5)

@@ -1,0 +1,72 @@
+"""What a backend supplies for training: a place for the weights, gradients, and compilation."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from twinrl.core.execution.compiling import Program, compile
+from twinrl.core.execution.workers import Workers
+from twinrl.core.ops import Array, Ops, Tensor
+
+Tensors: TypeAlias = Mapping[str, Tensor]
+Arrays: TypeAlias = Mapping[str, Array]
+Update: TypeAlias = Callable[[Ops, Tensors, Tensors], tuple[Tensors, Tensors]]
+"""A pure function `(ops, vectors, minibatch) -> (the vectors that change, float metrics)`."""
+Query: TypeAlias = Callable[[Ops, Tensors, Tensors], Tensors]
+"""A pure function `(ops, vectors, inputs) -> outputs`."""
+Loss: TypeAlias = Callable[[Sequence[Tensor]], tuple[Tensor, Tensors]]
+"""A pure function `weights -> (a scalar, anything else that it worked out)`."""
+
+
+class Engine(ABC):
+    """Holds named flat vectors on a device, and runs pure functions of them. NumPy goes in and comes out.
+
+    Args:
+        ops: The backend's operations. Floats that go in are converted to their type.
+        device: The backend's name for the device.
+        workers: The processes over which gradients are averaged.
+        fuse: Whether the functions gain from being compiled into few kernels. Convolutions on a CPU do not.
+    """
+
+    def __init__(self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True) -> None:
+        self.ops = ops
+        self.device = device
+        self.workers = workers or Workers()
+        self.fuse = fuse
+
+    @abstractmethod
+    def write(self, vectors: Arrays) -> None:
+        """Add or replace vectors."""
+
+    @abstractmethod
+    def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
+        """Return copies of the named vectors, or of all."""
+
+    @abstractmethod
+    def gradient(self, ops: Ops, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
+        """Inside an update: return the gradient as one flat vector, averaged over the workers; and the extras."""
+
+    @abstractmethod
+    def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
+        """Evaluate `query` step by step, so that it sees real tensors."""
+
+    def compile_query(self, query: Query) -> Callable[[Arrays], dict[str, Array]]:
+        """Return `query` as a function of its inputs. It sees the vectors as they are at each call."""
+        return compile(query, self._query_program)
+
+    def compile_update(
+        self, update: Update, fetch: Sequence[str] = ()
+    ) -> Callable[[Arrays], dict[str, Array]]:
+        """Return a function that applies `update` to each of several minibatches, in order.
+
+        It takes arrays `[updates, ...]`. It returns each metric as `[updates, ...]`, and the final value of each
+        vector named in `fetch`.
+        """
+        return compile(update, functools.partial(self._update_program, fetch=fetch))
+
+    @abstractmethod
+    def _query_program(self, function: Query, example: Arrays) -> Program: ...
+
+    @abstractmethod
+    def _update_program(self, function: Update, example: Arrays, fetch: Sequence[str]) -> Program: ...

@@ -1,0 +1,198 @@
+"""Run an update, written against `Learner`, on any engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinrl.core.execution.engine import Arrays, Engine, Loss, Tensors
+from twinrl.core.execution.host_inputs import Host, Performance, Rehearsal, Upcoming
+from twinrl.core.execution.learner import Gradient, Learner
+from twinrl.core.execution.network import Trainable
+from twinrl.core.learning.batches import Batch
+from twinrl.core.learning.packing import members
+from twinrl.core.learning.schedules import Schedule
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Array, Ops, Tensor
+
+_ACTION_FIELDS = ("action", "next_action")
+
+
+class UpdateResults(NamedTuple):
+    metrics: dict[str, Array]
+    """What the updates logged, each `[updates, ...]`. An update that left a metric out has no row in it."""
+    vectors: dict[str, Array]
+    """Those that the updater fetches, after the last update."""
+
+
+class _Variant(NamedTuple):
+    """The update, compiled for one set of answers to `Learner.when`."""
+
+    rehearsal: Rehearsal
+    stepped: list[str]
+    program: Callable[[Arrays], dict[str, Array]]
+
+
+class Updater:
+    """Compiles an update when it is first needed, feeds it, and counts its steps.
+
+    Args:
+        update: `update(learner, batch)`.
+        networks: What it may train, by name. `engine` holds their vectors.
+        engine: The backend's engine.
+        plan: That of the model that acts.
+        fetch: The vectors to bring back after each run of updates.
+    """
+
+    def __init__(
+        self,
+        update: Callable[[Learner, Batch], None],
+        networks: Mapping[str, Trainable],
+        engine: Engine,
+        plan: Plan,
+        fetch: Sequence[str] = (),
+    ) -> None:
+        self._update = update
+        self._networks = networks
+        self._engine = engine
+        self._plan = plan
+        self._fetch = tuple(fetch)
+        self._variants: list[_Variant] = []
+        self.updates = 0
+        self.optimizer_steps = dict.fromkeys(networks, 0)
+
+    def run(
+        self,
+        batches: Batch,
+        rng: np.random.Generator | Sequence[np.random.Generator],
+        value_of: Callable[[Schedule], float],
+    ) -> UpdateResults:
+        """Apply the update to each minibatch, in order.
+
+        Args:
+            batches: A batch of arrays `[updates, B, ...]`.
+            rng: Draws the noise. With a sequence, each update has its own generator.
+            value_of: Gives a schedule's present value.
+        """
+        arrays = _flatten(batches)
+        count = len(next(iter(arrays.values())))
+        parts = []
+        done = 0
+        while done < count:
+            generator = rng if isinstance(rng, np.random.Generator) else rng[done]
+            upcoming = Upcoming(count - done, generator, value_of, self.optimizer_steps, self._engine.workers)
+            variant = self._variant(type(batches), arrays, done, upcoming)
+            size = self._consecutive_updates(variant, upcoming.count)
+            inputs = arrays if size == count else {name: x[done : done + size] for name, x in arrays.items()}
+            if isinstance(rng, np.random.Generator):
+                drawn = self._draw(variant, upcoming._replace(count=size))
+            else:
+                own = rng[done : done + size]
+                drawn = _concatenate(
+                    [self._draw(variant, upcoming._replace(count=1, rng=each)) for each in own]
+                )
+            parts.append(variant.program(inputs | drawn))
+            done += size
+        vectors = {name: parts[-1][name] for name in self._fetch}
+        return UpdateResults(_concatenate([members("metric", part) for part in parts]), vectors)
+
+    def _consecutive_updates(self, variant: _Variant, most: int) -> int:
+        """Return how many of the next updates, up to `most`, are of this variant."""
+        if not variant.rehearsal.decisions:
+            return most
+        size = 1
+        while size < most and variant.rehearsal.stands_for(self.updates + size):
+            size += 1
+        return size
+
+    def _draw(self, variant: _Variant, upcoming: Upcoming) -> dict[str, Array]:
+        """Make the host's inputs for the upcoming updates, and count those as taken."""
+        drawn = variant.rehearsal.draw(upcoming)
+        self.updates += upcoming.count
+        for name in variant.stepped:
+            self.optimizer_steps[name] += upcoming.count
+        return drawn
+
+    def _variant(self, batch_type: type[Any], arrays: Arrays, index: int, upcoming: Upcoming) -> _Variant:
+        """Return the variant of the next update, whose minibatch is at `index` of `arrays`."""
+        for variant in self._variants:
+            if variant.rehearsal.stands_for(self.updates):
+                return variant
+
+        rehearsal = Rehearsal(self._engine.ops, self.updates, upcoming)
+        stepped: list[str] = []
+
+        def rehearse(ops: Ops, vectors: Tensors, tensors: Tensors) -> Tensors:
+            stepped.extend(self._apply(ops, vectors, batch_type, tensors, rehearsal, _no_gradient).stepped)
+            return {}
+
+        def perform(ops: Ops, vectors: Tensors, tensors: Tensors) -> tuple[Tensors, Tensors]:
+            host = Performance(rehearsal, tensors)
+            learner = self._apply(ops, vectors, batch_type, tensors, host, self._engine.gradient)
+            return learner.changes, {f"metric/{name}": x for name, x in learner.metrics.items()}
+
+        self._engine.run_eagerly(rehearse, {name: x[index] for name, x in arrays.items()})
+        self._variants.append(_Variant(rehearsal, stepped, self._engine.compile_update(perform, self._fetch)))
+        return self._variants[-1]
+
+    def _apply(
+        self,
+        ops: Ops,
+        vectors: Tensors,
+        batch_type: type[Any],
+        tensors: Tensors,
+        host: Host,
+        gradient: Gradient,
+    ) -> Learner:
+        """Call the update on one minibatch. Return its learner, which holds what it did."""
+        fields: dict[str, Any] = {
+            name: tensors.get(name, members(name, tensors) or None) for name in batch_type._fields
+        }
+        first_field = self._plan.actions.fields[0]
+        action_shape = tuple(fields["action"][first_field.name].shape)
+        batch_shape = action_shape[: len(action_shape) - len(first_field.shape)]
+        for name in _ACTION_FIELDS:
+            if fields.get(name) is not None:
+                fields[name] = self._nest_action(ops, fields[name])
+        learner = Learner(
+            ops,
+            self._networks,
+            vectors,
+            gradient=gradient,
+            host=host,
+            plan=self._plan,
+            batch_shape=batch_shape,
+            weight=fields["weight"],
+        )
+        self._update(learner, batch_type(**fields))
+        return learner
+
+    def _nest_action(self, ops: Ops, by_name: Tensors) -> Any:
+        layout = self._plan.actions
+        return layout.nest(
+            [ops.cast(by_name[f.name], "int" if f.discrete else "float") for f in layout.fields]
+        )
+
+
+def _no_gradient(ops: Ops, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
+    """Stands in for the engine's gradient in a rehearsal, which must not wait for other workers."""
+    return ops.concat([ops.reshape(weight, (-1,)) for weight in weights]) * 0.0, loss(weights)[1]
+
+
+def _flatten(batches: Batch) -> dict[str, Array]:
+    arrays = {}
+    for field, value in zip(batches._fields, batches, strict=True):
+        if isinstance(value, dict):
+            for name, x in value.items():
+                arrays[f"{field}/{name}"] = x
+        elif value is not None:
+            arrays[field] = value
+    return arrays
+
+
+def _concatenate(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """Join arrays of the same name along their first axis. A part may lack some names."""
+    if len(parts) == 1:
+        return parts[0]
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: np.concatenate([part[name] for part in parts if name in part]) for name in names}

@@ -1,0 +1,71 @@
+"""Pass many named arrays to a graph as a few flat buffers. Each argument and result costs tens of microseconds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from twinrl.core.execution.engine import Arrays, Tensors
+from twinrl.core.ops import Array, Shape, Tensor
+
+_LARGEST_SHARED_ARRAY = 16_384
+"""An array with more values than this gets a buffer of its own, which spares it a copy."""
+
+
+class _Member(NamedTuple):
+    name: str
+    shape: Shape
+    size: int
+
+
+class Buffers:
+    """Where each named array lies. `layout` gives each one's shape and the name of its type."""
+
+    def __init__(self, layout: Mapping[str, tuple[Shape, str]]) -> None:
+        groups: dict[tuple[str, str], list[_Member]] = {}
+        for name, (shape, dtype) in layout.items():
+            member = _Member(name, shape, math.prod(shape))
+            owner = name if member.size > _LARGEST_SHARED_ARRAY else ""
+            groups.setdefault((dtype, owner), []).append(member)
+        self._dtypes = [dtype for dtype, _ in groups]
+        self._members = list(groups.values())
+
+    def specs(self) -> list[Any]:
+        sizes = [sum(member.size for member in members) for members in self._members]
+        return [tf.TensorSpec([size], dtype) for size, dtype in zip(sizes, self._dtypes, strict=True)]
+
+    def pack_arrays(self, arrays: Arrays) -> list[Tensor]:
+        buffers = []
+        for dtype, members in zip(self._dtypes, self._members, strict=True):
+            if len(members) == 1:
+                flat = arrays[members[0].name].astype(dtype, copy=False).reshape(-1)
+            else:
+                flat = np.concatenate([arrays[member.name] for member in members], axis=None, dtype=dtype)
+            buffers.append(tf.constant(flat))
+        return buffers
+
+    def unpack_arrays(self, buffers: Sequence[Tensor]) -> dict[str, Array]:
+        arrays = {}
+        for buffer, members in zip(buffers, self._members, strict=True):
+            flat = buffer.numpy()
+            start = 0
+            for name, shape, size in members:
+                arrays[name] = flat[start : start + size].reshape(shape)
+                start += size
+        return arrays
+
+    def pack_tensors(self, tensors: Tensors) -> list[Tensor]:
+        return [
+            tf.concat([tf.reshape(tensors[member.name], [-1]) for member in members], 0)
+            for members in self._members
+        ]
+
+    def unpack_tensors(self, buffers: Sequence[Tensor]) -> dict[str, Tensor]:
+        tensors = {}
+        for buffer, members in zip(buffers, self._members, strict=True):
+            parts = tf.split(buffer, [member.size for member in members])
+            for member, part in zip(members, parts, strict=True):
+                tensors[member.name] = tf.reshape(part, member.shape)
+        return tensors

@@ -1,0 +1,143 @@
+"""Deep Q-learning (Mnih et al., 2015), with Rainbow's additions (Hessel et al., 2018) and R2D2's memory.
+
+Dueling, atoms and noisy layers belong to the head. Priorities and n-step returns belong to the replay.
+"""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from twinrl.algorithms.q_learning import ErrorLoss, TdLoss, action_index, q_head, td_loss
+from twinrl.core.errors import SpecError
+from twinrl.core.execution.engine import Arrays, Tensors
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.network import BoundModel
+from twinrl.core.graph.encoder import Encoder
+from twinrl.core.learning.batches import ReplayBatch, SequenceBatch
+from twinrl.core.learning.losses import weighted_mean
+from twinrl.core.learning.schedules import Schedule, ScheduledFraction, constant
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Tensor
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.options import Count, Positive, Size
+from twinrl.training.algorithm import (
+    ALGORITHMS,
+    BatchSize,
+    NStep,
+    Rate,
+    Repeats,
+    ReplayAlgorithm,
+    ReplayWindow,
+)
+from twinrl.training.default_model import relu_network
+from twinrl.training.exploration import EpsilonGreedy, Exploration
+
+# A saved run holds null for these two defaults, so they can never change.
+_DEFAULT_EPSILON = Schedule(start=1, end=0.05, steps=10_000)
+_DEFAULT_TARGET_UPDATE_EVERY = 500
+
+
+@ALGORITHMS.register("dqn")
+class Dqn(ReplayAlgorithm):
+    heads = ("q", "parametric_q")
+    targets = ("model",)
+
+    batch_size: BatchSize = 64
+    max_grad_norm: Positive | None = 10.0
+    train_every: Repeats = 4
+    n_step: NStep = 3
+    double: bool = True
+    """Whether the model chooses the next action, and the target only values it (van Hasselt et al., 2016)."""
+    loss: ErrorLoss = "huber"
+    epsilon: ScheduledFraction | None = None
+    """Left out: none with noisy layers, else from 1 to 0.05 over 10,000 steps."""
+    target_update_every: Size | None = None
+    """Environment steps between copies. Left out: 500, unless there is a `target_update_rate`."""
+    target_update_rate: Rate | None = None
+    sequence_length: Annotated[Size, Field(le=10_000)] = 8
+    burn_in: Annotated[Count, Field(le=10_000)] = 4
+
+    @model_validator(mode="after")
+    def _one_kind_of_target(self) -> Self:
+        if self.target_update_every and self.target_update_rate:
+            raise ValueError("give target_update_every (a copy) or target_update_rate (a blend), not both.")
+        return self
+
+    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
+        return {"encoder": relu_network(encoder, hidden=(128, 128)), "head": {"type": "q"}}
+
+    def check_model(self, plan: Plan) -> None:
+        for name in ("sequence_length", "burn_in"):
+            if getattr(self, name) != Dqn.model_fields[name].default and not plan.has_memory:
+                raise SpecError(f"algorithm.{name}: the model has no memory, so rows are single steps.")
+
+    def explore(self, plan: Plan) -> Exploration:
+        assert plan.spec.head is not None
+        is_noisy = all(head.has_noisy_layers() for head in plan.spec.head.branches())
+        return EpsilonGreedy(plan, self.epsilon or (constant(0) if is_noisy else _DEFAULT_EPSILON))
+
+    def replay_window(self) -> ReplayWindow:
+        return ReplayWindow(self.burn_in, self.sequence_length)
+
+    def copy_targets_every(self) -> int | None:
+        if self.target_update_rate:
+            return None
+        return self.target_update_every or _DEFAULT_TARGET_UPDATE_EVERY
+
+    def update(self, learner: Learner, batch: ReplayBatch | SequenceBatch) -> None:
+        ops, plan = learner.ops, learner.plan
+        next_outputs = self._next_outputs(learner.target("model"), batch)
+        chooser = self._next_outputs(learner["model"], batch) if self.double else next_outputs
+        next_action = ops.argmax(chooser[q_head(plan).key])
+        action = action_index(ops, plan, batch.action)
+        if isinstance(batch, SequenceBatch) and self.burn_in:
+            action = action[:, self.burn_in :]
+            batch = self._after_burn_in(learner["model"], batch)
+
+        def loss(model: BoundModel) -> Tensor:
+            outputs = model(batch.obs)
+            td = td_loss(
+                ops, plan, outputs, action, batch.reward, batch.discount, next_outputs, next_action, self.loss
+            )
+            if isinstance(batch, SequenceBatch):
+                td = TdLoss(*(ops.where(batch.learn, rows, 0.0) for rows in td))
+            learner.log(q=td.q)
+            learner.prioritize(td.error)
+            return weighted_mean(ops, td.loss, batch.weight)
+
+        learner.minimize("model", loss)
+        if self.target_update_rate:
+            learner.polyak_update("model", self.target_update_rate)
+
+    def _next_outputs(self, model: BoundModel, batch: ReplayBatch | SequenceBatch) -> Tensors:
+        """Return the model's outputs at each row's next observation."""
+        if isinstance(batch, ReplayBatch):
+            return model(batch.next_obs)
+        ops = model.ops
+        outputs = model(batch.obs)
+        del outputs["state"]
+        next_rows = batch.next_row[:, self.burn_in :]
+        return {name: ops.take(ops.reshape(x, (-1, *x.shape[2:])), next_rows) for name, x in outputs.items()}
+
+    def _after_burn_in(self, model: BoundModel, batch: SequenceBatch) -> SequenceBatch:
+        """Return the batch less its burn-in steps, starting from the memory that those steps lead to.
+
+        They run here, outside the loss, so that no gradient flows through them (Kapturowski et al., 2019).
+        """
+        memory = {name: x for name, x in batch.obs.items() if name.startswith("state.")}
+        timed = {name: x for name, x in batch.obs.items() if name not in memory}
+        warmed = model({name: x[:, : self.burn_in] for name, x in timed.items()} | memory)["state"]
+
+        obs = {name: x[:, self.burn_in :] for name, x in timed.items()}
+        obs |= {f"state.{key}": x for key, x in warmed.items()}
+        per_step = {
+            name: getattr(batch, name)[:, self.burn_in :]
+            for name in ("reward", "discount", "learn", "weight")
+        }
+        return batch._replace(obs=obs, **per_step)
+
+    def summarize(self, metrics: Arrays, batches: ReplayBatch | SequenceBatch) -> dict[str, float]:
+        means = super().summarize(metrics, batches)
+        if isinstance(batches, SequenceBatch):  # Only the steps that are learned from count.
+            means["q"] = float(metrics["q"].sum()) / max(int(batches.learn.sum()), 1)
+        return means

@@ -1,0 +1,118 @@
+"""Proximal policy optimisation (Schulman et al., 2017).
+
+The paper's Algorithm 1, in this file's option names:
+
+    repeat:
+        run the policy for `rollout_steps` steps in each of `num_envs` environments
+        estimate the advantages by GAE, with `gamma` and `gae_lambda`
+        for each of `epochs` epochs:
+            for each minibatch of `batch_size` steps:
+                take a gradient step on the paper's equation 9: `Ppo.update`
+
+Every algorithm that learns from rollouts shares the loops, so they are in `training/on_policy.py`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.execution.engine import Arrays
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.network import BoundModel
+from twinrl.core.graph.encoder import Encoder
+from twinrl.core.learning.batches import RolloutBatch
+from twinrl.core.learning.losses import squared_error
+from twinrl.core.learning.schedules import Scheduled, constant
+from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.options import NonNegative, Positive
+from twinrl.training.algorithm import ALGORITHMS, Epochs, RolloutAlgorithm
+from twinrl.training.default_model import explores, for_each_box
+
+# A wider start piles the draws up at the bounds, and the best action then overshoots for a long time.
+_SQUASHED_GAUSSIAN = {"type": "squashed_gaussian", "log_std": "free", "log_std_init": -0.5}
+
+
+@ALGORITHMS.register("ppo")
+class Ppo(RolloutAlgorithm):
+    heads = ("actor_critic",)
+
+    epochs: Epochs = 10
+    clip_range: Scheduled = constant(0.2)
+    """The paper's epsilon."""
+    value_weight: NonNegative = 0.5
+    """The paper's c1."""
+    entropy_weight: Scheduled = constant(0.0)
+    """The paper's c2."""
+    value_clip: Positive | None = None
+    """If given, a value may move at most this far from its estimate during the rollout."""
+    target_kl: Positive | None = None
+    """If given, an epoch that moves the policy further than this is the rollout's last."""
+
+    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
+        """Separate towers on vectors, and a squashed Gaussian for any range that a unit Gaussian would miss."""
+        distribution = for_each_box(
+            action_space, lambda box: None if explores(box, 1.0) else _SQUASHED_GAUSSIAN
+        )
+        return {
+            "encoder": encoder,
+            "value_tower": "separate" if encoder.type == "mlp" else "shared",
+            "head": {"type": "actor_critic", "distribution": distribution},
+        }
+
+    def update(self, learner: Learner, batch: RolloutBatch) -> None:
+        ops = learner.ops
+        clip_range = learner.value_of(self.clip_range)
+
+        def loss(model: BoundModel) -> Tensor:
+            outputs = model(batch.obs)
+            policy = model.distribution(outputs)
+
+            log_ratio = policy.log_prob(batch.action) - batch.log_prob
+            policy_loss = clipped_surrogate(ops, ops.exp(log_ratio), batch.advantage, clip_range)
+
+            value = outputs["value"]
+            if self.value_clip is not None:
+                value = batch.value + ops.clip(value - batch.value, -self.value_clip, self.value_clip)
+            value_loss = squared_error(value, batch.returns)
+
+            learner.log(policy_loss=policy_loss, value_loss=value_loss, log_ratio=log_ratio)
+            total = policy_loss + self.value_weight * value_loss
+            if self.entropy_weight.start or self.entropy_weight.end:
+                total = total - learner.value_of(self.entropy_weight) * learner.entropy(policy)
+            return total
+
+        learner.minimize("model", loss)
+        learner.log(clip_range=clip_range)
+
+    def summarize(self, metrics: Arrays, batches: RolloutBatch) -> dict[str, float]:
+        """Work the diagnostics out here, from each row's `log_ratio`, which spares every update the work."""
+
+        def mean(rows: Array) -> float:
+            return float((rows * batches.weight).sum()) / len(rows)
+
+        with np.errstate(all="ignore"):  # The trainer reports a run that has diverged.
+            ratio_less_one = np.expm1(metrics["log_ratio"])
+            return {
+                "loss": float(metrics["loss"].mean()),
+                "grad_norm": float(metrics["grad_norm"].mean()),
+                "policy_loss": mean(metrics["policy_loss"]),
+                "value_loss": mean(metrics["value_loss"]),
+                "kl": mean(ratio_less_one - metrics["log_ratio"]),
+                "clip_fraction": mean(np.abs(ratio_less_one) > metrics["clip_range"][0]),
+            }
+
+    def epoch_limits(self) -> dict[str, float]:
+        return {"kl": self.target_kl} if self.target_kl else {}
+
+
+def clipped_surrogate(ops: Ops, ratio: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
+    """Return the policy's loss `[...]`: the negative of the paper's equation 7.
+
+    Args:
+        ratio: The probability of each action now, over its probability when it was taken. `[...]`.
+        advantage: `[...]`.
+        clip_range: How far from 1 the ratio may go and still gain. A scalar.
+    """
+    clipped_ratio = ops.clip(ratio, 1 - clip_range, 1 + clip_range)
+    return -ops.minimum(ratio * advantage, clipped_ratio * advantage)

@@ -1,0 +1,42 @@
+"""Continuous actions in units that do not depend on the environment: from -1 to 1, where they are bounded."""
+
+import numpy as np
+
+from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.spaces.layout import Layout
+
+_STANDS_FOR_INFINITY = 1e30
+
+
+class ActionScale:
+    """The `centre` and `radius` of each component of the flattened action, both `[A]`.
+
+    They are 0 and 1 where a component is unbounded. A `fixed` one is its own centre, with radius 1.
+    """
+
+    def __init__(self, actions: Layout) -> None:
+        self._fields = actions.fields
+        low = np.concatenate([field.low for field in actions.fields], axis=None, dtype=np.float64)
+        high = np.concatenate([field.high for field in actions.fields], axis=None, dtype=np.float64)
+        # A `Box` with an infinite bound may be under a plain Gaussian, to which no component is fixed.
+        fixed = [(f.low == f.high) & np.isfinite([f.low, f.high]).all() for f in actions.fields]
+        self.fixed: Array = np.concatenate(fixed, axis=None)
+        """True for a component that has only one value."""
+
+        bounded = (low < high) & (low > -_STANDS_FOR_INFINITY) & (high < _STANDS_FOR_INFINITY)
+        origin = np.where(self.fixed, low, 0.0)
+        low = np.where(bounded, low, origin - 1)
+        high = np.where(bounded, high, origin + 1)
+        self.centre: Array = (low + high) / 2
+        self.radius: Array = (high - low) / 2
+
+    def to_unit(self, ops: Ops, flat_action: Tensor) -> Tensor:
+        """Return actions `[B, A]` scaled to [-1, 1]."""
+        return (flat_action - ops.asarray(self.centre)) / ops.asarray(self.radius)
+
+    def uniform(self, rng: np.random.Generator, count: int) -> list[Array]:
+        """Return each field of `count` actions, drawn uniformly from `centre - radius` to `centre + radius`."""
+        flat = self.centre + self.radius * rng.uniform(-1, 1, (count, len(self.radius)))
+        ends = np.cumsum([field.size for field in self._fields])
+        columns = np.split(flat, ends[:-1], axis=1)
+        return [x.reshape(count, *field.shape) for field, x in zip(self._fields, columns, strict=True)]

@@ -1,0 +1,116 @@
+"""Read the config of a run, whether it learns from environments or from a log."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field
+
+from twinrl.core.errors import InputTypeError, SpecError
+from twinrl.core.specs.documents import check_limits, read_mapping
+from twinrl.core.specs.options import AnyCase, Count, Options, Positive, canonical_word
+
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+PathText = Annotated[
+    str, BeforeValidator(lambda x: os.path.expanduser(x) if isinstance(x, str | os.PathLike) else x)
+]
+
+
+class Init(Options):
+    """Start from a saved model's weights, or from those under the parts in `only`."""
+
+    source: PathText = Field(alias="from")
+    only: Annotated[Names, Field(min_length=1)] | None = None
+
+
+def _path_alone(value: Any) -> Any:
+    return {"from": value} if isinstance(value, str | os.PathLike) else value
+
+
+class TrainingConfig(Options):
+    """The settings that every run has, and how a config is read."""
+
+    init: Annotated[Init | None, BeforeValidator(_path_alone)] = None
+    seed: Count = 0
+    dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
+    worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+
+    @classmethod
+    def load(
+        cls, source: Self | Mapping[str, Any] | str | os.PathLike[str], overrides: Mapping[str, Any]
+    ) -> Self:
+        """Read and validate a config.
+
+        Args:
+            source: A config, a mapping, or the path of a YAML or JSON file. A path inside a file is looked for
+                beside that file first, and then from the working folder.
+            overrides: Values that go over the source's, such as a command's flags. None does not count.
+        """
+        data, file = cls._as_mapping(source)
+        for name, value in overrides.items():
+            if value is not None:
+                key = key_of(data, name)
+                data[key] = cls._overridden(name, data.get(key), value)
+        try:
+            return cls._from_mapping(data, Path(file).parent)
+        except SpecError as error:
+            raise SpecError(f"{file}: {error}" if file else str(error)) from None
+
+    @classmethod
+    def _overridden(cls, name: str, own: Any, override: Any) -> Any:
+        """Return the value of a key that both the source and the overrides may give."""
+        return override
+
+    @classmethod
+    def _from_mapping(cls, data: dict[str, Any], folder: Path) -> Self:
+        """Validate the config's keys and values. `folder` holds its file."""
+        return cls.read(data)
+
+    @classmethod
+    def _as_mapping(cls, source: Any) -> tuple[dict[str, Any], str]:
+        """Return the keys and values that the source gives; and the name of its file, if it has one."""
+        if isinstance(source, cls):
+            return {name: getattr(source, name) for name in source.model_fields_set}, ""
+        if isinstance(source, Mapping):
+            check_limits(source, "config")
+            return dict(source), ""
+        if not isinstance(source, str | os.PathLike):
+            raise InputTypeError(f"config: expected a mapping or a file's path, got {type(source).__name__}.")
+        return _with_paths_beside(Path(source).parent, read_mapping(source)), os.fspath(source)
+
+
+def key_of(mapping: Mapping[Any, Any], name: str) -> Any:
+    """Return the key `name` as the user has typed it."""
+    return next((key for key in mapping if canonical_word(key) == name), name)
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return the entries of a list that may stand without its brackets."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def beside(folder: Path, value: Any) -> Any:
+    """Return `value` as a path in `folder`, if it names something there."""
+    is_there = isinstance(value, str) and value and os.path.exists(folder / value)
+    return str(folder / value) if is_there else value
+
+
+def _with_paths_beside(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
+    find = functools.partial(beside, folder)
+    for key, value in data.items():
+        name = canonical_word(key)
+        if name == "imports" and value is not None:
+            data[key] = [find(each) if str(each).endswith(".py") else each for each in as_list(value)]
+        elif name == "init" and isinstance(value, dict):
+            data[key] = value | {
+                inner: find(path) for inner, path in value.items() if canonical_word(inner) == "from"
+            }
+        elif name in ("model", "init"):
+            data[key] = find(value)
+    return data

@@ -1,0 +1,180 @@
+"""Learn from rollouts: collect one, estimate its advantages, and go over it in minibatches for some epochs."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from twinrl.core.errors import SpecError
+from twinrl.core.execution.engine import Arrays
+from twinrl.core.execution.runtime import BuiltModel
+from twinrl.core.execution.workers import Workers
+from twinrl.core.learning.batches import RolloutBatch
+from twinrl.core.learning.losses import generalized_advantages
+from twinrl.core.ops import Array
+from twinrl.envs import Environments
+from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
+from twinrl.training.chunking import updates_at_once
+from twinrl.training.collector import join_rows
+from twinrl.training.config import RunConfig
+from twinrl.training.curiosity import CuriosityBatch
+from twinrl.training.minibatches import Minibatches, Selection
+from twinrl.training.online import OnlineTrainer
+from twinrl.training.rollouts import Rollout, flat_rows
+
+Metrics = dict[str, float]
+
+
+class RolloutTrainer(OnlineTrainer):
+    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
+        super().__init__(config, envs, model, workers)
+        assert isinstance(config.algorithm, RolloutAlgorithm)
+        self.algorithm = config.algorithm
+        length = self._sequence_length()
+        self.rollout = Rollout(
+            self.collector,
+            self.plan,
+            self.algorithm.rollout_steps,
+            length,
+            keep_next_obs=bool(self.curiosity),
+        )
+        self._minibatches = Minibatches(self.algorithm, length, self.plan.has_memory, workers)
+
+    def _sequence_length(self) -> int:
+        algorithm = self.algorithm
+        if not self.plan.has_memory:
+            if algorithm.sequence_length:
+                raise SpecError(
+                    "algorithm.sequence_length: the model has no memory, so rows are single steps."
+                )
+            return 1
+        longest = min(LONGEST_DEFAULT_SEQUENCE, algorithm.batch_size)
+        divisors = (length for length in range(longest, 0, -1) if algorithm.rollout_steps % length == 0)
+        return algorithm.sequence_length or next(divisors)
+
+    def iterate(self) -> None:
+        algorithm, rollout = self.algorithm, self.rollout
+        noise = self.plan.draw_action_noise(self.acting_rng, (algorithm.rollout_steps, algorithm.num_envs))
+        rollout.collect(self.actor, noise[:, self.own_envs])
+
+        transitions = self._transitions_for_curiosity()
+        rewards, metrics = self._rewards(transitions)
+        steps = self._with_advantages(rewards)
+        metrics["explained_variance"] = _explained_variance(steps)
+        metrics["entropy"] = -float(steps.log_prob.mean())
+        if self.state.statistics:
+            self.observe(flat_rows({name: join_rows(self.workers, x, 1) for name, x in rollout.obs.items()}))
+
+        metrics |= self._learn(steps, transitions)
+        self.steps += algorithm.rollout_steps * algorithm.num_envs
+        self.tally.add(self.mean_over_workers(metrics), self.steps)
+        for episodes in self.workers.exchange(json.dumps(rollout.episodes).encode()):
+            self.tally.add_episodes(json.loads(episodes))
+
+    def _transitions_for_curiosity(self) -> CuriosityBatch | None:
+        if not self.curiosity:
+            return None
+        rollout = self.rollout
+        return self.curiosity.transitions(
+            flat_rows(rollout.obs), flat_rows(rollout.actions), flat_rows(rollout.next_obs)
+        )
+
+    def _rewards(self, transitions: CuriosityBatch | None) -> tuple[Array, Metrics]:
+        """Return the rewards `[steps, envs]` to learn from, with any bonus and at the running scale; and metrics."""
+        rewards = self.rollout.rewards
+        metrics = {"reward": float(rewards.mean())}
+        if self.curiosity and transitions:
+            bonus = self.curiosity.bonus(transitions).reshape(rewards.shape)
+            metrics["curiosity_bonus"] = float(bonus.mean())
+            rewards = rewards + bonus
+        if self.reward_normalizer:
+            all_rewards = join_rows(self.workers, rewards, axis=1)
+            all_ends = join_rows(self.workers, self.rollout.ends, axis=1)
+            rewards = self.reward_normalizer(all_rewards, all_ends)[:, self.own_envs]
+        return rewards, metrics
+
+    def _with_advantages(self, rewards: Array) -> RolloutBatch:
+        """Return the whole rollout as flat rows `[steps * envs, ...]`."""
+        rollout = self.rollout
+        discounts = self.algorithm.gamma * ~rollout.terminated
+        advantages = generalized_advantages(
+            rewards, rollout.values, rollout.next_values, discounts, rollout.ends, self.algorithm.gae_lambda
+        )
+        starts = {"episode_start": rollout.starts} if self.plan.has_memory else {}
+        return RolloutBatch(
+            obs=flat_rows(rollout.obs | starts),
+            action=flat_rows(rollout.actions),
+            log_prob=rollout.log_probs(self.actor),
+            value=rollout.values.ravel(),
+            advantage=advantages.ravel(),
+            returns=(advantages + rollout.values).ravel(),
+            weight=None,
+        )
+
+    def _learn(self, steps: RolloutBatch, transitions: CuriosityBatch | None) -> Metrics:
+        selection = self._minibatches.draw(self.learning_rng)
+        limits = self.algorithm.epoch_limits()
+        total = len(selection.rows)
+        # Limits are checked between epochs, so then no call may span two.
+        between_checks = self._minibatches.per_epoch if limits else total
+        example = [*steps.obs.values(), *steps.action.values(), *steps[2:-1]]
+        if transitions:
+            example += [*transitions.obs.values(), *transitions.next_obs.values()]
+        at_once = updates_at_once(between_checks, selection.rows[0].size, example)
+
+        history: list[Metrics] = []
+        for start in range(0, total, between_checks):
+            calls = range(start, start + between_checks, at_once)
+            latest = [self._update(steps, transitions, selection.part(first, at_once)) for first in calls]
+            history += latest
+            if limits and self._is_past(limits, _mean(latest)):
+                break
+        return _mean(history)
+
+    def _update(
+        self, steps: RolloutBatch, transitions: CuriosityBatch | None, selection: Selection
+    ) -> Metrics:
+        """Run the updates for some minibatches."""
+        rows = selection.rows
+        advantage = steps.advantage.take(rows)
+        if self.algorithm.normalize_advantages:
+            advantage = self._minibatches.standardize(advantage, selection.weights)
+        batches = RolloutBatch(
+            obs=_take(steps.obs, rows) | _take(flat_rows(self.rollout.memory), selection.sequences),
+            action=_take(steps.action, rows),
+            log_prob=steps.log_prob.take(rows),
+            value=steps.value.take(rows),
+            advantage=advantage,
+            returns=steps.returns.take(rows),
+            weight=selection.weights,
+        )
+        logged, vectors = self.updater.run(batches, self.learning_rng, self.value_of)
+        self.actor.refresh(vectors)
+        metrics = self.algorithm.summarize(logged, batches)
+
+        if self.curiosity and transitions:  # It has no memory, so its rows are single steps.
+            single_steps = rows.reshape(len(rows), -1)
+            chosen = transitions.map(lambda column: column.take(single_steps, axis=0))
+            chosen = chosen._replace(weight=selection.weights.reshape(single_steps.shape))
+            metrics |= self.curiosity.learn(chosen, self.learning_rng, self.value_of)
+        return metrics
+
+    def _is_past(self, limits: Metrics, metrics: Metrics) -> bool:
+        means = self.mean_over_workers({name: metrics[name] for name in limits})
+        return any(means[name] > limit for name, limit in limits.items())
+
+
+def _take(columns: Arrays, rows: Array) -> dict[str, Array]:
+    return {name: column.take(rows, axis=0) for name, column in columns.items()}
+
+
+def _mean(history: Sequence[Metrics]) -> Metrics:
+    names = dict.fromkeys(name for metrics in history for name in metrics)
+    values = {name: [metrics[name] for metrics in history if name in metrics] for name in names}
+    return {name: sum(each) / len(each) for name, each in values.items()}
+
+
+def _explained_variance(steps: RolloutBatch) -> float:
+    """Return the share of the returns' variance that the values explain."""
+    variance = float(steps.returns.var())
+    return 1 - float(steps.advantage.var()) / variance if 0 < variance < np.inf else 0.0

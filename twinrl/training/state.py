@@ -1,0 +1,178 @@
+"""All that a run learns, whether from environments or from a log."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinrl import backends
+from twinrl.core.errors import FormatError, SpecError, StepError
+from twinrl.core.execution.engine import Arrays, Engine
+from twinrl.core.execution.learner import POLICY, Learner
+from twinrl.core.execution.network import SOLE_MODEL, Network, Optimization, Scalar, Trainable
+from twinrl.core.execution.runtime import BuiltModel, Runtime
+from twinrl.core.execution.updater import Updater
+from twinrl.core.execution.workers import Workers
+from twinrl.core.graph import primitives
+from twinrl.core.learning.batches import Batch
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Array
+from twinrl.numpy_backend.ops import NUMPY_OPS
+from twinrl.training import curiosity
+from twinrl.training.algorithm import Algorithm, CuriosityConfig
+from twinrl.training.statistics import Statistics
+
+MISMATCH = "the checkpoint does not fit the run's config: one of the two has been changed."
+
+
+class TrainState:
+    """The networks' weights, optimisers, targets and statistics, in an engine on the model's backend.
+
+    Args:
+        algorithm: It says which networks there are beside the model, and how they learn.
+        model: The model that acts, with its first weights.
+        seed: The run's. Each further network's first weights follow from it and the network's name.
+        workers: The processes that train together. Each holds the same state.
+    """
+
+    def __init__(self, algorithm: Algorithm, model: BuiltModel, seed: int, workers: Workers) -> None:
+        self._model = model
+        self._runtime = backends.runtime(model)
+        self._seed = seed
+        self.plan = self._runtime.plan
+
+        optimization = _optimization(algorithm)
+        self.policy = Network(POLICY, {SOLE_MODEL: self._runtime}, optimization, POLICY in algorithm.targets)
+        self.networks: dict[str, Trainable] = {POLICY: self.policy}
+        for name, spec in algorithm.networks(self.plan).items():
+            has_target = name in algorithm.targets
+            if isinstance(spec, Mapping):
+                self.networks[name] = Network(name, self._build(spec), optimization, has_target)
+            else:  # Clipping the gradient of one number would only change its learning rate.
+                unclipped = Optimization(optimization.descent, optimization.learning_rate)
+                self.networks[name] = Scalar(name, spec, unclipped, has_target)
+        if algorithm.curiosity:
+            models = self._build(curiosity.plans(algorithm.curiosity, self.plan), f"{curiosity.NETWORK}.")
+            self.networks[curiosity.NETWORK] = Network(
+                curiosity.NETWORK, models, _optimization(algorithm.curiosity)
+            )
+
+        with_models = [network for network in self.networks.values() if isinstance(network, Network)]
+        self.engine = make_engine([model for each in with_models for model in each.models.values()], workers)
+        for network in self.networks.values():
+            self.engine.write(network.initial_vectors())
+        statistics = [Statistics(network, self.engine) for network in with_models]
+        self.statistics = [each for each in statistics if each.parts]
+        """Those of the networks whose preprocessors keep any."""
+        self._updaters: list[Updater] = []
+
+    def _build(self, plans: Mapping[str, Plan], prefix: str = "") -> dict[str, Runtime]:
+        """Build further models on the policy's backend and device, each with first weights of its own."""
+        main = self._runtime
+        built = {}
+        for name, plan in plans.items():
+            entropy = [self._seed, zlib.crc32(f"{prefix}{name}".encode())]
+            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+            model = backends.load(main.name).from_plan(
+                plan, plan.initial_weights(seed, main.dtype), main.dtype, main.device
+            )
+            built[name] = backends.runtime(model)
+        return built
+
+    def updater(self, update: Callable[[Learner, Batch], None], fetch: tuple[str, ...] = ()) -> Updater:
+        """Return an `Updater` that trains these networks. Its counts are saved with the state."""
+        self._updaters.append(Updater(update, self.networks, self.engine, self.plan, fetch))
+        return self._updaters[-1]
+
+    @property
+    def updates(self) -> int:
+        return self._updaters[0].updates
+
+    def observe(self, obs: Arrays) -> dict[str, Array]:
+        """Update the preprocessors' statistics with rows of observations. Return the vectors that changed."""
+        changed: dict[str, Array] = {}
+        for statistics in self.statistics:
+            changed |= statistics.update(obs)
+        return changed
+
+    def copy_to_targets(self) -> None:
+        for name, network in self.networks.items():
+            if network.target_name:
+                self.engine.write({network.target_name: self.engine.read([name])[name]})
+
+    def model(self) -> BuiltModel:
+        """Return the model that acts, on the run's backend, with the present weights."""
+        self._runtime.set_weights(self._policy_weights())
+        return self._model
+
+    def numpy_model(self) -> BuiltModel:
+        """Return a copy of that model on the NumPy backend."""
+        numpy = backends.load(backends.REFERENCE_BACKEND)
+        model = numpy.from_plan(self.plan, self._policy_weights(), self._runtime.dtype)
+        backends.runtime(model).metadata.update(self._runtime.metadata)
+        return model
+
+    def _policy_weights(self) -> Arrays:
+        return self.policy.weights(NUMPY_OPS, self.engine.read(self.policy.weight_names))[SOLE_MODEL]
+
+    def snapshot(self, step: int) -> dict[str, Any]:
+        """Return arrays and JSON values for a checkpoint. A state that has diverged is refused."""
+        vectors = self.engine.read()
+        for name, vector in vectors.items():
+            if not np.isfinite(vector).all():
+                raise StepError(f"step {step:,}: {name} holds a NaN or an infinity: training has diverged.")
+        return {
+            "vectors": vectors,
+            "updates": self.updates,
+            "optimizer_steps": [updater.optimizer_steps for updater in self._updaters],
+            "statistics": [each.state() for each in self.statistics],
+        }
+
+    def restore(self, snapshot: Mapping[str, Any], step: int) -> None:
+        """Take up a `snapshot`, which was taken at the run's `step`."""
+        if _shapes(snapshot["vectors"]) != _shapes(self.engine.read()):
+            raise FormatError(MISMATCH)
+        self.engine.write(snapshot["vectors"])
+        # Release 1.0 saved fewer counts: each of its updates stepped every network, and was one step of a log's run.
+        updates = snapshot.get("updates", step)
+        for index, updater in enumerate(self._updaters):
+            updater.updates = updates
+            saved = snapshot["optimizer_steps"][index] if "optimizer_steps" in snapshot else {}
+            updater.optimizer_steps.update({name: saved.get(name, updates) for name in self.networks})
+        if "statistics" in snapshot:  # Release 1.0 kept only the rounded values, among the vectors.
+            for statistics, exact in zip(self.statistics, snapshot["statistics"], strict=True):
+                statistics.restore(exact)
+
+
+def _optimization(settings: Algorithm | CuriosityConfig) -> Optimization:
+    return Optimization(settings.optimizer.build(), settings.learning_rate, settings.max_grad_norm)
+
+
+def _shapes(vectors: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: vector.shape for name, vector in vectors.items()}
+
+
+def make_engine(models: list[Runtime], workers: Workers) -> Engine:
+    """Return an empty engine on the models' backend and device."""
+    if workers.size > 1:
+        for model in models:
+            _refuse_batch_statistics(model)
+    first = models[0]
+    on_cpu = "cpu" in first.device.lower()
+    unfusable = (primitives.Native, primitives.Conv) if on_cpu else (primitives.Native,)
+    fuse = not any(isinstance(each, unfusable) for model in models for each in model.plan.primitives.values())
+    return backends.load(first.name).make_engine(first.ops, first.device, workers, fuse)
+
+
+def _refuse_batch_statistics(model: Runtime) -> None:
+    unlearned = set(model.shapes()) - set(model.trainable())
+    for name, primitive in model.plan.primitives.items():
+        has_buffers = isinstance(primitive, primitives.Native) and any(
+            k.startswith(f"{name}.") for k in unlearned
+        )
+        if not primitive.frozen and (isinstance(primitive, primitives.BatchNorm) or has_buffers):
+            raise SpecError(
+                f"{name}: batch norm's statistics would differ from worker to worker. "
+                "Use layer_norm, freeze that part, or train in one process."
+            )

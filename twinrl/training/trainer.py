@@ -1,0 +1,54 @@
+"""What the loop drives: a train state, and a source of experience for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinrl.core.execution.workers import Workers
+from twinrl.training.state import TrainState
+from twinrl.training.tally import Tally
+
+
+class Trainer(ABC):
+    """With several workers, all of them call each method, except where noted."""
+
+    label = ""
+    unit = "steps"
+    """What `steps` counts."""
+    shown: tuple[str, ...] = ("return", "eval_return")
+    """The metrics on the progress bar."""
+    score: str | None = "eval_return"
+    """The metric of `evaluate` whose highest value marks the best model."""
+
+    def __init__(self, state: TrainState, workers: Workers) -> None:
+        self.state = state
+        self.workers = workers
+        self.tally = Tally()
+        self.steps = 0
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Do one indivisible piece of work, and add to `steps`."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, float]:
+        """Measure the present model, using none of the run's randomness. Only the first worker does."""
+
+    def report(self) -> dict[str, float]:
+        """Return the metrics since the last report."""
+        return self.tally.report()
+
+    def mean_over_workers(self, metrics: dict[str, float]) -> dict[str, float]:
+        means = self.workers.sum(np.array(list(metrics.values()), np.float64)) / self.workers.size
+        return dict(zip(metrics, means.tolist(), strict=True))
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return all that the run's future depends on, as arrays and JSON values."""
+        return self.state.snapshot(self.steps) | {"tally": self.tally.state()}
+
+    def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        """Take up a `snapshot`, once `steps` is set. `note` tells the user of what could not be restored."""
+        self.state.restore(snapshot, self.steps)
+        self.tally.restore(snapshot["tally"])
