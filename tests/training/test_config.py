@@ -29,7 +29,7 @@ SHORT = {"env": "CartPole-v1", "algorithm": PPO, "steps": 32, "evaluation": None
         ({"algorithm": "sac", "model": {"head": {"distribution": "categorical"}}}, "samples have gradients"),
         (
             {"algorithm": "sac", "env": "Pendulum-v1", "model": {"memory": "lstm"}},
-            "model.memory: sac's critics",
+            "model.memory: sac learns from single steps",
         ),
         ({"algorithm": "dqn", "env": "Pendulum-v1"}, "a Q head needs a Discrete"),
         ({"model": {"head": "q"}}, "model: ppo needs a head of type actor_critic, and this one is q"),

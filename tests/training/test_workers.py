@@ -10,7 +10,7 @@ from tests.training.clusters import cluster, finish
 from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.workers import Workers
 from twinrl.training.runs import RunFolder
-from twinrl.training.starting import run_folder
+from twinrl.training.starting import Prepared, Setting, open_session
 
 CONFIG = {
     "env": {"factory": "tests.training.toy_envs:Faulty", "options": {"at": 40}},
@@ -76,14 +76,16 @@ def test_what_workers_cannot_share_is_refused(changes, message, monkeypatch):
         twinrl.train({"env": "CartPole-v1", **changes}, "torch")
 
 
-def test_workers_with_different_settings_are_refused_before_anything_is_written(tmp_path):
+def test_workers_with_different_settings_are_refused_before_anything_is_written(tmp_path, monkeypatch):
     class BesideAnotherSeed(Workers):
         def exchange(self, message):
             return [message, message.replace(b'"seed": 0', b'"seed": 1')]
 
+    monkeypatch.setattr("twinrl.torch_backend.workers.join", lambda timeout, device: BesideAnotherSeed(0, 2))
+    setting = Setting("torch", "cpu", 5, out=tmp_path / "run", resume=None)
     with (
         pytest.raises(InputError, match="seed: differs between the workers 0 and 1"),
-        run_folder(tmp_path / "run", {"seed": 0}, "torch", BesideAnotherSeed(0, 2), resume=False),
+        open_session(setting, lambda workers, stack: Prepared(None, None, {"seed": 0})),
     ):
         pass
     assert not list(tmp_path.iterdir())
