@@ -55,6 +55,7 @@ def calls():
         "register_layer": (twinrl.register_layer, {"name": "odd", "cls": Plain}),
         "register_model": (twinrl.register_model, {"name": "odd", "cls": twinrl.Encoder}),
         "register_preprocessor": (twinrl.register_preprocessor, {"name": "odd", "cls": twinrl.Preprocessor}),
+        "restore_pickled": (twinrl.restore_pickled, {"name": "Mlp"}),
         "save": (twinrl.save, {**own, "path": "m"}),
         "set_weights": (twinrl.set_weights, {**own, "weights": twinrl.get_weights(model())}),
         "train": (twinrl.train, {"config": RUN, **quietly}),

@@ -5,9 +5,11 @@ from typing import Any
 
 from twinrl import backends
 from twinrl.core.execution import pickling
+from twinrl.core.specs.arguments import Text, checked
 
 
-def restore_pickled(name: str, *arguments: Any) -> Any:
+@checked
+def restore_pickled(name: Text, *arguments: Any) -> Any:
     """Make one of twinrl's objects for `pickle`. Pickles call this; programs have no need to.
 
     Args:
