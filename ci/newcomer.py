@@ -17,6 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TRAINED_RUN = ROOT / "tests/golden/1/ppo"
 PROGRESS_LINE = re.compile(r".* [\d,]+ of [\d,]+ \w+ \(\d+%\)")
+# TensorFlow 2.20 prints these at its first XLA compilation, although its log level is set to hide them.
+XLA_NOTICE = re.compile(r"WARNING: All log messages before absl|I0000 .* Compiled cluster using XLA!")
 
 
 def has(module):
@@ -35,6 +37,8 @@ def twinrl(*arguments):
     """Run a command that must succeed and print nothing but progress. Return its JSON report."""
     done = run("twinrl", *arguments, "--json")
     noise = [line for line in done.stderr.splitlines() if not PROGRESS_LINE.match(line)]
+    if has("tensorflow") and importlib.metadata.version("tensorflow").startswith("2.20."):
+        noise = [line for line in noise if not XLA_NOTICE.match(line)]
     assert not noise, f"twinrl {arguments} was not quiet:\n{done.stderr}"
     return json.loads(done.stdout)
 
