@@ -10,6 +10,8 @@ from types import ModuleType
 
 from twinrl.core.text import printable
 
+_MAX_LISTED = 30
+
 
 class TwinRLError(Exception):
     """Base of every error that a user can cause.
@@ -66,19 +68,27 @@ class StepError(RunError):
     """A `RunError` whose message already says at which step of a run it happened."""
 
 
+def closest(word: object, known: Iterable[object]) -> str | None:
+    """Return the entry of `known` that `word` is probably a misspelling of, or None if none is near."""
+    matches = difflib.get_close_matches(str(word), [str(name) for name in known], n=1, cutoff=0.7)
+    return matches[0] if matches else None
+
+
 def suggest(word: object, known: Iterable[object]) -> str:
-    """A sentence that offers the nearest of `known`, or else lists them."""
+    """Return a sentence for an error message, which offers the nearest of `known` or else lists them."""
     names = sorted(str(name) for name in known)
-    close = difflib.get_close_matches(str(word), names, n=1, cutoff=0.7)
-    if close:
-        return f"Did you mean {close[0]!r}?"
+    nearest = closest(word, names)
+    if nearest is not None:
+        return f"Did you mean {nearest!r}?"
     if not names:
         return "There are none to choose from."
-    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+    if len(names) > _MAX_LISTED:
+        names = [*names[:_MAX_LISTED], "..."]
+    return f"Choose from: {', '.join(names)}."
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to install the extra that brings it."""
+    """Return the optional `module`. If it is missing, say that `purpose` needs it, and to install `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.distributions.discrete import require_space
 from twinrl.core.errors import SpecError
-from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, NoiseKind
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, NoiseShapes
 from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import constant
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs import options as specs
 
 EDGE = {"bfloat16": 1 - 2.0**-7, "float16": 1 - 2.0**-10, "float32": 1 - 2.0**-20, "float64": 1 - 2.0**-20}
 """An action on a bound is scored this far along the way from the centre, so that its log-probability is finite."""
 
 _ROUNDS = 8
+"""How many candidates the gamma sampler draws at once. Each is accepted 95% of the time or more."""
 _WIDEST_SPAN = 1e30
 
 
@@ -35,8 +37,10 @@ def can_squash(space: spaces.Box) -> bool:
     return bool(np.any(bounded_components(space) | (space.low == space.high)))
 
 
-def require_bounds(name: str, space: Any) -> None:
+def require_bounds(name: str, space: Space) -> None:
+    """Refuse any space but a `Box` with a finite range in every component. `name` is what needs one."""
     require_space(name, space, spaces.Box)
+    assert isinstance(space, spaces.Box)
     if not np.all(bounded_components(space)):
         raise SpecError(
             f"{name} needs finite bounds with low < high, but the action is {space!s:.200}. "
@@ -44,79 +48,102 @@ def require_bounds(name: str, space: Any) -> None:
         )
 
 
-def centre_and_radius(distribution: Distribution) -> tuple[Tensor, Tensor, float]:
-    """Of the `Box`; and the sum of the logs of the radii."""
-    ops, field = distribution.ops, distribution.layout.fields[0]
-    return constant(ops, field.centre), constant(ops, field.radius), field.log_radius
-
-
 @DISTRIBUTIONS.register("beta")
 class Beta(Distribution):
-    """Stretched over the `Box`. A concentration is 1 + softplus, so there is one mode (Chou et al., 2017)."""
+    """A Beta for each component, stretched over the `Box` (Chou et al., 2017).
+
+    Each concentration is 1 + softplus of its parameter, so that there is one mode.
+    """
 
     per_leaf = True
 
     @classmethod
-    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape]:
+    def parameters(cls, space: spaces.Box, options: specs.Options) -> Mapping[str, Shape]:
         require_bounds("a beta", space)
         return {"alpha": space.shape, "beta": space.shape}
 
     @classmethod
-    def noise(cls, space: Any, options: Any) -> Mapping[str, tuple[NoiseKind, Shape]]:
+    def noise(cls, space: spaces.Box, options: specs.Options) -> NoiseShapes:
         shape = (2, *space.shape, _ROUNDS)
         return {"normal": ("normal", shape), "uniform": ("uniform", shape)}
 
     def concentrations(self) -> tuple[Tensor, Tensor]:
-        return 1 + self.ops.softplus(self.params["alpha"]), 1 + self.ops.softplus(self.params["beta"])
-
-    def _stretch(self, above: Tensor, below: Tensor) -> Tensor:
-        centre, radius, _ = centre_and_radius(self)
-        return centre + radius * (above - below) / (above + below)
+        """Return alpha and beta, each `[N, *shape]`."""
+        alpha = 1 + self.ops.softplus(self.params["alpha"])
+        beta = 1 + self.ops.softplus(self.params["beta"])
+        return alpha, beta
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
         ops = self.ops
-        shapes = ops.stop_gradient(ops.stack(self.concentrations(), 1))
-        gammas = _gamma(ops, shapes, noise["normal"], noise["uniform"])
-        return self._stretch(gammas[:, 0], gammas[:, 1])
+        concentrations = ops.stop_gradient(ops.stack(self.concentrations(), axis=1))
+        gammas = _sample_gamma(ops, concentrations, noise["normal"], noise["uniform"])
+        return self._to_box(gammas[:, 0], gammas[:, 1])
 
     def mode(self) -> Tensor:
         # Where both underflow the distribution is uniform, and this gives the centre.
         tiny = 1e-7 if self.ops.dtype == "float16" else 1e-30
-        return self._stretch(*(self.ops.softplus(self.params[key]) + tiny for key in ("alpha", "beta")))
-
-    def _log_normalizer(self) -> Tensor:
-        ops, (a, b) = self.ops, self.concentrations()
-        return ops.lgamma(a) + ops.lgamma(b) - ops.lgamma(a + b)
-
-    def _score(self, log_x: Tensor, log_rest: Tensor) -> Tensor:
-        """The log-probability, given the logs of `x` and `1 - x` on the unit interval, or their expectations."""
-        a, b = self.concentrations()
-        log_width = centre_and_radius(self)[2] + self.layout.fields[0].size * math.log(2)
-        return self.total((a - 1) * log_x + (b - 1) * log_rest - self._log_normalizer()) - log_width
-
-    def _expected_logs(self) -> tuple[Tensor, Tensor]:
-        ops, (a, b) = self.ops, self.concentrations()
-        both = ops.digamma(a + b)
-        return ops.digamma(a) - both, ops.digamma(b) - both
+        alpha_minus_one = self.ops.softplus(self.params["alpha"]) + tiny
+        beta_minus_one = self.ops.softplus(self.params["beta"]) + tiny
+        return self._to_box(alpha_minus_one, beta_minus_one)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        ops, (centre, radius, _), edge = self.ops, centre_and_radius(self), EDGE[self.ops.dtype]
-        unit = ops.clip((actions - centre) / radius, -edge, edge)
-        return self._score(ops.log(0.5 + 0.5 * unit), ops.log(0.5 - 0.5 * unit))
+        ops = self.ops
+        field = self.layout.fields[0]
+        edge = EDGE[ops.dtype]
+        signed = (actions - constant(ops, field.centre)) / constant(ops, field.radius)
+        signed = ops.clip(signed, -edge, edge)
+        return self._log_density(ops.log(0.5 + 0.5 * signed), ops.log(0.5 - 0.5 * signed))
 
     def entropy(self) -> Tensor:
-        return -self._score(*self._expected_logs())
+        return -self._log_density(*self._expected_logs())
 
     def kl(self, other: "Beta") -> Tensor:
-        logs = self._expected_logs()
-        return self._score(*logs) - other._score(*logs)
+        expected_logs = self._expected_logs()
+        return self._log_density(*expected_logs) - other._log_density(*expected_logs)
+
+    def _to_box(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return the action that lies `a / (a + b)` of the way from the low bound to the high one."""
+        field = self.layout.fields[0]
+        centre = constant(self.ops, field.centre)
+        radius = constant(self.ops, field.radius)
+        return centre + radius * (a - b) / (a + b)
+
+    def _log_density(self, log_x: Tensor, log_one_minus_x: Tensor) -> Tensor:
+        """Return the log-density `[N]` of an action, from its place `x` on the unit interval.
+
+        It is linear in both logs, so their expectations give the expected log-density.
+        """
+        ops = self.ops
+        field = self.layout.fields[0]
+        alpha, beta = self.concentrations()
+        log_beta_function = ops.lgamma(alpha) + ops.lgamma(beta) - ops.lgamma(alpha + beta)
+        log_volume = field.log_radius + field.size * math.log(2)
+        return self.total((alpha - 1) * log_x + (beta - 1) * log_one_minus_x - log_beta_function) - log_volume
+
+    def _expected_logs(self) -> tuple[Tensor, Tensor]:
+        """Return E[log x] and E[log(1 - x)], for `x` on the unit interval."""
+        ops = self.ops
+        alpha, beta = self.concentrations()
+        digamma_of_sum = ops.digamma(alpha + beta)
+        return ops.digamma(alpha) - digamma_of_sum, ops.digamma(beta) - digamma_of_sum
 
 
-def _gamma(ops: Ops, shape: Tensor, normal: Tensor, uniform: Tensor) -> Tensor:
-    """Marsaglia and Tsang (2000), for `shape >= 1`. A round accepts 95% or more, so all fail once in 2e10 draws."""
-    d = shape[..., None] - 1 / 3
-    root = 1 + normal / ops.sqrt(9 * d)
-    v = ops.where(root > 0, root * root * root, 1.0)
-    bound = 0.5 * normal * normal + d - d * v + 3 * d * ops.log(ops.where(root > 0, root, 1.0))
-    accepted = (root > 0) & (uniform < ops.exp(bound))
+def _sample_gamma(ops: Ops, concentration: Tensor, normal: Tensor, uniform: Tensor) -> Tensor:
+    """Return Gamma samples `[...]` by rejection, in the notation of Marsaglia and Tsang (2000).
+
+    The first accepted candidate is taken. All are rejected about once in 2e10 draws.
+
+    Args:
+        ops: The backend's tensor operations.
+        concentration: The shape parameter, at least 1, `[...]`.
+        normal: Standard normal noise, `[..., _ROUNDS]`.
+        uniform: Uniform noise, `[..., _ROUNDS]`.
+    """
+    d = concentration[..., None] - 1 / 3
+    cube_root = 1 + normal / ops.sqrt(9 * d)
+    is_positive = cube_root > 0
+    cube_root = ops.where(is_positive, cube_root, 1.0)
+    v = cube_root * cube_root * cube_root
+    log_acceptance = 0.5 * normal * normal + d - d * v + 3 * d * ops.log(cube_root)
+    accepted = is_positive & (uniform < ops.exp(log_acceptance))
     return ops.pick(d * v, ops.argmax(ops.cast(accepted)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from gymnasium import spaces
 from pydantic import TypeAdapter
@@ -20,6 +20,8 @@ from twinrl.core.specs.registry import AsDict, chosen_by, loose
 
 @dataclass(frozen=True)
 class Choice:
+    """One distribution with its options, for a leaf of the action space or for a whole nested part."""
+
     cls: type[Distribution]
     options: Options
 
@@ -33,22 +35,38 @@ class Choice:
 
 @dataclass(frozen=True)
 class PerPart:
+    """A choice for each part of a `Dict` or `Tuple` action space, by key or index as text."""
+
     parts: dict[str, "Choice | PerPart"]
 
     def to_dict(self) -> dict[str, Any]:
         return {key: part.to_dict() for key, part in self.parts.items()}
 
 
-def _choose(value: Any) -> Choice | PerPart:
-    if isinstance(value, Choice | PerPart):
-        return value
-    if isinstance(value, list | tuple) or (
-        isinstance(value, Mapping)
-        and not any(loose(str(key)) == "type" and isinstance(item, str | type) for key, item in value.items())
-    ):
-        return PerPart(_PARTS.validate_python(text_keys(value)))
-    cls, options = DISTRIBUTIONS.split(value)
+class PlacedChoice(NamedTuple):
+    """A distribution, with the path and the space of the part of the actions that it covers."""
+
+    path: Path
+    space: Space
+    choice: Choice
+
+
+def _choose(entry: object) -> Choice | PerPart:
+    if isinstance(entry, Choice | PerPart):
+        return entry
+    if _is_per_part(entry):
+        return PerPart(_PARTS.validate_python(text_keys(entry)))
+    cls, options = DISTRIBUTIONS.split(entry)
     return Choice(cls, cls.Options.model_validate(options))
+
+
+def _is_per_part(entry: object) -> bool:
+    """A list gives a choice for each part, and so does a mapping whose `type`, if it has one, names no class."""
+    if not isinstance(entry, Mapping):
+        return isinstance(entry, list | tuple)
+    return not any(
+        loose(str(key)) == "type" and isinstance(value, str | type) for key, value in entry.items()
+    )
 
 
 DistributionSpec = Annotated[Any, chosen_by(_choose), AsDict]
@@ -64,33 +82,41 @@ _DEFAULTS = {
 def resolve_distribution(
     given: Choice | PerPart | None, space: Space, box: Choice | PerPart | None = None
 ) -> Choice | PerPart:
-    """A choice for every leaf of `space` that `given` leaves open; for a `Box` it is `box`, if there is one."""
+    """Return a choice that covers every leaf of the action `space`.
+
+    Args:
+        given: What the spec says. A leaf that it leaves open gets the default for its kind of space.
+        space: The action space, or a part of it.
+        box: If given, it takes the place of the default for a `Box`.
+    """
     parts = tree.children(space)
     if isinstance(given, Choice) and (parts is None or not given.cls.per_leaf):
-        given.cls.parameters(space, given.options)
+        given.cls.parameters(space, given.options)  # Raises if the distribution does not fit the space.
         return given
-    named = {}
+
+    given_by_key = {}
     if isinstance(given, PerPart):
-        named = {tree.find_child(space, name)[0]: part for name, part in given.parts.items()}
+        for name, part_choice in given.parts.items():
+            key, _ = tree.find_child(space, name)
+            given_by_key[key] = part_choice
     if box is not None and isinstance(space, spaces.Box):
         return resolve_distribution(box, space)
     if parts is None:
-        return _choose(next(cls for kind, cls in _DEFAULTS.items() if isinstance(space, kind)))
+        default = next(cls for kind, cls in _DEFAULTS.items() if isinstance(space, kind))
+        return _choose(default)
+
     resolved = {}
     for key, part in parts:
+        given_for_part = given if isinstance(given, Choice) else given_by_key.get(key)
         with at(str(key)):
-            resolved[str(key)] = resolve_distribution(
-                given if isinstance(given, Choice) else named.get(key), part, box
-            )
+            resolved[str(key)] = resolve_distribution(given_for_part, part, box)
     return PerPart(resolved)
 
 
-def choices(
-    resolved: Choice | PerPart, space: Space, path: Path = ()
-) -> Iterator[tuple[Path, Space, Choice]]:
-    """Each distribution with the part of the space that it covers, in the order of the leaves."""
+def choices(resolved: Choice | PerPart, space: Space, path: Path = ()) -> Iterator[PlacedChoice]:
+    """Yield each distribution of `resolved`, in the order of the leaves of `space`."""
     if isinstance(resolved, Choice):
-        yield path, space, resolved
+        yield PlacedChoice(path, space, resolved)
         return
     for key, part in tree.children(space) or ():
         yield from choices(resolved.parts[str(key)], part, (*path, key))

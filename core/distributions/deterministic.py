@@ -1,24 +1,29 @@
 """A policy that does not explore."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from gymnasium import spaces
 
 from twinrl.core.distributions.discrete import require_space
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.ops import Shape, Tensor
+from twinrl.core.specs import options as specs
+
+_TOLERANCE = 1e-4
 
 
 @DISTRIBUTIONS.register("deterministic")
 class Deterministic(Distribution):
-    """All mass on one action. It has log-probability 0, to within 1e-4, and so has what `Policy` clips it to."""
+    """Puts all mass on one action.
+
+    That action has the log-probability 0, as has any within 1e-4 of it, or of its nearest point in the space.
+    """
 
     reparameterized = True
     per_leaf = True
 
     @classmethod
-    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape]:
+    def parameters(cls, space: spaces.Box, options: specs.Options) -> Mapping[str, Shape]:
         require_space("a deterministic", space, spaces.Box)
         return {"action": space.shape}
 
@@ -29,13 +34,18 @@ class Deterministic(Distribution):
         return self.params["action"]
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        ops, own = self.ops, self.params["action"]
-        inside = self.layout.fields[0].nearest(ops, own)
-        off, off_inside = (ops.abs(actions - x) > 1e-4 * (1 + ops.abs(x)) for x in (own, inside))
-        misses = self.total(ops.cast(off & off_inside))
+        ops = self.ops
+        own = self.params["action"]
+        clipped = self.layout.fields[0].nearest(ops, own)
+
+        def differs_from(target: Tensor) -> Tensor:
+            return ops.abs(actions - target) > _TOLERANCE * (1 + ops.abs(target))
+
+        misses = self.total(ops.cast(differs_from(own) & differs_from(clipped)))
         return ops.where(misses > 0, ops.lowest, self.entropy())
 
     def entropy(self) -> Tensor:
+        # Zeros that depend on the parameters, so that a loss which holds them has a gradient.
         return self.total(0 * self.params["action"])
 
     def kl(self, other: "Deterministic") -> Tensor:

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.errors import SpecError
-from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, NoiseKind
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, NoiseShapes
 from twinrl.core.ops import Ops, Shape, Tensor
 from twinrl.core.spaces.field import Field
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs import options as specs
 
 
-def require_space(name: str, space: Any, *kinds: type) -> None:
+def require_space(name: str, space: Space, *kinds: type) -> None:
+    """Refuse `space` unless it is of one of `kinds`. `name` is the distribution that needs that."""
     if not isinstance(space, kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)
         raise SpecError(f"{name} needs a {wanted} space, but the action is {space!s:.200}.")
@@ -21,72 +24,86 @@ def require_space(name: str, space: Any, *kinds: type) -> None:
 
 @DISTRIBUTIONS.register("categorical")
 class Categorical(Distribution):
-    """Logits come flat, component after component; zero noise gives the mode."""
+    """One choice for a `Discrete`, or an independent one for each component of a `MultiDiscrete`.
+
+    The logits come flat, component after component. A draw is the argmax of the logits plus Gumbel noise.
+    """
 
     masked_parameter: ClassVar[str | None] = "logits"
     per_leaf = True
 
     @classmethod
-    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape]:
+    def parameters(cls, space: Space, options: specs.Options) -> Mapping[str, Shape]:
         require_space("a categorical", space, spaces.Discrete, spaces.MultiDiscrete)
         return {"logits": (Field("action", (), space).width,)}
 
     @classmethod
-    def noise(cls, space: Any, options: Any) -> Mapping[str, tuple[NoiseKind, Shape]]:
+    def noise(cls, space: Space, options: specs.Options) -> NoiseShapes:
         return {"gumbel": ("gumbel", cls.parameters(space, options)["logits"])}
 
-    def _grid(self, flat: Tensor) -> Tensor:
-        """`[N, width]` as `[N, *shape, most choices]`, with masked places where a component has fewer."""
-        ops, field = self.ops, self.layout.fields[0]
+    def _by_component(self, flat: Tensor) -> Tensor:
+        """Return `flat [N, width]` as `[N, *shape, most choices]`, masked where a component has fewer."""
+        ops = self.ops
+        field = self.layout.fields[0]
         if not field.shape:
             return flat
-        most = max(field.counts)
-        if min(field.counts) < most:
-            counts, place = np.array(field.counts)[:, None], np.arange(most)
-            columns = np.where(place < counts, counts.cumsum(0) - counts + place, field.width)
-            filler = ops.zeros((ops.shape(flat)[0], 1)) + ops.lowest
-            flat = ops.take(ops.concat([flat, filler]), ops.asarray(columns.ravel(), "int"), axis=1)
-        return ops.reshape(flat, (-1, *field.shape, most))
+        most_choices = max(field.counts)
+        if min(field.counts) < most_choices:
+            counts = np.array(field.counts)[:, None]
+            first_columns = counts.cumsum(axis=0) - counts
+            choice = np.arange(most_choices)
+            # A choice that a component lacks reads a further column, which holds a masked logit.
+            columns = np.where(choice < counts, first_columns + choice, field.width)
+            masked_column = ops.zeros((ops.shape(flat)[0], 1)) + ops.lowest
+            flat = ops.take(ops.concat([flat, masked_column]), ops.asarray(columns.ravel(), "int"), axis=1)
+        return ops.reshape(flat, (-1, *field.shape, most_choices))
 
-    def _choose(self, scores: Tensor) -> Tensor:
-        return self.layout.fields[0].value(self.ops, self.ops.argmax(self._grid(scores)))
+    def _best_action(self, scores: Tensor) -> Tensor:
+        index = self.ops.argmax(self._by_component(scores))
+        return self.layout.fields[0].value(self.ops, index)
 
-    def _index(self, actions: Tensor) -> Tensor:
+    def _choice_index(self, actions: Tensor) -> Tensor:
         return self.layout.fields[0].index(self.ops, actions)
 
     def logits(self) -> Tensor:
-        """Of every choice: `[N, n]` for a `Discrete`, else `[N, *shape, most choices]`."""
-        return self._grid(self.params["logits"])
+        """Return the logit of every choice: `[N, n]` for a `Discrete`, else `[N, *shape, most choices]`."""
+        return self._by_component(self.params["logits"])
 
     def log_probabilities(self) -> Tensor:
+        """Return the log-probability of every choice, in the shape of `logits()`."""
         return self.ops.log_softmax(self.logits())
 
     def has_no_choice(self) -> Tensor:
-        """Bools `[N]`: whether all choices of some component are masked."""
-        return self.total(self.ops.cast(self.ops.max(self.logits(), -1) <= self.ops.lowest)) > 0
+        """Return booleans `[N]`: true where every choice of some component is masked."""
+        ops = self.ops
+        all_masked = ops.max(self.logits(), axis=-1) <= ops.lowest
+        return self.total(ops.cast(all_masked)) > 0
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
-        ops, logits = self.ops, self.params["logits"]
-        return self._choose(logits + ops.where(logits <= ops.lowest, 0.0, noise["gumbel"]))
+        logits = self.params["logits"]
+        gumbel = self.ops.where(logits <= self.ops.lowest, 0.0, noise["gumbel"])
+        return self._best_action(logits + gumbel)
 
     def mode(self) -> Tensor:
-        return self._choose(self.params["logits"])
+        return self._best_action(self.params["logits"])
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return self.total(self.ops.pick(self.log_probabilities(), self._index(actions)))
+        return self.total(self.ops.pick(self.log_probabilities(), self._choice_index(actions)))
 
     def entropy(self) -> Tensor:
         log_p = self.log_probabilities()
-        return -self.total(self.ops.exp(log_p) * _unless_impossible(self.ops, log_p, log_p))
+        return -self.total(self.ops.exp(log_p) * _zero_where_masked(self.ops, log_p, log_p))
 
     def kl(self, other: "Categorical") -> Tensor:
-        ops, log_p = self.ops, self.log_probabilities()
-        own, others = (_unless_impossible(ops, log_p, x) for x in (log_p, other.log_probabilities()))
-        return self.total(ops.exp(log_p) * (own - others))
+        ops = self.ops
+        log_p = self.log_probabilities()
+        log_q = other.log_probabilities()
+        log_ratio = _zero_where_masked(ops, log_p, log_p) - _zero_where_masked(ops, log_p, log_q)
+        return self.total(ops.exp(log_p) * log_ratio)
 
 
-def _unless_impossible(ops: Ops, log_p: Tensor, x: Tensor) -> Tensor:
-    """0 where a choice is masked: there `0 * x` could overflow to NaN, in the value or in its gradient."""
+def _zero_where_masked(ops: Ops, log_p: Tensor, x: Tensor) -> Tensor:
+    """Return `x` with 0 where `log_p` is masked. There `0 * x` could give a NaN, or a NaN gradient."""
     return ops.where(log_p <= ops.lowest / 2, 0.0, x)
 
 
@@ -101,48 +118,55 @@ class JointCategorical(Categorical):
     masked_parameter = None
 
     @classmethod
-    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape]:
+    def parameters(cls, space: Space, options: specs.Options) -> Mapping[str, Shape]:
         return {"logits": (math.prod(Field("action", (), space).counts),)}
 
-    def _grid(self, flat: Tensor) -> Tensor:
+    def _by_component(self, flat: Tensor) -> Tensor:
         return flat
 
-    def _choose(self, scores: Tensor) -> Tensor:
+    def _best_action(self, scores: Tensor) -> Tensor:
         return joint_action(self.ops, self.layout.fields[0], self.ops.argmax(scores))
 
-    def _index(self, actions: Tensor) -> Tensor:
+    def _choice_index(self, actions: Tensor) -> Tensor:
         return joint_index(self.ops, self.layout.fields[0], actions)
 
 
 def _strides(ops: Ops, field: Field) -> Tensor:
-    return ops.asarray(np.array([math.prod(field.counts[i + 1 :]) for i in range(field.size)]), "int")
+    """Return ints `[components]`: how far the joint index moves for one step in each component."""
+    strides = [math.prod(field.counts[component + 1 :]) for component in range(field.size)]
+    return ops.asarray(np.array(strides), "int")
 
 
 def joint_index(ops: Ops, field: Field, actions: Tensor) -> Tensor:
-    """The column of `q_values` for each of `actions [N, *shape]`."""
+    """Return ints `[N]`: the column of `q_values` for each of `actions [N, *field.shape]`."""
     index = field.index(ops, actions)
-    return ops.sum(ops.reshape(index, (-1, field.size)) * _strides(ops, field), 1) if field.shape else index
+    if not field.shape:
+        return index
+    digits = ops.reshape(index, (-1, field.size))
+    return ops.sum(digits * _strides(ops, field), axis=1)
 
 
 def joint_action(ops: Ops, field: Field, index: Tensor) -> Tensor:
-    """The action for each column `index [N]` of `q_values`."""
+    """Return the actions `[N, *field.shape]` that the columns `index [N]` of `q_values` stand for."""
     if field.shape:
-        digits = index[:, None] // _strides(ops, field) % ops.asarray(np.array(field.counts), "int")
+        digits = (index[:, None] // _strides(ops, field)) % ops.asarray(np.array(field.counts), "int")
         index = ops.reshape(digits, (-1, *field.shape))
     return field.value(ops, index)
 
 
 @DISTRIBUTIONS.register("bernoulli")
 class Bernoulli(Distribution):
+    """An independent bit for each component of a `MultiBinary`."""
+
     per_leaf = True
 
     @classmethod
-    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape]:
+    def parameters(cls, space: spaces.MultiBinary, options: specs.Options) -> Mapping[str, Shape]:
         require_space("a bernoulli", space, spaces.MultiBinary)
         return {"logits": space.shape}
 
     @classmethod
-    def noise(cls, space: Any, options: Any) -> Mapping[str, tuple[NoiseKind, Shape]]:
+    def noise(cls, space: spaces.MultiBinary, options: specs.Options) -> NoiseShapes:
         return {"uniform": ("uniform", space.shape)}
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
@@ -152,6 +176,7 @@ class Bernoulli(Distribution):
         return self.ops.cast(self.params["logits"] > 0, "int")
 
     def _cross_entropy(self, p: Tensor) -> Tensor:
+        """Return `-E[log_prob]`, `[N]`, for bits that are 1 with the probabilities `p [N, *shape]`."""
         logits = self.params["logits"]
         return self.total(p * self.ops.softplus(-logits) + (1 - p) * self.ops.softplus(logits))
 

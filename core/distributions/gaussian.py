@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -11,17 +11,19 @@ from pydantic import model_validator
 
 from twinrl.core.distributions.bounded import EDGE, bounded_components, can_squash, require_bounds
 from twinrl.core.distributions.discrete import require_space
-from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, Free, NoiseKind
+from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, Free, NoiseShapes
 from twinrl.core.ops import Array, Shape, Tensor
-from twinrl.core.spaces.field import Field, compact, constant
+from twinrl.core.spaces.field import Compact, Field, compact, constant
 from twinrl.core.specs.options import AnyCase, Number, Options, Positive
 
-_HALF_LOG_TAU = 0.5 * math.log(math.tau)
-Source = Annotated[Literal["network", "free"], AnyCase]
+_HALF_LOG_2PI = 0.5 * math.log(math.tau)
+LogStdSource = Annotated[Literal["network", "free"], AnyCase]
 
 
 class GaussianOptions(Options):
-    log_std: Source = "free"
+    """The options of `gaussian`. The log of the standard deviation is clipped to its two bounds."""
+
+    log_std: LogStdSource = "free"
     """`free` is a weight of the model, the same for every observation."""
     log_std_init: Number = 0.0
     min_log_std: Number = -20.0
@@ -43,53 +45,64 @@ class GaussianOptions(Options):
 
 
 class SquashedOptions(GaussianOptions):
-    log_std: Source = "network"
+    """The options of `squashed_gaussian`, with the defaults that SAC uses."""
+
+    log_std: LogStdSource = "network"
     max_log_std: Number = 2.0
 
 
 class _Normal(Distribution):
+    """A diagonal Gaussian over the components of a `Box`, before any squashing."""
+
+    options: GaussianOptions
     reparameterized = True
     per_leaf = True
 
     @classmethod
-    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape | Free]:
+    def parameters(cls, space: spaces.Box, options: GaussianOptions) -> Mapping[str, Shape | Free]:
         require_space("a Gaussian", space, spaces.Box)
-        free = options.log_std == "free"
-        return {
-            "mean": space.shape,
-            "log_std": Free(space.shape, options.log_std_init) if free else space.shape,
-        }
+        if options.log_std == "free":
+            return {"mean": space.shape, "log_std": Free(space.shape, options.log_std_init)}
+        return {"mean": space.shape, "log_std": space.shape}
 
     @classmethod
-    def noise(cls, space: Any, options: Any) -> Mapping[str, tuple[NoiseKind, Shape]]:
+    def noise(cls, space: spaces.Box, options: GaussianOptions) -> NoiseShapes:
         return {"normal": ("normal", space.shape)}
 
     def mean(self) -> Tensor:
+        """Return the mean `[N, *shape]`, clipped to `max_mean` if that is set."""
         limit = self.options.max_mean
         return self.params["mean"] if limit is None else self.ops.clip(self.params["mean"], -limit, limit)
 
     def log_std(self) -> Tensor:
+        """Return the log of the standard deviation `[N, *shape]`, clipped to its bounds."""
         return self.ops.clip(self.params["log_std"], self.options.min_log_std, self.options.max_log_std)
 
     def _draw_normal(self, noise: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """A draw, and the log-density of each of its components."""
-        z, log_std = noise["normal"], self.log_std()
-        return self.mean() + self.ops.exp(log_std) * z, -0.5 * z * z - _HALF_LOG_TAU - log_std
+        """Return a draw, and the log-density of each of its components."""
+        z = noise["normal"]
+        log_std = self.log_std()
+        x = self.mean() + self.ops.exp(log_std) * z
+        log_density = -0.5 * z * z - _HALF_LOG_2PI - log_std
+        return x, log_density
 
     def _log_density(self, x: Tensor) -> Tensor:
         log_std = self.log_std()
         z = (x - self.mean()) * self.ops.exp(-log_std)
-        return -0.5 * z * z - _HALF_LOG_TAU - log_std
+        return -0.5 * z * z - _HALF_LOG_2PI - log_std
 
     def _component_kl(self, other: "_Normal") -> Tensor:
         """Return the divergence of each component. Squashing both sides alike does not change it."""
-        ops, log_ratio = self.ops, self.log_std() - other.log_std()
+        ops = self.ops
+        log_ratio = self.log_std() - other.log_std()
         gap = (self.mean() - other.mean()) * ops.exp(-other.log_std())
         return 0.5 * (ops.exp(2 * log_ratio) + gap * gap - 1) - log_ratio
 
 
 @DISTRIBUTIONS.register("gaussian", "diag_gaussian", "diagonal_gaussian", "normal")
 class Gaussian(_Normal):
+    """An independent Gaussian for each component of a `Box`. It ignores the bounds."""
+
     Options = GaussianOptions
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
@@ -106,7 +119,7 @@ class Gaussian(_Normal):
         return self.total(self._log_density(actions))
 
     def entropy(self) -> Tensor:
-        return self.total(self.log_std() + (0.5 + _HALF_LOG_TAU))
+        return self.total(self.log_std() + (0.5 + _HALF_LOG_2PI))
 
     def kl(self, other: "Gaussian") -> Tensor:
         return self.total(self._component_kl(other))
@@ -122,8 +135,8 @@ class _Squashing(NamedTuple):
         fixed: Marks the components whose bounds are equal. None if there are none.
     """
 
-    centre: Any
-    radius: Any
+    centre: Compact
+    radius: Compact
     log_radius: float
     unbounded: Array | None
     fixed: Array | None
@@ -158,7 +171,7 @@ class SquashedGaussian(_Normal):
     Options = SquashedOptions
 
     @classmethod
-    def parameters(cls, space: Any, options: Any) -> Mapping[str, Shape | Free]:
+    def parameters(cls, space: spaces.Box, options: GaussianOptions) -> Mapping[str, Shape | Free]:
         if not (isinstance(space, spaces.Box) and can_squash(space)):
             require_bounds("a squashed_gaussian", space)
         return super().parameters(space, options)
@@ -167,24 +180,26 @@ class SquashedGaussian(_Normal):
     def _box(self) -> _Squashing:
         return _squashing(self.layout.fields[0])
 
-    def _replace(self, components: Array | None, replacement: Any, x: Tensor) -> Tensor:
+    def _fill_components(self, components: Array | None, replacement: Tensor | float, x: Tensor) -> Tensor:
         """Return `x [N, ...]` with `replacement` in the marked components."""
         if components is None:
             return x
         return self.ops.where(self.ops.asarray(components, "bool"), replacement, x)
 
     def _squash(self, x: Tensor) -> Tensor:
-        ops, box = self.ops, self._box
-        unit = self._replace(box.unbounded, x, ops.tanh(x))
-        unit = self._replace(box.fixed, 0.0, unit)
+        ops = self.ops
+        box = self._box
+        unit = self._fill_components(box.unbounded, x, ops.tanh(x))
+        unit = self._fill_components(box.fixed, 0.0, unit)
         return constant(ops, box.centre) + constant(ops, box.radius) * unit
 
     def _log_prob(self, x: Tensor, log_density: Tensor) -> Tensor:
+        """Return the log-probability `[N]` of `_squash(x)`, from the Gaussian's `log_density` at `x`."""
         box = self._box
         # log(1 - tanh(x)^2), in a form that stays exact where tanh rounds to 1.
         log_slope = 2 * (math.log(2) - x - self.ops.softplus(-2 * x))
-        log_slope = self._replace(box.unbounded, 0.0, log_slope)
-        return self.total(self._replace(box.fixed, 0.0, log_density - log_slope)) - box.log_radius
+        log_slope = self._fill_components(box.unbounded, 0.0, log_slope)
+        return self.total(self._fill_components(box.fixed, 0.0, log_density - log_slope)) - box.log_radius
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
         return self._squash(self.mean() + self.ops.exp(self.log_std()) * noise["normal"])
@@ -197,12 +212,13 @@ class SquashedGaussian(_Normal):
         return self._squash(self.mean())
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        ops, box = self.ops, self._box
+        ops = self.ops
+        box = self._box
         edge = EDGE[ops.dtype]
         unit = ops.clip((actions - constant(ops, box.centre)) / constant(ops, box.radius), -edge, edge)
-        x = 0.5 * (ops.log(1 + unit) - ops.log(1 - unit))
-        x = self._replace(box.unbounded, actions, x)
+        x = 0.5 * (ops.log(1 + unit) - ops.log(1 - unit))  # The inverse of tanh.
+        x = self._fill_components(box.unbounded, actions, x)
         return self._log_prob(x, self._log_density(x))
 
     def kl(self, other: "SquashedGaussian") -> Tensor:
-        return self.total(self._replace(self._box.fixed, 0.0, self._component_kl(other)))
+        return self.total(self._fill_components(self._box.fixed, 0.0, self._component_kl(other)))

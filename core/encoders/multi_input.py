@@ -1,4 +1,4 @@
-"""Encoders made of other encoders: `multi_input` for nested spaces, `set` for sequences."""
+"""The `multi_input` encoder, for a `Dict` or a `Tuple`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -11,14 +11,14 @@ from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import (
     ENCODERS,
     IGNORE,
-    Encoded,
+    BuiltEncoder,
     Encoder,
-    Survey,
+    ObservationUse,
     build_encoder,
     resolve_encoder,
 )
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import Nest, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import canonical_word, text_keys
@@ -26,66 +26,80 @@ from twinrl.core.specs.places import at
 from twinrl.core.specs.registry import AsDict, chosen_by
 
 
-def _encoder_or_ignore(value: Any) -> Any:
-    word = value.get("type") if isinstance(value, Mapping) and len(value) == 1 else value
-    return IGNORE if isinstance(word, str) and canonical_word(word) == IGNORE else Encoder.choose(value)
+def _encoder_or_ignore(entry: object) -> Encoder | str:
+    name = entry.get("type") if isinstance(entry, Mapping) and len(entry) == 1 else entry
+    if isinstance(name, str) and canonical_word(name) == IGNORE:
+        return IGNORE
+    return Encoder.choose(entry)
+
+
+_EncoderOrIgnore = Annotated[Any, chosen_by(_encoder_or_ignore), AsDict]
 
 
 @ENCODERS.register("multi_input")
 class MultiInput(JoinedEncoder):
-    """An encoder for each part of a `Dict` or `Tuple`, side by side."""
+    """Gives each part of a `Dict` or `Tuple` its own encoder, and concatenates their features."""
 
-    inputs: Annotated[
-        dict[str, Annotated[Any, chosen_by(_encoder_or_ignore), AsDict]], BeforeValidator(text_keys)
-    ] = Field(default_factory=dict)
+    inputs: Annotated[dict[str, _EncoderOrIgnore], BeforeValidator(text_keys)] = Field(default_factory=dict)
+    """By key or index, an encoder or `ignore`. A part that is left out gets its default encoder."""
 
-    def survey(self, space: Space, path: Path, found: Survey) -> None:
+    def declare_use(self, space: Space, path: Path, use: ObservationUse) -> None:
         if tree.children(space) is None:  # A preprocessor may yet give it parts.
             return
         for name, encoder in self.inputs.items():
             with at("inputs", name):
                 if encoder == IGNORE:
-                    found.ignored.add((*path, tree.find_child(space, name)[0]))
+                    key, _ = tree.find_child(space, name)
+                    use.ignored.add((*path, key))
                 elif _has_child(space, name):
                     key, part = tree.find_child(space, name)
-                    encoder.survey(part, (*path, key), found)
+                    encoder.declare_use(part, (*path, key), use)
 
     def resolve(self, space: Space) -> Self:
-        inputs: dict[str, Any] = {name: IGNORE for name, encoder in self.inputs.items() if encoder == IGNORE}
-        parts, given = _parts(space), {}
+        parts = _parts(space)
+        resolved: dict[str, Encoder | str] = {}
+        written: dict[str, Encoder] = {}
         for name, encoder in self.inputs.items():
-            with at("inputs", name):
-                if encoder != IGNORE and tree.children(space) is not None:
-                    given[str(tree.find_child(space, name)[0])] = encoder
-                elif encoder != IGNORE:
-                    given[name] = encoder
-        for name in given.keys() - parts.keys():
-            with at("inputs", name):
-                raise SpecError("the encoder does not see this part: it is absent, a mask or the candidates.")
-        for name, (_, part) in parts.items():
-            if name not in inputs:
+            if encoder == IGNORE:
+                resolved[name] = IGNORE
+            elif tree.children(space) is None:
+                written[name] = encoder
+            else:
                 with at("inputs", name):
-                    inputs[name] = resolve_encoder(given.get(name), part, inner=True)
-        return self.replace(inputs=inputs)
+                    key, _ = tree.find_child(space, name)
+                written[str(key)] = encoder
 
-    def build(self, scope: Scope, space: Space) -> Encoded:
-        branches, total = [], 0
-        for name, (path, part) in _parts(space).items():
-            if self.inputs[name] != IGNORE:
+        for name in written:
+            if name not in parts:
                 with at("inputs", name):
-                    branch, size = build_encoder(scope.child("inputs", name), self.inputs[name], part)
-                branches.append((path, branch))
-                total += size
+                    raise SpecError(
+                        "the encoder does not see this part: it is absent, a mask or the candidates."
+                    )
+        for name, (_, part) in parts.items():
+            if name not in resolved:
+                with at("inputs", name):
+                    resolved[name] = resolve_encoder(written.get(name), part, inner=True)
+        return self.replace(inputs=resolved)
+
+    def build(self, scope: Scope, space: Space) -> BuiltEncoder:
+        branches = []
+        joined_size = 0
+        for name, (path, part) in _parts(space).items():
+            if self.inputs[name] == IGNORE:
+                continue
+            with at("inputs", name):
+                encode, size = build_encoder(scope.child("inputs", name), self.inputs[name], part)
+            branches.append((path, encode))
+            joined_size += size
         if not branches:
             raise SpecError("every part is ignored, so nothing is left to encode.")
-        dense, size = self.finish(scope, total)
+        hidden, output_size = self.build_hidden(scope, joined_size)
 
-        def forward(call: Call, obs: Any) -> Tensor:
-            return dense(
-                call, call.ops.concat([branch(call, tree.get(obs, path)) for path, branch in branches])
-            )
+        def forward(call: Call, obs: Nest) -> Tensor:
+            features = [encode(call, tree.get(obs, path)) for path, encode in branches]
+            return hidden(call, call.ops.concat(features))
 
-        return forward, size
+        return forward, output_size
 
 
 def _has_child(space: Space, name: str) -> bool:
@@ -97,7 +111,7 @@ def _has_child(space: Space, name: str) -> bool:
 
 
 def _parts(space: Space) -> dict[str, tuple[Path, Space]]:
-    """The parts that hold something to read. A plain space is its own only part, `obs`."""
+    """Return the path and space of each part that holds something to read. A plain space has one part, `obs`."""
     parts = tree.children(space)
     if parts is None:
         return {"obs": ((), space)}

@@ -14,6 +14,7 @@ from twinrl.core.graph.initializers import Init, Initializer
 from twinrl.core.graph.layer import Layer
 from twinrl.core.layers.basic import Dense
 from twinrl.core.layers.images import Conv
+from twinrl.core.ops import Shape
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Size, Sizes
@@ -29,24 +30,27 @@ _FILTERS = {
 
 
 def _rank(space: Space) -> int:
+    """Return the number of axes of a `Box`, and 0 for any other space."""
     return len(space.shape) if isinstance(space, spaces.Box) else 0
 
 
 def _has_branches(space: Space) -> bool:
+    """Return whether RLlib gives each leaf its own network, as it does for a nested space that holds a grid."""
     return tree.children(space) is not None and any(_rank(leaf) > 1 for _, leaf in tree.leaves(space))
 
 
-def _stack(layers: list[Layer], space: Any) -> Stack:
+def _stack(layers: list[Layer], space: Space) -> Stack:
     """RLlib's images have their channels last. A stack of its standard frames, such as (4, 84, 84), cannot."""
-    if _rank(space) != 3:
+    if not isinstance(space, spaces.Box) or _rank(space) != 3:
         return Stack(layers=tuple(layers))
     first, middle, last = space.shape
-    return Stack(layers=tuple(layers), channels="first" if first < middle == last in _FILTERS else "last")
+    is_frame_stack = middle == last and last in _FILTERS and first < middle
+    return Stack(layers=tuple(layers), channels="first" if is_frame_stack else "last")
 
 
 @ENCODERS.register("rllib")
 class RllibEncoder(Encoder):
-    """What `ModelSpec.from_rllib` gives, since a config does not say what its observations are."""
+    """RLlib's choice of network for the observation space. `ModelSpec.from_rllib` gives it."""
 
     fcnet_hiddens: Sizes = (256, 256)
     fcnet_activation: Activation = "tanh"
@@ -59,35 +63,42 @@ class RllibEncoder(Encoder):
     """Left out, it is relu; but right after `fcnet_hiddens` RLlib goes on with their activation."""
     post_fcnet_init: Init = Initializer(type="normc")
 
-    def sized(self, scores: int) -> Any:
-        return _Sized(**dict(self), outputs=scores)
+    def with_output_size(self, size: int) -> Encoder:
+        return _NoFinalLinear(**dict(self), outputs=size)
 
-    def resolve(self, space: Space) -> Any:
-        self._report_unused([_rank(leaf) for _, leaf in tree.leaves(space)])
-        if _has_branches(space):
-            post = {"hidden": self.post_fcnet_hiddens, "activation": self.post_fcnet_activation or "relu"}
-            return self._branch(space).replace(**post, init=self.post_fcnet_init).resolve(space)
-        return _stack(self._layers(space), space).resolve(space)
+    def resolve(self, space: Space) -> Encoder:
+        self._warn_of_unused_options(space)
+        if not _has_branches(space):
+            return _stack(self._layers(space), space).resolve(space)
+        joined = self._branch(space).replace(
+            hidden=self.post_fcnet_hiddens,
+            activation=self.post_fcnet_activation or "relu",
+            init=self.post_fcnet_init,
+        )
+        return joined.resolve(space)
 
-    def _layers(self, space: Space) -> list[Layer]:
-        theirs = self.fcnet_activation if _rank(space) < 2 and self.fcnet_hiddens else None
-        activation = self.post_fcnet_activation or theirs or "relu"
-        if self.post_fcnet_hiddens and theirs not in (None, activation):
-            warnings.warn(
-                f"RLlib config: post_fcnet_hiddens get {activation}, as post_fcnet_activation says. RLlib ignores "
-                f"that key for this space: set it to {theirs} for the network that it builds.",
-                stacklevel=2,
-            )
-        return self._body(space) + _dense(self.post_fcnet_hiddens, activation, self.post_fcnet_init)
-
-    def _report_unused(self, ranks: list[int]) -> None:
-        for prefix, used in (("conv_", 3 in ranks), ("fcnet_", set(ranks) != {3})):
+    def _warn_of_unused_options(self, space: Space) -> None:
+        ranks = {_rank(leaf) for _, leaf in tree.leaves(space)}
+        for prefix, is_used in (("conv_", 3 in ranks), ("fcnet_", ranks != {3})):
             for key, field in RllibEncoder.model_fields.items():
-                if key.startswith(prefix) and not used and getattr(self, key) != field.default:
+                if key.startswith(prefix) and not is_used and getattr(self, key) != field.default:
                     reason = "RLlib gives convolutions to a Box of rank 3, and dense layers to the rest"
                     warnings.warn(
                         f"RLlib config: {key} does not apply to this space: {reason}.", stacklevel=2
                     )
+
+    def _layers(self, space: Space) -> list[Layer]:
+        """Return the layers for a space with no branches: the body, then `post_fcnet_hiddens`."""
+        follows_fcnet = _rank(space) < 2 and self.fcnet_hiddens
+        rllib_activation = self.fcnet_activation if follows_fcnet else None
+        activation = self.post_fcnet_activation or rllib_activation or "relu"
+        if self.post_fcnet_hiddens and rllib_activation not in (None, activation):
+            warnings.warn(
+                f"RLlib config: post_fcnet_hiddens get {activation}, as post_fcnet_activation says. RLlib ignores "
+                f"that key for this space: set it to {rllib_activation} for the network that it builds.",
+                stacklevel=2,
+            )
+        return self._body(space) + _dense(self.post_fcnet_hiddens, activation, self.post_fcnet_init)
 
     def _branch(self, space: Space) -> Encoder:
         parts = tree.children(space)
@@ -96,15 +107,17 @@ class RllibEncoder(Encoder):
         inputs = {str(key): self._branch(part) for key, part in parts if any(tree.leaves(part))}
         return MultiInput(inputs=inputs)
 
-    def _body(self, space: Any) -> list[Layer]:
-        if _rank(space) != 3:
-            return _dense(self.fcnet_hiddens, self.fcnet_activation, self.fcnet_init)
-        side = space.shape[1]
-        filters = self.conv_filters or (_FILTERS.get(side) if side in space.shape[::2] else None)
+    def _body(self, space: Space) -> list[Layer]:
+        if isinstance(space, spaces.Box) and _rank(space) == 3:
+            return self._convolutions(space.shape)
+        return _dense(self.fcnet_hiddens, self.fcnet_activation, self.fcnet_init)
+
+    def _convolutions(self, shape: Shape) -> list[Layer]:
+        side = shape[1]
+        is_square = side in (shape[0], shape[2])
+        filters = self.conv_filters or (_FILTERS.get(side) if is_square else None)
         if filters is None:
-            raise SpecError(
-                f"RLlib has no default filters for images of shape {space.shape}. Set conv_filters."
-            )
+            raise SpecError(f"RLlib has no default filters for images of shape {shape}. Set conv_filters.")
         layers: list[Layer] = []
         for index, entry in enumerate(filters):
             if len(entry) not in (3, 4):
@@ -112,28 +125,31 @@ class RllibEncoder(Encoder):
                     f"conv_filters[{index}]: expected [channels, kernel, stride], got {list(entry)}."
                 )
             # RLlib pads all but the last, unless a fourth entry says otherwise.
-            padding: Any = entry[3] if len(entry) == 4 else "valid" if index == len(filters) - 1 else "same"
-            geometry = dict(zip(("channels", "kernel", "stride"), entry, strict=False))
-            layers.append(
-                Conv(**geometry, padding=padding, activation=self.conv_activation, init=self.conv_init)
-            )
+            default_padding = "valid" if index == len(filters) - 1 else "same"
+            options = {"padding": default_padding, "activation": self.conv_activation, "init": self.conv_init}
+            written = dict(zip(("channels", "kernel", "stride", "padding"), entry, strict=False))
+            layers.append(Conv.read(options | written))
         return layers
 
 
-class _Sized(RllibEncoder):
-    """Under `no_final_linear`, whose last layer gives the `outputs`."""
+class _NoFinalLinear(RllibEncoder):
+    """The encoder under RLlib's `no_final_linear`. Its last layer is resized to give the `outputs`."""
 
     outputs: Size
 
-    def resolve(self, space: Space) -> Any:
+    def resolve(self, space: Space) -> Encoder:
         if _has_branches(space):
             raise SpecError("no_final_linear has no meaning for nested observations that hold an image.")
         return super().resolve(space)
 
     def _layers(self, space: Space) -> list[Layer]:
-        alone = Dense(units=1, activation=self.post_fcnet_activation or "relu", init=self.fcnet_init)
-        *body, last = super()._layers(space) or [alone]
-        return [*body, last.replace(**{"channels" if isinstance(last, Conv) else "units": self.outputs})]
+        layers = super()._layers(space)
+        if not layers:
+            return _dense((self.outputs,), self.post_fcnet_activation or "relu", self.fcnet_init)
+        *body, last = layers
+        if isinstance(last, Conv):
+            return [*body, last.replace(channels=self.outputs)]
+        return [*body, last.replace(units=self.outputs)]
 
 
 def _dense(sizes: Sizes, activation: str, init: Initializer) -> list[Layer]:

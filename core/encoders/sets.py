@@ -1,24 +1,25 @@
 """The `set` encoder, for a `Sequence`."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple, Self
 
 from gymnasium import spaces
 from pydantic import Field
 
 from twinrl.core.encoders.joined import JoinedEncoder
 from twinrl.core.errors import SpecError
-from twinrl.core.graph.call import Call, Forward
+from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import (
     ENCODERS,
-    Encoded,
+    BuiltEncoder,
     Encoder,
     EncoderSpec,
-    Survey,
+    ObservationUse,
     build_encoder,
     resolve_encoder,
 )
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import Nest, Ops, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Padded, Path, Space
@@ -26,53 +27,84 @@ from twinrl.core.specs.options import AnyCase, Size
 from twinrl.core.specs.places import at
 
 
-def build_elements(scope: Scope, encoder: Encoder, space: Padded) -> Encoded:
-    """Encode each item of a padded sequence. The forward gives `[N, max_length, size]` and bools `[N, max_length]`."""
-    layout, count = Layout(space.feature_space), space.max_length
-    element, size = build_encoder(scope.child(repeat=count), encoder, space.feature_space)
+class EncodedItems(NamedTuple):
+    """The items of a padded sequence: `features [N, max_length, size]`, and booleans `exists [N, max_length]`."""
 
-    def forward(call: Call, sequence: Any) -> tuple[Tensor, Tensor]:
-        ops, outer = call.ops, call.valid
-        present = ops.arange(count) < sequence["length"][:, None]
+    features: Tensor
+    exists: Tensor
+
+
+def build_item_encoder(
+    scope: Scope, encoder: Encoder, space: Padded
+) -> tuple[Callable[[Call, Nest], EncodedItems], int]:
+    """Build `encoder` to run on every item of a sequence of `space`, and return it with its number of features."""
+    layout = Layout(space.feature_space)
+    max_length = space.max_length
+    encode, size = build_encoder(scope.child(repeat=max_length), encoder, space.feature_space)
+
+    def forward(call: Call, sequence: Nest) -> EncodedItems:
+        ops = call.ops
+        exists = ops.arange(max_length) < sequence["length"][:, None]
         columns = zip(layout.fields, layout.flatten(sequence["values"]), strict=True)
-        items = layout.nest([ops.reshape(column, (-1, *field.shape)) for field, column in columns])
-        call.valid = ops.reshape(present if outer is None else present & outer[:, None], (-1,))
-        encoded = element(call, items)
-        call.valid = outer
-        return ops.reshape(encoded, (-1, count, size)), present
+        item_rows = layout.nest([ops.reshape(column, (-1, *field.shape)) for field, column in columns])
+        valid = exists if call.valid is None else exists & call.valid[:, None]
+        item_call = call.with_rows(call.batch_shape, ops.reshape(valid, (-1,)))
+        features = encode(item_call, item_rows)
+        return EncodedItems(ops.reshape(features, (-1, max_length, size)), exists)
 
     return forward, size
 
 
-def _only_sequence(space: Space) -> tuple[Path, Any] | None:
-    found = list(tree.leaves(space))
-    return found[0] if len(found) == 1 and isinstance(found[0][1], spaces.Sequence) else None
+def masked_sum(ops: Ops, x: Tensor, exists: Tensor) -> Tensor:
+    """Return the sum `[N, size]` of `x [N, L, size]` over the items for which `exists [N, L]` is true."""
+    return ops.sum(ops.where(exists[..., None], x, 0.0), axis=1)
+
+
+def masked_mean(ops: Ops, x: Tensor, exists: Tensor) -> Tensor:
+    """As `masked_sum`, for the mean. A row with no items gives zeros."""
+    total = masked_sum(ops, x, exists)
+    count = ops.sum(ops.cast(exists), axis=1, keepdims=True)
+    return total / ops.maximum(count, 1.0)
+
+
+def masked_max(ops: Ops, x: Tensor, exists: Tensor) -> Tensor:
+    """As `masked_sum`, for the maximum. The items that exist come first, and a row with none gives zeros."""
+    has_items = exists[:, :1]
+    largest = ops.max(ops.where(exists[..., None], ops.cast(x), ops.lowest), axis=1)
+    return ops.where(has_items, largest, 0.0)
+
+
+_POOLS = {"sum": masked_sum, "mean": masked_mean, "max": masked_max}
 
 
 @ENCODERS.register("set")
 class Set(JoinedEncoder):
-    """One encoder for every item of a `Sequence`, pooled (Zaheer et al., 2017). An empty one pools to zeros."""
+    """Runs one encoder on every item of a `Sequence`, and pools the results (Zaheer et al., 2017).
+
+    An empty sequence pools to zeros.
+    """
 
     max_length: Annotated[Size, Field(le=1_000_000)] = tree.DEFAULT_MAX_LENGTH
     element: EncoderSpec | None = None
+    """The encoder of one item."""
     pool: Annotated[Literal["mean", "sum", "max"], AnyCase] = "mean"
 
-    def survey(self, space: Space, path: Path, found: Survey) -> None:
-        for inner, leaf in tree.leaves(space, path):
-            if isinstance(leaf, spaces.Sequence):
-                found.lengths[inner] = self.max_length
-                if self.element is not None and _only_sequence(space):
-                    with at("element"):
-                        self.element.survey(leaf.feature_space, (*inner, "values"), found)
+    def declare_use(self, space: Space, path: Path, use: ObservationUse) -> None:
+        for leaf_path, leaf in tree.leaves(space, path):
+            if not isinstance(leaf, spaces.Sequence):
+                continue
+            use.max_lengths[leaf_path] = self.max_length
+            if self.element is not None and _only_sequence(space) is not None:
+                with at("element"):
+                    self.element.declare_use(leaf.feature_space, (*leaf_path, "values"), use)
 
     def resolve(self, space: Space) -> Self:
-        found = _only_sequence(space)
-        if found is None:
+        sequence = _only_sequence(space)
+        if not isinstance(sequence, Padded):
             raise SpecError(
                 f"a set needs one Sequence, but the space is {space!s:.200}. "
                 "For a Sequence among other leaves, use multi_input."
             )
-        sequence = found[1]
         if "max_length" in self.model_fields_set and self.max_length != sequence.max_length:
             raise SpecError(
                 f"max_length is {self.max_length}, but the Sequence is padded to {sequence.max_length}."
@@ -81,31 +113,25 @@ class Set(JoinedEncoder):
             element = resolve_encoder(self.element, sequence.feature_space)
         return self.replace(element=element, max_length=sequence.max_length)
 
-    def build(self, scope: Scope, space: Space) -> Encoded:
+    def build(self, scope: Scope, space: Space) -> BuiltEncoder:
         path, sequence = next(tree.leaves(space))
         assert self.element is not None and isinstance(sequence, Padded)
         with at("element"):
-            elements, size = build_elements(scope.child("element"), self.element, sequence)
-        scope.child("pool").note(self.pool, (size,))
-        dense, size = self.finish(scope, size)
+            encode_items, item_size = build_item_encoder(scope.child("element"), self.element, sequence)
         pool = _POOLS[self.pool]
-        return lambda call, obs: dense(call, pool(call, elements(call, tree.get(obs, path)))), size
+        scope.child("pool").add_to_summary(self.pool, (item_size,))
+        hidden, output_size = self.build_hidden(scope, item_size)
+
+        def forward(call: Call, obs: Nest) -> Tensor:
+            items = encode_items(call, tree.get(obs, path))
+            return hidden(call, pool(call.ops, items.features, items.exists))
+
+        return forward, output_size
 
 
-def _sum(call: Call, items: tuple[Tensor, Tensor]) -> Tensor:
-    x, present = items
-    return call.ops.sum(call.ops.where(present[..., None], x, 0.0), 1)
-
-
-def mean_of_present(call: Call, items: tuple[Tensor, Tensor]) -> Tensor:
-    """The mean of `x [N, L, size]` over the places where `present [N, L]`; zeros where there are none."""
-    ops = call.ops
-    return _sum(call, items) / ops.maximum(ops.sum(ops.cast(items[1]), 1, keepdims=True), 1.0)
-
-
-def _max(call: Call, items: tuple[Tensor, Tensor]) -> Tensor:
-    ops, (x, present) = call.ops, items
-    return ops.where(present[:, :1], ops.max(ops.where(present[..., None], ops.cast(x), ops.lowest), 1), 0.0)
-
-
-_POOLS: dict[str, Forward] = {"sum": _sum, "mean": mean_of_present, "max": _max}
+def _only_sequence(space: Space) -> spaces.Sequence | None:
+    """Return the `Sequence` that is the only leaf of `space`, however it is wrapped, or else None."""
+    leaves = [leaf for _, leaf in tree.leaves(space)]
+    if len(leaves) == 1 and isinstance(leaves[0], spaces.Sequence):
+        return leaves[0]
+    return None

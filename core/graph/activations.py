@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator
 
@@ -20,10 +20,15 @@ _FIXED_SETTINGS = {
 }
 
 
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
+
+
 def _elu(ops: Ops, x: Tensor, alpha: float = 1.0) -> Tensor:
     positive = x > 0
     # The inner choice keeps exp from overflowing, which would put a NaN in the gradient.
-    return ops.where(positive, x, alpha * (ops.exp(ops.where(positive, 0.0, x)) - 1))
+    negative_part = ops.where(positive, 0.0, x)
+    return ops.where(positive, x, alpha * (ops.exp(negative_part) - 1))
 
 
 ACTIVATIONS: dict[str, Callable[[Ops, Tensor], Tensor]] = {
@@ -34,7 +39,7 @@ ACTIVATIONS: dict[str, Callable[[Ops, Tensor], Tensor]] = {
     "softplus": lambda ops, x: ops.softplus(x),
     "leaky_relu": lambda ops, x: ops.where(x > 0, x, _LEAKY_RELU_SLOPE * x),
     "elu": _elu,
-    "selu": lambda ops, x: 1.0507009873554805 * _elu(ops, x, 1.6732632423543772),
+    "selu": lambda ops, x: _SELU_SCALE * _elu(ops, x, _SELU_ALPHA),
     "gelu": lambda ops, x: 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5))),
     "silu": lambda ops, x: x * ops.sigmoid(x),
     "mish": lambda ops, x: x * ops.tanh(ops.softplus(x)),
@@ -44,10 +49,11 @@ SPELLINGS = {loose(name): name for name in ACTIVATIONS} | {
     "none": "linear",
     "identity": "linear",
 }
+"""The name of an activation in `ACTIVATIONS`, by each `loose` spelling that a spec may use."""
 
 
-def activation_in(entry: Any) -> str | None:
-    """The activation that a spec's entry names, as `relu` or `{type: relu}`. None if it names something else.
+def activation_in(entry: object) -> str | None:
+    """Return the activation that a spec's entry names, as `relu` or `{type: relu}`, or else None.
 
     Raises:
         ValueError: If the entry gives the activation options, since none takes any.
@@ -70,7 +76,7 @@ def activation_in(entry: Any) -> str | None:
     return activation
 
 
-def _activation_name(name: Any) -> str:
+def _activation_name(name: object) -> str:
     if isinstance(name, Mapping) and (activation := activation_in(name)):
         raise ValueError(f"expected an activation's name alone, as in `activation: {activation}`.")
     if loose(str(name)) not in SPELLINGS:

@@ -1,49 +1,39 @@
-"""What one forward pass carries, and the layers that it runs on."""
+"""The context of one forward pass, which every part receives as `call`."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, TypeAlias
 
 from twinrl.core.errors import InputError
-from twinrl.core.ops import Ops, Tensor
-
-if TYPE_CHECKING:
-    from twinrl.core.graph.primitives import Primitive
-
-
-class Layers(Protocol):
-    """Where a model's weights are: in native layers, or in a mapping of tensors."""
-
-    def apply(self, primitive: "Primitive", *inputs: Any) -> Any:
-        """Run a leaf."""
-
-    def read(self, primitive: "Primitive", key: str) -> Tensor:
-        """One of a leaf's plain weights or statistics, differentiable."""
-
-    def assign(self, primitive: "Primitive", key: str, value: Tensor) -> None:
-        """Replace a statistic."""
-
-    def paused(self, path: tuple[str, ...]) -> bool:
-        """Whether the user has taken this place out of training mode, by the framework's own means."""
+from twinrl.core.graph.primitives import Layers as Layers
+from twinrl.core.graph.primitives import Primitive
+from twinrl.core.ops import BatchShape, Dim, Ops, Tensor
 
 
 class BoundLayers:
-    """The leaves as pure functions of `weights`, by canonical name. New statistics collect in `assigned`."""
+    """Runs each primitive as a pure function of `weights`, with no native layer.
+
+    Attributes:
+        weights: Every weight that the primitives read, by canonical name.
+        assigned: The statistics that a pass has replaced, by canonical name. `weights` itself never changes.
+    """
 
     def __init__(self, ops: Ops, weights: Mapping[str, Tensor]) -> None:
-        self.ops, self.weights = ops, weights
+        self.ops = ops
+        self.weights = weights
         self.assigned: dict[str, Tensor] = {}
 
-    def of(self, primitive: "Primitive") -> dict[str, Tensor]:
+    def of(self, primitive: Primitive) -> dict[str, Tensor]:
+        """Return the weights of one primitive by their short keys, such as `kernel`."""
         return {key: self.weights[name] for key, name in primitive.names.items()}
 
-    def apply(self, primitive: "Primitive", *inputs: Any) -> Any:
+    def apply(self, primitive: Primitive, *inputs: Tensor) -> Tensor:
         return primitive.compute(self.ops, self.of(primitive), *inputs)
 
-    def read(self, primitive: "Primitive", key: str) -> Tensor:
+    def read(self, primitive: Primitive, key: str) -> Tensor:
         return self.weights[primitive.names[key]]
 
-    def assign(self, primitive: "Primitive", key: str, value: Tensor) -> None:
+    def assign(self, primitive: Primitive, key: str, value: Tensor) -> None:
         self.assigned[primitive.names[key]] = self.ops.stop_gradient(value)
 
     def paused(self, path: tuple[str, ...]) -> bool:
@@ -51,71 +41,166 @@ class BoundLayers:
 
 
 class Call:
-    """One forward pass. A piece reads `ops` and `training`, and hands the call on to its layers."""
+    """One forward pass. A part reads `ops` and `training`, and hands the call on to its layers.
+
+    Parts see tensors with one leading axis of `N` rows. With memory, a row is one step of one sequence.
+    The options are read-only. The pass writes its results to `state`, `bad_rows` and `trace`.
+
+    Attributes:
+        ops: The backend's tensor operations.
+        layers: Where the weights are.
+        inputs: The model's arguments as a flat dict. `model/inputs.py` lists the keys.
+        state: The memory's state by key. A memory reads its entries, and replaces them with the next ones.
+        bad_rows: Booleans `[N]` for each check that ran in a compiled graph: true where the row failed it.
+        trace: If it is a dict, it receives the output of each layer by name.
+    """
 
     def __init__(
-        self, ops: Ops, layers: Layers, training: bool = False, inputs: Mapping[str, Tensor] | None = None
+        self,
+        ops: Ops,
+        layers: Layers,
+        training: bool = False,
+        inputs: Mapping[str, Tensor] | None = None,
+        batch_shape: BatchShape = (),
+        *,
+        updating: bool = False,
+        exploring: bool = False,
+        finite: bool = False,
+        with_value: bool = True,
+        valid: Tensor | None = None,
+        trace: dict[str, Tensor] | None = None,
     ) -> None:
-        self.ops, self.layers, self.training = ops, layers, training
+        self.ops = ops
+        self.layers = layers
         self.inputs = {} if inputs is None else inputs
-        self.updating = False
-        """Whether preprocessors are being told to update their statistics."""
-        self.exploring = False
-        """Whether noise applies although this is evaluation mode, as when a noisy Q head acts."""
-        self.finite = False
-        """Whether to refuse a NaN or an infinity in the inputs."""
-        self.with_value = True
-        """False lets a head skip the value, which acting does not need."""
-        self.valid: Tensor | None = None
-        """Bools `[N]`, false for rows that are padding; None if there are none."""
-        self.batch_shape: tuple[Any, ...] = ()
-        """The caller's leading axes, which are merged into the rows that pieces see."""
         self.state: dict[str, Tensor] = {}
-        self.faults: list[Tensor] = []
-        self.trace: dict[str, Tensor] | None = None
+        self.bad_rows: list[Tensor] = []
+        self.trace = trace
+        self._training = training
+        self._updating = updating
+        self._exploring = exploring
+        self._finite = finite
+        self._with_value = with_value
+        self._batch_shape = batch_shape
+        self._valid = valid
+
+    @property
+    def training(self) -> bool:
+        """Whether the model is in training mode."""
+        return self._training
+
+    @property
+    def updating(self) -> bool:
+        """Whether preprocessors are to update their statistics."""
+        return self._updating
+
+    @property
+    def exploring(self) -> bool:
+        """Whether noise applies even in evaluation mode, as when a noisy Q head acts."""
+        return self._exploring
+
+    @property
+    def finite(self) -> bool:
+        """Whether a NaN or an infinity in the inputs is refused."""
+        return self._finite
+
+    @property
+    def with_value(self) -> bool:
+        """Whether the caller needs `value`. Acting does not, so a head may skip it."""
+        return self._with_value
+
+    @property
+    def batch_shape(self) -> BatchShape:
+        """The caller's leading axes, `(B,)` or `(B, T)`, which are merged into the rows."""
+        return self._batch_shape
+
+    @property
+    def valid(self) -> Tensor | None:
+        """Booleans `[N]`: false for rows that are padding. None if there is no padding."""
+        return self._valid
+
+    def with_rows(self, batch_shape: BatchShape, valid: Tensor | None) -> "Call":
+        """Return a call for other rows of the same pass, such as the items of a set.
+
+        It has the same options, and writes to the same `state`, `bad_rows` and `trace`.
+        """
+        call = Call(
+            self.ops,
+            self.layers,
+            self._training,
+            self.inputs,
+            batch_shape,
+            updating=self._updating,
+            exploring=self._exploring,
+            finite=self._finite,
+            with_value=self._with_value,
+            valid=valid,
+            trace=self.trace,
+        )
+        call.state = self.state
+        call.bad_rows = self.bad_rows
+        return call
 
     def trains(self, path: tuple[str, ...]) -> bool:
-        """Whether this place of the model is in training mode."""
-        return self.training and not self.layers.paused(path)
+        """Return whether the part of the model at `path` is in training mode."""
+        return self._training and not self.layers.paused(path)
 
     def record(self, name: str, value: Tensor) -> None:
+        """Add a layer's output to the trace, if this pass keeps one."""
         if self.trace is not None:
             self.trace[name] = value
 
     def refuse(self, bad: Tensor, values: Tensor, name: str, expected: str) -> None:
-        """Raise for the first of `values [N, ...]` that is `bad`. A graph cannot, so the row's outputs become NaN."""
+        """Raise an `InputError` for the first bad value. A compiled graph cannot, and adds to `bad_rows`.
+
+        Args:
+            bad: Booleans `[N, ...]`, true where a value is wrong.
+            values: The values, in the same shape.
+            name: What the message calls them.
+            expected: What a right value is, as in "a finite number".
+        """
         ops = self.ops
         if not ops.has_values():
-            rows = (
-                self.batch_shape[0]
-                if len(self.batch_shape) == 1
-                else self.batch_shape[0] * self.batch_shape[1]
-            )
-            self.faults.append(ops.any(ops.reshape(bad, (rows, -1)), 1))
+            by_row = ops.reshape(bad, (count_rows(self._batch_shape), -1))
+            self.bad_rows.append(ops.any(by_row, axis=1))
             return
         flags = ops.to_numpy(bad)
         if flags.any():
-            first = int(flags.argmax())
-            row = row_name(first * math.prod(self.batch_shape) // flags.size, self.batch_shape)
-            raise InputError(f"{name}: {row} holds {ops.to_numpy(values).flat[first]}; expected {expected}.")
+            position = int(flags.argmax())
+            row = position * math.prod(self._batch_shape) // flags.size
+            value = ops.to_numpy(values).flat[position]
+            raise InputError(
+                f"{name}: {row_name(row, self._batch_shape)} holds {value}; expected {expected}."
+            )
 
     def refuse_unless_finite(self, x: Tensor, name: str) -> None:
-        self.refuse(~(self.ops.abs(x) <= -self.ops.lowest), x, name, "a finite number")
+        """Refuse a NaN or an infinity in `x [N, ...]`."""
+        finite = self.ops.abs(x) <= -self.ops.lowest
+        self.refuse(~finite, x, name, "a finite number")
 
-    def poison(self) -> Tensor:
-        """Floats `[N]`: NaN for each row that a graph could not refuse, else 0."""
-        ops, bad = self.ops, self.faults[0]
-        for fault in self.faults[1:]:
-            bad = bad | fault
+    def nan_in_bad_rows(self) -> Tensor:
+        """Return floats `[N]` to add to an output: NaN where a row failed a check in `bad_rows`, else 0."""
+        ops = self.ops
+        bad = self.bad_rows[0]
+        for failed in self.bad_rows[1:]:
+            bad = bad | failed
         return ops.where(bad, math.nan, ops.zeros(ops.shape(bad)))
 
 
-def row_name(index: int, batch_shape: tuple[Any, ...]) -> str:
-    return (
-        f"row {index}"
-        if len(batch_shape) < 2
-        else f"row {index // batch_shape[1]}, step {index % batch_shape[1]}"
-    )
+Forward: TypeAlias = Callable[[Call, Any], Any]
+"""A built part, `forward(call, x)`. Each kind of part says what `x` and the result are."""
 
 
-Forward = Callable[[Call, Any], Any]
+def count_rows(batch_shape: BatchShape) -> Dim:
+    """Return `B` for the leading axes `(B,)`, and `B * T` for `(B, T)`."""
+    if len(batch_shape) == 1:
+        return batch_shape[0]
+    return batch_shape[0] * batch_shape[1]
+
+
+def row_name(index: int, batch_shape: BatchShape) -> str:
+    """Return how a message names the row at `index`: "row 3", or with a time axis "row 1, step 2"."""
+    if len(batch_shape) < 2:
+        return f"row {index}"
+    row, step = divmod(index, batch_shape[1])
+    return f"row {row}, step {step}"

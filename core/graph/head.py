@@ -1,67 +1,88 @@
-"""What every head is, and the policy and actor-critic heads."""
+"""The base class of heads, which turn features into a model's outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self, TypeAlias
 
 from twinrl.core.errors import SpecError
+from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.call import Call
-from twinrl.core.graph.encoder import Survey
+from twinrl.core.graph.encoder import ObservationUse
 from twinrl.core.graph.scope import Scope
-from twinrl.core.heads.actions import Actions
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import Nest, Tensor
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Path, Space
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by, loose
 
 HEADS: Registry["Head"] = Registry("head")
 
 
-class Trunk(NamedTuple):
-    """What reaches a head: rows of features for its policy and for its value, and the raw observation."""
+@dataclass(frozen=True)
+class HeadContext:
+    """What a head is built for.
 
-    features: Tensor
-    value_features: Tensor
-    obs: Any
+    Attributes:
+        feature_size: The width of the features that reach it.
+        observation_space: The space of the raw observation, as the model reads it.
+        actions: What its `plan_actions` returned.
+        has_memory: Whether the features come from a memory, and not straight from the encoder.
+    """
 
-
-@dataclass
-class Site:
-    """Where a head is built: the width of its features, the raw observation's space, and the actions."""
-
-    features: int
-    space: Space
+    feature_size: int
+    observation_space: Space
     actions: Actions
     has_memory: bool
 
 
-Score = Callable[[Call, Trunk], dict[str, Tensor]]
+class HeadInputs(NamedTuple):
+    """What reaches a head in a forward pass.
+
+    Attributes:
+        features: `[N, feature_size]`, for the policy or the Q-values.
+        value_features: `[N, feature_size]`, for the value. The same tensor, unless the value has its own tower.
+        obs: The raw observation, before any preprocessor, nested as its space is.
+    """
+
+    features: Tensor
+    value_features: Tensor
+    obs: Nest
+
+
+HeadForward: TypeAlias = Callable[[Call, HeadInputs], dict[str, Tensor]]
+"""A built head. It gives its outputs by name, each `[N, ...]`, before any mask is applied."""
 
 
 class Head(Piece):
+    """Turns features into named outputs. Its fields are its options in a spec.
+
+    A plan calls `declare_use`, `resolve`, `plan_actions` and `build`, in that order. The other methods say what
+    kind of head this is, so that no caller needs to know its class.
+    """
+
     registry = HEADS
 
-    def survey(self, space: Space, actions: Layout, found: Survey) -> dict[Path, bool]:
-        """The parts of the raw observation that this head reads, each with whether the encoder may see it too."""
-        return {}
+    def declare_use(self, space: Space, actions: Layout, use: ObservationUse) -> None:
+        """Note in `use` the parts of the raw observation, of `space`, that this head reads directly."""
 
     def resolve(self, space: Space, actions: Layout) -> Self:
+        """Return this head with every option that follows from the observations and the actions filled in."""
         return self
 
+    def plan_actions(self, scope: Scope, actions: Layout) -> Actions:
+        """Return how this head's outputs become actions: the masks that apply, and the distribution."""
+        raise NotImplementedError
+
+    def build(self, scope: Scope, context: HeadContext) -> HeadForward:
+        """Declare the head's weights on `scope`, and return `forward(call, inputs)`."""
+        raise NotImplementedError
+
     def has_value(self) -> bool:
+        """Return whether the head estimates V(s), which may then have a tower of its own."""
         return False
 
     def has_noisy_layers(self) -> bool:
         """Return whether the head explores by noise in its own weights."""
         return False
-
-    def branches(self) -> tuple["Head", ...]:
-        """Return the heads that compute this one's outputs: its routes, or else itself."""
-        return (self,)
-
-    def map_branches(self, change: Callable[["Head"], "Head"]) -> "Head":
-        """Return a copy in which `change(branch)` takes the place of each of `branches()`."""
-        return change(self)
 
     def accepted_values(self, space: Space) -> dict[tuple[str, int], tuple[int, ...]]:
         """Return the places of an observation in `space` where the head accepts only some values, and those values.
@@ -71,42 +92,52 @@ class Head(Piece):
         """
         return {}
 
-    def direct_scores(self, actions: Layout) -> int | None:
-        """How many scores the encoder must give, if this head has no output layer."""
+    def scores_from_encoder(self, actions: Layout) -> int | None:
+        """Return how many scores the encoder must give if this head has no output layer, and else None."""
         return None
 
-    def shared(self) -> dict[str, Any]:
-        """The options on which all routes must agree."""
+    def shared_options(self) -> dict[str, object]:
+        """Return the options on which all routes of a `routed` head must agree, by name."""
         raise NotImplementedError
 
-    def plan_actions(self, scope: Scope, actions: Layout) -> Actions:
-        raise NotImplementedError
+    def branches(self) -> tuple["Head", ...]:
+        """Return the heads that compute this one's outputs: its routes, or else itself."""
+        return (self,)
 
-    def build(self, scope: Scope, site: Site) -> Score:
-        """Return `forward(call, trunk)`, which gives the outputs before any mask."""
-        raise NotImplementedError
+    def map_branches(self, change: Callable[["Head"], "Head"]) -> "Head":
+        """Return a copy in which `change(branch)` takes the place of each of `branches()`."""
+        return change(self)
 
 
 HEADS.base = Head
 
 
-def _choose_head(value: Any) -> Any:
-    untyped = isinstance(value, dict) and "type" not in map(loose, map(str, value))
-    return Head.choose({"type": "actor_critic", **value} if untyped else value)
+def _choose_head(entry: object) -> Head:
+    """A head that names no type is an actor-critic."""
+    if isinstance(entry, dict) and not any(loose(str(key)) == "type" for key in entry):
+        return Head.choose({"type": "actor_critic", **entry})
+    return Head.choose(entry)
 
 
 HeadSpec = Annotated[Head, chosen_by(_choose_head), AsDict]
 
 
-def check_direct_scores(site: Site, needed: int, extras: dict[str, Any]) -> None:
-    """With `output_layer: false` the encoder's output is the head's."""
-    if used := [name for name, value in extras.items() if value]:
+def check_scores_from_encoder(context: HeadContext, needed: int, layer_options: Mapping[str, object]) -> None:
+    """Refuse `output_layer: false` unless the encoder's features can serve as the head's scores.
+
+    Args:
+        context: What the head is built for.
+        needed: How many scores the head gives.
+        layer_options: The head's options that apply to layers, by name. None of them may be set.
+    """
+    if used := [name for name, value in layer_options.items() if value]:
         raise SpecError(f"output_layer: false leaves no layers for {' or '.join(used)} to apply to.")
-    if site.has_memory:
+    if context.has_memory:
         raise SpecError(
             "output_layer: false takes the scores from the encoder, which leaves no place for memory."
         )
-    if site.features != needed:
+    if context.feature_size != needed:
         raise SpecError(
-            f"with output_layer: false the encoder must give {needed} scores, but it gives {site.features}."
+            f"with output_layer: false the encoder must give {needed} scores, "
+            f"but it gives {context.feature_size}."
         )

@@ -1,8 +1,8 @@
-"""The layers of a `stack`."""
+"""The base class of the layers of a `stack`, and how a list of them is built."""
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar, NamedTuple, TypeAlias
 
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.activations import ACTIVATIONS, SPELLINGS, activation_in
@@ -10,10 +10,11 @@ from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Shape, Tensor
 from twinrl.core.specs.options import Options, as_shape
-from twinrl.core.specs.places import at
+from twinrl.core.specs.places import Place, at
 from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, chosen_by
 
-Built = tuple[Forward, Shape]
+BuiltLayer: TypeAlias = tuple[Forward, Shape]
+"""`forward(call, x)`, and the shape of one row of its output."""
 LAYERS: Registry["Layer"] = Registry("layer", "register_layer", reserved=SPELLINGS, also_suggest=ACTIVATIONS)
 
 
@@ -24,72 +25,98 @@ class Layer(Piece):
     spatial: ClassVar[bool] = False
     """Whether it needs images, which then reach it as `[N, height, width, channels]`."""
 
-    def build(self, scope: Scope, shape: Shape) -> Built:
-        """Return `forward(call, x)` for `x [N, *shape]`, and the shape that it gives."""
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        """Declare the layer's weights on `scope`, for inputs `[N, *shape]`.
+
+        Returns:
+            `forward(call, x)`, and the shape of one row of its output.
+        """
         raise SpecError(f"{self.__class__.__name__} has no `build` method.")
 
     def needs_image(self) -> bool:
+        """Return whether this layer, or one inside it, is `spatial`."""
         return self.spatial
 
 
 LAYERS.base = Layer
 
 
-def _choose_layer(value: Any) -> Any:
+def _choose_layer(entry: object) -> Layer:
     """An activation's name is a layer too: `relu`, or `{type: relu}`."""
-    if activation := activation_in(value):
+    if activation := activation_in(entry):
         return Layer.choose({"type": "activation", "activation": activation})
-    return Layer.choose(value)
+    return Layer.choose(entry)
 
 
 LayerSpec = Annotated[Layer, chosen_by(_choose_layer), AsDict]
 
 
-class _Listed(Options):
-    layers: tuple[LayerSpec, ...]
+class _Step(NamedTuple):
+    """A built layer. `promised_shape` is what a user's own layer is held to, and None for a built-in one."""
 
-
-def read_layers(layers: Sequence[Any]) -> tuple[Layer, ...]:
-    return _Listed.read({"layers": layers}).layers
+    forward: Forward
+    output_name: str
+    promised_shape: Shape | None
 
 
 def build_stack(
-    scope: Scope,
-    layers: Sequence[Layer],
-    shape: Shape,
-    places: Sequence[Sequence[Any]] | None = None,
-    first: int = 0,
-) -> Built:
-    """`places` says where the user wrote each layer, for errors. Layers before `first` are already built."""
+    scope: Scope, layers: Sequence[Layer], shape: Shape, places: Sequence[Place] | None = None, first: int = 0
+) -> BuiltLayer:
+    """Build `layers` in order, and return them as one function with the shape of its output.
+
+    Args:
+        scope: Each layer is named under it by its index.
+        layers: The validated layers.
+        shape: The shape of one row of the input.
+        places: Where the user wrote each layer, for errors. Left out, a layer's place is its index.
+        first: The index to start at. The caller has built the layers before it.
+    """
     steps = []
     for index, layer in enumerate(layers[first:], first):
-        inner = scope.child(index)
-        with at(*(places[index] if places else (index,))):
-            step, shape = check_built(layer, layer.build(inner, shape), "its output's shape", as_shape)
-        if inner.name not in scope.tables.primitives:
-            inner.note(layer.type, shape)
-        steps.append((step, f"{inner.name} (output)", shape if layer.type not in LAYERS.builtin else None))
+        layer_scope = scope.child(index)
+        place = places[index] if places else (index,)
+        with at(*place):
+            built = layer.build(layer_scope, shape)
+            layer_forward, shape = check_built(layer, built, "its output's shape", as_shape)
+        if layer_scope.name not in scope.declarations.primitives:
+            layer_scope.add_to_summary(layer.type, shape)
+        promised_shape = None if layer.type in LAYERS.builtin else shape
+        steps.append(_Step(layer_forward, f"{layer_scope.name} (output)", promised_shape))
 
     def forward(call: Call, x: Tensor) -> Tensor:
-        for step, name, promised in steps:
-            x = step(call, x)
-            if promised is not None:
-                x = as_promised(call, x, promised, name)
-            call.record(name, x)
+        for layer_forward, output_name, promised_shape in steps:
+            x = layer_forward(call, x)
+            if promised_shape is not None:
+                x = check_output(call, x, promised_shape, output_name)
+            if call.trace is not None:
+                call.trace[output_name] = x
         return x
 
     return forward, shape
 
 
-def as_promised(call: Call, x: Tensor, promised: Shape, name: str) -> Tensor:
-    """Hold a user's piece to the shape that its `build` returned, and to the model's float type."""
+class _WrittenLayers(Options):
+    layers: tuple[LayerSpec, ...]
+
+
+def build_written_stack(scope: Scope, layers: Sequence[object], shape: Shape) -> BuiltLayer:
+    """Validate and build `layers`, as a spec lists them, for inputs `[N, *shape]`."""
+    return build_stack(scope, _WrittenLayers.read({"layers": layers}).layers, shape)
+
+
+def check_output(call: Call, x: Tensor, promised: Shape, name: str) -> Tensor:
+    """Return the output `x` of a user's part in the model's float type, if its rows have the `promised` shape."""
     given = tuple(x.shape)[1:]
-    if len(given) != len(promised) or any(
-        a is not None and a != b for a, b in zip(given, promised, strict=True)
-    ):
+    matches = len(given) == len(promised) and all(
+        size is None or size == wanted for size, wanted in zip(given, promised, strict=True)
+    )
+    if not matches:
         raise SpecError(f"{name}: `build` promised rows of shape {promised}, but `forward` gave {given}.")
     return call.ops.cast(x)
 
 
 def flatten(call: Call, x: Tensor, shape: Shape) -> Tensor:
-    return x if len(shape) == 1 else call.ops.reshape(x, (-1, math.prod(shape)))
+    """Return `x [N, *shape]` as `[N, prod(shape)]`."""
+    if len(shape) == 1:
+        return x
+    return call.ops.reshape(x, (-1, math.prod(shape)))

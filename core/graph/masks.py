@@ -5,114 +5,143 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from twinrl.core.errors import InputError
 from twinrl.core.graph.call import Call, row_name
-from twinrl.core.graph.reading import as_tensor, fits, masked_fill
-from twinrl.core.ops import Ops, Tensor
+from twinrl.core.graph.reading import as_tensor, keep_or_fill, shapes_match
+from twinrl.core.ops import BatchShape, Nest, Ops, Tensor, is_boolean
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Path
 
 
-class MaskRule:
-    """`leaves` holds the path of each discrete leaf, and its components' numbers of choices.
+class MaskPart(NamedTuple):
+    """One array of a mask as it was given, and how many flags each of its rows must hold."""
 
-    `refusal` says why this model takes no mask, if so.
+    flags: Tensor | None
+    width: int
+
+
+class MaskRule:
+    """The form of a model's action mask. A true flag allows a choice.
+
+    Attributes:
+        leaves: By the path of each discrete leaf of the action space, how many choices its components have.
+        counts: Those numbers for all components, in order.
+        size: How many flags a whole mask holds.
+        refusal: Why this model takes no mask. It is empty if the model takes one.
     """
 
     def __init__(self, leaves: Mapping[Path, Sequence[int]], refusal: str = "") -> None:
         self.leaves = {path: tuple(counts) for path, counts in leaves.items() if counts}
         self.counts = tuple(count for counts in self.leaves.values() for count in counts)
         self.size = sum(self.counts)
-        self.refusal = refusal or (
-            "" if self.size else "the action space has no Discrete or MultiDiscrete part"
-        )
+        if not refusal and not self.size:
+            refusal = "the action space has no Discrete or MultiDiscrete part"
+        self.refusal = refusal
 
-    def parts(self, mask: Any, depth: int) -> list[tuple[Any, int]]:
-        """Each array of a mask, with the flags that it must hold. One array holds all; a nest mirrors the actions."""
-        if not _is_nest(mask, depth):
-            return [(mask, self.size)]
-        found = []
+    def parts(self, mask: Nest, batch_rank: int) -> list[MaskPart]:
+        """Return the arrays of `mask`, in the order of the flags.
+
+        Args:
+            mask: One array with all the flags, or arrays nested as the action space is.
+            batch_rank: How many leading axes each array has.
+        """
+        if not _is_nested(mask, batch_rank):
+            return [MaskPart(mask, self.size)]
+        parts = []
         for path, counts in self.leaves.items():
-            part = tree.get(mask, path, "action_mask")
-            components = _arrays(part, depth)
-            if len(components) not in (1, len(counts)) or isinstance(part, Mapping):
+            leaf_mask = tree.get(mask, path, "action_mask")
+            arrays = _arrays(leaf_mask, batch_rank)
+            if len(arrays) not in (1, len(counts)) or isinstance(leaf_mask, Mapping):
                 raise InputError(
                     f"{tree.dotted('action_mask', path)}: expected one array, or a tuple with one for each of the "
                     f"{len(counts)} components."
                 )
-            found += list(zip(components, counts if len(components) > 1 else [sum(counts)], strict=True))
-        if sum(part is not None for part, _ in found) != sum(x is not None for x in _arrays(mask, depth)):
+            widths = counts if len(arrays) > 1 else [sum(counts)]
+            parts += [MaskPart(array, width) for array, width in zip(arrays, widths, strict=True)]
+
+        used = sum(part.flags is not None for part in parts)
+        given = sum(array is not None for array in _arrays(mask, batch_rank))
+        if used != given:
             raise InputError(
                 "action_mask: has a part that is not a Discrete or MultiDiscrete of the action space."
             )
-        return found
+        return parts
 
-    def gather(self, ops: Ops, mask: Any, batch_shape: tuple[Any, ...]) -> Tensor:
-        """A mask `[*lead, size]`. As in Gymnasium's `sample`, a part that is None allows everything."""
+    def gather(self, ops: Ops, mask: Nest, batch_shape: BatchShape) -> Tensor:
+        """Return a caller's mask as one tensor `[*batch_shape, size]`. Its shape is checked, but not its values.
+
+        As in Gymnasium's `sample`, a part that is None allows everything.
+        """
         if self.refusal:
             raise InputError(f"action_mask: this model takes none: {self.refusal}.")
-        parts = []
-        for part, width in self.parts(mask, len(batch_shape)):
-            x = (
-                ~ops.zeros((*batch_shape, width), "bool")
-                if part is None
-                else as_tensor(ops, part, "action_mask")
-            )
-            rows, flags = tuple(x.shape)[: len(batch_shape)], tuple(x.shape)[len(batch_shape) :]
-            if not flags or math.prod(flags) != width or not fits(rows, batch_shape):
-                each = f" for each of {' x '.join(map(str, batch_shape))} rows" if batch_shape else ""
-                raise InputError(
-                    f"action_mask: expected {width} flags{each}, got the shape {tuple(x.shape)}."
-                )
-            parts.append(x if len(flags) == 1 else ops.reshape(x, (*batch_shape, width)))
-        return parts[0] if len(parts) == 1 else ops.concat([ops.cast(x) for x in parts])
+        tensors = [_gather_part(ops, part, batch_shape) for part in self.parts(mask, len(batch_shape))]
+        if len(tensors) == 1:
+            return tensors[0]
+        return ops.concat([ops.cast(flags) for flags in tensors])
 
     def read(self, call: Call, mask: Tensor, name: str) -> Tensor:
-        """Rows `[N, size]` as bools. A row of padding allows everything."""
+        """Return `mask [N, size]` as booleans, and refuse any value but 0 and 1. Padding allows everything."""
         ops = call.ops
-        if "bool" not in str(mask.dtype):
-            mask = masked_fill(ops, ops.cast(mask), call.valid, 1.0)
-            call.refuse(
-                (mask != 0) & (mask != 1), mask, name, "1 for an allowed action and 0 for a masked one"
-            )
-            return mask != 0
-        return masked_fill(ops, mask, call.valid, True)
+        if is_boolean(mask):
+            return keep_or_fill(ops, mask, call.valid, True)
+        mask = keep_or_fill(ops, ops.cast(mask), call.valid, 1.0)
+        bad = (mask != 0) & (mask != 1)
+        call.refuse(bad, mask, name, "1 for an allowed action and 0 for a masked one")
+        return mask != 0
 
-    def leaves_a_choice(self, ops: Ops, mask: Tensor) -> Tensor:
-        """Bools `[...]`: whether a row of `mask [..., size]` allows a choice in each component."""
-        return functools.reduce(operator.and_, [ops.any(part, -1) for part in ops.split(mask, self.counts)])
+    def allows_an_action(self, ops: Ops, mask: Tensor) -> Tensor:
+        """Return booleans `[...]`: whether `mask [..., size]` allows a choice in every component."""
+        by_component = [ops.any(flags, axis=-1) for flags in ops.split(mask, self.counts)]
+        return functools.reduce(operator.and_, by_component)
 
     def refuse_empty_rows(self, ops: Ops, mask: Tensor | None) -> None:
+        """Raise an `InputError` if a row of `mask [..., size]` allows no action. In a graph, do nothing."""
         if mask is None or not ops.has_values():
             return
         flags = ops.to_numpy(mask)
         rows = flags.reshape(-1, self.size)
         for start, end in itertools.pairwise([0, *itertools.accumulate(self.counts)]):
-            allowed = rows[:, start:end].any(1)
-            if not allowed.all():
+            has_choice = rows[:, start:end].any(axis=1)
+            if not has_choice.all():
                 which = f" among the flags {start} to {end - 1}" if len(self.counts) > 1 else ""
-                row = row_name(int(allowed.argmin()), flags.shape[:-1])
+                row = row_name(int(has_choice.argmin()), flags.shape[:-1])
                 raise InputError(f"action_mask: {row} masks every action{which}, so there is none to choose.")
 
 
-def _is_nest(mask: Any, depth: int) -> bool:
-    """A tuple of rows is one array; a tuple of batches is several."""
-    return isinstance(mask, Mapping) or (
-        isinstance(mask, tuple) and any(item is None or _rank(item) > depth for item in mask)
-    )
+def _gather_part(ops: Ops, part: MaskPart, batch_shape: BatchShape) -> Tensor:
+    """Return one part of a mask as `[*batch_shape, part.width]`."""
+    if part.flags is None:
+        return ~ops.zeros((*batch_shape, part.width), "bool")
+    flags = as_tensor(ops, part.flags, "action_mask")
+    shape = tuple(flags.shape)
+    leading = shape[: len(batch_shape)]
+    trailing = shape[len(batch_shape) :]
+    if not trailing or math.prod(trailing) != part.width or not shapes_match(leading, batch_shape):
+        each = f" for each of {' x '.join(map(str, batch_shape))} rows" if batch_shape else ""
+        raise InputError(f"action_mask: expected {part.width} flags{each}, got the shape {shape}.")
+    if len(trailing) == 1:
+        return flags
+    return ops.reshape(flags, (*batch_shape, part.width))
 
 
-def _arrays(mask: Any, depth: int) -> list[Any]:
-    if not _is_nest(mask, depth):
+def _is_nested(mask: Nest, batch_rank: int) -> bool:
+    """Return whether `mask` holds several arrays. A tuple of batches does; a tuple of rows is one array."""
+    if isinstance(mask, Mapping):
+        return True
+    return isinstance(mask, tuple) and any(item is None or _rank(item) > batch_rank for item in mask)
+
+
+def _arrays(mask: Nest, batch_rank: int) -> list[Tensor]:
+    if not _is_nested(mask, batch_rank):
         return [mask]
-    return [
-        x for item in (mask.values() if isinstance(mask, Mapping) else mask) for x in _arrays(item, depth)
-    ]
+    items = mask.values() if isinstance(mask, Mapping) else mask
+    return [array for item in items for array in _arrays(item, batch_rank)]
 
 
-def _rank(value: Any) -> int:
+def _rank(value: Nest) -> int:
+    """Return the number of axes of `value`. Each level of lists, tuples or dicts counts as one."""
     if isinstance(value, Mapping):
         return 1 + _rank(next(iter(value.values()), 0))
     if isinstance(value, (list, tuple)):

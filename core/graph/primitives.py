@@ -1,22 +1,33 @@
-"""The layers that hold weights. Each backend has a native twin of each; `compute` says what it must give."""
+"""The primitives: the few layers that hold weights, from which every part is built.
+
+Each backend has a native layer for each primitive. `compute` defines what that layer must give.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.ops import Array, Carry, Ops, Pair, Shape, Tensor
 
-Weights = Mapping[str, Tensor]
-Stepped = tuple[Carry, Tensor]  # By name, since torch.compile cannot evaluate the subscript.
+Weights: TypeAlias = Mapping[str, Tensor]
+"""One primitive's weights by their short keys, such as `kernel`."""
+# An alias, because torch.compile cannot evaluate a subscript in the annotation of an inner function.
+_StepResult: TypeAlias = tuple[Carry, Tensor]
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """One weight. A statistic is never trainable; nor is anything that is frozen."""
+    """The description of one weight.
+
+    Attributes:
+        shape: Its shape. A kernel's is `[..., in, out]`.
+        init: How its initial value is drawn, or that value itself.
+        trainable: Whether gradients change it. False for a statistic, and for anything that is frozen.
+        statistic: Whether the model assigns it directly, as it does a running mean.
+    """
 
     shape: Shape
     init: Initializer | float | Array = 0.0
@@ -28,8 +39,42 @@ class Parameter:
         return math.prod(self.shape)
 
 
+class Layers(Protocol):
+    """Holds a model's weights and runs its primitives: as native layers, or on a mapping of tensors."""
+
+    def apply(self, primitive: "Primitive", *inputs: Tensor) -> Tensor:
+        """Return what `primitive.compute` gives for `inputs`, with the model's weights."""
+
+    def read(self, primitive: "Primitive", key: str) -> Tensor:
+        """Return one of a primitive's weights or statistics. Gradients flow through it."""
+
+    def assign(self, primitive: "Primitive", key: str, value: Tensor) -> None:
+        """Replace one of a primitive's statistics."""
+
+    def paused(self, path: tuple[str, ...]) -> bool:
+        """Return whether the user has taken the part at `path` out of training mode, as by `module.eval()`."""
+
+
+class Caller(Protocol):
+    """What a primitive needs from the `Call` that runs it."""
+
+    layers: Layers
+    trace: dict[str, Tensor] | None
+
+    def trains(self, path: tuple[str, ...]) -> bool: ...
+
+
 class Primitive:
-    """`Scope.add` gives a leaf its `name`, and its parameters their canonical `names`."""
+    """A layer with weights. `Scope.add` places it in a model; `primitive(call, x)` then runs it.
+
+    Attributes:
+        kind: Its name in a model's summary.
+        parameters: Its weights by their short keys, such as `kernel`.
+        path: Its place in the model, such as `("encoder", "layers", "0")`.
+        name: That place as a dotted name.
+        names: The canonical name of each weight, by its short key.
+        frozen: Whether the spec's `freeze` covers it.
+    """
 
     kind: ClassVar[str]
 
@@ -41,105 +86,106 @@ class Primitive:
         self.frozen = False
 
     def canonical(self, key: str) -> str:
+        """Return the name by which the weight `key` is saved, the same on every backend."""
         return f"{self.name}.{key}"
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Any:
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
+        """Return the output as a pure function of the weights and the inputs."""
         raise NotImplementedError
 
-    def __call__(self, call: Call, *inputs: Any) -> Any:
+    def __call__(self, call: Caller, *inputs: Tensor) -> Tensor:
         result = call.layers.apply(self, *inputs)
         if call.trace is not None:
-            call.record(self.name, result[0] if isinstance(result, tuple) else result)
+            call.trace[self.name] = result[0] if isinstance(result, tuple) else result
         return result
 
 
-def altered(primitive: Primitive) -> UnsupportedError:
-    """For a native layer that no longer holds its weights as plain floats."""
-    return UnsupportedError(
-        f"{primitive.name} has been quantised, adapted or replaced, so its weights have no canonical form. "
-        "Save, convert or export the model before that step."
-    )
-
-
-def reparametrised(name: str, action: str) -> UnsupportedError:
-    """For a weight that its layer computes from other tensors. `action` is what that rules out."""
-    return UnsupportedError(
-        f"{name} is reparametrised or pruned, so twinrl cannot {action}. Do that first, or make the change "
-        "permanent with torch.nn.utils.parametrize.remove_parametrizations or prune.remove."
-    )
-
-
-def has_no_twin(name: str) -> UnsupportedError:
-    """For a native piece that is asked to cross to another backend."""
-    return UnsupportedError(
-        f"{name} is a native piece, which has no twin on another backend: each framework's module has weights "
-        "of its own. Write it against twinrl.Ops to run it everywhere."
-    )
-
-
 class Weight(Primitive):
-    """A tensor that the wiring uses as it likes: `weight(call)` reads it."""
+    """A bare tensor that a part uses as it likes. `weight(call)` reads it."""
 
     kind = "weight"
 
     def canonical(self, key: str) -> str:
         return self.name
 
-    def __call__(self, call: Call, *inputs: Any) -> Tensor:
+    def __call__(self, call: Caller, *inputs: Tensor) -> Tensor:
         value = call.layers.read(self, "value")
-        call.record(self.name, value)
+        if call.trace is not None:
+            call.trace[self.name] = value
         return value
 
-    def assign(self, call: Call, value: Tensor) -> None:
-        """Replace a statistic, unless it is frozen."""
+    def assign(self, call: Caller, value: Tensor) -> None:
+        """Replace a statistic with `value`, unless it is frozen."""
         if not self.frozen:
             call.layers.assign(self, "value", value)
 
 
 class Dense(Primitive):
+    """Maps `x [..., inputs]` to `[..., outputs]`. `bias` is the bias's initial value, or None for no bias."""
+
     kind = "dense"
 
     def __init__(
         self, inputs: int, outputs: int, init: Initializer, bias: Initializer | float | None
     ) -> None:
         super().__init__(kernel=Parameter((inputs, outputs), init))
-        self.inputs, self.outputs, self.bias = inputs, outputs, bias is not None
+        self.inputs = inputs
+        self.outputs = outputs
+        self.bias = bias is not None
         if bias is not None:
             self.parameters["bias"] = Parameter((outputs,), bias)
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Tensor:
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
         return ops.linear(inputs[0], weights["kernel"], weights.get("bias"))
 
 
 class Conv(Primitive):
+    """Maps images `[N, height, width, in]` to `[N, new height, new width, channels]`.
+
+    Attributes:
+        image: The input's `(height, width, in)`.
+        size: The kernel's `(height, width)`.
+        same: Whether the input is padded by `same_padding`.
+    """
+
     kind = "conv2d"
 
     def __init__(
         self, image: Shape, channels: int, size: Pair, stride: Pair, same: bool, init: Initializer, bias: bool
     ) -> None:
         super().__init__(kernel=Parameter((*size, image[-1], channels), init))
-        self.image, self.channels, self.size, self.stride = image, channels, size, stride
-        self.same, self.bias = same, bias
+        self.image = image
+        self.channels = channels
+        self.size = size
+        self.stride = stride
+        self.same = same
+        self.bias = bias
         if bias:
             self.parameters["bias"] = Parameter((channels,))
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Tensor:
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
         return ops.conv2d(inputs[0], weights["kernel"], weights.get("bias"), self.stride, self.same)
 
 
 class LayerNorm(Primitive):
+    """Normalises `x [..., size]` along its last axis (Ba et al., 2016)."""
+
     kind = "layer_norm"
 
     def __init__(self, size: int, epsilon: float = 1e-5) -> None:
         super().__init__(scale=Parameter((size,), 1.0), offset=Parameter((size,)))
-        self.size, self.epsilon = size, epsilon
+        self.size = size
+        self.epsilon = epsilon
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Tensor:
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
         return ops.layer_norm(inputs[0], weights["scale"], weights["offset"], self.epsilon)
 
 
 class BatchNorm(Primitive):
-    """Takes `x [N, size]`, and the batch's `(mean, variance)` or None for the running ones."""
+    """Normalises `x [N, size]` (Ioffe and Szegedy, 2015).
+
+    Its second input is the batch's `(mean, variance)`, or None to use the running ones.
+    """
 
     kind = "batch_norm"
 
@@ -150,29 +196,38 @@ class BatchNorm(Primitive):
             mean=Parameter((size,), 0.0, statistic=True),
             variance=Parameter((size,), 1.0, statistic=True),
         )
-        self.size, self.epsilon, self.momentum = size, epsilon, momentum
+        self.size = size
+        self.epsilon = epsilon
+        self.momentum = momentum
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Tensor:
-        x, moments = inputs
-        mean, variance = moments or (weights["mean"], weights["variance"])
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
+        x, batch_moments = inputs
+        mean, variance = batch_moments or (weights["mean"], weights["variance"])
         return (x - mean) * (weights["scale"] / ops.sqrt(variance + self.epsilon)) + weights["offset"]
 
 
 class Embedding(Primitive):
+    """Maps indices `[...]`, each below `count`, to rows `[..., size]` of a table."""
+
     kind = "embedding"
 
     def __init__(self, count: int, size: int, init: Initializer) -> None:
         super().__init__(table=Parameter((count, size), init))
-        self.count, self.size = count, size
+        self.count = count
+        self.size = size
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Tensor:
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
         return ops.take(weights["table"], inputs[0])
 
 
 class Recurrent(Primitive):
-    """Takes `x [B, T, in]`, the state, and bools `start` and `valid [B, T]` or None; gives `(y, state)`.
+    """A recurrent cell, run along a batch of sequences. It gives `y [B, T, size]` and the last state.
 
-    The state is zeroed before a step that starts an episode, and kept over one that is not valid.
+    Inputs:
+        x: `[B, T, inputs]`.
+        state: One `[B, size]` for each name in `states`.
+        start: Booleans `[B, T]`, or None. The state is zeroed before a step that starts an episode.
+        valid: Booleans `[B, T]`, or None. The state stays as it is over a step that is not valid.
     """
 
     gates: ClassVar[int]
@@ -185,42 +240,59 @@ class Recurrent(Primitive):
             recurrent_kernel=Parameter((size, width), init),
             bias=Parameter((width,)),
         )
-        self.inputs, self.size = inputs, size
+        self.inputs = inputs
+        self.size = size
 
     def cell(self, ops: Ops, weights: Weights, projected: Tensor, state: Carry) -> Carry:
+        """Return the next state, the output first. `projected [B, gates * size]` is `x @ kernel + bias`."""
         raise NotImplementedError
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> tuple[Tensor, Carry]:
-        x, state, start, valid = inputs
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> tuple[Tensor, Carry]:
+        x, initial_state, start, valid = inputs
         flags = tuple(flag[..., None] for flag in (start, valid) if flag is not None)
 
-        def step(old: Carry, now: Carry) -> Stepped:
-            before = old if start is None else tuple(ops.where(now[1], 0.0, part) for part in old)
-            new = self.cell(ops, weights, now[0], before)
+        def step(state: Carry, step_inputs: Carry) -> _StepResult:
+            previous = state
+            if start is not None:
+                is_start = step_inputs[1]
+                previous = tuple(ops.where(is_start, 0.0, part) for part in state)
+            next_state = self.cell(ops, weights, step_inputs[0], previous)
             if valid is not None:
-                new = tuple(ops.where(now[-1], part, kept) for part, kept in zip(new, old, strict=True))
-            return new, new[0]
+                is_valid = step_inputs[-1]
+                pairs = zip(next_state, state, strict=True)
+                next_state = tuple(ops.where(is_valid, new, old) for new, old in pairs)
+            return next_state, next_state[0]
 
-        state, y = ops.scan(step, state, (ops.linear(x, weights["kernel"], weights["bias"]), *flags))
-        return y, state
+        projected = ops.linear(x, weights["kernel"], weights["bias"])
+        final_state, y = ops.scan(step, initial_state, (projected, *flags))
+        return y, final_state
 
 
 class Lstm(Recurrent):
-    """Gates in the order input, forget, cell, output, with one bias."""
+    """An LSTM with one bias. The gates' columns are in the order input, forget, cell, output."""
 
-    kind, gates, states = "lstm", 4, ("h", "c")
+    kind = "lstm"
+    gates = 4
+    states = ("h", "c")
 
     def cell(self, ops: Ops, weights: Weights, projected: Tensor, state: Carry) -> Carry:
         h, c = state
-        i, f, g, o = ops.split(projected + ops.linear(h, weights["recurrent_kernel"]), [self.size] * 4)
-        c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
-        return ops.sigmoid(o) * ops.tanh(c), c
+        gates = projected + ops.linear(h, weights["recurrent_kernel"])
+        input_gate, forget_gate, candidate, output_gate = ops.split(gates, [self.size] * 4)
+        c = ops.sigmoid(forget_gate) * c + ops.sigmoid(input_gate) * ops.tanh(candidate)
+        h = ops.sigmoid(output_gate) * ops.tanh(c)
+        return h, c
 
 
 class Gru(Recurrent):
-    """Gates in the order reset, update, new. The reset gate applies after the recurrent product and its bias."""
+    """A GRU. The gates' columns are in the order reset, update, new.
 
-    kind, gates, states = "gru", 3, ("h",)
+    The reset gate applies after the recurrent product and its bias.
+    """
+
+    kind = "gru"
+    gates = 3
+    states = ("h",)
 
     def __init__(self, inputs: int, size: int, init: Initializer) -> None:
         super().__init__(inputs, size, init)
@@ -229,21 +301,31 @@ class Gru(Recurrent):
     def cell(self, ops: Ops, weights: Weights, projected: Tensor, state: Carry) -> Carry:
         (h,) = state
         recurrent = ops.linear(h, weights["recurrent_kernel"], weights["recurrent_bias"])
-        (xr, xz, xn), (hr, hz, hn) = (ops.split(part, [self.size] * 3) for part in (projected, recurrent))
-        new = ops.tanh(xn + ops.sigmoid(xr + hr) * hn)
-        return (new + ops.sigmoid(xz + hz) * (h - new),)
+        x_reset, x_update, x_new = ops.split(projected, [self.size] * 3)
+        h_reset, h_update, h_new = ops.split(recurrent, [self.size] * 3)
+        reset = ops.sigmoid(x_reset + h_reset)
+        candidate = ops.tanh(x_new + reset * h_new)
+        update = ops.sigmoid(x_update + h_update)
+        return (candidate + update * (h - candidate),)
 
 
 class Native(Primitive):
-    """A user's own framework module. Its weights keep their own names and layout, so the plan lists none."""
+    """A user's own framework module. Its weights keep their own names and layout, so the plan lists none.
+
+    Attributes:
+        shape: The shape of one row of its input.
+        factories: By backend, a function that makes a new module.
+    """
 
     kind = "native"
 
-    def __init__(self, shape: Shape, factories: Mapping[str, Callable[[], Any]]) -> None:
+    def __init__(self, shape: Shape, factories: Mapping[str, Callable[[], object]]) -> None:
         super().__init__()
-        self.shape, self.factories = shape, factories
+        self.shape = shape
+        self.factories = factories
 
     def make(self, backend: str) -> Any:
+        """Return a new module of that backend's framework."""
         if backend not in self.factories:
             raise UnsupportedError(
                 f"{self.name} is native to {' and '.join(self.factories)}, so the {backend} backend cannot "
@@ -251,11 +333,36 @@ class Native(Primitive):
             )
         return self.factories[backend]()
 
-    def compute(self, ops: Ops, weights: Weights, *inputs: Any) -> Any:
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
         raise UnsupportedError(
             f"{self.name} is a native piece, and a run works its preprocessors' statistics out in NumPy. "
             "Freeze the preprocessors, or move that piece into the encoder."
         )
 
-    def __call__(self, call: Call, *inputs: Any) -> Any:
-        return super().__call__(call, inputs[0], call.trains(self.path) and not self.frozen)
+    def __call__(self, call: Caller, *inputs: Tensor) -> Tensor:
+        training = call.trains(self.path) and not self.frozen
+        return super().__call__(call, inputs[0], training)
+
+
+def altered(primitive: Primitive) -> UnsupportedError:
+    """Return the error for a native layer that no longer holds its weights as plain floats."""
+    return UnsupportedError(
+        f"{primitive.name} has been quantised, adapted or replaced, so its weights have no canonical form. "
+        "Save, convert or export the model before that step."
+    )
+
+
+def reparametrised(name: str, action: str) -> UnsupportedError:
+    """Return the error for a weight that its layer computes from others. `action` is what that rules out."""
+    return UnsupportedError(
+        f"{name} is reparametrised or pruned, so twinrl cannot {action}. Do that first, or make the change "
+        "permanent with torch.nn.utils.parametrize.remove_parametrizations or prune.remove."
+    )
+
+
+def has_no_twin(name: str) -> UnsupportedError:
+    """Return the error for a native piece that is asked to cross to another backend."""
+    return UnsupportedError(
+        f"{name} is a native piece, which has no twin on another backend: each framework's module has weights "
+        "of its own. Write it against twinrl.Ops to run it everywhere."
+    )

@@ -1,9 +1,8 @@
-"""Where a piece declares its layers, weights, noise and state while a plan is made."""
+"""`Scope`: where a part declares its layers, weights, noise and state while a plan is made."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,98 +10,90 @@ from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
 from twinrl.core.graph.activations import ACTIVATIONS, Activation
 from twinrl.core.graph.call import Call, Forward
+from twinrl.core.graph.declarations import Declarations, NoiseInput, SummaryRow
 from twinrl.core.graph.initializers import HIDDEN, Initializer, InitLike, from_name
 from twinrl.core.graph.primitives import Primitive
-from twinrl.core.ops import Array, Shape, Tensor
+from twinrl.core.ops import Shape, Tensor
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space, segment
 from twinrl.core.specs.arguments import checked
 from twinrl.core.specs.options import AnyCase, Size, Sizes
 from twinrl.core.specs.places import at, within
 
-L = TypeVar("L", bound=Primitive)
-Factory = Callable[[], Any] | None
-MAX_LAYERS = 20_000
-MAX_PARAMETERS = 1_000_000_000
+P = TypeVar("P", bound=Primitive)
+ModuleFactory: TypeAlias = Callable[[], object]
+DenseFactory: TypeAlias = Callable[["Scope", str, int, int, Initializer], Forward]
+"""Declares a dense layer, with the arguments of `Scope.dense`."""
 
 
-class Row(NamedTuple):
-    """A line of a model's summary."""
+class PartBuilders(NamedTuple):
+    """The functions behind `Scope.stack` and `Scope.encoder`.
 
-    name: str
-    kind: str
-    shape: Shape
+    Layers and encoders are themselves built on a scope, so the plan hands these in.
+    """
 
-
-class Noise(NamedTuple):
-    """A random input of training mode: one draw of `shape`, or one for each row."""
-
-    kind: Literal["normal", "uniform"]
-    shape: Shape
-    per_row: bool
-
-
-@dataclass
-class Tables:
-    """All that the pieces of one model declare."""
-
-    frozen: Sequence[str] = ()
-    primitives: dict[str, Primitive] = field(default_factory=dict)
-    noise: dict[str, Noise] = field(default_factory=dict)
-    state: dict[str, Shape] = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
+    stack: Callable[["Scope", Sequence[object], Shape], tuple[Forward, Shape]]
+    encoder: Callable[["Scope", object, Space], tuple[Forward, int]]
 
 
 class Scope:
-    """A place in a model. What a piece declares here is named under it, and built by every backend.
+    """A place in a model. What a part declares here is named under it, and built by every backend.
 
-    Each method that makes a layer returns a function of `(call, x)`.
+    Each method that makes a layer returns a function `forward(call, x)`.
+
+    Attributes:
+        path: The place, such as `("encoder", "layers", "0")`.
+        name: The place as a dotted name.
+        repeat: How many rows a part sees here for each row of the model's batch. It is over 1 inside a set.
     """
 
-    def __init__(self, tables: Tables, path: tuple[str, ...] = (), repeat: int = 1) -> None:
-        self.tables, self.path, self.repeat = tables, path, repeat
+    def __init__(
+        self, declarations: Declarations, builders: PartBuilders, path: tuple[str, ...] = (), repeat: int = 1
+    ) -> None:
+        self.declarations = declarations
+        self._builders = builders
+        self.path = path
         self.name = ".".join(path)
+        self.repeat = repeat
 
-    def child(self, *keys: Any, repeat: int = 1) -> "Scope":
-        """An inner place. `repeat` is how many rows it sees for each row that this one sees."""
-        return Scope(self.tables, (*self.path, *map(segment, keys)), self.repeat * repeat)
+    def child(self, *keys: object, repeat: int = 1) -> "Scope":
+        """Return the scope at `keys` under this one. It sees `repeat` rows for each row that this one sees."""
+        path = (*self.path, *map(segment, keys))
+        return Scope(self.declarations, self._builders, path, self.repeat * repeat)
 
-    def add(self, primitive: L, shape: Shape) -> L:
-        """Put `leaf` at this place; `shape` is that of its output."""
-        if self.name in self.tables.primitives:
+    def add(self, primitive: P, shape: Shape) -> P:
+        """Put `primitive` at this place, and return it. `shape` is that of one row of its output."""
+        if self.name in self.declarations.primitives:
             raise SpecError(f"two layers are called {self.name!r}. Give each its own name.")
-        if any(size < 1 for parameter in primitive.parameters.values() for size in parameter.shape):
-            raise SpecError(
-                f"{self.name} would have weights of shape {[p.shape for p in primitive.parameters.values()]}."
-            )
-        primitive.name, primitive.path = self.name, self.path
-        primitive.frozen = any(within(primitive.name, part) for part in self.tables.frozen)
+        weight_shapes = [parameter.shape for parameter in primitive.parameters.values()]
+        if any(size < 1 for weight_shape in weight_shapes for size in weight_shape):
+            raise SpecError(f"{self.name} would have weights of shape {weight_shapes}.")
+
+        primitive.name = self.name
+        primitive.path = self.path
+        primitive.frozen = any(within(self.name, place) for place in self.declarations.frozen)
         primitive.names = {key: primitive.canonical(key) for key in primitive.parameters}
         for key, parameter in primitive.parameters.items():
             trainable = not (primitive.frozen or parameter.statistic)
             primitive.parameters[key] = dataclasses.replace(parameter, trainable=trainable)
-        self.tables.primitives[primitive.name] = primitive
-        self.note(primitive.kind, shape)
+
+        self.declarations.primitives[self.name] = primitive
+        self.add_to_summary(primitive.kind, shape)
         return primitive
 
-    def note(self, kind: str, shape: Shape) -> None:
-        if len(self.tables.rows) >= MAX_LAYERS:
-            raise SpecError(f"the model has more than {MAX_LAYERS:,} layers, which is the limit.")
-        self.tables.rows.append(Row(self.name, kind, shape))
-
-    def check_size(self) -> None:
-        """Refuse a model that is too large, before anything of its size is allocated."""
-        count = sum(
-            p.size for primitive in self.tables.primitives.values() for p in primitive.parameters.values()
-        )
-        if count > MAX_PARAMETERS:
-            raise SpecError(f"the model has {count:,} parameters, over the limit of {MAX_PARAMETERS:,}.")
+    def add_to_summary(self, kind: str, shape: Shape) -> None:
+        """List this place in the model's summary, as a layer of that `kind` whose output rows have `shape`."""
+        self.declarations.add_summary_row(SummaryRow(self.name, kind, shape))
 
     @checked
     def weight(self, name: str, shape: Sizes, init: Any = 0.0, statistic: bool = False) -> primitives.Weight:
-        """A tensor that `weight(call)` reads. A statistic does not learn; `weight.assign(call, new)` changes it.
+        """Declare a tensor, which `weight(call)` then reads.
 
-        `init` is a number, an array, or an initialiser as a spec gives one.
+        Args:
+            name: Its name under this scope.
+            shape: Its shape.
+            init: Its initial value: a number, an array of that shape, or an initialiser as a spec gives one.
+            statistic: If true it does not learn, and `weight.assign(call, new)` changes it.
         """
         if isinstance(init, str | Mapping):
             init = Initializer.read(from_name(init))
@@ -117,16 +108,22 @@ class Scope:
     def dense(
         self, name: str, inputs: Size, outputs: Size, init: InitLike = "orthogonal", bias: bool = True
     ) -> Forward:
-        """`x [..., inputs]` to `[..., outputs]`."""
-        return self.child(name).add(
-            primitives.Dense(inputs, outputs, init, 0.0 if bias else None), (outputs,)
-        )
+        """Declare a linear layer from `[..., inputs]` to `[..., outputs]`.
+
+        `init` is the kernel's initialiser, as a spec gives one. The bias starts at zero.
+        """
+        layer = primitives.Dense(inputs, outputs, init, bias=0.0 if bias else None)
+        return self.child(name).add(layer, (outputs,))
+
+    def layer_norm(self, name: str, size: int) -> Forward:
+        """Declare a layer norm over the last axis of `[..., size]`."""
+        return self.child(name).add(primitives.LayerNorm(size), (size,))
 
     @checked
     def mlp(
         self, name: str, inputs: Size, hidden: Sequence[Size], outputs: Size, activation: Activation = "tanh"
     ) -> Forward:
-        """Hidden layers with an activation, then a linear one."""
+        """Declare an MLP from `[..., inputs]` to `[..., outputs]`. Only the `hidden` layers have an activation."""
         scope = self.child(name)
         body, size = scope.hidden(inputs, hidden, activation)
         output = scope.dense("output", size, outputs)
@@ -139,46 +136,66 @@ class Scope:
         activation: str,
         init: Initializer = HIDDEN,
         layer_norm: bool = False,
-        dense: Callable[["Scope", str, int, int, Initializer], Forward] = dense,
+        dense: DenseFactory = dense,
     ) -> tuple[Forward, int]:
-        """The layers of a `hidden:` list, and their output size."""
-        scope, activate = self.child("hidden"), ACTIVATIONS[activation]
-        steps = []
+        """Declare the layers of a spec's `hidden:` list, and return them with their output size.
+
+        Args:
+            inputs: The size of the input's last axis.
+            sizes: The size of each layer. With none, the input passes through.
+            activation: The name of the activation after each layer.
+            init: The kernels' initialiser.
+            layer_norm: Whether a layer norm comes between each layer and its activation.
+            dense: Declares one layer, for another kind than the plain one.
+        """
+        scope = self.child("hidden")
+        activate = ACTIVATIONS[activation]
+        blocks = []
         for index, size in enumerate(sizes):
-            layer = dense(scope, str(index), inputs, size, init)
-            norm = scope.child(index, "norm").add(primitives.LayerNorm(size), (size,)) if layer_norm else None
-            steps.append((layer, norm))
+            linear = dense(scope, str(index), inputs, size, init)
+            norm = scope.child(index).layer_norm("norm", size) if layer_norm else None
+            blocks.append((linear, norm))
             inputs = size
 
         def forward(call: Call, x: Tensor) -> Tensor:
-            for layer, norm in steps:
-                x = layer(call, x)
-                x = activate(call.ops, x if norm is None else norm(call, x))
+            for linear, norm in blocks:
+                x = linear(call, x)
+                if norm is not None:
+                    x = norm(call, x)
+                x = activate(call.ops, x)
             return x
 
         return forward, inputs
 
     @checked
-    def stack(self, name: str, layers: Sequence[Any], shape: Sizes) -> tuple[Forward, Shape]:
-        """Layers as a spec lists them, on inputs `[N, *shape]`; and the shape that they give."""
-        from twinrl.core.graph.layer import build_stack, read_layers
-
+    def stack(self, name: str, layers: Sequence[object], shape: Sizes) -> tuple[Forward, Shape]:
+        """Declare `layers`, as a spec lists them, for inputs `[N, *shape]`. Return them with their output shape."""
         with at(name):
-            return build_stack(self.child(name), read_layers(layers), shape)
+            return self._builders.stack(self.child(name), layers, shape)
 
-    def encoder(self, name: str, spec: Any, space: Space) -> tuple[Forward, int]:
-        """An encoder as a spec gives it (None: the default) for `space`; and its number of features."""
-        from twinrl.core.graph.encoder import build_encoder, read_encoder, resolve_encoder
+    def encoder(self, name: str, spec: object, space: Space) -> tuple[Forward, int]:
+        """Declare an encoder for observations of `space`, and return it with its number of features.
 
+        `spec` is an encoder as a spec gives it, or None for the default one.
+        """
         with at(name):
-            return build_encoder(self.child(name), resolve_encoder(read_encoder(spec), space), space)
+            return self._builders.encoder(self.child(name), spec, space)
 
     @checked
-    def native(self, name: str, shape: Sizes, *, torch: Factory = None, tf: Factory = None) -> Forward:
-        """A framework's own module, for inputs `[N, *shape]`: `torch=make_module`, `tf=make_layer`, or both."""
-        factories = {key: make for key, make in {"torch": torch, "tf": tf}.items() if make is not None}
-        made = any(hasattr(make, "training") or hasattr(make, "built") for make in factories.values())
-        if made or not factories or not all(map(callable, factories.values())):
+    def native(
+        self, name: str, shape: Sizes, *, torch: ModuleFactory | None = None, tf: ModuleFactory | None = None
+    ) -> Forward:
+        """Declare a framework's own module, for inputs `[N, *shape]`.
+
+        Args:
+            name: Its name under this scope.
+            shape: The shape of one row of its input.
+            torch: A function that makes a new `torch.nn.Module`.
+            tf: A function that makes a new Keras layer. Give either function, or both.
+        """
+        given = {"torch": torch, "tf": tf}
+        factories = {backend: make for backend, make in given.items() if make is not None}
+        if not factories or not all(map(_is_factory, factories.values())):
             raise SpecError(f"{name}: pass a function that makes a new module, as in torch=lambda: Net().")
         return self.child(name).add(primitives.Native(shape, factories), ())
 
@@ -190,30 +207,45 @@ class Scope:
         shape: Sizes,
         per_row: bool = True,
     ) -> Callable[[Call, Tensor], Tensor]:
-        """`noise(call, x)` is `[len(x), *shape]`, or `shape` if not `per_row`. In evaluation mode it is its mean."""
-        full = self.child(name).name
-        if full in self.tables.noise:
-            raise SpecError(f"two draws are called {full!r}. Give each its own name.")
-        self.tables.noise[full] = Noise(kind, (self.repeat, *shape) if per_row else shape, per_row)
+        """Declare a random input, and return `noise(call, x)`, which gives a draw.
+
+        In evaluation mode it gives the distribution's mean.
+
+        Args:
+            name: Its name under this scope.
+            kind: Standard normal, or uniform from 0 to 1.
+            shape: The shape of one draw.
+            per_row: If true, each row of `x` gets a draw, `[N, *shape]`. Otherwise the call gets one, `shape`.
+        """
+        full_name = self.child(name).name
+        if full_name in self.declarations.noise:
+            raise SpecError(f"two draws are called {full_name!r}. Give each its own name.")
+        input_shape = (self.repeat, *shape) if per_row else shape
+        self.declarations.noise[full_name] = NoiseInput(kind, input_shape, per_row)
+        input_key = f"noise.{full_name}"
+        mean = 0.5 if kind == "uniform" else 0.0
 
         def draw(call: Call, x: Tensor) -> Tensor:
-            ops, given = call.ops, call.inputs.get(f"noise.{full}")
+            ops = call.ops
             training = call.trains(self.path)
-            if (training or call.exploring) and given is not None:
+            given = call.inputs.get(input_key)
+            if given is not None and (training or call.exploring):
                 return ops.reshape(ops.cast(given), (-1, *shape) if per_row else shape)
-            size = (ops.shape(x)[0], *shape) if per_row else shape
-            return ops.random(kind, size) if training else ops.zeros(size) + 0.5 * (kind == "uniform")
+            draw_shape = (ops.shape(x)[0], *shape) if per_row else shape
+            if training:
+                return ops.random(kind, draw_shape)
+            return ops.zeros(draw_shape) + mean
 
         return draw
 
     def state(self, name: str, shape: Shape) -> str:
-        """Declare an entry of the memory's state, and return its key."""
+        """Declare an entry `[B, *shape]` of the memory's state, and return its key in `call.state`."""
         key = self.child(name).name
-        self.tables.state[key] = shape
+        self.declarations.state[key] = shape
         return key
 
 
-def initial_value(parameter: primitives.Parameter, rng: Callable[[], np.random.Generator]) -> Array:
-    if isinstance(parameter.init, Initializer):
-        return parameter.init.draw(rng(), parameter.shape)
-    return np.broadcast_to(parameter.init, parameter.shape)
+def _is_factory(make: object) -> bool:
+    """A module is callable too, and is told from a function by its framework's attributes."""
+    is_module = hasattr(make, "training") or hasattr(make, "built")
+    return callable(make) and not is_module

@@ -1,45 +1,54 @@
-"""One head for each task, chosen row by row from a tag in the observation."""
+"""The `routed` head: one head for each task, chosen row by row from a tag in the observation."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from twinrl.core.errors import SpecError, UnsupportedError
+from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.call import Call
-from twinrl.core.graph.encoder import Survey
-from twinrl.core.graph.head import HEADS, Head, HeadSpec, Score, Site, Trunk
-from twinrl.core.graph.preprocessor import Key
-from twinrl.core.graph.reading import masked_fill
+from twinrl.core.graph.encoder import ObservationUse
+from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs, HeadSpec
+from twinrl.core.graph.reading import keep_or_fill
 from twinrl.core.graph.scope import Scope
-from twinrl.core.heads.actions import Actions
-from twinrl.core.ops import EXACT_UP_TO, Tensor
+from twinrl.core.ops import EXACT_UP_TO, Ops, Tensor
 from twinrl.core.spaces import field as fields
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Path, Space
+from twinrl.core.spaces.tree import Key, Space
 from twinrl.core.specs.options import Integer, Options, canonical_word
 from twinrl.core.specs.places import at
 from twinrl.core.specs.registry import loose
 
 
+class TagLocation(NamedTuple):
+    """The field of the observation that holds the tag, and the tag's position in that field, flattened."""
+
+    field: fields.Field
+    position: int
+
+
 class Tag(Options):
+    """Where the observation says which route a row takes."""
+
     key: Key | None = None
+    """The leaf that holds the tag. Left out, the observation is that leaf."""
     index: Integer | None = None
     """A position in the flattened leaf."""
 
-    def locate(self, space: Space) -> tuple[fields.Field, int]:
+    def locate(self, space: Space) -> TagLocation:
+        """Return where the tag is in an observation of `space`."""
         path, leaf = ((), space) if self.key is None else tree.find(space, self.key)
         if tree.children(leaf) is not None:
             raise SpecError("needs a `key` that leads to one leaf of the observation.")
         field = fields.Field("obs", path, leaf)
         if self.index is None and field.size > 1:
             raise SpecError(f"{field.name} holds {field.size} values, so the tag needs an `index`.")
-        if not -field.size <= (self.index or 0) < field.size:
-            raise SpecError(
-                f"the index {self.index} is outside {field.name}, which holds {field.size} values."
-            )
-        return field, (self.index or 0) % field.size
+        index = self.index or 0
+        if not -field.size <= index < field.size:
+            raise SpecError(f"the index {index} is outside {field.name}, which holds {field.size} values.")
+        return TagLocation(field, index % field.size)
 
 
 def map_written_heads(head: Any, change: Callable[[Any], Any]) -> Any:
@@ -58,7 +67,8 @@ def map_written_heads(head: Any, change: Callable[[Any], Any]) -> Any:
     return head
 
 
-def _by_tag(routes: Any) -> Any:
+def _by_tag(routes: object) -> object:
+    """In a list of routes, the position of each is its tag."""
     if isinstance(routes, list | tuple):
         return dict(enumerate(routes))
     if isinstance(routes, Mapping) and len({str(tag) for tag in routes}) < len(routes):
@@ -68,13 +78,16 @@ def _by_tag(routes: Any) -> Any:
 
 @HEADS.register("routed")
 class RoutedHead(Head):
-    """Every route runs on every row and the tag selects, so that one graph serves any mix of tags."""
+    """Gives each row the outputs of the route that its tag names.
+
+    Every route runs on every row, so that one graph serves any mix of tags.
+    """
 
     tag: Tag
     routes: Annotated[dict[int, HeadSpec], BeforeValidator(_by_tag), Field(min_length=1)]
 
     @model_validator(mode="after")
-    def _one_type(self) -> Self:
+    def _routes_share_one_type(self) -> Self:
         types = sorted({route.type for route in self.routes.values()})
         if len(types) > 1 or types == ["routed"]:
             raise ValueError(
@@ -95,56 +108,70 @@ class RoutedHead(Head):
         field, position = self.tag.locate(space)
         return {(field.name, position): tuple(self.routes)}
 
-    def survey(self, space: Space, actions: Layout, found: Survey) -> dict[Path, bool]:
+    def declare_use(self, space: Space, actions: Layout, use: ObservationUse) -> None:
         with at("tag"):
-            reads = {self.tag.locate(space)[0].path: True}
+            use.require(self.tag.locate(space).field.path, encoder_sees=True)
         for tag, route in self.routes.items():
             with at("routes", str(tag)):
-                reads |= route.survey(space, actions, found)
-        return reads
+                route.declare_use(space, actions, use)
 
     def resolve(self, space: Space, actions: Layout) -> Self:
+        first_tag = min(self.routes)
         routes: dict[int, Head] = {}
         for tag in sorted(self.routes):
             with at("routes", str(tag)):
                 routes[tag] = self.routes[tag].resolve(space, actions)
-                first = min(routes)
-                for name, value in routes[first].shared().items():
-                    if routes[tag].shared().get(name) != value:
+                options = routes[tag].shared_options()
+                for name, value in routes[first_tag].shared_options().items():
+                    if options.get(name) != value:
                         raise SpecError(
-                            f"{name} differs from that of route {first}, and all routes must share it."
+                            f"{name} differs from that of route {first_tag}, and all routes must share it."
                         )
         return self.replace(routes=routes)
 
     def plan_actions(self, scope: Scope, actions: Layout) -> Actions:
-        return next(iter(self.routes.values())).plan_actions(scope, actions)
+        return self.branches()[0].plan_actions(scope, actions)
 
-    def build(self, scope: Scope, site: Site) -> Score:
-        field, position = self.tag.locate(site.space)
+    def build(self, scope: Scope, context: HeadContext) -> HeadForward:
+        field, position = self.tag.locate(context.observation_space)
         routes = {}
         for tag, route in self.routes.items():
             with at("routes", str(tag)):
-                routes[tag] = route.build(scope.child("routes", tag), site)
-        largest = 0 if field.discrete else max(map(abs, routes))
+                routes[tag] = route.build(scope.child("routes", tag), context)
+        largest_float_tag = 0 if field.discrete else max(map(abs, routes))
         expected = f"the tag of a route: {', '.join(map(str, routes))}"
 
-        def forward(call: Call, trunk: Trunk) -> dict[str, Tensor]:
+        def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
             ops = call.ops
-            if largest >= EXACT_UP_TO[ops.dtype]:
+            if largest_float_tag >= EXACT_UP_TO[ops.dtype]:
                 raise UnsupportedError(
-                    f"{field.name}: {ops.dtype} cannot tell tags near {largest} apart. Use Discrete."
+                    f"{field.name}: {ops.dtype} cannot tell tags near {largest_float_tag} apart. Use Discrete."
                 )
-            tags = ops.reshape(tree.get(trunk.obs, field.path), (-1, field.size))[:, position]
-            chosen = [tags == tag for tag in routes]
-            known = ops.any(ops.stack(chosen, 1), 1)
-            call.refuse(
-                masked_fill(ops, ~known, call.valid, False), tags, f"{field.name} (the tag)", expected
-            )
-            results = [route(call, trunk) for route in routes.values()]
-            # Only some routes of a Q head may be dueling; then there is no value to give for all rows.
-            outputs = {key: x for key, x in results[0].items() if all(key in result for result in results)}
-            for rows, result in zip(chosen[1:], results[1:], strict=True):
-                outputs = {key: masked_fill(ops, result[key], rows, x) for key, x in outputs.items()}
-            return outputs
+            leaf = tree.get(inputs.obs, field.path)
+            tags = ops.reshape(leaf, (-1, field.size))[:, position]
+            rows_by_route = [tags == tag for tag in routes]
+            has_route = ops.any(ops.stack(rows_by_route, axis=1), axis=1)
+            bad = keep_or_fill(ops, ~has_route, call.valid, False)
+            call.refuse(bad, tags, f"{field.name} (the tag)", expected)
+
+            outputs_by_route = [route(call, inputs) for route in routes.values()]
+            return _select_rows(ops, outputs_by_route, rows_by_route)
 
         return forward
+
+
+def _select_rows(
+    ops: Ops, outputs_by_route: list[dict[str, Tensor]], rows_by_route: list[Tensor]
+) -> dict[str, Tensor]:
+    """Take each row from the route whose booleans `[N]` in `rows_by_route` are true for it.
+
+    An output that some route lacks is left out, as `value` is when only some Q heads are dueling.
+    """
+    selected = {
+        key: x
+        for key, x in outputs_by_route[0].items()
+        if all(key in outputs for outputs in outputs_by_route)
+    }
+    for outputs, rows in zip(outputs_by_route[1:], rows_by_route[1:], strict=True):
+        selected = {key: keep_or_fill(ops, outputs[key], rows, so_far) for key, so_far in selected.items()}
+    return selected

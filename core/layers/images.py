@@ -1,7 +1,7 @@
 """Convolution and pooling, on images `[N, height, width, channels]`."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator
@@ -11,39 +11,47 @@ from twinrl.core.graph import primitives
 from twinrl.core.graph.activations import ACTIVATIONS, Activation
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import HIDDEN, Init
-from twinrl.core.graph.layer import LAYERS, Built, Layer
+from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Array, Pair, Shape, Tensor, same_padding
 from twinrl.core.spaces.field import MAX_WIDTH
 from twinrl.core.specs.options import AnyCase, Size
 
-Window = Annotated[
-    tuple[Size, Size],
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value, value)),
-]
+
+def _as_pair(value: object) -> object:
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+Window = Annotated[tuple[Size, Size], BeforeValidator(_as_pair)]
+"""`[height, width]` in a spec, or one number for both."""
 Padding = Annotated[Literal["valid", "same"], AnyCase]
+_MAX_PADDED_VALUES = 4 * MAX_WIDTH
 
 
-def slide(shape: Shape, size: Pair, stride: Pair, padding: str) -> Pair:
-    """The height and width that a sliding window leaves."""
+def _output_size(shape: Shape, kernel: Pair, stride: Pair, padding: Padding) -> Pair:
+    """Return the height and the width that are left when `kernel` slides over an image of `shape`."""
     if len(shape) != 3:
         raise SpecError(f"needs an image (height, width, channels), but the shape {shape} reaches it.")
-    if (padded := (shape[0] + size[0]) * (shape[1] + size[1]) * shape[2]) > 4 * MAX_WIDTH:
+    height, width, channels = shape
+    padded_values = (height + kernel[0]) * (width + kernel[1]) * channels
+    if padded_values > _MAX_PADDED_VALUES:
         raise SpecError(
-            f"the padded image would hold {padded:,} values, over the limit of {4 * MAX_WIDTH:,}."
+            f"the padded image would hold {padded_values:,} values, over the limit of {_MAX_PADDED_VALUES:,}."
         )
     if padding == "same":
-        return math.ceil(shape[0] / stride[0]), math.ceil(shape[1] / stride[1])
-    if size[0] > shape[0] or size[1] > shape[1]:
+        return math.ceil(height / stride[0]), math.ceil(width / stride[1])
+    if kernel[0] > height or kernel[1] > width:
         raise SpecError(
-            f"a {size[0]}x{size[1]} kernel does not fit the {shape[0]}x{shape[1]} image that reaches it. "
+            f"a {kernel[0]}x{kernel[1]} kernel does not fit the {height}x{width} image that reaches it. "
             "Use padding: same, or a smaller stride in the layers before."
         )
-    return (shape[0] - size[0]) // stride[0] + 1, (shape[1] - size[1]) // stride[1] + 1
+    return (height - kernel[0]) // stride[0] + 1, (width - kernel[1]) // stride[1] + 1
 
 
 @LAYERS.register("conv2d", "conv")
 class Conv(Layer):
+    """A 2D convolution that gives `channels` output channels."""
+
     spatial = True
 
     channels: Size
@@ -54,19 +62,27 @@ class Conv(Layer):
     bias: bool = True
     init: Init = HIDDEN
 
-    def build(self, scope: Scope, shape: Shape) -> Built:
-        after = (*slide(shape, self.kernel, self.stride, self.padding), self.channels)
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        output_shape = (*_output_size(shape, self.kernel, self.stride, self.padding), self.channels)
         same = self.padding == "same"
         primitive = primitives.Conv(
             shape, self.channels, self.kernel, self.stride, same, self.init, self.bias
         )
-        conv, activate = scope.add(primitive, after), ACTIVATIONS[self.activation]
-        return lambda call, x: activate(call.ops, conv(call, x)), after
+        conv = scope.add(primitive, output_shape)
+        activate = ACTIVATIONS[self.activation]
+        return lambda call, x: activate(call.ops, conv(call, x)), output_shape
+
+
+class _PoolGeometry(NamedTuple):
+    """`padding` is `(before, after)` for the rows and for the columns, or None if none is needed."""
+
+    kernel: Pair
+    stride: Pair
+    padding: tuple[Pair, Pair] | None
+    output_shape: Shape
 
 
 class _Pool(Layer):
-    """Padding never counts: not in a maximum, and not in an average."""
-
     spatial = True
 
     kernel: Window = (2, 2)
@@ -74,43 +90,52 @@ class _Pool(Layer):
     """Left out, it is the kernel."""
     padding: Padding = "valid"
 
-    def geometry(self, shape: Shape) -> tuple[Pair, Pair, Any, Shape]:
-        """The window, the stride, the padding of rows and columns or None, and the output shape."""
+    def _geometry(self, shape: Shape) -> _PoolGeometry:
         stride = self.stride or self.kernel
-        after = (*slide(shape, self.kernel, stride, self.padding), shape[2])
-        pads = [same_padding(shape[axis], self.kernel[axis], stride[axis]) for axis in (0, 1)]
-        return self.kernel, stride, pads if self.padding == "same" and any(map(sum, pads)) else None, after
+        output_shape = (*_output_size(shape, self.kernel, stride, self.padding), shape[2])
+        rows = same_padding(shape[0], self.kernel[0], stride[0])
+        columns = same_padding(shape[1], self.kernel[1], stride[1])
+        is_padded = self.padding == "same" and any(rows + columns)
+        return _PoolGeometry(self.kernel, stride, (rows, columns) if is_padded else None, output_shape)
 
 
 @LAYERS.register("max_pool", "max_pool2d")
 class MaxPool(_Pool):
-    def build(self, scope: Scope, shape: Shape) -> Built:
-        size, stride, pads, after = self.geometry(shape)
+    """The maximum of each window. Padding never counts."""
+
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        kernel, stride, padding, output_shape = self._geometry(shape)
 
         def forward(call: Call, x: Tensor) -> Tensor:
             ops = call.ops
-            if pads:
-                x = ops.pad_image(ops.cast(x), pads[0], pads[1], ops.lowest)
-            return ops.max_pool(x, size, stride)
+            if padding is not None:
+                x = ops.pad_image(ops.cast(x), padding[0], padding[1], ops.lowest)
+            return ops.max_pool(x, kernel, stride)
 
-        return forward, after
+        return forward, output_shape
 
 
 @LAYERS.register("avg_pool", "avg_pool2d", "average_pool")
 class AvgPool(_Pool):
-    def build(self, scope: Scope, shape: Shape) -> Built:
-        size, stride, pads, after = self.geometry(shape)
-        if not pads:
-            return lambda call, x: call.ops.avg_pool(x, size, stride), after
+    """The mean of each window. Padding never counts."""
 
-        def covered(axis: int) -> Array:
-            starts = np.arange(after[axis]) * stride[axis] - pads[axis][0]
-            return np.asarray(np.minimum(starts + size[axis], shape[axis]) - np.maximum(starts, 0))
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        kernel, stride, padding, output_shape = self._geometry(shape)
+        if padding is None:
+            return lambda call, x: call.ops.avg_pool(x, kernel, stride), output_shape
 
-        correction = math.prod(size) / np.outer(covered(0), covered(1))[..., None]
+        def real_pixels(axis: int) -> Array:
+            """Return how many pixels of the image each window covers along `axis`."""
+            starts = np.arange(output_shape[axis]) * stride[axis] - padding[axis][0]
+            ends = starts + kernel[axis]
+            return np.asarray(np.minimum(ends, shape[axis]) - np.maximum(starts, 0))
+
+        # The pool divides by a whole window, zeros of padding included.
+        correction = math.prod(kernel) / np.outer(real_pixels(0), real_pixels(1))[..., None]
 
         def forward(call: Call, x: Tensor) -> Tensor:
             ops = call.ops
-            return ops.avg_pool(ops.pad_image(x, pads[0], pads[1]), size, stride) * ops.asarray(correction)
+            padded = ops.pad_image(x, padding[0], padding[1])
+            return ops.avg_pool(padded, kernel, stride) * ops.asarray(correction)
 
-        return forward, after
+        return forward, output_shape

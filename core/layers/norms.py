@@ -1,56 +1,74 @@
-"""Normalisation layers."""
+"""The `layer_norm` and `batch_norm` layers."""
 
 import math
+from typing import NamedTuple
 
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import Call
-from twinrl.core.graph.layer import LAYERS, Built, Layer
+from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Shape, Tensor
+from twinrl.core.ops import Ops, Shape, Tensor
 from twinrl.core.specs.options import Fraction, Positive
 
 
 @LAYERS.register("layer_norm")
 class LayerNorm(Layer):
-    """Over the last axis: the features, or each pixel's channels."""
+    """Normalises over the last axis: the features, or each pixel's channels."""
 
     epsilon: Positive = 1e-5
 
-    def build(self, scope: Scope, shape: Shape) -> Built:
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         return scope.add(primitives.LayerNorm(shape[-1], self.epsilon), shape), shape
 
 
 @LAYERS.register("batch_norm")
 class BatchNorm(Layer):
-    """`momentum` is the new batch's weight. The running variance is the biased one; padding is left out."""
+    """Normalises each feature or channel over the batch, leaving padding out.
+
+    `momentum` is the new batch's weight in the running statistics. The running variance is the biased one.
+    """
 
     epsilon: Positive = 1e-5
     momentum: Fraction = 0.1
 
-    def build(self, scope: Scope, shape: Shape) -> Built:
-        norm = scope.add(primitives.BatchNorm(shape[-1], self.epsilon, self.momentum), shape)
-        places = math.prod(shape[:-1])
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        channels = shape[-1]
+        pixels = math.prod(shape[:-1])
+        norm = scope.add(primitives.BatchNorm(channels, self.epsilon, self.momentum), shape)
 
         def forward(call: Call, x: Tensor) -> Tensor:
-            ops, moments = call.ops, None
+            ops = call.ops
+            moments = None
             if call.trains(norm.path) and not norm.frozen:
-                moments, seen = _moments(call, ops.reshape(x, (-1, places, norm.size)))
-                for key, value in (("mean", moments[0]), ("variance", moments[1])):
-                    old = call.layers.read(norm, key)
-                    call.layers.assign(norm, key, old + norm.momentum * seen * (value - old))
-            return ops.reshape(norm(call, ops.reshape(x, (-1, norm.size)), moments), (-1, *shape))
+                batch = _batch_statistics(ops, ops.reshape(x, (-1, pixels, channels)), call.valid)
+                rate = norm.momentum * batch.has_rows
+                for key, value in (("mean", batch.mean), ("variance", batch.variance)):
+                    running = call.layers.read(norm, key)
+                    call.layers.assign(norm, key, running + rate * (value - running))
+                moments = (batch.mean, batch.variance)
+            normalised = norm(call, ops.reshape(x, (-1, channels)), moments)
+            return ops.reshape(normalised, (-1, *shape))
 
         return forward, shape
 
 
-def _moments(call: Call, x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """The mean and variance of `x [N, places, size]` over valid rows, and 1 if there are any, else 0."""
-    ops = call.ops
-    if call.valid is None:
-        mean = ops.mean(x, (0, 1))
-        return (mean, ops.mean((x - mean) * (x - mean), (0, 1))), 1.0
-    valid = ops.cast(call.valid)
-    count = ops.sum(valid)
-    share = (valid / ops.maximum(count, 1.0))[:, None]
-    mean = ops.sum(ops.mean(x, 1) * share, 0)
-    return (mean, ops.sum(ops.mean((x - mean) * (x - mean), 1) * share, 0)), ops.minimum(count, 1.0)
+class _BatchStatistics(NamedTuple):
+    """`mean` and `variance` are `[channels]`. `has_rows` is 0 if the whole batch is padding, and else 1."""
+
+    mean: Tensor
+    variance: Tensor
+    has_rows: Tensor | float
+
+
+def _batch_statistics(ops: Ops, x: Tensor, valid: Tensor | None) -> _BatchStatistics:
+    """Return the statistics of `x [N, pixels, channels]` over the rows that are `valid [N]`."""
+    if valid is None:
+        mean = ops.mean(x, axis=(0, 1))
+        variance = ops.mean((x - mean) * (x - mean), axis=(0, 1))
+        return _BatchStatistics(mean, variance, 1.0)
+    is_valid = ops.cast(valid)
+    count = ops.sum(is_valid)
+    row_weights = (is_valid / ops.maximum(count, 1.0))[:, None]
+    mean = ops.sum(ops.mean(x, axis=1) * row_weights, axis=0)
+    variance = ops.sum(ops.mean((x - mean) * (x - mean), axis=1) * row_weights, axis=0)
+    return _BatchStatistics(mean, variance, ops.minimum(count, 1.0))

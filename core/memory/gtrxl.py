@@ -1,4 +1,7 @@
-"""The gated Transformer-XL (Parisotto et al., 2020), with relative positions (Dai et al., 2019)."""
+"""The gated Transformer-XL (Parisotto et al., 2020), with relative positions (Dai et al., 2019).
+
+In shapes, `W` is the `window`, and `chunk` and `span` are the numbers of queries and of keys in one chunk of time.
+"""
 
 import math
 from typing import Annotated, Self
@@ -6,22 +9,23 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from twinrl.core.graph import primitives
-from twinrl.core.graph.call import Call, Forward
+from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import Init, Initializer
-from twinrl.core.graph.memory import MEMORIES, Depth, Memory, Remember
+from twinrl.core.graph.memory import MEMORIES, LayerCount, Memory, MemoryForward
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.specs.options import Number, Size
 
+_MIN_CHUNK = 16
+
 
 @MEMORIES.register("gtrxl")
 class Gtrxl(Memory):
-    """In each layer a step attends to itself and to the `window` steps before it in its episode."""
+    """A gated transformer, in which a step attends to itself and to the `window` steps before it in its episode."""
 
     size: Size = 64
-    layers: Depth = 1
+    layers: LayerCount = 1
     heads: Size = 1
     head_size: Size | None = None
     """Left out, it is `size / heads`."""
@@ -29,7 +33,7 @@ class Gtrxl(Memory):
     """Left out, it is `size`."""
     window: Annotated[Size, Field(le=10_000)] = 16
     gate_bias: Number = 2.0
-    """Higher keeps each gate nearer to the identity at first."""
+    """A higher one keeps each gate nearer to the identity at first."""
     init: Init = Initializer(type="glorot_uniform")
 
     @model_validator(mode="after")
@@ -40,139 +44,184 @@ class Gtrxl(Memory):
             )
         return self
 
-    def build(self, scope: Scope, inputs: int) -> Remember:
-        size, window = self.size, self.window
-        steps_key = scope.state("steps", (self.layers, window, size))
+    def build(self, scope: Scope, inputs: int) -> MemoryForward:
+        window = self.window
+        # The state holds each layer's last inputs, and a 1 for each of those slots that is in use.
+        steps_key = scope.state("steps", (self.layers, window, self.size))
         filled_key = scope.state("filled", (window,))
-        embed = scope.dense("input", inputs, size, self.init)
-        blocks = [self._block(scope.child("layers", index)) for index in range(self.layers)]
+        embed = scope.dense("input", inputs, self.size, self.init)
+        blocks = [_Block(scope.child("layers", index), self) for index in range(self.layers)]
 
-        def forward(call: Call, x: Tensor, time: Timeline) -> Tensor:
-            ops, x = call.ops, embed(call, x)
-            filled = ops.concat([call.state[filled_key], ops.zeros((time.batch, time.steps)) + 1], 1)
-            chunks, kept = _Chunks(ops, time, window, filled > 0), []
+        def forward(call: Call, x: Tensor, timeline: Timeline) -> Tensor:
+            ops = call.ops
+            x = embed(call, x)
+            new_slots = ops.zeros((timeline.batch, timeline.steps)) + 1
+            filled = ops.concat([call.state[filled_key], new_slots], axis=1)
+            chunks = _Chunks(ops, timeline, window, filled > 0)
+
+            remembered = []
             for index, block in enumerate(blocks):
-                both = ops.concat([call.state[steps_key][:, index], x], 1)
-                kept.append(time.remember(both, window))
-                x = block(call, (x, both, chunks))
-            call.state[steps_key] = ops.stack(kept, 1)
-            call.state[filled_key] = time.remember(filled[..., None], window)[..., 0]
+                with_past = ops.concat([call.state[steps_key][:, index], x], axis=1)
+                remembered.append(timeline.last_steps(with_past, window))
+                x = block(call, x, with_past, chunks)
+
+            call.state[steps_key] = ops.stack(remembered, axis=1)
+            call.state[filled_key] = timeline.last_steps(filled[..., None], window)[..., 0]
             return x
 
         return forward
 
-    def _block(self, scope: Scope) -> Forward:
-        size, wide = self.size, self.mlp_size or self.size
-        attention_norm = scope.child("attention_norm").add(primitives.LayerNorm(size), (size,))
-        attend = self._attention(scope.child("attention"))
-        attention_gate = self._gate(scope.child("attention_gate"))
-        mlp_norm = scope.child("mlp_norm").add(primitives.LayerNorm(size), (size,))
-        expand, shrink = (
-            scope.dense("mlp_in", size, wide, self.init),
-            scope.dense("mlp_out", wide, size, self.init),
-        )
-        mlp_gate = self._gate(scope.child("mlp_gate"))
 
-        def forward(call: Call, given: tuple[Tensor, Tensor, _Chunks]) -> Tensor:
-            relu, (x, both, chunks) = call.ops.relu, given
-            x = attention_gate(call, (x, relu(attend(call, (attention_norm(call, both), chunks)))))
-            return mlp_gate(call, (x, relu(shrink(call, relu(expand(call, mlp_norm(call, x)))))))
+class _Block:
+    """One layer: attention and then an MLP. Each has a layer norm before it, and a gate in place of a residual sum."""
 
-        return forward
+    def __init__(self, scope: Scope, spec: Gtrxl) -> None:
+        mlp_size = spec.mlp_size or spec.size
+        self.attention_norm = scope.layer_norm("attention_norm", spec.size)
+        self.attention = _RelativeAttention(scope.child("attention"), spec)
+        self.attention_gate = _GruGate(scope.child("attention_gate"), spec)
+        self.mlp_norm = scope.layer_norm("mlp_norm", spec.size)
+        self.mlp_in = scope.dense("mlp_in", spec.size, mlp_size, spec.init)
+        self.mlp_out = scope.dense("mlp_out", mlp_size, spec.size, spec.init)
+        self.mlp_gate = _GruGate(scope.child("mlp_gate"), spec)
 
-    def _gate(self, scope: Scope) -> Forward:
-        """The GRU-type gate: columns are reset, update, new for `y`; reset, update for the stream `x`."""
-        size = self.size
-        from_y = scope.dense("y", size, 3 * size, self.init, bias=False)
-        from_x = scope.dense("x", size, 2 * size, self.init, bias=False)
-        from_reset = scope.dense("reset_x", size, size, self.init, bias=False)
-        bias = scope.weight("bias", (size,), self.gate_bias)
+    def __call__(self, call: Call, x: Tensor, with_past: Tensor, chunks: "_Chunks") -> Tensor:
+        """Return `[B, T, size]` for `x [B, T, size]`. `with_past [B, W + T, size]` has the remembered steps too."""
+        relu = call.ops.relu
+        attended = self.attention(call, self.attention_norm(call, with_past), chunks)
+        x = self.attention_gate(call, x, relu(attended))
+        hidden = relu(self.mlp_in(call, self.mlp_norm(call, x)))
+        return self.mlp_gate(call, x, relu(self.mlp_out(call, hidden)))
 
-        def forward(call: Call, given: tuple[Tensor, Tensor]) -> Tensor:
-            ops, (x, y) = call.ops, given
-            yr, yz, yn = ops.split(from_y(call, y), [size] * 3)
-            xr, xz = ops.split(from_x(call, x), [size] * 2)
-            new = ops.tanh(yn + from_reset(call, ops.sigmoid(yr + xr) * x))
-            return x + ops.sigmoid(yz + xz - bias(call)) * (new - x)
 
-        return forward
+class _GruGate:
+    """Merges a sublayer's output `y` into the residual stream `x`, as a GRU merges an input into its state."""
 
-    def _attention(self, scope: Scope) -> Forward:
-        size, heads, window = self.size, self.heads, self.window
-        depth = self.head_size or size // heads
-        query, key, value, position = (
-            scope.dense(name, size, heads * depth, self.init, bias=False)
-            for name in ("query", "key", "value", "position")
-        )
-        content_bias = scope.weight("content_bias", (heads, depth))
-        position_bias = scope.weight("position_bias", (heads, depth))
-        output = scope.dense("output", heads * depth, size, self.init)
-        scope.check_size()
-        table = _sinusoids(window + 1, size)
+    def __init__(self, scope: Scope, spec: Gtrxl) -> None:
+        self.size = size = spec.size
+        self.from_y = scope.dense("y", size, 3 * size, spec.init, bias=False)
+        self.from_x = scope.dense("x", size, 2 * size, spec.init, bias=False)
+        self.from_reset_x = scope.dense("reset_x", size, size, spec.init, bias=False)
+        self.bias = scope.weight("bias", (size,), spec.gate_bias)
 
-        def by_head(ops: Ops, x: Tensor, places: int) -> Tensor:
-            return ops.transpose(ops.reshape(x, (-1, places, heads, depth)), (0, 2, 1, 3))
+    def __call__(self, call: Call, x: Tensor, y: Tensor) -> Tensor:
+        ops = call.ops
+        y_reset, y_update, y_new = ops.split(self.from_y(call, y), [self.size] * 3)
+        x_reset, x_update = ops.split(self.from_x(call, x), [self.size] * 2)
+        reset = ops.sigmoid(y_reset + x_reset)
+        candidate = ops.tanh(y_new + self.from_reset_x(call, reset * x))
+        update = ops.sigmoid(y_update + x_update - self.bias(call))
+        return x + update * (candidate - x)
 
-        def forward(call: Call, given: tuple[Tensor, _Chunks]) -> Tensor:
-            ops, (both, chunks) = call.ops, given
-            q = by_head(ops, chunks.queries(query(call, both[:, window:])), chunks.size)
-            k, v = (by_head(ops, chunks.keys(layer(call, both)), chunks.span) for layer in (key, value))
-            r = by_head(ops, position(call, ops.asarray(table)), window + 1)
-            content = (q + content_bias(call)[:, None]) @ ops.transpose(k, (0, 1, 3, 2))
-            by_distance = (q + position_bias(call)[:, None]) @ ops.transpose(r, (0, 1, 3, 2))
-            scores = (content + chunks.by_key(by_distance, heads)) * (1 / math.sqrt(depth))
-            mixed = ops.softmax(ops.where(chunks.visible, ops.cast(scores), ops.lowest)) @ v
-            return output(call, chunks.join(ops.transpose(mixed, (0, 2, 1, 3)), heads * depth))
 
-        return forward
+class _RelativeAttention:
+    """Multi-head attention that scores a key by its content and by its distance from the query."""
+
+    def __init__(self, scope: Scope, spec: Gtrxl) -> None:
+        self.window = spec.window
+        self.heads = spec.heads
+        self.head_size = spec.head_size or spec.size // spec.heads
+        width = self.heads * self.head_size
+        self.query = scope.dense("query", spec.size, width, spec.init, bias=False)
+        self.key = scope.dense("key", spec.size, width, spec.init, bias=False)
+        self.value = scope.dense("value", spec.size, width, spec.init, bias=False)
+        self.position = scope.dense("position", spec.size, width, spec.init, bias=False)
+        self.content_bias = scope.weight("content_bias", (self.heads, self.head_size))
+        self.position_bias = scope.weight("position_bias", (self.heads, self.head_size))
+        self.output = scope.dense("output", width, spec.size, spec.init)
+        scope.declarations.check_size()  # The table below is allocated now, and grows with the size.
+        self.distance_codes = _sinusoids(spec.window + 1, spec.size)
+
+    def __call__(self, call: Call, with_past: Tensor, chunks: "_Chunks") -> Tensor:
+        """Return `[B, T, size]` for `with_past [B, W + T, size]`."""
+        ops = call.ops
+        current = with_past[:, self.window :]
+        queries = self._split_heads(ops, chunks.queries(self.query(call, current)), chunks.size)
+        keys = self._split_heads(ops, chunks.keys(self.key(call, with_past)), chunks.span)
+        values = self._split_heads(ops, chunks.keys(self.value(call, with_past)), chunks.span)
+        positions = self.position(call, ops.asarray(self.distance_codes))
+        positions = self._split_heads(ops, positions, self.window + 1)
+
+        by_content = (queries + self.content_bias(call)[:, None]) @ ops.transpose(keys, (0, 1, 3, 2))
+        by_distance = (queries + self.position_bias(call)[:, None]) @ ops.transpose(positions, (0, 1, 3, 2))
+        scores = by_content + chunks.distances_to_keys(by_distance, self.heads)
+        scores = scores * (1 / math.sqrt(self.head_size))
+        weights = ops.softmax(ops.where(chunks.visible, ops.cast(scores), ops.lowest))
+
+        attended = ops.transpose(weights @ values, (0, 2, 1, 3))
+        return self.output(call, chunks.join(attended, self.heads * self.head_size))
+
+    def _split_heads(self, ops: Ops, x: Tensor, length: int) -> Tensor:
+        """Return `x [..., length, heads * head_size]` as `[rows, heads, length, head_size]`."""
+        x = ops.reshape(x, (-1, length, self.heads, self.head_size))
+        return ops.transpose(x, (0, 2, 1, 3))
 
 
 def _sinusoids(count: int, size: int) -> Array:
-    """Row `d` encodes the distance `d`: sines, then cosines."""
-    angles = np.arange(count)[:, None] * 10_000.0 ** (-np.arange(0, size, 2) / size)
-    return np.concatenate([np.sin(angles), np.cos(angles)], 1)[:, :size]
+    """Return `[count, size]`, in which row `d` encodes the distance `d`: sines, then cosines."""
+    frequencies = 10_000.0 ** (-np.arange(0, size, 2) / size)
+    angles = np.arange(count)[:, None] * frequencies
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)[:, :size]
 
 
 class _Chunks:
-    """Cuts time into chunks of queries, each with only the keys that it can reach, so that cost is linear in time."""
+    """Cuts time into chunks of queries, each with only the keys that it can reach, so that cost is linear in time.
 
-    def __init__(self, ops: Ops, time: Timeline, window: int, filled: Tensor) -> None:
-        self.ops, self.time, self.window = ops, time, window
-        longest = max(window, 16)
-        self.whole = isinstance(time.steps, int) and time.steps <= 2 * longest
-        self.size: int = time.steps if self.whole else longest
+    Attributes:
+        size: The number of queries in a chunk.
+        span: The number of keys in a chunk: the `W` steps before its queries, then those steps themselves.
+        visible: Booleans `[B * chunks, 1, size, span]`: whether each query may attend to each key.
+    """
+
+    def __init__(self, ops: Ops, timeline: Timeline, window: int, filled: Tensor) -> None:
+        """`filled [B, W + T]` is false for the slots of the state that hold no step."""
+        self._ops = ops
+        self._timeline = timeline
+        self._window = window
+        steps = timeline.steps
+        chunk_size = max(window, _MIN_CHUNK)
+        self._is_one_chunk = isinstance(steps, int) and steps <= 2 * chunk_size
+        self.size: int = steps if self._is_one_chunk else chunk_size
         self.span = window + self.size
-        if not self.whole:
-            starts = ops.arange((time.steps + self.size - 1) // self.size)[:, None] * self.size
-            last = ops.asarray(time.steps - 1, "int")
-            # Places past the end repeat the last one; `join` drops what they give.
-            self._queries = ops.minimum(starts + ops.arange(self.size), last)
-            self._keys = ops.minimum(starts + ops.arange(self.span), last + window)
-        distance = ops.arange(self.size)[:, None] + window - ops.arange(self.span)
-        near = (distance >= 0) & (distance <= window)
-        self._lookup = ops.arange(self.size)[:, None] * (window + 1) + ops.where(near, distance, 0)
-        episodes = time.episodes(window)
-        same = self.queries(episodes[:, window:])[:, :, None] == self.keys(episodes)[:, None, :]
-        self.visible = (near & same & self.keys(filled)[:, None, :])[:, None]
+
+        if not self._is_one_chunk:
+            chunk_count = (steps + self.size - 1) // self.size
+            chunk_starts = ops.arange(chunk_count)[:, None] * self.size
+            last_step = ops.asarray(steps - 1, "int")
+            # Positions past the end repeat the last one, and `join` drops what they give.
+            self._query_steps = ops.minimum(chunk_starts + ops.arange(self.size), last_step)
+            self._key_steps = ops.minimum(chunk_starts + ops.arange(self.span), last_step + window)
+
+        query_index = ops.arange(self.size)[:, None]
+        distance = query_index + window - ops.arange(self.span)
+        in_window = (distance >= 0) & (distance <= window)
+        self._distance_index = query_index * (window + 1) + ops.where(in_window, distance, 0)
+
+        episodes = timeline.episode_numbers(window)
+        same_episode = self.queries(episodes[:, window:])[:, :, None] == self.keys(episodes)[:, None, :]
+        visible = in_window & same_episode & self.keys(filled)[:, None, :]
+        self.visible = visible[:, None]
 
     def queries(self, x: Tensor) -> Tensor:
-        """`[B, T, ...]` as `[B * chunks, size, ...]`."""
-        return x if self.whole else self._cut(x, self._queries, self.size)
+        """Return `x [B, T, ...]` as `[B * chunks, size, ...]`."""
+        return x if self._is_one_chunk else self._cut(x, self._query_steps, self.size)
 
     def keys(self, x: Tensor) -> Tensor:
-        """A window `[B, W + T, ...]` as `[B * chunks, span, ...]`."""
-        return x if self.whole else self._cut(x, self._keys, self.span)
+        """Return `x [B, W + T, ...]` as `[B * chunks, span, ...]`."""
+        return x if self._is_one_chunk else self._cut(x, self._key_steps, self.span)
 
-    def _cut(self, x: Tensor, places: Tensor, count: int) -> Tensor:
-        return self.ops.reshape(self.ops.take(x, places, axis=1), (-1, count, *x.shape[2:]))
+    def _cut(self, x: Tensor, steps: Tensor, length: int) -> Tensor:
+        chunks = self._ops.take(x, steps, axis=1)
+        return self._ops.reshape(chunks, (-1, length, *x.shape[2:]))
 
-    def by_key(self, scores: Tensor, heads: int) -> Tensor:
-        """Scores `[.., heads, size, distance]` as `[.., heads, size, span]`."""
-        flat = self.ops.reshape(scores, (-1, heads, self.size * (self.window + 1)))
-        return self.ops.take(flat, self._lookup, axis=2)
+    def distances_to_keys(self, scores: Tensor, heads: int) -> Tensor:
+        """Return scores by distance, `[rows, heads, size, W + 1]`, as scores by key, `[rows, heads, size, span]`."""
+        flat = self._ops.reshape(scores, (-1, heads, self.size * (self._window + 1)))
+        return self._ops.take(flat, self._distance_index, axis=2)
 
     def join(self, x: Tensor, width: int) -> Tensor:
-        """The inverse of `queries`, with the trailing axes merged."""
-        if self.whole:
-            return self.ops.reshape(x, (-1, self.size, width))
-        return self.ops.reshape(x, (self.time.batch, -1, width))[:, : self.time.steps]
+        """Return `x [B * chunks, size, ...]` as `[B, T, width]`: the inverse of `queries`."""
+        if self._is_one_chunk:
+            return self._ops.reshape(x, (-1, self.size, width))
+        padded = self._ops.reshape(x, (self._timeline.batch, -1, width))
+        return padded[:, : self._timeline.steps]

@@ -1,49 +1,116 @@
 """The previous actions and rewards that a memory takes beside the features."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.memory import Memory
+from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
 from twinrl.core.ops import Tensor
+from twinrl.core.spaces.layout import Layout
+
+
+class _Series(NamedTuple):
+    """The previous actions, or the previous rewards.
+
+    Attributes:
+        read: Gives the newest one for each step, `[B * T, width]`, from the call and the steps that have one.
+        older: How many more are kept in the state.
+        state_key: Their key in the state. It is empty if `older` is 0.
+    """
+
+    read: Callable[[Call, Tensor], Tensor]
+    older: int
+    state_key: str
 
 
 class History:
-    """The previous actions, then the previous rewards, each newest first; zeros before the episode's start."""
+    """Turns `prev_action` and `prev_reward` into further inputs of a memory.
 
-    def __init__(self, scope: Scope, memory: Memory, action_width: int) -> None:
-        kinds = (("actions", memory.prev_actions, action_width), ("rewards", memory.prev_rewards, 1))
-        self.width = sum(count * width for _, count, width in kinds)
+    Attributes:
+        width: How many columns those inputs take in all. It is 0 if the memory asks for none.
+    """
+
+    def __init__(self, scope: Scope, memory: Memory, actions: Layout) -> None:
+        self._actions = actions
+        self.width = memory.prev_actions * actions.width + memory.prev_rewards
         # A zero here makes the initial state the start of an episode, whether or not the caller marks it.
-        self.started = scope.state("started", ()) if self.width else ""
-        self.parts = [
-            (name, count - 1, scope.state(name, (count - 1, width)) if count > 1 else "")
-            for name, count, width in kinds
-            if count
-        ]
+        self._started_key = scope.state("started", ()) if self.width else ""
+        self._series = []
+        for name, count, width, read in (
+            ("actions", memory.prev_actions, actions.width, self._read_action),
+            ("rewards", memory.prev_rewards, 1, _read_reward),
+        ):
+            if count:
+                older = count - 1
+                state_key = scope.state(name, (older, width)) if older else ""
+                self._series.append(_Series(read, older, state_key))
 
-    def known(self, call: Call, time: Timeline) -> Tensor:
-        """Bools `[B * T]`: the real steps that have a step before them in their episode."""
+    def __call__(self, call: Call, timeline: Timeline) -> list[Tensor]:
+        """Return the columns, each `[B, T, width]`, and advance their part of `call.state`.
+
+        The actions come first and then the rewards, each newest first. Before an episode's start they are zeros.
+        """
+        if not self.width:
+            return []
         ops = call.ops
-        first = (call.state[self.started][:, None] == 0) & (ops.arange(time.steps) == 0)
-        known = ~first if time.start is None else ~(first | time.start)
-        return ops.reshape(known if time.valid is None else known & time.valid, (-1,))
-
-    def __call__(self, call: Call, latest: dict[str, Tensor], time: Timeline) -> list[Tensor]:
-        """`latest` holds, by kind, the encoded `[B, T, width]` from just before each step: zeros unless `known`."""
-        ops, started = call.ops, call.state[self.started]
-        call.state[self.started] = (
-            ops.zeros((time.batch,)) + 1
-            if time.lengths is None
-            else ops.where(time.lengths > 0, 1.0, started)
-        )
+        has_previous = self._has_previous_step(call, timeline)
         columns = []
-        for name, older, key in self.parts:
-            now = latest[name]
-            columns.append(now)
-            if older:
-                window, episodes = ops.concat([call.state[key], now], 1), time.episodes(older)
-                for lag in range(1, older + 1):
-                    same = episodes[:, older - lag : -lag] == episodes[:, older:]
-                    columns.append(ops.where(same[..., None], window[:, older - lag : -lag], 0.0))
-                call.state[key] = time.remember(window, older)
+        for series in self._series:
+            newest = keep_or_fill(ops, series.read(call, has_previous), has_previous, 0.0)
+            if call.finite:
+                call.refuse_unless_finite(newest, "prev_reward")
+            newest = ops.reshape(newest, (*call.batch_shape, newest.shape[-1]))
+            columns.append(newest)
+            if series.older:
+                columns += _older_columns(call, timeline, series, newest)
+
+        if timeline.lengths is None:
+            call.state[self._started_key] = ops.zeros((timeline.batch,)) + 1
+        else:
+            call.state[self._started_key] = ops.where(
+                timeline.lengths > 0, 1.0, call.state[self._started_key]
+            )
         return columns
+
+    def _has_previous_step(self, call: Call, timeline: Timeline) -> Tensor:
+        """Return booleans `[B * T]`: true for the real steps that are not the first of their episode."""
+        ops = call.ops
+        fresh_state = call.state[self._started_key][:, None] == 0
+        is_first = fresh_state & (ops.arange(timeline.steps) == 0)
+        if timeline.start is not None:
+            is_first = is_first | timeline.start
+        has_previous = ~is_first
+        if timeline.valid is not None:
+            has_previous = has_previous & timeline.valid
+        return ops.reshape(has_previous, (-1,))
+
+    def _read_action(self, call: Call, has_previous: Tensor) -> Tensor:
+        """Return the previous action as floats: discrete leaves one-hot, and the rest flattened."""
+        ops = call.ops
+        layout = self._actions
+        given = [call.inputs[field.name] for field in layout.fields]
+        rows = [ops.reshape(x, (-1, *x.shape[2:])) for x in given]
+        checked = read_fields(call, layout, rows, has_previous)
+        return layout.encode(ops, layout.nest(list(checked.values())))
+
+
+def _read_reward(call: Call, has_previous: Tensor) -> Tensor:
+    return call.ops.reshape(call.ops.cast(call.inputs["prev_reward"]), (-1, 1))
+
+
+def _older_columns(call: Call, timeline: Timeline, series: _Series, newest: Tensor) -> list[Tensor]:
+    """Return `newest [B, T, width]` delayed by 1, 2, ... steps, and keep its last steps in the state."""
+    ops = call.ops
+    older = series.older
+    window = ops.concat([call.state[series.state_key], newest], axis=1)
+    episodes = timeline.episode_numbers(older)
+    columns = []
+    for lag in range(1, older + 1):
+        delayed = window[:, older - lag : -lag]
+        same_episode = episodes[:, older - lag : -lag] == episodes[:, older:]
+        columns.append(ops.where(same_episode[..., None], delayed, 0.0))
+    call.state[series.state_key] = timeline.last_steps(window, older)
+    return columns

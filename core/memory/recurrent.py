@@ -1,40 +1,39 @@
-"""LSTM and GRU."""
+"""The `lstm` and `gru` memories."""
 
 from typing import ClassVar
 
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import UNIT, Init
-from twinrl.core.graph.memory import MEMORIES, Depth, Memory, Remember
+from twinrl.core.graph.memory import MEMORIES, LayerCount, Memory, MemoryForward
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
 from twinrl.core.ops import Tensor
 
 
 class _Recurrent(Memory):
+    """A stack of recurrent layers. Each entry of the state is `[B, layers, size]`."""
+
     primitive: ClassVar[type[primitives.Recurrent]]
 
-    layers: Depth = 1
+    layers: LayerCount = 1
     init: Init = UNIT
 
-    def build(self, scope: Scope, inputs: int) -> Remember:
-        keys = [scope.state(name, (self.layers, self.size)) for name in self.primitive.states]
-        cells = [
-            scope.child("layers", index).add(
-                self.primitive(self.size if index else inputs, self.size, self.init), (self.size,)
-            )
-            for index in range(self.layers)
-        ]
+    def build(self, scope: Scope, inputs: int) -> MemoryForward:
+        state_keys = [scope.state(name, (self.layers, self.size)) for name in self.primitive.states]
+        layers = []
+        for index in range(self.layers):
+            layer = self.primitive(inputs if index == 0 else self.size, self.size, self.init)
+            layers.append(scope.child("layers", index).add(layer, (self.size,)))
 
-        def forward(call: Call, x: Tensor, time: Timeline) -> Tensor:
-            ends = []
-            for index, cell in enumerate(cells):
-                x, end = cell(
-                    call, x, tuple(call.state[key][:, index] for key in keys), time.start, time.valid
-                )
-                ends.append(end)
-            for part, key in enumerate(keys):
-                call.state[key] = call.ops.stack([end[part] for end in ends], 1)
+        def forward(call: Call, x: Tensor, timeline: Timeline) -> Tensor:
+            final_states = []
+            for index, layer in enumerate(layers):
+                state = tuple(call.state[key][:, index] for key in state_keys)
+                x, final_state = layer(call, x, state, timeline.start, timeline.valid)
+                final_states.append(final_state)
+            for position, key in enumerate(state_keys):
+                call.state[key] = call.ops.stack([state[position] for state in final_states], axis=1)
             return x
 
         return forward
@@ -42,9 +41,13 @@ class _Recurrent(Memory):
 
 @MEMORIES.register("lstm")
 class Lstm(_Recurrent):
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997)."""
+
     primitive = primitives.Lstm
 
 
 @MEMORIES.register("gru")
 class Gru(_Recurrent):
+    """Gated recurrent units (Cho et al., 2014)."""
+
     primitive = primitives.Gru

@@ -1,199 +1,218 @@
-"""The whole forward pass: read, preprocess, encode, remember, score, mask."""
+"""The forward pass: read the inputs, preprocess, encode, remember, run the head, and mask."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
 import gymnasium
 
 from twinrl.core.errors import SpecError
-from twinrl.core.graph.call import Call
-from twinrl.core.graph.encoder import build_encoder, resolve_encoder
-from twinrl.core.graph.head import Site, Trunk
-from twinrl.core.graph.reading import masked_fill, read_fields
+from twinrl.core.graph.actions import Actions
+from twinrl.core.graph.call import Call, Forward
+from twinrl.core.graph.encoder import Encoder, build_encoder, resolve_encoder
+from twinrl.core.graph.head import Head, HeadContext, HeadForward, HeadInputs
+from twinrl.core.graph.memory import MemoryForward
+from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
 from twinrl.core.memory.history import History
 from twinrl.core.model.observations import check_mask, split_observation, warn_of_unused_mask
+from twinrl.core.model.sequences import read_state, read_timeline
 from twinrl.core.model.spec import ModelSpec
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import BatchShape, Nest, Ops, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.places import at
 from twinrl.core.specs.registry import check_built
 
+Outputs: TypeAlias = dict[str, Tensor]
+
+
+class Tower(NamedTuple):
+    """A path from the preprocessed observation to features: an encoder, then a memory if the model has one."""
+
+    encoder: Forward
+    memory: MemoryForward | None
+    feature_size: int
+
 
 class ForwardPass:
-    """Builds the parts of a spec in `scope`, and runs them. Between the parts, batch and time are one axis."""
+    """Builds the parts of a spec, and runs them.
+
+    Every part but the memory sees batch and time merged into one axis of `N` rows.
+
+    Attributes:
+        spec: The spec, with every option that follows from the spaces filled in.
+        observations: The parts of the observation that the model reads.
+        encoded: Those of them that the encoder sees, before any preprocessor.
+        mask_fields: Those of them that hold the action mask.
+        actions: The action space's fields.
+        features: The width of the features that reach the head.
+        head: How the head's outputs become actions. None for a model that gives features alone.
+    """
 
     def __init__(self, scope: Scope, spec: ModelSpec, observation_space: Space, action_space: Space) -> None:
-        list(tree.leaves(action_space))
+        tree.check_depth(action_space)
         self.actions = Layout(action_space, "action")
         if not self.actions.fields:
             raise SpecError("the action space has no leaves.")
         self.observations, self.encoded, self.mask_fields = split_observation(
             spec, observation_space, self.actions
         )
-        space, self._preprocessors = self.encoded.space, []
-        for index, preprocessor in enumerate(spec.preprocessors):
-            with at("preprocessors", index):
-                built = preprocessor.build(scope.child("preprocessors", index), space)
-                step, space = check_built(preprocessor, built, "the space of what it gives", _as_space)
-            self._preprocessors.append(step)
+        self._has_memory = spec.memory is not None
+        self._state_shapes = scope.declarations.state
+
+        self._preprocessors, encoder_space = _build_preprocessors(scope, spec, self.encoded.space)
         with at("head"):
             head = None if spec.head is None else spec.head.resolve(self.observations.space, self.actions)
-        scores = head and head.direct_scores(self.actions)
-        with at("encoder"):
-            encoder = resolve_encoder(
-                spec.encoder.sized(scores) if spec.encoder and scores else spec.encoder, space
+        encoder = self._resolve_encoder(spec.encoder, head, encoder_space)
+        self.spec = spec.replace(encoder=encoder, head=head)
+
+        has_value_tower = spec.value_tower == "separate"
+        if has_value_tower and not (head is not None and head.has_value()):
+            raise SpecError(
+                "value_tower: separate needs a head with a value: actor_critic, or a dueling Q head."
             )
-        self.spec = spec = spec.replace(encoder=encoder, head=head)
-        self.features = features = self._build_towers(scope, space)
-        self.head, self._score = None, None
+        self._history = None
+        if spec.memory is not None:
+            self._history = History(scope.child("memory"), spec.memory, self.actions)
+        self._tower = self._build_tower(scope, encoder, encoder_space)
+        self._value_tower = None
+        if has_value_tower:
+            self._value_tower = self._build_tower(scope.child("value_tower"), encoder, encoder_space)
+        self.features = self._tower.feature_size
+
+        self.head: Actions | None = None
+        self._head_forward: HeadForward | None = None
         if head is not None:
             with at("head"):
                 self.head = head.plan_actions(scope.child("head"), self.actions)
-                site = Site(features, self.observations.space, self.head, spec.memory is not None)
-                self._score = head.build(scope.child("head"), site)
+                context = HeadContext(self.features, self.observations.space, self.head, self._has_memory)
+                self._head_forward = head.build(scope.child("head"), context)
+
         if spec.mask_key is not None:
             rule = None if self.head is None else self.head.mask
             check_mask(self.observations, spec.mask_key, self.mask_fields, rule)
         elif self.head is not None and "mask_key" not in spec.model_fields_set:
             warn_of_unused_mask(self.encoded, self.head.mask)
-        self._state_shapes, self._has_memory = scope.tables.state, spec.memory is not None
-        self._value_steers = self._has_memory or (self.head is not None and self.head.are_q_values)
 
-    def _build_towers(self, scope: Scope, space: Space) -> int:
-        spec, places = self.spec, [scope]
-        if spec.value_tower == "separate":
-            if spec.head is None or not spec.head.has_value():
-                raise SpecError(
-                    "value_tower: separate needs a head with a value: actor_critic, or a dueling Q head."
-                )
-            places.append(scope.child("value_tower"))
-        self._history = (
-            None if spec.memory is None else History(scope.child("memory"), spec.memory, self.actions.width)
-        )
-        self._towers = []
-        for place in places:
-            with at("encoder"):
-                assert spec.encoder is not None
-                encode, size = build_encoder(place.child("encoder"), spec.encoder, space)
-            remember = None
-            if spec.memory is not None and self._history is not None:
-                with at("memory"):
-                    remember = spec.memory.build(place.child("memory"), size + self._history.width)
-                size = spec.memory.size
-            self._towers.append((encode, remember))
-        return size
+        # Acting cannot skip a value tower that has a state to carry, nor one that feeds the Q-values.
+        self._always_needs_value = self._has_memory or (self.head is not None and self.head.are_q_values)
 
-    def __call__(self, call: Call) -> dict[str, Any]:
-        ops = call.ops
-        obs, values, time = self.read(call)
-        seen = self.preprocess(call, values)
-        history = [] if time is None else self.read_history(call, time)
-        features = []
-        for encode, remember in self._towers if call.with_value or self._value_steers else self._towers[:1]:
-            x = encode(call, seen)
-            if remember is not None and time is not None:
-                x = remember(
-                    call, ops.concat([ops.reshape(x, (*call.batch_shape, x.shape[-1])), *history]), time
-                )
-                x = masked_fill(ops, ops.reshape(x, (-1, x.shape[-1])), call.valid, 0.0)
-            features.append(x)
-        if self._score is None:
-            outputs = {"features": features[0]}
+    def _resolve_encoder(self, encoder: Encoder | None, head: Head | None, space: Space) -> Encoder:
+        score_count = None if head is None else head.scores_from_encoder(self.actions)
+        with at("encoder"):
+            if encoder is not None and score_count:
+                encoder = encoder.with_output_size(score_count)
+            return resolve_encoder(encoder, space)
+
+    def _build_tower(self, scope: Scope, encoder: Encoder, space: Space) -> Tower:
+        with at("encoder"):
+            encoder_forward, size = build_encoder(scope.child("encoder"), encoder, space)
+        memory = self.spec.memory
+        if memory is None or self._history is None:
+            return Tower(encoder_forward, None, size)
+        with at("memory"):
+            memory_forward = memory.build(scope.child("memory"), size + self._history.width)
+        return Tower(encoder_forward, memory_forward, memory.size)
+
+    def batch_shape(self, ops: Ops, inputs: Mapping[str, Tensor]) -> BatchShape:
+        """Return the leading axes of `inputs`: `(B,)`, or with memory `(B, T)`. A call is made with these."""
+        shape = ops.shape(inputs[self.observations.fields[0].name])
+        return shape[:2] if self._has_memory else shape[:1]
+
+    def __call__(self, call: Call) -> Outputs:
+        """Return the model's outputs by name, each with the call's leading axes. With memory, also `state`."""
+        timeline = None
+        if self._has_memory:
+            call, timeline = self._start_sequences(call)
+        fields = self._read_observation(call)
+        obs = self._preprocess(call, fields)
+        history = [] if timeline is None else self._read_history(call, timeline)
+
+        features = _run_tower(call, self._tower, obs, history, timeline)
+        value_features = features
+        if self._value_tower is not None and (call.with_value or self._always_needs_value):
+            value_features = _run_tower(call, self._value_tower, obs, history, timeline)
+
+        if self._head_forward is None:
+            outputs = {"features": features}
         else:
-            outputs = self._masked(call, self._score(call, Trunk(features[0], features[-1], obs)), values)
-        if time is not None:
-            outputs = {key: ops.reshape(x, (*call.batch_shape, *x.shape[1:])) for key, x in outputs.items()}
-        if call.faults:
-            outputs = _poisoned(call, outputs, time)
-        return outputs if time is None else {**outputs, "state": call.state}
+            raw_obs = self.observations.nest(list(fields.values()))
+            outputs = self._head_forward(call, HeadInputs(features, value_features, raw_obs))
+            outputs = self._apply_masks(call, outputs, fields)
 
-    def _rows(self, call: Call, x: Tensor) -> Tensor:
-        return call.ops.reshape(x, (-1, *x.shape[2:])) if self._has_memory else x
-
-    def read(self, call: Call) -> tuple[Any, dict[str, Tensor], Timeline | None]:
-        """The checked observation as rows, nested and by field name; and the timeline if there is memory."""
-        layout = self.observations
-        given = [call.inputs[field.name] for field in layout.fields]
-        call.batch_shape = call.ops.shape(given[0])[: 1 + self._has_memory]
-        time = self._read_time(call) if self._has_memory else None
-        values = read_fields(call, layout, [self._rows(call, x) for x in given], call.valid)
-        return (
-            layout.nest(values),
-            {field.name: x for field, x in zip(layout.fields, values, strict=True)},
-            time,
-        )
-
-    def preprocess(self, call: Call, values: dict[str, Tensor]) -> Any:
-        obs = self.encoded.nest([values[field.name] for field in self.encoded.fields])
-        for step in self._preprocessors:
-            obs = step(call, obs)
-        return obs
+        if timeline is not None:
+            return _finish_sequences(call, outputs)
+        if call.bad_rows:
+            return _add_nan(outputs, call.nan_in_bad_rows())
+        return outputs
 
     def observe(self, call: Call) -> None:
-        """Let the preprocessors update their statistics from the call's observations."""
-        call.updating = call.finite = True
-        self.preprocess(call, self.read(call)[1])
+        """Run the preprocessors alone on the call's observations, and let them update their statistics."""
+        batch_shape = self.batch_shape(call.ops, call.inputs)
+        call = Call(call.ops, call.layers, False, call.inputs, batch_shape, updating=True, finite=True)
+        if self._has_memory:
+            call, _ = self._start_sequences(call)
+        self._preprocess(call, self._read_observation(call))
 
-    def _read_time(self, call: Call) -> Timeline:
-        ops, inputs = call.ops, call.inputs
-        start, lengths = inputs.get("episode_start"), inputs.get("lengths")
-        if lengths is not None:
-            steps = ops.asarray(call.batch_shape[1], "int")
-            bad = (ops.cast(lengths, "int") < 0) | (ops.cast(lengths, "int") > steps)
-            bad = bad | (ops.floor(lengths) != lengths) if "float" in str(lengths.dtype) else bad
-            flags, given = (ops.broadcast_to(x[:, None], call.batch_shape) for x in (bad, lengths))
-            call.refuse(flags, given, "lengths", "a whole number from 0 to the length of the time axis")
-            lengths = ops.where(bad, steps, ops.cast(lengths, "int"))
-        time = Timeline(ops, call.batch_shape, None if start is None else ops.cast(start, "bool"), lengths)
-        call.valid = None if time.valid is None else ops.reshape(time.valid, (-1,))
-        for key, shape in self._state_shapes.items():
-            given = inputs.get(f"state.{key}")
-            call.state[key] = ops.zeros((time.batch, *shape)) if given is None else ops.cast(given)
-            if call.finite:
-                batch_shape, call.batch_shape = call.batch_shape, call.batch_shape[:1]
-                call.refuse_unless_finite(call.state[key], f"state[{key!r}]")
-                call.batch_shape = batch_shape
-        return time
+    def check_inputs(self, call: Call) -> None:
+        """Read the observation, the state and the history, and refuse any wrong value. No layer runs."""
+        if not self._has_memory:
+            self._read_observation(call)
+            return
+        call, timeline = self._start_sequences(call)
+        self._read_observation(call)
+        self._read_history(call, timeline)
 
-    def read_history(self, call: Call, time: Timeline) -> list[Tensor]:
-        history, ops = self._history, call.ops
-        if history is None or not history.width:
-            return []
-        known, latest = history.known(call, time), {}
-        for name, _, _ in history.parts:
-            if name == "actions":
-                given = [self._rows(call, call.inputs[field.name]) for field in self.actions.fields]
-                x = self.actions.encode(ops, self.actions.nest(read_fields(call, self.actions, given, known)))
-            else:
-                x = ops.reshape(ops.cast(call.inputs["prev_reward"]), (-1, 1))
-            x = masked_fill(ops, x, known, 0.0)
-            if call.finite:
-                call.refuse_unless_finite(x, "prev_reward")
-            latest[name] = ops.reshape(x, (*call.batch_shape, x.shape[-1]))
-        return history(call, latest, time)
+    def _start_sequences(self, call: Call) -> tuple[Call, Timeline]:
+        """Read the timeline and the state. The returned call knows which rows are padding."""
+        timeline = read_timeline(call)
+        if timeline.valid is not None:
+            call = call.with_rows(call.batch_shape, call.ops.reshape(timeline.valid, (-1,)))
+        call.state.update(read_state(call, self._state_shapes))
+        return call, timeline
 
-    def _masked(self, call: Call, outputs: dict[str, Tensor], values: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A mask in the observation, one in the call and the end of a list of candidates all apply."""
-        ops, head, masks = call.ops, self.head, []
+    def _to_rows(self, call: Call, x: Tensor) -> Tensor:
+        return call.ops.reshape(x, (-1, *x.shape[2:])) if self._has_memory else x
+
+    def _read_observation(self, call: Call) -> dict[str, Tensor]:
+        """Return each field of the observation by name, checked, as `[N, *shape]`."""
+        rows = [self._to_rows(call, call.inputs[field.name]) for field in self.observations.fields]
+        return read_fields(call, self.observations, rows, call.valid)
+
+    def _preprocess(self, call: Call, fields: dict[str, Tensor]) -> Nest:
+        obs = self.encoded.nest([fields[field.name] for field in self.encoded.fields])
+        for preprocessor in self._preprocessors:
+            obs = preprocessor(call, obs)
+        return obs
+
+    def _read_history(self, call: Call, timeline: Timeline) -> list[Tensor]:
+        return [] if self._history is None else self._history(call, timeline)
+
+    def _apply_masks(self, call: Call, outputs: Outputs, fields: dict[str, Tensor]) -> Outputs:
+        """Mask the head's scores. An action must be allowed by the observation, by the caller and by the head."""
+        ops = call.ops
+        head = self.head
         assert head is not None
+
+        masks = []
         if self.mask_fields:
-            flags = [
-                ops.reshape(ops.cast(values[f.name]), (-1, math.prod(f.shape))) for f in self.mask_fields
+            columns = [
+                ops.reshape(ops.cast(fields[field.name]), (-1, math.prod(field.shape)))
+                for field in self.mask_fields
             ]
-            masks.append(
-                head.widen_mask(ops, head.mask.read(call, ops.concat(flags), self.mask_fields[0].name))
-            )
+            observed = head.mask.read(call, ops.concat(columns), self.mask_fields[0].name)
+            masks.append(head.to_returned_mask(ops, observed))
         if "action_mask" in call.inputs:
-            given = self._rows(call, call.inputs["action_mask"])
-            masks.append(head.widen_mask(ops, head.mask.read(call, given, "action_mask")))
+            passed = head.mask.read(call, self._to_rows(call, call.inputs["action_mask"]), "action_mask")
+            masks.append(head.to_returned_mask(ops, passed))
         if "action_mask" in outputs:
-            masks.append(masked_fill(ops, outputs["action_mask"], call.valid, True))
+            masks.append(keep_or_fill(ops, outputs["action_mask"], call.valid, True))
         if not masks:
             return outputs
+
         mask = masks[0]
         for other in masks[1:]:
             mask = mask & other
@@ -201,21 +220,58 @@ class ForwardPass:
         return {**outputs, head.key: head.apply_mask(ops, scores, mask), "action_mask": mask}
 
 
-def _as_space(space: Any) -> Space:
+def _build_preprocessors(scope: Scope, spec: ModelSpec, space: Space) -> tuple[list[Forward], Space]:
+    """Return the built preprocessors, and the space of what the last one gives."""
+    forwards = []
+    for index, preprocessor in enumerate(spec.preprocessors):
+        with at("preprocessors", index):
+            built = preprocessor.build(scope.child("preprocessors", index), space)
+            forward, space = check_built(preprocessor, built, "the space of what it gives", _as_space)
+        forwards.append(forward)
+    return forwards, space
+
+
+def _as_space(space: object) -> Space:
     if not isinstance(space, gymnasium.Space):
         raise TypeError
     return space
 
 
-def _poisoned(call: Call, outputs: dict[str, Tensor], time: Timeline | None) -> dict[str, Tensor]:
-    """NaN in every row that held a wrong value; with memory, in its later steps and its state too."""
-    ops, poison = call.ops, call.poison()
+def _run_tower(
+    call: Call, tower: Tower, obs: Nest, history: list[Tensor], timeline: Timeline | None
+) -> Tensor:
+    """Return features `[N, feature_size]`. Those of a step that is padding are zeros."""
+    features = tower.encoder(call, obs)
+    if tower.memory is None or timeline is None:
+        return features
+    ops = call.ops
+    sequences = ops.reshape(features, (*call.batch_shape, features.shape[-1]))
+    sequences = tower.memory(call, ops.concat([sequences, *history]), timeline)
+    features = ops.reshape(sequences, (-1, sequences.shape[-1]))
+    return keep_or_fill(ops, features, call.valid, 0.0)
 
-    def spoil(x: Tensor, where: Tensor) -> Tensor:
-        return x + where[(..., *[None] * (len(x.shape) - len(where.shape)))]
 
-    if time is not None:
-        poison = ops.reshape(poison, call.batch_shape)
-        call.state = {key: spoil(x, ops.sum(poison, 1)) for key, x in call.state.items()}
-        poison = ops.cumsum(poison, 1)
-    return {key: x if key == "action_mask" else spoil(x, poison) for key, x in outputs.items()}
+def _finish_sequences(call: Call, outputs: Outputs) -> Outputs:
+    """Give the outputs their `[B, T]` axes back, and add the next state.
+
+    A wrong input that a graph could not refuse makes its step NaN, and also the later steps and the state.
+    """
+    ops = call.ops
+    outputs = {key: ops.reshape(x, (*call.batch_shape, *x.shape[1:])) for key, x in outputs.items()}
+    state = call.state
+    if call.bad_rows:
+        nan_by_step = ops.reshape(call.nan_in_bad_rows(), call.batch_shape)
+        nan_by_sequence = ops.sum(nan_by_step, axis=1)
+        state = _add_nan(state, nan_by_sequence)
+        outputs = _add_nan(outputs, ops.cumsum(nan_by_step, axis=1))
+    return {**outputs, "state": state}
+
+
+def _add_nan(tensors: Outputs, nan_or_zero: Tensor) -> Outputs:
+    """Add `nan_or_zero`, which has the leading axes, to each tensor but the boolean mask."""
+    marked = dict(tensors)
+    for key, x in tensors.items():
+        if key != "action_mask":
+            new_axes = [None] * (len(x.shape) - len(nan_or_zero.shape))
+            marked[key] = x + nan_or_zero[(..., *new_axes)]
+    return marked

@@ -1,85 +1,130 @@
-"""The arguments of a model's call, as one flat dict of tensors with checked shapes.
+"""Gather the arguments of a model's call into one flat dict of tensors, with their shapes checked.
 
-Keys: the name of each observation field (`obs`, `obs.image`); `action_mask`; `noise.NAME`; and with memory
-`state.KEY`, `episode_start`, `lengths`, the name of each field of the previous action (`action`), and `prev_reward`.
+Values are checked later, inside the forward pass. With `...` for the leading axes, `[B]` or with memory `[B, T]`,
+the keys are:
+
+    obs, obs.KEY          each field of the observation, `[..., *shape]`
+    action_mask           `[..., size]`
+    noise.NAME            each random input of training mode
+    state.KEY             each entry of the memory's state, `[B, *shape]`
+    episode_start         `[B, T]`
+    lengths               `[B]`
+    action, action.KEY    each field of the previous action, `[B, T, *shape]`
+    prev_reward           `[B, T]`
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from twinrl.core.errors import InputError, InputTypeError, suggest
+from twinrl.core.graph.call import count_rows
+from twinrl.core.graph.declarations import NoiseInput
 from twinrl.core.graph.reading import as_tensor, refuse_rng_in_graph
-from twinrl.core.ops import Ops, Tensor
+from twinrl.core.ops import Array, BatchShape, Dim, Kind, Nest, Ops, Shape, Tensor, is_floating
 from twinrl.core.spaces.field import Field
+from twinrl.core.spaces.layout import Layout
 
-if TYPE_CHECKING:
-    from twinrl.core.model.plan import Plan
-
-Inputs = dict[str, Tensor]
+Inputs: TypeAlias = dict[str, Tensor]
 POLICY_STATE = "policy."
-"""`Policy` keeps the last action in the state, under keys that start so. A model passes over them."""
+"""`Policy` keeps the last action in the state, under keys with this prefix. A model passes over them."""
 
 
-def gather_observation(
-    plan: "Plan", ops: Ops, obs: Any, timed: bool = True
-) -> tuple[Inputs, tuple[Any, ...]]:
-    """The observation's tensors, and their leading axes. With memory there are two, if `timed`."""
-    batch_shape: tuple[Any, ...] = ("batch", "time") if plan.has_memory and timed else ("batch",)
+class InputPlan(Protocol):
+    """What a `Plan` says about its model's inputs."""
+
+    observations: Layout
+    actions: Layout
+    has_memory: bool
+    prev_actions: int
+    prev_rewards: int
+    state_shapes: dict[str, Shape]
+    noise: dict[str, NoiseInput]
+
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> dict[str, Array]: ...
+
+
+def gather_observation(plan: InputPlan, ops: Ops, obs: Nest, timed: bool = True) -> tuple[Inputs, BatchShape]:
+    """Return the tensors of a batch of observations, and their leading axes.
+
+    With memory those are `(B, T)`, unless `timed` is false. Otherwise they are `(B,)`.
+    """
+    # The first field may have any sizes, and the later ones must have the same.
+    batch_shape: BatchShape = ("batch", "time") if plan.has_memory and timed else ("batch",)
+    batch_rank = len(batch_shape)
+    layout = plan.observations
     inputs: Inputs = {}
-    for field, value in zip(
-        plan.observations.fields, plan.observations.flatten(obs, len(batch_shape)), strict=True
-    ):
-        shape = field.shape if field.length is None else ("length", *field.leaf_shape)
-        x = as_tensor(ops, value, field.name, (*batch_shape, *shape))
-        batch_shape = ops.shape(x)[: len(batch_shape)]
-        inputs[field.name] = x if field.length is None else _refit(ops, inputs, field, x, len(batch_shape))
+    for field, value in zip(layout.fields, layout.flatten(obs, batch_rank), strict=True):
+        row_shape = field.shape if field.length is None else ("length", *field.leaf_shape)
+        x = as_tensor(ops, value, field.name, (*batch_shape, *row_shape))
+        batch_shape = ops.shape(x)[:batch_rank]
+        if field.length is None:
+            inputs[field.name] = x
+        else:
+            _add_sequence(ops, inputs, field, x, item_axis=batch_rank)
     if any(isinstance(size, int) and size == 0 for size in batch_shape):
         raise InputError(f"obs: the batch is empty: its leading axes are {batch_shape}.")
     return inputs, batch_shape
 
 
-def gather_one(plan: "Plan", ops: Ops, obs: Any) -> Inputs:
-    """One observation, as a batch of one with no time axis."""
+def gather_one(plan: InputPlan, ops: Ops, obs: Nest) -> Inputs:
+    """Return the tensors of one observation, as a batch of one with no time axis."""
+    layout = plan.observations
     inputs: Inputs = {}
-    for field, value in zip(plan.observations.fields, plan.observations.flatten(obs, 0), strict=True):
+    for field, value in zip(layout.fields, layout.flatten(obs, 0), strict=True):
         if field.length is not None:
-            x = as_tensor(ops, value, field.name, ("length", *field.leaf_shape))
-            inputs[field.name] = _refit(ops, inputs, field, x[None], 1)
+            items = as_tensor(ops, value, field.name, ("length", *field.leaf_shape))
+            _add_sequence(ops, inputs, field, items[None], item_axis=1)
         elif type(value) is np.ndarray and value.shape == field.shape and value.dtype == field.dtype:
-            inputs[field.name] = value[None]
+            inputs[field.name] = value[None]  # What an environment gives needs no further check.
         else:
             inputs[field.name] = as_tensor(ops, value, field.name, field.shape)[None]
     return inputs
 
 
-def _refit(ops: Ops, inputs: Inputs, field: Field, x: Tensor, axis: int) -> Tensor:
-    """A sequence's values at the model's padded length."""
-    shape, full = ops.shape(x), field.shape[0]
-    if isinstance(shape[axis], int) and shape[axis] == full:
-        return x
+def _add_sequence(ops: Ops, inputs: Inputs, field: Field, items: Tensor, item_axis: int) -> None:
+    """Put a `Sequence`'s items in `inputs`, padded or cut to the model's length. Its lengths are there already."""
     assert field.length is not None
-    length = ops.cast(inputs[field.length.name], "int")
-    # A length past the values that were given is made one that is refused.
-    lacking = (length > ops.asarray(shape[axis], "int")) & (length <= full)
-    if ops.has_values() and ops.to_numpy(lacking).any():
-        raise InputError(
-            f"{field.length.name}: a length is over the {shape[axis]} items that {field.name} holds."
-        )
+    max_length = field.shape[0]
+    shape = ops.shape(items)
+    given_length = shape[item_axis]
+    if isinstance(given_length, int) and given_length == max_length:
+        inputs[field.name] = items
+        return
+
+    lengths = ops.cast(inputs[field.length.name], "int")
+    lacks_items = (lengths > ops.asarray(given_length, "int")) & (lengths <= max_length)
     if not ops.has_values():
-        inputs[field.length.name] = ops.where(lacking, -1, length)
-    kind: Any = "int" if field.discrete and "float" not in str(x.dtype) else "float"
-    padded = ops.concat([ops.cast(x, kind), ops.zeros((*shape[:axis], *field.shape), kind)], axis)
-    return ops.reshape(padded[(*[slice(None)] * axis, slice(full))], (*shape[:axis], *field.shape))
+        # A graph cannot raise. The forward pass refuses a length of -1 in its own way.
+        inputs[field.length.name] = ops.where(lacks_items, -1, lengths)
+    elif ops.to_numpy(lacks_items).any():
+        raise InputError(
+            f"{field.length.name}: a length is over the {given_length} items that {field.name} holds."
+        )
+
+    # Floats stay floats even in a discrete field, so that a fraction is still refused.
+    kind: Kind = "int" if field.discrete and not is_floating(items) else "float"
+    padded_shape = (*shape[:item_axis], *field.shape)
+    too_long = ops.concat([ops.cast(items, kind), ops.zeros(padded_shape, kind)], item_axis)
+    leading_axes = [slice(None)] * item_axis
+    inputs[field.name] = ops.reshape(too_long[(*leading_axes, slice(max_length))], padded_shape)
 
 
-def gather_memory(plan: "Plan", ops: Ops, batch_shape: tuple[Any, ...], given: Mapping[str, Any]) -> Inputs:
-    """`given` holds `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`, each perhaps None."""
+def gather_memory(plan: InputPlan, ops: Ops, batch_shape: BatchShape, given: Mapping[str, Nest]) -> Inputs:
+    """Return the tensors that only a model with memory takes.
+
+    Args:
+        plan: The model's plan.
+        ops: The backend's tensor operations.
+        batch_shape: The observation's leading axes.
+        given: `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`. Each may be None.
+    """
     inputs = _gather_state(plan, ops, batch_shape[0], given["state"])
     for name, shape in (("episode_start", batch_shape), ("lengths", batch_shape[:1])):
         if given[name] is not None:
             inputs[name] = as_tensor(ops, given[name], name, shape)
+
     for name, count in (("prev_action", plan.prev_actions), ("prev_reward", plan.prev_rewards)):
         if count and given[name] is None:
             raise InputError(
@@ -88,12 +133,13 @@ def gather_memory(plan: "Plan", ops: Ops, batch_shape: tuple[Any, ...], given: M
     if plan.prev_rewards:
         inputs["prev_reward"] = as_tensor(ops, given["prev_reward"], "prev_reward", batch_shape)
     if plan.prev_actions:
-        for field, value in zip(plan.actions.fields, plan.actions.flatten(given["prev_action"]), strict=True):
+        values = plan.actions.flatten(given["prev_action"])
+        for field, value in zip(plan.actions.fields, values, strict=True):
             inputs[field.name] = as_tensor(ops, value, f"prev_{field.name}", (*batch_shape, *field.shape))
     return inputs
 
 
-def _gather_state(plan: "Plan", ops: Ops, batch: Any, state: Any) -> Inputs:
+def _gather_state(plan: InputPlan, ops: Ops, batch: Dim, state: object) -> Inputs:
     if state is None:
         return {}
     if not isinstance(state, Mapping):
@@ -109,8 +155,9 @@ def _gather_state(plan: "Plan", ops: Ops, batch: Any, state: Any) -> Inputs:
     }
 
 
-def gather_noise(plan: "Plan", ops: Ops, batch_shape: tuple[Any, ...], noise: Any) -> Inputs:
-    rows = batch_shape[0] if len(batch_shape) == 1 else batch_shape[0] * batch_shape[1]
+def gather_noise(plan: InputPlan, ops: Ops, batch_shape: BatchShape, noise: object) -> Inputs:
+    """Return the random inputs of training mode. `noise` is a NumPy generator, or arrays by name."""
+    rows = count_rows(batch_shape)
     if isinstance(noise, np.random.Generator):
         noise = plan.draw_noise(refuse_rng_in_graph(ops, noise), rows)
     if not isinstance(noise, Mapping):
@@ -120,6 +167,7 @@ def gather_noise(plan: "Plan", ops: Ops, batch_shape: tuple[Any, ...], noise: An
     for name in noise:
         if name not in plan.noise:
             raise InputError(f"noise: the model draws no {name!r}. {suggest(name, plan.noise)}")
+
     inputs = {}
     for name, entry in plan.noise.items():
         if name not in noise:

@@ -1,61 +1,86 @@
-"""Which parts of an observation a model reads, and which of them its encoder sees."""
+"""Which parts of an observation a model reads, which of them its encoder sees, and which hold the mask."""
 
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from twinrl.core.errors import InputError, SpecError
-from twinrl.core.graph.encoder import Survey
+from twinrl.core.graph.encoder import ObservationUse
 from twinrl.core.graph.masks import MaskRule
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Path, Space
+from twinrl.core.spaces.tree import Key, Path, Space
 from twinrl.core.specs.places import at
 
 _MASK_NAME = re.compile("mask|legal|(valid|avail|allowed).*action", re.IGNORECASE)
 
 
-def split_observation(
-    spec: ModelSpec, space: Space, actions: Layout
-) -> tuple[Layout, Layout, Sequence[Field]]:
-    """All that is read; what the encoder sees; and the fields that hold the mask."""
-    found, reads, mask_path = Survey(), {}, None
-    list(tree.leaves(space))  # Refuses a space that is nested too deep, before anything recurses into it.
+class ObservationParts(NamedTuple):
+    """An observation space, divided by its use.
+
+    Attributes:
+        read: Everything that the model reads.
+        encoded: What the encoder sees of that.
+        mask_fields: The fields that hold the action mask.
+    """
+
+    read: Layout
+    encoded: Layout
+    mask_fields: Sequence[Field]
+
+
+def split_observation(spec: ModelSpec, space: Space, actions: Layout) -> ObservationParts:
+    """Divide the observation `space` by how the encoder, the head and the mask of `spec` use it."""
+    tree.check_depth(space)
+    use = ObservationUse()
     if spec.encoder is not None:
         with at("encoder"):
-            spec.encoder.survey(space, (), found)
+            spec.encoder.declare_use(space, (), use)
     if spec.head is not None:
         with at("head"):
-            reads = spec.head.survey(space, actions, found)
+            spec.head.declare_use(space, actions, use)
+    mask_path = None
     if spec.mask_key is not None:
         with at("mask_key"):
-            mask_path = tree.find(space, spec.mask_key)[0]
-        reads[mask_path] = False
-    read = Layout(tree.select(space, _except(space, found.ignored, list(reads)), found.lengths))
-    hidden = found.ignored | {path for path, visible in reads.items() if not visible}
-    seen = Layout(tree.select(space, hidden, found.lengths))
-    if not seen.fields:
+            mask_path, _ = tree.find(space, spec.mask_key)
+        use.require(mask_path, encoder_sees=False)
+
+    read = Layout(tree.select(space, _unread_parts(space, use), use.max_lengths))
+    encoded = Layout(tree.select(space, use.ignored | use.withheld, use.max_lengths))
+    if not encoded.fields:
         raise SpecError("the encoder has nothing to see: every part is ignored, a mask or the candidates.")
-    mask = [field for field in read.fields if mask_path is not None and _inside(field.path, mask_path)]
-    return read, seen, mask
+    mask_fields = []
+    if mask_path is not None:
+        mask_fields = [field for field in read.fields if tree.is_inside(field.path, mask_path)]
+    return ObservationParts(read, encoded, mask_fields)
 
 
-def _inside(path: Path, part: Path) -> bool:
-    return path[: len(part)] == part
+def _unread_parts(space: Space, use: ObservationUse) -> set[Path]:
+    """Return what the encoder ignores, less what the head or the mask requires from it."""
+    unread = set()
+    for ignored in use.ignored:
+        if not any(tree.is_inside(required, ignored) for required in use.required):
+            unread.add(ignored)
+            continue
+        for leaf_path, _ in tree.leaves(space):
+            is_required = any(tree.is_inside(leaf_path, required) for required in use.required)
+            if tree.is_inside(leaf_path, ignored) and not is_required:
+                unread.add(leaf_path)
+    return unread
 
 
-def _except(space: Space, ignored: set[Path], needed: list[Path]) -> set[Path]:
-    """`ignored`, less what the head or the mask needs from it."""
-    kept = {part for part in ignored if any(_inside(path, part) for path in needed)}
-    others = {path for path, _ in tree.leaves(space) if any(_inside(path, part) for part in kept)}
-    return (ignored - kept) | {path for path in others if not any(_inside(path, part) for part in needed)}
+def check_mask(read: Layout, key: Key, fields: Sequence[Field], rule: MaskRule | None) -> None:
+    """Refuse a `mask_key` unless it names a mask of the form that a call would take.
 
-
-def check_mask(read: Layout, key: Any, fields: Sequence[Field], rule: MaskRule | None) -> None:
-    """The part at `key` must be a mask as a call would take it."""
+    Args:
+        read: Everything that the model reads.
+        key: The spec's `mask_key`.
+        fields: The fields under that key.
+        rule: The form of the head's mask. None if the model has no head.
+    """
     with at("mask_key"):
         if rule is None or rule.refusal:
             raise SpecError(f"this model takes no mask: {rule.refusal if rule else 'it has no head'}.")
@@ -63,25 +88,32 @@ def check_mask(read: Layout, key: Any, fields: Sequence[Field], rule: MaskRule |
             raise SpecError(
                 "must name a MultiBinary, a Box or a MultiDiscrete of 0 and 1, or a Tuple or Dict of them."
             )
-        nested = (
-            fields[0] if len(fields) == 1 else tree.get(read.nest(read.fields), tree.find(read.space, key)[0])
-        )
+
+        # A field has a shape, so it can stand in for the array that it describes.
+        mask = fields[0]
+        if len(fields) > 1:
+            path, _ = tree.find(read.space, key)
+            mask = tree.get(read.nest(read.fields), path)
         try:
-            parts = rule.parts(nested, 0)
+            parts = rule.parts(mask, batch_rank=0)
         except InputError as error:
             raise SpecError(
                 f"a mask of several parts must be nested as the action space is. {error}"
             ) from None
         for field, width in parts:
-            if field is None or field.size != width:
-                raise SpecError(
-                    f"a part of it holds {field.size if field else 0} flags, for {width} choices."
-                )
+            size = 0 if field is None else field.size
+            if size != width:
+                raise SpecError(f"a part of it holds {size} flags, for {width} choices.")
 
 
-def warn_of_unused_mask(read: Layout, rule: MaskRule) -> None:
-    """Taken for features, a mask trains with no error, and the model goes on choosing masked actions."""
-    for field in () if rule.refusal else read.fields:
+def warn_of_unused_mask(encoded: Layout, rule: MaskRule) -> None:
+    """Warn of each field that the encoder sees and that has the name and the size of an action mask.
+
+    Such a model would train with no error, and go on choosing masked actions.
+    """
+    if rule.refusal:
+        return
+    for field in encoded.fields:
         if field.path and field.size == rule.size and _MASK_NAME.search(str(field.path[-1])):
             warnings.warn(
                 f"{field.name} looks like an action mask, but is read as features. To apply it, give the model "

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from twinrl.core.errors import InputTypeError, SpecError, suggest
+from twinrl.core.errors import InputTypeError, SpecError, closest, suggest
 
 _INITIALIZED = (
     "fcnet_weights", "fcnet_bias", "conv_kernel", "conv_bias", "conv_transpose_kernel", "conv_transpose_bias",
     "post_fcnet_weights", "post_fcnet_bias", "lstm_weights", "lstm_bias",
 )  # fmt: skip
-_MODEL: dict[str, Any] = {
+_MODEL_DEFAULTS: dict[str, Any] = {
     "fcnet_hiddens": [256, 256],
     "fcnet_activation": "tanh",
     "conv_filters": None,
@@ -55,7 +55,7 @@ _MODEL: dict[str, Any] = {
     "_disable_preprocessor_api": False,
     "_disable_action_flattening": False,
 }
-_DQN: dict[str, Any] = {
+_DQN_DEFAULTS: dict[str, Any] = {
     "hiddens": [256],
     "dueling": True,
     "num_atoms": 1,
@@ -65,7 +65,10 @@ _DQN: dict[str, Any] = {
     "v_max": 10.0,
     "add_layer_norm": False,
 }
-_NEW_STACK = r"(head_fcnet|fusionnet|fcnet_kernel|lstm_kernel)_\w+|\w+_initializer_kwargs|fcnet_use_layernorm"
+_DEFAULTS = _MODEL_DEFAULTS | _DQN_DEFAULTS
+_NEW_STACK_KEYS = (
+    r"(head_fcnet|fusionnet|fcnet_kernel|lstm_kernel)_\w+|\w+_initializer_kwargs|fcnet_use_layernorm"
+)
 _ALIASES = {"q_hiddens": "hiddens", "use_noisy": "noisy"}
 # Where one of these is set and not read, the network is still the one that RLlib would build.
 _HARMLESS = {
@@ -85,23 +88,32 @@ _OWN_MEMORY = (
 )
 
 
+def _as_plain(value: object) -> object:
+    """Return a tuple or a NumPy value as the list or the number that YAML would give."""
+    if isinstance(value, tuple):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 class _Config:
     """Gives RLlib's default for what is left out, and knows which keys have been read."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.given: dict[str, Any] = {}
         self.read: set[str] = set()
-        inner = config["model"] if isinstance(config.get("model"), Mapping) else {}
-        for typed, raw in [*inner.items(), *(item for item in config.items() if item[1] is not inner)]:
-            key = _ALIASES.get(typed, typed)
-            value = list(raw) if isinstance(raw, tuple) else raw.tolist() if hasattr(raw, "tolist") else raw
+        # An algorithm's config has the model's keys under `model`, and DQN's beside it.
+        nested = config["model"] if isinstance(config.get("model"), Mapping) else {}
+        top_level = [(key, value) for key, value in config.items() if value is not nested]
+        for written_key, written_value in [*nested.items(), *top_level]:
+            key = _ALIASES.get(written_key, written_key)
+            value = _as_plain(written_value)
             if key in self.given and self.given[key] != value:
                 raise SpecError(f"RLlib config: {key} is given twice, with different values.")
             self.given[key] = value
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
-        default = (_MODEL | _DQN)[key]
+        default = _DEFAULTS[key]
         value = self.given.get(key, default)
         if isinstance(default, bool) and value not in (True, False, None):
             raise SpecError(f"RLlib config: {key}: expected True or False, got {value!r}.")
@@ -109,8 +121,8 @@ class _Config:
             raise SpecError(f"RLlib config: {key}: expected a dict, got {value!r}.")
         return value
 
-    def init(self, part: str, key: str) -> dict[str, Any]:
-        """A torch or Keras initialiser's name, as the option `key`."""
+    def initializer(self, part: str, key: str) -> dict[str, Any]:
+        """Return `{key: initialiser}` for the torch or Keras initialiser of `part`, or nothing if it has none."""
         if (name := self[f"{part}_initializer"]) is None:
             return {}
         settings = self[f"{part}_initializer_config"] or {}
@@ -118,7 +130,8 @@ class _Config:
             raise SpecError(
                 f"RLlib config: {part}_initializer_config: only `gain` can be honoured, got {settings}."
             )
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(getattr(name, "__name__", name))).strip("_")
+        class_name = str(getattr(name, "__name__", name))
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", class_name).strip("_")
         if words.lower() in ("uniform", "normal", "constant"):
             raise SpecError(
                 f"RLlib config: {part}_initializer: {words} means one thing in torch and another in Keras. "
@@ -126,18 +139,17 @@ class _Config:
             )
         return {key: {"type": words, **settings}}
 
-    def report(self) -> None:
-        defaults, refused = _MODEL | _DQN, []
+    def report_unread(self) -> None:
+        """Warn of each key that was set and not read if it is harmless, and refuse the others."""
+        refused = []
         for key, value in self.given.items():
-            if re.fullmatch(_NEW_STACK, str(key)):
+            if re.fullmatch(_NEW_STACK_KEYS, str(key)):
                 refused.append(f"{key} is a key of RLlib's new API stack, which is not translated.")
-            elif key not in defaults:
-                hint = suggest(key, defaults)
-                refused.append(
-                    f"{key} is not a key of a model config{f'. {hint}' if hint.startswith('Did') else '.'}"
-                )
-            elif key not in self.read and value != defaults[key]:
-                reason = next((why for keys, why in _HARMLESS.items() if re.match(keys, key)), None)
+            elif key not in _DEFAULTS:
+                hint = f" {suggest(key, _DEFAULTS)}" if closest(key, _DEFAULTS) else ""
+                refused.append(f"{key} is not a key of a model config.{hint}")
+            elif key not in self.read and value != _DEFAULTS[key]:
+                reason = next((why for pattern, why in _HARMLESS.items() if re.match(pattern, key)), None)
                 if reason is None:
                     refused.append(f"{key}: {value!r} cannot be honoured.")
                 else:
@@ -147,12 +159,12 @@ class _Config:
 
 
 def translate(source: Mapping[str, Any]) -> dict[str, Any]:
-    """The spec, as a mapping. Any of DQN's keys makes the head a Q head."""
+    """Return the spec for an RLlib model config, as a mapping. Any of DQN's keys makes the head a Q head."""
     if not isinstance(source, Mapping):
         raise InputTypeError(f"expected an RLlib model config, which is a dict, got {type(source).__name__}.")
     config = _Config(source)
-    spec = {"encoder": _encoder(config), "memory": _memory(config)}
-    if _DQN.keys() & config.given.keys():
+    spec: dict[str, Any] = {"encoder": _encoder(config), "memory": _memory(config)}
+    if _DQN_DEFAULTS.keys() & config.given.keys():
         spec["head"] = _q_head(config)
     else:
         spec["head"] = _actor_critic(config, spec["memory"] is not None)
@@ -163,11 +175,11 @@ def translate(source: Mapping[str, Any]) -> dict[str, Any]:
         spec["head"]["output_layer"] = False
     if config["custom_preprocessor"] is not None:
         spec["preprocessors"] = [config["custom_preprocessor"]]
-    config.report()
+    config.report_unread()
     return spec
 
 
-def _encoder(config: _Config) -> Any:
+def _encoder(config: _Config) -> dict[str, Any]:
     if config["custom_model"] is not None:
         options = config["custom_model_config"] or {}
         if "type" in options:
@@ -179,64 +191,72 @@ def _encoder(config: _Config) -> Any:
     encoder = {"type": "rllib", **{key: config[key] for key in keys}}
     if "post_fcnet_activation" in config.given:
         encoder["post_fcnet_activation"] = config["post_fcnet_activation"] or "linear"
-    for part in ("fcnet_weights", "conv_kernel", "post_fcnet_weights"):
-        encoder |= config.init(part, f"{part.rpartition('_')[0]}_init")
+    encoder |= config.initializer("fcnet_weights", "fcnet_init")
+    encoder |= config.initializer("conv_kernel", "conv_init")
+    encoder |= config.initializer("post_fcnet_weights", "post_fcnet_init")
     return encoder
 
 
-def _memory(config: _Config) -> Any:
+def _memory(config: _Config) -> dict[str, Any] | None:
     if config["use_lstm"] and config["use_attention"]:
         raise SpecError("RLlib config: use_lstm and use_attention cannot both be set.")
     if config["use_lstm"]:
-        both = config["lstm_use_prev_action_reward"] is True
-        return {
-            "type": "lstm",
-            "size": config["lstm_cell_size"],
-            "prev_actions": int(bool(config["lstm_use_prev_action"]) or both),
-            "prev_rewards": int(bool(config["lstm_use_prev_reward"]) or both),
-            **config.init("lstm_weights", "init"),
-        }
-    if not config["use_attention"]:
-        return None
-    windows = config["attention_memory_inference"], config["attention_memory_training"]
-    if windows[0] != windows[1]:
-        raise SpecError(
-            f"RLlib config: attention_memory_inference is {windows[0]} and attention_memory_training is "
-            f"{windows[1]}. twinrl acts and trains with one window, so make them equal."
-        )
-    names = {
-        "layers": "num_transformer_units",
-        "size": "dim",
-        "heads": "num_heads",
-        "head_size": "head_dim",
-        "mlp_size": "position_wise_mlp_dim",
-        "gate_bias": "init_gru_gate_bias",
-        "prev_actions": "use_n_prev_actions",
-        "prev_rewards": "use_n_prev_rewards",
+        return _lstm(config)
+    if config["use_attention"]:
+        return _gtrxl(config)
+    return None
+
+
+def _lstm(config: _Config) -> dict[str, Any]:
+    both = config["lstm_use_prev_action_reward"] is True
+    return {
+        "type": "lstm",
+        "size": config["lstm_cell_size"],
+        "prev_actions": 1 if config["lstm_use_prev_action"] or both else 0,
+        "prev_rewards": 1 if config["lstm_use_prev_reward"] or both else 0,
+        **config.initializer("lstm_weights", "init"),
     }
+
+
+def _gtrxl(config: _Config) -> dict[str, Any]:
+    acting_window = config["attention_memory_inference"]
+    training_window = config["attention_memory_training"]
+    if acting_window != training_window:
+        raise SpecError(
+            f"RLlib config: attention_memory_inference is {acting_window} and attention_memory_training is "
+            f"{training_window}. twinrl acts and trains with one window, so make them equal."
+        )
     return {
         "type": "gtrxl",
-        "window": windows[0],
-        **{own: config[f"attention_{key}"] for own, key in names.items()},
+        "window": acting_window,
+        "layers": config["attention_num_transformer_units"],
+        "size": config["attention_dim"],
+        "heads": config["attention_num_heads"],
+        "head_size": config["attention_head_dim"],
+        "mlp_size": config["attention_position_wise_mlp_dim"],
+        "gate_bias": config["attention_init_gru_gate_bias"],
+        "prev_actions": config["attention_use_n_prev_actions"],
+        "prev_rewards": config["attention_use_n_prev_rewards"],
     }
 
 
-def _actor_critic(config: _Config, has_memory: bool) -> Any:
+def _actor_critic(config: _Config, has_memory: bool) -> dict[str, Any]:
     init = "glorot_uniform" if has_memory else {"type": "normc", "gain": 0.01}
     head = {"type": "actor_critic", "output_init": init, "value_init": init}
     if config["custom_action_dist"] is not None:
         return {**head, "distribution": config["custom_action_dist"]}
-    limit, free = config["log_std_clip_param"], config["free_log_std"]
+    limit = config["log_std_clip_param"]
+    log_std = "free" if config["free_log_std"] else "network"
     if not isinstance(limit, int | float):
         raise SpecError(f"RLlib config: log_std_clip_param: expected a number, got {limit!r}.")
     bounds = {"min_log_std": -min(limit, 1e30), "max_log_std": min(limit, 1e30)}
     return {
         **head,
-        "box_distribution": {"type": "gaussian", "log_std": "free" if free else "network", **bounds},
+        "box_distribution": {"type": "gaussian", "log_std": log_std, **bounds},
     }
 
 
-def _q_head(config: _Config) -> Any:
+def _q_head(config: _Config) -> dict[str, Any]:
     same = {key: config[key] for key in ("dueling", "num_atoms", "noisy", "sigma0", "v_min", "v_max")}
     head = {"type": "q", "hidden": config["hiddens"] or [], "layer_norm": config["add_layer_norm"], **same}
     return head if same["noisy"] else {**head, "init": "glorot_uniform"}

@@ -1,97 +1,131 @@
-"""Normalise observations by their running mean and variance."""
+"""The `normalize` preprocessor, which standardises observations by their running mean and variance."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.errors import SpecError, UnsupportedError
-from twinrl.core.graph.call import Call, Forward
-from twinrl.core.graph.preprocessor import PREPROCESSORS, Key, Preprocessor, with_floats
+from twinrl.core.graph.call import Call
+from twinrl.core.graph.preprocessor import PREPROCESSORS, BuiltPreprocessor, Preprocessor
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import Nest, Ops, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Space
+from twinrl.core.spaces.tree import Key, Padded, Path, Space
 from twinrl.core.specs.options import Positive
 from twinrl.core.specs.places import at
 
 
 @PREPROCESSORS.register("normalize", "normalise")
 class Normalize(Preprocessor):
-    """`(x - mean) / sqrt(variance + epsilon)`, clipped, with the moments of all that it was told to see."""
+    """Gives `(x - mean) / sqrt(variance + epsilon)`, clipped, with the moments of all that it has been shown."""
 
     keys: tuple[Key, ...] | None = None
     """The parts to normalise. Left out: every `Box` but `uint8` images, which are scaled by their bounds."""
     clip: Positive | None = 10.0
     epsilon: Positive = 1e-8
 
-    def build(self, scope: Scope, space: Space) -> tuple[Forward, Space]:
-        steps = [(field, self._build_one(scope.child(*field.path), field)) for field in self._fields(space)]
-        for field, _ in steps:
-            space = with_floats(space, field.path, field)
+    def build(self, scope: Scope, space: Space) -> BuiltPreprocessor:
+        normalizers = []
+        for field in self._chosen_fields(space):
+            normalizers.append((field, self._build_normalizer(scope.child(*field.path), field)))
+            space = _with_unbounded_box(space, field.path, field)
 
-        def forward(call: Call, obs: Any) -> Any:
-            normalised = obs
-            for field, step in steps:
-                length = None if field.length is None else tree.get(obs, field.length.path)
-                normalised = tree.put(normalised, field.path, step(call, (tree.get(obs, field.path), length)))
-            return normalised
+        def forward(call: Call, obs: Nest) -> Nest:
+            for field, normalize in normalizers:
+                x = tree.get(obs, field.path)
+                lengths = None if field.length is None else tree.get(obs, field.length.path)
+                obs = tree.put(obs, field.path, normalize(call, x, lengths))
+            return obs
 
         return forward, space
 
-    def _fields(self, space: Space) -> list[Field]:
+    def _chosen_fields(self, space: Space) -> list[Field]:
         boxes = [field for field in Layout(space).fields if isinstance(field.space, spaces.Box)]
         if self.keys is None:
             return [field for field in boxes if not field.scaled]
         chosen = set()
         for index, key in enumerate(self.keys):
             with at("keys", index):
-                path = tree.find(space, key)[0]
-                inside = {field.name for field in boxes if field.path[: len(path)] == path}
+                path, _ = tree.find(space, key)
+                inside = {field.name for field in boxes if tree.is_inside(field.path, path)}
                 if not inside:
                     raise SpecError(f"{key!r} holds no Box, and only a Box can be normalised.")
             chosen |= inside
         return [field for field in boxes if field.name in chosen]
 
-    def _build_one(self, scope: Scope, field: Field) -> Forward:
-        mean = scope.weight("mean", field.leaf_shape, 0.0, statistic=True)
-        variance = scope.weight("variance", field.leaf_shape, 1.0, statistic=True)
-        count = scope.weight("count", (), 0.0, statistic=True)
-        clip, epsilon = self.clip, self.epsilon
+    def _build_normalizer(
+        self, scope: Scope, field: Field
+    ) -> Callable[[Call, Tensor, Tensor | None], Tensor]:
+        """Return `normalize(call, x, lengths)` for one field. `lengths [N]` is None outside a `Sequence`."""
+        running_mean = scope.weight("mean", field.leaf_shape, 0.0, statistic=True)
+        running_variance = scope.weight("variance", field.leaf_shape, 1.0, statistic=True)
+        running_count = scope.weight("count", (), 0.0, statistic=True)
+        clip = self.clip
+        epsilon = self.epsilon
 
-        def forward(call: Call, given: tuple[Tensor, Tensor | None]) -> Tensor:
-            ops, (x, length) = call.ops, given
-            if "16" in ops.dtype:
+        def normalize(call: Call, x: Tensor, lengths: Tensor | None) -> Tensor:
+            ops = call.ops
+            if ops.dtype in ("float16", "bfloat16"):
                 raise UnsupportedError(
                     f"{scope.name}: {ops.dtype} cannot hold a normaliser's statistics. Use float32."
                 )
-            moments = mean(call), variance(call)
-            if call.updating and not mean.frozen:
-                *moments, seen = _merge(call, *_rows(call, field, x, length), (*moments, count(call)))  # type: ignore[assignment]
-                for weight, value in zip((mean, variance, count), (*moments, seen), strict=True):
-                    weight.assign(call, value)
-            x = (x - moments[0]) / ops.sqrt(moments[1] + epsilon)
+            mean = running_mean(call)
+            variance = running_variance(call)
+            if call.updating and not running_mean.frozen:
+                so_far = _Moments(mean, variance, running_count(call))
+                mean, variance, count = _merge(ops, so_far, _batch_moments(call, field, x, lengths))
+                running_mean.assign(call, mean)
+                running_variance.assign(call, variance)
+                running_count.assign(call, count)
+            x = (x - mean) / ops.sqrt(variance + epsilon)
             return x if clip is None else ops.clip(x, -clip, clip)
 
-        return forward
+        return normalize
 
 
-def _rows(call: Call, field: Field, x: Tensor, length: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The items of `x` as rows, and a weight of 0 or 1 for each, shaped to broadcast."""
+class _Moments(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+    samples: Tensor
+
+
+def _batch_moments(call: Call, field: Field, x: Tensor, lengths: Tensor | None) -> _Moments:
+    """Return the moments of `x [N, *field.shape]`. Each item of a `Sequence` is a sample, and padding is none."""
     ops = call.ops
-    weight = ops.zeros(ops.shape(x)[:1]) + 1 if call.valid is None else ops.cast(call.valid)
-    if length is not None:
-        weight = weight[:, None] * ops.cast(ops.arange(field.shape[0]) < length[:, None])
-    return ops.reshape(x, (-1, *field.leaf_shape)), ops.reshape(weight, (-1, *[1] * len(field.leaf_shape)))
+    is_sample = ops.zeros(ops.shape(x)[:1]) + 1 if call.valid is None else ops.cast(call.valid)
+    if lengths is not None:
+        is_item = ops.arange(field.shape[0]) < lengths[:, None]
+        is_sample = is_sample[:, None] * ops.cast(is_item)
+    x = ops.reshape(x, (-1, *field.leaf_shape))
+    is_sample = ops.reshape(is_sample, (-1, *[1] * len(field.leaf_shape)))
+
+    count = ops.sum(is_sample)
+    mean = ops.sum(x * is_sample, axis=0) / ops.maximum(count, 1.0)
+    variance = ops.sum((x - mean) ** 2 * is_sample, axis=0) / ops.maximum(count, 1.0)
+    return _Moments(mean, variance, count)
 
 
-def _merge(call: Call, x: Tensor, weight: Tensor, old: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, variance and count of the old data and the new together (Chan et al., 1979)."""
-    ops, (mean, variance, count) = call.ops, old
-    added = ops.sum(weight)
-    batch_mean = ops.sum(x * weight, 0) / ops.maximum(added, 1.0)
-    batch_variance = ops.sum((x - batch_mean) ** 2 * weight, 0) / ops.maximum(added, 1.0)
-    share, gap = added / ops.maximum(count + added, 1.0), batch_mean - mean
-    variance = (1 - share) * variance + share * batch_variance + share * (1 - share) * gap * gap
-    return mean + share * gap, variance, count + added
+def _merge(ops: Ops, old: _Moments, new: _Moments) -> _Moments:
+    """Return the moments of two sets of samples together (Chan et al., 1979)."""
+    count = old.samples + new.samples
+    share = new.samples / ops.maximum(count, 1.0)
+    delta = new.mean - old.mean
+    mean = old.mean + share * delta
+    variance = (1 - share) * old.variance + share * new.variance + share * (1 - share) * delta * delta
+    return _Moments(mean, variance, count)
+
+
+def _with_unbounded_box(space: Space, path: Path, field: Field) -> Space:
+    """Return `space` with an unbounded float `Box` in the place of `field`, so that nothing scales it again."""
+    if not path:
+        return spaces.Box(-np.inf, np.inf, field.leaf_shape, np.float32)
+    if isinstance(space, Padded):
+        item_space = _with_unbounded_box(space.feature_space, path[1:], field)
+        return Padded(item_space, space.max_length, space.stack)
+    _, child = tree.find_child(space, path[0])
+    replaced: Space = tree.put(space, path[:1], _with_unbounded_box(child, path[1:], field))
+    return replaced

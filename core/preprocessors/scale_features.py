@@ -7,16 +7,18 @@ import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.errors import SpecError
-from twinrl.core.graph.call import Forward
-from twinrl.core.graph.layer import LAYERS, Built, Layer
-from twinrl.core.graph.preprocessor import PREPROCESSORS, Key, Preprocessor
+from twinrl.core.graph.call import Call
+from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
+from twinrl.core.graph.preprocessor import PREPROCESSORS, BuiltPreprocessor, Preprocessor
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Ops, Shape, Tensor
+from twinrl.core.ops import Array, Nest, Ops, Shape, Tensor
 from twinrl.core.spaces import tree
-from twinrl.core.spaces.tree import Space
+from twinrl.core.spaces.tree import Key, Space
 from twinrl.core.specs.options import AnyCase, Count, Number, Options, Positive
 
 CLIP = 10.0
+MISSING = float(np.finfo(np.float32).min)
+"""Stands for a missing feature in an observation, where a NaN would be refused."""
 
 
 class Column(Options):
@@ -38,80 +40,97 @@ class Column(Options):
 
 
 class FeatureScaler:
+    """Applies one `Column` to each raw feature.
+
+    Attributes:
+        width: The size of its output: the scaled numbers, then the flags of levels, then those of missing values.
+    """
+
     def __init__(self, columns: Sequence[Column]) -> None:
-        numbers = [(index, column) for index, column in enumerate(columns) if column.kind != "category"]
-        levels = [(index, value) for index, c in enumerate(columns) for value in (*c.levels, *range(c.codes))]
-        self._numbers = None if len(numbers) == len(columns) else np.array([i for i, _ in numbers], np.int64)
-        self._skewed = np.array([column.kind == "skewed" for _, column in numbers], bool)
-        self._center, self._scale, self._unit = (
-            np.array([getattr(column, name) for _, column in numbers]) for name in ("center", "scale", "unit")
-        )
-        self._leveled = np.array([index for index, _ in levels], np.int64)
-        self._levels = np.array([value for _, value in levels], np.float64)
-        self._flagged = np.flatnonzero([column.flag_missing for column in columns])
-        self.width = len(numbers) + len(levels) + len(self._flagged)
+        number_indices = [index for index, column in enumerate(columns) if column.kind != "category"]
+        numbers = [columns[index] for index in number_indices]
+        self._number_indices = None if len(numbers) == len(columns) else np.array(number_indices, np.int64)
+        self._is_skewed = np.array([column.kind == "skewed" for column in numbers], bool)
+        self._center = np.array([column.center for column in numbers])
+        self._scale = np.array([column.scale for column in numbers])
+        self._unit = np.array([column.unit for column in numbers])
+
+        level_indices = []
+        levels = []
+        for index, column in enumerate(columns):
+            for level in (*column.levels, *range(column.codes)):
+                level_indices.append(index)
+                levels.append(level)
+        self._level_indices = np.array(level_indices, np.int64)
+        self._levels = np.array(levels, np.float64)
+
+        self._flagged_indices = np.flatnonzero([column.flag_missing for column in columns])
+        self.width = len(numbers) + len(levels) + len(self._flagged_indices)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        """From raw `[..., features]`, in which NaN and `MISSING` are missing values, to `[..., width]`."""
-
-        def chosen(indices: Tensor) -> Tensor:
-            return x if indices is None else ops.take(x, ops.asarray(indices, "int"), axis=-1)
-
+        """Return `[..., width]` for raw `x [..., features]`, in which NaN and `MISSING` are missing values."""
         parts = []
         if len(self._center):
-            parts.append(self._standardise(ops, chosen(self._numbers)))
+            parts.append(self._standardise(ops, _take_features(ops, x, self._number_indices)))
         if len(self._levels):
-            parts.append(ops.cast(chosen(self._leveled) == ops.asarray(self._levels)))
-        if len(self._flagged):
-            parts.append(1.0 - ops.cast(_present(chosen(self._flagged))))
+            is_at_level = _take_features(ops, x, self._level_indices) == ops.asarray(self._levels)
+            parts.append(ops.cast(is_at_level))
+        if len(self._flagged_indices):
+            present = _is_present(_take_features(ops, x, self._flagged_indices))
+            parts.append(1.0 - ops.cast(present))
         return parts[0] if len(parts) == 1 else ops.concat(parts)
 
     def _standardise(self, ops: Ops, x: Tensor) -> Tensor:
-        present = _present(x)
+        present = _is_present(x)
         x = ops.where(present, x, 0.0)
-        if self._skewed.any():
-            size = ops.log(1.0 + ops.abs(x) / ops.asarray(self._unit))
-            x = ops.where(ops.asarray(self._skewed, "bool"), ops.where(x < 0.0, -size, size), x)
+        if self._is_skewed.any():
+            magnitude = ops.log(1.0 + ops.abs(x) / ops.asarray(self._unit))
+            signed_log = ops.where(x < 0.0, -magnitude, magnitude)
+            x = ops.where(ops.asarray(self._is_skewed, "bool"), signed_log, x)
         scaled = (x - ops.asarray(self._center)) / ops.asarray(self._scale)
         return ops.where(present, ops.clip(scaled, -CLIP, CLIP), 0.0)
 
 
-def _present(x: Tensor) -> Tensor:
-    return x > MISSING / 2
+def _take_features(ops: Ops, x: Tensor, indices: Array | None) -> Tensor:
+    """Return the features of `x` at `indices`, or all of them for None."""
+    return x if indices is None else ops.take(x, ops.asarray(indices, "int"), axis=-1)
+
+
+def _is_present(x: Tensor) -> Tensor:
+    return x > MISSING / 2  # False for a NaN too.
 
 
 @LAYERS.register("scale_features")
 class ScaleFeaturesLayer(Layer):
-    """One column for each entry of a vector; or one plain number for all the entries of an image."""
+    """Scales raw features. A vector has one column for each entry, and an image one plain number for all."""
 
     columns: tuple[Column, ...]
 
-    def build(self, scope: Scope, shape: Shape) -> Built:
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         scaler = FeatureScaler(self.columns)
         if shape == (len(self.columns),) and scaler.width:
             return lambda call, x: scaler(call.ops, x), (scaler.width,)
-        if len(shape) > 1 and len(self.columns) == scaler.width == 1 and self.columns[0].kind != "category":
+        is_one_number = len(self.columns) == scaler.width == 1 and self.columns[0].kind != "category"
+        if len(shape) > 1 and is_one_number:
             return lambda call, x: scaler(call.ops, x), shape
         raise SpecError(f"{len(self.columns)} columns do not describe the features of shape {shape}.")
 
 
 @PREPROCESSORS.register("scale_features")
 class ScaleFeatures(Preprocessor):
-    """The layer of that name, on the observation or on its part at `key`."""
+    """Scales raw features as the layer of that name does, in the observation or in its part at `key`."""
 
     columns: tuple[Column, ...]
     key: Key = ()
 
-    def build(self, scope: Scope, space: Space) -> tuple[Forward, Space]:
+    def build(self, scope: Scope, space: Space) -> BuiltPreprocessor:
         path, box = tree.find(space, self.key)
         if not isinstance(box, spaces.Box):
             raise SpecError(f"features to scale must be in a Box, not in a {type(box).__name__}.")
-        step, shape = ScaleFeaturesLayer(columns=self.columns).build(scope, box.shape)
-        return (
-            lambda call, obs: tree.put(obs, path, step(call, call.ops.cast(tree.get(obs, path)))),
-            tree.put(space, path, spaces.Box(-CLIP, CLIP, shape, np.float32)),
-        )
+        scale, shape = ScaleFeaturesLayer(columns=self.columns).build(scope, box.shape)
 
+        def forward(call: Call, obs: Nest) -> Nest:
+            raw = call.ops.cast(tree.get(obs, path))
+            return tree.put(obs, path, scale(call, raw))
 
-MISSING = float(np.finfo(np.float32).min)
-"""Stands for a missing feature in an observation, where a NaN would be refused."""
+        return forward, tree.put(space, path, spaces.Box(-CLIP, CLIP, shape, np.float32))

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from twinrl.core.spaces.tree import Space, Unread
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
-    """Any space that a model cannot read is kept by its name alone."""
+    """Return `space` as JSON values. A kind of space that no model reads is kept by its name alone."""
     if isinstance(space, spaces.Dict):
         parts = [[_key(key), space_to_json(part)] for key, part in space.spaces.items()]
         return {"type": "Dict", "spaces": parts}
@@ -38,7 +39,7 @@ def space_to_json(space: Space) -> dict[str, Any]:
     return {"type": "Unread", "name": space.name if isinstance(space, Unread) else type(space).__name__}
 
 
-def _key(key: Any) -> Any:
+def _key(key: object) -> Any:
     if isinstance(key, str | bool):
         return key
     if isinstance(key, int | np.integer):
@@ -46,15 +47,19 @@ def _key(key: Any) -> Any:
     raise SpecError(f"the Dict key {key!r} cannot be saved: use text or whole numbers as keys.")
 
 
-def _bound(values: Array) -> list[Any]:
-    """A flat list, of one entry if all are the same. JSON has no infinity, so that is text."""
+def _bound(values: Array) -> list[float | str]:
+    """Return a bound as a flat list, of one entry if all are equal. JSON has no infinity, so that is text."""
     flat = values.ravel()
-    flat = flat[:1] if np.all(flat == flat[:1]) else flat
+    if np.all(flat == flat[:1]):
+        flat = flat[:1]
     return [value if math.isfinite(value) else str(value) for value in flat.tolist()]
 
 
-def space_from_json(data: Any) -> Space:
-    """Raises whatever built-in error damaged data causes; the caller knows the file, and reports it."""
+def space_from_json(data: Mapping[str, Any]) -> Space:
+    """Return the space that `space_to_json` wrote.
+
+    Damaged data raises whatever built-in error it causes. The caller knows the file, and reports it.
+    """
     match data["type"]:
         case "Dict":
             return spaces.Dict([(_key(key), space_from_json(part)) for key, part in data["spaces"]])
@@ -78,12 +83,12 @@ def space_from_json(data: Any) -> Space:
     raise ValueError(f"unknown space type {data['type']!r}")
 
 
-def _check_size(shape: list[Any]) -> None:
+def _check_size(shape: list[int]) -> None:
     if math.prod(int(size) for size in shape) > MAX_WIDTH:
         raise ValueError(f"a space of shape {shape} is over the limit of {MAX_WIDTH:,} values")
 
 
-def _discrete(data: Any) -> Space:
+def _discrete(data: Mapping[str, Any]) -> Space:
     if "dtype" in inspect.signature(spaces.Discrete).parameters:
         return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
     space = spaces.Discrete(data["n"], start=data["start"])  # Gymnasium 1.2.0 takes no dtype.
@@ -91,11 +96,11 @@ def _discrete(data: Any) -> Space:
     return space
 
 
-def _box(data: Any) -> Space:
+def _box(data: Mapping[str, Any]) -> Space:
     shape = tuple(data["shape"])
     _check_size(data["shape"])
 
-    def bound(values: list[Any]) -> Array:
+    def bound(values: list[float | str]) -> Array:
         flat = np.array([float(v) if isinstance(v, str) else v for v in values], data["dtype"])
         return np.full(shape, flat[0]) if len(flat) == 1 else flat.reshape(shape)
 

@@ -1,4 +1,4 @@
-"""Walk nested spaces, and the values that belong to them."""
+"""Walk nested spaces, and the values that belong to them. A *leaf* is a space that has no parts."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -6,9 +6,13 @@ from typing import Any, TypeAlias
 from gymnasium import spaces
 
 from twinrl.core.errors import InputError, SpecError, suggest
+from twinrl.core.ops import Nest
 
 Space: TypeAlias = spaces.Space[Any]
 Path: TypeAlias = tuple[Any, ...]
+"""The `Dict` keys and `Tuple` indices that lead to a part of a space."""
+Key: TypeAlias = str | int | tuple[str | int, ...]
+"""A part as a spec names it: a `Dict` key or a `Tuple` index; for a nested part, a list of them or a dotted name."""
 
 MAX_DEPTH = 100
 DEFAULT_MAX_LENGTH = 64
@@ -21,7 +25,7 @@ class Unread(spaces.Space[Any]):
         super().__init__()
         self.name = name
 
-    def contains(self, x: Any) -> bool:
+    def contains(self, x: object) -> bool:
         return True
 
     def __repr__(self) -> str:
@@ -40,7 +44,7 @@ class Padded(spaces.Sequence):
 
 
 def children(space: Space) -> list[tuple[Any, Space]] | None:
-    """The parts of a `Dict`, in sorted key order, or of a `Tuple`. None for any other space."""
+    """Return the keys and parts of a `Dict`, sorted by key, or of a `Tuple`. None for any other space."""
     if isinstance(space, spaces.Tuple):
         return list(enumerate(space.spaces))
     if isinstance(space, spaces.Dict):
@@ -49,6 +53,7 @@ def children(space: Space) -> list[tuple[Any, Space]] | None:
 
 
 def sorted_keys(keys: Collection[Any]) -> list[Any]:
+    """Return `keys` in order. Keys of mixed types are sorted as text."""
     try:
         return sorted(keys)
     except TypeError:
@@ -56,7 +61,7 @@ def sorted_keys(keys: Collection[Any]) -> list[Any]:
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
-    """Each space that is read and has no parts, with its path. A `Sequence` counts as a leaf."""
+    """Yield each space that is read and has no parts, with its path. A `Sequence` counts as a leaf."""
     if len(path) > MAX_DEPTH:
         raise SpecError(f"the space is nested more than {MAX_DEPTH} levels deep, which is the limit.")
     parts = children(space)
@@ -66,39 +71,53 @@ def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
         yield from leaves(part, (*path, key))
 
 
-def segment(key: Any) -> str:
-    """A key as one part of a dotted name."""
+def check_depth(space: Space) -> None:
+    """Refuse a space that is nested too deep, before anything else recurses into it."""
+    list(leaves(space))
+
+
+def is_inside(path: Path, part: Path) -> bool:
+    """Return whether `path` leads to `part`, or to something inside it."""
+    return path[: len(part)] == part
+
+
+def segment(key: object) -> str:
+    """Return `key` as one word of a dotted name, with any dots in it escaped."""
     return str(key).replace("%", "%25").replace(".", "%2E") or "%"
 
 
 def dotted(root: str, path: Path) -> str:
+    """Return the name of the part at `path`, such as `obs.camera.left`."""
     return ".".join([root, *map(segment, path)])
 
 
-def find_child(space: Space, key: Any) -> tuple[Any, Space]:
-    """The true key and the part that `key` names. JSON turns every key into text, so text matches too."""
+def find_child(space: Space, key: object) -> tuple[Any, Space]:
+    """Return the space's own key, and the part that `key` names. A key matches as text too, as JSON gives it."""
     parts = children(space)
     if parts is None:
         raise SpecError(f"{key!r} names a part, but the space is a {type(space).__name__}, which has none.")
     for index, (name, part) in enumerate(parts):
-        if str(key) == str(name) or (isinstance(space, spaces.Tuple) and str(key) == str(index - len(parts))):
+        is_negative_index = isinstance(space, spaces.Tuple) and str(key) == str(index - len(parts))
+        if str(key) == str(name) or is_negative_index:
             return name, part
     raise SpecError(f"the space has no part {key!r}. {suggest(key, (name for name, _ in parts))}")
 
 
-def find(space: Space, key: Any) -> tuple[Path, Space]:
-    """The path and the part that a key, an index, a list of them or a dotted name leads to."""
-    if isinstance(key, str) and key not in (str(name) for name, _ in children(space) or ()):
+def find(space: Space, key: object) -> tuple[Path, Space]:
+    """Return the path and the part that a key, an index, a list of them or a dotted name leads to."""
+    own_keys = [str(name) for name, _ in children(space) or ()]
+    if isinstance(key, str) and key not in own_keys:
         key = key.split(".")
+    steps = key if isinstance(key, (list, tuple)) else [key]
     path = []
-    for step in key if isinstance(key, (list, tuple)) else [key]:
+    for step in steps:
         name, space = find_child(space, step)
         path.append(name)
     return tuple(path), space
 
 
 def select(space: Space, drop: Collection[Path], lengths: Mapping[Path, int], path: Path = ()) -> Space:
-    """`space` less the parts at `drop`, with each `Sequence` padded to its entry in `lengths`."""
+    """Return `space` less the parts at `drop`, with each `Sequence` padded to its entry in `lengths`."""
     if path in drop:
         return Unread()
     if isinstance(space, spaces.Sequence):
@@ -114,8 +133,8 @@ def select(space: Space, drop: Collection[Path], lengths: Mapping[Path, int], pa
     return spaces.Dict([(key, part) for key, part in kept if (*path, key) not in drop])
 
 
-def get(value: Any, path: Path, root: str = "obs") -> Any:
-    """The part of a nested value at `path`."""
+def get(value: Nest, path: Path, root: str = "obs") -> Nest:
+    """Return the part of a nested value at `path`. `root` is what an error calls the whole value."""
     for depth, key in enumerate(path):
         if isinstance(value, Mapping):
             found = key in value
@@ -130,11 +149,12 @@ def get(value: Any, path: Path, root: str = "obs") -> Any:
     return value
 
 
-def put(value: Any, path: Path, part: Any) -> Any:
-    """A copy of a nested value, or of a nested space, with `part` at `path`."""
+def put(value: Nest, path: Path, part: Nest) -> Nest:
+    """Return a copy of a nested value, or of a nested space, with `part` at `path`."""
     if not path:
         return part
-    key, inner = path[0], put(value[path[0]], path[1:], part)
+    key = path[0]
+    inner = put(value[key], path[1:], part)
     if isinstance(value, Mapping):
         items = [(name, inner if name == key else old) for name, old in value.items()]
         return spaces.Dict(items) if isinstance(value, spaces.Dict) else dict(items)

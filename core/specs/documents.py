@@ -7,6 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML, events
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import YAMLError
+
 from twinrl.core.errors import SpecError
 from twinrl.core.files import read_bytes
 from twinrl.core.text import decode_text
@@ -16,9 +20,10 @@ MAX_DEPTH = 100
 MAX_VALUES = 100_000
 
 
-def check_limits(document: Any, name: str) -> None:
+def check_limits(document: object, name: str) -> None:
     """Refuse a document that is too deep or too large. An alias counts each time that it is used."""
-    pending, count = [(document, 1)], 0
+    pending = [(document, 1)]
+    count = 0
     while pending:
         value, depth = pending.pop()
         if isinstance(value, Mapping | list | tuple):
@@ -36,7 +41,7 @@ def _check_size(name: str, depth: int, count: int) -> None:
 
 
 def read_document(path: str | os.PathLike[str]) -> Any:
-    """The plain values in a YAML 1.2 or JSON file. An empty file gives None."""
+    """Return the plain values in a YAML 1.2 or JSON file. An empty file gives None."""
     name = os.fspath(path)
     text = decode_text(read_bytes(os.path.expanduser(path), MAX_BYTES))
     try:
@@ -51,7 +56,7 @@ def read_document(path: str | os.PathLike[str]) -> Any:
 
 
 def read_mapping(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """A file that must hold keys and values. An empty one holds none."""
+    """Return the keys and values in a YAML or JSON file. An empty file gives an empty dict."""
     document = read_document(path)
     if not isinstance(document, dict | None):
         raise SpecError(f"{os.fspath(path)}: expected keys and values, got {document!r:.80}.")
@@ -59,7 +64,7 @@ def read_mapping(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
 
 def _parse_json(text: str, name: str) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
             if key in mapping:
@@ -68,7 +73,7 @@ def _parse_json(text: str, name: str) -> Any:
         return mapping
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique_keys)
     except RecursionError:
         return _check_size(name, MAX_DEPTH + 1, 0)
     except (SpecError, json.JSONDecodeError):
@@ -78,10 +83,6 @@ def _parse_json(text: str, name: str) -> Any:
 
 
 def _parse_yaml(text: str, name: str) -> Any:
-    from ruamel.yaml import YAML
-    from ruamel.yaml.constructor import DuplicateKeyError
-    from ruamel.yaml.error import YAMLError
-
     try:
         _measure_yaml(text, name)
         with warnings.catch_warnings(action="ignore"):  # Such as for an anchor used again, which YAML allows.
@@ -95,22 +96,22 @@ def _parse_yaml(text: str, name: str) -> Any:
         if isinstance(error, DuplicateKeyError):
             key = problem.partition(" with value")[0].removeprefix("found duplicate key ")
             raise SpecError(f"{where}: the key {key} is given twice.") from None
-        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        is_at_a_tab = mark is not None and text.startswith("\t", mark.index)
+        hint = " Indent with spaces, not tabs." if is_at_a_tab else ""
         raise SpecError(f"{where}: not valid YAML: {problem}.{hint}") from None
 
 
 def _measure_yaml(text: str, name: str) -> None:
     """Apply the limits to the stream of events, before anything is built from it."""
-    from ruamel.yaml import YAML, events
-
     open_nodes: list[tuple[str | None, int]] = []
-    anchored: dict[str | None, int] = {}
+    size_by_anchor: dict[str | None, int] = {}
     count = 0
     for event in YAML(typ="safe", pure=True).parse(text):
         if isinstance(event, events.CollectionStartEvent):
             open_nodes.append((event.anchor, count))
         elif isinstance(event, events.CollectionEndEvent):
-            anchor, before = open_nodes.pop()
-            anchored[anchor] = count - before
-        count += anchored.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
+            anchor, count_at_start = open_nodes.pop()
+            size_by_anchor[anchor] = count - count_at_start
+        is_alias = isinstance(event, events.AliasEvent)
+        count += size_by_anchor.get(event.anchor, 1) if is_alias else 1
         _check_size(name, len(open_nodes), count)

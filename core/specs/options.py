@@ -15,11 +15,14 @@ from twinrl.core.specs.documents import check_limits, read_document
 
 
 def canonical_word(word: Any) -> Any:
-    """A name as people type it, in the form that the code uses: `Leaky-ReLU` is `leaky_relu`."""
-    return word.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(word, str) else word
+    """Return a name in the form that the code uses: `Leaky-ReLU` is `leaky_relu`. Other values pass through."""
+    if not isinstance(word, str):
+        return word
+    return word.strip().lower().replace("-", "_").replace(" ", "_")
 
 
-def _not_a_bool(value: Any) -> Any:
+def _as_number(value: object) -> object:
+    """Refuse a truth value, which pydantic would take for 0 or 1."""
     if isinstance(value, bool):
         raise ValueError(f"expected a number, got {str(value).lower()}")
     if isinstance(value, str) and "e" in value.lower():  # A YAML 1.1 reader leaves 1e5 as text.
@@ -31,7 +34,7 @@ def _not_a_bool(value: Any) -> Any:
 
 
 def text_keys(value: Any) -> Any:
-    """A mapping, or a list by position, with its keys as text: JSON has no others."""
+    """Return a mapping, or a list by position, with its keys as text: JSON has no others."""
     if isinstance(value, list | tuple):
         value = dict(enumerate(value))
     if not isinstance(value, Mapping):
@@ -42,28 +45,32 @@ def text_keys(value: Any) -> Any:
     return keyed
 
 
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, Integral) else value
+
+
 AnyCase = BeforeValidator(canonical_word)
 """Annotates a `Literal` so that it takes any letter case."""
-Integer = Annotated[int, BeforeValidator(_not_a_bool)]
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_bool)]
+Integer = Annotated[int, BeforeValidator(_as_number)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_as_number)]
 Count = Annotated[Integer, Field(ge=0)]
 Size = Annotated[Integer, Field(ge=1)]
-Sizes = Annotated[
-    tuple[Size, ...], BeforeValidator(lambda value: [value] if isinstance(value, Integral) else value)
-]
+Sizes = Annotated[tuple[Size, ...], BeforeValidator(_one_or_many)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 
 def as_shape(value: Any) -> tuple[int, ...]:
-    """Whole numbers of any type, or one alone, as a shape. Raises a built-in error for anything else."""
-    return tuple(map(operator.index, [value] if isinstance(value, Integral) else value))
+    """Return whole numbers of any type, or one alone, as a shape. Anything else raises a built-in error."""
+    sizes = [value] if isinstance(value, Integral) else value
+    return tuple(map(operator.index, sizes))
 
 
-def place(keys: Sequence[Any]) -> str:
-    """A path into a document, such as `encoder.filters[2]`."""
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).lstrip(".")
+def format_place(keys: Sequence[str | int]) -> str:
+    """Return a path into a document as text, such as `encoder.filters[2]`."""
+    steps = [f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys]
+    return "".join(steps).lstrip(".")
 
 
 _NOT_A_KEY = re.compile(r"str|int|.*\[.*\]")
@@ -71,7 +78,7 @@ _NOT_A_KEY = re.compile(r"str|int|.*\[.*\]")
 
 
 def explain(error: ValidationError) -> str:
-    """The first thing that is wrong, and where."""
+    """Return one message for a pydantic error: the place of the first thing that is wrong, and its cause."""
     first = error.errors(include_url=False)[0]
     if first["type"] == "value_error":
         cause = str(first["ctx"]["error"])
@@ -83,12 +90,12 @@ def explain(error: ValidationError) -> str:
     keys = list(first["loc"])
     if keys and _NOT_A_KEY.fullmatch(str(keys[-1])):
         keys.pop()
-    where = place(keys)
+    where = format_place(keys)
     return f"{where}: {cause}" if where else cause
 
 
 def _spell_infinities(value: Any) -> Any:
-    """JSON has none, and a float field reads the text back."""
+    """Return `value` with each infinity as text. JSON has none, and a float field reads the text back."""
     if isinstance(value, dict):
         return {key: _spell_infinities(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -110,7 +117,7 @@ class Options(BaseModel):
     # Tells pydantic to keep validating nested options itself, so that their errors keep their place.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         try:
             super().__setattr__(name, value)
         except ValidationError:
@@ -120,17 +127,17 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _known_keys(cls, data: object) -> object:
         if isinstance(data, cls):
             return data
         if not isinstance(data, Mapping):
             raise ValueError(f"expected keys and values, got {data!r:.80}.")
         known = {field.alias or name for name, field in cls.model_fields.items()}
         clean: dict[str, Any] = {}
-        for typed, value in data.items():
-            key = typed if typed in known else canonical_word(typed)
+        for written_key, value in data.items():
+            key = written_key if written_key in known else canonical_word(written_key)
             if key not in known:
-                raise ValueError(f"unknown key {typed!r}. {suggest(key, known)}")
+                raise ValueError(f"unknown key {written_key!r}. {suggest(key, known)}")
             if key in clean:
                 raise ValueError(f"the key {key!r} is given twice.")
             clean[key] = value
@@ -138,14 +145,16 @@ class Options(BaseModel):
 
     @classmethod
     def read(cls, source: "Self | Mapping[str, Any] | str | os.PathLike[str]") -> Self:
-        """Validate a mapping, or the YAML or JSON file at a path."""
+        """Return the validated options in a mapping, or in the YAML or JSON file at a path."""
         if isinstance(source, cls):
             return source
         if isinstance(source, str | os.PathLike):
-            data, prefix = read_document(source), f"{os.fspath(source)}: "
+            data = read_document(source)
+            prefix = f"{os.fspath(source)}: "
         elif isinstance(source, Mapping):
             check_limits(source, cls.__name__)
-            data, prefix = source, ""
+            data = source
+            prefix = ""
         else:
             raise InputTypeError(
                 f"expected a {cls.__name__}, a mapping or a file's path, got {type(source).__name__}."
@@ -156,12 +165,12 @@ class Options(BaseModel):
             raise SpecError(prefix + explain(error)) from None
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values, defaults included, that `read` takes back."""
+        """Return plain JSON values, defaults included, that `read` takes back."""
         plain: dict[str, Any] = _spell_infinities(self.model_dump(mode="json", by_alias=True))
         return plain
 
-    def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
-        fields = type(self).model_fields
+    def replace(self, **changes: object) -> Self:
+        """Return a validated copy with some fields changed."""
+        aliases = {name: field.alias for name, field in type(self).model_fields.items() if field.alias}
         values = {name: getattr(self, name) for name in self.model_fields_set} | changes
-        return type(self)(**{fields[k].alias or k if k in fields else k: v for k, v in values.items()})
+        return type(self)(**{aliases.get(name, name): value for name, value in values.items()})

@@ -2,31 +2,38 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 from twinrl.core.errors import InputError, InputTypeError, SpecError
-from twinrl.core.specs.options import place
+from twinrl.core.specs.options import format_place
+
+Place: TypeAlias = tuple[str | int, ...]
+"""The keys and list positions that lead to an entry of a spec, such as `("encoder", "filters", 2)`."""
 
 
 def within(name: str, part: str) -> bool:
-    """Whether the canonical `name` is `part`, or lies inside it."""
+    """Return whether the canonical `name` is `part`, or lies inside it."""
     return name == part or name.startswith(f"{part}.")
 
 
 class PlacedError(SpecError):
-    """A `SpecError` that is collecting the keys which lead to it."""
+    """A `SpecError` that holds its place and its `cause` apart, so that outer keys can be put before it."""
 
-    keys: tuple[Any, ...] = ()
+    keys: Place = ()
     cause = ""
 
 
 @contextlib.contextmanager
-def at(*keys: Any) -> Iterator[None]:
+def at(*keys: str | int) -> Iterator[None]:
     """Put `keys` before the place of any `SpecError` raised inside. A piece's misuse of its scope is one too."""
     try:
         yield
     except (SpecError, InputError, InputTypeError) as error:
-        inner, cause = (error.keys, error.cause) if isinstance(error, PlacedError) else ((), str(error))
-        placed = PlacedError(f"{place((*keys, *inner))}: {cause}")
-        placed.keys, placed.cause = (*keys, *inner), cause
+        cause = str(error)
+        if isinstance(error, PlacedError):
+            keys = (*keys, *error.keys)
+            cause = error.cause
+        placed = PlacedError(f"{format_place(keys)}: {cause}")
+        placed.keys = keys
+        placed.cause = cause
         raise placed from None

@@ -227,7 +227,7 @@ def test_a_pipe_and_a_path_that_tensorflow_cannot_load_are_refused(tmp_path):
 
 
 def test_a_native_piece_exports_in_its_own_frameworks_formats(framework, tmp_path):
-    from tests.core.networks.test_own_pieces import Pretrained
+    from tests.core.graph.test_own_pieces import Pretrained
 
     model = twinrl.build({"encoder": Pretrained(framework=framework)}, VECTOR, THREE, framework)
     for format, writer in FORMATS.items():

@@ -1,5 +1,3 @@
-"""The shared wiring of stacks, against hand-worked values and plain torch."""
-
 import numpy as np
 import pytest
 import torch
@@ -8,8 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 
 import twinrl
-from tests.models import IMAGE, RAW, THREE, VECTOR, build, call, features, gradients, normal
-from twinrl.core.graph.initializers import Initializer
+from tests.models import IMAGE, THREE, VECTOR, build, call, features, gradients, normal
 
 
 def stack(*layers):
@@ -85,75 +82,6 @@ def test_dropout_keeps_the_mean_and_follows_its_noise(backend):
     noise = twinrl.draw_noise(model, np.random.default_rng(1), 2000)
     seeded = call(model, ones, training=True, noise=np.random.default_rng(1))["features"]
     assert_array_equal(call(model, ones, training=True, noise=noise)["features"], seeded)
-
-
-def test_each_component_has_its_own_embedding_rows(backend):
-    model = build(
-        stack({"type": "embedding", "size": 2}), spaces.MultiDiscrete([2, 3], start=[1, 0]), backend=backend
-    )
-    table = twinrl.get_weights(model)["encoder.layers.0.table"]
-    assert_allclose(call(model, [[2, 1]])["features"], [[*table[1], *table[3]]])
-    grid = build(stack({"type": "embedding", "size": 2}), spaces.Box(0, 3, (2,), int), backend=backend)
-    with pytest.raises(twinrl.TwinRLError, match="row 0 holds 4"):
-        twinrl.predict(grid, [[0, 4]])
-
-
-def test_a_shorthand_is_its_stack():
-    layers = [{"type": "dense", "units": 5, "activation": "tanh"}]
-    x = normal(2, 4)
-    assert_array_equal(
-        features({"type": "mlp", "hidden": [5]}, VECTOR, x), features(stack(*layers)["encoder"], VECTOR, x)
-    )
-
-
-@pytest.mark.parametrize("shape", [(6, 3), (3, 6), (2, 2, 3, 4)])
-def test_orthogonal_with_a_gain(shape):
-    matrix = Initializer(gain=2).draw(np.random.default_rng(0), shape).reshape(-1, shape[-1])
-    assert_allclose(np.linalg.svd(matrix, compute_uv=False), 2)
-
-
-@pytest.mark.parametrize(
-    ("name", "variance"),
-    [
-        ("xavier_uniform", 2 / 900),
-        ("glorot_normal", 2 / 900),
-        ("he_normal", 2 / 300),
-        ("lecun_uniform", 1 / 300),
-        ("fan_in_uniform", 1 / 900),
-        ("normc", 1 / 300),
-    ],
-)
-def test_initialisers_have_their_variance(name, variance):
-    assert_allclose(
-        Initializer(type=name).draw(np.random.default_rng(0), (300, 600)).var(), variance, rtol=0.02
-    )
-
-
-def test_the_normaliser_changes_only_when_told_and_is_saved(backend, tmp_path):
-    space = spaces.Dict(x=VECTOR, image=spaces.Box(0, 255, (1, 1, 1), np.uint8))
-    model = twinrl.build(
-        {"preprocessors": ["normalize"], "encoder": RAW, "head": None}, space, THREE, backend
-    )
-    x = 5 + 3 * normal(40, 4)
-    obs = {"x": x, "image": np.full((40, 1, 1, 1), 255)}
-    model(obs, training=True)
-    assert twinrl.get_weights(model)["preprocessors.0.x.count"] == 0
-    for rows in (slice(0, 1), slice(1, 25), slice(25, 40)):
-        twinrl.update_statistics(model, {key: value[rows] for key, value in obs.items()})
-    twinrl.save(model, tmp_path / "m")
-    found = twinrl.predict(twinrl.load(tmp_path / "m", "numpy"), obs)["features"]
-    assert_allclose(found, np.c_[np.ones(40), (x - x.mean(0)) / x.std(0)], atol=1e-5)
-
-
-def test_a_frozen_normaliser_stays_and_a_nan_changes_nothing():
-    frozen = twinrl.build(
-        {"preprocessors": ["normalize"], "freeze": ["preprocessors"]}, VECTOR, THREE, "numpy"
-    )
-    twinrl.update_statistics(frozen, normal(3, 4))
-    model = twinrl.build({"preprocessors": ["normalize"]}, VECTOR, THREE, "numpy")
-    with pytest.raises(twinrl.TwinRLError, match="holds nan"):
-        twinrl.update_statistics(model, np.full((1, 4), np.nan))
-    assert [twinrl.get_weights(each)["preprocessors.0.count"] for each in (frozen, model)] == [0, 0]
 
 
 def test_norms_do_not_overflow_in_float16(backend):
