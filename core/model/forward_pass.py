@@ -149,10 +149,8 @@ class ForwardPass:
             return _add_nan(outputs, call.nan_in_bad_rows())
         return outputs
 
-    def observe(self, call: Call) -> None:
-        """Run the preprocessors alone on the call's observations, and let them update their statistics."""
-        batch_shape = self.batch_shape(call.ops, call.inputs)
-        call = Call(call.ops, call.layers, False, call.inputs, batch_shape, updating=True, finite=True)
+    def run_preprocessors(self, call: Call) -> None:
+        """Run the preprocessors alone on the call's observations, for the sake of their statistics."""
         if self._has_memory:
             call, _ = self._start_sequences(call)
         self._preprocess(call, self._read_observation(call))

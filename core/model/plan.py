@@ -208,7 +208,9 @@ class Plan:
 
     def observe(self, ops: Ops, layers: Layers, inputs: Inputs) -> None:
         """Let the preprocessors update their statistics in `layers` from the observations in `inputs`."""
-        self.network.observe(Call(ops, layers, inputs=inputs))
+        batch_shape = self.network.batch_shape(ops, inputs)
+        call = Call(ops, layers, inputs=inputs, batch_shape=batch_shape, updating=True, finite=True)
+        self.network.run_preprocessors(call)
 
     def check_finite(self, ops: Ops, inputs: Inputs) -> None:
         """Raise an `InputError` that names the first NaN or infinity that the model would read from `inputs`."""
