@@ -140,6 +140,8 @@ def use_tensorboard():
 
 
 def use_video():
+    # Gymnasium 1.2 starts pygame's audio too, and ALSA complains on a machine that has no sound card.
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     for video in ("play.mp4", "play.webm", "play.gif"):
         twinrl(
             "evaluate", TRAINED_RUN, "--backend", "numpy", "--episodes", 1, "--max-steps", 5, "--video", video
