@@ -17,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TRAINED_RUN = ROOT / "tests/golden/1/ppo"
 PROGRESS_LINE = re.compile(r".* [\d,]+ of [\d,]+ \w+ \(\d+%\)")
+ATARI_BANNER = re.compile(r"A\.L\.E: Arcade Learning Environment|\[Powered by Stella\]")
 # TensorFlow 2.20 prints these at its first XLA compilation, although its log level is set to hide them.
 XLA_NOTICE = re.compile(r"WARNING: All log messages before absl|I0000 .* Compiled cluster using XLA!")
 
@@ -37,6 +38,7 @@ def twinrl(*arguments):
     """Run a command that must succeed and print nothing but progress. Return its JSON report."""
     done = run("twinrl", *arguments, "--json")
     noise = [line for line in done.stderr.splitlines() if not PROGRESS_LINE.match(line)]
+    noise = [line for line in noise if not ATARI_BANNER.match(line)]
     if has("tensorflow") and importlib.metadata.version("tensorflow").startswith("2.20."):
         noise = [line for line in noise if not XLA_NOTICE.match(line)]
     assert not noise, f"twinrl {arguments} was not quiet:\n{done.stderr}"
