@@ -76,7 +76,7 @@ class TfRuntime(Runtime):
             forward = functools.partial(self.plan.forward, with_value=with_value)
             self._graphs[key] = self._trace(forward, inputs, open_axes=2 if is_sequence else 1)
         outputs: Outputs = self._graphs[key](inputs)
-        main_output = "features" if self.plan.head is None else self.plan.head.key
+        main_output = "features" if self.plan.head is None else self.plan.head.scores_key
         if np.isnan(outputs[main_output]).any():
             self.explain(inputs)
         return outputs

@@ -250,7 +250,7 @@ class NativeLayers:
     def assign(self, primitive: primitives.Primitive, key: str, value: Tensor) -> None:
         self._slots(primitive)[key].variable.assign(tf.stop_gradient(value))
 
-    def paused(self, path: tuple[str, ...]) -> bool:
+    def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         """In Keras, a batch norm that is not `trainable` uses its running statistics."""
         layer = self.layers.get(".".join(path))
         return isinstance(layer, BatchNormalization) and not layer.trainable
@@ -266,7 +266,7 @@ class FunctionalLayers(BoundLayers):
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
         if isinstance(primitive, primitives.Native):
             return self._apply_native(primitive, *inputs)
-        return primitive.compute(self.ops, self.of(primitive), *inputs)
+        return primitive.compute(self.ops, self.weights_of(primitive), *inputs)
 
     def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
         layer = self.layers[primitive.name]

@@ -287,7 +287,7 @@ class NativeLayers:
         with torch.no_grad():
             self.read(primitive, key).copy_(value)
 
-    def paused(self, path: tuple[str, ...]) -> bool:
+    def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         """Return whether `path` is in evaluation mode inside a model in training mode.
 
         That is so after `model.train()` and then `model.encoder.eval()`. A layer with no module of its own, such
@@ -326,11 +326,11 @@ class FunctionalLayers(BoundLayers):
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
         if isinstance(primitive, primitives.Recurrent):
             return self.ops.as_one_step(
-                functools.partial(_run_recurrent, primitive), self.of(primitive), *inputs
+                functools.partial(_run_recurrent, primitive), self.weights_of(primitive), *inputs
             )
         if isinstance(primitive, primitives.Native):
             return self._apply_native(primitive, *inputs)
-        return primitive.compute(self.ops, self.of(primitive), *inputs)
+        return primitive.compute(self.ops, self.weights_of(primitive), *inputs)
 
     def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
         module = module_at(self.model, primitive)

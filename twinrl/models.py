@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, suggest
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Outputs, Runtime
+from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import has_no_twin
 from twinrl.core.graph.reading import as_tensor, refuse_rng_in_graph
@@ -125,7 +125,7 @@ def initial_state(model: BuiltModel, batch_size: int | Tensor) -> dict[str, Tens
 
 
 @no_autograph
-def distribution(model: BuiltModel, outputs: Mapping[str, Any]) -> Product:
+def distribution(model: BuiltModel, outputs: Mapping[str, Any]) -> ActionDistribution:
     """Return the action distribution that `outputs` stand for, on the model's backend.
 
     Args:

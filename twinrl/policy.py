@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from twinrl import backends
-from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, InputTypeError, RunError
 from twinrl.core.execution.compiling import Nest, Program, compile
 from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.execution.runtime import Runtime
+from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.reading import as_tensor
 from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
@@ -137,7 +137,7 @@ class Policy:
 
     def _read(self, runtime: Runtime, inputs: Inputs, outputs: dict[str, Any]) -> tuple[Arrays, Arrays]:
         """This step's outputs, and the state."""
-        key, state = self._head.key, outputs.pop("state", {})
+        key, state = self._head.scores_key, outputs.pop("state", {})
         if not largest(outputs[key]) < math.inf:
             runtime.explain(inputs)
             raise RunError(f"the model's {key} hold a NaN or an infinity: its weights may have diverged.")
@@ -150,10 +150,12 @@ class Policy:
             POLICY_STATE + f.name: x.copy() for f, x in zip(self._plan.actions.fields, actions, strict=True)
         }
 
-    def _choose(self, dist: Product, deterministic: bool) -> list[Array]:
+    def _choose(self, dist: ActionDistribution, deterministic: bool) -> list[Array]:
         layout = self._plan.actions
         chosen = layout.flatten(dist.mode() if deterministic else dist.sample(self._rng))
-        return [field.member(dist.ops.to_numpy(x)) for field, x in zip(layout.fields, chosen, strict=True)]
+        return [
+            field.clip_to_space(dist.ops.to_numpy(x)) for field, x in zip(layout.fields, chosen, strict=True)
+        ]
 
     def _choose_one(self, runtime: Runtime, outputs: Arrays, deterministic: bool) -> list[Array]:
         """As `_choose`, but compiled: for one row, making the distribution takes longer than the model."""
@@ -161,8 +163,8 @@ class Policy:
         if head.factors.has_networks:
             return self._choose(self._distribution(runtime, outputs), deterministic)
         head.returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
-        scores = outputs[head.key]
-        inputs = {head.key: scores}
+        scores = outputs[head.scores_key]
+        inputs = {head.scores_key: scores}
         if not deterministic:
             inputs["noise"] = head.factors.draw_noise(self._rng, (1,))
         # The temperature is a constant of the compiled function, and the caller may change it.
@@ -170,7 +172,7 @@ class Policy:
         if key not in self._choosers:
             self._choosers[key] = compile(self._mode_or_sample, numpy_compiler(scores.dtype.name))
         chosen = self._choosers[key](inputs)
-        return [field.member(x) for field, x in zip(self._plan.actions.fields, chosen, strict=True)]
+        return [field.clip_to_space(x) for field, x in zip(self._plan.actions.fields, chosen, strict=True)]
 
     def _mode_or_sample(self, ops: Ops, weights: Nest, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         """Return each field of the action: the sample for the `noise` among `inputs`, or else the mode."""
@@ -178,13 +180,13 @@ class Policy:
         action = dist.sample(noise=inputs["noise"]) if "noise" in inputs else dist.mode()
         return self._plan.actions.flatten(action)
 
-    def _distribution(self, runtime: Runtime, outputs: dict[str, Array]) -> Product:
+    def _distribution(self, runtime: Runtime, outputs: dict[str, Array]) -> ActionDistribution:
         """In NumPy, which is fastest on a few rows, unless it runs networks whose weights the model holds."""
         if self._head.factors.has_networks:
             return self._plan.distribution(runtime.ops, runtime.layers, outputs)
-        return self._without_weights(NumpyOps(outputs[self._head.key].dtype.name), outputs)
+        return self._without_weights(NumpyOps(outputs[self._head.scores_key].dtype.name), outputs)
 
-    def _without_weights(self, ops: Ops, outputs: Mapping[str, Tensor]) -> Product:
+    def _without_weights(self, ops: Ops, outputs: Mapping[str, Tensor]) -> ActionDistribution:
         return self._plan.distribution(ops, BoundLayers(ops, {}), outputs, self.temperature or 1.0)
 
     def _with_memory(self, inputs: Inputs, batch: int, state: Any, start: Any, reward: Any) -> Inputs:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from twinrl.core.distributions.product import Product
 from twinrl.core.errors import InputError, UnsupportedError, suggest
 from twinrl.core.execution import host_inputs
 from twinrl.core.execution.engine import Loss, Tensors
 from twinrl.core.execution.host_inputs import Condition, Host
 from twinrl.core.execution.network import Trainable
+from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.learning.losses import weighted_mean
 from twinrl.core.learning.optimizers import StepSizes, polyak_update
 from twinrl.core.learning.packing import grouped, members
@@ -139,7 +139,7 @@ class Learner:
         """Return `condition(number)` for this update's number, which starts at 0. Each answer is compiled apart."""
         return self._host.decide(condition)
 
-    def entropy(self, distribution: Product) -> Tensor:
+    def entropy(self, distribution: ActionDistribution) -> Tensor:
         """Return the policy's entropy in each row. Where it has no closed form, one sample estimates it."""
         try:
             return distribution.entropy()

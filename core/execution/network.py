@@ -16,10 +16,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from twinrl.core.distributions.product import Product
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.engine import Tensors
 from twinrl.core.execution.runtime import Runtime
+from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.learning.optimizers import GradientDescent, StepSizes, clip_by_norm
 from twinrl.core.learning.packing import Packing, grouped, members
@@ -48,7 +48,7 @@ class BoundModel:
             return self.plan.forward(self.ops, self.layers, dict(obs))
         return self.plan.forward(self.ops, self.layers, {**obs, **self.noise(self.plan, obs)}, training=True)
 
-    def distribution(self, outputs: Tensors) -> Product:
+    def distribution(self, outputs: Tensors) -> ActionDistribution:
         """Return the action distribution that `outputs` stand for."""
         return self.plan.distribution(self.ops, self.layers, outputs)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from twinrl.core.errors import InputError
-from twinrl.core.graph.call import BoundLayers, Layers
+from twinrl.core.graph.call import BoundLayers
+from twinrl.core.graph.primitives import Layers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec

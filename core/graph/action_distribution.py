@@ -190,7 +190,7 @@ class ActionDistribution(Distribution):
         if has_choice is not None:
             for index, field in enumerate(self.layout.fields):
                 if field.discrete:
-                    no_action = constant(self.ops, field.lowest - 1, "int")
+                    no_action = constant(self.ops, field.compact_low - 1, "int")
                     values[index] = keep_or_fill(self.ops, values[index], has_choice, no_action)
         return self.layout.nest(values)
 

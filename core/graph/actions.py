@@ -17,7 +17,7 @@ class Actions:
     The *scores* are the output that actions are chosen from: a distribution's parameters, or Q-values.
 
     Attributes:
-        key: The name of the scores among the outputs.
+        scores_key: The name of the scores among the outputs.
         are_q_values: Whether the scores hold a value for each action.
         factors: The distribution over each part of the action space.
         mask: The form of a mask that is passed in.
@@ -25,7 +25,7 @@ class Actions:
         support: The value of each atom of a distributional Q head, and else None.
     """
 
-    key: str
+    scores_key: str
     are_q_values = False
     factors: Factors
     mask: MaskRule
@@ -44,9 +44,9 @@ class Actions:
         self, ops: Ops, layers: Layers, outputs: Mapping[str, Tensor], temperature: float = 1.0
     ) -> ActionDistribution:
         """Return the distribution that a model's `outputs` stand for, with the scores divided by `temperature`."""
-        if not isinstance(outputs, Mapping) or self.key not in outputs:
-            raise InputError(f"expected the model's outputs: a dict with {self.key!r}.")
-        scores = ops.cast(as_tensor(ops, outputs[self.key], self.key))
+        if not isinstance(outputs, Mapping) or self.scores_key not in outputs:
+            raise InputError(f"expected the model's outputs: a dict with {self.scores_key!r}.")
+        scores = ops.cast(as_tensor(ops, outputs[self.scores_key], self.scores_key))
         mask = outputs.get("action_mask")
         if mask is not None:
             batch_shape = ops.shape(scores)[:-1]

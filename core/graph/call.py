@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from twinrl.core.errors import InputError
-from twinrl.core.graph.primitives import Layers as Layers
-from twinrl.core.graph.primitives import Primitive
+from twinrl.core.graph.primitives import Layers, Primitive
 from twinrl.core.ops import BatchShape, Dim, Ops, Tensor
 
 
@@ -23,12 +22,12 @@ class BoundLayers:
         self.weights = weights
         self.assigned: dict[str, Tensor] = {}
 
-    def of(self, primitive: Primitive) -> dict[str, Tensor]:
+    def weights_of(self, primitive: Primitive) -> dict[str, Tensor]:
         """Return the weights of one primitive by their short keys, such as `kernel`."""
         return {key: self.weights[name] for key, name in primitive.names.items()}
 
     def apply(self, primitive: Primitive, *inputs: Tensor) -> Tensor:
-        return primitive.compute(self.ops, self.of(primitive), *inputs)
+        return primitive.compute(self.ops, self.weights_of(primitive), *inputs)
 
     def read(self, primitive: Primitive, key: str) -> Tensor:
         return self.weights[primitive.names[key]]
@@ -36,7 +35,7 @@ class BoundLayers:
     def assign(self, primitive: Primitive, key: str, value: Tensor) -> None:
         self.assigned[primitive.names[key]] = self.ops.stop_gradient(value)
 
-    def paused(self, path: tuple[str, ...]) -> bool:
+    def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         return False
 
 
@@ -143,7 +142,7 @@ class Call:
 
     def trains(self, path: tuple[str, ...]) -> bool:
         """Return whether the part of the model at `path` is in training mode."""
-        return self._training and not self.layers.paused(path)
+        return self._training and not self.layers.is_in_eval_mode(path)
 
     def record(self, name: str, value: Tensor) -> None:
         """Add a layer's output to the trace, if this pass keeps one."""

@@ -51,7 +51,7 @@ class Layers(Protocol):
     def assign(self, primitive: "Primitive", key: str, value: Tensor) -> None:
         """Replace one of a primitive's statistics."""
 
-    def paused(self, path: tuple[str, ...]) -> bool:
+    def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         """Return whether the user has taken the part at `path` out of training mode, as by `module.eval()`."""
 
 

@@ -128,7 +128,7 @@ def _read_choices(call: Call, field: Field, x: Tensor, keep: Tensor | None) -> T
         return x
     # Padding, and wrong values that a graph could not refuse, must still be safe as indices.
     unusable = keep_or_fill(ops, bad, keep, True)
-    return ops.where(unusable, constant(ops, field.lowest, "int"), x)
+    return ops.where(unusable, constant(ops, field.compact_low, "int"), x)
 
 
 def _read_floats(call: Call, field: Field, x: Tensor, keep: Tensor | None) -> Tensor:

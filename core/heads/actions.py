@@ -5,7 +5,7 @@ import math
 from twinrl.core.distributions.choice import Choice, PerPart, choices
 from twinrl.core.distributions.discrete import JointCategorical, joint_action, joint_index
 from twinrl.core.errors import SpecError
-from twinrl.core.graph.actions import Actions as Actions
+from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.factors import Factor, Factors
 from twinrl.core.graph.masks import MaskRule
 from twinrl.core.graph.scope import Scope
@@ -19,7 +19,7 @@ MAX_JOINT_ACTIONS = 1_000_000
 class PolicyActions(Actions):
     """The scores are `dist_inputs`: every parameter of every factor of the distribution, flat and in order."""
 
-    key = "dist_inputs"
+    scores_key = "dist_inputs"
 
     def __init__(self, scope: Scope, layout: Layout, distribution: Choice | PerPart) -> None:
         factors = [
@@ -65,7 +65,7 @@ class QActions(Actions):
         count: The number of Q-values.
     """
 
-    key = "q_values"
+    scores_key = "q_values"
     are_q_values = True
 
     def __init__(self, scope: Scope, layout: Layout, support: Array | None) -> None:

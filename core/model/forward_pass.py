@@ -48,7 +48,7 @@ class ForwardPass:
         encoded: Those of them that the encoder sees, before any preprocessor.
         mask_fields: Those of them that hold the action mask.
         actions: The action space's fields.
-        features: The width of the features that reach the head.
+        feature_size: The width of the features that reach the head.
         head: How the head's outputs become actions. None for a model that gives features alone.
     """
 
@@ -81,14 +81,14 @@ class ForwardPass:
         self._value_tower = None
         if has_value_tower:
             self._value_tower = self._build_tower(scope.child("value_tower"), encoder, encoder_space)
-        self.features = self._tower.feature_size
+        self.feature_size = self._tower.feature_size
 
         self.head: Actions | None = None
         self._head_forward: HeadForward | None = None
         if head is not None:
             with at("head"):
                 self.head = head.plan_actions(scope.child("head"), self.actions)
-                context = HeadContext(self.features, self.observations.space, self.head, self._has_memory)
+                context = HeadContext(self.feature_size, self.observations.space, self.head, self._has_memory)
                 self._head_forward = head.build(scope.child("head"), context)
 
         if spec.mask_key is not None:
@@ -214,8 +214,8 @@ class ForwardPass:
         mask = masks[0]
         for other in masks[1:]:
             mask = mask & other
-        scores = ops.cast(outputs[head.key])  # Under autocast its type may not hold `ops.lowest`.
-        return {**outputs, head.key: head.apply_mask(ops, scores, mask), "action_mask": mask}
+        scores = ops.cast(outputs[head.scores_key])  # Under autocast its type may not hold `ops.lowest`.
+        return {**outputs, head.scores_key: head.apply_mask(ops, scores, mask), "action_mask": mask}
 
 
 def _build_preprocessors(scope: Scope, spec: ModelSpec, space: Space) -> tuple[list[Forward], Space]:

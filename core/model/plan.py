@@ -36,7 +36,7 @@ class Plan:
         observations: The layout of the observation's parts that the model reads.
         encoded: The layout of those that the encoder sees, before any preprocessor.
         actions: The layout of the action space.
-        network: The built parts, and the forward pass over them.
+        forward_pass: The built parts, and the forward pass over them.
         feature_size: The width of the features that reach the head.
         head: How the head's outputs become actions. None for a model that gives features alone.
         primitives: The layers that a backend must build, by dotted name.
@@ -44,7 +44,7 @@ class Plan:
         native: The names of the primitives that are a framework's own modules.
         noise: The random inputs of training mode, by name.
         state_shapes: The shape of each entry of the memory's state, without the batch axis.
-        rows: The lines of the model's summary.
+        summary: The lines of the model's summary.
         prev_actions: How many previous actions the memory takes. Likewise `prev_rewards`.
     """
 
@@ -57,7 +57,7 @@ class Plan:
         written = ModelSpec.read(spec)
         declarations = Declarations(frozen=written.freeze)
         try:
-            network = ForwardPass(
+            forward_pass = ForwardPass(
                 Scope(declarations, _PART_BUILDERS), written, observation_space, action_space
             )
             declarations.check_size()
@@ -68,18 +68,18 @@ class Plan:
 
         self.observation_space = observation_space
         self.action_space = action_space
-        self.network = network
-        self.spec = network.spec
-        self.observations = network.observations
-        self.encoded = network.encoded
-        self.actions = network.actions
-        self.feature_size = network.features
-        self.head = network.head
+        self.forward_pass = forward_pass
+        self.spec = forward_pass.spec
+        self.observations = forward_pass.observations
+        self.encoded = forward_pass.encoded
+        self.actions = forward_pass.actions
+        self.feature_size = forward_pass.feature_size
+        self.head = forward_pass.head
 
         self.primitives = declarations.primitives
         self.noise = declarations.noise
         self.state_shapes = declarations.state
-        self.rows = declarations.summary
+        self.summary = declarations.summary
         self.parameters = {
             primitive.names[key]: parameter
             for primitive in self.primitives.values()
@@ -196,27 +196,31 @@ class Plan:
             with_value: If false, an actor-critic skips its value.
             exploring: Whether noisy layers use the noise in `inputs` even in evaluation mode.
         """
-        batch_shape = self.network.batch_shape(ops, inputs)
+        batch_shape = self.forward_pass.batch_shape(ops, inputs)
         call = Call(ops, layers, training, inputs, batch_shape, with_value=with_value, exploring=exploring)
-        return self.network(call)
+        return self.forward_pass(call)
 
     def trace(self, ops: Ops, layers: Layers, inputs: Inputs, training: bool = False) -> dict[str, Tensor]:
         """Run the model, and return the output of each layer by name, in the order that they ran."""
         trace: dict[str, Tensor] = {}
-        self.network(Call(ops, layers, training, inputs, self.network.batch_shape(ops, inputs), trace=trace))
+        self.forward_pass(
+            Call(ops, layers, training, inputs, self.forward_pass.batch_shape(ops, inputs), trace=trace)
+        )
         return trace
 
     def observe(self, ops: Ops, layers: Layers, inputs: Inputs) -> None:
         """Let the preprocessors update their statistics in `layers` from the observations in `inputs`."""
-        batch_shape = self.network.batch_shape(ops, inputs)
+        batch_shape = self.forward_pass.batch_shape(ops, inputs)
         call = Call(ops, layers, inputs=inputs, batch_shape=batch_shape, updating=True, finite=True)
-        self.network.run_preprocessors(call)
+        self.forward_pass.run_preprocessors(call)
 
     def check_finite(self, ops: Ops, inputs: Inputs) -> None:
         """Raise an `InputError` that names the first NaN or infinity that the model would read from `inputs`."""
-        batch_shape = self.network.batch_shape(ops, inputs)
+        batch_shape = self.forward_pass.batch_shape(ops, inputs)
         no_weights = BoundLayers(ops, {})
-        self.network.check_inputs(Call(ops, no_weights, inputs=inputs, batch_shape=batch_shape, finite=True))
+        self.forward_pass.check_inputs(
+            Call(ops, no_weights, inputs=inputs, batch_shape=batch_shape, finite=True)
+        )
 
     @no_autograph
     def distribution(

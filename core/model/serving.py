@@ -112,7 +112,7 @@ class Serving:
         if plan.has_memory:
             outputs = {key: x[:, 0] for key, x in outputs.items()}
 
-        actions = {} if plan.head is None else self.decide(ops, layers, outputs[plan.head.key])
+        actions = {} if plan.head is None else self.decide(ops, layers, outputs[plan.head.scores_key])
         next_state = {
             f"next_{port.name}": state[port.key.removeprefix(_STATE_PREFIX)]
             for port in self.inputs
@@ -126,7 +126,7 @@ class Serving:
         A row with a wrong input, or with no action left to choose, gets NaN, or one below the lowest action.
         """
         plan = self.plan
-        outputs = {plan.acting_head().key: scores}
+        outputs = {plan.acting_head().scores_key: scores}
         distribution = plan.distribution(ops, layers, outputs, self.temperature or 1.0)
 
         # The finite scores are counted, because LiteRT's converter turns `not <=` into `>`, which a NaN passes.

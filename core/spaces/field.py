@@ -61,7 +61,7 @@ class Field:
             raise SpecError(f"{self.name}: {type(space).__name__} spaces are not supported here.{remedy}")
 
         self.leaf_shape: Shape = tuple(int(size) for size in space.shape or ())
-        self.shape: Shape = (length.highest, *self.leaf_shape) if length else self.leaf_shape
+        self.shape: Shape = (length.compact_high, *self.leaf_shape) if length else self.leaf_shape
         self.size = math.prod(self.leaf_shape)
         if self.size == 0:
             raise SpecError(f"{self.name}: the shape {self.leaf_shape} holds no values.")
@@ -70,16 +70,16 @@ class Field:
         self.binary = isinstance(space, spaces.MultiBinary)
 
         self.low, self.high = _bounds(space)
-        self.lowest: Compact = compact(self.low)
-        self.highest: Compact = compact(self.high)
-        self._starts_at_zero = isinstance(self.lowest, int) and self.lowest == 0
+        self.compact_low: Compact = compact(self.low)
+        self.compact_high: Compact = compact(self.high)
+        self._starts_at_zero = isinstance(self.compact_low, int) and self.compact_low == 0
         self.filler = compact(np.asarray(np.clip(0.0, self.low, self.high), np.float64))
         self.counts: tuple[int, ...] = ()
         if self.discrete:
             self.counts = tuple((self.high - self.low + 1).ravel().tolist())
         self.expected = ""
         if self.discrete or self.binary:
-            self.expected = f"a whole number from {self.lowest} to {self.highest}"
+            self.expected = f"a whole number from {self.compact_low} to {self.compact_high}"
 
         self.width = sum(self.counts) or self.size
         values_per_row = math.prod(self.shape) * max(self.counts, default=1)
@@ -116,16 +116,18 @@ class Field:
     def index(self, ops: Ops, x: Tensor) -> Tensor:
         """Return the discrete values `x [..., *leaf_shape]` as ints counted from 0."""
         x = ops.cast(x, "int")
-        return x if self._starts_at_zero else x - constant(ops, self.lowest, "int")
+        return x if self._starts_at_zero else x - constant(ops, self.compact_low, "int")
 
     def value(self, ops: Ops, index: Tensor) -> Tensor:
         """Return the discrete values that `index`, counted from 0, stands for."""
-        return index if self._starts_at_zero else index + constant(ops, self.lowest, "int")
+        return index if self._starts_at_zero else index + constant(ops, self.compact_low, "int")
 
     def outside(self, ops: Ops, x: Tensor) -> Tensor:
         """Return booleans in the shape of `x`: true where a value is no choice of this discrete or binary leaf."""
         whole = ops.cast(x, "int")
-        bad = (whole < constant(ops, self.lowest, "int")) | (whole > constant(ops, self.highest, "int"))
+        bad = (whole < constant(ops, self.compact_low, "int")) | (
+            whole > constant(ops, self.compact_high, "int")
+        )
         if is_floating(x):
             bad = bad | (ops.floor(x) != x)
         return bad
@@ -136,7 +138,7 @@ class Field:
         if not self.scaled:
             return x
         if not self._starts_at_zero:
-            x = x - constant(ops, self.lowest)
+            x = x - constant(ops, self.compact_low)
         return x / constant(ops, self._span)
 
     def encode(self, ops: Ops, x: Tensor, scale: bool = True) -> Tensor:
@@ -160,7 +162,7 @@ class Field:
             x = ops.floor(x + 0.5)
         return ops.clip(x, ops.asarray(self._float_low), ops.asarray(self._float_high))
 
-    def member(self, x: Array) -> Array:
+    def clip_to_space(self, x: Array) -> Array:
         """Return the values of the space that are nearest to the array `x`, in the space's dtype."""
         if self.discrete or self.binary:
             return x.astype(self.dtype, copy=False)

@@ -16,9 +16,9 @@ from twinrl.algorithms.cql import Cql
 from twinrl.algorithms.dqn import Dqn
 from twinrl.algorithms.ppo import Ppo
 from twinrl.algorithms.sac import TWINS, Sac
-from twinrl.core.distributions.product import Product
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.workers import Workers
+from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training import curiosity
@@ -280,7 +280,7 @@ def test_a_sampled_entropy_has_the_exact_one_as_its_mean_and_gradient(
         raise UnsupportedError
 
     exact = step()
-    monkeypatch.setattr(Product, "entropy", no_closed_form)
+    monkeypatch.setattr(ActionDistribution, "entropy", no_closed_form)
     sampled = step()
     assert np.abs(exact[1:]).max() > 0.1
     assert sampled != exact

@@ -106,7 +106,7 @@ def test_it_compiles_into_one_graph(name):
 
     def run(model):
         outputs = model(**arguments)
-        return outputs[model.plan.head.key], twinrl.distribution(model, outputs).entropy()
+        return outputs[model.plan.head.scores_key], twinrl.distribution(model, outputs).entropy()
 
     for found, expected in zip(
         torch.compile(run, backend="eager", fullgraph=True)(model), run(model), strict=True
@@ -132,7 +132,7 @@ def test_compiled_with_inductor_it_draws_fresh_noise_and_answers_a_wrong_tag_wit
 @pytest.mark.parametrize("name", ["pools", "set max", "gtrxl", "q direct"])
 def test_under_autocast_masked_places_stay_finite(name, half):
     model = build(*ENTRIES[name], "torch", "float32")
-    arguments, key = sample_call(model.plan, np.random.default_rng(0), True), model.plan.head.key
+    arguments, key = sample_call(model.plan, np.random.default_rng(0), True), model.plan.head.scores_key
     with torch.autocast("cpu", half):
         found = model(**arguments)[key]
     assert not arguments["action_mask"].all()

@@ -46,7 +46,7 @@ class Cql(ReplayAlgorithm):
 
     def update(self, learner: Learner, batch: ReplayBatch) -> None:
         ops, plan = learner.ops, learner.plan
-        q_key = q_head(plan).key
+        q_key = q_head(plan).scores_key
         learns_reward_alone = learner.when(lambda number: number < self.reward_burnin)
         discount = batch.discount * 0.0 if learns_reward_alone else batch.discount
 

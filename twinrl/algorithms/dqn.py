@@ -88,7 +88,7 @@ class Dqn(ReplayAlgorithm):
         ops, plan = learner.ops, learner.plan
         next_outputs = self._next_outputs(learner.target("model"), batch)
         chooser = self._next_outputs(learner["model"], batch) if self.double else next_outputs
-        next_action = ops.argmax(chooser[q_head(plan).key])
+        next_action = ops.argmax(chooser[q_head(plan).scores_key])
         action = action_index(ops, plan, batch.action)
         if isinstance(batch, SequenceBatch) and self.burn_in:
             action = action[:, self.burn_in :]

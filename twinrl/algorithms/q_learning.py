@@ -61,8 +61,8 @@ def td_loss(
         kind: The loss of a head without atoms. With atoms it is the cross-entropy (Bellemare et al., 2017).
     """
     head = q_head(plan)
-    q = ops.pick(outputs[head.key], action)
-    next_q = ops.pick(next_outputs[head.key], next_action)
+    q = ops.pick(outputs[head.scores_key], action)
+    next_q = ops.pick(next_outputs[head.scores_key], next_action)
     if "action_mask" in next_outputs:  # A state with no possible action has no future.
         discount = ops.where(next_q > ops.lowest, discount, 0.0)
 

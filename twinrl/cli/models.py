@@ -78,7 +78,7 @@ def _summarise(plan: "Plan") -> dict[str, Any]:
     return {
         "layers": [
             {"name": row.name, "type": row.kind, "shape": row.shape, "parameters": sizes.get(row.name, 0)}
-            for row in plan.rows
+            for row in plan.summary
         ],
         "parameters": sum(sizes.values()),
         "trainable": sum(parameter.size for parameter in plan.parameters.values() if parameter.trainable),

@@ -100,7 +100,7 @@ class LogTrainer(Trainer):
         def logged_values(states: Array) -> Array:
             # The parts of one log share their states.
             inputs = {name: x[0] for name, x in self.batches.inputs(states[None], with_taken=True).items()}
-            q_values = runtime.predict(inputs)[runtime.plan.acting_head().key]
+            q_values = runtime.predict(inputs)[runtime.plan.acting_head().scores_key]
             return np.asarray(q_values[np.arange(len(states)), log.choices.taken[states]])
 
         values = np.concatenate([logged_values(states) for states in blocks])

@@ -11,7 +11,8 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import BuiltModel, Outputs, Runtime
-from twinrl.core.graph.call import BoundLayers, Layers
+from twinrl.core.graph.call import BoundLayers
+from twinrl.core.graph.primitives import Layers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.ops import Array, Ops, Tensor
 
@@ -134,7 +135,7 @@ def _functional_layers(runtime: Runtime) -> BoundLayers:
     """Return the layers as training and export run them, on the model's own weights."""
     layers = runtime.bind(runtime.ops, runtime.weight_tensors())
     # A part that the user has taken out of training mode stays out of it.
-    layers.paused = runtime.layers.paused  # type: ignore[method-assign]
+    layers.is_in_eval_mode = runtime.layers.is_in_eval_mode  # type: ignore[method-assign]
     return layers
 
 
@@ -175,9 +176,9 @@ def _distribution_results(
     with contextlib.suppress(UnsupportedError):
         results["entropy"] = dist.entropy()
     with contextlib.suppress(UnsupportedError):
-        scores = outputs[plan.head.key]
+        scores = outputs[plan.head.scores_key]
         halved = ops.where(scores <= ops.lowest, ops.lowest, 0.5 * scores)
-        results["kl"] = dist.kl(plan.distribution(ops, layers, {plan.head.key: halved}))
+        results["kl"] = dist.kl(plan.distribution(ops, layers, {plan.head.scores_key: halved}))
     return results
 
 

@@ -26,7 +26,7 @@ def sample_field(field: Field, rng: np.random.Generator, batch_shape: Shape) -> 
     reach = 3.0 if field.dtype.kind == "f" else 16.0
     low = np.maximum(field.low, field.filler - reach)
     high = np.minimum(field.high, field.filler + reach)
-    return field.member(rng.uniform(low, high, shape))
+    return field.clip_to_space(rng.uniform(low, high, shape))
 
 
 def sample_mask(
@@ -71,11 +71,11 @@ def sample_observations(plan: Plan, rng: np.random.Generator, batch_shape: Shape
     count_field = _candidate_count_field(plan)
     if count_field is not None:
         values[count_field] = np.maximum(values[count_field], 1)
-    if plan.network.mask_fields:
+    if plan.forward_pass.mask_fields:
         mask = sample_mask(
             plan.acting_head().mask.counts, rng, batch_shape, keep_first=count_field is not None
         )
-        for field in plan.network.mask_fields:
+        for field in plan.forward_pass.mask_fields:
             part, mask = np.split(mask, [field.size], axis=-1)
             values[field.name] = part.reshape(*batch_shape, *field.shape).astype(field.dtype)
     for (name, position), accepted in _accepted_values(plan).items():
@@ -123,7 +123,7 @@ def sample_call(
     call = {"obs": obs, "training": training}
     if training:
         call["noise"] = plan.draw_noise(rng, math.prod(batch_shape))
-        if plan.head is not None and not plan.head.mask.refusal and not plan.network.mask_fields:
+        if plan.head is not None and not plan.head.mask.refusal and not plan.forward_pass.mask_fields:
             has_candidates = _candidate_count_field(plan) is not None
             call["action_mask"] = sample_mask(
                 plan.head.mask.counts, rng, batch_shape, keep_first=has_candidates

@@ -59,7 +59,7 @@ class Collector:
             The step, and the next observations in the form of `obs`. Where an episode ended, that is its final one.
         """
         layout = self._plan.actions
-        taken = [field.member(action) for field, action in zip(layout.fields, actions, strict=True)]
+        taken = [field.clip_to_space(action) for field, action in zip(layout.fields, actions, strict=True)]
         step = self.envs.step(layout.nest(taken))
         if self.memory:
             self.memory = {name: outputs[name] for name in self.memory}

@@ -115,7 +115,9 @@ class Curiosity:
         names = [field.name for field in self._plan.observations.fields]
         return CuriosityBatch(
             obs={name: obs[name] for name in names},
-            action={field.name: field.member(action[field.name]) for field in self._plan.actions.fields},
+            action={
+                field.name: field.clip_to_space(action[field.name]) for field in self._plan.actions.fields
+            },
             next_obs={name: next_obs[name] for name in names},
         )
 

@@ -99,7 +99,7 @@ def _range(field: Field) -> tuple[float, float]:
 
 def _has_one_range(field: Field) -> bool:
     """Return whether all entries of the field have the same bounds."""
-    return np.ndim(field.lowest) == 0 and np.ndim(field.highest) == 0
+    return np.ndim(field.compact_low) == 0 and np.ndim(field.compact_high) == 0
 
 
 def _key(path: Path) -> list[str]:

@@ -49,12 +49,12 @@ class EpsilonGreedy(Exploration):
         self._head = plan.head
         self._epsilon = epsilon
         self._has_noisy_layers = any(head.has_noisy_layers() for head in plan.spec.head.branches())
-        self._action_is_its_index = not self._head.field.shape and self._head.field.lowest == 0
+        self._action_is_its_index = not self._head.field.shape and self._head.field.compact_low == 0
 
     def act(self, situation: Situation) -> tuple[list[Array], Arrays]:
         rng = situation.rng
         outputs = self._outputs(situation)
-        q_values = outputs[self._head.key].reshape(situation.num_envs, -1)
+        q_values = outputs[self._head.scores_key].reshape(situation.num_envs, -1)
         mask = outputs.get("action_mask")
         if mask is not None:  # A compiled model cannot raise.
             self._head.returned_mask.refuse_empty_rows(NUMPY_OPS, mask)
@@ -104,4 +104,4 @@ class SampleFromPolicy(Exploration):
             noise = self._plan.draw_action_noise(situation.rng, (situation.num_envs,))
             outputs = situation.actor(sample_actions, {**situation.inputs, "action_noise": noise})
             actions = [outputs[f"action/{field.name}"] for field in fields]
-        return [field.member(action) for field, action in zip(fields, actions, strict=True)], {}
+        return [field.clip_to_space(action) for field, action in zip(fields, actions, strict=True)], {}

@@ -88,6 +88,6 @@ def _activations(algorithm: Algorithm, plan: Plan) -> int:
     plans = [plan]
     for network in algorithm.networks(plan).values():
         plans += network.values() if isinstance(network, Mapping) else []
-    sizes = [math.prod(row.shape) for each in plans for row in each.rows if row.name in each.primitives]
+    sizes = [math.prod(row.shape) for each in plans for row in each.summary if row.name in each.primitives]
     # The backward pass keeps each layer's output, and a gradient as large as the largest.
     return sum(sizes) + max(sizes, default=0)

@@ -39,7 +39,7 @@ def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int) -> dic
     if any(port.key == "action_mask" for port in serving.inputs):
         # If the observation holds a mask too, this one allows all, so that a choice is left.
         allowed = sample_mask(plan.acting_head().mask.counts, rng, batch_shape, keep_first=True)
-        known["action_mask"] = allowed | bool(plan.network.mask_fields)
+        known["action_mask"] = allowed | bool(plan.forward_pass.mask_fields)
     return {
         port.name: np.asarray(known.get(port.key, np.zeros((batch, *port.shape))), port.dtype)
         for port in serving.inputs
@@ -53,9 +53,12 @@ def _expected(serving: Serving, model: BuiltModel, inputs: Arrays, found: Arrays
     head = serving.plan.head
     with runtime.exact():
         outputs = serving(ops, runtime.layers, {name: ops.tensor(x) for name, x in inputs.items()})
-        if head is not None and error(ops.to_numpy(outputs[head.key]), found[head.key]) < math.inf:
-            is_masked = found[head.key] <= np.finfo(np.float32).min
-            scores = np.where(is_masked, ops.lowest, found[head.key].astype(ops.dtype))
+        if (
+            head is not None
+            and error(ops.to_numpy(outputs[head.scores_key]), found[head.scores_key]) < math.inf
+        ):
+            is_masked = found[head.scores_key] <= np.finfo(np.float32).min
+            scores = np.where(is_masked, ops.lowest, found[head.scores_key].astype(ops.dtype))
             outputs |= serving.decide(ops, runtime.layers, ops.asarray(scores))
     return {name: ops.to_numpy(x) for name, x in outputs.items()}
 

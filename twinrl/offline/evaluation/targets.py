@@ -245,10 +245,10 @@ class ModelTarget:
         if rows.ndim > 1:
             outputs = {name: array[0] for name, array in outputs.items()}
         head = self._plan.acting_head()
-        if not np.isfinite(outputs[head.key]).all():
+        if not np.isfinite(outputs[head.scores_key]).all():
             raise RunError("the model gives a NaN or an infinity: its weights may have diverged.")
         if head.are_q_values:
-            return _q_probabilities(outputs[head.key].astype(np.float64), self._temperature)
+            return _q_probabilities(outputs[head.scores_key].astype(np.float64), self._temperature)
         return self._policy_probabilities(model, outputs, rows.size)
 
     def _mask(self, states: Array) -> Array | None:
