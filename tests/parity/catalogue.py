@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from examples import autoregressive, full_gaussian  # noqa: F401  They register themselves.
 from tests.models import IMAGE, THREE, VECTOR
+from tests.parity import catalogue_heads, catalogue_towers
 from twinrl.core.graph.activations import ACTIVATIONS
 
 SMALL = {"type": "mlp", "hidden": [5]}
@@ -43,6 +44,8 @@ DENSE = {"type": "dense", "units": 5}
 RAINBOW = {"type": "q", "hidden": [4], "dueling": True, "noisy": True, "num_atoms": 5, "layer_norm": True}
 COLUMNS = [{"center": 1}, {"kind": "skewed"}, {"kind": "category", "codes": 2}, {"flag_missing": True}]
 ENTRIES = {
+    **catalogue_heads.ENTRIES,
+    **catalogue_towers.ENTRIES,
     "activations": stack(*(layer for name in ACTIVATIONS for layer in (DENSE, name))),
     "conv": stack(
         conv(kernel=[3, 2], stride=2, padding="same"), conv(kernel=2, bias=False), "flatten", space=IMAGE
