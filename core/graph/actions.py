@@ -8,7 +8,7 @@ from twinrl.core.graph.factors import Factors
 from twinrl.core.graph.masks import MaskRule
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import as_tensor
-from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.ops import Ops, Tensor
 
 
 class Actions:
@@ -22,7 +22,6 @@ class Actions:
         factors: The distribution over each part of the action space.
         mask: The form of a mask that is passed in.
         returned_mask: The form of the `action_mask` among the outputs.
-        support: The value of each atom of a distributional Q head, and else None.
     """
 
     scores_key: str
@@ -30,7 +29,6 @@ class Actions:
     factors: Factors
     mask: MaskRule
     returned_mask: MaskRule
-    support: Array | None = None
 
     def to_returned_mask(self, ops: Ops, mask: Tensor) -> Tensor:
         """Return booleans `[N, returned_mask.size]` for the booleans `[N, mask.size]` that were passed in."""

@@ -72,6 +72,7 @@ class Factors:
     Attributes:
         layout: The action space's fields.
         sizes: How many columns of `dist_inputs` each parameter of each factor takes, in order.
+        computed_sizes: Those of `sizes` that a network computes, which is all but the free parameters.
         noise: The kind and shape of each random tensor of each factor, in order.
         noise_sizes: How many columns of the flat noise each of those takes.
         noise_size: The width of the flat noise.
@@ -83,6 +84,12 @@ class Factors:
         self.layout = layout
         self.factors = tuple(factors)
         self.sizes = [math.prod(shape) for factor in factors for shape in factor.shapes.values()]
+        self.computed_sizes = [
+            math.prod(shape)
+            for factor in factors
+            for name, shape in factor.shapes.items()
+            if name not in factor.free
+        ]
         self.noise = [entry for factor in factors for entry in factor.noise.values()]
         self.noise_sizes = [math.prod(shape) for _, shape in self.noise]
         self.noise_size = sum(self.noise_sizes)

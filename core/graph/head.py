@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, Self, TypeAlias
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.actions import Actions
@@ -14,7 +14,8 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by, loose
 
-HEADS: Registry["Head"] = Registry("head")
+HEADS: Registry["Head"] = Registry("head", "register_head")
+HeadKind: TypeAlias = Literal["policy", "actor_critic", "q"]
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,26 @@ class HeadContext:
 
     Attributes:
         feature_size: The width of the features that reach it.
+        value_feature_size: The width of those for its value.
         observation_space: The space of the raw observation, as the model reads it.
-        actions: What its `plan_actions` returned.
+        action_space: The space of one action.
+        actions: How its outputs become actions. None for a head that does not act.
         has_memory: Whether the features come from a memory, and not straight from the encoder.
     """
 
     feature_size: int
+    value_feature_size: int
     observation_space: Space
-    actions: Actions
+    action_space: Space
+    actions: Actions | None
     has_memory: bool
+
+    @property
+    def score_size(self) -> int:
+        """How many `q_values` or `dist_inputs` the head must compute for each row."""
+        if self.actions is None:
+            raise SpecError("score_size applies to a head whose `outputs` list q_values or dist_inputs.")
+        return sum(self.actions.factors.computed_sizes)
 
 
 class HeadInputs(NamedTuple):
@@ -39,13 +51,16 @@ class HeadInputs(NamedTuple):
 
     Attributes:
         features: `[N, feature_size]`, for the policy or the Q-values.
-        value_features: `[N, feature_size]`, for the value. The same tensor, unless the value has its own tower.
+        value_features: `[N, value_feature_size]`. The same tensor, unless the value has its own tower.
         obs: The raw observation, before any preprocessor, nested as its space is.
+        extra: Each of the head's `extra_inputs` by name, nested as its space is: ints for discrete leaves,
+            and unscaled floats for the rest.
     """
 
     features: Tensor
     value_features: Tensor
     obs: Nest
+    extra: Mapping[str, Nest]
 
 
 HeadForward: TypeAlias = Callable[[Call, HeadInputs], dict[str, Tensor]]
@@ -55,11 +70,36 @@ HeadForward: TypeAlias = Callable[[Call, HeadInputs], dict[str, Tensor]]
 class Head(Piece):
     """Turns features into named outputs. Its fields are its options in a spec.
 
-    A plan calls `declare_use`, `resolve`, `plan_actions` and `build`, in that order. The other methods say what
-    kind of head this is, so that no caller needs to know its class.
+    A head lists its `outputs` and implements `build`. One that gives `q_values` or `dist_inputs` acts: masks,
+    distributions, `Policy` and export all work with it.
     """
 
     registry = HEADS
+    outputs: ClassVar[tuple[str, ...]] = ()
+    """The names of what it gives."""
+
+    def build(self, scope: Scope, context: HeadContext) -> HeadForward:
+        """Declare the head's weights on `scope`, and return `forward(call, inputs)`, which gives the outputs."""
+        raise SpecError(f"{self.__class__.__name__} has no `build` method.")
+
+    def extra_inputs(self, action_space: Space) -> Mapping[str, Space]:
+        """Return the space of each further argument that a call of the model takes, by its name."""
+        return {}
+
+    def kind(self) -> HeadKind | None:
+        """Return what an algorithm can train this head as, or None if it does not act."""
+        names = self.output_names()
+        if "q_values" in names:
+            return "q"
+        if "dist_inputs" in names:
+            return "actor_critic" if "value" in names else "policy"
+        return None
+
+    # The rest is for twinrl's own use. A plan calls `declare_use`, `resolve` and `build`, in that order.
+
+    def output_names(self) -> tuple[str, ...]:
+        """Return the names of what it gives with these options."""
+        return self.outputs
 
     def declare_use(self, space: Space, actions: Layout, use: ObservationUse) -> None:
         """Note in `use` the parts of the raw observation, of `space`, that this head reads directly."""
@@ -68,20 +108,16 @@ class Head(Piece):
         """Return this head with every option that follows from the observations and the actions filled in."""
         return self
 
-    def plan_actions(self, scope: Scope, actions: Layout) -> Actions:
-        """Return how this head's outputs become actions: the masks that apply, and the distribution."""
-        raise NotImplementedError
-
-    def build(self, scope: Scope, context: HeadContext) -> HeadForward:
-        """Declare the head's weights on `scope`, and return `forward(call, inputs)`."""
-        raise NotImplementedError
-
     def has_value(self) -> bool:
-        """Return whether the head estimates V(s), which may then have a tower of its own."""
-        return False
+        """Return whether the head acts and also estimates V(s), which may then have a tower of its own."""
+        return self.kind() is not None and "value" in self.output_names()
 
     def has_noisy_layers(self) -> bool:
         """Return whether the head explores by noise in its own weights."""
+        return False
+
+    def wants_bare_encoder(self) -> bool:
+        """Return whether the default encoder leaves out its dense layers, since the head has its own."""
         return False
 
     def accepted_values(self, space: Space) -> dict[tuple[str, int], tuple[int, ...]]:
@@ -97,8 +133,8 @@ class Head(Piece):
         return None
 
     def shared_options(self) -> dict[str, object]:
-        """Return the options on which all routes of a `routed` head must agree, by name."""
-        raise NotImplementedError
+        """Return the options on which all routes of a `routed` head must agree, by name. By default, all."""
+        return dict(self)
 
     def branches(self) -> tuple["Head", ...]:
         """Return the heads that compute this one's outputs: its routes, or else itself."""

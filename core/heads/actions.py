@@ -1,4 +1,4 @@
-"""How the outputs of the built-in heads become actions: a policy's parameters, and Q-values."""
+"""How the outputs of a head become actions: a policy's parameters, and Q-values."""
 
 import math
 
@@ -9,7 +9,7 @@ from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.factors import Factor, Factors
 from twinrl.core.graph.masks import MaskRule
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.ops import Ops, Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.specs.options import Options
 
@@ -68,14 +68,13 @@ class QActions(Actions):
     scores_key = "q_values"
     are_q_values = True
 
-    def __init__(self, scope: Scope, layout: Layout, support: Array | None) -> None:
+    def __init__(self, scope: Scope, layout: Layout) -> None:
         if len(layout.fields) != 1 or not layout.fields[0].discrete:
             raise SpecError(
                 f"a Q head needs a Discrete or MultiDiscrete action space, got {layout.space!s:.200}. "
                 "Use actor_critic, or parametric_q with a list of candidates."
             )
         self.field = field = layout.fields[0]
-        self.support = support
         self.count = math.prod(field.counts)
         if field.shape and self.count > MAX_JOINT_ACTIONS:
             raise SpecError(

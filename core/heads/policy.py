@@ -1,14 +1,12 @@
 """The `policy` and `actor_critic` heads."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Self
 
 from twinrl.core.distributions.choice import DistributionSpec, choices, resolve_distribution
-from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.distribution import Free
-from twinrl.core.graph.factors import Factors
 from twinrl.core.graph.head import (
     HEADS,
     Head,
@@ -18,9 +16,8 @@ from twinrl.core.graph.head import (
     check_scores_from_encoder,
 )
 from twinrl.core.graph.initializers import HIDDEN, SMALL, UNIT, Init, Initializer
-from twinrl.core.graph.primitives import Weight
 from twinrl.core.graph.scope import Scope
-from twinrl.core.heads.actions import PolicyActions
+from twinrl.core.heads.free_parameters import build_free_parameters
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
@@ -31,6 +28,8 @@ from twinrl.core.specs.places import at
 @HEADS.register("policy")
 class PolicyHead(Head):
     """Gives `dist_inputs`, the parameters of a distribution over the actions."""
+
+    outputs = ("dist_inputs",)
 
     hidden: Sizes = ()
     activation: Activation = "tanh"
@@ -61,33 +60,20 @@ class PolicyHead(Head):
     def shared_options(self) -> dict[str, object]:
         return {"distribution": self.distribution}
 
-    def plan_actions(self, scope: Scope, actions: Layout) -> Actions:
-        assert self.distribution is not None
-        return PolicyActions(scope, actions, self.distribution)
-
     def build(self, scope: Scope, context: HeadContext) -> HeadForward:
+        assert context.actions is not None
         scope = scope.child("policy")
-        factors = context.actions.factors
-        computed_sizes = [
-            math.prod(shape)
-            for factor in factors.factors
-            for name, shape in factor.shapes.items()
-            if name not in factor.free
-        ]
         mlp = None
         if not self.output_layer:
             layer_options = {"hidden": self.hidden, "layer_norm": self.layer_norm}
-            check_scores_from_encoder(context, sum(computed_sizes), layer_options)
-        elif computed_sizes:
-            mlp = self._mlp(scope, context.feature_size, self.hidden, sum(computed_sizes), self.output_init)
-        parameters = _declare_parameters(scope, factors)
-        has_free_parameters = len(computed_sizes) < len(parameters)
+            check_scores_from_encoder(context, context.score_size, layer_options)
+        elif context.score_size:
+            mlp = self._mlp(scope, context.feature_size, self.hidden, context.score_size, self.output_init)
+        insert_free_parameters = build_free_parameters(scope, context.actions.factors)
 
         def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
-            dist_inputs = inputs.features if mlp is None else mlp(call, inputs.features)
-            if has_free_parameters:
-                dist_inputs = _insert_free_parameters(call, dist_inputs, computed_sizes, parameters)
-            return {"dist_inputs": dist_inputs}
+            computed = inputs.features if mlp is None else mlp(call, inputs.features)
+            return {"dist_inputs": insert_free_parameters(call, computed)}
 
         return forward
 
@@ -103,17 +89,16 @@ class PolicyHead(Head):
 class ActorCriticHead(PolicyHead):
     """Gives a policy's `dist_inputs` and the state's `value`. Each has its own `hidden` layers."""
 
+    outputs = ("dist_inputs", "value")
+
     value_hidden: Sizes | None = None
     """Left out, it is `hidden`."""
     value_init: Init = UNIT
 
-    def has_value(self) -> bool:
-        return True
-
     def build(self, scope: Scope, context: HeadContext) -> HeadForward:
         policy = super().build(scope, context)
         hidden = self.hidden if self.value_hidden is None else self.value_hidden
-        value_mlp = self._mlp(scope.child("value"), context.feature_size, hidden, 1, self.value_init)
+        value_mlp = self._mlp(scope.child("value"), context.value_feature_size, hidden, 1, self.value_init)
 
         def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
             outputs = policy(call, inputs)
@@ -122,39 +107,3 @@ class ActorCriticHead(PolicyHead):
             return outputs
 
         return forward
-
-
-class _Parameter(NamedTuple):
-    """A parameter of the distribution: its number of columns, and its weight unless the network computes it."""
-
-    size: int
-    weight: Weight | None
-
-
-def _declare_parameters(scope: Scope, factors: Factors) -> list[_Parameter]:
-    """Return every parameter in the order of `dist_inputs`, and declare a weight for each free one."""
-    parameters = []
-    for factor in factors.factors:
-        for name, shape in factor.shapes.items():
-            size = math.prod(shape)
-            weight = None
-            if name in factor.free:
-                weight = scope.child(*factor.path).weight(name, (size,), factor.free[name])
-            parameters.append(_Parameter(size, weight))
-    return parameters
-
-
-def _insert_free_parameters(
-    call: Call, computed: Tensor, computed_sizes: list[int], parameters: list[_Parameter]
-) -> Tensor:
-    """Return `dist_inputs`: the network's columns `computed [N, ...]`, with each free parameter in its place."""
-    ops = call.ops
-    computed_columns = iter(ops.split(computed, computed_sizes) if computed_sizes else ())
-    rows = ops.shape(computed)[0]
-    columns: list[Tensor] = []
-    for size, weight in parameters:
-        if weight is None:
-            columns.append(next(computed_columns))
-        else:
-            columns.append(ops.broadcast_to(weight(call), (rows, size)))
-    return ops.concat(columns)

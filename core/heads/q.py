@@ -14,7 +14,6 @@ from pydantic import Field, model_validator
 from twinrl.core.encoders.sets import build_item_encoder, masked_mean
 from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
-from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.encoder import EncoderSpec, ObservationUse, resolve_encoder
@@ -28,7 +27,6 @@ from twinrl.core.graph.head import (
 )
 from twinrl.core.graph.initializers import FAN_IN, Init, Initializer
 from twinrl.core.graph.scope import Scope
-from twinrl.core.heads.actions import QActions
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
@@ -111,8 +109,9 @@ class QHead(Head):
             raise ValueError(f"v_min ({self.v_min:g}) must be below v_max ({self.v_max:g}).")
         return self
 
-    def has_value(self) -> bool:
-        return self.dueling
+    def output_names(self) -> tuple[str, ...]:
+        is_given = {"q_values": True, "value": self.dueling, "atom_logits": self.num_atoms > 1}
+        return tuple(name for name in is_given if is_given[name])
 
     def has_noisy_layers(self) -> bool:
         return self.noisy
@@ -127,17 +126,18 @@ class QHead(Head):
             return {"num_atoms": 1}
         return {"num_atoms": self.num_atoms, "v_min": self.v_min, "v_max": self.v_max}
 
-    def plan_actions(self, scope: Scope, actions: Layout) -> Actions:
-        support = np.linspace(self.v_min, self.v_max, self.num_atoms) if self.num_atoms > 1 else None
-        return QActions(scope, actions, support)
+    def support(self) -> Array | None:
+        """Return the value of each atom, or None if there is only one."""
+        return np.linspace(self.v_min, self.v_max, self.num_atoms) if self.num_atoms > 1 else None
 
     def build(self, scope: Scope, context: HeadContext) -> HeadForward:
-        assert isinstance(context.actions, QActions)
-        action_count = context.actions.count
-        support = context.actions.support
+        action_count = context.score_size
+        support = self.support()
         atoms = self.num_atoms
         action_stream = self._action_stream(scope, context, action_count)
-        value_stream = self._mlp(scope.child("value"), context.feature_size, atoms) if self.dueling else None
+        value_stream = (
+            self._mlp(scope.child("value"), context.value_feature_size, atoms) if self.dueling else None
+        )
 
         def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
             ops = call.ops

@@ -6,12 +6,12 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from twinrl.core.errors import SpecError, UnsupportedError
-from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import ObservationUse
 from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs, HeadSpec
 from twinrl.core.graph.reading import keep_or_fill
 from twinrl.core.graph.scope import Scope
+from twinrl.core.heads.building import build_head
 from twinrl.core.ops import EXACT_UP_TO, Ops, Tensor
 from twinrl.core.spaces import field as fields
 from twinrl.core.spaces import tree
@@ -95,6 +95,16 @@ class RoutedHead(Head):
             )
         return self
 
+    def extra_inputs(self, action_space: Space) -> Mapping[str, Space]:
+        return self.branches()[0].extra_inputs(action_space)
+
+    def output_names(self) -> tuple[str, ...]:
+        first, *others = (route.output_names() for route in self.routes.values())
+        return tuple(name for name in first if all(name in names for names in others))
+
+    def wants_bare_encoder(self) -> bool:
+        return self.branches()[0].wants_bare_encoder()
+
     def has_value(self) -> bool:
         return any(route.has_value() for route in self.routes.values())
 
@@ -129,15 +139,12 @@ class RoutedHead(Head):
                         )
         return self.replace(routes=routes)
 
-    def plan_actions(self, scope: Scope, actions: Layout) -> Actions:
-        return self.branches()[0].plan_actions(scope, actions)
-
     def build(self, scope: Scope, context: HeadContext) -> HeadForward:
         field, position = self.tag.locate(context.observation_space)
         routes = {}
         for tag, route in self.routes.items():
             with at("routes", str(tag)):
-                routes[tag] = route.build(scope.child("routes", tag), context)
+                routes[tag] = build_head(scope.child("routes", tag), route, context)
         largest_float_tag = 0 if field.discrete else max(map(abs, routes))
         expected = f"the tag of a route: {', '.join(map(str, routes))}"
 

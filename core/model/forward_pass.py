@@ -10,12 +10,15 @@ from twinrl.core.errors import SpecError
 from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.encoder import Encoder, build_encoder, resolve_encoder
-from twinrl.core.graph.head import Head, HeadContext, HeadForward, HeadInputs
+from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs
 from twinrl.core.graph.memory import MemoryForward
+from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
+from twinrl.core.heads.building import build_head, plan_actions, plan_extra_inputs
 from twinrl.core.memory.history import History
+from twinrl.core.model.inputs import extra_key, missing_extra
 from twinrl.core.model.observations import check_mask, split_observation, warn_of_unused_mask
 from twinrl.core.model.sequences import read_state, read_timeline
 from twinrl.core.model.spec import ModelSpec
@@ -27,6 +30,8 @@ from twinrl.core.specs.places import at
 from twinrl.core.specs.registry import check_built
 
 Outputs: TypeAlias = dict[str, Tensor]
+_TRIAL_ROWS = 7
+"""How many rows a head is tried on. Few axes have this size by chance."""
 
 
 class Tower(NamedTuple):
@@ -49,7 +54,8 @@ class ForwardPass:
         mask_fields: Those of them that hold the action mask.
         actions: The action space's fields.
         feature_size: The width of the features that reach the head.
-        head: How the head's outputs become actions. None for a model that gives features alone.
+        head: How the head's outputs become actions. None for a model that does not act.
+        extra_inputs: The layout of each further argument that the head takes, by its name.
     """
 
     def __init__(self, scope: Scope, spec: ModelSpec, observation_space: Space, action_space: Space) -> None:
@@ -60,7 +66,10 @@ class ForwardPass:
         self.observations, self.encoded, self.mask_fields = split_observation(
             spec, observation_space, self.actions
         )
-        self._has_memory = spec.memory is not None
+        self.critic_view = self.encoded
+        self.has_memory = spec.memory is not None
+        self.prev_actions = 0 if spec.memory is None else spec.memory.prev_actions
+        self.prev_rewards = 0 if spec.memory is None else spec.memory.prev_rewards
         self._state_shapes = scope.declarations.state
 
         self._preprocessors, encoder_space = _build_preprocessors(scope, spec, self.encoded.space)
@@ -82,14 +91,14 @@ class ForwardPass:
         if has_value_tower:
             self._value_tower = self._build_tower(scope.child("value_tower"), encoder, encoder_space)
         self.feature_size = self._tower.feature_size
+        self._value_feature_size = (self._value_tower or self._tower).feature_size
 
         self.head: Actions | None = None
+        self.extra_inputs: dict[str, Layout] = {}
         self._head_forward: HeadForward | None = None
         if head is not None:
             with at("head"):
-                self.head = head.plan_actions(scope.child("head"), self.actions)
-                context = HeadContext(self.feature_size, self.observations.space, self.head, self._has_memory)
-                self._head_forward = head.build(scope.child("head"), context)
+                self._build_head(scope.child("head"), head)
 
         if spec.mask_key is not None:
             rule = None if self.head is None else self.head.mask
@@ -98,14 +107,27 @@ class ForwardPass:
             warn_of_unused_mask(self.encoded, self.head.mask)
 
         # Acting cannot skip a value tower that has a state to carry, nor one that feeds the Q-values.
-        self._always_needs_value = self._has_memory or (self.head is not None and self.head.are_q_values)
+        self._always_needs_value = self.has_memory or (self.head is not None and self.head.are_q_values)
 
     def _resolve_encoder(self, encoder: Encoder | None, head: Head | None, space: Space) -> Encoder:
         score_count = None if head is None else head.scores_from_encoder(self.actions)
         with at("encoder"):
             if encoder is not None and score_count:
                 encoder = encoder.with_output_size(score_count)
-            return resolve_encoder(encoder, space)
+            return resolve_encoder(encoder, space, inner=head is not None and head.wants_bare_encoder())
+
+    def _build_head(self, scope: Scope, head: Head) -> None:
+        self.head = plan_actions(scope, head, self.actions)
+        self.extra_inputs = plan_extra_inputs(head, self.actions)
+        context = HeadContext(
+            feature_size=self.feature_size,
+            value_feature_size=self._value_feature_size,
+            observation_space=self.observations.space,
+            action_space=self.actions.space,
+            actions=self.head,
+            has_memory=self.has_memory,
+        )
+        self._head_forward = build_head(scope, head, context)
 
     def _build_tower(self, scope: Scope, encoder: Encoder, space: Space) -> Tower:
         with at("encoder"):
@@ -120,12 +142,12 @@ class ForwardPass:
     def batch_shape(self, ops: Ops, inputs: Mapping[str, Tensor]) -> BatchShape:
         """Return the leading axes of `inputs`: `(B,)`, or with memory `(B, T)`. A call is made with these."""
         shape = ops.shape(inputs[self.observations.fields[0].name])
-        return shape[:2] if self._has_memory else shape[:1]
+        return shape[:2] if self.has_memory else shape[:1]
 
     def __call__(self, call: Call) -> Outputs:
         """Return the model's outputs by name, each with the call's leading axes. With memory, also `state`."""
         timeline = None
-        if self._has_memory:
+        if self.has_memory:
             call, timeline = self._start_sequences(call)
         fields = self._read_observation(call)
         obs = self._preprocess(call, fields)
@@ -140,8 +162,8 @@ class ForwardPass:
             outputs = {"features": features}
         else:
             raw_obs = self.observations.nest(list(fields.values()))
-            outputs = self._head_forward(call, HeadInputs(features, value_features, raw_obs))
-            outputs = self._apply_masks(call, outputs, fields)
+            head_inputs = HeadInputs(features, value_features, raw_obs, self._read_extra_inputs(call))
+            outputs = self._apply_masks(call, self._head_forward(call, head_inputs), fields)
 
         if timeline is not None:
             return _finish_sequences(call, outputs)
@@ -151,18 +173,39 @@ class ForwardPass:
 
     def run_preprocessors(self, call: Call) -> None:
         """Run the preprocessors alone on the call's observations, for the sake of their statistics."""
-        if self._has_memory:
+        if self.has_memory:
             call, _ = self._start_sequences(call)
         self._preprocess(call, self._read_observation(call))
 
     def check_inputs(self, call: Call) -> None:
-        """Read the observation, the state and the history, and refuse any wrong value. No layer runs."""
-        if not self._has_memory:
-            self._read_observation(call)
-            return
-        call, timeline = self._start_sequences(call)
+        """Read every input but the mask and the noise, and refuse any wrong value. No layer runs."""
+        timeline = None
+        if self.has_memory:
+            call, timeline = self._start_sequences(call)
         self._read_observation(call)
-        self._read_history(call, timeline)
+        self._read_extra_inputs(call)
+        if timeline is not None:
+            self._read_history(call, timeline)
+
+    def check_head(self, ops: Ops, layers: Layers) -> None:
+        """Run a user's own head once, so that it is held to its outputs before anything relies on them."""
+        head = self.spec.head
+        if head is None or self._head_forward is None or head.branches()[0].type in HEADS.builtin:
+            return
+        # Every row counts as padding, so that no value is refused, and each is replaced by a harmless one.
+        call = Call(ops, layers, batch_shape=(_TRIAL_ROWS,), valid=ops.zeros((_TRIAL_ROWS,), "bool"))
+
+        def made_up(layout: Layout) -> Nest:
+            zeros = [ops.zeros((_TRIAL_ROWS, *field.shape)) for field in layout.fields]
+            return layout.nest(list(read_fields(call, layout, zeros, call.valid).values()))
+
+        inputs = HeadInputs(
+            features=ops.zeros((_TRIAL_ROWS, self.feature_size)),
+            value_features=ops.zeros((_TRIAL_ROWS, self._value_feature_size)),
+            obs=made_up(self.observations),
+            extra={name: made_up(layout) for name, layout in self.extra_inputs.items()},
+        )
+        self._head_forward(call, inputs)
 
     def _start_sequences(self, call: Call) -> tuple[Call, Timeline]:
         """Read the timeline and the state. The returned call knows which rows are padding."""
@@ -173,12 +216,22 @@ class ForwardPass:
         return call, timeline
 
     def _to_rows(self, call: Call, x: Tensor) -> Tensor:
-        return call.ops.reshape(x, (-1, *x.shape[2:])) if self._has_memory else x
+        return call.ops.reshape(x, (-1, *x.shape[2:])) if self.has_memory else x
 
     def _read_observation(self, call: Call) -> dict[str, Tensor]:
         """Return each field of the observation by name, checked, as `[N, *shape]`."""
         rows = [self._to_rows(call, call.inputs[field.name]) for field in self.observations.fields]
         return read_fields(call, self.observations, rows, call.valid)
+
+    def _read_extra_inputs(self, call: Call) -> dict[str, Nest]:
+        """Return each of the head's extra inputs by name, checked, nested, and with `N` rows."""
+        extra = {}
+        for name, layout in self.extra_inputs.items():
+            if any(extra_key(field) not in call.inputs for field in layout.fields):
+                raise missing_extra(name)
+            rows = [self._to_rows(call, call.inputs[extra_key(field)]) for field in layout.fields]
+            extra[name] = layout.nest(list(read_fields(call, layout, rows, call.valid).values()))
+        return extra
 
     def _preprocess(self, call: Call, fields: dict[str, Tensor]) -> Nest:
         obs = self.encoded.nest([fields[field.name] for field in self.encoded.fields])
@@ -193,7 +246,8 @@ class ForwardPass:
         """Mask the head's scores. An action must be allowed by the observation, by the caller and by the head."""
         ops = call.ops
         head = self.head
-        assert head is not None
+        if head is None:
+            return outputs
 
         masks = []
         if self.mask_fields:

@@ -11,6 +11,7 @@ the keys are:
     lengths               `[B]`
     action, action.KEY    each field of the previous action, `[B, T, *shape]`
     prev_reward           `[B, T]`
+    head.NAME             each field of each extra input of the head, `[..., *shape]`
 """
 
 from collections.abc import Mapping
@@ -109,6 +110,36 @@ def _add_sequence(ops: Ops, inputs: Inputs, field: Field, items: Tensor, item_ax
     too_long = ops.concat([ops.cast(items, kind), ops.zeros(padded_shape, kind)], item_axis)
     leading_axes = [slice(None)] * item_axis
     inputs[field.name] = ops.reshape(too_long[(*leading_axes, slice(max_length))], padded_shape)
+
+
+def extra_key(field: Field) -> str:
+    """Return the key, among a model's inputs, of a field of one of the head's extra inputs."""
+    return f"head.{field.name}"
+
+
+def gather_extra(
+    layouts: Mapping[str, Layout], ops: Ops, batch_shape: BatchShape, given: Mapping[str, Nest]
+) -> Inputs:
+    """Return the tensors of the head's extra inputs.
+
+    Args:
+        layouts: The fields of each, by its name.
+        ops: The backend's tensor operations.
+        batch_shape: The observation's leading axes.
+        given: The value of each, nested as its space is.
+    """
+    inputs = {}
+    for name, layout in layouts.items():
+        if given.get(name) is None:
+            raise missing_extra(name)
+        for field, value in zip(layout.fields, layout.flatten(given[name], len(batch_shape)), strict=True):
+            inputs[extra_key(field)] = as_tensor(ops, value, field.name, (*batch_shape, *field.shape))
+    return inputs
+
+
+def missing_extra(name: str) -> InputError:
+    """Return the error for a call that lacks the head's extra input `name`."""
+    return InputError(f"{name} is needed, since the head takes it: call model(obs, {name}=...).")
 
 
 def gather_memory(plan: InputPlan, ops: Ops, batch_shape: BatchShape, given: Mapping[str, Nest]) -> Inputs:

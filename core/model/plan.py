@@ -1,7 +1,7 @@
 """A spec and two spaces, resolved into everything that a backend needs to build and run the model."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from twinrl.core.graph.layer import build_written_stack
 from twinrl.core.graph.primitives import Layers, Native
 from twinrl.core.graph.scope import PartBuilders, Scope
 from twinrl.core.model.forward_pass import ForwardPass, Outputs
-from twinrl.core.model.inputs import Inputs, gather_memory, gather_noise, gather_observation
+from twinrl.core.model.inputs import Inputs, gather_extra, gather_memory, gather_noise, gather_observation
 from twinrl.core.model.spec import ModelSpec, SpecSource
 from twinrl.core.ops import Array, Nest, Ops, Shape, Tensor, no_autograph
 from twinrl.core.spaces.tree import Space
@@ -35,10 +35,12 @@ class Plan:
         spec: The spec, with every option that follows from the spaces filled in.
         observations: The layout of the observation's parts that the model reads.
         encoded: The layout of those that the encoder sees, before any preprocessor.
+        critic_view: The layout of what a critic reads: `encoded`, and the privileged parts.
         actions: The layout of the action space.
         forward_pass: The built parts, and the forward pass over them.
         feature_size: The width of the features that reach the head.
-        head: How the head's outputs become actions. None for a model that gives features alone.
+        head: How the head's outputs become actions. None for a model that does not act.
+        extra_inputs: The layout of each further argument that the head takes, by its name.
         primitives: The layers that a backend must build, by dotted name.
         parameters: Every weight of those layers, by canonical name.
         native: The names of the primitives that are a framework's own modules.
@@ -72,9 +74,11 @@ class Plan:
         self.spec = forward_pass.spec
         self.observations = forward_pass.observations
         self.encoded = forward_pass.encoded
+        self.critic_view = forward_pass.critic_view
         self.actions = forward_pass.actions
         self.feature_size = forward_pass.feature_size
         self.head = forward_pass.head
+        self.extra_inputs = forward_pass.extra_inputs
 
         self.primitives = declarations.primitives
         self.noise = declarations.noise
@@ -87,18 +91,20 @@ class Plan:
         }
         self.native = [name for name, primitive in self.primitives.items() if isinstance(primitive, Native)]
 
-        memory = self.spec.memory
-        self.has_memory = memory is not None
-        self.prev_actions = 0 if memory is None else memory.prev_actions
-        self.prev_rewards = 0 if memory is None else memory.prev_rewards
+        self.has_memory = forward_pass.has_memory
+        self.prev_actions = forward_pass.prev_actions
+        self.prev_rewards = forward_pass.prev_rewards
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Plan":
         return self
 
     def acting_head(self) -> Actions:
         """Return `head`, or raise an `InputError` for a model that has none."""
-        if self.head is None:
+        if self.spec.head is None:
             raise InputError("this model has head: null, so it gives features and no actions.")
+        if self.head is None:
+            outputs = " and ".join(self.spec.head.output_names())
+            raise InputError(f"this model's {self.spec.head.type} head gives {outputs}, and no actions.")
         return self.head
 
     @checked
@@ -144,7 +150,7 @@ class Plan:
         lengths: Tensor | None = None,
         prev_action: Nest | None = None,
         prev_reward: Tensor | None = None,
-        **unknown: object,
+        **extra: Nest,
     ) -> Inputs:
         """Return the arguments of a model's call as the flat dict that `forward` takes, with their shapes checked.
 
@@ -157,12 +163,10 @@ class Plan:
             "prev_action": prev_action,
             "prev_reward": prev_reward,
         }
-        for name in unknown:
-            raise InputTypeError(
-                f"unknown argument {name!r}. {suggest(name, ['action_mask', *memory_inputs])}"
-            )
+        _refuse_unknown(extra, ["action_mask", *memory_inputs, *self.extra_inputs])
 
         inputs, batch_shape = gather_observation(self, ops, obs)
+        inputs |= gather_extra(self.extra_inputs, ops, batch_shape, extra)
         if action_mask is not None:
             inputs["action_mask"] = self.acting_head().mask.gather(ops, action_mask, batch_shape)
         if noise is not None:
@@ -175,6 +179,12 @@ class Plan:
             if value is not None and not (isinstance(value, Mapping) and not value):
                 raise InputError(f"{name} was given, but this model has no memory.")
         return inputs
+
+    @no_autograph
+    def head_inputs(self, ops: Ops, inputs: Inputs, **given: Nest) -> Inputs:
+        """Return the flat entries for the head's extra inputs, such as `action=`, to add to gathered `inputs`."""
+        _refuse_unknown(given, list(self.extra_inputs))
+        return gather_extra(self.extra_inputs, ops, self.forward_pass.batch_shape(ops, inputs), given)
 
     @no_autograph
     def forward(
@@ -214,6 +224,10 @@ class Plan:
         call = Call(ops, layers, inputs=inputs, batch_shape=batch_shape, updating=True, finite=True)
         self.forward_pass.run_preprocessors(call)
 
+    def check_head(self, ops: Ops, layers: Layers) -> None:
+        """Run a user's own head once, on made-up rows, and raise a `SpecError` if its outputs are wrong."""
+        self.forward_pass.check_head(ops, layers)
+
     def check_finite(self, ops: Ops, inputs: Inputs) -> None:
         """Raise an `InputError` that names the first NaN or infinity that the model would read from `inputs`."""
         batch_shape = self.forward_pass.batch_shape(ops, inputs)
@@ -229,3 +243,9 @@ class Plan:
         """Return the distribution that `outputs` stand for. For a Q head, the softmax at `temperature`."""
         with ops.on_device():
             return self.acting_head().distribution(ops, layers, outputs, temperature)
+
+
+def _refuse_unknown(arguments: Iterable[str], known: list[str]) -> None:
+    for name in arguments:
+        if name not in known:
+            raise InputTypeError(f"unknown argument {name!r}. {suggest(name, known)}")

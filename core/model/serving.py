@@ -12,6 +12,7 @@ from twinrl.core.errors import InputError
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill
+from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import Field, constant
@@ -48,7 +49,8 @@ class Port(NamedTuple):
 class Serving:
     """One step of the deterministic policy, for a batch with no time axis.
 
-    Memory comes in as `state_*` and goes out as `next_state_*`. Zeros start an episode.
+    Memory comes in as `state_*` and goes out as `next_state_*`. Zeros start an episode. A head's extra inputs
+    come in under their own names, and a model that does not act gives its outputs alone.
 
     Attributes:
         inputs: The file's inputs, in order.
@@ -71,7 +73,11 @@ class Serving:
         self.action_names = _tensor_names(plan.actions)
         self.inputs = list(self._ports(action_mask))
 
-        names = [port.name for port in self.inputs] + list(self.action_names.values())
+        names = [port.name for port in self.inputs]
+        if plan.head is not None:
+            names += self.action_names.values()
+        if plan.spec.head is not None:
+            names += plan.spec.head.output_names()
         for name, uses in Counter(names).items():
             if uses > 1:
                 raise InputError(
@@ -83,6 +89,10 @@ class Serving:
         obs_names = _tensor_names(plan.observations)
         for field in plan.observations.fields:
             yield Port(obs_names[field.name], field.name, field.shape, _port_dtype(field, _PORTABLE_INTEGERS))
+        for layout in plan.extra_inputs.values():
+            names = _tensor_names(layout)
+            for field in layout.fields:
+                yield Port(names[field.name], extra_key(field), field.shape, _port_dtype(field))
         if action_mask:
             rule = plan.acting_head().mask
             if rule.refusal:

@@ -66,13 +66,14 @@ def td_loss(
     if "action_mask" in next_outputs:  # A state with no possible action has no future.
         discount = ops.where(next_q > ops.lowest, discount, 0.0)
 
-    if head.support is None:
+    support = plan.spec.head.branches()[0].support()  # type: ignore[union-attr]
+    if support is None:
         error = q - losses.td_target(reward, discount, next_q)
         return TdLoss(losses.huber(ops, error) if kind == "huber" else error * error, error, q)
 
-    returns = losses.td_target(reward[..., None], discount[..., None], ops.asarray(head.support))
+    returns = losses.td_target(reward[..., None], discount[..., None], ops.asarray(support))
     next_probabilities = ops.softmax(_of_action(ops, next_outputs["atom_logits"], next_action))
-    target = losses.project_distribution(ops, head.support, returns, next_probabilities)
+    target = losses.project_distribution(ops, support, returns, next_probabilities)
     cross_entropy = losses.cross_entropy(ops, target, _of_action(ops, outputs["atom_logits"], action))
     return TdLoss(cross_entropy, cross_entropy, q)
 

@@ -12,7 +12,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Shape
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
-from twinrl.core.spaces.layout import numbers
+from twinrl.core.spaces.layout import Layout, numbers
 
 _SEQUENCE_STEPS = 6
 
@@ -84,6 +84,11 @@ def sample_observations(plan: Plan, rng: np.random.Generator, batch_shape: Shape
     return plan.observations.nest(list(values.values()))
 
 
+def sample_nest(layout: Layout, rng: np.random.Generator, batch_shape: Shape) -> Any:
+    """Return a batch of values of a space with no `Sequence`, nested as it is."""
+    return layout.nest([sample_field(field, rng, batch_shape) for field in layout.fields])
+
+
 def _arrange(plan: Plan, observations: Sequence[Any], batch_shape: Shape) -> Any:
     """Return single observations, repeated if there are too few, as one batch."""
     listed = isinstance(observations, Sequence) or np.shape(observations)
@@ -121,6 +126,7 @@ def sample_call(
     else:
         obs = _arrange(plan, observations, batch_shape)
     call = {"obs": obs, "training": training}
+    call |= {name: sample_nest(layout, rng, batch_shape) for name, layout in plan.extra_inputs.items()}
     if training:
         call["noise"] = plan.draw_noise(rng, math.prod(batch_shape))
         if plan.head is not None and not plan.head.mask.refusal and not plan.forward_pass.mask_fields:
@@ -143,9 +149,7 @@ def _sample_memory_arguments(
     arguments = {
         "state": {key: rng.uniform(0.1, 0.9, (batch, *shape)) for key, shape in plan.state_shapes.items()},
         "episode_start": np.arange(steps) == start_steps[:, None],
-        "prev_action": plan.actions.nest(
-            [sample_field(field, rng, batch_shape) for field in plan.actions.fields]
-        ),
+        "prev_action": sample_nest(plan.actions, rng, batch_shape),
         "prev_reward": rng.standard_normal(batch_shape),
     }
     if padded:

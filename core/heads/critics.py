@@ -1,0 +1,105 @@
+"""The `critic` and `value` heads, which judge actions and states, and do not act."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated
+
+import numpy as np
+import pydantic
+from gymnasium import spaces
+
+from twinrl.core.distributions.bounded import bounded_components
+from twinrl.core.graph.activations import Activation
+from twinrl.core.graph.call import Call
+from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs
+from twinrl.core.graph.initializers import FAN_IN
+from twinrl.core.graph.scope import Scope
+from twinrl.core.heads.ensembles import build_ensemble
+from twinrl.core.ops import Ops, Tensor
+from twinrl.core.spaces import tree
+from twinrl.core.spaces.field import Field, compact, constant
+from twinrl.core.spaces.layout import Layout
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.options import Size, Sizes
+
+
+class _Estimator(Head):
+    """What `critic` and `value` share."""
+
+    hidden: Sizes = (256, 256)
+    activation: Activation = "relu"
+    layer_norm: bool = False
+    """Between each hidden layer and its activation."""
+
+    def wants_bare_encoder(self) -> bool:
+        return True
+
+
+@HEADS.register("critic")
+class CriticHead(_Estimator):
+    """Gives `action_values [N, ensemble]`: each member's Q(s, a), for the argument `action`."""
+
+    outputs = ("action_values",)
+
+    ensemble: Annotated[Size, pydantic.Field(le=10_000)] = 1
+    """How many critics there are. Each has its own `hidden` layers, and they share only the encoder."""
+
+    def extra_inputs(self, action_space: Space) -> Mapping[str, Space]:
+        return {"action": action_space}
+
+    def shared_options(self) -> dict[str, object]:
+        return {"ensemble": self.ensemble}
+
+    def build(self, scope: Scope, context: HeadContext) -> HeadForward:
+        actions = Layout(context.action_space, "action")
+        encoders = {field.path: _action_encoder(field) for field in actions.fields}
+        width = context.feature_size + actions.width
+        critics = build_ensemble(
+            scope.child("critic"), self.ensemble, width, self.hidden, self.activation, self.layer_norm, FAN_IN
+        )
+
+        def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
+            action = inputs.extra["action"]
+            encoded = [encode(call.ops, tree.get(action, path)) for path, encode in encoders.items()]
+            return {"action_values": critics(call, call.ops.concat([inputs.features, *encoded]))}
+
+        return forward
+
+
+def _action_encoder(field: Field) -> Callable[[Ops, Tensor], Tensor]:
+    """Return a function from one leaf of the actions, `[N, *field.shape]`, to floats `[N, field.width]`.
+
+    A discrete leaf becomes one-hot. In a `Box`, a bounded component goes to [-1, 1], a fixed one to 0, and any
+    other stays as it is.
+    """
+    if not isinstance(field.space, spaces.Box):
+        return field.encode
+    is_bounded = bounded_components(field.space)
+    fixed_value = np.where(field.low == field.high, field.low, 0.0)
+    centre = compact(np.where(is_bounded, field.centre, fixed_value).ravel())
+    radius = compact(np.where(is_bounded, field.radius, 1.0).ravel())
+
+    def encode(ops: Ops, action: Tensor) -> Tensor:
+        return (field.encode(ops, action, scale=False) - constant(ops, centre)) / constant(ops, radius)
+
+    return encode
+
+
+@HEADS.register("value")
+class ValueHead(_Estimator):
+    """Gives the state's `value [N]` alone."""
+
+    outputs = ("value",)
+
+    def shared_options(self) -> dict[str, object]:
+        return {}
+
+    def build(self, scope: Scope, context: HeadContext) -> HeadForward:
+        scope = scope.child("value")
+        body, size = scope.hidden(context.feature_size, self.hidden, self.activation, FAN_IN, self.layer_norm)
+        output = scope.dense("output", size, 1, FAN_IN)
+
+        def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
+            value = output(call, body(call, inputs.features))
+            return {"value": call.ops.reshape(value, (-1,))}
+
+        return forward

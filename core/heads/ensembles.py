@@ -1,0 +1,89 @@
+"""Several networks of one shape, with independent weights, that run side by side as batched products.
+
+Each weight and each activation has a leading axis of `E` members.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from twinrl.core.graph.activations import ACTIVATIONS
+from twinrl.core.graph.call import Call, Forward
+from twinrl.core.graph.initializers import Initializer
+from twinrl.core.graph.scope import Scope
+from twinrl.core.ops import Array, Shape, Tensor
+
+_NORM_EPSILON = 1e-5
+
+
+class _ForEachMember(Initializer):
+    """Draws each member's kernel as if it stood alone."""
+
+    def draw(self, rng: np.random.Generator, shape: Shape) -> Array:
+        members, *kernel_shape = shape
+        draw_one = super().draw
+        return np.stack([draw_one(rng, tuple(kernel_shape)) for _ in range(members)])
+
+
+def build_ensemble(
+    scope: Scope,
+    members: int,
+    inputs: int,
+    hidden: Sequence[int],
+    activation: str,
+    layer_norm: bool,
+    init: Initializer,
+) -> Forward:
+    """Declare MLPs that each give one number, and return them as one function from `[N, inputs]` to `[N, E]`.
+
+    Args:
+        scope: Their place.
+        members: How many there are, `E`.
+        inputs: The width of the input, which all share.
+        hidden: The size of each hidden layer.
+        activation: The name of the activation after each of those.
+        layer_norm: Whether a layer norm comes between each hidden layer and its activation.
+        init: The initialiser of one member's kernels.
+    """
+    activate = ACTIVATIONS[activation]
+    blocks = []
+    width = inputs
+    for index, size in enumerate(hidden):
+        layer_scope = scope.child("hidden", index)
+        dense = _dense(layer_scope, members, width, size, init)
+        norm = _layer_norm(layer_scope.child("norm"), members, size) if layer_norm else None
+        blocks.append((dense, norm))
+        width = size
+    output = _dense(scope.child("output"), members, width, 1, init)
+
+    def forward(call: Call, x: Tensor) -> Tensor:
+        ops = call.ops
+        x = ops.broadcast_to(x[None], (members, ops.shape(x)[0], inputs))
+        for dense, norm in blocks:
+            x = dense(call, x)
+            if norm is not None:
+                x = norm(call, x)
+            x = activate(ops, x)
+        return ops.transpose(ops.reshape(output(call, x), (members, -1)), (1, 0))
+
+    return forward
+
+
+def _dense(scope: Scope, members: int, inputs: int, outputs: int, init: Initializer) -> Forward:
+    """Declare a linear layer from `[E, N, inputs]` to `[E, N, outputs]`."""
+    kernel = scope.weight("kernel", (members, inputs, outputs), _ForEachMember(**dict(init)))
+    bias = scope.weight("bias", (members, outputs))
+    return lambda call, x: x @ kernel(call) + bias(call)[:, None]
+
+
+def _layer_norm(scope: Scope, members: int, size: int) -> Forward:
+    """Declare a layer norm over the last axis of `[E, N, size]`."""
+    scale = scope.weight("scale", (members, size), 1.0)
+    offset = scope.weight("offset", (members, size))
+
+    def forward(call: Call, x: Tensor) -> Tensor:
+        zeros = call.ops.zeros((size,))
+        standardized = call.ops.layer_norm(x, zeros + 1.0, zeros, _NORM_EPSILON)
+        return standardized * scale(call)[:, None] + offset(call)[:, None]
+
+    return forward
