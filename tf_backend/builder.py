@@ -22,10 +22,12 @@ from twinrl.core.execution.runtime import (
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.registries import unclaimed_names
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array, Ops, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import flag
+from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.devices import exactly_on, find_device, is_default
 from twinrl.tf_backend.layers import FunctionalLayers, NativeLayers, Slot, make_layers, slots
@@ -243,6 +245,7 @@ class KerasModel(BuiltModel, keras.Model):
             "name": self.name,
             "dtype": self.twinrl_runtime.dtype,
             "spec": self.spec.to_dict(),
+            SAVED_KEY: unclaimed_names(),
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "metadata": self.twinrl_runtime.metadata,
@@ -252,7 +255,8 @@ class KerasModel(BuiltModel, keras.Model):
     def from_config(cls, config: Mapping[str, Any]) -> "KerasModel":
         """Return a model with fresh weights, as `clone_model` promises, seeded from the generator that Keras uses."""
         spaces = (space_from_json(config[key]) for key in ("observation_space", "action_space"))
-        plan = Plan(ModelSpec(**config["spec"]), *spaces)
+        with names_as_saved(config.get(SAVED_KEY, ())):
+            plan = Plan(ModelSpec(**config["spec"]), *spaces)
         model = cls(plan, config["dtype"], find_device(None), config["name"])
         model.twinrl_runtime.set_weights(plan.initial_weights(random.getrandbits(32), config["dtype"]))
         model.twinrl_runtime.metadata.update(config["metadata"])

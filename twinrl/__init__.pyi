@@ -5,7 +5,9 @@ from .core.graph.call import Call as Call
 from .core.graph.distribution import Distribution as Distribution
 from .core.graph.distribution import Free as Free
 from .core.graph.encoder import Encoder as Encoder
+from .core.graph.head import Head as Head
 from .core.graph.layer import Layer as Layer
+from .core.graph.memory import Memory as Memory
 from .core.graph.preprocessor import Preprocessor as Preprocessor
 from .core.graph.scope import Scope as Scope
 from .core.model.spec import ModelSpec as ModelSpec
@@ -27,7 +29,10 @@ from .models import update_statistics as update_statistics
 from .parity.check import check_parity as check_parity
 from .pickling import restore_pickled as restore_pickled
 from .pieces import register_distribution as register_distribution
+from .pieces import register_encoder as register_encoder
+from .pieces import register_head as register_head
 from .pieces import register_layer as register_layer
+from .pieces import register_memory as register_memory
 from .pieces import register_model as register_model
 from .pieces import register_preprocessor as register_preprocessor
 from .policy import Policy as Policy

@@ -23,10 +23,12 @@ from twinrl.core.errors import (
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, float_type
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.registries import unclaimed_names
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import PathName, checked
+from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
 from twinrl.models import checked_weights, portable, refuse_foreign_weights
 
 FORMAT = "twinrl-model"
@@ -66,6 +68,7 @@ def save(model: BuiltModel, path: PathName) -> None:
         "format_version": VERSION,
         "dtype": dtype,
         "spec": runtime.plan.spec.to_dict(),
+        SAVED_KEY: unclaimed_names(),
         "observation_space": space_to_json(runtime.plan.observation_space),
         "action_space": space_to_json(runtime.plan.action_space),
         "metadata": runtime.metadata,
@@ -185,7 +188,8 @@ def describe(path: str | os.PathLike[str]) -> Saved:
                 "Upgrade twinrl."
             )
         spaces = [space_from_json(data[key]) for key in ("observation_space", "action_space")]
-        plan = Plan(_resolved_spec(data["spec"]), *spaces)
+        with names_as_saved(data.get(SAVED_KEY, ())):
+            plan = Plan(_resolved_spec(data["spec"]), *spaces)
         if data["sha256"] != _description_checksum(data):
             raise FormatError(
                 "damaged or edited: its checksum does not match. To change a model, build the new spec and use "

@@ -30,7 +30,7 @@ class Choice:
         return DISTRIBUTIONS.name_of(self.cls)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"type": self.type, **self.options.to_dict()}
+        return {"type": DISTRIBUTIONS.written_name(self.cls), **self.options.to_dict()}
 
 
 @dataclass(frozen=True)

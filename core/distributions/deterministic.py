@@ -1,10 +1,11 @@
-"""A policy that does not explore."""
+"""Policies that do not explore."""
 
 from collections.abc import Mapping
 
 from gymnasium import spaces
 
 from twinrl.core.distributions.discrete import require_space
+from twinrl.core.distributions.squashing import Bounds, Squashed, require_squashable
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.ops import Shape, Tensor
 from twinrl.core.specs import options as specs
@@ -35,7 +36,7 @@ class Deterministic(Distribution):
 
     def log_prob(self, actions: Tensor) -> Tensor:
         ops = self.ops
-        own = self.params["action"]
+        own = self.mode()
         clipped = self.layout.fields[0].nearest(ops, own)
 
         def differs_from(target: Tensor) -> Tensor:
@@ -50,3 +51,26 @@ class Deterministic(Distribution):
 
     def kl(self, other: "Deterministic") -> Tensor:
         return -other.log_prob(self.mode())
+
+
+class SquashedDeterministicOptions(specs.Options):
+    """The options of `squashed_deterministic`."""
+
+    bounds: Bounds | None = None
+    """Squashes into these, in place of the action space's bounds."""
+
+
+@DISTRIBUTIONS.register("squashed_deterministic")
+class SquashedDeterministic(Deterministic, Squashed):
+    """Puts all mass on `tanh` of the network's output, stretched over the `Box`, as TD3's actor does."""
+
+    Options = SquashedDeterministicOptions
+
+    @classmethod
+    def parameters(cls, space: spaces.Box, options: specs.Options) -> Mapping[str, Shape]:
+        assert isinstance(options, SquashedDeterministicOptions)
+        require_squashable("a squashed_deterministic", space, options.bounds)
+        return super().parameters(space, options)
+
+    def mode(self) -> Tensor:
+        return self._squash(self.params["action"])

@@ -1,19 +1,18 @@
 """The diagonal Gaussian, plain and squashed into a `Box`."""
 
-import functools
 import math
 from collections.abc import Mapping
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
-import numpy as np
 from gymnasium import spaces
 from pydantic import model_validator
 
-from twinrl.core.distributions.bounded import EDGE, bounded_components, can_squash, require_bounds
+from twinrl.core.distributions.bounded import EDGE
 from twinrl.core.distributions.discrete import require_space
+from twinrl.core.distributions.squashing import Bounds, Squashed, require_squashable
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, Free, NoiseShapes
-from twinrl.core.ops import Array, Shape, Tensor
-from twinrl.core.spaces.field import Compact, Field, compact, constant
+from twinrl.core.ops import Shape, Tensor
+from twinrl.core.spaces.field import constant
 from twinrl.core.specs.options import AnyCase, Number, Options, Positive
 
 _HALF_LOG_2PI = 0.5 * math.log(math.tau)
@@ -49,6 +48,8 @@ class SquashedOptions(GaussianOptions):
 
     log_std: LogStdSource = "network"
     max_log_std: Number = 2.0
+    bounds: Bounds | None = None
+    """Squashes into these, in place of the action space's bounds."""
 
 
 class _Normal(Distribution):
@@ -125,43 +126,8 @@ class Gaussian(_Normal):
         return self.total(self._component_kl(other))
 
 
-class _Squashing(NamedTuple):
-    """How each component of a `Box` is squashed: `centre + radius * tanh(x)`.
-
-    Attributes:
-        centre: One number, or one for each component. So is `radius`, which is 1 where there is no range.
-        log_radius: The sum of the logs of the radii.
-        unbounded: Marks the components that are not squashed. None if there are none.
-        fixed: Marks the components whose bounds are equal. None if there are none.
-    """
-
-    centre: Compact
-    radius: Compact
-    log_radius: float
-    unbounded: Array | None
-    fixed: Array | None
-
-
-@functools.lru_cache(maxsize=64)
-def _squashing(field: Field) -> _Squashing:
-    assert isinstance(field.space, spaces.Box)
-    bounded = bounded_components(field.space)
-    if bounded.all():
-        return _Squashing(field.centre, field.radius, field.log_radius, None, None)
-    fixed = np.asarray(field.low == field.high)
-    unbounded = ~(bounded | fixed)
-    radius = np.where(bounded, field.radius, 1.0)
-    return _Squashing(
-        centre=compact(np.where(unbounded, 0.0, field.centre)),
-        radius=compact(radius),
-        log_radius=float(np.log(radius).sum()),
-        unbounded=unbounded if unbounded.any() else None,
-        fixed=fixed if fixed.any() else None,
-    )
-
-
 @DISTRIBUTIONS.register("squashed_gaussian")
-class SquashedGaussian(_Normal):
+class SquashedGaussian(_Normal, Squashed):
     """`tanh` of a Gaussian, stretched over the `Box` (Haarnoja et al., 2018). `mode` is the squashed mean.
 
     An unbounded component stays a plain Gaussian. One whose bounds are equal always takes that value, and adds
@@ -172,26 +138,9 @@ class SquashedGaussian(_Normal):
 
     @classmethod
     def parameters(cls, space: spaces.Box, options: GaussianOptions) -> Mapping[str, Shape | Free]:
-        if not (isinstance(space, spaces.Box) and can_squash(space)):
-            require_bounds("a squashed_gaussian", space)
+        assert isinstance(options, SquashedOptions)
+        require_squashable("a squashed_gaussian", space, options.bounds)
         return super().parameters(space, options)
-
-    @property
-    def _box(self) -> _Squashing:
-        return _squashing(self.layout.fields[0])
-
-    def _fill_components(self, components: Array | None, replacement: Tensor | float, x: Tensor) -> Tensor:
-        """Return `x [N, ...]` with `replacement` in the marked components."""
-        if components is None:
-            return x
-        return self.ops.where(self.ops.asarray(components, "bool"), replacement, x)
-
-    def _squash(self, x: Tensor) -> Tensor:
-        ops = self.ops
-        box = self._box
-        unit = self._fill_components(box.unbounded, x, ops.tanh(x))
-        unit = self._fill_components(box.fixed, 0.0, unit)
-        return constant(ops, box.centre) + constant(ops, box.radius) * unit
 
     def _log_prob(self, x: Tensor, log_density: Tensor) -> Tensor:
         """Return the log-probability `[N]` of `_squash(x)`, from the Gaussian's `log_density` at `x`."""

@@ -14,14 +14,10 @@ from typing import Any, TypeVar
 from twinrl.core.distributions.choice import Choice, PerPart
 from twinrl.core.errors import FormatError
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
-from twinrl.core.graph.encoder import ENCODERS
-from twinrl.core.graph.head import HEADS
 from twinrl.core.graph.initializers import Initializer
-from twinrl.core.graph.layer import LAYERS
-from twinrl.core.graph.memory import MEMORIES
-from twinrl.core.graph.preprocessor import PREPROCESSORS
 from twinrl.core.heads.routed import Tag
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.preprocessors.scale_features import Column
 from twinrl.core.spaces.tree import Padded, Unread
@@ -71,7 +67,7 @@ def _reduce_plan(plan: Plan) -> Recipe:
 
 def _reduce_choice(choice: Choice) -> Recipe:
     """A choice holds a class, which pickle would name by its module."""
-    is_built_in = choice.cls in DISTRIBUTIONS.builtin.values()
+    is_built_in = DISTRIBUTIONS.is_builtin(choice.cls)
     return _call_of_entry_point("Choice", choice.cls.__name__ if is_built_in else choice.cls, choice.options)
 
 
@@ -105,8 +101,7 @@ def _add_missing_defaults(node: object) -> None:
 
 def _register_spec_classes() -> None:
     """The stable name of a spec's class is the name of the class."""
-    registries = (PREPROCESSORS, ENCODERS, LAYERS, MEMORIES, HEADS, DISTRIBUTIONS)
-    parts: list[type] = [cls for registry in registries for cls in registry.builtin.values()]
+    parts: list[type] = [cls for registry in REGISTRIES for cls in registry.builtin.values()]
     options = [distribution.Options for distribution in DISTRIBUTIONS.builtin.values()]
     others = [ModelSpec, Initializer, Tag, Column, PerPart, Unread, Padded]
     for cls in (*parts, *options, *others):

@@ -107,7 +107,7 @@ def build_encoder(scope: Scope, encoder: Encoder, space: Space) -> BuiltEncoder:
     """Build a resolved encoder. A user's own is held to the number of features that it states."""
     built = encoder.build(scope, space)
     forward, size = check_built(encoder, built, "its number of features", operator.index)
-    if encoder.type in ENCODERS.builtin:
+    if ENCODERS.is_builtin(type(encoder)):
         return forward, size
 
     name = f"{scope.name} (output)"

@@ -80,7 +80,7 @@ def build_stack(
             layer_forward, shape = check_built(layer, built, "its output's shape", as_shape)
         if layer_scope.name not in scope.declarations.primitives:
             layer_scope.add_to_summary(layer.type, shape)
-        promised_shape = None if layer.type in LAYERS.builtin else shape
+        promised_shape = None if LAYERS.is_builtin(type(layer)) else shape
         steps.append(_Step(layer_forward, f"{layer_scope.name} (output)", promised_shape))
 
     def forward(call: Call, x: Tensor) -> Tensor:

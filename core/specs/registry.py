@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from pydantic import PlainSerializer, PlainValidator
 
 from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
+from twinrl.core.specs.naming import PREFIX, RESERVED, SAVED_BUILT_INS
 from twinrl.core.specs.options import Options
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ def loose(name: str) -> str:
 
 
 class Registry(Generic[T]):
-    """The classes of one kind of piece, by name.
+    """The classes of one kind of piece, by name. `naming.py` says who has a name that two pieces claim.
 
     Attributes:
         base: The class that every piece of this kind derives from.
@@ -39,18 +40,19 @@ class Registry(Generic[T]):
 
         Args:
             kind: What messages call such a piece, such as "layer".
-            register: The name of the public function that registers a user's own, if there is one.
+            register: The name of the public function that registers a user's own. Left out, `register_KIND`.
             reserved: Words that mean something else in the place of such a piece.
             also_suggest: Words that are offered for a misspelt name, besides the registered names.
         """
         self.kind = kind
-        self._register = register
-        self._reserved = frozenset(reserved)
+        self._register = register or f"register_{kind}"
+        self._reserved = frozenset([*reserved, *map(loose, RESERVED.get(kind, "").split())])
         self._also_suggest = tuple(also_suggest)
         self.base: type[Any] = object
         self.builtin: dict[str, type[T]] = {}
         self.spellings: list[str] = []
-        self._classes: dict[str, type[T]] = {}
+        self._builtin_classes: dict[str, type[T]] = {}
+        self._user_classes: dict[str, type[T]] = {}
         self._names: dict[type[T], str] = {}
 
     def register(self, name: str, *aliases: str) -> Callable[[C], C]:
@@ -60,7 +62,7 @@ class Registry(Generic[T]):
             self.builtin[name] = cls
             self._names[cls] = name
             self.spellings += [name, *aliases]
-            self._classes.update({loose(spelling): cls for spelling in (name, *aliases)})
+            self._builtin_classes.update({loose(spelling): cls for spelling in (name, *aliases)})
             return cls
 
         return add
@@ -74,7 +76,7 @@ class Registry(Generic[T]):
                 f"{name}: expected a subclass of twinrl.{self.base.__name__}, got {cls!r:.100}. "
                 "To use a torch module or a Keras layer, call `scope.native` in such a subclass."
             )
-        if self._is_builtin(name) or cls in self.builtin.values():
+        if loose(name) in self._reserved or self.is_builtin(cls):
             raise InputError(
                 f"{name!r} is taken by a built-in {self.kind}. Register a subclass, by a new name."
             )
@@ -86,19 +88,53 @@ class Registry(Generic[T]):
                 raise InputError(
                     f"{cls.__name__}: twinrl needs the name {option!r} itself. Rename that option."
                 )
-        self._classes[loose(name)] = cls
+        self._user_classes[loose(name)] = cls
         self._names[cls] = name
 
-    def _is_builtin(self, name: str) -> bool:
-        return loose(name) in self._reserved or self._classes.get(loose(name)) in self.builtin.values()
+    def is_builtin(self, cls: type[T]) -> bool:
+        """Return whether `cls` is one of twinrl's own. Its name does not tell, since a user's may have the same."""
+        return cls in self.builtin.values()
+
+    def names(self) -> list[str]:
+        """Return the built-in names, and then those that users have registered."""
+        registered = [self._names[cls] for cls in self._user_classes.values()]
+        return list(dict.fromkeys([*self.builtin, *registered]))
+
+    def unclaimed(self) -> list[str]:
+        """Return what a file that is saved now lists: the names that would yield, and still mean built-in pieces."""
+        yielding = [name for name in self.spellings if loose(name) not in self._reserved]
+        return [self._listed_as(name) for name in yielding if self._means_builtin(name)]
+
+    def _listed_as(self, name: str) -> str:
+        spelling = next(each for each in self.spellings if loose(each) == loose(name))
+        return f"{self.kind} {spelling}"
+
+    def _means_builtin(self, name: str) -> bool:
+        if loose(name) not in self._builtin_classes:
+            return False
+        if loose(name) in self._reserved:
+            return True
+        saved = SAVED_BUILT_INS.get()
+        return loose(name) not in self._user_classes if saved is None else self._listed_as(name) in saved
+
+    def _find(self, name: str) -> type[T] | None:
+        key = loose(name)
+        if key.startswith(PREFIX) and key.removeprefix(PREFIX) in self._builtin_classes:
+            return self._builtin_classes[key.removeprefix(PREFIX)]
+        return self._builtin_classes[key] if self._means_builtin(name) else self._user_classes.get(key)
+
+    def written_name(self, cls: type[T]) -> str:
+        """Return the `type` that selects `cls`: its name, or `twinrl.NAME` for a built-in that has yielded it."""
+        name = self.name_of(cls)
+        return PREFIX + name if self.is_builtin(cls) and not self._means_builtin(name) else name
 
     def name_of(self, cls: type[T]) -> str:
-        """Return the name that `cls` is saved by.
+        """Return the name of `cls`.
 
         A class that a spec gave directly is registered now under its own name, numbered if that is taken.
         """
         if cls not in self._names:
-            taken = self._reserved.union(self._classes)
+            taken = self._reserved.union(self._user_classes)
             numbered = (f"{cls.__name__}_{number}" for number in itertools.count(2))
             names = itertools.chain([cls.__name__], numbered)
             self.add(next(name for name in names if loose(name) not in taken), cls)
@@ -117,18 +153,20 @@ class Registry(Generic[T]):
             return chosen, options
         if not isinstance(chosen, str):
             raise ValueError(f"expected the {self.kind}'s name, or {{type: name, ...}}, got {chosen!r:.80}.")
-        if loose(chosen) not in self._classes:
-            suggestion = suggest(chosen, [*self._names.values(), *self._also_suggest])
-            raise ValueError(f"unknown {self.kind} {chosen!r}. {suggestion}{self._how_to_register(chosen)}")
-        return self._classes[loose(chosen)], options
+        cls = self._find(chosen)
+        if cls is None:
+            raise ValueError(self._explain_unknown(chosen))
+        return cls, options
 
-    def _how_to_register(self, name: str) -> str:
-        if self._register is None:
-            return ""
-        return (
-            f" If it is your own, call twinrl.{self._register}({name!r}, ...) first; "
-            "on the command line, pass --import MODULE."
-        )
+    def _explain_unknown(self, name: str) -> str:
+        remedy = f"twinrl.{self._register}({name!r}, ...) first; on the command line, pass --import MODULE."
+        if loose(name) in self._builtin_classes:
+            return (
+                f"this was saved with a {self.kind} of your own called {name!r}, which is not the built-in one. "
+                f"To register it, call {remedy}"
+            )
+        suggestion = suggest(name, [*self.names(), *self._also_suggest])
+        return f"unknown {self.kind} {name!r}. {suggestion} If it is your own, call {remedy}"
 
 
 class Piece(Options):
@@ -142,7 +180,7 @@ class Piece(Options):
         return self.registry.name_of(self.__class__)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"type": self.type, **super().to_dict()}
+        return {"type": self.registry.written_name(self.__class__), **super().to_dict()}
 
     @classmethod
     def choose(cls, value: object) -> Self:

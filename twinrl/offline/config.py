@@ -46,7 +46,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Options):
         return value.to_dict()
     if isinstance(value, type) and issubclass(value, Piece):
-        return value.registry.name_of(value)
+        return value.registry.written_name(value)
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value

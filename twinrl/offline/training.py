@@ -255,9 +255,10 @@ def _make_trainer(
     held_out: Log | None = None,
 ) -> LogTrainer:
     schema, given = model_schema(learning, config.max_candidates), config.model
-    if config.init is not None and (inherited := _inherited_model(request)) is not None:
-        given, schema = inherit(given, schema, inherited, config.init.only)
-    spec = model_spec(given, learning, schema)
+    with RunFolder.saved_names(None if request.fingerprint is None else request.folder):
+        if config.init is not None and (inherited := _inherited_model(request)) is not None:
+            given, schema = inherit(given, schema, inherited, config.init.only)
+        spec = model_spec(given, learning, schema)
     spaces = schema.observation_space(), schema.action_space()
     with at("model"):
         model = twinrl.build(

@@ -22,7 +22,8 @@ def read_saved_config(run: str | os.PathLike[str], **overrides: Any) -> RunConfi
     if isinstance(saved.get("imports"), list):
         saved["imports"] = [_present_place(name, run) for name in saved["imports"]]
     try:
-        return read_config(saved, **overrides)
+        with RunFolder.saved_names(run):
+            return read_config(saved, **overrides)
     except SpecError as error:
         raise SpecError(f"{Path(run) / CONFIG_NAME}: {error}") from None
 
@@ -49,7 +50,8 @@ def _saved_config(run: str | os.PathLike[str], given: RunConfig) -> RunConfig:
     if isinstance(saved["env"], dict):  # These change how an environment is made, and not what it does.
         saved["env"] |= {key: given.env.to_dict()[key] for key in ("factory", "processes")}
     try:
-        return RunConfig.read(saved)
+        with RunFolder.saved_names(run):
+            return RunConfig.read(saved)
     except SpecError as error:
         raise SpecError(f"{os.fspath(run)}: its saved config does not fit this one: {error}") from None
 

@@ -110,7 +110,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
     if resume is None and workers.rank == 0:
         warn_of_unsuited_spaces(plan)
-    return Prepared(trainer, _timetable(config), config.to_dict())
+    with RunFolder.saved_names(resume):
+        return Prepared(trainer, _timetable(config), config.to_dict())
 
 
 def _check_evaluation(config: RunConfig, plan: Plan) -> None:

@@ -17,6 +17,9 @@ from twinrl.core.errors import (
 )
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.files import clear_drafts, is_draft, replacing, set_aside_version
+from twinrl.core.model.registries import unclaimed_names
+from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
+from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
 from twinrl.training.runs.locking import LOCK_NAME, locked
@@ -60,7 +63,10 @@ class RunFolder:
         with cls._locking(Path(path), backend) as run:
             cls.check_free(path)
             run.write_config(config)
-            run._note_backend()
+            built_in = [*ALGORITHMS.unclaimed(), *unclaimed_names()]
+            run._write_json(
+                INFO_NAME, checkpoints.stamp("run") | {"backends": [backend], SAVED_KEY: built_in}
+            )
             return run
 
     @classmethod
@@ -109,6 +115,14 @@ class RunFolder:
         if not isinstance(info.get("backends"), list):
             raise FormatError(f"{file}: damaged: it lists no backends.")
         return [str(name) for name in info["backends"]]
+
+    @staticmethod
+    def saved_names(path: str | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which pieces' names mean what they did when the run at `path` began.
+
+        Read and write its config inside. For None, which stands for a new run, they keep today's meanings.
+        """
+        return names_as_saved(None if path is None else _read_built_ins(Path(path)))
 
     @staticmethod
     def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | None:
@@ -193,11 +207,20 @@ class RunFolder:
         """Add this backend to the run's list. Earlier ones stay on it only if their work is in a checkpoint."""
         earlier = self.read_backends(self.path) if self.has_checkpoint(self.path) else []
         if earlier[-1:] != [self._backend]:
-            self._write_json(INFO_NAME, checkpoints.stamp("run") | {"backends": [*earlier, self._backend]})
+            info = {"backends": [*earlier, self._backend], SAVED_KEY: _read_built_ins(self.path)}
+            self._write_json(INFO_NAME, checkpoints.stamp("run") | info)
 
     def _write_json(self, name: str, document: Mapping[str, Any]) -> None:
         with replacing(self.path / name) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def _read_built_ins(run: Path) -> list[str]:
+    file = run / INFO_NAME
+    names = checkpoints.read_stamped(file, "run").get(SAVED_KEY, []) if os.path.exists(file) else []
+    if not isinstance(names, list):
+        raise FormatError(f"{file}: damaged: {SAVED_KEY} is not a list.")
+    return [str(name) for name in names]
 
 
 def _read_checkpoint(run: Path) -> dict[str, Any] | None:

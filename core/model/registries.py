@@ -1,0 +1,19 @@
+"""The registries of every kind of piece that a model's spec can hold."""
+
+from typing import Any
+
+from twinrl.core.graph.distribution import DISTRIBUTIONS
+from twinrl.core.graph.encoder import ENCODERS
+from twinrl.core.graph.head import HEADS
+from twinrl.core.graph.layer import LAYERS
+from twinrl.core.graph.memory import MEMORIES
+from twinrl.core.graph.preprocessor import PREPROCESSORS
+from twinrl.core.model import built_in  # noqa: F401  Importing it fills the registries.
+from twinrl.core.specs.registry import Registry
+
+REGISTRIES: tuple[Registry[Any], ...] = (PREPROCESSORS, ENCODERS, LAYERS, MEMORIES, HEADS, DISTRIBUTIONS)
+
+
+def unclaimed_names() -> list[str]:
+    """Return what a saved model lists, so that its names keep their meanings; see `specs/naming.py`."""
+    return sorted(name for registry in REGISTRIES for name in registry.unclaimed())
