@@ -93,7 +93,8 @@ class NumpyModel(BuiltModel):
             training: Whether to run in training mode. The default is evaluation mode.
             action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
             noise: The random draws of training mode: a NumPy generator, or what `twinrl.draw_noise` gives.
-            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`; and the
+                head's further inputs, such as a critic's `action`.
         """
         runtime = self.twinrl_runtime
         inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)

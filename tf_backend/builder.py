@@ -78,8 +78,7 @@ class TfRuntime(Runtime):
             forward = functools.partial(self.plan.forward, with_value=with_value)
             self._graphs[key] = self._trace(forward, inputs, open_axes=2 if is_sequence else 1)
         outputs: Outputs = self._graphs[key](inputs)
-        main_output = "features" if self.plan.head is None else self.plan.head.scores_key
-        if np.isnan(outputs[main_output]).any():
+        if any(name != "state" and np.isnan(x).any() for name, x in outputs.items()):
             self.explain(inputs)
         return outputs
 
@@ -209,7 +208,8 @@ class KerasModel(BuiltModel, keras.Model):
             training: Whether to run in training mode. None follows the Keras layer or loop around it.
             action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
             noise: The random draws of training mode: a NumPy generator, or what `twinrl.draw_noise` gives.
-            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`; and the
+                head's further inputs, such as a critic's `action`.
         """
         runtime = self.twinrl_runtime
         arguments = {"action_mask": action_mask, "noise": noise, **memory}

@@ -79,6 +79,21 @@ class LayerNormalization(keras.layers.LayerNormalization):
         return TfOps(x.dtype.name).layer_norm(x, scale, offset, self.epsilon)
 
 
+class RMSNormalization(keras.layers.RMSNormalization):
+    """Runs core's formula, which does not overflow in float16."""
+
+    def call(self, x: Tensor) -> Tensor:
+        return primitives.rms_norm(TfOps(x.dtype.name), x, tf.cast(self.scale, x.dtype), self.epsilon)
+
+
+class GroupNormalization(keras.layers.GroupNormalization):
+    """As with `LayerNormalization`, Keras's own formula loses digits where the mean is large."""
+
+    def call(self, x: Tensor) -> Tensor:
+        scale, offset = (tf.cast(part, x.dtype) for part in (self.gamma, self.beta))
+        return primitives.group_norm(TfOps(x.dtype.name), x, scale, offset, self.groups, self.epsilon)
+
+
 class _Unbuilt(NamedTuple):
     layer: keras.Layer
     input_shape: tuple[int | None, ...]
@@ -96,8 +111,10 @@ def _dense(primitive: primitives.Dense, **settings: str) -> _Unbuilt:
     return _Unbuilt(layer, (primitive.inputs,))
 
 
-def _conv2d(primitive: primitives.Conv, **settings: str) -> _Unbuilt:
-    layer = keras.layers.Conv2D(
+def _conv(
+    cls: type[keras.Layer], primitive: primitives.Conv | primitives.Conv1d, **settings: str
+) -> keras.Layer:
+    return cls(
         primitive.channels,
         primitive.size,
         primitive.stride,
@@ -107,11 +124,28 @@ def _conv2d(primitive: primitives.Conv, **settings: str) -> _Unbuilt:
         kernel_initializer="zeros",
         **settings,
     )
-    return _Unbuilt(layer, primitive.image)
+
+
+def _conv2d(primitive: primitives.Conv, **settings: str) -> _Unbuilt:
+    return _Unbuilt(_conv(keras.layers.Conv2D, primitive, **settings), primitive.image)
+
+
+def _conv1d(primitive: primitives.Conv1d, **settings: str) -> _Unbuilt:
+    return _Unbuilt(_conv(keras.layers.Conv1D, primitive, **settings), primitive.series)
 
 
 def _layer_norm(primitive: primitives.LayerNorm, **settings: str) -> _Unbuilt:
     return _Unbuilt(LayerNormalization(epsilon=primitive.epsilon, **settings), (primitive.size,))
+
+
+def _rms_norm(primitive: primitives.RmsNorm, **settings: str) -> _Unbuilt:
+    return _Unbuilt(RMSNormalization(epsilon=primitive.epsilon, **settings), primitive.shape)
+
+
+def _group_norm(primitive: primitives.GroupNorm, **settings: str) -> _Unbuilt:
+    return _Unbuilt(
+        GroupNormalization(primitive.groups, epsilon=primitive.epsilon, **settings), primitive.shape
+    )
 
 
 def _batch_norm(primitive: primitives.BatchNorm, **settings: str) -> _Unbuilt:
@@ -146,7 +180,10 @@ _LAYERS: dict[str, Callable[..., _Unbuilt]] = {
     "weight": _weight,
     "dense": _dense,
     "conv2d": _conv2d,
+    "conv1d": _conv1d,
     "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
     "batch_norm": _batch_norm,
     "embedding": _embedding,
     "lstm": functools.partial(_recurrent, keras.layers.LSTM, unit_forget_bias=False),
@@ -158,7 +195,10 @@ SLOTS: dict[str, Callable[[keras.Layer], dict[str, Slot]]] = {
     "weight": lambda layer: {"value": Slot(layer.value)},
     "dense": lambda layer: {"kernel": Slot(layer.kernel), "bias": Slot(layer.bias)},
     "conv2d": lambda layer: {"kernel": Slot(layer.kernel), "bias": Slot(layer.bias)},
+    "conv1d": lambda layer: {"kernel": Slot(layer.kernel), "bias": Slot(layer.bias)},
     "layer_norm": lambda layer: {"scale": Slot(layer.gamma), "offset": Slot(layer.beta)},
+    "rms_norm": lambda layer: {"scale": Slot(layer.scale)},
+    "group_norm": lambda layer: {"scale": Slot(layer.gamma), "offset": Slot(layer.beta)},
     "batch_norm": lambda layer: {
         "scale": Slot(layer.gamma),
         "offset": Slot(layer.beta),

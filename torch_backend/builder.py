@@ -191,7 +191,8 @@ class TorchModel(BuiltModel, nn.Module):
             training: Whether to run in training mode. None follows `.train()` and `.eval()`.
             action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
             noise: The random draws of training mode: a NumPy generator, or what `twinrl.draw_noise` gives.
-            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+            memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`; and the
+                head's further inputs, such as a critic's `action`.
         """
         ops = _ops_of(self)
         inputs = self.plan.gather(ops, obs, action_mask=action_mask, noise=noise, **memory)

@@ -34,7 +34,10 @@ SLOTS: dict[str, dict[str, Slot]] = {
     "weight": {"value": Slot("weight")},
     "dense": {"kernel": Slot("weight", (1, 0)), "bias": Slot("bias")},
     "conv2d": {"kernel": Slot("weight", (2, 3, 1, 0)), "bias": Slot("bias")},
+    "conv1d": {"kernel": Slot("weight", (2, 1, 0)), "bias": Slot("bias")},
     "layer_norm": {"scale": Slot("weight"), "offset": Slot("bias")},
+    "rms_norm": {"scale": Slot("weight")},
+    "group_norm": {"scale": Slot("weight"), "offset": Slot("bias")},
     "batch_norm": {
         "scale": Slot("weight"),
         "offset": Slot("bias"),
@@ -97,6 +100,36 @@ class Conv2d(nn.Conv2d):
         return channels_last(super().forward(channels_first(x)))
 
 
+@pickled_as("torch.Conv1d")
+class Conv1d(nn.Conv1d):
+    """Takes and gives series with their channels last."""
+
+    def __init__(self, primitive: primitives.Conv1d) -> None:
+        length, channels = primitive.series
+        before, after = same_padding(length, primitive.size, primitive.stride) if primitive.same else (0, 0)
+        super().__init__(
+            channels, primitive.channels, primitive.size, primitive.stride, before, bias=primitive.bias
+        )
+        # torch pads both ends alike, so an odd step is added here.
+        self.extra = after - before
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.extra:
+            x = functional.pad(x, (0, 0, 0, self.extra))
+        return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+
+@pickled_as("torch.GroupNorm")
+class GroupNorm(nn.GroupNorm):
+    """Takes and gives tensors with their channels last."""
+
+    def __init__(self, primitive: primitives.GroupNorm) -> None:
+        super().__init__(primitive.groups, primitive.shape[-1], primitive.epsilon)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(-1, 1).contiguous()).movedim(1, -1)
+
+
 @pickled_as("torch.BatchNorm")
 class BatchNorm(nn.BatchNorm1d):
     """Takes a batch's moments from its caller, who also moves the running ones: torch would unbias the variance."""
@@ -147,7 +180,10 @@ _MODULES: dict[str, Callable[[Any], nn.Module]] = {
     "weight": Weight,
     "dense": lambda primitive: nn.Linear(primitive.inputs, primitive.outputs, primitive.bias),
     "conv2d": Conv2d,
+    "conv1d": Conv1d,
     "layer_norm": lambda primitive: nn.LayerNorm(primitive.size, primitive.epsilon),
+    "rms_norm": lambda primitive: nn.RMSNorm(primitive.shape[-1], primitive.epsilon),
+    "group_norm": GroupNorm,
     "batch_norm": BatchNorm,
     "embedding": lambda primitive: nn.Embedding(primitive.count, primitive.size),
     "lstm": LSTM,
@@ -159,7 +195,10 @@ _BASE_CLASSES = {
     "weight": Weight,
     "dense": nn.Linear,
     "conv2d": nn.Conv2d,
+    "conv1d": nn.Conv1d,
     "layer_norm": nn.LayerNorm,
+    "rms_norm": nn.RMSNorm,
+    "group_norm": nn.GroupNorm,
     "batch_norm": nn.BatchNorm1d,
     "embedding": nn.Embedding,
     "lstm": nn.LSTM,

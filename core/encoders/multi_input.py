@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field
 
 from twinrl.core.encoders.joined import JoinedEncoder
+from twinrl.core.encoders.sharing import build_shared_encoder
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import (
@@ -14,7 +15,6 @@ from twinrl.core.graph.encoder import (
     BuiltEncoder,
     Encoder,
     ObservationUse,
-    build_encoder,
     resolve_encoder,
 )
 from twinrl.core.graph.scope import Scope
@@ -35,6 +35,16 @@ def _encoder_or_ignore(entry: object) -> Encoder | str:
 
 _EncoderOrIgnore = Annotated[Any, chosen_by(_encoder_or_ignore), AsDict]
 
+_PartName = Annotated[str, BeforeValidator(lambda key: str(key) if isinstance(key, int) else key)]
+
+
+def _as_groups(value: object) -> object:
+    """One group may stand without the outer brackets."""
+    if value is None:
+        return ()
+    is_one_group = isinstance(value, list | tuple) and value and all(isinstance(x, str | int) for x in value)
+    return [value] if is_one_group else value
+
 
 @ENCODERS.register("multi_input")
 class MultiInput(JoinedEncoder):
@@ -42,6 +52,8 @@ class MultiInput(JoinedEncoder):
 
     inputs: Annotated[dict[str, _EncoderOrIgnore], BeforeValidator(text_keys)] = Field(default_factory=dict)
     """By key or index, an encoder or `ignore`. A part that is left out gets its default encoder."""
+    share: Annotated[tuple[tuple[_PartName, ...], ...], BeforeValidator(_as_groups)] = ()
+    """Groups of parts that use one encoder, weights included. `inputs` may give it under any of them."""
 
     def declare_use(self, space: Space, path: Path, use: ObservationUse) -> None:
         if tree.children(space) is None:  # A preprocessor may yet give it parts.
@@ -52,8 +64,18 @@ class MultiInput(JoinedEncoder):
                     key, _ = tree.find_child(space, name)
                     use.ignored.add((*path, key))
                 elif _has_child(space, name):
-                    key, part = tree.find_child(space, name)
-                    encoder.declare_use(part, (*path, key), use)
+                    for member in self._sharing_with(space, name):
+                        key, part = tree.find_child(space, member)
+                        encoder.declare_use(part, (*path, key), use)
+
+    def _sharing_with(self, space: Space, name: str) -> list[str]:
+        """Return the parts of `space` that use the encoder of the part `name`, which is among them."""
+        key, _ = tree.find_child(space, name)
+        for group in self.share:
+            members = [member for member in group if _has_child(space, member)]
+            if any(tree.find_child(space, member)[0] == key for member in members):
+                return members
+        return [name]
 
     def resolve(self, space: Space) -> Self:
         parts = _parts(space)
@@ -75,31 +97,86 @@ class MultiInput(JoinedEncoder):
                     raise SpecError(
                         "the encoder does not see this part: it is absent, a mask or the candidates."
                     )
+        share: list[tuple[str, ...]] = []
+        for index, group in enumerate(self.share):
+            with at("share", index):
+                share.append(self._resolve_group(group, space, already_shared=sum(share, ())))
+                written |= _shared_encoder(share[-1], written)
         for name, (_, part) in parts.items():
             if name not in resolved:
                 with at("inputs", name):
                     resolved[name] = resolve_encoder(written.get(name), part, inner=True)
-        return self.replace(inputs=resolved)
+        return self.replace(inputs=resolved, share=share)
+
+    def _resolve_group(
+        self, group: tuple[str, ...], space: Space, already_shared: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        """Return the names of a group's parts as the space spells them, if they can share an encoder."""
+        if len(group) < 2:
+            raise SpecError("a group needs two parts or more, as in share: [[left, right]].")
+        parts = _parts(space)
+        ignored = [canonical_word(name) for name, encoder in self.inputs.items() if encoder == IGNORE]
+        names: list[str] = []
+        for member in group:
+            if canonical_word(member) in ignored:
+                raise SpecError(f"{member!r} is ignored, so it has no encoder to share.")
+            name = str(tree.find_child(space, member)[0])
+            if name not in parts:
+                raise SpecError(f"the encoder does not see {member!r}: it is a mask or the candidates.")
+            if name in (*already_shared, *names):
+                raise SpecError(f"{member!r} is listed twice.")
+            names.append(name)
+
+        first_space = parts[names[0]][1]
+        for name in names[1:]:
+            if parts[name][1] != first_space:
+                raise SpecError(
+                    f"parts that share an encoder need one space, but {names[0]!r} is {first_space!s:.200} "
+                    f"and {name!r} is {parts[name][1]!s:.200}."
+                )
+        return tuple(names)
 
     def build(self, scope: Scope, space: Space) -> BuiltEncoder:
+        parts = {name: part for name, part in _parts(space).items() if self.inputs[name] != IGNORE}
+        if not parts:
+            raise SpecError("every part is ignored, so nothing is left to encode.")
+        group_of = {name: group for group in self.share for name in group}
+        groups = dict.fromkeys(group_of.get(name, (name,)) for name in parts)
+
         branches = []
         joined_size = 0
-        for name, (path, part) in _parts(space).items():
-            if self.inputs[name] == IGNORE:
-                continue
+        for group in groups:
+            name = group[0]  # A group's weights are named after its first part.
+            _, part = parts[name]
             with at("inputs", name):
-                encode, size = build_encoder(scope.child("inputs", name), self.inputs[name], part)
-            branches.append((path, encode))
-            joined_size += size
-        if not branches:
-            raise SpecError("every part is ignored, so nothing is left to encode.")
+                encode, size = build_shared_encoder(
+                    scope.child("inputs", name), self.inputs[name], part, len(group)
+                )
+            for member in group[1:]:
+                scope.child("inputs", member).add_to_summary(f"shared with {name}", (size,))
+            branches.append((group, encode))
+            joined_size += size * len(group)
         hidden, output_size = self.build_hidden(scope, joined_size)
+        paths = {name: path for name, (path, _) in parts.items()}
 
         def forward(call: Call, obs: Nest) -> Tensor:
-            features = [encode(call, tree.get(obs, path)) for path, encode in branches]
-            return hidden(call, call.ops.concat(features))
+            features: dict[str, Tensor] = {}
+            for group, encode in branches:
+                encoded = encode(call, [tree.get(obs, paths[name]) for name in group])
+                for index, name in enumerate(group):
+                    features[name] = encoded[index]
+            return hidden(call, call.ops.concat([features[name] for name in paths]))
 
         return forward, output_size
+
+
+def _shared_encoder(group: tuple[str, ...], written: Mapping[str, Encoder]) -> dict[str, Encoder]:
+    """Return, for each part of `group`, the encoder that `written` gives to any of them. Empty if it gives none."""
+    given = [name for name in group if name in written]
+    for name in given[1:]:
+        if written[name] != written[given[0]]:
+            raise SpecError(f"inputs gives {given[0]!r} and {name!r} different encoders. Give it under one.")
+    return dict.fromkeys(group, written[given[0]]) if given else {}
 
 
 def _has_child(space: Space, name: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from gymnasium import spaces
 from pydantic import Field
 
+from twinrl.core.encoders.attention import Attention
 from twinrl.core.encoders.joined import JoinedEncoder
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.call import Call
@@ -87,6 +88,8 @@ class Set(JoinedEncoder):
     max_length: Annotated[Size, Field(le=1_000_000)] = tree.DEFAULT_MAX_LENGTH
     element: EncoderSpec | None = None
     """The encoder of one item."""
+    attention: Attention | None = None
+    """Lets the encoded items attend to each other before they are pooled."""
     pool: Annotated[Literal["mean", "sum", "max"], AnyCase] = "mean"
 
     def declare_use(self, space: Space, path: Path, use: ObservationUse) -> None:
@@ -118,13 +121,22 @@ class Set(JoinedEncoder):
         assert self.element is not None and isinstance(sequence, Padded)
         with at("element"):
             encode_items, item_size = build_item_encoder(scope.child("element"), self.element, sequence)
+        attend = None
+        if self.attention is not None:
+            with at("attention"):
+                attention_scope = scope.child("attention")
+                attend = self.attention.build(
+                    attention_scope, sequence.max_length, item_size, self.activation
+                )
         pool = _POOLS[self.pool]
         scope.child("pool").add_to_summary(self.pool, (item_size,))
         hidden, output_size = self.build_hidden(scope, item_size)
 
         def forward(call: Call, obs: Nest) -> Tensor:
-            items = encode_items(call, tree.get(obs, path))
-            return hidden(call, pool(call.ops, items.features, items.exists))
+            features, exists = encode_items(call, tree.get(obs, path))
+            if attend is not None:
+                features = attend(call, features, exists)
+            return hidden(call, pool(call.ops, features, exists))
 
         return forward, output_size
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from twinrl.core.distributions.choice import Choice, PerPart
+from twinrl.core.encoders.attention import Attention
 from twinrl.core.errors import FormatError
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.graph.initializers import Initializer
@@ -103,7 +104,7 @@ def _register_spec_classes() -> None:
     """The stable name of a spec's class is the name of the class."""
     parts: list[type] = [cls for registry in REGISTRIES for cls in registry.builtin.values()]
     options = [distribution.Options for distribution in DISTRIBUTIONS.builtin.values()]
-    others = [ModelSpec, Initializer, Tag, Column, PerPart, Unread, Padded]
+    others = [ModelSpec, Attention, Initializer, Tag, Column, PerPart, Unread, Padded]
     for cls in (*parts, *options, *others):
         pickled_as(cls.__name__)(cls)
 

@@ -19,6 +19,8 @@ class SummaryRow(NamedTuple):
     name: str
     kind: str
     shape: Shape
+    activation: str | None = None
+    """The activation that follows the layer, if one does."""
 
 
 class NoiseInput(NamedTuple):

@@ -75,10 +75,11 @@ def build_stack(
     for index, layer in enumerate(layers[first:], first):
         layer_scope = scope.child(index)
         place = places[index] if places else (index,)
+        first_row = len(scope.declarations.summary)
         with at(*place):
             built = layer.build(layer_scope, shape)
             layer_forward, shape = check_built(layer, built, "its output's shape", as_shape)
-        if layer_scope.name not in scope.declarations.primitives:
+        if all(row.name != layer_scope.name for row in scope.declarations.summary[first_row:]):
             layer_scope.add_to_summary(layer.type, shape)
         promised_shape = None if LAYERS.is_builtin(type(layer)) else shape
         steps.append(_Step(layer_forward, f"{layer_scope.name} (output)", promised_shape))

@@ -167,6 +167,35 @@ class Conv(Primitive):
         return ops.conv2d(inputs[0], weights["kernel"], weights.get("bias"), self.stride, self.same)
 
 
+class Conv1d(Primitive):
+    """Maps series `[N, length, in]` to `[N, new length, channels]`. The kernel is `[size, in, channels]`.
+
+    Attributes:
+        series: The input's `(length, in)`.
+        same: Whether the input is padded by `same_padding`.
+    """
+
+    kind = "conv1d"
+
+    def __init__(
+        self, series: Shape, channels: int, size: int, stride: int, same: bool, init: Initializer, bias: bool
+    ) -> None:
+        super().__init__(kernel=Parameter((size, series[-1], channels), init))
+        self.series = series
+        self.channels = channels
+        self.size = size
+        self.stride = stride
+        self.same = same
+        self.bias = bias
+        if bias:
+            self.parameters["bias"] = Parameter((channels,))
+
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
+        images = ops.reshape(inputs[0], (-1, 1, *self.series))  # A series is an image of one row.
+        y = ops.conv2d(images, weights["kernel"][None], weights.get("bias"), (1, self.stride), self.same)
+        return y[:, 0]
+
+
 class LayerNorm(Primitive):
     """Normalises `x [..., size]` along its last axis (Ba et al., 2016)."""
 
@@ -179,6 +208,59 @@ class LayerNorm(Primitive):
 
     def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
         return ops.layer_norm(inputs[0], weights["scale"], weights["offset"], self.epsilon)
+
+
+class RmsNorm(Primitive):
+    """Divides `x [N, *shape]` by its root mean square along the last axis (Zhang and Sennrich, 2019)."""
+
+    kind = "rms_norm"
+
+    def __init__(self, shape: Shape, epsilon: float) -> None:
+        super().__init__(scale=Parameter(shape[-1:], 1.0))
+        self.shape = shape
+        self.epsilon = epsilon
+
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
+        return rms_norm(ops, inputs[0], weights["scale"], self.epsilon)
+
+
+def rms_norm(ops: Ops, x: Tensor, scale: Tensor, epsilon: Tensor | float) -> Tensor:
+    """Return `x [..., size]` over its root mean square along the last axis, times `scale [size]`."""
+    if ops.dtype == "float16":  # A square overflows from 256 on, so large rows are scaled down first.
+        largest = ops.stop_gradient(ops.maximum(ops.max(ops.abs(x), -1, keepdims=True), 1.0))
+        x = x / largest
+        epsilon = epsilon / largest / largest
+    return x / ops.sqrt(ops.mean(x * x, -1, keepdims=True) + epsilon) * scale
+
+
+class GroupNorm(Primitive):
+    """Normalises each group of the channels of `x [N, ..., channels]`, over all positions (Wu and He, 2018)."""
+
+    kind = "group_norm"
+
+    def __init__(self, shape: Shape, groups: int, epsilon: float) -> None:
+        super().__init__(scale=Parameter(shape[-1:], 1.0), offset=Parameter(shape[-1:]))
+        self.shape = shape
+        self.groups = groups
+        self.epsilon = epsilon
+
+    def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
+        return group_norm(ops, inputs[0], weights["scale"], weights["offset"], self.groups, self.epsilon)
+
+
+def group_norm(ops: Ops, x: Tensor, scale: Tensor, offset: Tensor, groups: int, epsilon: float) -> Tensor:
+    """Return `x [N, ..., channels]` standardised within each group, times `scale`, plus `offset`."""
+    shape = tuple(x.shape[1:])
+    positions = math.prod(shape[:-1])
+    group_channels = shape[-1] // groups
+    swap = (0, 2, 1, 3)
+
+    by_group = ops.transpose(ops.reshape(x, (-1, positions, groups, group_channels)), swap)
+    rows = ops.reshape(by_group, (-1, positions * group_channels))
+    zeros = ops.zeros((positions * group_channels,))
+    standardized = ops.layer_norm(rows, zeros + 1.0, zeros, epsilon)
+    by_position = ops.transpose(ops.reshape(standardized, (-1, groups, positions, group_channels)), swap)
+    return ops.reshape(by_position, (-1, *shape)) * scale + offset
 
 
 class BatchNorm(Primitive):

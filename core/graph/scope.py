@@ -13,7 +13,7 @@ from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.declarations import Declarations, NoiseInput, SummaryRow
 from twinrl.core.graph.initializers import HIDDEN, Initializer, InitLike, from_name
 from twinrl.core.graph.primitives import Primitive
-from twinrl.core.ops import Shape, Tensor
+from twinrl.core.ops import Ops, Shape, Tensor
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space, segment
 from twinrl.core.specs.arguments import checked
@@ -85,6 +85,13 @@ class Scope:
         """List this place in the model's summary, as a layer of that `kind` whose output rows have `shape`."""
         self.declarations.add_summary_row(SummaryRow(self.name, kind, shape))
 
+    def activation(self, name: str) -> Callable[[Ops, Tensor], Tensor]:
+        """Return the activation `name`, and show it in the summary as following the layer that was declared last."""
+        rows = self.declarations.summary
+        if name != "linear":
+            rows[-1] = rows[-1]._replace(activation=name)
+        return ACTIVATIONS[name]
+
     @checked
     def weight(self, name: str, shape: Sizes, init: Any = 0.0, statistic: bool = False) -> primitives.Weight:
         """Declare a tensor, which `weight(call)` then reads.
@@ -149,16 +156,15 @@ class Scope:
             dense: Declares one layer, for another kind than the plain one.
         """
         scope = self.child("hidden")
-        activate = ACTIVATIONS[activation]
         blocks = []
         for index, size in enumerate(sizes):
             linear = dense(scope, str(index), inputs, size, init)
             norm = scope.child(index).layer_norm("norm", size) if layer_norm else None
-            blocks.append((linear, norm))
+            blocks.append((linear, norm, scope.activation(activation)))
             inputs = size
 
         def forward(call: Call, x: Tensor) -> Tensor:
-            for linear, norm in blocks:
+            for linear, norm, activate in blocks:
                 x = linear(call, x)
                 if norm is not None:
                     x = norm(call, x)

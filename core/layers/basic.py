@@ -8,7 +8,7 @@ from pydantic import Field
 
 from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
-from twinrl.core.graph.activations import ACTIVATIONS, Activation
+from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import HIDDEN, Init, Initializer
 from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer, LayerSpec, flatten
@@ -30,7 +30,7 @@ class Dense(Layer):
         output_shape = (self.units,)
         primitive = primitives.Dense(math.prod(shape), self.units, self.init, bias=0.0 if self.bias else None)
         linear = scope.add(primitive, output_shape)
-        activate = ACTIVATIONS[self.activation]
+        activate = scope.activation(self.activation)
 
         def forward(call: Call, x: Tensor) -> Tensor:
             return activate(call.ops, linear(call, flatten(call, x, shape)))
@@ -45,7 +45,8 @@ class Activate(Layer):
     activation: Activation
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
-        activate = ACTIVATIONS[self.activation]
+        scope.add_to_summary(self.type, shape)
+        activate = scope.activation(self.activation)
         return lambda call, x: activate(call.ops, x), shape
 
 

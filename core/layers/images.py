@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
-from twinrl.core.graph.activations import ACTIVATIONS, Activation
+from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import HIDDEN, Init
 from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
@@ -69,7 +69,7 @@ class Conv(Layer):
             shape, self.channels, self.kernel, self.stride, same, self.init, self.bias
         )
         conv = scope.add(primitive, output_shape)
-        activate = ACTIVATIONS[self.activation]
+        activate = scope.activation(self.activation)
         return lambda call, x: activate(call.ops, conv(call, x)), output_shape
 
 

@@ -1,14 +1,15 @@
-"""The `layer_norm` and `batch_norm` layers."""
+"""The normalising layers."""
 
 import math
 from typing import NamedTuple
 
+from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Ops, Shape, Tensor
-from twinrl.core.specs.options import Fraction, Positive
+from twinrl.core.specs.options import Fraction, Positive, Size
 
 
 @LAYERS.register("layer_norm")
@@ -19,6 +20,31 @@ class LayerNorm(Layer):
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         return scope.add(primitives.LayerNorm(shape[-1], self.epsilon), shape), shape
+
+
+@LAYERS.register("rms_norm")
+class RmsNorm(Layer):
+    """Divides by the root mean square of the last axis. It has a scale, and no offset."""
+
+    epsilon: Positive = 1e-5
+
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        return scope.add(primitives.RmsNorm(shape, self.epsilon), shape), shape
+
+
+@LAYERS.register("group_norm")
+class GroupNorm(Layer):
+    """Splits the features or channels into `groups`, and normalises each group over all of a row's positions."""
+
+    groups: Size = 1
+    epsilon: Positive = 1e-5
+
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        if shape[-1] % self.groups:
+            raise SpecError(f"{self.groups} groups do not divide the {shape[-1]} channels that reach it.")
+        if math.prod(shape) == self.groups:
+            raise SpecError("each group would hold one value, which normalises to 0. Use fewer groups.")
+        return scope.add(primitives.GroupNorm(shape, self.groups, self.epsilon), shape), shape
 
 
 @LAYERS.register("batch_norm")

@@ -43,6 +43,14 @@ def conv(**options):
 DENSE = {"type": "dense", "units": 5}
 RAINBOW = {"type": "q", "hidden": [4], "dueling": True, "noisy": True, "num_atoms": 5, "layer_norm": True}
 COLUMNS = [{"center": 1}, {"kind": "skewed"}, {"kind": "category", "codes": 2}, {"flag_missing": True}]
+SERIES = spaces.Box(-2, 2, (8, 2))
+NOISY_STACK = stack(DENSE, "batch_norm", "dropout")[0]["encoder"]
+ATTENTION = {
+    "type": "set",
+    "max_length": 3,
+    "element": {"type": "mlp", "hidden": [4]},
+    "attention": {"layers": 2},
+}
 ENTRIES = {
     **catalogue_heads.ENTRIES,
     **catalogue_towers.ENTRIES,
@@ -59,6 +67,24 @@ ENTRIES = {
     ),
     "norms": stack(
         conv(), "batch_norm", "layer_norm", DENSE, "batch_norm", "dropout", "layer_norm", space=IMAGE
+    ),
+    "series": stack(
+        {"type": "conv1d", "channels": 4, "stride": 2, "padding": "same", "activation": "tanh"},
+        {"type": "group_norm", "groups": 2},
+        {"type": "conv1d", "channels": 3, "kernel": 2, "bias": False},
+        "rms_norm",
+        DENSE,
+        "group_norm",
+        space=SERIES,
+    ),
+    "set attention": ({"encoder": ATTENTION}, ITEMS, THREE),
+    "shared": (
+        {
+            "encoder": {"type": "multi_input", "inputs": {"c": NOISY_STACK}, "share": [["c", "a"]]},
+            "memory": {"type": "gru", "size": 2},
+        },
+        spaces.Dict(a=VECTOR, b=THREE, c=VECTOR),
+        THREE,
     ),
     "residual": stack({"type": "residual", "layers": ["relu", conv(padding="same")]}, space=IMAGE),
     "embedding": stack({"type": "embedding", "size": 3}, space=MULTI),
@@ -98,6 +124,9 @@ ENTRIES = {
     "frozen": ({**stack(DENSE, "batch_norm")[0], "freeze": ["encoder"]}, VECTOR, THREE),
     "product": head(NESTED_ACTIONS, type="policy", hidden=[4], layer_norm=True),
     "gaussian": head(BOUNDED, distribution={"type": "gaussian", "log_std": "network", "max_log_std": 0.2}),
+    "given bounds": head(
+        BOUNDED, distribution={"type": "squashed_deterministic", "bounds": [-1, [1, 2, 3, 4]]}
+    ),
     **{name: head(BOUNDED, distribution=name) for name in ("squashed_gaussian", "beta", "deterministic")},
     **{
         f"q dueling={d} atoms={a} noisy={n} norm={ln}": head(

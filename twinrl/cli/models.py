@@ -159,7 +159,7 @@ def _collect_observations(env: "MaskedEnv", config: "EnvConfig", model: "BuiltMo
     from twinrl.records.translating import translator
 
     translate = translator(backends.runtime(model))
-    policy = None if model.spec.head is None else Policy(model, seed)
+    policy = None if model.plan.head is None else Policy(model, seed)
     observations: list[Any] = []
 
     def act(timestep: Timestep) -> Any:

@@ -1,0 +1,165 @@
+"""A user's piece keeps a name that a built-in has since been given, and no saved file mistakes one for the other.
+
+Release 1.0 wrote the files, by `write_files`. Its user had an `rms_norm` whose weight is named as twinrl's is.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+
+import twinrl
+
+GOLDEN = Path(__file__).parent / "1" / "own_names"
+X = np.array([[1.0, -7.0]])
+OWN_OUTPUT, BUILT_IN_OUTPUT = 3 * X, X / 5
+PPO = {"type": "ppo", "num_envs": 1, "rollout_steps": 8, "batch_size": 8, "epochs": 1}
+REGISTER_IT = r"(?s)saved with a layer of your own.*twinrl\.register_layer"
+
+
+class RmsNorm(twinrl.Layer):
+    epsilon: float = 1e-5
+
+    def build(self, scope, shape):
+        scale = scope.weight("scale", shape, 1.0)
+        return lambda call, x: 3 * x * scale(call), shape
+
+
+class Wrapper(twinrl.Layer):
+    def build(self, scope, shape):
+        return scope.stack("inner", ["rms_norm"], shape)
+
+
+def stack(*layers):
+    return {"encoder": {"type": "stack", "layers": list(layers)}}
+
+
+def build(*layers, backend="numpy"):
+    return twinrl.build(
+        {**stack(*layers), "head": None}, spaces.Box(-9, 9, (2,)), spaces.Discrete(2), backend
+    )
+
+
+def train_online(out):
+    config = {
+        "env": "CartPole-v1",
+        "algorithm": PPO,
+        "model": stack("rms_norm"),
+        "steps": 8,
+        "evaluation": False,
+    }
+    twinrl.train(config, "torch", out, progress=False)
+
+
+def train_offline(out):
+    config = {"model": stack("rms_norm"), "steps": 2, "batch_size": 4}
+    twinrl.offline.train(GOLDEN.parent / "log.csv", config, "torch", out, progress=False)
+
+
+def resume(run):
+    if run.name == "online":
+        return twinrl.train(resume=run, steps=16, progress=False)
+    return twinrl.offline.train(GOLDEN.parent / "log.csv", resume=run, steps=4, progress=False)
+
+
+def write_files():
+    GOLDEN.mkdir()
+    twinrl.save(build(RmsNorm), GOLDEN / "by_class")
+    twinrl.register_layer("rms_norm", RmsNorm)
+    twinrl.register_layer("wrapper", Wrapper)
+    twinrl.save(build("rms_norm"), GOLDEN / "by_name")
+    twinrl.save(build("wrapper"), GOLDEN / "inside")
+    build("rms_norm", backend="tf").save(GOLDEN / "by_name.keras")
+    train_online(GOLDEN / "online")
+    train_offline(GOLDEN / "offline")
+    config = GOLDEN / "offline" / "config.json"  # It holds the log's absolute path.
+    config.write_text(config.read_text().replace(f"{GOLDEN.parent}/", ""))
+    for litter in (*GOLDEN.rglob("events.out.*"), *GOLDEN.rglob(".lock")):
+        litter.unlink()
+
+
+@pytest.fixture(autouse=True)
+def forget(monkeypatch):
+    """Undoes what a test registers. A test may also call it, to stand for a new process."""
+    registry = twinrl.Layer.registry
+    before = {name: getattr(registry, name) for name in ("_user_classes", "_names")}
+
+    def restore():
+        for name, table in before.items():
+            monkeypatch.setattr(registry, name, dict(table))
+        twinrl.register_layer("wrapper", Wrapper)
+
+    restore()
+    return restore
+
+
+def load(path):
+    if path.suffix != ".keras":
+        return twinrl.load(path, "numpy")
+    import keras
+
+    import twinrl.tf_backend.builder as _  # noqa: F401  Importing it tells Keras of the model's class.
+
+    return keras.models.load_model(path)
+
+
+def output(model):
+    return twinrl.predict(model, X)["features"]
+
+
+@pytest.mark.parametrize("name", ["by_name", "by_class", "inside", "by_name.keras"])
+def test_a_released_model_never_gets_the_built_in(name):
+    with pytest.raises((twinrl.SpecError, TypeError), match=REGISTER_IT):  # Keras rewraps the error.
+        load(GOLDEN / name)
+    twinrl.register_layer("rms_norm", RmsNorm)
+    assert_allclose(output(load(GOLDEN / name)), OWN_OUTPUT)
+
+
+@pytest.mark.parametrize("name", ["online", "offline"])
+def test_a_released_run_never_gets_the_built_in(name, tmp_path):
+    run = shutil.copytree(GOLDEN / name, tmp_path / name)
+    with pytest.raises(twinrl.SpecError, match=REGISTER_IT):
+        resume(run)
+    twinrl.register_layer("rms_norm", RmsNorm)
+    assert type(resume(run).spec.encoder.layers[0]) is RmsNorm
+
+
+def test_a_class_that_is_passed_directly_goes_by_its_own_name():
+    assert build(RmsNorm).spec.to_dict()["encoder"]["layers"][0]["type"] == "RmsNorm"
+    assert_allclose(output(build("RmsNorm")), OWN_OUTPUT)
+
+
+@pytest.mark.parametrize("layer", ["rms_norm", "wrapper"])
+def test_a_model_with_the_built_in_keeps_it(layer, tmp_path):
+    twinrl.save(build(layer), tmp_path / "m")
+    build(layer, backend="tf").save(tmp_path / "m.keras")
+    twinrl.register_layer("rms_norm", RmsNorm)
+    for name in ("m", "m.keras"):
+        assert_allclose(output(load(tmp_path / name)), BUILT_IN_OUTPUT, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "train"), [("online", train_online), ("offline", train_offline)])
+def test_a_run_with_the_built_in_keeps_it(name, train, tmp_path, forget):
+    train(tmp_path / name)
+    twinrl.register_layer("rms_norm", RmsNorm)
+    assert type(resume(tmp_path / name).spec.encoder.layers[0]) is not RmsNorm
+    forget()
+    assert resume(tmp_path / name).spec == twinrl.load(tmp_path / name, "numpy").spec
+
+
+def test_one_model_may_hold_both(tmp_path, forget):
+    twinrl.register_layer("rms_norm", RmsNorm)
+    twinrl.save(build("twinrl.rms_norm", "rms_norm"), tmp_path / "m")
+    assert_allclose(output(load(tmp_path / "m")), 3 * BUILT_IN_OUTPUT, rtol=1e-5)
+    assert twinrl.Layer.registry.names().count("rms_norm") == 1
+    forget()
+    with pytest.raises(twinrl.SpecError, match=REGISTER_IT):
+        load(tmp_path / "m")
+
+
+def test_a_name_of_release_1_is_still_refused():
+    with pytest.raises(twinrl.TwinRLError, match="taken by a built-in"):
+        twinrl.register_layer("Layer-Norm", RmsNorm)
