@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from twinrl.core.graph.distribution import DISTRIBUTIONS
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import read_document
@@ -47,7 +48,9 @@ def test_a_config_loads(path):
 
 
 @pytest.mark.parametrize("name", ["full_gaussian", "autoregressive", "inside_sb3"])
-def test_examples_that_check_themselves(name, capsys):
+def test_examples_that_check_themselves(name, capsys, monkeypatch):
+    # Run as a script, an example registers classes of `__main__`, which other tests must not get.
+    monkeypatch.setattr(DISTRIBUTIONS, "_user_classes", dict(DISTRIBUTIONS._user_classes))
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
     assert not stop.value.code

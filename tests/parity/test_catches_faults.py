@@ -1,5 +1,7 @@
 """The check can fail, and says where."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -55,7 +57,7 @@ FAULTS = {
 @pytest.mark.parametrize("quantity", FAULTS)
 @pytest.mark.parametrize("with_twin", [False, True])
 def test_a_fault_in_only_the_form_that_training_and_export_run(monkeypatch, framework, quantity, with_twin):
-    functional = backends.load(framework, "layers").FunctionalLayers
+    functional = importlib.import_module(f"twinrl.{framework}_backend.layers").FunctionalLayers
     apply = functional.apply
 
     def faulty(self, primitive, *inputs):

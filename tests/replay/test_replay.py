@@ -143,9 +143,9 @@ def test_stacked_frames_are_stored_once_and_come_back_whole(shape):
     replay, seen = Replay(24, *example, gamma=1, stacked={"image": envs.stacking}), []
     for time in range(60):
         before, step = {"image": envs.observations}, envs.step([0, 0])
-        seen += zip(before["image"], step.next_obss, strict=True)
+        seen += zip(before["image"], step.next_obs, strict=True)
         flags = step.rewards, step.terminated, step.truncated
-        replay.add(before, {"number": 2 * time + np.arange(2)}, *flags, {"image": step.next_obss})
+        replay.add(before, {"number": 2 * time + np.arange(2)}, *flags, {"image": step.next_obs})
         batch = replay.sample(rng(time), (2, 16))
         expected = np.array(seen)[batch.step["number"]]
         assert_array_equal(batch.obs["image"], expected[:, :, 0], strict=True)

@@ -244,7 +244,7 @@ def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_pat
             "export", tmp_path / "m", "--format", format, "--out", tmp_path / format, "--json"
         )
         assert (status, json.loads(out)["ok"], err) == (0, True, "")
-        run = getattr(backends.load(writer, "export"), f"open_{format}")(tmp_path / format)
+        run = backends.load(writer).export_formats()[format].open(tmp_path / format)
         assert returns(lambda obs, run=run: run({"obs": obs})["action"]) == expected
 
 
