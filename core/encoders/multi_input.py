@@ -115,10 +115,10 @@ class MultiInput(JoinedEncoder):
         if len(group) < 2:
             raise SpecError("a group needs two parts or more, as in share: [[left, right]].")
         parts = _parts(space)
-        ignored = [canonical_word(name) for name, encoder in self.inputs.items() if encoder == IGNORE]
+        ignored = [name for name, encoder in self.inputs.items() if encoder == IGNORE]
         names: list[str] = []
         for member in group:
-            if canonical_word(member) in ignored:
+            if member in ignored:
                 raise SpecError(f"{member!r} is ignored, so it has no encoder to share.")
             name = str(tree.find_child(space, member)[0])
             if name not in parts:

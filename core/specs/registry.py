@@ -46,6 +46,7 @@ class Registry(Generic[T]):
         """
         self.kind = kind
         self._register = register or f"register_{kind}"
+        self._is_open = kind in RESERVED  # Users have no pieces of any other kind.
         self._reserved = frozenset([*reserved, *map(loose, RESERVED.get(kind, "").split())])
         self._also_suggest = tuple(also_suggest)
         self.base: type[Any] = object
@@ -102,8 +103,11 @@ class Registry(Generic[T]):
 
     def unclaimed(self) -> list[str]:
         """Return what a file that is saved now lists: the names that would yield, and still mean built-in pieces."""
-        yielding = [name for name in self.spellings if loose(name) not in self._reserved]
+        yielding = [name for name in self.spellings if self._yields(name)]
         return [self._listed_as(name) for name in yielding if self._means_builtin(name)]
+
+    def _yields(self, name: str) -> bool:
+        return self._is_open and loose(name) not in self._reserved
 
     def _listed_as(self, name: str) -> str:
         spelling = next(each for each in self.spellings if loose(each) == loose(name))
@@ -112,7 +116,7 @@ class Registry(Generic[T]):
     def _means_builtin(self, name: str) -> bool:
         if loose(name) not in self._builtin_classes:
             return False
-        if loose(name) in self._reserved:
+        if not self._yields(name):
             return True
         saved = SAVED_BUILT_INS.get()
         return loose(name) not in self._user_classes if saved is None else self._listed_as(name) in saved
@@ -166,7 +170,8 @@ class Registry(Generic[T]):
                 f"To register it, call {remedy}"
             )
         suggestion = suggest(name, [*self.names(), *self._also_suggest])
-        return f"unknown {self.kind} {name!r}. {suggestion} If it is your own, call {remedy}"
+        message = f"unknown {self.kind} {name!r}. {suggestion}"
+        return f"{message} If it is your own, call {remedy}" if self._is_open else message
 
 
 class Piece(Options):
