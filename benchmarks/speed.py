@@ -21,6 +21,7 @@ PARTS = {
     **{name: functools.partial(training.compare, name) for name in WORKLOADS},
     "act": acting.compare,
     "networks": networks.against_hand_written,
+    "ensemble": networks.ensemble_against_hand_written,
     "sequences": networks.longer_sequences,
     "routes": networks.more_routes,
     "steps": growth.more_steps,

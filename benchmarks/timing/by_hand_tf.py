@@ -18,6 +18,24 @@ def _actor_critic(observation: Any, body: list[layers.Layer], actions: int) -> k
     return keras.Model(observation, {"dist_inputs": layers.Dense(actions)(features), "value": value})
 
 
+class Critics(keras.Model):
+    def __init__(self, members: list[keras.Model]) -> None:
+        super().__init__()
+        self.members = members
+
+    def call(self, observation: tf.Tensor, action: tf.Tensor) -> dict[str, tf.Tensor]:
+        pair = tf.concat([observation, action], -1)
+        return {"action_values": tf.concat([critic(pair) for critic in self.members], -1)}
+
+
+def critics(count: int, inputs: int, actions: int, width: int) -> keras.Model:
+    def critic() -> keras.Model:
+        hidden = [layers.Dense(width, "relu") for _ in range(2)]
+        return keras.Sequential([keras.Input((inputs + actions,)), *hidden, layers.Dense(1)])
+
+    return Critics([critic() for _ in range(count)])
+
+
 def mlp(inputs: int, width: int, actions: int) -> keras.Model:
     return _actor_critic(keras.Input((inputs,)), [layers.Dense(width, "tanh") for _ in range(2)], actions)
 
@@ -37,6 +55,22 @@ def lstm(inputs: int, width: int, size: int, actions: int) -> keras.Model:
 
 def kernel_size(model: keras.Model) -> int:
     return sum(math.prod(weight.shape) for weight in model.trainable_weights if len(weight.shape) > 1)
+
+
+def weight_count(model: keras.Model) -> int:
+    return sum(math.prod(weight.shape) for weight in model.trainable_weights)
+
+
+def critic_pass(model: keras.Model, observation: np.ndarray, action: np.ndarray) -> Callable[[], Any]:
+    tensors = tf.constant(observation), tf.constant(action)
+
+    @tf.function
+    def gradients(observations: tf.Tensor, actions: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(observations, action=actions)["action_values"]))
+        return tape.gradient(loss, model.trainable_weights)
+
+    return lambda: gradients(*tensors)
 
 
 def training_pass(model: keras.Model, observation: np.ndarray) -> Callable[[], Any]:

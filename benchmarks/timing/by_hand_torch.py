@@ -28,6 +28,20 @@ class Lstm(nn.LSTM):
         return super().forward(sequence)[0]
 
 
+class Critics(nn.ModuleList):
+    def forward(self, observation: torch.Tensor, action: torch.Tensor) -> dict[str, torch.Tensor]:
+        pair = torch.cat([observation, action], -1)
+        return {"action_values": torch.cat([critic(pair) for critic in self], -1)}
+
+
+def critics(count: int, inputs: int, actions: int, width: int) -> nn.Module:
+    def critic() -> nn.Module:
+        hidden = [nn.Linear(inputs + actions, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+        return nn.Sequential(*hidden, nn.Linear(width, 1))
+
+    return Critics(critic() for _ in range(count))
+
+
 def mlp(inputs: int, width: int, actions: int) -> nn.Module:
     body = nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh())
     return ActorCritic(body, width, actions)
@@ -48,6 +62,21 @@ def lstm(inputs: int, width: int, size: int, actions: int) -> nn.Module:
 def kernel_size(model: nn.Module) -> int:
     """Biases are left out, since `nn.LSTM` has two where one would do."""
     return sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
+
+
+def weight_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def critic_pass(model: nn.Module, observation: np.ndarray, action: np.ndarray) -> Callable[[], Any]:
+    observations = torch.as_tensor(observation)
+    actions = torch.as_tensor(action)
+
+    def call() -> None:
+        model.zero_grad()
+        model(observations, action=actions)["action_values"].square().mean().backward()
+
+    return call
 
 
 def training_pass(model: nn.Module, observation: np.ndarray) -> Callable[[], Any]:

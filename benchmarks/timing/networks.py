@@ -27,6 +27,10 @@ def against_hand_written(settings: Settings) -> list[Result]:
     return _compare(_built_and_by_hand, NATIVE, 1.1, settings)
 
 
+def ensemble_against_hand_written(settings: Settings) -> list[Result]:
+    return _compare(_ensemble_and_by_hand, NATIVE, 1.0, settings)
+
+
 def longer_sequences(settings: Settings) -> list[Result]:
     return _compare(_long_and_short, GROWTH, 11, settings)
 
@@ -61,6 +65,19 @@ def _built_and_by_hand(backend: str, native: ModuleType) -> Iterator[Pair]:
         if native.kernel_size(built) != native.kernel_size(by_hand):
             raise SystemExit(f"{name}: the built and the hand-written network differ in size.")
         yield name, native.training_pass(built, batch), native.training_pass(by_hand, batch)
+
+
+def _ensemble_and_by_hand(backend: str, native: ModuleType) -> Iterator[Pair]:
+    members = 10
+    torques = spaces.Box(-1, 1, (ACTIONS,))
+    built = twinrl.build({"head": {"type": "critic", "ensemble": members}}, VECTORS, torques, backend=backend)
+    by_hand = native.critics(members, 8, ACTIONS, 256)
+    name = "critic ensemble of 10 against ten critics, 256-256, batch 256"
+    if native.weight_count(built) != native.weight_count(by_hand):
+        raise SystemExit(f"{name}: the built and the hand-written network differ in size.")
+    actions = np.random.default_rng(1).uniform(-1, 1, (256, ACTIONS)).astype(np.float32)
+    batch = _vectors(256)
+    yield name, native.critic_pass(built, batch, actions), native.critic_pass(by_hand, batch, actions)
 
 
 def _long_and_short(backend: str, native: ModuleType) -> Iterator[Pair]:

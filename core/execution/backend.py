@@ -87,4 +87,8 @@ class Backend(Protocol):
         """
         plan = Plan(spec, observation_space, action_space)
         weights = plan.initial_weights(seed, float_type(dtype))
-        return self.from_plan(plan, weights, dtype, device)
+        model = self.from_plan(plan, weights, dtype, device)
+        runtime = model.twinrl_runtime
+        with runtime.exact():
+            plan.check_head(runtime.ops, runtime.layers)
+        return model

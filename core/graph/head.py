@@ -9,7 +9,8 @@ from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import ObservationUse
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Nest, Tensor
+from twinrl.core.graph.transition import Transition
+from twinrl.core.ops import Nest, Ops, Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by, loose
@@ -71,7 +72,7 @@ class Head(Piece):
     """Turns features into named outputs. Its fields are its options in a spec.
 
     A head lists its `outputs` and implements `build`. One that gives `q_values` or `dist_inputs` acts: masks,
-    distributions, `Policy` and export all work with it.
+    distributions, `Policy` and export all work with it. `extra_inputs` and the two losses are optional.
     """
 
     registry = HEADS
@@ -85,6 +86,20 @@ class Head(Piece):
     def extra_inputs(self, action_space: Space) -> Mapping[str, Space]:
         """Return the space of each further argument that a call of the model takes, by its name."""
         return {}
+
+    def q_loss(self, ops: Ops, transition: Transition) -> Tensor | None:
+        """Return the loss `[...]` of each step, by which DQN and offline training fit a head with `q_values`.
+
+        With None, the algorithm applies its own `loss` to the error of the Q-value.
+        """
+        return None
+
+    def value_loss(self, ops: Ops, outputs: Mapping[str, Tensor], returns: Tensor) -> Tensor | None:
+        """Return the loss `[...]` by which an algorithm fits the head's `value` to `returns [...]`.
+
+        With None, it is the squared error.
+        """
+        return None
 
     def kind(self) -> HeadKind | None:
         """Return what an algorithm can train this head as, or None if it does not act."""

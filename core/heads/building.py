@@ -1,9 +1,11 @@
 """Build any head: plan its actions and its extra inputs, and hold a user's own to what it declares."""
 
+import math
 import re
 from collections.abc import Mapping
 
 import gymnasium
+import numpy as np
 
 from twinrl.core.distributions.choice import DistributionSpec, resolve_distribution
 from twinrl.core.errors import SpecError
@@ -91,7 +93,7 @@ def _check_output_names(head: Head) -> None:
 def build_head(scope: Scope, head: Head, context: HeadContext) -> HeadForward:
     """Build a resolved head. A user's own is held to its `outputs`, and its free parameters are added for it."""
     forward = head.build(scope, context)
-    if head.type in HEADS.builtin:
+    if HEADS.is_builtin(type(head)):
         return forward
     if not callable(forward):
         raise SpecError(
@@ -106,6 +108,7 @@ def build_head(scope: Scope, head: Head, context: HeadContext) -> HeadForward:
             insert_free_parameters = build_free_parameters(scope.child("policy"), context.actions.factors)
     names = head.output_names()
     label = f"{scope.name}: {type(head).__name__}"
+    may_skip_value = head.kind() == "actor_critic"
 
     def checked_forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
         given = forward(call, inputs)
@@ -115,6 +118,8 @@ def build_head(scope: Scope, head: Head, context: HeadContext) -> HeadForward:
         rows = inputs.features.shape[0]
         outputs = {}
         for name in names:
+            if may_skip_value and not call.with_value and is_value_output(name):
+                continue
             _check_shape(f"{label}'s {name}", given[name], rows, row_shapes.get(name))
             outputs[name] = call.ops.cast(given[name])
             call.record(f"{scope.name}.{name} (output)", outputs[name])
@@ -123,6 +128,39 @@ def build_head(scope: Scope, head: Head, context: HeadContext) -> HeadForward:
         return outputs
 
     return checked_forward
+
+
+def is_value_output(name: str) -> bool:
+    """Return whether an actor-critic's output belongs to its value, and so may depend on `value_features`."""
+    return name == "value" or name.startswith("value_")
+
+
+def try_head(head: Head, forward: HeadForward, call: Call, inputs: HeadInputs) -> None:
+    """Run a built head on made-up `inputs`. Refuse wrong outputs, and a policy that reads the value's features."""
+    ops = call.ops
+    outputs = forward(call, inputs)
+    if head.kind() != "actor_critic" or not ops.has_values():
+        return
+    with np.errstate(all="ignore"):
+        without_value = forward(call, inputs._replace(value_features=inputs.value_features + math.nan))
+    for name, output in outputs.items():
+        has_new_nan = np.isnan(ops.to_numpy(without_value[name])) & ~np.isnan(ops.to_numpy(output))
+        if has_new_nan.any() and not is_value_output(name):
+            raise SpecError(
+                f"head: {type(head.branches()[0]).__name__}'s {name} depends on value_features, which acting "
+                "does not compute. Use `features`, or name the output value_NAME."
+            )
+
+
+def check_loss(head: Head, method: str, loss: Tensor, like: Tensor) -> Tensor:
+    """Return the `loss` that a `method` of `head` gave, if it has one value for each step, as `like` has."""
+    if not hasattr(loss, "shape") or not shapes_match(tuple(loss.shape), tuple(like.shape)):
+        found = tuple(loss.shape) if hasattr(loss, "shape") else type(loss).__name__
+        raise SpecError(
+            f"head: {type(head.branches()[0]).__name__}.{method} must give one loss for each step, of shape "
+            f"{tuple(like.shape)}, but gave {found}."
+        )
+    return loss
 
 
 def _check_shape(label: str, output: Tensor, rows: int | None, row_shape: Shape | None) -> None:

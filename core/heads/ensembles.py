@@ -73,6 +73,7 @@ def _dense(scope: Scope, members: int, inputs: int, outputs: int, init: Initiali
     """Declare a linear layer from `[E, N, inputs]` to `[E, N, outputs]`."""
     kernel = scope.weight("kernel", (members, inputs, outputs), _ForEachMember(**dict(init)))
     bias = scope.weight("bias", (members, outputs))
+    scope.add_to_summary("dense", (members, outputs))
     return lambda call, x: x @ kernel(call) + bias(call)[:, None]
 
 

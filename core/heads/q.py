@@ -1,22 +1,20 @@
-"""The `q` and `parametric_q` heads, with dueling, atoms, noisy layers and layer norm in any combination.
+"""The `q` and `parametric_q` heads, with dueling, atoms or quantiles, noisy layers and layer norm.
 
-In shapes, `A` is the number of actions.
+In shapes, `A` is the number of actions, and `K` that of the atoms or quantiles of each. With neither, `K` is 1.
 """
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Self, TypeAlias
+from typing import Annotated, Self
 
 import numpy as np
-from gymnasium import spaces
 from pydantic import Field, model_validator
 
-from twinrl.core.encoders.sets import build_item_encoder, masked_mean
+from twinrl.core.encoders.sets import masked_mean
 from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call, Forward
-from twinrl.core.graph.encoder import EncoderSpec, ObservationUse, resolve_encoder
+from twinrl.core.graph.encoder import EncoderSpec, ObservationUse
 from twinrl.core.graph.head import (
     HEADS,
     Head,
@@ -27,15 +25,19 @@ from twinrl.core.graph.head import (
 )
 from twinrl.core.graph.initializers import FAN_IN, Init, Initializer
 from twinrl.core.graph.scope import Scope
+from twinrl.core.graph.transition import Transition
+from twinrl.core.heads.candidates import (
+    NO_OUTPUT_LAYER,
+    ActionScores,
+    build_candidate_scores,
+    declare_candidates,
+    resolve_candidate_encoder,
+)
+from twinrl.core.learning import losses
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Key, Space
 from twinrl.core.specs.options import NonNegative, Number, Size, Sizes
-from twinrl.core.specs.places import at
-
-ActionStream: TypeAlias = Callable[[Call, HeadInputs], tuple[Tensor, Tensor | None]]
-"""Gives a score for each action and atom, `[N, A * atoms]`, and booleans `[N, A]` if some actions may not exist."""
 
 
 def noisy_dense(scope: Scope, inputs: int, outputs: int, init: Initializer, sigma0: float) -> Forward:
@@ -71,16 +73,6 @@ def noisy_dense(scope: Scope, inputs: int, outputs: int, init: Initializer, sigm
     return forward
 
 
-def expected_value(ops: Ops, logits: Tensor, support: Array | None) -> Tensor:
-    """Return the value `[...]` that `logits [..., atoms]` stand for (Bellemare et al., 2017).
-
-    `support [atoms]` holds each atom's value. With None there is one atom, and its logit is the value.
-    """
-    if support is None:
-        return logits[..., 0]
-    return ops.sum(ops.softmax(logits) * ops.asarray(support), axis=-1)
-
-
 @HEADS.register("q")
 class QHead(Head):
     """Gives `q_values`, one for each action.
@@ -95,6 +87,8 @@ class QHead(Head):
     """Over 1, each Q-value is the mean of a distribution over this many values from `v_min` to `v_max`."""
     v_min: Number = -10.0
     v_max: Number = 10.0
+    quantiles: Annotated[Size, Field(le=10_000)] | None = None
+    """If given, each Q-value is the mean of this many evenly spaced quantiles of the return."""
     noisy: bool = False
     sigma0: NonNegative = 0.5
     layer_norm: bool = False
@@ -109,8 +103,19 @@ class QHead(Head):
             raise ValueError(f"v_min ({self.v_min:g}) must be below v_max ({self.v_max:g}).")
         return self
 
+    @model_validator(mode="after")
+    def _one_kind_of_distribution(self) -> Self:
+        if self.quantiles and self.num_atoms > 1:
+            raise ValueError("give quantiles (QR-DQN) or num_atoms (C51), not both.")
+        return self
+
     def output_names(self) -> tuple[str, ...]:
-        is_given = {"q_values": True, "value": self.dueling, "atom_logits": self.num_atoms > 1}
+        is_given = {
+            "q_values": True,
+            "value": self.dueling,
+            "atom_logits": self.num_atoms > 1,
+            "quantiles": self.quantiles is not None,
+        }
         return tuple(name for name in is_given if is_given[name])
 
     def has_noisy_layers(self) -> bool:
@@ -119,46 +124,66 @@ class QHead(Head):
     def scores_from_encoder(self, actions: Layout) -> int | None:
         if self.output_layer:
             return None
-        return math.prod(actions.fields[0].counts) * self.num_atoms
+        return math.prod(actions.fields[0].counts) * self._scores_per_action()
 
     def shared_options(self) -> dict[str, object]:
-        if self.num_atoms == 1:
-            return {"num_atoms": 1}
-        return {"num_atoms": self.num_atoms, "v_min": self.v_min, "v_max": self.v_max}
-
-    def support(self) -> Array | None:
-        """Return the value of each atom, or None if there is only one."""
-        return np.linspace(self.v_min, self.v_max, self.num_atoms) if self.num_atoms > 1 else None
+        options: dict[str, object] = {"num_atoms": self.num_atoms, "quantiles": self.quantiles}
+        if self.num_atoms > 1:
+            options |= {"v_min": self.v_min, "v_max": self.v_max}
+        return options
 
     def build(self, scope: Scope, context: HeadContext) -> HeadForward:
         action_count = context.score_size
-        support = self.support()
-        atoms = self.num_atoms
-        action_stream = self._action_stream(scope, context, action_count)
-        value_stream = (
-            self._mlp(scope.child("value"), context.value_feature_size, atoms) if self.dueling else None
-        )
+        per_action = self._scores_per_action()
+        is_distributional = self.quantiles is not None or self.num_atoms > 1
+        action_stream = self._action_stream(scope, context)
+        value_stream = None
+        if self.dueling:
+            value_stream = self._mlp(scope.child("value"), context.value_feature_size, per_action)
+        support = self._support()
+
+        def expected_value(ops: Ops, scores: Tensor) -> Tensor:
+            """Return the value `[...]` that `scores [..., K]` stand for."""
+            if self.quantiles:
+                return ops.mean(scores, axis=-1)
+            if self.num_atoms > 1:
+                return ops.sum(ops.softmax(scores) * ops.asarray(support), axis=-1)
+            return scores[..., 0]
 
         def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
             ops = call.ops
             scores, exists = action_stream(call, inputs)
             outputs = {} if exists is None else {"action_mask": exists}
-            if value_stream is None and support is None:
+            if value_stream is None and not is_distributional:
                 return {"q_values": scores, **outputs}
 
-            scores = ops.reshape(scores, (-1, action_count, atoms))
+            scores = ops.reshape(scores, (-1, action_count, per_action))
             if value_stream is not None:
                 value = value_stream(call, inputs.value_features)
                 scores = _dueling(ops, value, scores, exists)
-                outputs["value"] = expected_value(ops, value, support)
-            if support is not None:
-                outputs["atom_logits"] = scores
-            return {"q_values": expected_value(ops, scores, support), **outputs}
+                outputs["value"] = expected_value(ops, value)
+            if is_distributional:
+                outputs["quantiles" if self.quantiles else "atom_logits"] = scores
+            return {"q_values": expected_value(ops, scores), **outputs}
 
         return forward
 
-    def _action_stream(self, scope: Scope, context: HeadContext, action_count: int) -> ActionStream:
-        score_count = action_count * self.num_atoms
+    def q_loss(self, ops: Ops, transition: Transition) -> Tensor | None:
+        if self.quantiles:
+            return _quantile_loss(ops, transition, self.quantiles)
+        if self.num_atoms > 1:
+            return _categorical_loss(ops, transition, self._support())
+        return None
+
+    def _scores_per_action(self) -> int:
+        return self.quantiles or self.num_atoms
+
+    def _support(self) -> Array:
+        """Return the value of each atom."""
+        return np.linspace(self.v_min, self.v_max, self.num_atoms)
+
+    def _action_stream(self, scope: Scope, context: HeadContext) -> ActionScores:
+        score_count = context.score_size * self._scores_per_action()
         if not self.output_layer:
             layer_options = {
                 "hidden": self.hidden,
@@ -187,24 +212,40 @@ class QHead(Head):
 
 
 def _dueling(ops: Ops, value: Tensor, advantages: Tensor, exists: Tensor | None) -> Tensor:
-    """Return `value + advantages - mean(advantages)`, as `[N, A, atoms]`.
+    """Return `value + advantages - mean(advantages)`, as `[N, A, K]`.
 
     Args:
         ops: The backend's tensor operations.
-        value: V(s), `[N, atoms]`.
-        advantages: A(s, a), `[N, A, atoms]`.
+        value: V(s), `[N, K]`.
+        advantages: A(s, a), `[N, A, K]`.
         exists: Booleans `[N, A]`: the actions that count in the mean. None if all do.
     """
     mean_advantage = ops.mean(advantages, axis=1) if exists is None else masked_mean(ops, advantages, exists)
     return advantages + (value - mean_advantage)[:, None]
 
 
+def _categorical_loss(ops: Ops, transition: Transition, support: Array) -> Tensor:
+    """Return C51's cross-entropy `[...]` (Bellemare et al., 2017). `support [K]` holds each atom's value."""
+    reward = transition.reward[..., None]
+    discount = transition.discount[..., None]
+    returns = losses.td_target(reward, discount, ops.asarray(support))
+    next_probabilities = ops.softmax(transition.of_next_action("atom_logits"))
+    target = losses.project_distribution(ops, support, returns, next_probabilities)
+    return losses.cross_entropy(ops, target, transition.of_action("atom_logits"))
+
+
+def _quantile_loss(ops: Ops, transition: Transition, count: int) -> Tensor:
+    """Return QR-DQN's loss `[...]` (Dabney et al., 2018). Each quantile is the middle of its `1 / count`."""
+    reward = transition.reward[..., None]
+    discount = transition.discount[..., None]
+    targets = losses.td_target(reward, discount, transition.of_next_action("quantiles"))
+    fractions = ops.asarray((np.arange(count) + 0.5) / count)
+    return losses.quantile_huber(ops, transition.of_action("quantiles"), fractions, targets)
+
+
 @HEADS.register("parametric_q")
 class ParametricQHead(QHead):
-    """Gives a Q-value for each candidate in the observation. An action is a candidate's index.
-
-    One network scores each candidate, from the features and that candidate's encoding side by side.
-    """
+    """Gives a Q-value for each candidate in the observation. An action is a candidate's index."""
 
     hidden: Sizes = (64,)
     candidates_key: Key
@@ -212,52 +253,20 @@ class ParametricQHead(QHead):
     candidate_encoder: EncoderSpec | None = None
 
     def declare_use(self, space: Space, actions: Layout, use: ObservationUse) -> None:
-        if not isinstance(actions.space, spaces.Discrete):
-            raise SpecError(
-                "parametric_q needs the action space Discrete(n), where n is the most candidates."
-            )
-        with at("candidates_key"):
-            path, candidates = tree.find(space, self.candidates_key)
-            if not isinstance(candidates, spaces.Sequence):
-                raise SpecError(f"must name a Sequence, but that part is {candidates!s:.200}.")
-        use.require(path, encoder_sees=False)
-        use.max_lengths[path] = int(actions.space.n)
-        if self.candidate_encoder is not None:
-            with at("candidate_encoder"):
-                self.candidate_encoder.declare_use(candidates.feature_space, (*path, "values"), use)
+        declare_candidates(self.candidates_key, self.candidate_encoder, space, actions, use)
 
     def resolve(self, space: Space, actions: Layout) -> Self:
-        _, candidates = tree.find(space, self.candidates_key)
-        assert isinstance(candidates, spaces.Sequence)
-        with at("candidate_encoder"):
-            encoder = resolve_encoder(self.candidate_encoder, candidates.feature_space, inner=True)
+        encoder = resolve_candidate_encoder(self.candidates_key, self.candidate_encoder, space)
         return self.replace(candidate_encoder=encoder)
 
     def shared_options(self) -> dict[str, object]:
         return {**super().shared_options(), "candidates_key": self.candidates_key}
 
-    def _action_stream(self, scope: Scope, context: HeadContext, action_count: int) -> ActionStream:
+    def _action_stream(self, scope: Scope, context: HeadContext) -> ActionScores:
         if not self.output_layer:
-            raise SpecError(
-                "output_layer: false takes the scores from the encoder, which does not see the candidates."
-            )
-        path, space = tree.find(context.observation_space, self.candidates_key)
-        assert self.candidate_encoder is not None and isinstance(space, tree.Padded)
-        with at("candidate_encoder"):
-            encode_candidates, candidate_size = build_item_encoder(
-                scope.child("candidate_encoder"), self.candidate_encoder, space
-            )
-        feature_size = context.feature_size
-        pair_size = feature_size + candidate_size
-        score_count = action_count * self.num_atoms
-        mlp = self._mlp(scope.child("q"), pair_size, self.num_atoms)
+            raise SpecError(NO_OUTPUT_LAYER)
 
-        def forward(call: Call, inputs: HeadInputs) -> tuple[Tensor, Tensor]:
-            ops = call.ops
-            candidates, exists = encode_candidates(call, tree.get(inputs.obs, path))
-            rows = ops.shape(candidates)[0]
-            features = ops.broadcast_to(inputs.features[:, None], (rows, action_count, feature_size))
-            pairs = ops.reshape(ops.concat([features, candidates]), (-1, pair_size))
-            return ops.reshape(mlp(call, pairs), (-1, score_count)), exists
+        def build_mlp(inputs: int) -> Forward:
+            return self._mlp(scope.child("q"), inputs, self._scores_per_action())
 
-        return forward
+        return build_candidate_scores(scope, context, self.candidates_key, self.candidate_encoder, build_mlp)

@@ -11,6 +11,7 @@ from twinrl.core.graph.encoder import ObservationUse
 from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs, HeadSpec
 from twinrl.core.graph.reading import keep_or_fill
 from twinrl.core.graph.scope import Scope
+from twinrl.core.graph.transition import Transition
 from twinrl.core.heads.building import build_head
 from twinrl.core.ops import EXACT_UP_TO, Ops, Tensor
 from twinrl.core.spaces import field as fields
@@ -97,6 +98,13 @@ class RoutedHead(Head):
 
     def extra_inputs(self, action_space: Space) -> Mapping[str, Space]:
         return self.branches()[0].extra_inputs(action_space)
+
+    def q_loss(self, ops: Ops, transition: Transition) -> Tensor | None:
+        """The routes share every option that a loss depends on, so the first speaks for all."""
+        return self.branches()[0].q_loss(ops, transition)
+
+    def value_loss(self, ops: Ops, outputs: Mapping[str, Tensor], returns: Tensor) -> Tensor | None:
+        return self.branches()[0].value_loss(ops, outputs, returns)
 
     def output_names(self) -> tuple[str, ...]:
         first, *others = (route.output_names() for route in self.routes.values())

@@ -80,3 +80,16 @@ def project_distribution(ops: Ops, support: Array, returns: Tensor, probabilitie
 def weighted_mean(ops: Ops, rows: Tensor, weight: Tensor | None) -> Tensor:
     """Return the scalar mean of `rows [...]`, in which each has its `weight [...]` as its share; or an equal one."""
     return ops.mean(rows) if weight is None else ops.sum(rows * weight)
+
+
+def quantile_huber(ops: Ops, quantiles: Tensor, fractions: Tensor, targets: Tensor) -> Tensor:
+    """Return the quantile Huber loss `[...]` (Dabney et al., 2018): summed over quantiles, averaged over targets.
+
+    Args:
+        quantiles: The estimates, `[..., N]`.
+        fractions: The share of the distribution that should lie below each, `[N]` or `[..., N]`.
+        targets: Equally likely values of the distribution, `[..., M]`.
+    """
+    errors = targets[..., None, :] - quantiles[..., None]
+    weights = ops.abs(fractions[..., None] - ops.cast(errors < 0))
+    return ops.sum(ops.mean(weights * huber(ops, errors), -1), -1)

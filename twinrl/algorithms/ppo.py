@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from twinrl.algorithms import value_learning
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import RolloutBatch
-from twinrl.core.learning.losses import squared_error
 from twinrl.core.learning.schedules import Scheduled, constant
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.tree import Space
@@ -71,10 +71,7 @@ class Ppo(RolloutAlgorithm):
             log_ratio = policy.log_prob(batch.action) - batch.log_prob
             policy_loss = clipped_surrogate(ops, ops.exp(log_ratio), batch.advantage, clip_range)
 
-            value = outputs["value"]
-            if self.value_clip is not None:
-                value = batch.value + ops.clip(value - batch.value, -self.value_clip, self.value_clip)
-            value_loss = squared_error(value, batch.returns)
+            value_loss = value_learning.value_loss(ops, model.plan, outputs, batch, self.value_clip)
 
             learner.log(policy_loss=policy_loss, value_loss=value_loss, log_ratio=log_ratio)
             total = policy_loss + self.value_weight * value_loss

@@ -3,7 +3,9 @@
 from typing import Annotated, Any, Literal, NamedTuple
 
 from twinrl.core.execution.engine import Tensors
+from twinrl.core.graph.transition import Transition
 from twinrl.core.heads.actions import QActions
+from twinrl.core.heads.building import check_loss
 from twinrl.core.learning import losses
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Ops, Tensor
@@ -17,7 +19,7 @@ class TdLoss(NamedTuple):
 
     loss: Tensor
     error: Tensor
-    """The temporal-difference error; or with atoms, the cross-entropy."""
+    """The temporal-difference error; or if the head brings its own loss, that loss."""
     q: Tensor
     """The value of the action that was taken."""
 
@@ -58,7 +60,7 @@ def td_loss(
         discount: `[...]`.
         next_outputs: The target network's at s'.
         next_action: The index of a', `[...]`.
-        kind: The loss of a head without atoms. With atoms it is the cross-entropy (Bellemare et al., 2017).
+        kind: The loss of the error, unless the head brings its own `q_loss`, as one with atoms or quantiles does.
     """
     head = q_head(plan)
     q = ops.pick(outputs[head.scores_key], action)
@@ -66,19 +68,12 @@ def td_loss(
     if "action_mask" in next_outputs:  # A state with no possible action has no future.
         discount = ops.where(next_q > ops.lowest, discount, 0.0)
 
-    support = plan.spec.head.branches()[0].support()  # type: ignore[union-attr]
-    if support is None:
-        error = q - losses.td_target(reward, discount, next_q)
-        return TdLoss(losses.huber(ops, error) if kind == "huber" else error * error, error, q)
+    spec = plan.spec.head
+    assert spec is not None
+    transition = Transition(ops, outputs, action, reward, discount, next_outputs, next_action)
+    own_loss = spec.q_loss(ops, transition)
+    if own_loss is not None:
+        return TdLoss(check_loss(spec, "q_loss", own_loss, like=q), own_loss, q)
 
-    returns = losses.td_target(reward[..., None], discount[..., None], ops.asarray(support))
-    next_probabilities = ops.softmax(_of_action(ops, next_outputs["atom_logits"], next_action))
-    target = losses.project_distribution(ops, support, returns, next_probabilities)
-    cross_entropy = losses.cross_entropy(ops, target, _of_action(ops, outputs["atom_logits"], action))
-    return TdLoss(cross_entropy, cross_entropy, q)
-
-
-def _of_action(ops: Ops, per_action: Tensor, action: Tensor) -> Tensor:
-    """From `per_action [..., A, N]`, return the row `[..., N]` of each `action [...]`."""
-    is_taken = action[..., None] == ops.arange(per_action.shape[-2])
-    return ops.sum(ops.where(is_taken[..., None], per_action, 0.0), -2)
+    error = q - losses.td_target(reward, discount, next_q)
+    return TdLoss(losses.huber(ops, error) if kind == "huber" else error * error, error, q)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import InputError
+from twinrl.core.heads.policy import PolicyHead
 from twinrl.core.heads.q import ParametricQHead
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Shape
@@ -49,7 +50,7 @@ def sample_mask(
 def _candidate_count_field(plan: Plan) -> str | None:
     """Return the name of the field that counts the candidates, if the head has any."""
     head = None if plan.spec.head is None else plan.spec.head.branches()[0]
-    if not isinstance(head, ParametricQHead):
+    if not isinstance(head, ParametricQHead | PolicyHead) or head.candidates_key is None:
         return None
     path, _ = tree.find(plan.observation_space, head.candidates_key)
     return tree.dotted("obs", (*path, "length"))

@@ -30,7 +30,7 @@ def plan_model(config: RunConfig, observation_space: Space, action_space: Space)
 
 def _check_head(algorithm: Algorithm, spec: ModelSpec) -> None:
     found = "null" if spec.head is None else spec.head.branches()[0].type
-    if found not in algorithm.heads:
+    if spec.head is None or spec.head.kind() not in algorithm.heads:
         wanted = " or ".join(algorithm.heads)
         raise SpecError(f"{algorithm.type} needs a head of type {wanted}, and this one is {found}.")
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 from scipy.special import softmax
@@ -72,3 +73,23 @@ def test_parametric_q_scores_each_candidate_and_masks_the_padding(backend):
     )
     assert twinrl.Policy(model).act({"items": items, "state": state[0]}) == advantages.argmax()
     assert np.isfinite(twinrl.predict(model, {"items": [()], "state": state})["value"]).all()
+
+
+def test_dueling_combines_each_quantile_and_the_q_value_is_their_mean(backend):
+    model = build({"encoder": RAW, "head": {"type": "q", "dueling": True, "quantiles": 4}}, backend=backend)
+    w, x = twinrl.get_weights(model), normal(1, 4)
+    value = linear(w, "head.value.output", x)
+    advantages = linear(w, "head.q.output", x).reshape(3, 4)
+    quantiles = value + advantages - advantages.mean(0)
+    outputs = call(model, x, action_mask=[[1, 0, 1]])
+    assert_allclose(outputs["quantiles"][0], quantiles)
+    assert_allclose(outputs["q_values"][0], np.where([1, 0, 1], quantiles.mean(1), LOWEST))
+    assert_allclose(outputs["value"], value.mean())
+
+
+def test_quantiles_go_neither_with_atoms_nor_with_a_route_that_has_another_number():
+    with pytest.raises(twinrl.SpecError, match=r"head: give quantiles \(QR-DQN\) or num_atoms"):
+        build({"head": {"type": "q", "quantiles": 4, "num_atoms": 4}})
+    routes = [{"type": "q", "quantiles": 4}, {"type": "q"}]
+    with pytest.raises(twinrl.SpecError, match="quantiles differs from that of route 0"):
+        build({"head": {"type": "routed", "tag": {"index": 0}, "routes": routes}})

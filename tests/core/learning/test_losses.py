@@ -84,3 +84,10 @@ def test_cross_entropy_by_hand(ops):
 def test_the_conservative_penalty_leaves_out_masked_actions(ops):
     penalty = evaluate(ops, conservative_penalty, [[1.0, ops.lowest, 3.0]], ops.asarray([0], "int"))
     assert_allclose(penalty, [math.log(math.e + math.e**3) - 1])
+
+
+def test_quantile_huber_by_hand(ops):
+    # From 0 the errors are 0.5 and 4, both above: 0.25 * (0.125 + 3.5) / 2.
+    # From 3 they are -2.5, below, and 1, above: (0.25 * 2 + 0.75 * 0.5) / 2.
+    loss = evaluate(ops, losses.quantile_huber, [[0.0, 3.0]], [0.25, 0.75], [[0.5, 4.0]])
+    assert_allclose(loss, [0.453125 + 0.4375])
