@@ -64,7 +64,8 @@ def predict(model: BuiltModel, obs: Any, action_mask: Any = None, **memory: Any)
         model: A built model.
         obs: Nested as the space is, with the leading axes `[B]`, or `[B, T]` if the model has memory.
         action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
-        memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`.
+        memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`; and the head's extra
+            inputs, such as a critic's `action`.
     """
     runtime = backends.runtime(model)
     if isinstance(memory.get("state"), Mapping):

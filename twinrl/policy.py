@@ -17,6 +17,7 @@ from twinrl.core.execution.runtime import Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.reading import as_tensor
+from twinrl.core.model.acting import acting_plan
 from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.layout import numbers
@@ -44,7 +45,8 @@ class Decision:
 class Policy:
     """Acts with the model's present weights, in evaluation mode. One seed gives the same draws on every backend.
 
-    On a Q head it is greedy, or a softmax of the Q-values at a `temperature` above 0.
+    On a Q head it is greedy, or a softmax of the Q-values at a `temperature` above 0. It never reads a
+    `privileged` part, so an observation need not hold one.
     """
 
     @checked
@@ -60,7 +62,7 @@ class Policy:
         """Set everything that follows from the model."""
         runtime = backends.runtime(model)
         self.model = model
-        self._plan = runtime.plan
+        self._plan = acting_plan(runtime.plan)
         self._head = runtime.plan.acting_head()
         self._translator = translator(runtime)
         self._forward = runtime.compile(functools.partial(self._plan.forward, with_value=False))
@@ -118,8 +120,11 @@ class Policy:
         if mask is not None:
             inputs["action_mask"] = self._head.mask.gather(NUMPY_OPS, mask, batch_shape)
         if plan.has_memory:
+            # `initial_state` also gives the state of a value tower that acting leaves out.
+            unused = runtime.plan.state_shapes.keys() - plan.state_shapes.keys()
+            own = {key: x for key, x in (state or {}).items() if key not in unused}
             inputs = self._with_memory(
-                inputs, batch_shape[0], to_host(runtime, state) if state else None, episode_start, reward
+                inputs, batch_shape[0], to_host(runtime, own) or None, episode_start, reward
             )
         elif state:
             raise InputError("state was given, but this model has no memory.")
@@ -196,11 +201,8 @@ class Policy:
             np.zeros(batch, bool) if start is None else as_tensor(NUMPY_OPS, start, "episode_start", (batch,))
         )
         fields, held = plan.actions.fields, state or {}
-        continuing = (
-            "memory.started" in held
-            and np.shape(held["memory.started"]) == (batch,)
-            and bool(np.any(np.logical_and(held["memory.started"], start == 0)))
-        )
+        started = held.get("memory.started", held.get("value_tower.memory.started", ()))
+        continuing = np.shape(started) == (batch,) and bool(np.any(np.logical_and(started, start == 0)))
         if continuing and plan.prev_rewards and reward is None:
             raise InputError("reward is needed: this model's memory takes the reward of the last action.")
         if (

@@ -90,5 +90,6 @@ class Backend(Protocol):
         model = self.from_plan(plan, weights, dtype, device)
         runtime = model.twinrl_runtime
         with runtime.exact():
+            plan.forward_pass.check_towers(runtime.ops, runtime.layers)
             plan.check_head(runtime.ops, runtime.layers)
         return model

@@ -44,7 +44,7 @@ class Gtrxl(Memory):
             )
         return self
 
-    def build(self, scope: Scope, inputs: int) -> MemoryForward:
+    def build_sequences(self, scope: Scope, inputs: int) -> MemoryForward:
         window = self.window
         # The state holds each layer's last inputs, and a 1 for each of those slots that is in use.
         steps_key = scope.state("steps", (self.layers, window, self.size))

@@ -30,18 +30,21 @@ class History:
     """Turns `prev_action` and `prev_reward` into further inputs of a memory.
 
     Attributes:
+        prev_actions: How many previous actions the memory takes. Likewise `prev_rewards`.
         width: How many columns those inputs take in all. It is 0 if the memory asks for none.
     """
 
-    def __init__(self, scope: Scope, memory: Memory, actions: Layout) -> None:
+    def __init__(self, scope: Scope, memory: Memory | None, actions: Layout) -> None:
         self._actions = actions
-        self.width = memory.prev_actions * actions.width + memory.prev_rewards
+        self.prev_actions = 0 if memory is None else memory.prev_actions
+        self.prev_rewards = 0 if memory is None else memory.prev_rewards
+        self.width = self.prev_actions * actions.width + self.prev_rewards
         # A zero here makes the initial state the start of an episode, whether or not the caller marks it.
         self._started_key = scope.state("started", ()) if self.width else ""
         self._series = []
         for name, count, width, read in (
-            ("actions", memory.prev_actions, actions.width, self._read_action),
-            ("rewards", memory.prev_rewards, 1, _read_reward),
+            ("actions", self.prev_actions, actions.width, self._read_action),
+            ("rewards", self.prev_rewards, 1, _read_reward),
         ):
             if count:
                 older = count - 1

@@ -19,7 +19,7 @@ class _Recurrent(Memory):
     layers: LayerCount = 1
     init: Init = UNIT
 
-    def build(self, scope: Scope, inputs: int) -> MemoryForward:
+    def build_sequences(self, scope: Scope, inputs: int) -> MemoryForward:
         state_keys = [scope.state(name, (self.layers, self.size)) for name in self.primitive.states]
         layers = []
         for index in range(self.layers):

@@ -1,56 +1,49 @@
 """The forward pass: read the inputs, preprocess, encode, remember, run the head, and mask."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
-
-import gymnasium
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.actions import Actions
-from twinrl.core.graph.call import Call, Forward
-from twinrl.core.graph.encoder import Encoder, build_encoder, resolve_encoder
+from twinrl.core.graph.call import Call
 from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs
-from twinrl.core.graph.memory import MemoryForward
+from twinrl.core.graph.preprocessor import Preprocessor
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
 from twinrl.core.heads.building import build_head, plan_actions, plan_extra_inputs
-from twinrl.core.memory.history import History
+from twinrl.core.model.aux_outputs import build_aux_outputs
 from twinrl.core.model.inputs import extra_key, missing_extra
 from twinrl.core.model.observations import check_mask, split_observation, warn_of_unused_mask
 from twinrl.core.model.sequences import read_state, read_timeline
 from twinrl.core.model.spec import ModelSpec
+from twinrl.core.model.tensor_names import field_names, state_name
+from twinrl.core.model.towers import Towers, policy_state
 from twinrl.core.ops import BatchShape, Nest, Ops, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.places import at
-from twinrl.core.specs.registry import check_built
 
 Outputs: TypeAlias = dict[str, Tensor]
 _TRIAL_ROWS = 7
-"""How many rows a head is tried on. Few axes have this size by chance."""
-
-
-class Tower(NamedTuple):
-    """A path from the preprocessed observation to features: an encoder, then a memory if the model has one."""
-
-    encoder: Forward
-    memory: MemoryForward | None
-    feature_size: int
+"""How many rows a user's part is tried on. Few axes have this size by chance."""
 
 
 class ForwardPass:
     """Builds the parts of a spec, and runs them.
 
-    Every part but the memory sees batch and time merged into one axis of `N` rows.
+    Every part but the memory sees batch and time merged into one axis of `N` rows. A call that holds no
+    privileged field runs the policy alone.
 
     Attributes:
         spec: The spec, with every option that follows from the spaces filled in.
         observations: The parts of the observation that the model reads.
+        policy_view: Those of them that acting needs: all but the privileged ones.
         encoded: Those of them that the encoder sees, before any preprocessor.
+        critic_view: Those of them that a critic sees: `encoded`, and the privileged ones.
         mask_fields: Those of them that hold the action mask.
         actions: The action space's fields.
         feature_size: The width of the features that reach the head.
@@ -63,35 +56,24 @@ class ForwardPass:
         self.actions = Layout(action_space, "action")
         if not self.actions.fields:
             raise SpecError("the action space has no leaves.")
-        self.observations, self.encoded, self.mask_fields = split_observation(
-            spec, observation_space, self.actions
-        )
-        self.critic_view = self.encoded
-        self.has_memory = spec.memory is not None
-        self.prev_actions = 0 if spec.memory is None else spec.memory.prev_actions
-        self.prev_rewards = 0 if spec.memory is None else spec.memory.prev_rewards
-        self._state_shapes = scope.declarations.state
+        parts = split_observation(spec, observation_space, self.actions)
+        self.observations = parts.read
+        self.policy_view = parts.policy_view
+        self.encoded = parts.encoded
+        self.critic_view = parts.critic_view
+        self.mask_fields = parts.mask_fields
+        self._is_privileged = parts.is_privileged
+        self._privileged_fields = parts.privileged_fields()
 
-        self._preprocessors, encoder_space = _build_preprocessors(scope, spec, self.encoded.space)
         with at("head"):
-            head = None if spec.head is None else spec.head.resolve(self.observations.space, self.actions)
-        encoder = self._resolve_encoder(spec.encoder, head, encoder_space)
-        self.spec = spec.replace(encoder=encoder, head=head)
-
-        has_value_tower = spec.value_tower == "separate"
-        if has_value_tower and not (head is not None and head.has_value()):
-            raise SpecError(
-                "value_tower: separate needs a head with a value: actor_critic, or a dueling Q head."
-            )
-        self._history = None
-        if spec.memory is not None:
-            self._history = History(scope.child("memory"), spec.memory, self.actions)
-        self._tower = self._build_tower(scope, encoder, encoder_space)
-        self._value_tower = None
-        if has_value_tower:
-            self._value_tower = self._build_tower(scope.child("value_tower"), encoder, encoder_space)
-        self.feature_size = self._tower.feature_size
-        self._value_feature_size = (self._value_tower or self._tower).feature_size
+            head = None if spec.head is None else spec.head.resolve(self.policy_view.space, self.actions)
+        self._towers = towers = Towers(scope, spec.replace(head=head), parts, self.actions)
+        self.spec = towers.spec
+        self.has_memory = towers.has_memory
+        self.prev_actions = towers.prev_actions
+        self.prev_rewards = towers.prev_rewards
+        self.feature_size = towers.feature_size
+        self._state_shapes = scope.declarations.state
 
         self.head: Actions | None = None
         self.extra_inputs: dict[str, Layout] = {}
@@ -99,6 +81,7 @@ class ForwardPass:
         if head is not None:
             with at("head"):
                 self._build_head(scope.child("head"), head)
+        self._aux = build_aux_outputs(scope, spec.aux, self.feature_size, self._names_in_use())
 
         if spec.mask_key is not None:
             rule = None if self.head is None else self.head.mask
@@ -107,41 +90,44 @@ class ForwardPass:
             warn_of_unused_mask(self.encoded, self.head.mask)
 
         # Acting cannot skip a value tower that has a state to carry, nor one that feeds the Q-values.
-        self._always_needs_value = self.has_memory or (self.head is not None and self.head.are_q_values)
-
-    def _resolve_encoder(self, encoder: Encoder | None, head: Head | None, space: Space) -> Encoder:
-        score_count = None if head is None else head.scores_from_encoder(self.actions)
-        with at("encoder"):
-            if encoder is not None and score_count:
-                encoder = encoder.with_output_size(score_count)
-            return resolve_encoder(encoder, space, inner=head is not None and head.wants_bare_encoder())
+        self._always_needs_value = towers.value_has_memory or (
+            self.head is not None and self.head.are_q_values
+        )
 
     def _build_head(self, scope: Scope, head: Head) -> None:
         self.head = plan_actions(scope, head, self.actions)
         self.extra_inputs = plan_extra_inputs(head, self.actions)
         context = HeadContext(
             feature_size=self.feature_size,
-            value_feature_size=self._value_feature_size,
-            observation_space=self.observations.space,
+            value_feature_size=self._towers.value_feature_size,
+            observation_space=self.policy_view.space,
             action_space=self.actions.space,
             actions=self.head,
-            has_memory=self.has_memory,
+            has_memory=self.spec.memory is not None,
         )
         self._head_forward = build_head(scope, head, context)
 
-    def _build_tower(self, scope: Scope, encoder: Encoder, space: Space) -> Tower:
-        with at("encoder"):
-            encoder_forward, size = build_encoder(scope.child("encoder"), encoder, space)
-        memory = self.spec.memory
-        if memory is None or self._history is None:
-            return Tower(encoder_forward, None, size)
-        with at("memory"):
-            memory_forward = memory.build(scope.child("memory"), size + self._history.width)
-        return Tower(encoder_forward, memory_forward, memory.size)
+    def _names_in_use(self) -> set[str]:
+        """Return the names of the head's outputs, and of the other tensors that an exported file may have."""
+        head = self.spec.head
+        names = (
+            {"features"}
+            if head is None
+            else {name for each in head.branches() for name in each.output_names()}
+        )
+        for layout in (self.observations, self.actions, *self.extra_inputs.values()):
+            names.update(field_names(layout).values())
+        names.update(f"prev_{name}" for name in (*field_names(self.actions).values(), "reward"))
+        return names | set(map(state_name, self._state_shapes))
+
+    def less_privileged(self, preprocessors: Sequence[Preprocessor]) -> list[Preprocessor]:
+        """Return `preprocessors` as they apply to `encoded`, for another model that sees only that."""
+        steps = [step.less_privileged(self._is_privileged) for step in preprocessors]
+        return [step for step in steps if step is not None]
 
     def batch_shape(self, ops: Ops, inputs: Mapping[str, Tensor]) -> BatchShape:
         """Return the leading axes of `inputs`: `(B,)`, or with memory `(B, T)`. A call is made with these."""
-        shape = ops.shape(inputs[self.observations.fields[0].name])
+        shape = ops.shape(inputs[self.policy_view.fields[0].name])
         return shape[:2] if self.has_memory else shape[:1]
 
     def __call__(self, call: Call) -> Outputs:
@@ -150,20 +136,20 @@ class ForwardPass:
         if self.has_memory:
             call, timeline = self._start_sequences(call)
         fields = self._read_observation(call)
-        obs = self._preprocess(call, fields)
-        history = [] if timeline is None else self._read_history(call, timeline)
-
-        features = _run_tower(call, self._tower, obs, history, timeline)
-        value_features = features
-        if self._value_tower is not None and (call.with_value or self._always_needs_value):
-            value_features = _run_tower(call, self._value_tower, obs, history, timeline)
+        can_give_value = self._has_whole_observation(call)
+        with_value = can_give_value and (call.with_value or self._always_needs_value)
+        features, value_features = self._towers(call, fields, timeline, with_value)
 
         if self._head_forward is None:
             outputs = {"features": features}
         else:
-            raw_obs = self.observations.nest(list(fields.values()))
+            raw_obs = self.policy_view.nest([fields[field.name] for field in self.policy_view.fields])
             head_inputs = HeadInputs(features, value_features, raw_obs, self._read_extra_inputs(call))
             outputs = self._apply_masks(call, self._head_forward(call, head_inputs), fields)
+        if not can_give_value:
+            outputs.pop("value", None)
+        for name, aux in self._aux.items():
+            outputs[name] = aux(call, features)
 
         if timeline is not None:
             return _finish_sequences(call, outputs)
@@ -175,7 +161,7 @@ class ForwardPass:
         """Run the preprocessors alone on the call's observations, for the sake of their statistics."""
         if self.has_memory:
             call, _ = self._start_sequences(call)
-        self._preprocess(call, self._read_observation(call))
+        self._towers.run_preprocessors(call, self._read_observation(call))
 
     def check_inputs(self, call: Call) -> None:
         """Read every input but the mask and the noise, and refuse any wrong value. No layer runs."""
@@ -185,12 +171,27 @@ class ForwardPass:
         self._read_observation(call)
         self._read_extra_inputs(call)
         if timeline is not None:
-            self._read_history(call, timeline)
+            self._towers.check_history(call, timeline, self._has_whole_observation(call))
+
+    def check_towers(self, ops: Ops, layers: Layers) -> None:
+        """Run the towers once if a memory is a user's own, or if a piece might look for a privileged part."""
+        if not (self._towers.has_users_memory or self._privileged_fields):
+            return
+        # Every row counts as padding, so that no value is refused, and each is replaced by a harmless one.
+        batch_shape = (_TRIAL_ROWS, 1) if self.has_memory else (_TRIAL_ROWS,)
+        fields = (*self.observations.fields, *self.actions.fields)
+        inputs = {field.name: ops.zeros((*batch_shape, *field.shape)) for field in fields}
+        inputs |= {"prev_reward": ops.zeros(batch_shape), "lengths": ops.zeros((_TRIAL_ROWS,), "int")}
+        call = Call(ops, layers, False, inputs, batch_shape, valid=ops.zeros((_TRIAL_ROWS,), "bool"))
+        timeline = None
+        if self.has_memory:
+            call, timeline = self._start_sequences(call)
+        self._towers.try_out(call, self._read_observation(call), timeline)
 
     def check_head(self, ops: Ops, layers: Layers) -> None:
         """Run a user's own head once, so that it is held to its outputs before anything relies on them."""
         head = self.spec.head
-        if head is None or self._head_forward is None or head.branches()[0].type in HEADS.builtin:
+        if head is None or self._head_forward is None or HEADS.is_builtin(type(head.branches()[0])):
             return
         # Every row counts as padding, so that no value is refused, and each is replaced by a harmless one.
         call = Call(ops, layers, batch_shape=(_TRIAL_ROWS,), valid=ops.zeros((_TRIAL_ROWS,), "bool"))
@@ -201,8 +202,8 @@ class ForwardPass:
 
         inputs = HeadInputs(
             features=ops.zeros((_TRIAL_ROWS, self.feature_size)),
-            value_features=ops.zeros((_TRIAL_ROWS, self._value_feature_size)),
-            obs=made_up(self.observations),
+            value_features=ops.zeros((_TRIAL_ROWS, self._towers.value_feature_size)),
+            obs=made_up(self.policy_view),
             extra={name: made_up(layout) for name, layout in self.extra_inputs.items()},
         )
         self._head_forward(call, inputs)
@@ -212,7 +213,10 @@ class ForwardPass:
         timeline = read_timeline(call)
         if timeline.valid is not None:
             call = call.with_rows(call.batch_shape, call.ops.reshape(timeline.valid, (-1,)))
-        call.state.update(read_state(call, self._state_shapes))
+        shapes = self._state_shapes
+        if not self._has_whole_observation(call):
+            shapes = policy_state(shapes)
+        call.state.update(read_state(call, shapes))
         return call, timeline
 
     def _to_rows(self, call: Call, x: Tensor) -> Tensor:
@@ -220,8 +224,12 @@ class ForwardPass:
 
     def _read_observation(self, call: Call) -> dict[str, Tensor]:
         """Return each field of the observation by name, checked, as `[N, *shape]`."""
-        rows = [self._to_rows(call, call.inputs[field.name]) for field in self.observations.fields]
-        return read_fields(call, self.observations, rows, call.valid)
+        layout = self.observations if self._has_whole_observation(call) else self.policy_view
+        rows = [self._to_rows(call, call.inputs[field.name]) for field in layout.fields]
+        return read_fields(call, layout, rows, call.valid)
+
+    def _has_whole_observation(self, call: Call) -> bool:
+        return all(field.name in call.inputs for field in self._privileged_fields)
 
     def _read_extra_inputs(self, call: Call) -> dict[str, Nest]:
         """Return each of the head's extra inputs by name, checked, nested, and with `N` rows."""
@@ -232,15 +240,6 @@ class ForwardPass:
             rows = [self._to_rows(call, call.inputs[extra_key(field)]) for field in layout.fields]
             extra[name] = layout.nest(list(read_fields(call, layout, rows, call.valid).values()))
         return extra
-
-    def _preprocess(self, call: Call, fields: dict[str, Tensor]) -> Nest:
-        obs = self.encoded.nest([fields[field.name] for field in self.encoded.fields])
-        for preprocessor in self._preprocessors:
-            obs = preprocessor(call, obs)
-        return obs
-
-    def _read_history(self, call: Call, timeline: Timeline) -> list[Tensor]:
-        return [] if self._history is None else self._history(call, timeline)
 
     def _apply_masks(self, call: Call, outputs: Outputs, fields: dict[str, Tensor]) -> Outputs:
         """Mask the head's scores. An action must be allowed by the observation, by the caller and by the head."""
@@ -270,37 +269,6 @@ class ForwardPass:
             mask = mask & other
         scores = ops.cast(outputs[head.scores_key])  # Under autocast its type may not hold `ops.lowest`.
         return {**outputs, head.scores_key: head.apply_mask(ops, scores, mask), "action_mask": mask}
-
-
-def _build_preprocessors(scope: Scope, spec: ModelSpec, space: Space) -> tuple[list[Forward], Space]:
-    """Return the built preprocessors, and the space of what the last one gives."""
-    forwards = []
-    for index, preprocessor in enumerate(spec.preprocessors):
-        with at("preprocessors", index):
-            built = preprocessor.build(scope.child("preprocessors", index), space)
-            forward, space = check_built(preprocessor, built, "the space of what it gives", _as_space)
-        forwards.append(forward)
-    return forwards, space
-
-
-def _as_space(space: object) -> Space:
-    if not isinstance(space, gymnasium.Space):
-        raise TypeError
-    return space
-
-
-def _run_tower(
-    call: Call, tower: Tower, obs: Nest, history: list[Tensor], timeline: Timeline | None
-) -> Tensor:
-    """Return features `[N, feature_size]`. Those of a step that is padding are zeros."""
-    features = tower.encoder(call, obs)
-    if tower.memory is None or timeline is None:
-        return features
-    ops = call.ops
-    sequences = ops.reshape(features, (*call.batch_shape, features.shape[-1]))
-    sequences = tower.memory(call, ops.concat([sequences, *history]), timeline)
-    features = ops.reshape(sequences, (-1, sequences.shape[-1]))
-    return keep_or_fill(ops, features, call.valid, 0.0)
 
 
 def _finish_sequences(call: Call, outputs: Outputs) -> Outputs:

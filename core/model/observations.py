@@ -1,14 +1,14 @@
-"""Which parts of an observation a model reads, which of them its encoder sees, and which hold the mask."""
+"""Which parts of an observation a model reads: those that its encoder sees, the mask, and the privileged ones."""
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from twinrl.core.errors import InputError, SpecError
-from twinrl.core.graph.encoder import ObservationUse
+from twinrl.core.graph.encoder import Encoder, ObservationUse
 from twinrl.core.graph.masks import MaskRule
-from twinrl.core.model.spec import ModelSpec
+from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
@@ -23,17 +23,37 @@ class ObservationParts(NamedTuple):
 
     Attributes:
         read: Everything that the model reads.
-        encoded: What the encoder sees of that.
+        policy_view: What it reads to act: all but the privileged parts.
+        encoded: What the policy's encoder sees of that.
+        critic_view: What a value or a critic sees: `encoded`, and the privileged parts.
         mask_fields: The fields that hold the action mask.
+        privileged: Where the parts are that the policy must not see. A model that is itself a critic has none.
     """
 
     read: Layout
+    policy_view: Layout
     encoded: Layout
+    critic_view: Layout
     mask_fields: Sequence[Field]
+    privileged: Sequence[Path]
+
+    def privileged_fields(self) -> list[Field]:
+        """Return the fields that are read, but not to act."""
+        acting = {field.name for field in self.policy_view.fields}
+        return [field for field in self.read.fields if field.name not in acting]
+
+    def is_privileged(self, key: Key) -> bool:
+        """Return whether `key` names a part of the observation in which everything is privileged."""
+        try:
+            path, _ = tree.find(self.read.space, key)
+        except SpecError:
+            return False
+        is_read = any(tree.is_inside(field.path, path) for field in self.read.fields)
+        return is_read and not any(tree.is_inside(field.path, path) for field in self.policy_view.fields)
 
 
 def split_observation(spec: ModelSpec, space: Space, actions: Layout) -> ObservationParts:
-    """Divide the observation `space` by how the encoder, the head and the mask of `spec` use it."""
+    """Divide the observation `space` by how the encoders, the head and the mask of `spec` use it."""
     tree.check_depth(space)
     use = ObservationUse()
     if spec.encoder is not None:
@@ -47,29 +67,95 @@ def split_observation(spec: ModelSpec, space: Space, actions: Layout) -> Observa
         with at("mask_key"):
             mask_path, _ = tree.find(space, spec.mask_key)
         use.require(mask_path, encoder_sees=False)
+    privileged = _find_privileged(spec, space, use, mask_path)
+    _declare_privileged_use(spec, space, privileged, use)
 
-    read = Layout(tree.select(space, _unread_parts(space, use), use.max_lengths))
-    encoded = Layout(tree.select(space, use.ignored | use.withheld, use.max_lengths))
+    def view(left_out: set[Path]) -> Layout:
+        return Layout(tree.select(space, left_out, use.max_lengths))
+
+    read = view(_ignored_parts(space, use.ignored, but=use.required | set(privileged)))
+    encoded = view(use.ignored | use.withheld | set(privileged))
     if not encoded.fields:
-        raise SpecError("the encoder has nothing to see: every part is ignored, a mask or the candidates.")
+        causes = "ignored, privileged" if privileged else "ignored"
+        raise SpecError(f"the encoder has nothing to see: every part is {causes}, a mask or the candidates.")
+    policy_view = read
+    critic_view = encoded
+    if privileged:
+        policy_view = view(_ignored_parts(space, use.ignored, but=use.required) | set(privileged))
+        critic_view = view(_ignored_parts(space, use.ignored, but=privileged) | use.withheld)
     mask_fields = []
     if mask_path is not None:
         mask_fields = [field for field in read.fields if tree.is_inside(field.path, mask_path)]
-    return ObservationParts(read, encoded, mask_fields)
+    return ObservationParts(read, policy_view, encoded, critic_view, mask_fields, privileged)
 
 
-def _unread_parts(space: Space, use: ObservationUse) -> set[Path]:
-    """Return what the encoder ignores, less what the head or the mask requires from it."""
-    unread = set()
-    for ignored in use.ignored:
-        if not any(tree.is_inside(required, ignored) for required in use.required):
-            unread.add(ignored)
+def _find_privileged(
+    spec: ModelSpec, space: Space, use: ObservationUse, mask_path: Path | None
+) -> list[Path]:
+    """Return the path of each privileged part, and refuse one that acting needs."""
+    head_kind = None if spec.head is None else spec.head.kind()
+    is_critic = spec.head is not None and head_kind is None
+    if spec.privileged and head_kind == "q":
+        raise SpecError(
+            "privileged: a Q head acts by its values, so it could not act without these parts, even with "
+            "dueling. Use an actor_critic head, or a policy head beside a critic."
+        )
+    paths = []
+    for index, key in enumerate(spec.privileged):
+        with at("privileged", index):
+            path, _ = tree.find(space, key)
+            if is_critic:
+                continue
+            for required in use.required:
+                if tree.is_inside(path, required) or tree.is_inside(required, path):
+                    reader = "it is the action mask" if required == mask_path else "the head reads it"
+                    raise SpecError(f"the policy needs {tree.dotted('obs', required)}, since {reader}.")
+        paths.append(path)
+    return paths
+
+
+def _declare_privileged_use(
+    spec: ModelSpec, space: Space, privileged: Sequence[Path], use: ObservationUse
+) -> None:
+    """Change `use` so that, inside the privileged parts, the value's encoder says what is ignored and padded."""
+    value_use = ObservationUse()
+    encoder = value_encoder(spec)
+    if privileged and encoder is not None and spec.head is not None and spec.head.has_value():
+        with at("value_tower", "encoder"):
+            encoder.declare_use(space, (), value_use)
+    for index, part in enumerate(privileged):
+        if any(tree.is_inside(part, ignored) for ignored in value_use.ignored):
+            raise SpecError(
+                f"privileged[{index}]: the value's encoder ignores {tree.dotted('obs', part)}, so nothing would "
+                "read it. Remove that `ignore`: a privileged part is hidden from the policy anyway."
+            )
+        use.ignored -= {path for path in use.ignored if tree.is_inside(path, part)}
+        use.ignored |= {path for path in value_use.ignored if tree.is_inside(path, part)}
+        use.max_lengths |= {
+            path: n for path, n in value_use.max_lengths.items() if tree.is_inside(path, part)
+        }
+
+
+def value_encoder(spec: ModelSpec) -> Encoder | None:
+    """Return the encoder of a separate value tower, before it is resolved. None is the default for its space."""
+    if isinstance(spec.value_tower, ValueTower) and spec.value_tower.encoder is not None:
+        return spec.value_tower.encoder
+    takes_more_parts = spec.encoder is not None and spec.encoder.type in ("mlp", "multi_input")
+    return spec.encoder if takes_more_parts or not spec.privileged else None
+
+
+def _ignored_parts(space: Space, ignored: Collection[Path], but: Collection[Path]) -> set[Path]:
+    """Return the `ignored` parts of `space`, less those in `but`."""
+    left_out = set()
+    for part in ignored:
+        if not any(tree.is_inside(kept, part) for kept in but):
+            left_out.add(part)
             continue
         for leaf_path, _ in tree.leaves(space):
-            is_required = any(tree.is_inside(leaf_path, required) for required in use.required)
-            if tree.is_inside(leaf_path, ignored) and not is_required:
-                unread.add(leaf_path)
-    return unread
+            is_kept = any(tree.is_inside(leaf_path, kept) for kept in but)
+            if tree.is_inside(leaf_path, part) and not is_kept:
+                left_out.add(leaf_path)
+    return left_out
 
 
 def check_mask(read: Layout, key: Key, fields: Sequence[Field], rule: MaskRule | None) -> None:

@@ -1,6 +1,5 @@
 """The whole policy as one function of named tensors: what an exported file computes."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
@@ -12,12 +11,12 @@ from twinrl.core.errors import InputError
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill
+from twinrl.core.model.acting import acting_plan
 from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.tensor_names import field_names, state_name
 from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import Field, constant
-from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Path
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
 """An exported file, loaded in its runtime."""
@@ -53,6 +52,7 @@ class Serving:
     come in under their own names, and a model that does not act gives its outputs alone.
 
     Attributes:
+        plan: The model's plan as acting sees it: with no privileged input, nor the value that reads one.
         inputs: The file's inputs, in order.
         action_names: By the name of each field of the action space, the name of its output in the file.
     """
@@ -68,9 +68,10 @@ class Serving:
         """
         if temperature is not None and (plan.head is None or not plan.head.are_q_values):
             raise InputError("temperature applies to Q heads only.")
-        self.plan = plan
+        self.plan = acting_plan(plan)
+        self._with_value = self.plan is plan
         self.temperature = temperature
-        self.action_names = _tensor_names(plan.actions)
+        self.action_names = field_names(plan.actions)
         self.inputs = list(self._ports(action_mask))
 
         names = [port.name for port in self.inputs]
@@ -86,11 +87,11 @@ class Serving:
 
     def _ports(self, action_mask: bool) -> Iterator[Port]:
         plan = self.plan
-        obs_names = _tensor_names(plan.observations)
+        obs_names = field_names(plan.observations)
         for field in plan.observations.fields:
             yield Port(obs_names[field.name], field.name, field.shape, _port_dtype(field, _PORTABLE_INTEGERS))
         for layout in plan.extra_inputs.values():
-            names = _tensor_names(layout)
+            names = field_names(layout)
             for field in layout.fields:
                 yield Port(names[field.name], extra_key(field), field.shape, _port_dtype(field))
         if action_mask:
@@ -106,7 +107,7 @@ class Serving:
         if plan.prev_rewards:
             yield Port("prev_reward", "prev_reward", (), "float32")
         for key, shape in plan.state_shapes.items():
-            yield Port(_simple_name("state", (key,)), _STATE_PREFIX + key, shape, "float32")
+            yield Port(state_name(key), _STATE_PREFIX + key, shape, "float32")
 
     def __call__(self, ops: Ops, layers: Layers, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the actions, the model's outputs and the next state, for one tensor `[B, *shape]` per port."""
@@ -116,7 +117,7 @@ class Serving:
             needs_time_axis = plan.has_memory and not port.is_state
             inputs[port.key] = tensors[port.name][:, None] if needs_time_axis else tensors[port.name]
 
-        outputs = plan.forward(ops, layers, inputs)
+        outputs = plan.forward(ops, layers, inputs, with_value=self._with_value)
         state = outputs.pop("state", {})
         outputs.pop("action_mask", None)
         if plan.has_memory:
@@ -186,31 +187,3 @@ def _port_dtype(field: Field, kept_integers: Collection[str] = ()) -> str:
     if field.dtype.kind == "f":
         return "float32"
     return field.dtype.name if field.dtype.name in kept_integers else "int64"
-
-
-def _tensor_names(layout: Layout) -> dict[str, str]:
-    """Return, by field name, a name that every format accepts: lower-case ASCII letters, digits and underscores.
-
-    Keys that would share a simple name are spelled exactly, so that none gets the name that another suggests.
-    """
-    simple = {field: _simple_name(layout.root, field.path) for field in layout.fields}
-    uses = Counter(simple.values())
-    return {
-        field.name: name if uses[name] == 1 else _exact_name(layout.root, field.path)
-        for field, name in simple.items()
-    }
-
-
-def _simple_name(root: str, path: Path) -> str:
-    joined = "_".join([root, *map(str, path)])
-    ascii_only = re.sub(r"[^\x00-\x7f]", _code_point, joined)
-    return re.sub(r"[^a-z0-9]+", "_", ascii_only.lower()).rstrip("_")
-
-
-def _exact_name(root: str, path: Path) -> str:
-    keys = [re.sub("[^a-z0-9_]", _code_point, str(key)) for key in path]
-    return f"{root}_{'__'.join(keys)}"
-
-
-def _code_point(character: re.Match[str]) -> str:
-    return f"u{ord(character[0]):04x}"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from twinrl.core.graph.encoder import EncoderSpec
 from twinrl.core.graph.head import HeadSpec
@@ -12,16 +12,17 @@ from twinrl.core.graph.memory import MemorySpec
 from twinrl.core.graph.preprocessor import PreprocessorSpec
 from twinrl.core.heads.policy import ActorCriticHead
 from twinrl.core.model import built_in  # noqa: F401  Importing it registers the built-in parts.
+from twinrl.core.model.aux_outputs import AuxSpecs
 from twinrl.core.model.rllib_config import translate
 from twinrl.core.spaces.tree import Key
-from twinrl.core.specs.options import AnyCase, Options, canonical_word
+from twinrl.core.specs.options import Options, canonical_word
 
 
 def _as_list(value: object) -> object:
     """One entry, or none, may stand without its brackets."""
     if value is None:
         return ()
-    return [value] if isinstance(value, str | Mapping) else value
+    return [value] if isinstance(value, str | int | Mapping) else value
 
 
 def _canonical_place(name: str) -> str:
@@ -33,6 +34,44 @@ def _canonical_place(name: str) -> str:
 _DottedName = Annotated[str, AfterValidator(_canonical_place)]
 
 
+class ValueTower(Options):
+    """A value tower that differs from the policy's.
+
+    Attributes:
+        encoder: Its encoder. Left out, it follows from the model's.
+        memory: Its memory. Left out, it is like the model's; with None, the value has no memory.
+    """
+
+    encoder: EncoderSpec | None = None
+    memory: MemorySpec | None = None
+
+
+def _read_value_tower(value: object) -> object:
+    """One validator for both forms, since a union would report each error twice."""
+    if isinstance(value, ValueTower | Mapping):
+        return ValueTower.model_validate(value)
+    word = canonical_word(value)
+    if word not in ("shared", "separate"):
+        raise ValueError(
+            f"expected 'shared' or 'separate', or a tower's encoder and memory, got {value!r:.80}."
+        )
+    return word
+
+
+def _write_value_tower(tower: str | ValueTower) -> object:
+    """A memory that was left out stays out, because null would take the value's memory away."""
+    if isinstance(tower, str):
+        return tower
+    return {key: part for key, part in tower.to_dict().items() if key in tower.model_fields_set}
+
+
+_ValueTowerSpec = Annotated[
+    Literal["shared", "separate"] | ValueTower,
+    PlainValidator(_read_value_tower),
+    PlainSerializer(_write_value_tower),
+]
+
+
 class ModelSpec(Options):
     """A model, described once. `ModelSpec.read` takes a mapping or a file, and the empty spec fits any spaces.
 
@@ -42,6 +81,8 @@ class ModelSpec(Options):
         memory: Runs along time, between the encoder and the head.
         head: Turns the features into outputs. With None, the model gives the features.
         value_tower: Whether the value shares the encoder and the memory, or has its own.
+        privileged: The parts of the observation that only a value or a critic reads.
+        aux: Further outputs, by name, from the features that the head reads.
         mask_key: The part of the observation that holds the action mask.
         freeze: The places, such as `encoder`, whose weights and statistics never change.
     """
@@ -50,7 +91,9 @@ class ModelSpec(Options):
     encoder: EncoderSpec | None = None
     memory: MemorySpec | None = None
     head: HeadSpec | None = Field(default_factory=ActorCriticHead)
-    value_tower: Annotated[Literal["shared", "separate"], AnyCase] = "shared"
+    value_tower: _ValueTowerSpec = "shared"
+    privileged: Annotated[tuple[Key, ...], BeforeValidator(_as_list)] = ()
+    aux: AuxSpecs = Field(default_factory=dict)
     mask_key: Key | None = None
     freeze: Annotated[tuple[_DottedName, ...], BeforeValidator(_as_list)] = ()
 

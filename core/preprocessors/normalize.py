@@ -1,7 +1,7 @@
 """The `normalize` preprocessor, which standardises observations by their running mean and variance."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -42,6 +42,11 @@ class Normalize(Preprocessor):
             return obs
 
         return forward, space
+
+    def less_privileged(self, is_privileged: Callable[[Key], bool]) -> Self:
+        if self.keys is None:
+            return self
+        return self.replace(keys=[key for key in self.keys if not is_privileged(key)])
 
     def _chosen_fields(self, space: Space) -> list[Field]:
         boxes = [field for field in Layout(space).fields if isinstance(field.space, spaces.Box)]

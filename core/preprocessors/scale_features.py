@@ -1,7 +1,7 @@
 """Put raw features of mixed kinds on one scale, inside the model."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -122,6 +122,9 @@ class ScaleFeatures(Preprocessor):
 
     columns: tuple[Column, ...]
     key: Key = ()
+
+    def less_privileged(self, is_privileged: Callable[[Key], bool]) -> Self | None:
+        return None if is_privileged(self.key) else self
 
     def build(self, scope: Scope, space: Space) -> BuiltPreprocessor:
         path, box = tree.find(space, self.key)

@@ -105,6 +105,8 @@ class Rollout:
             rows = {name: x[:, 0] for name, x in outputs.items() if name not in self.memory}
         else:
             rows = outputs = actor(sample, {**collector.obs, "action_noise": noise})
+        if self._plan.spec.aux:  # No loss reads them.
+            rows = {name: x for name, x in rows.items() if name not in self._plan.spec.aux}
         if "action_mask" in rows:  # A compiled model cannot raise.
             self._plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, rows["action_mask"])
         if not self._outputs:

@@ -21,9 +21,12 @@ def plan_features(
         main: The plan of the model that acts.
         preprocessors: The new model's.
         encoder: The new model's. None is the default for the space.
-        bare: Whether a default encoder leaves out its dense layers, because a head with its own follows.
+        bare: Whether it is a critic's. It then sees the privileged parts too, and a default encoder leaves out
+            its dense layers, because a head with its own follows.
     """
-    space = main.encoded.space
+    space = main.critic_view.space if bare else main.encoded.space
+    if not bare:
+        preprocessors = main.forward_pass.less_privileged(preprocessors)
     spec = {"preprocessors": preprocessors, "encoder": encoder, "head": None}
     plan = Plan(spec, space, main.action_space)
     if bare and encoder is None and plan.spec.encoder and plan.spec.encoder.type != "cnn":

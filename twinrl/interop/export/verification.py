@@ -7,6 +7,7 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.execution.runtime import BuiltModel
+from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.serving import Runner, Serving
 from twinrl.core.ops import Array
 from twinrl.models import convert
@@ -35,6 +36,8 @@ def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int) -> dic
     values = plan.observations.flatten(sample_observations(plan, rng, batch_shape))
     known = {field.name: x for field, x in zip(plan.observations.fields, values, strict=True)}
     known |= {field.name: sample_field(field, rng, batch_shape) for field in plan.actions.fields}
+    for layout in plan.extra_inputs.values():
+        known |= {extra_key(field): sample_field(field, rng, batch_shape) for field in layout.fields}
     known["prev_reward"] = rng.standard_normal(batch_shape)
     if any(port.key == "action_mask" for port in serving.inputs):
         # If the observation holds a mask too, this one allows all, so that a choice is left.
