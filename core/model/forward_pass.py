@@ -13,7 +13,7 @@ from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
-from twinrl.core.heads.building import build_head, plan_actions, plan_extra_inputs
+from twinrl.core.heads.building import build_head, is_value_output, plan_actions, plan_extra_inputs, try_head
 from twinrl.core.model.aux_outputs import build_aux_outputs
 from twinrl.core.model.inputs import extra_key, missing_extra
 from twinrl.core.model.observations import check_mask, split_observation, warn_of_unused_mask
@@ -147,7 +147,7 @@ class ForwardPass:
             head_inputs = HeadInputs(features, value_features, raw_obs, self._read_extra_inputs(call))
             outputs = self._apply_masks(call, self._head_forward(call, head_inputs), fields)
         if not can_give_value:
-            outputs.pop("value", None)
+            outputs = {name: x for name, x in outputs.items() if not is_value_output(name)}
         for name, aux in self._aux.items():
             outputs[name] = aux(call, features)
 
@@ -206,7 +206,7 @@ class ForwardPass:
             obs=made_up(self.policy_view),
             extra={name: made_up(layout) for name, layout in self.extra_inputs.items()},
         )
-        self._head_forward(call, inputs)
+        try_head(head, self._head_forward, call, inputs)
 
     def _start_sequences(self, call: Call) -> tuple[Call, Timeline]:
         """Read the timeline and the state. The returned call knows which rows are padding."""

@@ -141,3 +141,17 @@ def test_a_wrong_route_is_named():
 def test_wrong_extra_inputs_are_refused(extra, message):
     with pytest.raises(twinrl.SpecError, match=f"^head: .*{message}"):
         twinrl.build({"head": own_head(("a",), None, extra)}, VECTOR, THREE, "numpy")
+
+
+def test_a_policy_that_reads_the_values_features_is_refused():
+    class Swapped(twinrl.Head):
+        outputs = ("dist_inputs", "value")
+
+        def build(self, scope, context):
+            return lambda call, inputs: {
+                "dist_inputs": inputs.value_features[:, :3],
+                "value": inputs.features[:, 0],
+            }
+
+    with pytest.raises(twinrl.SpecError, match="head: Swapped's dist_inputs depends on value_features"):
+        build({"head": Swapped, "value_tower": "separate"})

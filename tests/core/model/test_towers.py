@@ -11,6 +11,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import twinrl
+from tests.core.heads.own_heads import TwoHot
 from tests.models import IMAGE, RAW, THREE, VECTOR, build, call, normal
 from tests.parity.catalogue_towers import ENTRIES, ROBOT, SMALL
 from tests.training.cases import CURIOUS, PPO, SAC, noisy
@@ -115,6 +116,24 @@ def test_an_export_is_the_policy_alone(format, tmp_path):
     assert set(exported.inputs) == {"obs_joints", "obs_legal"} | state
     own = {"action", "probabilities", "dist_inputs", "depth", "trunk"}
     assert set(exported.outputs) == own | {f"next_{name}" for name in state}
+
+
+def test_an_export_leaves_out_every_output_of_a_users_value(tmp_path):
+    model = build({"encoder": SMALL, "head": TwoHot, **HIDDEN}, BODY, dtype="float32")
+    exported = twinrl.export(model, tmp_path / "policy.pt2", "torch")
+    assert set(exported.outputs) == {"action", "probabilities", "dist_inputs"}
+
+
+def test_evaluation_needs_no_privileged_part():
+    model = build(HIDDEN, BODY)
+    sensors_alone = noisy(spaces.Dict(joints=VECTOR), THREE)
+    assert twinrl.evaluate(model, sensors_alone, episodes=1, max_steps=1).lengths == (1,)
+
+
+def test_the_candidates_cannot_be_privileged():
+    spec = {"head": {"candidates_key": "items"}, "privileged": ["items"]}
+    with pytest.raises(twinrl.SpecError, match=r"privileged\[0\]: the policy needs obs\.items"):
+        build(spec, spaces.Dict(items=spaces.Sequence(PAIR), joints=VECTOR))
 
 
 @pytest.mark.parametrize("tower", [{}, {"memory": None}, {"encoder": RAW}])
@@ -226,7 +245,7 @@ def test_sacs_critics_see_them_and_curiosity_does_not():
 
 
 def test_the_examples_export_plays_on_the_sensors_alone(tmp_path):
-    model = twinrl.train(EXAMPLE, "torch", steps=20_000, progress=False)
+    model = twinrl.train(EXAMPLE, "torch", steps=30_000, progress=False)
     twinrl.export(model, tmp_path / "policy.onnx", "onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     env = gym.make("GustyDocking-v0")
