@@ -17,6 +17,7 @@ from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Native
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.summary import Summary
 from twinrl.core.ops import Array, Tensor
 from twinrl.core.specs.arguments import flag
 from twinrl.numpy_backend.compiling import numpy_compiler
@@ -77,6 +78,9 @@ class NumpyModel(BuiltModel):
     def __init__(self, plan: Plan, dtype: str) -> None:
         self.plan = plan
         self.twinrl_runtime = NumpyRuntime(plan, dtype)
+
+    def __repr__(self) -> str:
+        return repr(Summary(self.plan))
 
     def __call__(
         self,

@@ -9,13 +9,9 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
 import pytest  # noqa: E402
 
+pytest_plugins = ["twinrl.testing"]
+
 OPS = {"numpy": "NumpyOps", "torch": "TorchOps", "tf": "TfOps"}
-
-
-@pytest.fixture(params=["numpy", "torch", "tf"])
-def backend(request):
-    """Every backend. One that is not installed fails its tests; it is never skipped."""
-    return request.param
 
 
 @pytest.fixture(params=["torch", "tf"])

@@ -24,6 +24,7 @@ from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.registries import unclaimed_names
 from twinrl.core.model.spec import ModelSpec
+from twinrl.core.model.summary import Summary
 from twinrl.core.ops import Array, Ops, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import flag
@@ -239,6 +240,12 @@ class KerasModel(BuiltModel, keras.Model):
         runtime = self.twinrl_runtime
         inputs = obs if gathered else self.plan.gather(runtime.ops, obs, **arguments)
         return self.plan.forward(runtime.ops, runtime.layers, inputs, bool(training))
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{Summary(self.plan)}"
+
+    def __str__(self) -> str:
+        return repr(self)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -24,6 +24,7 @@ from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.specs.arguments import flag
+from twinrl.core.text import printable
 from twinrl.torch_backend import compat
 from twinrl.torch_backend.layers import (
     FunctionalLayers,
@@ -175,6 +176,11 @@ class TorchModel(BuiltModel, nn.Module):
     @property
     def twinrl_runtime(self) -> TorchRuntime:
         return TorchRuntime(self)
+
+    def extra_repr(self) -> str:
+        """List the activations, which are not modules, above the modules."""
+        lines = [f"{row.activation} after {row.name}" for row in self.plan.summary if row.activation]
+        return printable("\n".join(lines))
 
     def forward(
         self,

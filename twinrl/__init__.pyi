@@ -1,4 +1,6 @@
 from . import offline as offline
+from . import specs as specs
+from . import testing as testing
 from .core.errors import SpecError as SpecError
 from .core.errors import TwinRLError as TwinRLError
 from .core.graph.call import Call as Call
@@ -38,6 +40,7 @@ from .pieces import register_preprocessor as register_preprocessor
 from .policy import Policy as Policy
 from .storage import load as load
 from .storage import save as save
+from .summaries import summary as summary
 from .training.session import train as train
 
 __version__: str

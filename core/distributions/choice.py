@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from gymnasium import spaces
 from pydantic import TypeAdapter
@@ -43,6 +43,15 @@ class PerPart:
         return {key: part.to_dict() for key, part in self.parts.items()}
 
 
+class TypedChoice(Options):
+    """Options that know their distribution, so that they can stand in a spec: `twinrl.specs.Gaussian()`."""
+
+    distribution: ClassVar[type[Distribution]]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"type": DISTRIBUTIONS.written_name(self.distribution), **super().to_dict()}
+
+
 class PlacedChoice(NamedTuple):
     """A distribution, with the path and the space of the part of the actions that it covers."""
 
@@ -54,6 +63,9 @@ class PlacedChoice(NamedTuple):
 def _choose(entry: object) -> Choice | PerPart:
     if isinstance(entry, Choice | PerPart):
         return entry
+    if isinstance(entry, TypedChoice):
+        given = {name: getattr(entry, name) for name in entry.model_fields_set}
+        return Choice(entry.distribution, entry.distribution.Options(**given))
     if _is_per_part(entry):
         return PerPart(_PARTS.validate_python(text_keys(entry)))
     cls, options = DISTRIBUTIONS.split(entry)

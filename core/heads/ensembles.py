@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.graph.scope import Scope
@@ -45,21 +44,20 @@ def build_ensemble(
         layer_norm: Whether a layer norm comes between each hidden layer and its activation.
         init: The initialiser of one member's kernels.
     """
-    activate = ACTIVATIONS[activation]
     blocks = []
     width = inputs
     for index, size in enumerate(hidden):
         layer_scope = scope.child("hidden", index)
         dense = _dense(layer_scope, members, width, size, init)
         norm = _layer_norm(layer_scope.child("norm"), members, size) if layer_norm else None
-        blocks.append((dense, norm))
+        blocks.append((dense, norm, scope.activation(activation)))
         width = size
     output = _dense(scope.child("output"), members, width, 1, init)
 
     def forward(call: Call, x: Tensor) -> Tensor:
         ops = call.ops
         x = ops.broadcast_to(x[None], (members, ops.shape(x)[0], inputs))
-        for dense, norm in blocks:
+        for dense, norm, activate in blocks:
             x = dense(call, x)
             if norm is not None:
                 x = norm(call, x)

@@ -55,6 +55,9 @@ def test_summary_counts_the_nature_network(cli):
         ("head: {type: q, duelling: true}", ["--env", "CartPole-v1"], "Did you mean 'dueling'"),
         ('"\\e[31m": 1', ["--env", "CartPole-v1"], "\\x1b[31m"),
         ("{}", [], "--env is needed"),
+        ("{}", ["--obs", "Discrete(2)"], "--actions is needed"),
+        ("{}", ["--obs", "Discrete(2)", "--env", "CartPole-v1"], "Choose one way"),
+        ("{}", ["--obs", "Discrete(2)", "--actions", "Discrete("], "--actions: expected a space"),
         ("{}", ["--env", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
         ("{}", ["--env", "MiniGrid-Empty-5x5-v0"], "obs.mission: MissionSpace spaces are not supported"),
         ("{}", ["--env", "CartPole-v1", "--import", "no_such_module"], "importing no_such_module failed"),
@@ -117,3 +120,11 @@ def test_parity_names_a_missing_path_an_unfit_environment_and_a_layer_that_gives
     with np.errstate(invalid="ignore"):
         status, out, _ = cli("parity", spec, "--env", "CartPole-v1")
     assert (status, out.split()[-1]) == (1, "encoder.layers.0")
+
+
+def test_spaces_in_place_of_an_environment(cli):
+    spaces = ["--obs", "Dict(a=Box(-1, 1, (3,)), b=Tuple(Discrete(2)))", "--actions", "Discrete(2)"]
+    status, out, _ = cli("summary", EXAMPLES / "specs" / "mlp.yaml", *spaces, "--json")
+    first = json.loads(out)["layers"][0]
+    assert (status, first["parameters"], first["activation"]) == (0, (5 + 1) * 64, "tanh")
+    assert "Parity holds" in cli("parity", EXAMPLES / "specs" / "mlp.yaml", *spaces)[1]

@@ -10,6 +10,7 @@ from tests.parity.catalogue import ITEMS
 from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.spaces.layout import Layout
 from twinrl.parity.samples import sample_call
+from twinrl.testing import assert_parity
 
 sizes, flags = st.integers(2, 5), st.booleans()
 hidden = st.lists(sizes, max_size=2)
@@ -116,8 +117,7 @@ def problems(draw):
 )
 def test_random_specs_agree_act_and_round_trip(tmp_path, problem):
     model = twinrl.build(*problem, "numpy", dtype="float64")
-    report = twinrl.check_parity(model)
-    assert report.ok, str(report)
+    assert_parity(model)
 
     twinrl.save(model, tmp_path / "model")
     loaded = twinrl.load(tmp_path / "model", "numpy")

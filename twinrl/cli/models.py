@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from twinrl.cli import console
-from twinrl.core.errors import MissingFileError, RunError, TwinRLError
+from twinrl.core.errors import InputError, MissingFileError, RunError, TwinRLError
 
 if TYPE_CHECKING:
     from twinrl.core.execution.runtime import BuiltModel
-    from twinrl.core.model.plan import Plan
     from twinrl.core.spaces.tree import Space
     from twinrl.envs import EnvConfig
     from twinrl.envs.masks import MaskedEnv
@@ -24,32 +23,61 @@ _PARITY_OBSERVATIONS = 64
 Source = Annotated[
     str, typer.Argument(metavar="SPEC|MODEL", help="A YAML or JSON spec, a saved model or a run.")
 ]
+Obs = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SPACE", help='In place of --env, the observation space, such as "Box(-1, 1, (4,))".'
+    ),
+]
+Actions = Annotated[
+    str | None, typer.Option(metavar="SPACE", help='With --obs, the action space, such as "Discrete(2)".')
+]
 
 
 @app.command()
 def summary(
-    source: Source, env: console.Env = None, imports: console.Imports = None, json: console.Json = False
+    source: Source,
+    env: console.Env = None,
+    obs: Obs = None,
+    actions: Actions = None,
+    imports: console.Imports = None,
+    json: console.Json = False,
 ) -> None:
-    """Show a model's layers, shapes and parameter counts. Loads no framework."""
+    """Show a model's layers, activations, shapes and parameter counts. Loads no framework."""
     from twinrl.core.model.plan import Plan
+    from twinrl.core.model.summary import Summary
     from twinrl.storage import describe
 
     console.prepare(imports)
-    if _is_model(source):
+    if spaces := _given_spaces(source, env, obs, actions):
+        plan = Plan(source, *spaces)
+    elif _is_model(source):
         plan = describe(source).plan
     else:
         _check_spec(source)
         with _open_env(_env_config(env)) as environment:
             plan = Plan(source, environment.observation_space, environment.action_space)
-    report = _summarise(plan)
     if json:
-        console.say_json(report)
-        return
-    rows = [(row["name"], row["type"], row["shape"], f"{row['parameters']:,}") for row in report["layers"]]
-    console.say(f"observations: {_brief(plan.observation_space)}\nactions: {_brief(plan.action_space)}\n")
-    console.say_table(("layer", "type", "output shape", "parameters"), rows)
-    native = f" Not counted: the native {', '.join(plan.native)}." if plan.native else ""
-    console.say(f"\n{report['parameters']:,} parameters, of which {report['trainable']:,} learn.{native}")
+        console.say_json(Summary(plan).to_dict())
+    else:
+        console.say(Summary(plan))
+
+
+def _given_spaces(
+    source: str, env: str | None, obs: str | None, actions: str | None
+) -> "tuple[Space, Space] | None":
+    """Return the spaces that `--obs` and `--actions` give, or None if neither flag is there."""
+    from twinrl.core.spaces.parsing import parse_space
+
+    if obs is None and actions is None:
+        return None
+    if _is_model(source):
+        raise InputError(f"{source}: a saved model has its own spaces. Leave out --obs and --actions.")
+    if env is not None:
+        raise InputError("--env gives the spaces, and so do --obs and --actions. Choose one way.")
+    obs = console.require(obs, "--obs", "--actions gives only the action space.")
+    actions = console.require(actions, "--actions", "--obs gives only the observation space.")
+    return parse_space(obs, "--obs"), parse_space(actions, "--actions")
 
 
 def _is_model(source: str) -> bool:
@@ -65,31 +93,12 @@ def _check_spec(file: str) -> None:
     ModelSpec.read(file)
 
 
-def _brief(space: "Space") -> str:
-    text = " ".join(str(space).split())
-    return text if len(text) <= 300 else f"{text[:297]}..."
-
-
-def _summarise(plan: "Plan") -> dict[str, Any]:
-    sizes = {
-        name: sum(parameter.size for parameter in primitive.parameters.values())
-        for name, primitive in plan.primitives.items()
-    }
-    return {
-        "layers": [
-            {"name": row.name, "type": row.kind, "shape": row.shape, "parameters": sizes.get(row.name, 0)}
-            for row in plan.summary
-        ],
-        "parameters": sum(sizes.values()),
-        "trainable": sum(parameter.size for parameter in plan.parameters.values() if parameter.trainable),
-        "spec": plan.spec.to_dict(),
-    }
-
-
 @app.command()
 def parity(
     source: Source,
     env: console.Env = None,
+    obs: Obs = None,
+    actions: Actions = None,
     backend: console.Backend = None,
     dtype: Annotated[str | None, typer.Option(help="float32 or float64. Default: the model's own.")] = None,
     device: console.Device = None,
@@ -105,7 +114,9 @@ def parity(
     console.prepare(imports)
     observations = None
     # NumPy reads the input first, so that a mistake in it is reported before the frameworks take seconds to load.
-    if _is_model(source):
+    if spaces := _given_spaces(source, env, obs, actions):
+        model = twinrl.build(source, *spaces, backends.REFERENCE_BACKEND, seed=seed, dtype=dtype or "float32")
+    elif _is_model(source):
         model = twinrl.load(source, backends.REFERENCE_BACKEND, dtype=dtype)
         if env is not None:
             config = _env_config(env, backends.runtime(model).metadata)
@@ -137,7 +148,9 @@ def _env_config(env: str | None, metadata: Mapping[str, Any] | None = None) -> "
     from twinrl.envs import EnvConfig, saved_env
 
     named = console.require(
-        env, "--env", "a spec takes its spaces from an environment, as in --env CartPole-v1."
+        env,
+        "--env",
+        "a spec takes its spaces from an environment, as in --env CartPole-v1, or from --obs and --actions.",
     )
     settings = console.env_settings(named)
     with console.quiet():

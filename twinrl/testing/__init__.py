@@ -1,0 +1,8 @@
+"""Checks for your own test suite. As a pytest plugin, it adds a `backend` fixture and a `--backend` flag."""
+
+from twinrl.testing.parity import assert_parity
+
+__all__ = ["assert_parity"]
+
+# Only pytest reads this, so importing the package does not need pytest.
+pytest_plugins = ["twinrl.testing.plugin"]
