@@ -1,6 +1,7 @@
 from . import offline as offline
 from . import specs as specs
 from . import testing as testing
+from .backends import BackendName as BackendName
 from .core.errors import SpecError as SpecError
 from .core.errors import TwinRLError as TwinRLError
 from .core.graph.call import Call as Call
@@ -17,6 +18,7 @@ from .core.ops import Ops as Ops
 from .core.specs.options import Options as Options
 from .envs import evaluate as evaluate
 from .envs import model_env as model_env
+from .interop.export.exporting import FormatName as FormatName
 from .interop.export.exporting import export as export
 from .interop.sb3.importing import import_sb3 as import_sb3
 from .models import build as build

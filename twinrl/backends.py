@@ -3,11 +3,14 @@
 import importlib
 import importlib.util
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from twinrl.core.errors import InputError, InputTypeError, import_extra, suggest
 from twinrl.core.execution.backend import Backend
 from twinrl.core.execution.runtime import Runtime
+
+BackendName: TypeAlias = Literal["torch", "tf", "numpy", "pytorch", "pt", "tensorflow", "tf2", "keras", "np"]
+"""What a type checker accepts as a backend. When the program runs, letter case does not matter either."""
 
 
 class _Known(NamedTuple):
@@ -17,15 +20,15 @@ class _Known(NamedTuple):
 
 
 # In order of preference.
-_BACKENDS = {
+_BACKENDS: dict[BackendName, _Known] = {
     "torch": _Known("torch", aliases=("pytorch", "pt")),
     "tf": _Known("tensorflow", aliases=("tensorflow", "tf2", "keras")),
     "numpy": _Known("numpy", aliases=("np",)),
 }
-REFERENCE_BACKEND = "numpy"
+REFERENCE_BACKEND: BackendName = "numpy"
 
 
-def installed() -> list[str]:
+def installed() -> list[BackendName]:
     """Return the names of the backends that can be loaded, without loading any."""
     return [name for name, known in _BACKENDS.items() if _is_installed(known.framework)]
 
@@ -37,7 +40,7 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-def resolve(name: str | None = None) -> str:
+def resolve(name: str | None = None) -> BackendName:
     """Return `torch`, `tf` or `numpy` for a name as typed. None is `$TWINRL_BACKEND`, else the first installed."""
     setting = "backend"
     if name is None:

@@ -44,9 +44,9 @@ def _backend_of(item: pytest.Item) -> object:
 
 
 @pytest.fixture(params=_BACKENDS)
-def backend(request: pytest.FixtureRequest) -> str:
+def backend(request: pytest.FixtureRequest) -> backends.BackendName:
     """The name of each backend in turn. One that is not installed fails its tests; it is never skipped."""
-    name: str = request.param
+    name: backends.BackendName = request.param
     if name not in backends.installed():
         pytest.fail(
             f"the {name} backend is not installed. Install it, or name the others with --backend.", False
