@@ -76,6 +76,15 @@ MODELS = {
     ),
     "policy": ({"encoder": SMALL, "head": "policy"}, VECTOR, THREE),
 }
+# The golden files are made from `MODELS`, which therefore never changes. Later parts go here.
+NEWER_LAYERS, NEWER_SPACE = inputs(a="series", b="set attention", c="shared")
+NEWER_MODELS = {
+    "newer layers": (
+        {**ENTRIES["given bounds"][0], "encoder": NEWER_LAYERS, "memory": {"type": "gru", "size": 2}},
+        NEWER_SPACE,
+        BOUNDED,
+    ),
+}
 
 
 @pytest.fixture(params=list(FORMATS))
@@ -89,12 +98,13 @@ def exported(request, tmp_path):
 
 
 def test_these_models_cover_every_type():
-    assert types_in([Plan(*entry).spec.to_dict() for entry in MODELS.values()]) >= BUILTIN_TYPES
+    entries = [*MODELS.values(), *NEWER_MODELS.values(), *(ENTRIES[name] for name in CHECKED_BY_EXPORT)]
+    assert types_in([Plan(*entry).spec.to_dict() for entry in entries]) >= BUILTIN_TYPES
 
 
-@pytest.mark.parametrize("name", sorted(set(MODELS) - {"policy"}))
+@pytest.mark.parametrize("name", sorted({*MODELS, *NEWER_MODELS} - {"policy"}))
 def test_the_file_acts_as_the_policy_does(exported, name):
-    model, rng = build(*MODELS[name], dtype="float32"), np.random.default_rng(5)
+    model, rng = build(*(MODELS | NEWER_MODELS)[name], dtype="float32"), np.random.default_rng(5)
     done, run = exported(model)
     assert done.error < 1e-5
     plan, state = model.plan, None

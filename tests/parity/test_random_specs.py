@@ -1,17 +1,19 @@
 """Seeded random specs over random spaces, drawing on every feature together."""
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import twinrl
-from tests.parity.catalogue import ITEMS
+from tests.parity.catalogue import ITEMS, SERIES
 from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.spaces.layout import Layout
 from twinrl.parity.samples import sample_call
 from twinrl.testing import assert_parity
 
+COUNT = 20
 sizes, flags = st.integers(2, 5), st.booleans()
 hidden = st.lists(sizes, max_size=2)
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
@@ -40,9 +42,25 @@ layers = st.one_of(
         {"type": st.just("dense"), "units": sizes, "activation": st.sampled_from(list(ACTIVATIONS))}
     ),
     st.sampled_from(["batch_norm", "dropout", "gain", {"type": "residual", "layers": ["gain"]}]),
+    st.sampled_from(["rms_norm", "group_norm"]),
 )
 stacks = st.lists(layers, max_size=3).map(
     lambda some: {"type": "stack", "layers": [{"type": "dense", "units": 4}, *some]}
+)
+convolutions = st.fixed_dictionaries(
+    {"type": st.just("conv1d"), "channels": sizes, "kernel": sizes, "stride": st.integers(1, 2)},
+    optional={"padding": st.just("same")},
+)
+attentions = st.fixed_dictionaries({"heads": st.integers(1, 2), "layers": st.integers(1, 2)})
+box_distributions = st.sampled_from(
+    [
+        *("gaussian", "squashed_gaussian", "beta", "full_gaussian", "squashed_deterministic"),
+        {"type": "squashed_gaussian", "bounds": [-1, 2]},
+    ]
+)
+aux_outputs = st.dictionaries(
+    st.sampled_from(["depth", "trunk"]),
+    st.sampled_from(["features", {"type": "dense", "size": 2, "hidden": [3]}]),
 )
 history = {
     "size": st.just(4),
@@ -52,6 +70,7 @@ history = {
 }
 memories = st.one_of(
     st.none(),
+    st.just({"type": "regularized", "size": 4, "prev_actions": 1}),
     st.fixed_dictionaries({"type": st.sampled_from(["lstm", "gru"]), **history}),
     st.fixed_dictionaries(
         {"type": st.just("gtrxl"), "heads": st.integers(1, 2), "window": st.integers(1, 4), **history}
@@ -60,36 +79,70 @@ memories = st.one_of(
 
 
 @st.composite
-def problems(draw):
-    observation = {"seen": draw(nested(discrete | multi | binary | boxes | images))}
+def encoders(draw, observation):
+    """A `multi_input`. The parts that it reads are added to `observation`."""
+    observation["seen"] = draw(nested(discrete | multi | binary | boxes | images))
     inputs = {"seen": draw(stacks | st.just("two_paths"))} if draw(flags) else {}
     if draw(flags):
         observation["set"] = ITEMS
         pool = draw(st.sampled_from(["mean", "sum", "max"]))
         inputs["set"] = {"type": "set", "max_length": 3, "pool": pool, "element": draw(stacks)}
-    kind = draw(st.sampled_from(["actor_critic", "policy", "q", "parametric_q"]))
+        if draw(flags):
+            inputs["set"]["attention"] = draw(attentions)
+            inputs["set"]["element"] = {"type": "mlp", "hidden": [4]}
+    if draw(flags):
+        observation["scan"] = SERIES
+        inputs["scan"] = {
+            "type": "stack",
+            "layers": [draw(convolutions), *draw(st.lists(layers, max_size=1))],
+        }
+    encoder = {"type": "multi_input", "inputs": inputs, "hidden": draw(hidden)}
+    if draw(flags):
+        original = draw(st.sampled_from(sorted(observation)))
+        observation["copy"] = observation[original]
+        encoder["share"] = [[original, "copy"]]
+    return encoder
+
+
+@st.composite
+def heads(draw, observation):
+    """A head's options but for `hidden`, and an action space that fits. Any candidates are added to `observation`."""
+    kind = draw(st.sampled_from(["actor_critic", "policy", "q", "parametric_q", "critic", "value", "iqn"]))
+    head = {"type": kind}
+    actions = draw(nested(discrete | multi | binary | bounded))
+    is_policy = kind in ("actor_critic", "policy")
     if kind in ("q", "parametric_q"):
-        actions = draw(discrete | multi if kind == "q" else discrete)
-        options = {
-            "num_atoms": draw(st.sampled_from([1, 3])),
-            **{key: draw(flags) for key in ("dueling", "noisy")},
-        }
-        if kind == "parametric_q":
-            observation["items"] = ITEMS
-            options |= {"candidates_key": "items", "candidate_encoder": draw(st.none() | stacks)}
-    else:
-        actions = draw(nested(discrete | multi | binary | bounded))
-        options = {
-            "box_distribution": draw(
-                st.sampled_from(["gaussian", "squashed_gaussian", "beta", "full_gaussian"])
-            )
-        }
-    route = st.fixed_dictionaries({"type": st.just(kind), "hidden": hidden}).map(lambda own: own | options)
+        actions = draw(discrete | multi)
+        head |= draw(st.sampled_from([{}, {"num_atoms": 3}, {"quantiles": 3}]))
+        head |= {key: draw(flags) for key in ("dueling", "noisy")}
+    elif kind == "iqn":
+        actions = draw(discrete)
+        head |= {"samples": 2, "cosines": 3, "hidden": [3]}
+    elif kind == "critic":
+        head |= {"ensemble": draw(st.integers(1, 3)), "layer_norm": draw(flags)}
+
+    if kind == "parametric_q" or (is_policy and draw(st.integers(0, 3)) == 3):
+        observation["items"] = ITEMS
+        actions = draw(discrete)
+        head |= {"candidates_key": "items", "candidate_encoder": draw(st.none() | stacks)}
+    elif is_policy:
+        actions = spaces.Tuple([actions, draw(bounded)]) if draw(flags) else actions
+        head["box_distribution"] = draw(box_distributions)
+    return head, actions
+
+
+@st.composite
+def problems(draw):
+    observation = {}
+    encoder = draw(encoders(observation))
+    head, actions = draw(heads(observation))
+    route = hidden.map(lambda sizes: {"hidden": sizes} | head)
     spec = {
-        "encoder": {"type": "multi_input", "inputs": inputs, "hidden": draw(hidden)},
+        "encoder": encoder,
         "preprocessors": ["normalize"] * draw(flags),
         "memory": draw(memories),
         "head": draw(route),
+        "aux": draw(aux_outputs),
     }
     if draw(flags):
         observation["task"] = spaces.Discrete(3, start=1)
@@ -98,32 +151,73 @@ def problems(draw):
             "tag": {"key": "task"},
             "routes": {tag: draw(route) for tag in (1, 2, 3)},
         }
-    if (kind == "actor_critic" or options.get("dueling")) and draw(flags):
-        spec["value_tower"] = "separate"
+    if (head["type"] == "actor_critic" or head.get("dueling")) and draw(flags):
+        own_tower = {"encoder": encoder | {"hidden": [3]}, "memory": draw(memories)}
+        spec["value_tower"] = draw(st.sampled_from(["separate", own_tower]))
+    if head["type"] in ("actor_critic", "policy", "critic", "value") and draw(flags):
+        observation["secret"] = draw(bounded | discrete)
+        spec["privileged"] = ["secret"]
     choices = sum(sum(field.counts) for field in Layout(actions, "action").fields)
-    if choices and draw(flags):
+    if choices and head["type"] not in ("critic", "value") and draw(flags):
         observation["legal"], spec["mask_key"] = spaces.MultiBinary(choices), "legal"
     return spec, spaces.Dict(observation), actions
 
 
-@given(problems())
-@settings(
-    max_examples=20,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
-def test_random_specs_agree_act_and_round_trip(tmp_path, problem):
-    model = twinrl.build(*problem, "numpy", dtype="float64")
-    assert_parity(model)
+def words_in(value):
+    """Every key and name that a spec uses."""
+    if isinstance(value, dict):
+        return words_in([entry for entry in value.items() if entry[1]])
+    if isinstance(value, list | tuple):
+        return set().union(*map(words_in, value))
+    return {value} if isinstance(value, str) else set()
 
-    twinrl.save(model, tmp_path / "model")
-    loaded = twinrl.load(tmp_path / "model", "numpy")
-    assert loaded.spec == model.spec
 
-    plan = model.plan
-    values = plan.observations.flatten(sample_call(plan, np.random.default_rng(0), False)["obs"])
-    one = plan.observations.nest([x[(0,) * (1 + plan.has_memory)] for x in values])
-    assert model.action_space.contains(twinrl.Policy(loaded).act(one))
+@pytest.fixture(scope="module")
+def chosen():
+    """Of many drawn problems, those that between them use every word, and then more up to `COUNT`."""
+    drawn = []
+
+    @given(problems())
+    @settings(
+        max_examples=200,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    def collect(problem):
+        drawn.append(problem)
+
+    collect()
+    chosen, unused = [], words_in([spec for spec, *_ in drawn])
+    while unused:
+        chosen.append(max(drawn, key=lambda problem: len(words_in(problem[0]) & unused)))
+        unused -= words_in(chosen[-1][0])
+    return chosen + drawn[len(drawn) - max(COUNT - len(chosen), 0) :]
+
+
+def test_the_specs_draw_on_every_feature(chosen):
+    wanted = """
+        conv1d rms_norm group_norm attention share lstm gru gtrxl regularized normalize mask_key routed
+        actor_critic policy q parametric_q critic ensemble value iqn quantiles num_atoms dueling noisy candidates_key
+        squashed_deterministic bounds privileged value_tower aux features
+    """
+    assert set(wanted.split()) <= words_in([spec for spec, *_ in chosen])
+
+
+def test_random_specs_agree_act_and_round_trip(tmp_path, chosen):
+    for problem in chosen:
+        print(problem)  # The last one that pytest shows is the one that failed.
+        model = twinrl.build(*problem, "numpy", dtype="float64")
+        assert_parity(model)
+
+        twinrl.save(model, tmp_path / "model")
+        loaded = twinrl.load(tmp_path / "model", "numpy")
+        assert loaded.spec == model.spec
+
+        plan = model.plan
+        if plan.head is not None:
+            values = plan.observations.flatten(sample_call(plan, np.random.default_rng(0), False)["obs"])
+            one = plan.observations.nest([x[(0,) * (1 + plan.has_memory)] for x in values])
+            assert model.action_space.contains(twinrl.Policy(loaded).act(one))
