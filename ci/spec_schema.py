@@ -7,18 +7,15 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from twinrl import ModelSpec
+from twinrl.core.encoders.attention import Attention
 from twinrl.core.graph.activations import ACTIVATIONS
-from twinrl.core.graph.distribution import DISTRIBUTIONS
-from twinrl.core.graph.encoder import ENCODERS
-from twinrl.core.graph.head import HEADS
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.graph.layer import LAYERS
-from twinrl.core.graph.memory import MEMORIES
-from twinrl.core.graph.preprocessor import PREPROCESSORS
 from twinrl.core.heads.routed import Tag
+from twinrl.core.model.registries import REGISTRIES
+from twinrl.core.model.spec import ValueTower
 
 FILE = Path(__file__).parents[1] / "twinrl" / "spec.schema.json"
-REGISTRIES = (PREPROCESSORS, ENCODERS, LAYERS, MEMORIES, HEADS, DISTRIBUTIONS)
 
 
 def ref(kind):
@@ -53,6 +50,12 @@ SPECIAL = {
     "preprocessors": {"type": "array", "items": ref("preprocessor")},
     "activation": named(ACTIVATIONS),
     "tag": ref("tag"),
+    "attention": optional(ref("attention")),
+    "share": {"type": ["array", "null"], "items": {"type": ["array", "string", "integer"]}},
+    "bounds": {"type": ["array", "null"], "minItems": 2, "maxItems": 2},
+    "privileged": {"type": ["array", "string", "integer", "null"]},
+    "value_tower": {"anyOf": [{"enum": ["shared", "separate"]}, ref("value_tower")]},
+    "aux": {"type": ["object", "null"], "additionalProperties": ref("aux_output")},
 }
 
 
@@ -93,10 +96,12 @@ def piece(registry):
 
 def schema():
     init = options(Initializer)
-    definitions = {registry.kind: piece(registry) for registry in REGISTRIES} | {
+    definitions = {registry.kind.replace(" ", "_"): piece(registry) for registry in REGISTRIES} | {
         "distributions": {"anyOf": [ref("distribution"), by_part(ref("distributions"))]},
         "init": {"anyOf": [init["properties"]["type"], init]},
         "tag": options(Tag),
+        "attention": options(Attention),
+        "value_tower": options(ValueTower),
     }
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "twinrl model spec"}
     return header | options(ModelSpec) | {"definitions": definitions}

@@ -54,7 +54,7 @@ def accepted(annotation, converts=False):
         item = any_of(accepted(arguments[1]))
         return [f"Mapping[Any, {item}]", *([f"Sequence[{item}]"] if converts else [])]
     if issubclass(annotation, Piece):
-        return [f"_Part[{full_name(annotation)}]"]
+        return [f"Written[{full_name(annotation)}]"]
     if issubclass(annotation, twinrl.Options):
         return [full_name(annotation), *(["_Scheme"] if annotation is Initializer else []), MAPPING]
     return ["None" if annotation is types.NoneType else annotation.__name__]
@@ -77,7 +77,7 @@ def class_stub(name, cls):
     signature = ", ".join(["self", *(["*"] if parameters else []), *parameters])
     purpose = inspect.getdoc(cls).splitlines()[0]
     bases = ", ".join(map(full_name, bases_of(cls)))
-    return f'class {name}({bases}):\n    """{purpose}"""\n    def __init__({signature}) -> None: ...\n'
+    return f'class {name}({bases}):\n    """{purpose}"""\n\n    def __init__({signature}) -> None: ...\n'
 
 
 def stub():
@@ -86,12 +86,11 @@ def stub():
     lines = [
         "# Written by `python -m ci.spec_stubs`.",
         "from collections.abc import Mapping, Sequence",
-        "from typing import Any, Literal, TypeAlias, TypeVar",
+        "from typing import Any, Literal, TypeAlias",
         "",
         *(f"import {module}" for module in modules),
+        "from twinrl.core.specs.registry import Written",
         "",
-        '_P = TypeVar("_P")',
-        f"_Part: TypeAlias = _P | type[_P] | str | {MAPPING}",
         f"_Activation: TypeAlias = {literal([*ACTIVATIONS, 'swish'])}",
         f"_Scheme: TypeAlias = {literal(typing.get_args(Scheme))}",
         classes,

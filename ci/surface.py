@@ -11,7 +11,6 @@ import numpy as np
 import typer
 
 import twinrl
-from ci.spec_schema import REGISTRIES
 from twinrl import (
     algorithms,  # noqa: F401  Importing it registers them.
     backends,
@@ -21,8 +20,12 @@ from twinrl import (
 )
 from twinrl.cli.main import app
 from twinrl.core.graph.activations import SPELLINGS
+from twinrl.core.graph.head import HeadContext, HeadInputs
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.graph.primitives import Weight
+from twinrl.core.graph.transition import Transition
+from twinrl.core.model.registries import REGISTRIES
+from twinrl.core.model.summary import Summary
 from twinrl.envs import Evaluation
 from twinrl.interop.export.exporting import Export
 from twinrl.logs.log import Log
@@ -43,16 +46,34 @@ MEMBERS = {
     "Distribution": "Options reparameterized masked_parameter parameters noise networks draw draw_and_log_prob "
     "mode log_prob entropy kl total space",
     "Encoder": "build",
+    "Head": "outputs build extra_inputs shared_options q_loss value_loss",
+    "HeadContext": "feature_size value_feature_size observation_space action_space score_size",
+    "HeadInputs": "features value_features obs extra",
     "Layer": "build spatial",
     "Log": "rows episodes actions notes",
+    "Memory": "build",
     "ModelSpec": "read to_dict replace from_rllib",
     "Options": "",
     "ParityReport": "ok first_difference to_dict",
     "Preprocessor": "build",
     "Scope": "weight dense mlp stack encoder noise native",
+    "Transition": "outputs action reward discount next_outputs next_action of_action of_next_action",
     "Weight": "assign",
 }
-RETURNED = (Decision, Estimate, Estimates, Evaluation, Export, Inspection, Log, ParityReport, Report, Weight)
+RETURNED = (
+    Decision,
+    Estimate,
+    Estimates,
+    Evaluation,
+    Export,
+    Inspection,
+    Log,
+    ParityReport,
+    Report,
+    Summary,
+    Weight,
+)
+GIVEN = (HeadContext, HeadInputs, Transition)
 PRIVATE_OPS = ("tensor", "tracing", "has_values", "on_device", "as_one_step", "random")
 
 
@@ -75,7 +96,7 @@ def members(name, value, names):
 
 def public(name, value):
     if not inspect.isclass(value):
-        yield from signature(name, value) if callable(value) else [name]
+        yield from signature(name, value) if callable(value) and not typing.get_origin(value) else [name]
         return
     yield from signature(name, value) if value in (twinrl.Policy, twinrl.Free) else [name]
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
@@ -147,11 +168,15 @@ def flags(name, command):
 
 def surface():
     lines = [*documents(), *live_objects(), *flags("command twinrl", typer.main.get_command(app))]
-    for module in (twinrl, twinrl.offline, torch_backend, tf_backend, numpy_backend):
+    for module in (twinrl, twinrl.offline, twinrl.testing, torch_backend, tf_backend, numpy_backend):
         for name in module.__all__:
             lines += public(f"{module.__name__}.{name}", getattr(module, name))
     for returned in RETURNED:
         lines += public(f"returned {returned.__name__}", returned)
+    for given in GIVEN:
+        lines += public(f"given {given.__name__}", given)
+    lines += [f"twinrl.specs.{name}" for name in twinrl.specs.__all__]
+    lines += [f"twinrl.Memory.{option}" for option in twinrl.Memory.model_fields]
     return set(lines)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
+from twinrl.backends import BackendName
 from twinrl.core.errors import InputError, InputTypeError, suggest
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Outputs, Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
@@ -34,7 +35,7 @@ def build(
     spec: SpecSource,
     observation_space: Space,
     action_space: Space,
-    backend: str | None = None,
+    backend: BackendName | None = None,
     *,
     seed: int | None = 0,
     dtype: DTypeLike = "float32",
@@ -275,7 +276,7 @@ def refuse_foreign_weights(runtime: Runtime, weights: Mapping[str, Array]) -> No
 
 @checked
 def convert(
-    model: BuiltModel, backend: str, *, dtype: DTypeLike = None, device: DeviceLike = None
+    model: BuiltModel, backend: BackendName, *, dtype: DTypeLike = None, device: DeviceLike = None
 ) -> BuiltModel:
     """Return a twin of `model`, with its own copy of the weights.
 

@@ -9,7 +9,6 @@ from twinrl.core.encoders.attention import Attention
 from twinrl.core.graph.distribution import Distribution
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.heads.routed import Tag
-from twinrl.core.model.aux_outputs import AUX_OUTPUTS
 from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ValueTower
 from twinrl.core.preprocessors.scale_features import Column
@@ -29,7 +28,7 @@ def _typed_choice(name: str, distribution: type[Distribution]) -> type:
 
 def _parts() -> dict[str, type]:
     parts = {}
-    for registry in (*REGISTRIES, AUX_OUTPUTS):
+    for registry in REGISTRIES:
         for type_name, cls in registry.builtin.items():
             camel_case = "".join(word.capitalize() for word in type_name.split("_"))
             name = _SPECIAL_NAMES.get((registry.kind, type_name), camel_case)

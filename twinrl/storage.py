@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from twinrl import backends
+from twinrl.backends import BackendName
 from twinrl.core.errors import (
     FormatError,
     InputError,
@@ -224,7 +225,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Saved, dict[str, Array], bool]:
 
 @checked
 def load(
-    path: PathName, backend: str | None = None, *, dtype: DTypeLike = None, device: DeviceLike = None
+    path: PathName, backend: BackendName | None = None, *, dtype: DTypeLike = None, device: DeviceLike = None
 ) -> BuiltModel:
     """Return a saved model, in evaluation mode.
 

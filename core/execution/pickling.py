@@ -19,7 +19,7 @@ from twinrl.core.graph.initializers import Initializer
 from twinrl.core.heads.routed import Tag
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.registries import REGISTRIES
-from twinrl.core.model.spec import ModelSpec
+from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.preprocessors.scale_features import Column
 from twinrl.core.spaces.tree import Padded, Unread
 from twinrl.core.specs.options import Options
@@ -104,7 +104,7 @@ def _register_spec_classes() -> None:
     """The stable name of a spec's class is the name of the class."""
     parts: list[type] = [cls for registry in REGISTRIES for cls in registry.builtin.values()]
     options = [distribution.Options for distribution in DISTRIBUTIONS.builtin.values()]
-    others = [ModelSpec, Attention, Initializer, Tag, Column, PerPart, Unread, Padded]
+    others = [ModelSpec, ValueTower, Attention, Initializer, Tag, Column, PerPart, Unread, Padded]
     for cls in (*parts, *options, *others):
         pickled_as(cls.__name__)(cls)
 

@@ -9,9 +9,18 @@ from twinrl.core.graph.layer import LAYERS
 from twinrl.core.graph.memory import MEMORIES
 from twinrl.core.graph.preprocessor import PREPROCESSORS
 from twinrl.core.model import built_in  # noqa: F401  Importing it fills the registries.
+from twinrl.core.model.aux_outputs import AUX_OUTPUTS
 from twinrl.core.specs.registry import Registry
 
-REGISTRIES: tuple[Registry[Any], ...] = (PREPROCESSORS, ENCODERS, LAYERS, MEMORIES, HEADS, DISTRIBUTIONS)
+REGISTRIES: tuple[Registry[Any], ...] = (
+    PREPROCESSORS,
+    ENCODERS,
+    LAYERS,
+    MEMORIES,
+    HEADS,
+    DISTRIBUTIONS,
+    AUX_OUTPUTS,
+)
 
 
 def unclaimed_names() -> list[str]:

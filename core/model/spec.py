@@ -1,21 +1,22 @@
 """The spec of a whole model."""
 
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
-from twinrl.core.graph.encoder import EncoderSpec
-from twinrl.core.graph.head import HeadSpec
-from twinrl.core.graph.memory import MemorySpec
-from twinrl.core.graph.preprocessor import PreprocessorSpec
+from twinrl.core.graph.encoder import Encoder, EncoderSpec
+from twinrl.core.graph.head import Head, HeadSpec
+from twinrl.core.graph.memory import Memory, MemorySpec
+from twinrl.core.graph.preprocessor import Preprocessor, PreprocessorSpec
 from twinrl.core.heads.policy import ActorCriticHead
 from twinrl.core.model import built_in  # noqa: F401  Importing it registers the built-in parts.
-from twinrl.core.model.aux_outputs import AuxSpecs
+from twinrl.core.model.aux_outputs import AuxOutput, AuxSpecs
 from twinrl.core.model.rllib_config import translate
 from twinrl.core.spaces.tree import Key
 from twinrl.core.specs.options import Options, canonical_word
+from twinrl.core.specs.registry import Written
 
 
 def _as_list(value: object) -> object:
@@ -96,6 +97,22 @@ class ModelSpec(Options):
     aux: AuxSpecs = Field(default_factory=dict)
     mask_key: Key | None = None
     freeze: Annotated[tuple[_DottedName, ...], BeforeValidator(_as_list)] = ()
+
+    if TYPE_CHECKING:  # The fields say what a spec holds. This says what it can be made from.
+
+        def __init__(
+            self,
+            *,
+            preprocessors: Sequence[Written[Preprocessor]] | Mapping[str, Any] | None = ...,
+            encoder: Written[Encoder] | None = ...,
+            memory: Written[Memory] | None = ...,
+            head: Written[Head] | None = ...,
+            value_tower: Literal["shared", "separate"] | ValueTower | Mapping[str, Any] = ...,
+            privileged: Sequence[str | int | Sequence[str | int]] | int | None = ...,
+            aux: Mapping[str, Written[AuxOutput]] | None = ...,
+            mask_key: str | int | Sequence[str | int] | None = ...,
+            freeze: Sequence[str] | None = ...,
+        ) -> None: ...
 
     @classmethod
     def from_rllib(cls, config: Mapping[str, Any]) -> "ModelSpec":

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 from pydantic import PlainSerializer, PlainValidator
 
@@ -13,6 +13,8 @@ from twinrl.core.specs.options import Options
 
 T = TypeVar("T")
 C = TypeVar("C", bound=type)
+Written: TypeAlias = T | type[T] | str | Mapping[str, Any]
+"""A piece as a spec in Python may give it: itself, its class, its name, or `{type: name, ...}`."""
 
 
 def loose(name: str) -> str:

@@ -14,6 +14,7 @@ import twinrl
 from tests.models import IMAGE, THREE, VECTOR, build, normal
 from tests.parity import catalogue
 from tests.parity.catalogue import BOUNDED, ENTRIES, ITEMS, MULTI, RAINBOW, SMALL
+from tests.parity.catalogue_towers import AUX
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.serving import Serving
@@ -84,7 +85,10 @@ NEWER_MODELS = {
         NEWER_SPACE,
         BOUNDED,
     ),
+    "pointer": ENTRIES["routed pointer with memory"],
+    "quantiles and aux": ({**ENTRIES["quantiles"][0], "aux": AUX}, VECTOR, THREE),
 }
+ESTIMATORS = ("critic", "value")
 
 
 @pytest.fixture(params=list(FORMATS))
@@ -98,7 +102,7 @@ def exported(request, tmp_path):
 
 
 def test_these_models_cover_every_type():
-    entries = [*MODELS.values(), *NEWER_MODELS.values(), *(ENTRIES[name] for name in CHECKED_BY_EXPORT)]
+    entries = [*MODELS.values(), *NEWER_MODELS.values(), *(ENTRIES[name] for name in ESTIMATORS)]
     assert types_in([Plan(*entry).spec.to_dict() for entry in entries]) >= BUILTIN_TYPES
 
 
@@ -125,6 +129,17 @@ def test_the_file_acts_as_the_policy_does(exported, name):
             assert_allclose(found[field.name.replace(".", "_")], action, atol=1e-4)
         feed |= {port: found[port.removeprefix("prev_")] for port in feed if port.startswith("prev_action")}
         feed |= {port: found[f"next_{port}"] for port in feed if port.startswith("state_")}
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_the_file_of_a_head_that_does_not_act_gives_its_values(exported, name):
+    model, obs = build(ENTRIES[name][0], dtype="float32"), np.float32(normal(3, 4))
+    further = {"action": np.array([2, 0, 1])} if name == "critic" else {}
+    _, run = exported(model)
+    found, expected = run({"obs": obs, **further}), twinrl.predict(model, obs, **further)
+    assert found.keys() == expected.keys()
+    for key, x in expected.items():
+        assert_allclose(found[key], x, atol=1e-5)
 
 
 def test_a_mask_input_probabilities_and_rows_that_cannot_act(exported):

@@ -2,15 +2,9 @@ import pytest
 
 import twinrl
 from tests.parity.catalogue import ENTRIES
-from twinrl.core.graph.distribution import DISTRIBUTIONS
-from twinrl.core.graph.encoder import ENCODERS
-from twinrl.core.graph.head import HEADS
-from twinrl.core.graph.layer import LAYERS
-from twinrl.core.graph.memory import MEMORIES
-from twinrl.core.graph.preprocessor import PREPROCESSORS
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.registries import REGISTRIES
 
-REGISTRIES = (LAYERS, ENCODERS, MEMORIES, HEADS, DISTRIBUTIONS, PREPROCESSORS)
 # `rllib` resolves to the other encoders before anything is built.
 BUILTIN_TYPES = {name for registry in REGISTRIES for name in registry.builtin} - {"rllib"}
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import twinrl
 from twinrl import backends, storage
+from twinrl.backends import BackendName
 from twinrl.core.errors import FormatError, InputError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
-from twinrl.core.specs.arguments import Flag, PathName, Text, checked
+from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
 from twinrl.core.text import printable
 from twinrl.logs.log import Log
@@ -79,7 +80,7 @@ class TrainingResult:
 def train(
     log: Any = None,
     config: ConfigSource | None = None,
-    backend: Text | None = None,
+    backend: BackendName | None = None,
     out: PathName | None = None,
     *,
     resume: PathName | None = None,

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 from twinrl import backends
+from twinrl.backends import BackendName
 from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
 from twinrl.core.execution.workers import Workers
@@ -30,7 +31,7 @@ _TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
 @checked
 def train(
     config: ConfigSource | None = None,
-    backend: str | None = None,
+    backend: BackendName | None = None,
     out: PathName | None = None,
     *,
     resume: PathName | None = None,

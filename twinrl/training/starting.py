@@ -96,7 +96,7 @@ def _update_saved_config(folder: RunFolder, config: Mapping[str, Any], checkpoin
     folder.write_config(config)
 
 
-def training_backend(name: str | None, resume: Folder | None = None) -> str:
+def training_backend(name: str | None, resume: Folder | None = None) -> backends.BackendName:
     """Return the backend to train on. A resumed run keeps its last one, if that is installed and none is named."""
     if name is None and resume is not None:
         used = RunFolder.read_backends(resume)

@@ -4,10 +4,12 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, TypeAlias, cast
 
 import numpy as np
 
 from twinrl import backends
+from twinrl.backends import BackendName
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, UnsupportedError, suggest
 from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
 from twinrl.core.files import replacing
@@ -18,7 +20,16 @@ from twinrl.core.specs.registry import loose
 from twinrl.interop.export.verification import TOLERANCE, sample_inputs, verify
 from twinrl.models import convert
 
-FORMATS = {"onnx": "torch", "torch": "torch", "litert": "tf", "savedmodel": "tf"}
+FormatName: TypeAlias = Literal[
+    "onnx", "torch", "litert", "savedmodel", "saved_model", "tflite", "pt2", "torch.export", "pytorch"
+]
+"""What a type checker accepts as a format. When the program runs, letter case does not matter either."""
+FORMATS: dict[FormatName, BackendName] = {
+    "onnx": "torch",
+    "torch": "torch",
+    "litert": "tf",
+    "savedmodel": "tf",
+}
 """The backend that writes each format."""
 _OTHER_NAMES = {"tflite": "litert", "pt2": "torch", "torch.export": "torch", "pytorch": "torch"}
 _SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
@@ -39,19 +50,19 @@ class Export:
     outputs: dict[str, tuple[str, tuple[int, ...]]]
 
 
-def format_name(name: str) -> str:
+def format_name(name: str) -> FormatName:
     """Return the key of `FORMATS` that a format's name, as typed, means."""
     chosen = _OTHER_NAMES.get(loose(str(name)), loose(str(name)))
     if chosen not in FORMATS:
         raise InputError(f"there is no export format {name!r}. {suggest(chosen, FORMATS)}")
-    return chosen
+    return cast(FormatName, chosen)
 
 
 @checked
 def export(
     model: BuiltModel,
     path: PathName,
-    format: str,
+    format: FormatName,
     *,
     action_mask: Flag | None = None,
     temperature: NonNegative | None = None,

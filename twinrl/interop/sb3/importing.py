@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from twinrl import backends
+from twinrl.backends import BackendName
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
 from twinrl.core.model.plan import Plan
@@ -52,7 +53,7 @@ def import_sb3(
     vecnormalize: PathName | None = None,
     env: Any = None,
     channels_last: Flag = False,
-    backend: str | None = None,
+    backend: BackendName | None = None,
 ) -> tuple[BuiltModel, list[str]]:
     """Import an agent of Stable-Baselines3 or sb3-contrib. No pickle's code is run.
 
