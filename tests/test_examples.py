@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from twinrl.core.graph.distribution import DISTRIBUTIONS
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import read_document
 from twinrl.envs import make_env
@@ -47,10 +47,11 @@ def test_a_config_loads(path):
     LOADERS[path.parent.name](path)
 
 
-@pytest.mark.parametrize("name", ["full_gaussian", "autoregressive", "inside_sb3"])
+@pytest.mark.parametrize("name", ["full_gaussian", "autoregressive", "inside_sb3", "min_gru"])
 def test_examples_that_check_themselves(name, capsys, monkeypatch):
     # Run as a script, an example registers classes of `__main__`, which other tests must not get.
-    monkeypatch.setattr(DISTRIBUTIONS, "_user_classes", dict(DISTRIBUTIONS._user_classes))
+    for registry in REGISTRIES:
+        monkeypatch.setattr(registry, "_user_classes", dict(registry._user_classes))
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
     assert not stop.value.code

@@ -50,7 +50,7 @@ def duplicate(request):
 @pytest.mark.parametrize("name", ENTRIES)
 def test_a_pickle_names_only_the_entry_point(name, backend):
     model = twinrl.build(*ENTRIES[name], backend)
-    has_head = model.spec.head is not None
+    has_head = model.plan.head is not None
     names, (again, _) = twinrl_globals((model, twinrl.Policy(model) if has_head else None))
     assert names == ENTRY_POINT
     assert type(again) is type(model)

@@ -1,9 +1,9 @@
 from . import offline as offline
 from . import specs as specs
 from . import testing as testing
-from .backends import BackendName as BackendName
 from .core.errors import SpecError as SpecError
 from .core.errors import TwinRLError as TwinRLError
+from .core.execution.runtime import BackendName as BackendName
 from .core.graph.call import Call as Call
 from .core.graph.distribution import Distribution as Distribution
 from .core.graph.distribution import Free as Free

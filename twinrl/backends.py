@@ -3,14 +3,11 @@
 import importlib
 import importlib.util
 import os
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from twinrl.core.errors import InputError, InputTypeError, import_extra, suggest
 from twinrl.core.execution.backend import Backend
-from twinrl.core.execution.runtime import Runtime
-
-BackendName: TypeAlias = Literal["torch", "tf", "numpy", "pytorch", "pt", "tensorflow", "tf2", "keras", "np"]
-"""What a type checker accepts as a backend. When the program runs, letter case does not matter either."""
+from twinrl.core.execution.runtime import BackendName, Runtime
 
 
 class _Known(NamedTuple):

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
-from twinrl.backends import BackendName
 from twinrl.core.errors import InputError, InputTypeError, suggest
-from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Outputs, Runtime
+from twinrl.core.execution.runtime import BackendName, BuiltModel, DeviceLike, DTypeLike, Outputs, Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import has_no_twin

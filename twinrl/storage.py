@@ -12,7 +12,6 @@ import numpy as np
 from pydantic import BaseModel
 
 from twinrl import backends
-from twinrl.backends import BackendName
 from twinrl.core.errors import (
     FormatError,
     InputError,
@@ -21,7 +20,7 @@ from twinrl.core.errors import (
     SpecError,
     TwinRLError,
 )
-from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, float_type
+from twinrl.core.execution.runtime import BackendName, BuiltModel, DeviceLike, DTypeLike, float_type
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.registries import unclaimed_names

@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from twinrl.core.errors import InputError
 from twinrl.core.graph.call import BoundLayers
@@ -17,6 +17,8 @@ from twinrl.core.spaces.tree import Space
 TAKES_MASK = "takes_action_mask"
 """The key of a model's metadata which says that it was trained with masks from outside the observation."""
 
+BackendName: TypeAlias = Literal["torch", "tf", "numpy", "pytorch", "pt", "tensorflow", "tf2", "keras", "np"]
+"""What a type checker accepts as a backend. When the program runs, letter case does not matter either."""
 DTypeLike: TypeAlias = object
 """A float type: its name, or NumPy's, torch's or TensorFlow's own object for it."""
 DeviceLike: TypeAlias = object
@@ -30,7 +32,7 @@ ModelFunction: TypeAlias = Callable[[Ops, Layers, Inputs], Outputs]
 class Runtime(ABC):
     """twinrl's handle on one native model: its weights in canonical form, and the ways to run it."""
 
-    name: ClassVar[str]
+    name: ClassVar[BackendName]
     plan: Plan
     ops: Ops
     layers: Layers

@@ -27,13 +27,14 @@ def draw_model(plan: Plan, caption: str) -> str:
     if plan.spec.preprocessors:
         steps = [step.type for step in plan.spec.preprocessors]
         seen = preprocessors = [Box("preprocessors", steps, _TOWER, observation)]
+        for box in privileged:
+            box.title += ", preprocessed likewise"
 
     value_tower = []
     if plan.spec.value_tower != "shared":
         value_tower = [Box("value tower", _layers(plan, "value_tower"), _TOWER, seen + privileged)]
-    tower = Box(
-        "tower", _layers(plan, "encoder", "memory"), _TOWER, seen if value_tower else seen + privileged
-    )
+    is_critic = plan.spec.head is not None and plan.head is None
+    tower = Box("tower", _layers(plan, "encoder", "memory"), _TOWER, seen + privileged if is_critic else seen)
 
     heads = _heads(plan, tower, value_tower + head_inputs)
     levels = [

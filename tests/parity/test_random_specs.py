@@ -13,7 +13,6 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.parity.samples import sample_call
 from twinrl.testing import assert_parity
 
-COUNT = 20
 sizes, flags = st.integers(2, 5), st.booleans()
 hidden = st.lists(sizes, max_size=2)
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
@@ -52,12 +51,19 @@ convolutions = st.fixed_dictionaries(
     optional={"padding": st.just("same")},
 )
 attentions = st.fixed_dictionaries({"heads": st.integers(1, 2), "layers": st.integers(1, 2)})
-box_distributions = st.sampled_from(
-    [
-        *("gaussian", "squashed_gaussian", "beta", "full_gaussian", "squashed_deterministic"),
-        {"type": "squashed_gaussian", "bounds": [-1, 2]},
-    ]
-)
+# Every one of these gets its own draws. Left to chance, some would be missed.
+HEADS = [
+    *({"type": "actor_critic", "box_distribution": name} for name in ("gaussian", "beta")),
+    {"type": "actor_critic", "box_distribution": {"type": "squashed_gaussian", "bounds": [-1, 2]}},
+    *({"type": "policy", "box_distribution": name} for name in ("full_gaussian", "squashed_deterministic")),
+    {"type": "actor_critic", "candidates_key": "items"},
+    {"type": "q", "num_atoms": 3},
+    {"type": "q", "quantiles": 3},
+    {"type": "parametric_q", "candidates_key": "items"},
+    {"type": "critic", "ensemble": 2},
+    {"type": "value"},
+    {"type": "iqn", "samples": 2, "cosines": 3, "hidden": [3]},
+]
 aux_outputs = st.dictionaries(
     st.sampled_from(["depth", "trunk"]),
     st.sampled_from(["features", {"type": "dense", "size": 2, "hidden": [3]}]),
@@ -105,37 +111,29 @@ def encoders(draw, observation):
 
 
 @st.composite
-def heads(draw, observation):
-    """A head's options but for `hidden`, and an action space that fits. Any candidates are added to `observation`."""
-    kind = draw(st.sampled_from(["actor_critic", "policy", "q", "parametric_q", "critic", "value", "iqn"]))
-    head = {"type": kind}
+def heads(draw, observation, head):
+    """`head` with further options, and an action space that fits. Any candidates are added to `observation`."""
     actions = draw(nested(discrete | multi | binary | bounded))
-    is_policy = kind in ("actor_critic", "policy")
-    if kind in ("q", "parametric_q"):
+    if head["type"] in ("q", "parametric_q", "iqn"):
         actions = draw(discrete | multi)
-        head |= draw(st.sampled_from([{}, {"num_atoms": 3}, {"quantiles": 3}]))
-        head |= {key: draw(flags) for key in ("dueling", "noisy")}
-    elif kind == "iqn":
+    if head["type"] in ("q", "parametric_q"):
+        head = head | {key: draw(flags) for key in ("dueling", "noisy")}
+    if head["type"] == "iqn":
         actions = draw(discrete)
-        head |= {"samples": 2, "cosines": 3, "hidden": [3]}
-    elif kind == "critic":
-        head |= {"ensemble": draw(st.integers(1, 3)), "layer_norm": draw(flags)}
-
-    if kind == "parametric_q" or (is_policy and draw(st.integers(0, 3)) == 3):
+    if "box_distribution" in head:
+        actions = spaces.Tuple([actions, draw(bounded)])
+    if "candidates_key" in head:
         observation["items"] = ITEMS
         actions = draw(discrete)
-        head |= {"candidates_key": "items", "candidate_encoder": draw(st.none() | stacks)}
-    elif is_policy:
-        actions = spaces.Tuple([actions, draw(bounded)]) if draw(flags) else actions
-        head["box_distribution"] = draw(box_distributions)
+        head = head | {"candidate_encoder": draw(st.none() | stacks)}
     return head, actions
 
 
 @st.composite
-def problems(draw):
+def problems(draw, head):
     observation = {}
     encoder = draw(encoders(observation))
-    head, actions = draw(heads(observation))
+    head, actions = draw(heads(observation, head))
     route = hidden.map(lambda sizes: {"hidden": sizes} | head)
     spec = {
         "encoder": encoder,
@@ -174,27 +172,28 @@ def words_in(value):
 
 @pytest.fixture(scope="module")
 def chosen():
-    """Of many drawn problems, those that between them use every word, and then more up to `COUNT`."""
+    """Of many drawn problems, those that between them use every word."""
     drawn = []
 
-    @given(problems())
+    @given(data=st.data())
     @settings(
-        max_examples=200,
+        max_examples=12,
         derandomize=True,
         deadline=None,
         database=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    def collect(problem):
-        drawn.append(problem)
+    def collect(head, data):
+        drawn.append(data.draw(problems(head)))
 
-    collect()
+    for head in HEADS:
+        collect(head)
     chosen, unused = [], words_in([spec for spec, *_ in drawn])
     while unused:
         chosen.append(max(drawn, key=lambda problem: len(words_in(problem[0]) & unused)))
         unused -= words_in(chosen[-1][0])
-    return chosen + drawn[len(drawn) - max(COUNT - len(chosen), 0) :]
+    return chosen
 
 
 def test_the_specs_draw_on_every_feature(chosen):

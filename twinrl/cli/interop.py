@@ -38,17 +38,18 @@ def export(
     json: console.Json = False,
 ) -> None:
     """Write the whole policy as one deployable file, and check it in its real runtime."""
+    from twinrl.backends import resolve
     from twinrl.interop.export import exporting
     from twinrl.storage import describe, load
 
     console.prepare(imports)
     describe(model)  # A wrong path is reported before a framework takes seconds to load.
-    format = _format_of(out) if format is None else format
-    writer = exporting.FORMATS[exporting.format_name(format)]
+    format = exporting.format_name(_format_of(out) if format is None else format)
+    writer = exporting.FORMATS[format]
     console.prepare(backends=[writer, backend or writer], device="cpu")
     try:
         with console.quiet():
-            source = load(model, backend or writer)
+            source = load(model, resolve(backend or writer))
             done = exporting.export(source, out, format, action_mask=action_mask, temperature=temperature)
     except exporting.ExportCheckError as error:
         if json:

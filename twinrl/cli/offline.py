@@ -165,14 +165,14 @@ def evaluate(
 ) -> None:
     """Estimate what a model would have earned, beside what the logging policy did."""
     import twinrl.offline
-    from twinrl.backends import REFERENCE_BACKEND
+    from twinrl.backends import REFERENCE_BACKEND, resolve
     from twinrl.offline.evaluation.evaluating import UNIFORM
     from twinrl.plots import prepare_plot
 
     if plot is not None:
         prepare_plot(plot)
     console.prepare(imports, [backend or REFERENCE_BACKEND])
-    target = model if model == UNIFORM else twinrl.load(model, backend=backend or REFERENCE_BACKEND)
+    target = model if model == UNIFORM else twinrl.load(model, backend=resolve(backend or REFERENCE_BACKEND))
     settings = _settings(context, config, "gamma", "temperature")
     if model == UNIFORM:  # A config's temperature is that of the model that it trains.
         settings["temperature"] = temperature
@@ -198,13 +198,13 @@ def record(
 ) -> None:
     """Write a log, with propensities, of a policy's decisions in an environment: by default, its own."""
     import twinrl.offline
-    from twinrl.backends import REFERENCE_BACKEND
+    from twinrl.backends import REFERENCE_BACKEND, resolve
     from twinrl.logs.wording import counted
 
     if model is None:
         console.require(env, "--env", "the environment to act in.")
     console.prepare(imports, [backend or REFERENCE_BACKEND])
-    policy = None if model is None else twinrl.load(model, backend=backend or REFERENCE_BACKEND)
+    policy = None if model is None else twinrl.load(model, backend=resolve(backend or REFERENCE_BACKEND))
     twinrl.offline.record(
         policy, env and console.env_settings(env), out, episodes=episodes, seed=seed, temperature=temperature
     )

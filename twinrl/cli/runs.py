@@ -33,6 +33,7 @@ def evaluate(
 ) -> None:
     """Play episodes with a model and report its return. By default, in the environment that it trained in."""
     import twinrl
+    from twinrl import backends
     from twinrl import envs as environments
     from twinrl.storage import find_model
 
@@ -40,7 +41,7 @@ def evaluate(
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn in memory; no display is needed.
     console.prepare(imports, [backend], device)
     result = environments.evaluate(
-        twinrl.load(model, backend=backend, device=device),
+        twinrl.load(model, backend=backends.resolve(backend), device=device),
         console.env_settings(env) if env else env,
         episodes=episodes,
         seed=seed,

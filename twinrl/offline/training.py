@@ -9,9 +9,8 @@ from typing import Any
 
 import twinrl
 from twinrl import backends, storage
-from twinrl.backends import BackendName
 from twinrl.core.errors import FormatError, InputError
-from twinrl.core.execution.runtime import BuiltModel
+from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
@@ -47,7 +46,7 @@ class Request:
 
     source: Any
     config: OfflineConfig
-    backend: str
+    backend: BackendName
     folder: Folder | None
     fingerprint: str | None
     """That of the log so far, if the run is resumed."""

@@ -4,6 +4,7 @@ import pytest
 
 from twinrl import backends
 from twinrl.core.errors import InputError
+from twinrl.core.execution.runtime import BackendName
 
 _BACKENDS = ("numpy", "torch", "tf")
 
@@ -44,9 +45,9 @@ def _backend_of(item: pytest.Item) -> object:
 
 
 @pytest.fixture(params=_BACKENDS)
-def backend(request: pytest.FixtureRequest) -> backends.BackendName:
+def backend(request: pytest.FixtureRequest) -> BackendName:
     """The name of each backend in turn. One that is not installed fails its tests; it is never skipped."""
-    name: backends.BackendName = request.param
+    name: BackendName = request.param
     if name not in backends.installed():
         pytest.fail(
             f"the {name} backend is not installed. Install it, or name the others with --backend.", False

@@ -5,9 +5,8 @@ import functools
 from typing import Any
 
 from twinrl import backends
-from twinrl.backends import BackendName
 from twinrl.core.errors import InputError, SpecError
-from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
+from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.specs.arguments import Flag, PathName, checked

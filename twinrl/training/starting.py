@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from twinrl import backends
 from twinrl.core.errors import InputError
+from twinrl.core.execution.runtime import BackendName
 from twinrl.core.execution.workers import Workers
 from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.runs import Checkpoint, RunFolder
@@ -96,7 +97,7 @@ def _update_saved_config(folder: RunFolder, config: Mapping[str, Any], checkpoin
     folder.write_config(config)
 
 
-def training_backend(name: str | None, resume: Folder | None = None) -> backends.BackendName:
+def training_backend(name: str | None, resume: Folder | None = None) -> BackendName:
     """Return the backend to train on. A resumed run keeps its last one, if that is installed and none is named."""
     if name is None and resume is not None:
         used = RunFolder.read_backends(resume)

@@ -4,14 +4,13 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias, cast
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from twinrl import backends
-from twinrl.backends import BackendName
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, UnsupportedError, suggest
-from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
+from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.files import replacing
 from twinrl.core.model.serving import Serving
 from twinrl.core.specs.arguments import Flag, PathName, checked
@@ -55,7 +54,7 @@ def format_name(name: str) -> FormatName:
     chosen = _OTHER_NAMES.get(loose(str(name)), loose(str(name)))
     if chosen not in FORMATS:
         raise InputError(f"there is no export format {name!r}. {suggest(chosen, FORMATS)}")
-    return cast(FormatName, chosen)
+    return chosen
 
 
 @checked

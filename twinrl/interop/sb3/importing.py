@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from twinrl import backends
-from twinrl.backends import BackendName
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel
+from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
