@@ -79,6 +79,7 @@ def _layer_norm(scope: Scope, members: int, size: int) -> Forward:
     """Declare a layer norm over the last axis of `[E, N, size]`."""
     scale = scope.weight("scale", (members, size), 1.0)
     offset = scope.weight("offset", (members, size))
+    scope.add_to_summary("layer_norm", (members, size))
 
     def forward(call: Call, x: Tensor) -> Tensor:
         zeros = call.ops.zeros((size,))
