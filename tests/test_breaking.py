@@ -107,6 +107,7 @@ def test_a_models_description_with_odd_values(tmp_path, name):
     assert refusals(200, use) > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["config.json", "run.json", "metrics.csv", "checkpoint/state.json", "checkpoint/arrays.safetensors"],

@@ -87,6 +87,7 @@ ASSUMED = {
 """What a page takes its reader to have already."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands_to_run(page)], ids=lambda page: page.name
 )

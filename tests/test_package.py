@@ -55,6 +55,7 @@ assert not set({FRAMEWORKS}) & set(sys.modules)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hidden", "missing"), [(("torch",), "torch"), (("tensorflow", "keras"), "tf")])
 def test_one_framework_needs_no_trace_of_the_other_and_is_quiet(hidden, missing):
     arguments = ["twinrl", "parity", "examples/specs/mlp.yaml", "--env", "CartPole-v1"]

@@ -12,6 +12,7 @@ from twinrl.torch_backend.ops import TorchOps
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "env", "module"),
     [

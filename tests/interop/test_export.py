@@ -106,6 +106,7 @@ def test_these_models_cover_every_type():
     assert types_in([Plan(*entry).spec.to_dict() for entry in entries]) >= BUILTIN_TYPES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*MODELS, *NEWER_MODELS} - {"policy"}))
 def test_the_file_acts_as_the_policy_does(exported, name):
     model, rng = build(*(MODELS | NEWER_MODELS)[name], dtype="float32"), np.random.default_rng(5)
@@ -142,6 +143,7 @@ def test_the_file_of_a_head_that_does_not_act_gives_its_values(exported, name):
         assert_allclose(found[key], x, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mask_input_probabilities_and_rows_that_cannot_act(exported):
     head = {"type": "routed", "tag": {"index": 0}, "routes": [{"type": "q"}] * 2}
     model = build({"encoder": SMALL, "head": head}, action_space=spaces.Discrete(3, start=1), dtype="float32")
@@ -207,6 +209,7 @@ def test_what_a_format_cannot_express_is_refused_by_name(tmp_path, format):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_error_and_a_failed_check_leaves_the_old_file(cli, tmp_path, monkeypatch):
     from twinrl.torch_backend.ops import TorchOps
 
@@ -251,6 +254,7 @@ def test_a_pipe_and_a_path_that_tensorflow_cannot_load_are_refused(tmp_path):
         twinrl.export(build({}), tmp_path / "try [1]" / "1", "savedmodel")
 
 
+@pytest.mark.slow
 def test_a_native_piece_exports_in_its_own_frameworks_formats(framework, tmp_path):
     from tests.core.graph.test_own_pieces import Pretrained
 
@@ -263,6 +267,7 @@ def test_a_native_piece_exports_in_its_own_frameworks_formats(framework, tmp_pat
                 twinrl.export(model, tmp_path / format, format)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["torch", "savedmodel"])
 def test_a_full_disk_is_one_error_and_leaves_nothing(tmp_path, format):
     code = f"""

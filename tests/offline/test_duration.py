@@ -1,6 +1,7 @@
 """With `steps` left out, a run on a small bandit log stops before it fits the noise."""
 
 import numpy as np
+import pytest
 
 import twinrl.offline
 from tests.offline import noisy_offers
@@ -18,6 +19,7 @@ def test_noisy_rewards_shorten_the_run_and_the_policy_gains(tmp_path, capsys):
     np.testing.assert_equal(twinrl.get_weights(resumed), twinrl.get_weights(model))
 
 
+@pytest.mark.slow
 def test_exact_rewards_keep_the_default_and_given_steps_are_kept(tmp_path):
     rng = np.random.default_rng(0)
     x, action = rng.random(400), rng.integers(2, size=400)

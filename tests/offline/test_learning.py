@@ -30,6 +30,7 @@ def q_table(model):
     return twinrl.predict(model, np.array(codes))["q_values"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [1.0, small_mdp.GAPS], ids=["even", "uneven"])
 @pytest.mark.parametrize(
     ("target", "policy"), [("max", None), ("sarsa", small_mdp.LOGGING)], ids=["max", "sarsa"]
@@ -101,6 +102,7 @@ def test_a_learned_bandit_policy_is_found_better_on_a_fresh_log():
     assert found.verdict == "better" and found["dr"].low < 0.4 < found["dr"].high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "target"), [("torch", "max"), ("tf", "sarsa")])
 def test_candidates_of_varying_length(framework, target):
     """The first step's reward is nothing; the second pays the price of the offer taken."""
@@ -119,6 +121,7 @@ def test_candidates_of_varying_length(framework, target):
     assert twinrl.Policy(model).act({"state": {"step": 1, "n": 3}, "possible_actions": offers}) is offers[1]
 
 
+@pytest.mark.slow
 def test_continuous_actions():
     rng = np.random.default_rng(0)
     goal, dose = rng.choice([200.0, 600.0], 1000), rng.uniform(0, 1000, 1000)

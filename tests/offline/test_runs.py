@@ -40,6 +40,7 @@ def assert_weights(model, expected, tolerance):
         assert_allclose(weight, expected[name], rtol=0, atol=tolerance, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "tolerance"), [("torch", 0), ("tf", 1e-9)])
 def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, log, unbroken, first, tolerance):
     train(log, CONFIG | {"steps": 13}, first, tmp_path)
@@ -47,6 +48,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, log, unbroken, 
     assert_weights(twinrl.load(tmp_path, "numpy"), unbroken, tolerance)
 
 
+@pytest.mark.slow
 def test_two_workers_equal_one_on_the_joined_batch(tmp_path, log, unbroken):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     command = ("-m", "twinrl", "offline", "train", log, "--config", tmp_path / "config.json")

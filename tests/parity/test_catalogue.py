@@ -9,6 +9,7 @@ from twinrl.core.model.registries import REGISTRIES
 BUILTIN_TYPES = {name for registry in REGISTRIES for name in registry.builtin} - {"rllib"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ENTRIES)
 def test_every_backend_agrees(name, dtype):

@@ -15,6 +15,7 @@ from tests.models import THREE, VECTOR
 from twinrl.tf_backend import export, workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [["train"], ["act", "call", "export"]], ids="-".join)
 def test_nothing_runs_on_a_default_device_that_is_not_the_models(jobs, tmp_path):
     done = subprocess.run(

@@ -49,6 +49,7 @@ def test_other_defaults_and_autocast_change_no_run(name, request):
         np.testing.assert_equal(trained(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["torch", "onnx"])
 def test_under_other_defaults_it_exports(format, other_defaults, tmp_path):
     assert twinrl.export(build(*ENTRIES["gru"], dtype="float32"), tmp_path / "x", format).error < 1e-5
@@ -107,6 +108,7 @@ assert torch.get_float32_matmul_precision() == "medium"
 """
 
 
+@pytest.mark.slow
 def test_the_users_precision_settings_change_no_result_and_stay_as_they_are(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", PRECISION_CHECK, tmp_path / "x.pt2"],
@@ -136,6 +138,7 @@ print("sum", sum(float(x.sum()) for x in twinrl.get_weights(model).values()))
 """
 
 
+@pytest.mark.slow
 def test_it_trains_in_a_callers_group_that_has_no_cpu_engine():
     with cluster("torch", "-P", "-c", IN_THE_CALLERS_GROUP) as processes:
         first, second = (output.partition("sum ")[2].split()[0] for output in finish(processes))

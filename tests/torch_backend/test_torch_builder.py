@@ -98,6 +98,7 @@ def tensors(value):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["routed", "lstm", "norms", "parametric_q", "product"])
 def test_it_compiles_into_one_graph(name):
     torch._dynamo.reset()
@@ -114,6 +115,7 @@ def test_it_compiles_into_one_graph(name):
         assert_allclose(found.detach(), expected.detach(), atol=1e-10)
 
 
+@pytest.mark.slow
 def test_compiled_with_inductor_it_draws_fresh_noise_and_answers_a_wrong_tag_with_nan():
     head = {"type": "routed", "tag": {"index": 0}, "routes": [{"type": "q", "noisy": True}] * 2}
     model = build({"encoder": {"type": "mlp", "hidden": []}, "head": head}, backend="torch", dtype="float32")

@@ -76,6 +76,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(unbroken, tmp_path, monkeypatch)
     assert_same_run(unbroken, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status", "saved"), [("SIGKILL", -9, 128), ("SIGTERM", 143, 160)])
 def test_a_killed_process_resumes_bit_for_bit(name, status, saved, unbroken, tmp_path, monkeypatch):
     config, run = tmp_path / "config.json", tmp_path / "run"

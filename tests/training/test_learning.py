@@ -30,6 +30,7 @@ def run(env, algorithm, model, steps, **arguments):
     return twinrl.train(config | {"log_every": 100}, arguments.pop("backend", "torch"), **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algorithm", "model", "steps"),
     [

@@ -14,6 +14,7 @@ def stop_at(step):
     return lambda report: report.step < step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_torch_resumes_bit_for_bit_and_tensorflow_takes_the_same_path(name, tmp_path):
     config = case(name, dtype="float64")
@@ -34,6 +35,7 @@ def test_torch_resumes_bit_for_bit_and_tensorflow_takes_the_same_path(name, tmp_
     assert RunFolder.read_backends(tmp_path / "moved") == ["tf", "torch"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm", [{"type": "ppo", "rollout_steps": 8}, {"type": "dqn", "learning_starts": 32}]
 )

@@ -222,6 +222,7 @@ def test_the_squash_output_of_old_releases_that_did_not_squash_is_refused(tmp_pa
         twinrl.import_sb3(file)
 
 
+@pytest.mark.slow
 def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_path):
     from twinrl import backends
 
