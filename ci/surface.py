@@ -19,11 +19,14 @@ from twinrl import (
     torch_backend,
 )
 from twinrl.cli.main import app
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.network import BoundModel
 from twinrl.core.graph.activations import SPELLINGS
 from twinrl.core.graph.head import HeadContext, HeadInputs
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.graph.primitives import Weight
 from twinrl.core.graph.transition import Transition
+from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.summary import Summary
 from twinrl.envs import Evaluation
@@ -34,7 +37,7 @@ from twinrl.offline.evaluation.results import Estimate, Estimates
 from twinrl.offline.inspection import Inspection
 from twinrl.parity.report import ParityReport
 from twinrl.policy import Decision
-from twinrl.training.algorithm import ALGORITHMS
+from twinrl.training.algorithm import ALGORITHMS, ReplayAlgorithm, RolloutAlgorithm
 from twinrl.training.config import RunConfig
 from twinrl.training.loop import Report
 
@@ -42,7 +45,16 @@ FILE = Path(__file__).parents[1] / "tests" / "surface.txt"
 
 # Of these classes, only what the manual names is public.
 MEMBERS = {
+    "Algorithm": "head targets networks update check_spaces check_model",
+    "BoundModel": "distribution",
     "Call": "",
+    "EpsilonGreedy": "",
+    "Learner": "target minimize polyak_update log prioritize normal action_noise value_loss entropy every "
+    "scale_action unscale_action",
+    "NoisyActions": "",
+    "ReplayBatch": "obs action reward discount next_obs weight",
+    "RolloutBatch": "obs action log_prob value advantage returns weight",
+    "SampleFromPolicy": "",
     "Distribution": "Options reparameterized masked_parameter parameters noise networks draw draw_and_log_prob "
     "mode log_prob entropy kl total space",
     "Encoder": "build",
@@ -73,7 +85,7 @@ RETURNED = (
     Summary,
     Weight,
 )
-GIVEN = (HeadContext, HeadInputs, Transition)
+GIVEN = (BoundModel, Learner, ReplayBatch, RolloutBatch, HeadContext, HeadInputs, Transition)
 PRIVATE_OPS = ("tensor", "tracing", "has_values", "on_device", "as_one_step", "random")
 
 
@@ -153,6 +165,11 @@ def documents():
             yield from keys(
                 f"{registry.kind} {name}", getattr(cls, "Options", cls), registry is not ALGORITHMS
             )
+    for kind in (RolloutAlgorithm, ReplayAlgorithm):
+        yield from keys(f"own {kind.experience} algorithm", kind)
+    yield from members("own replay algorithm", ReplayAlgorithm, ["explore"])
+    for name in twinrl.exploration.__all__:
+        yield from keys(f"twinrl.exploration.{name}", getattr(twinrl.exploration, name))
     yield from keys("config", RunConfig)
     yield from keys("offline config", OfflineConfig)
 
@@ -168,7 +185,16 @@ def flags(name, command):
 
 def surface():
     lines = [*documents(), *live_objects(), *flags("command twinrl", typer.main.get_command(app))]
-    for module in (twinrl, twinrl.offline, twinrl.testing, torch_backend, tf_backend, numpy_backend):
+    for module in (
+        twinrl,
+        twinrl.offline,
+        twinrl.testing,
+        twinrl.losses,
+        twinrl.exploration,
+        torch_backend,
+        tf_backend,
+        numpy_backend,
+    ):
         for name in module.__all__:
             lines += public(f"{module.__name__}.{name}", getattr(module, name))
     for returned in RETURNED:

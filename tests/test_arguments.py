@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import twinrl
+from examples.a2c import A2c
 
 GOLDEN = Path(__file__).parent / "golden" / "1"
 ODD = [None, True, -1, 1.5, float("nan"), "", "x\0", b"x", [], [None], {"x": 1}, np.zeros((2, 2)), object()]
@@ -51,6 +52,7 @@ def calls():
         "load": (twinrl.load, {"path": GOLDEN / "dqn", "backend": "numpy"}),
         "model_env": (twinrl.model_env, {**own, "env": "CartPole-v1"}),
         "predict": (twinrl.predict, {**own, "obs": batch}),
+        "register_algorithm": (twinrl.register_algorithm, {"name": "odd", "cls": A2c}),
         "register_distribution": (twinrl.register_distribution, {"name": "odd", "cls": twinrl.Distribution}),
         "register_encoder": (twinrl.register_encoder, {"name": "odd", "cls": twinrl.Encoder}),
         "register_head": (twinrl.register_head, {"name": "odd", "cls": twinrl.Head}),

@@ -58,6 +58,7 @@ def test_examples_that_check_themselves(name, capsys, monkeypatch):
     assert "Parity holds." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_ppo_loop_of_ones_own_learns(framework, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(EXAMPLES / f"own_ppo_{framework}.py", run_name="__main__")

@@ -1,3 +1,5 @@
+from . import exploration as exploration
+from . import losses as losses
 from . import offline as offline
 from . import specs as specs
 from . import testing as testing
@@ -43,6 +45,8 @@ from .policy import Policy as Policy
 from .storage import load as load
 from .storage import save as save
 from .summaries import summary as summary
+from .training.algorithm import Algorithm as Algorithm
+from .training.algorithm import register_algorithm as register_algorithm
 from .training.session import train as train
 
 __version__: str

@@ -85,7 +85,10 @@ class Backend(Protocol):
             dtype: `float32`, `float64` or `float16`, by name or as a framework's type.
             device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
         """
-        plan = Plan(spec, observation_space, action_space)
+        return self.new_model(Plan(spec, observation_space, action_space), seed, dtype, device)
+
+    def new_model(self, plan: Plan, seed: int | None, dtype: DTypeLike, device: DeviceLike) -> BuiltModel:
+        """Return the model of `plan` with its initial weights, once the user's own parts have been tried."""
         weights = plan.initial_weights(seed, float_type(dtype))
         model = self.from_plan(plan, weights, dtype, device)
         runtime = model.twinrl_runtime

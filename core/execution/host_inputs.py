@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from twinrl.core.execution.engine import Arrays, Tensors
-from twinrl.core.execution.network import Trainable
+from twinrl.core.execution.network import Hold, Trainable
 from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.packing import grouped, members
 from twinrl.core.learning.schedules import Schedule
@@ -22,6 +22,8 @@ class Upcoming(NamedTuple):
     """The updates that are about to run."""
 
     count: int  # type: ignore[assignment]
+    first: int
+    """The number of the first."""
     rng: np.random.Generator
     value_of: Callable[[Schedule], float]
     """Gives a schedule's present value."""
@@ -49,8 +51,8 @@ class Host(Protocol):
 class Rehearsal:
     """The `Host` of an eager trial run. It notes each request, and answers it with a throwaway draw."""
 
-    def __init__(self, ops: Ops, number: int, upcoming: Upcoming) -> None:
-        self.number = number
+    def __init__(self, ops: Ops, upcoming: Upcoming) -> None:
+        self.number = upcoming.first
         self.draws: dict[str, Draw] = {}
         self.decisions: list[tuple[Condition, bool]] = []
         self._ops = ops
@@ -91,6 +93,19 @@ class Performance(NamedTuple):
 
 def scheduled_value(schedule: Schedule, upcoming: Upcoming) -> Arrays:
     return {"value": np.full(upcoming.count, upcoming.value_of(schedule))}
+
+
+def held_share(hold: Hold, upcoming: Upcoming) -> Arrays:
+    return {"share": np.array([hold.share(upcoming.first + index) for index in range(upcoming.count)])}
+
+
+def normal_noise(shape: Shape, upcoming: Upcoming) -> Arrays:
+    workers = upcoming.workers
+    return {
+        "noise": upcoming.rng.standard_normal((workers.size, upcoming.count, *shape), np.float32)[
+            workers.rank
+        ]
+    }
 
 
 def step_sizes(network: Trainable, upcoming: Upcoming) -> Arrays:

@@ -6,13 +6,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from twinrl.core.errors import InputError, UnsupportedError, suggest
+from twinrl.core.errors import InputError, SpecError, UnsupportedError, suggest
 from twinrl.core.execution import host_inputs
 from twinrl.core.execution.engine import Loss, Tensors
 from twinrl.core.execution.host_inputs import Condition, Host
-from twinrl.core.execution.network import Trainable
+from twinrl.core.execution.network import Hold, Trainable
 from twinrl.core.graph.action_distribution import ActionDistribution
-from twinrl.core.learning.losses import weighted_mean
+from twinrl.core.heads.building import check_loss
+from twinrl.core.learning.action_scale import ActionScale, is_continuous
+from twinrl.core.learning.batches import RolloutBatch
+from twinrl.core.learning.losses import squared_error, weighted_mean
 from twinrl.core.learning.optimizers import StepSizes, polyak_update
 from twinrl.core.learning.packing import grouped, members
 from twinrl.core.learning.schedules import Schedule
@@ -24,6 +27,8 @@ POLICY = "model"
 """The name of the network that acts."""
 PRIORITY = "priority"
 """The metric under which `prioritize` keeps each row's error."""
+_TARGET_RATE_WHILE_HELD = 0.05
+"""A critic sees one step further each time that its target catches up. Under a still policy it can safely hurry."""
 
 
 class Learner:
@@ -103,6 +108,8 @@ class Learner:
             ops, loss_and_extras, network.learned.split(ops, self._vectors[name])
         )
         changes, grad_norm = network.descend(ops, self._vectors, gradient, self._step_sizes(network))
+        if network.hold and self.when(network.hold.applies_to):
+            changes[name] = self._held_back(network.hold, self._vectors[name], changes[name])
         self._write(changes | members("statistics", extras))
 
         label = log_as or name
@@ -114,6 +121,9 @@ class Learner:
     def polyak_update(self, name: str, rate: float) -> None:
         """Move a network's target towards its weights, by the share `rate`. A rate of 1 copies them."""
         target = self._target_name(name)
+        hold = self._networks[POLICY].hold
+        if hold and self.when(hold.is_still):
+            rate = max(rate, _TARGET_RATE_WHILE_HELD)
         self._write({target: polyak_update(self._vectors[target], self._vectors[name], rate)})
 
     def log(self, **metrics: Tensor) -> None:
@@ -122,6 +132,10 @@ class Learner:
 
     def prioritize(self, error: Tensor) -> None:
         """Give a prioritised replay each row's error, from which it makes that row's priority."""
+        if tuple(error.shape)[:1] != self._batch_shape[:1] or len(error.shape) != len(self._batch_shape):
+            raise InputError(
+                f"prioritize needs one error for each row, {self._batch_shape}; got {tuple(error.shape)}."
+            )
         self.metrics[PRIORITY] = error
 
     def value_of(self, schedule: Schedule) -> Tensor:
@@ -135,9 +149,49 @@ class Learner:
         draw = functools.partial(host_inputs.action_noise, self.plan, self._action_samples, self._batch_shape)
         return self._host.inputs("action_noise", draw)[str(index)]
 
+    def normal(self, shape: Sequence[int]) -> Tensor:
+        """Return fresh standard normal noise of this shape. It is the same on every backend."""
+        return self._request(functools.partial(host_inputs.normal_noise, tuple(map(int, shape))))["noise"]
+
+    def scale_action(self, action: Any) -> Tensor:
+        """Return continuous actions as one tensor `[B, A]`, in which each bounded component runs from -1 to 1."""
+        return self._action_scale.to_unit(self.ops, self.plan.actions.encode(self.ops, action, scale=False))
+
+    def unscale_action(self, scaled: Tensor) -> Any:
+        """Return the actions for `scaled [B, A]`, clipped to the action space: the inverse of `scale_action`."""
+        return self.plan.actions.nest(self._action_scale.from_unit(self.ops, scaled))
+
+    def every(self, period: int) -> bool:
+        """Return True in the last of every `period` updates, for a step that is taken less often than the rest."""
+        return self.when(lambda number: (number + 1) % period == 0)
+
     def when(self, condition: Condition) -> bool:
         """Return `condition(number)` for this update's number, which starts at 0. Each answer is compiled apart."""
         return self._host.decide(condition)
+
+    def value_loss(self, outputs: Tensors, batch: RolloutBatch, clip: float | None = None) -> Tensor:
+        """Return the loss of the model's value against `batch.returns` in each row.
+
+        That is the head's own loss, if it has one, and else the squared error.
+
+        Args:
+            outputs: The model's, for `batch.obs`.
+            batch: The update's.
+            clip: If given, how far the value may move from its estimate during the rollout.
+        """
+        head = self.plan.spec.head
+        assert head is not None
+        value = outputs["value"]
+        own_loss = head.value_loss(self.ops, outputs, batch.returns)
+        if own_loss is not None and clip is not None:
+            raise SpecError(
+                "algorithm.value_clip: applies to the squared error, and this head has its own value_loss."
+            )
+        if own_loss is not None:
+            return check_loss(head, "value_loss", own_loss, like=value)
+        if clip is not None:
+            value = batch.value + self.ops.clip(value - batch.value, -clip, clip)
+        return squared_error(value, batch.returns)
 
     def entropy(self, distribution: ActionDistribution) -> Tensor:
         """Return the policy's entropy in each row. Where it has no closed form, one sample estimates it."""
@@ -153,6 +207,16 @@ class Learner:
         log_prob = distribution.log_prob(layout.nest([ops.stop_gradient(x) for x in sample]))
         constant_log_prob = ops.stop_gradient(log_prob)
         return -constant_log_prob * (1 + log_prob - constant_log_prob)
+
+    @functools.cached_property
+    def _action_scale(self) -> ActionScale:
+        if not is_continuous(self.plan.actions):
+            raise InputError(f"this algorithm needs continuous actions, not {self.plan.action_space!s:.200}.")
+        return ActionScale(self.plan.actions)
+
+    def _held_back(self, hold: Hold, old: Tensor, new: Tensor) -> Tensor:
+        share = self._request(functools.partial(host_inputs.held_share, hold))["share"]
+        return old + (new - old) * (share + (1 - share) * self.ops.asarray(hold.free))
 
     def _network(self, name: str) -> Trainable:
         if name not in self._networks:

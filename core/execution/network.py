@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from twinrl.core.errors import SpecError
+from twinrl.core.errors import InputTypeError, SpecError
 from twinrl.core.execution.engine import Tensors
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
@@ -42,11 +42,16 @@ class BoundModel:
     layers: BoundLayers
     noise: LayerNoise | None = None
 
-    def __call__(self, obs: Tensors) -> dict[str, Any]:
-        """Return the model's outputs for a batch's `obs` or `next_obs`."""
-        if self.noise is None:
-            return self.plan.forward(self.ops, self.layers, dict(obs))
-        return self.plan.forward(self.ops, self.layers, {**obs, **self.noise(self.plan, obs)}, training=True)
+    def __call__(self, obs: Tensors, **head_inputs: Any) -> dict[str, Any]:
+        """Return the model's outputs for a batch's `obs` or `next_obs`. A critic also takes `action=`."""
+        if not isinstance(obs, Mapping):
+            raise InputTypeError("a network takes the batch's `obs` or `next_obs`, as they are.")
+        inputs = dict(obs)
+        if head_inputs:
+            inputs |= self.plan.head_inputs(self.ops, inputs, **head_inputs)
+        if self.noise is not None:
+            inputs |= self.noise(self.plan, obs)
+        return self.plan.forward(self.ops, self.layers, inputs, training=self.noise is not None)
 
     def distribution(self, outputs: Tensors) -> ActionDistribution:
         """Return the action distribution that `outputs` stand for."""
@@ -62,6 +67,26 @@ class Optimization:
     max_grad_norm: float | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Hold:
+    """Keeps a network's weights still at the start of a run, and then lets them go by degrees."""
+
+    free: Array
+    """Shaped as the vector that learns: 1 for a weight that is never held, else 0."""
+    held_updates: int
+    release_updates: int
+
+    def is_still(self, number: int) -> bool:
+        return number < self.held_updates
+
+    def applies_to(self, number: int) -> bool:
+        return number < self.held_updates + self.release_updates
+
+    def share(self, number: int) -> float:
+        """Return how much of its step a held weight takes in the update with this number."""
+        return max(number - self.held_updates, 0) / max(self.release_updates, 1)
+
+
 class Trainable(ABC):
     """Something that `Learner.minimize` can step."""
 
@@ -69,6 +94,7 @@ class Trainable(ABC):
         self.name = name
         self.learned = learned
         self.optimization = optimization
+        self.hold: Hold | None = None
         self.target_name = f"{name}.target" if has_target else None
         self._slot_names = {slot: f"{name}.{slot}" for slot in optimization.descent.rule.slots}
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinrl.core.execution.blame import UpdateError, blaming
 from twinrl.core.execution.engine import Arrays, Engine, Loss, Tensors
 from twinrl.core.execution.host_inputs import Host, Performance, Rehearsal, Upcoming
 from twinrl.core.execution.learner import Gradient, Learner
@@ -80,7 +81,9 @@ class Updater:
         done = 0
         while done < count:
             generator = rng if isinstance(rng, np.random.Generator) else rng[done]
-            upcoming = Upcoming(count - done, generator, value_of, self.optimizer_steps, self._engine.workers)
+            upcoming = Upcoming(
+                count - done, self.updates, generator, value_of, self.optimizer_steps, self._engine.workers
+            )
             variant = self._variant(type(batches), arrays, done, upcoming)
             size = self._consecutive_updates(variant, upcoming.count)
             inputs = arrays if size == count else {name: x[done : done + size] for name, x in arrays.items()}
@@ -107,7 +110,7 @@ class Updater:
 
     def _draw(self, variant: _Variant, upcoming: Upcoming) -> dict[str, Array]:
         """Make the host's inputs for the upcoming updates, and count those as taken."""
-        drawn = variant.rehearsal.draw(upcoming)
+        drawn = variant.rehearsal.draw(upcoming._replace(first=self.updates))
         self.updates += upcoming.count
         for name in variant.stepped:
             self.optimizer_steps[name] += upcoming.count
@@ -119,7 +122,7 @@ class Updater:
             if variant.rehearsal.stands_for(self.updates):
                 return variant
 
-        rehearsal = Rehearsal(self._engine.ops, self.updates, upcoming)
+        rehearsal = Rehearsal(self._engine.ops, upcoming)
         stepped: list[str] = []
 
         def rehearse(ops: Ops, vectors: Tensors, tensors: Tensors) -> Tensors:
@@ -132,6 +135,8 @@ class Updater:
             return learner.changes, {f"metric/{name}": x for name, x in learner.metrics.items()}
 
         self._engine.run_eagerly(rehearse, {name: x[index] for name, x in arrays.items()})
+        if not stepped and not rehearsal.decisions:
+            raise UpdateError("the algorithm's update learns nothing: it must call learner.minimize.")
         self._variants.append(_Variant(rehearsal, stepped, self._engine.compile_update(perform, self._fetch)))
         return self._variants[-1]
 
@@ -164,7 +169,8 @@ class Updater:
             batch_shape=batch_shape,
             weight=fields["weight"],
         )
-        self._update(learner, batch_type(**fields))
+        with blaming(self._update, while_compiling=isinstance(host, Performance)):
+            self._update(learner, batch_type(**fields))
         return learner
 
     def _nest_action(self, ops: Ops, by_name: Tensors) -> Any:

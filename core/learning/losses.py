@@ -52,6 +52,18 @@ def huber(ops: Ops, error: Tensor) -> Tensor:
     return ops.where(size <= 1, 0.5 * error * error, size - 0.5)
 
 
+def expectile_loss(ops: Ops, error: Tensor, expectile: float) -> Tensor:
+    """Return the asymmetric squared error of IQL (Kostrikov et al., 2022), element by element.
+
+    Args:
+        error: The target less the prediction.
+        expectile: The weight of a positive error; a negative one gets the rest of 1. Above 0.5, the prediction
+            leans towards the largest targets.
+    """
+    squared = error * error
+    return ops.where(error > 0, expectile * squared, (1 - expectile) * squared)
+
+
 def cross_entropy(ops: Ops, target: Tensor, logits: Tensor) -> Tensor:
     """Return the cross-entropy `[...]` of `softmax(logits)` under the probabilities `target`, both `[..., N]`."""
     return -ops.sum(target * ops.log_softmax(logits), -1)

@@ -16,7 +16,7 @@ from tests.offline.test_learning import EXACT, q_table
 from tests.training.cases import DQN, PPO, SMALL
 from twinrl import offline
 from twinrl.algorithms.q_learning import td_loss
-from twinrl.algorithms.value_learning import value_loss
+from twinrl.core.execution.learner import Learner
 from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.model.plan import Plan
 from twinrl.numpy_backend.ops import NUMPY_OPS
@@ -70,10 +70,11 @@ def test_a_value_takes_its_heads_loss(head):
     plan = Plan({"head": head}, VECTOR, THREE)
     outputs = {"value": np.zeros(1), "value_logits": np.log([[0.125, 0.125, 0.5, 0.125, 0.125]])}
     batch = RolloutBatch(**dict.fromkeys(RolloutBatch._fields) | {"returns": np.array([0.5])})
+    learner = Learner(NUMPY_OPS, {}, {}, gradient=None, host=None, plan=plan, batch_shape=(1,), weight=None)
     # The return lies a quarter of the way from the bin at 0 to that at 2.
-    assert_allclose(value_loss(NUMPY_OPS, plan, outputs, batch), [0.75 * math.log(2) + 0.25 * math.log(8)])
+    assert_allclose(learner.value_loss(outputs, batch), [0.75 * math.log(2) + 0.25 * math.log(8)])
     with pytest.raises(twinrl.SpecError, match=r"value_clip: .* has its own value_loss"):
-        value_loss(NUMPY_OPS, plan, outputs, batch, clip=0.2)
+        learner.value_loss(outputs, batch, clip=0.2)
 
 
 RUNS = {

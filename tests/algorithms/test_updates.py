@@ -15,7 +15,8 @@ import twinrl
 from twinrl.algorithms.cql import Cql
 from twinrl.algorithms.dqn import Dqn
 from twinrl.algorithms.ppo import Ppo
-from twinrl.algorithms.sac import TWINS, Sac
+from twinrl.algorithms.sac import Sac
+from twinrl.algorithms.sac.actions import TWINS
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph.action_distribution import ActionDistribution

@@ -1,26 +1,31 @@
 """Conservative Q-learning (Kumar et al., 2020): Q-learning from a log, which distrusts actions that it lacks."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from twinrl.algorithms.q_learning import ErrorLoss, action_index, q_head, td_loss
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
+from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.ops import Ops, Tensor
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import AnyCase, Count, NonNegative
 from twinrl.logs.log import Log
-from twinrl.training.algorithm import Rate, ReplayAlgorithm
+from twinrl.training.algorithm import ALGORITHMS, BatchSize, LogAlgorithm, Rate
+from twinrl.training.default_model import relu_network
 
 _REPORTED = ("loss", "q", "penalty", "grad_norm")
 _DEFAULT_WEIGHT = 2.0
 _BANDIT_WEIGHT_PER_REWARD_STD = 0.1
 
 
-class Cql(ReplayAlgorithm):
-    heads = ("q", "parametric_q")
+@ALGORITHMS.register("cql")
+class Cql(LogAlgorithm):
+    head = "q"
     targets = ("model",)
 
+    batch_size: BatchSize = 128
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     """Whether the next action is the best one, or the one that the log took."""
     conservative_weight: NonNegative | None = None
@@ -30,6 +35,9 @@ class Cql(ReplayAlgorithm):
     target_update_rate: Rate = 0.01
     double: bool = True
     loss: ErrorLoss = "mse"
+
+    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
+        return {"encoder": relu_network(encoder, hidden=(64, 64)), "head": self.default_head()}
 
     def for_log(self, log: Log, reward_scale: float) -> Self:
         """Return the algorithm with the defaults that depend on the log filled in."""

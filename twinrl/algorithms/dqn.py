@@ -15,7 +15,7 @@ from twinrl.core.execution.network import BoundModel
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import ReplayBatch, SequenceBatch
 from twinrl.core.learning.losses import weighted_mean
-from twinrl.core.learning.schedules import Schedule, ScheduledFraction, constant
+from twinrl.core.learning.schedules import ScheduledFraction
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces.tree import Space
@@ -32,14 +32,13 @@ from twinrl.training.algorithm import (
 from twinrl.training.default_model import relu_network
 from twinrl.training.exploration import EpsilonGreedy, Exploration
 
-# A saved run holds null for these two defaults, so they can never change.
-_DEFAULT_EPSILON = Schedule(start=1, end=0.05, steps=10_000)
+# A saved run holds null for this default, so it can never change.
 _DEFAULT_TARGET_UPDATE_EVERY = 500
 
 
 @ALGORITHMS.register("dqn")
 class Dqn(ReplayAlgorithm):
-    heads = ("q", "parametric_q")
+    head = "q"
     targets = ("model",)
 
     batch_size: BatchSize = 64
@@ -66,15 +65,13 @@ class Dqn(ReplayAlgorithm):
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
         return {"encoder": relu_network(encoder, hidden=(128, 128)), "head": {"type": "q"}}
 
-    def check_model(self, plan: Plan) -> None:
+    def check_model(self, model: Plan) -> None:
         for name in ("sequence_length", "burn_in"):
-            if getattr(self, name) != Dqn.model_fields[name].default and not plan.has_memory:
+            if getattr(self, name) != Dqn.model_fields[name].default and not model.has_memory:
                 raise SpecError(f"algorithm.{name}: the model has no memory, so rows are single steps.")
 
-    def explore(self, plan: Plan) -> Exploration:
-        assert plan.spec.head is not None
-        is_noisy = all(head.has_noisy_layers() for head in plan.spec.head.branches())
-        return EpsilonGreedy(plan, self.epsilon or (constant(0) if is_noisy else _DEFAULT_EPSILON))
+    def explore(self, model: Plan) -> Exploration:
+        return EpsilonGreedy(epsilon=self.epsilon)
 
     def replay_window(self) -> ReplayWindow:
         return ReplayWindow(self.burn_in, self.sequence_length)

@@ -12,30 +12,21 @@ The paper's Algorithm 1, in this file's option names:
 Every algorithm that learns from rollouts shares the loops, so they are in `training/on_policy.py`.
 """
 
-from typing import Any
-
 import numpy as np
 
-from twinrl.algorithms import value_learning
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
-from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.learning.schedules import Scheduled, constant
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import NonNegative, Positive
 from twinrl.training.algorithm import ALGORITHMS, Epochs, RolloutAlgorithm
-from twinrl.training.default_model import explores, for_each_box
-
-# A wider start piles the draws up at the bounds, and the best action then overshoots for a long time.
-_SQUASHED_GAUSSIAN = {"type": "squashed_gaussian", "log_std": "free", "log_std_init": -0.5}
 
 
 @ALGORITHMS.register("ppo")
 class Ppo(RolloutAlgorithm):
-    heads = ("actor_critic",)
+    head = "actor_critic"
 
     epochs: Epochs = 10
     clip_range: Scheduled = constant(0.2)
@@ -49,17 +40,6 @@ class Ppo(RolloutAlgorithm):
     target_kl: Positive | None = None
     """If given, an epoch that moves the policy further than this is the rollout's last."""
 
-    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        """Separate towers on vectors, and a squashed Gaussian for any range that a unit Gaussian would miss."""
-        distribution = for_each_box(
-            action_space, lambda box: None if explores(box, 1.0) else _SQUASHED_GAUSSIAN
-        )
-        return {
-            "encoder": encoder,
-            "value_tower": "separate" if encoder.type == "mlp" else "shared",
-            "head": {"type": "actor_critic", "distribution": distribution},
-        }
-
     def update(self, learner: Learner, batch: RolloutBatch) -> None:
         ops = learner.ops
         clip_range = learner.value_of(self.clip_range)
@@ -70,8 +50,9 @@ class Ppo(RolloutAlgorithm):
 
             log_ratio = policy.log_prob(batch.action) - batch.log_prob
             policy_loss = clipped_surrogate(ops, ops.exp(log_ratio), batch.advantage, clip_range)
-
-            value_loss = value_learning.value_loss(ops, model.plan, outputs, batch, self.value_clip)
+            value_loss = learner.value_loss(
+                outputs, batch, self.value_clip
+            )  # The squared error from the returns.
 
             learner.log(policy_loss=policy_loss, value_loss=value_loss, log_ratio=log_ratio)
             total = policy_loss + self.value_weight * value_loss

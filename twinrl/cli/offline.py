@@ -96,6 +96,9 @@ def train(
     config: _Config = None,
     out: Annotated[Path | None, typer.Option(help="A new folder for the run.")] = None,
     resume: Annotated[Path | None, typer.Option(metavar="RUN", help="Continue this run.")] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="cql (the default), bc, iql, or any replay algorithm.")
+    ] = None,
     steps: Annotated[str | None, typer.Option(metavar="N", help="Minibatch updates in all.")] = None,
     seed: Annotated[
         int | None, typer.Option(help="Of the weights, the batches and the held-out part.")
@@ -115,14 +118,21 @@ def train(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Learn a policy from a log, by conservative Q-learning."""
+    """Learn a policy from a log."""
     from twinrl.offline import training
 
-    flags = {"steps": steps, "seed": seed, "gamma": gamma, "log": _log_options(context) or None}
+    flags: dict[str, Any] = {
+        "steps": steps,
+        "seed": seed,
+        "gamma": gamma,
+        "log": _log_options(context) or None,
+    }
+    flags |= {"algorithm": algorithm, "imports": imports}
     changes = {name: value for name, value in flags.items() if value is not None}
     if resume is None:
         console.require(str(log) if log else None, "LOG", "the log to learn from.")
         console.require(str(out) if out else None, "--out", "the folder for the run.")
+    console.prepare(imports)
     carry_out(training.read_request(log, config, changes, out, resume, backend), device, imports, json)
 
 

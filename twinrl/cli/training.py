@@ -43,7 +43,7 @@ def train(
 
     # What is wrong is reported before what is missing, and both before a framework takes seconds to load.
     if resume is None:
-        source = _source(config)
+        source = _source(config, imports)
     elif config is not None or env is not None or seed is not None:
         raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
     else:
@@ -63,7 +63,14 @@ def train(
         from twinrl.offline.training import is_offline_run, read_request
 
         if is_offline_run(resume):
-            return carry_out(read_request(None, None, total, out, resume, backend), device, imports, as_json)
+            return carry_out(
+                read_request(
+                    None, None, total | ({"imports": imports} if imports else {}), out, resume, backend
+                ),
+                device,
+                imports,
+                as_json,
+            )
         settings = read_saved_config(resume, **changes)
     with session(settings, backend, out, resume) as started:
         started.run()
@@ -72,17 +79,19 @@ def train(
     return None
 
 
-def _source(config: str | None) -> dict[str, str] | str:
+def _source(config: str | None, imports: list[str] | None) -> dict[str, str] | str:
     """The config that an algorithm's name stands for, or the path of a config file that can be read."""
     from twinrl.core.specs.documents import read_mapping
-    from twinrl.training.algorithm import built_in_algorithms
+    from twinrl.core.specs.registry import loose
+    from twinrl.training.algorithm import algorithm_names
 
-    algorithms = built_in_algorithms()
+    console.prepare(imports)  # They may register algorithms.
+    algorithms = algorithm_names()
     if config is None:
         raise InputError(
             f"name an algorithm ({', '.join(algorithms)}) or a config file, or give --resume RUN."
         )
-    if config.lower() in algorithms and not os.path.isfile(config):
+    if loose(config) in map(loose, algorithms) and not os.path.isfile(config):
         return {"algorithm": config}
     if not os.path.exists(config):
         raise MissingFileError(

@@ -67,6 +67,8 @@ class LogBatches:
 
     def _actions(self, states: Array) -> dict[str, Array]:
         (field,) = self._plan.actions.fields
+        if not field.discrete:
+            return {field.name: self._observations.action_vectors(states)}
         return {field.name: self._log.choices.taken[states].astype(np.int64)}
 
     def observations(self, states: Array, with_taken: bool) -> dict[str, Array]:

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from twinrl.algorithms.cql import Cql
 from twinrl.algorithms.q_learning import ErrorLoss
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.schedules import Schedule, Scheduled
@@ -24,12 +23,25 @@ from twinrl.core.specs.options import (
     canonical_word,
 )
 from twinrl.core.specs.places import at
-from twinrl.core.specs.registry import Piece
-from twinrl.logs.log import Log
+from twinrl.core.specs.registry import Piece, loose
 from twinrl.logs.options import LogOptions
 from twinrl.logs.reading import with_options
-from twinrl.training.algorithm import Rate
-from twinrl.training.config_files import TrainingConfig
+from twinrl.training.algorithm import (
+    ENVIRONMENT_OPTIONS,
+    AlgorithmSpec,
+    Rate,
+    ReplayAlgorithm,
+    choose_algorithm,
+)
+from twinrl.training.config_files import TrainingConfig, as_list, key_of
+
+DEFAULT_ALGORITHM = "cql"
+_ALGORITHM_KEYS = (
+    "target", "gamma", "conservative_weight", "reward_burnin", "target_update_rate", "double", "loss",
+    "batch_size", "learning_rate", "optimizer", "max_grad_norm",
+)  # fmt: skip
+Bounds = Annotated[tuple[Number, ...], BeforeValidator(as_list)]
+"""One number for all components of an action, or one for each."""
 
 
 def _spec_values(model: Any) -> Any:
@@ -56,7 +68,9 @@ class OfflineConfig(TrainingConfig):
     log: LogOptions = LogOptions()
     model: Annotated[dict[str, Any], BeforeValidator(_spec_values)] = Field(default_factory=dict)
 
-    # The options of the algorithm; `algorithms/cql.py` explains its own.
+    algorithm: AlgorithmSpec = Field(default_factory=lambda: choose_algorithm(DEFAULT_ALGORITHM))
+
+    # `_ALGORITHM_KEYS`. One that is written applies to any algorithm that has it. The defaults are those of cql.
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     gamma: Fraction = 0.99
     conservative_weight: NonNegative | None = None
@@ -70,6 +84,8 @@ class OfflineConfig(TrainingConfig):
     optimizer: Optimizer = Optimizer()
     max_grad_norm: Positive | None = None
 
+    action_bounds: tuple[Bounds, Bounds] | None = None
+    """The lowest and the highest continuous action, for a policy. Left out, they are the log's own."""
     reward_scale: Positive = 1.0
     max_candidates: Annotated[Size, Field(le=100_000)] | None = None
     temperature: NonNegative = 0.0
@@ -79,19 +95,54 @@ class OfflineConfig(TrainingConfig):
     evaluate_every: Size | None = 2000
     checkpoint_every: Size = 2000
 
-    def algorithm_for(self, log: Log) -> Cql:
-        """Return the algorithm, with this config's options and the defaults that depend on the log."""
-        options = {name: getattr(self, name) for name in Cql.model_fields if name in type(self).model_fields}
-        return Cql(**options).for_log(log, self.reward_scale)
+    @model_validator(mode="after")
+    def _algorithm_fits(self) -> Self:
+        self.full_algorithm()
+        return self
+
+    def full_algorithm(self) -> ReplayAlgorithm:
+        """Return the algorithm, with those of its options that are written at the top level."""
+        algorithm = self.algorithm
+        if not isinstance(algorithm, ReplayAlgorithm):
+            raise ValueError(
+                f"algorithm: {algorithm.type} learns from its own rollouts, so it cannot use a log. "
+                "Use cql, bc, iql, or another algorithm that learns from a replay."
+            )
+        fields = type(algorithm).model_fields
+        for name in ENVIRONMENT_OPTIONS:
+            if name in algorithm.model_fields_set and getattr(algorithm, name) != fields[name].default:
+                raise ValueError(
+                    f"algorithm.{name}: applies to training in an environment, and not to a log."
+                )
+        written = [name for name in _ALGORITHM_KEYS if name in self.model_fields_set]
+        for name in written:
+            if name not in fields:
+                raise ValueError(f"{name}: {algorithm.type} has no such option.")
+            if name in algorithm.model_fields_set:
+                raise ValueError(f"{name} is given twice, at the top level and under algorithm. Keep one.")
+        return algorithm.replace(**{name: getattr(self, name) for name in written})
+
+    def to_save(self, algorithm: ReplayAlgorithm) -> dict[str, Any]:
+        """Return the config as a run saves it, with every option of its `algorithm` written out, once."""
+        saved = {
+            key: value for key, value in self.to_dict().items() if key not in ("algorithm", *_ALGORITHM_KEYS)
+        }
+        options = {key: value for key, value in algorithm.to_dict().items() if key not in ENVIRONMENT_OPTIONS}
+        if algorithm.type != DEFAULT_ALGORITHM:
+            return saved | {"algorithm": options}
+        return saved | {key: options[key] for key in _ALGORITHM_KEYS}
 
     @classmethod
     def _overridden(cls, name: str, own: Any, override: Any) -> Any:
-        """The flags for reading the log are added to the config's own settings."""
+        """The flags for reading the log are added to the config's, and its options stay with the same algorithm."""
         if name == "log":
             with at("log"):
                 own = LogOptions.read({} if own is None else own)
             return with_options(own, override)
-        return override
+        if name == "algorithm" and isinstance(own, Mapping):
+            is_the_same = loose(str(own.get(key_of(own, "type")))) == loose(override)
+            return own if is_the_same else override
+        return super()._overridden(name, own, override)
 
 
 ConfigSource: TypeAlias = OfflineConfig | Mapping[str, Any] | str | os.PathLike[str]

@@ -21,8 +21,11 @@ _GROWTH = 1.2
 
 def may_overfit(log: Log, config: OfflineConfig) -> bool:
     """Whether `steps` was left out, and its default would go over such a log many times."""
+    algorithm = config.full_algorithm()
+    if algorithm.head_kind() != "q":  # The trial measures the error of Q-values.
+        return False
     count = len(log.decisions.reward)
-    small = _FEWEST_DECISIONS <= count < config.steps * config.batch_size / _HARMLESS_USES
+    small = _FEWEST_DECISIONS <= count < config.steps * algorithm.batch_size / _HARMLESS_USES
     return small and "steps" not in config.model_fields_set and bool(log.decisions.terminal.all())
 
 

@@ -52,6 +52,8 @@ def inherit(
     if with_head and "candidate_encoder" in (saved_spec["head"] or ()) and isinstance(spec["head"], Mapping):
         spec["head"] = {**spec["head"], "candidate_encoder": saved_spec["head"]["candidate_encoder"]}
     spec["preprocessors"] = saved_spec["preprocessors"]
+    if with_head and saved_schema.action_low and schema.action_low:
+        schema = schema.replace(action_low=saved_schema.action_low, action_high=saved_schema.action_high)
     return spec, schema.replace(features=saved_schema.features)
 
 

@@ -1,6 +1,6 @@
 """The schema and the spec of a model that is to learn from a log."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ import numpy as np
 from twinrl.core.encoders.stacks import Mlp, Stack
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.encoder import Encoder
-from twinrl.core.graph.initializers import FAN_IN
 from twinrl.core.heads.routed import map_written_heads
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
@@ -18,6 +17,8 @@ from twinrl.core.specs.registry import loose
 from twinrl.logs.log import Log
 from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
 from twinrl.records.log_schema import Feature, LogSchema
+from twinrl.training.algorithm import Algorithm
+from twinrl.training.config_files import with_defaults
 
 _CONTINUOUS_CANDIDATES = 32
 _SAMPLE = 100_000
@@ -49,6 +50,32 @@ def model_schema(log: Log, max_candidates: int | None) -> LogSchema:
     return schema.replace(candidates=saved.astype(str).astype(float).tolist(), max_candidates=limit)
 
 
+def policy_schema(
+    log: Log, schema: LogSchema, bounds: tuple[Sequence[float], Sequence[float]] | None
+) -> LogSchema:
+    """Return `schema` for a policy that gives a continuous log's actions itself, within `bounds` or the log's range."""
+    for feature in schema.action_features:
+        if feature.categories is not None:
+            raise SpecError(
+                f"{log.name}: the action's feature {feature.name} holds text, which a policy over continuous "
+                "actions cannot give. Use cql, or list the possible actions."
+            )
+    assert log.choices.vectors is not None
+    actions = log.choices.vectors[log.decisions.state]
+    if not np.isfinite(actions).all():
+        raise SpecError(
+            f"{log.name}: an action lacks one of its numbers, so a policy cannot learn it. Use cql."
+        )
+    low, high = actions.min(axis=0), actions.max(axis=0)
+    if bounds is not None:
+        if any(len(bound) not in (1, len(low)) for bound in bounds):
+            raise SpecError(f"action_bounds: expected [low, high], each one number or {len(low)} of them.")
+        low, high = (np.broadcast_to(np.array(bound, np.float32), low.shape) for bound in bounds)
+        if (low > high).any():
+            raise SpecError("action_bounds: a low bound is above its high one.")
+    return schema.replace(candidates=(), max_candidates=0, action_low=low.tolist(), action_high=high.tolist())
+
+
 def _commonest(feature: Feature) -> Feature:
     return (
         feature
@@ -75,13 +102,18 @@ def _spread(actions: Array, count: int) -> Array:
     return np.asarray(actions[np.sort(np.random.default_rng(0).choice(len(actions), count, replace=False))])
 
 
-def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema) -> ModelSpec:
+def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema, algorithm: Algorithm) -> ModelSpec:
     """`given`, with a head that suits the log's actions, and scaling in front of its own preprocessors."""
     head = given.get("head", {})
-    columns = infer_columns(schema.action_features, _action_features(log)) if schema.parametric else None
+    columns = (
+        infer_columns(schema.action_features, _action_features(log)) if schema.chooses_candidates else None
+    )
     try:
         spec = ModelSpec.read(
-            {**given, "head": map_written_heads(head, lambda each: _completed(each, columns))}
+            {
+                **given,
+                "head": map_written_heads(head, lambda each: _completed(each, algorithm, schema, columns)),
+            }
         )
     except SpecError as error:
         raise SpecError(f"model: {error}") from None
@@ -94,7 +126,7 @@ def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema) -> ModelSp
         return spec
     encoder = spec.encoder
     if encoder is None and not schema.images:
-        encoder = Mlp(hidden=(64, 64), activation="relu", init=FAN_IN)
+        encoder = algorithm.default_model(Mlp(), schema.action_space())["encoder"]
     return spec.replace(preprocessors=(*_scaling(log, schema), *own), encoder=encoder)
 
 
@@ -114,23 +146,45 @@ def _scaling(log: Log, schema: LogSchema) -> list[ScaleFeatures]:
     ]
 
 
-def _completed(head: Any, columns: list[Column] | None) -> Any:
-    """A head's spec. A parametric one learns where its candidates are, and scales them."""
+def _completed(head: Any, algorithm: Algorithm, schema: LogSchema, columns: list[Column] | None) -> Any:
+    """Return a head's spec with what the algorithm and the log's actions call for.
+
+    Args:
+        head: As the user wrote it, or one route of it.
+        algorithm: It gives the default head.
+        schema: The model's.
+        columns: The scaling of the candidates' features, if the model chooses among candidates.
+    """
+    default = algorithm.default_head()
+    if columns is not None and default["type"] == "q":
+        default["type"] = "parametric_q"
+    head = with_defaults(head, default)
     head = (
         {canonical_word(key): x for key, x in head.items()} if isinstance(head, Mapping) else {"type": head}
     )
-    wanted = "q" if columns is None else "parametric_q"
-    if loose(str(head.setdefault("type", wanted))) != loose(wanted):
-        how = "are discrete" if columns is None else "are given by features"
-        raise SpecError(
-            f"head: this log's actions {how}, so it needs type: {wanted}, not {head.get('type')}."
-        )
-    if columns is None:
-        return head
-    return head | {
-        "candidates_key": "candidates",
-        "candidate_encoder": _scaled(head.get("candidate_encoder"), columns),
-    }
+
+    if loose(str(head["type"])) == ("parametricq" if columns is None else "q"):
+        how, wanted = ("are discrete", "q") if columns is None else ("are given by features", "parametric_q")
+        if algorithm.head_kind() == "q":
+            raise SpecError(
+                f"head: this log's actions {how}, so it needs type: {wanted}, not {head['type']}."
+            )
+    if columns is not None:
+        return head | {
+            "candidates_key": "candidates",
+            "candidate_encoder": _scaled(head.get("candidate_encoder"), columns),
+        }
+    if schema.action_low and loose(str(head["type"])) == "policy":
+        return head | {"distribution": _bounded(head.get("distribution") or "squashed_gaussian", schema)}
+    return head
+
+
+def _bounded(distribution: Any, schema: LogSchema) -> Any:
+    """Write the bounds into a squashed distribution, so that it keeps them when it later acts in a wider space."""
+    written = dict(distribution) if isinstance(distribution, Mapping) else {"type": distribution}
+    if not loose(str(written.get("type"))).startswith("squashed"):
+        return distribution
+    return written | {"bounds": written.get("bounds") or [schema.action_low, schema.action_high]}
 
 
 def _scaled(given: Any, columns: list[Column]) -> Stack:

@@ -165,9 +165,14 @@ class LogObservations:
         elif not schema.images:
             parts["features"] = np.zeros((*states.shape, 1), np.float32)
         parts |= {image.part: log.images[image.name][states] for image in schema.images}
-        if not schema.parametric:
+        if not schema.chooses_candidates:
             return observation(parts)
         return {**parts, "candidates": self._candidates(states, with_taken)}
+
+    def action_vectors(self, states: Array) -> Array:
+        """Return the features `[*states.shape, A]` of the actions that were taken, in the model's order."""
+        assert self._log.choices.vectors is not None
+        return self._actions(self._log.choices.vectors[states])
 
     def _candidates(self, states: Array, with_taken: bool) -> dict[str, Array]:
         choices = self._log.choices

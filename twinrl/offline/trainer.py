@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.execution.learner import PRIORITY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
@@ -15,6 +16,7 @@ from twinrl.offline.evaluation.estimation import estimate
 from twinrl.offline.evaluation.support import missing_estimators
 from twinrl.offline.evaluation.targets import ModelTarget
 from twinrl.records.log_schema import LogSchema
+from twinrl.training.algorithm import ReplayAlgorithm
 from twinrl.training.state import TrainState
 from twinrl.training.trainer import Trainer
 
@@ -33,19 +35,21 @@ class LogTrainer(Trainer):
     def __init__(
         self,
         config: OfflineConfig,
+        algorithm: ReplayAlgorithm,
         log: Log,
         held_out: Log | None,
         schema: LogSchema,
         model: BuiltModel,
         workers: Workers,
     ) -> None:
-        self.algorithm = config.algorithm_for(log)
-        super().__init__(TrainState(self.algorithm, model, config.seed, workers), workers)
+        self.algorithm = algorithm
+        super().__init__(TrainState(self.algorithm, model, config.seed, workers, config.init), workers)
         self._config = config
         self._log = log
         self.held_out = held_out
         self.batches = LogBatches(log, schema, self.state.plan, self.algorithm, config.reward_scale, workers)
-        self._updater = self.state.updater(self.algorithm.update)
+        self._updater = self.state.updater(algorithm.for_log(log, config.reward_scale).update)
+        self._estimate_is_supported = True
         self._observe_states()
 
         self._row_values = sum(math.prod(field.shape) for field in self.state.plan.observations.fields)
@@ -76,6 +80,7 @@ class LogTrainer(Trainer):
         rngs = [np.random.default_rng([config.seed, step]) for step in range(self.steps, end)]
         batches = self.batches.draw(rngs)
         logged, _ = self._updater.run(batches, rngs, lambda schedule: schedule.at(call_start, config.steps))
+        logged.pop(PRIORITY, None)
         self.steps = end
         self.tally.add(self.mean_over_workers(self.algorithm.summarize(logged, batches)), self.steps)
 
@@ -83,10 +88,14 @@ class LogTrainer(Trainer):
         assert self.held_out is not None and self._target is not None
         target = self._target(self.state.model())
         found = estimate(self.held_out, target, self.algorithm.gamma, resamples=_EVALUATION_RESAMPLES)
+        self._estimate_is_supported = found.verdict != "unsupported"
         metrics = {f"estimate_{name}": each.value for name, each in found.items()}
         if found.effective_sample_size is not None:
             metrics["effective_sample_size"] = found.effective_sample_size
         return metrics
+
+    def trusts_score(self) -> bool:
+        return self._estimate_is_supported
 
     def reward_error(self, log: Log) -> float:
         """Return the mean squared error of the logged actions' values as a guess of their rewards, on a sample."""

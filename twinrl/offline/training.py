@@ -1,5 +1,6 @@
 """`twinrl.offline.train`: from a log, or from a run's folder, to a trained model."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -7,13 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import twinrl
 from twinrl import backends, storage
-from twinrl.core.errors import FormatError, InputError
+from twinrl.core.errors import FormatError, InputError, SpecError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.specs.arguments import Flag, PathName, checked
-from twinrl.core.specs.places import at
 from twinrl.core.text import printable
 from twinrl.logs.log import Log
 from twinrl.logs.reading import as_log
@@ -24,11 +23,13 @@ from twinrl.offline.duration import choose_steps, may_overfit
 from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
 from twinrl.offline.inheriting import inherit, inherits_head
-from twinrl.offline.modelling import model_schema, model_spec
+from twinrl.offline.modelling import model_schema, model_spec, policy_schema
 from twinrl.offline.trainer import LogTrainer
 from twinrl.records import log_schema
-from twinrl.training.building import start_from
+from twinrl.training.building import plan_for, start_from
+from twinrl.training.config_files import with_released_start
 from twinrl.training.loop import Callback, Timetable
+from twinrl.training.resuming import with_present_imports
 from twinrl.training.runs import RunFolder
 from twinrl.training.starting import Folder, Prepared, Setting, open_session, training_backend
 
@@ -52,6 +53,10 @@ class Request:
     """That of the log so far, if the run is resumed."""
     reading_version: int = log_schema.READING_VERSION
     """The version of the rules for reading the log. A resumed run keeps the one that it began with."""
+
+    def saved_names(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a resumed run's names mean what they did when it began."""
+        return RunFolder.saved_names(None if self.fingerprint is None else self.folder)
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,7 @@ def read_request(
         return Request(log, read_config(config, changes), training_backend(backend, None), out, None)
     if (
         config is not None
-        or set(changes) - {"steps"}
+        or set(changes) - {"steps", "imports"}
         or (out and os.path.realpath(out) != os.path.realpath(resume))
     ):
         raise InputError("a resumed run keeps its settings and its folder. Only steps may change.")
@@ -136,11 +141,13 @@ def read_request(
         raise InputError(
             f"{os.fspath(resume)}: this run did not learn from a log. Use twinrl train --resume."
         )
-    saved = RunFolder.read_config(resume)
+    saved = with_present_imports(with_released_start(RunFolder.read_config(resume)), resume)
     origin = saved.pop(_SOURCE)
     if log is None and not origin.get("path"):
         raise InputError(f"{os.fspath(resume)}: its log was not one file or folder. Pass that log again.")
-    source, settings = origin["path"] if log is None else log, read_config(saved, changes)
+    source = origin["path"] if log is None else log
+    with RunFolder.saved_names(resume):
+        settings = read_config(saved, changes)
     version = origin.get("reading_version", 1)
     if version not in range(1, log_schema.READING_VERSION + 1):
         raise FormatError(
@@ -195,8 +202,11 @@ def _prepare(request: Request, device: str, workers: Workers, notes: list[str]) 
     notes += _notes_on(learning, trainer, config)
 
     evaluate_every = None if held_out is None else config.evaluate_every
-    timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every)
-    return Prepared(trainer, timetable, config.to_dict() | {_SOURCE: _origin(request, log, fingerprint)})
+    at_start = bool(evaluate_every and config.init and config.init.warm_start)
+    timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every, at_start)
+    with request.saved_names():
+        saved = config.to_save(trainer.algorithm)
+    return Prepared(trainer, timetable, saved | {_SOURCE: _origin(request, log, fingerprint)})
 
 
 def _origin(request: Request, log: Log, fingerprint: str) -> dict[str, Any]:
@@ -254,17 +264,31 @@ def _make_trainer(
     learning: Log,
     held_out: Log | None = None,
 ) -> LogTrainer:
-    schema, given = model_schema(learning, config.max_candidates), config.model
-    with RunFolder.saved_names(None if request.fingerprint is None else request.folder):
+    algorithm = config.full_algorithm()
+    schema = model_schema(learning, config.max_candidates)
+    if learning.continuous and algorithm.head_kind() != "q":
+        schema = policy_schema(learning, schema, config.action_bounds)
+    elif config.action_bounds:
+        raise SpecError(
+            "action_bounds: applies to a policy over continuous actions, as bc and iql learn one."
+        )
+    algorithm.check_spaces(schema.observation_space(), schema.action_space())
+    algorithm = algorithm.for_actions(schema.action_space())
+
+    given = config.model
+    with request.saved_names():
         if config.init is not None and (inherited := _inherited_model(request)) is not None:
             given, schema = inherit(given, schema, inherited, config.init.only)
-        spec = model_spec(given, learning, schema)
-    spaces = schema.observation_space(), schema.action_space()
-    with at("model"):
-        model = twinrl.build(
-            spec, *spaces, request.backend, seed=config.seed, dtype=config.dtype, device=device
+        spec = model_spec(given, learning, schema, algorithm)
+    plan = plan_for(algorithm, spec, schema.observation_space(), schema.action_space())
+    if schema.chooses_candidates and algorithm.networks(plan):
+        raise SpecError(
+            f"{learning.name}: lists candidates for each decision, which the further networks of {algorithm.type} "
+            "cannot see. Use cql or bc."
         )
-    settings = {name: getattr(config, name) for name in ("log", "gamma", "temperature", "holdout", "seed")}
+    model = backends.load(request.backend).new_model(plan, config.seed, config.dtype, device)
+    settings = {name: getattr(config, name) for name in ("log", "temperature", "holdout", "seed")}
+    settings["gamma"] = algorithm.gamma
     backends.runtime(model).metadata.update(
         {
             log_schema.METADATA_KEY: schema.to_dict(),
@@ -273,7 +297,7 @@ def _make_trainer(
     )
     if config.init is not None and not _has_started(request):
         start_from(model, config.init)
-    return LogTrainer(config, learning, held_out, schema, model, workers)
+    return LogTrainer(config, algorithm, learning, held_out, schema, model, workers)
 
 
 def _notes_on(learning: Log, trainer: LogTrainer, config: OfflineConfig) -> list[str]:
@@ -287,6 +311,11 @@ def _notes_on(learning: Log, trainer: LogTrainer, config: OfflineConfig) -> list
         notes.append(
             f"Rewards have a standard deviation of {spread:,.0f}, which is slow to learn. "
             f"Try reward_scale: {config.reward_scale / spread:.1g} in a config."
+        )
+    if learning.continuous and trainer.algorithm.head_kind() == "q":
+        notes.append(
+            "The actions are continuous, so this model only picks among some logged ones. "
+            "For a policy that can take any action, use the algorithm iql."
         )
     if config.holdout and trainer.held_out is None:
         notes.append("The log has too few episodes to hold any out, so no estimates are reported.")

@@ -68,6 +68,14 @@ class LogSchema(Options):
     candidates: tuple[tuple[float, ...], ...] = ()
     """The action features to choose from when a record offers none."""
     max_candidates: int = 0
+    action_low: tuple[float, ...] = ()
+    action_high: tuple[float, ...] = ()
+    """The bounds of each action feature, for a model that gives continuous actions itself."""
+
+    @property
+    def chooses_candidates(self) -> bool:
+        """Whether the model's action is a position among candidates, which are part of its observation."""
+        return self.parametric and not self.action_low
 
     @property
     def parametric(self) -> bool:
@@ -84,7 +92,7 @@ class LogSchema(Options):
                 parts[image.part] = spaces.Box(0, 255, image.shape, np.uint8)
             else:
                 parts[image.part] = spaces.Box(-np.inf, np.inf, image.shape, np.float32)
-        if self.parametric:
+        if self.chooses_candidates:
             candidate = spaces.Box(-np.inf, np.inf, (len(self.action_features),), np.float32)
             parts["candidates"] = spaces.Sequence(candidate, stack=True)
         return parts
@@ -95,7 +103,9 @@ class LogSchema(Options):
         return spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
 
     def action_space(self) -> spaces.Space[Any]:
-        """Return a `Discrete` space over the named actions, or over the positions of candidates."""
+        """Return a `Discrete` space over the named actions, or over the positions of candidates; or else a `Box`."""
+        if self.action_low:
+            return spaces.Box(np.array(self.action_low, np.float32), np.array(self.action_high, np.float32))
         return spaces.Discrete(self.max_candidates if self.parametric else len(self.actions))
 
 

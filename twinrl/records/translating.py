@@ -56,6 +56,8 @@ def translator(runtime: Runtime) -> Translator:
     schema = schema_of(runtime.metadata)
     if schema is None:
         return Translator()
+    if schema.action_low:
+        return _ContinuousActions(schema)
     if schema.parametric:
         return _CandidateActions(schema)
     return _JointActions(schema) if schema.action_form == "multi_discrete" else _NamedActions(schema)
@@ -223,6 +225,25 @@ class _JointActions(_NamedActions):
     def answers_in(self, space: Space) -> bool:
         is_vector = isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary)
         return is_vector and all(vector.astype(space.dtype) in space for vector in self._vectors)
+
+
+class _ContinuousActions(_RecordTranslator):
+    """Actions that the model gives as numbers, one for each of the log's action features."""
+
+    def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
+        return observation(self._state(obs)), action_mask
+
+    def action(self, action: Any, obs: Any) -> Any:
+        if _from_environment(obs) or self.schema.action_form == "list":
+            return action
+        if self.schema.action_form == "number":
+            return float(action[0])
+        return dict(
+            zip((feature.name for feature in self.schema.action_features), action.tolist(), strict=True)
+        )
+
+    def answers_in(self, space: Space) -> bool:
+        return isinstance(space, spaces.Box) and space.shape == (len(self.schema.action_low),)
 
 
 class _CandidateActions(_RecordTranslator):

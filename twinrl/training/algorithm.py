@@ -5,12 +5,13 @@ and `off_policy.py` keeps a replay.
 """
 
 import importlib
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from twinrl.core.errors import SpecError
+from twinrl.core.errors import SpecError, suggest
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.graph.activations import Activation
@@ -23,7 +24,10 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Count, Fraction, NonNegative, Number, Options, Positive, Size, Sizes
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
-from twinrl.training.exploration import Exploration, SampleFromPolicy
+from twinrl.logs.log import Log
+from twinrl.training.action_noise import NoiseColor
+from twinrl.training.default_model import explores, for_each_box, relu_network
+from twinrl.training.exploration import EpsilonGreedy, Exploration, NoisyActions, SampleFromPolicy
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
 Repeats = Annotated[Size, Field(le=1_000_000)]
@@ -33,12 +37,14 @@ NStep = Annotated[Size, Field(le=1000)]
 Epochs = Annotated[Size, Field(le=1000)]
 Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 """Annotates optional settings, so that `true` gives their defaults and `false` none."""
-NetworkSpec: TypeAlias = float | Mapping[str, Plan]
-"""A network beside the model: the start of a scalar that learns, or the plans of models that learn together."""
 
-ALGORITHMS: Registry["Algorithm"] = Registry("algorithm")
+ALGORITHMS: Registry["Algorithm"] = Registry("algorithm", "register_algorithm")
 LONGEST_DEFAULT_SEQUENCE = 16
 """A rollout's `sequence_length`, when it is left out, is the largest divisor of `rollout_steps` up to this."""
+_CRITIC_ROLLOUTS = 5
+_CRITIC_UPDATES = 3000
+# A wider start piles the draws up at the bounds, and the best action then overshoots for a long time.
+_SQUASHED_GAUSSIAN = {"type": "squashed_gaussian", "log_std": "free", "log_std_init": -0.5}
 
 
 class CuriosityConfig(Options):
@@ -54,15 +60,43 @@ class CuriosityConfig(Options):
     max_grad_norm: Positive | None = None
 
 
-class Algorithm(Piece):
-    """The `algorithm` of a run's config. Its fields are its options."""
+class _AddsExperience(type(Piece)):  # type: ignore[misc]
+    """Gives a class that sets `experience` the options and the members of that kind of algorithm."""
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> type:
+        if "experience" in namespace and namespace["__module__"] != __name__:
+            kinds = {"rollout": RolloutAlgorithm, "replay": ReplayAlgorithm}
+            if namespace["experience"] not in kinds:
+                raise SpecError(f"{name}.experience: {suggest(namespace['experience'], kinds)}")
+            bases = tuple(kinds[namespace["experience"]] if base is Algorithm else base for base in bases)
+        made: type = super().__new__(mcs, name, bases, namespace, **keywords)
+        return made
+
+
+if TYPE_CHECKING:  # A type checker cannot follow a metaclass whose base is worked out at run time.
+    _Base = Piece
+else:
+
+    class _Base(Piece, metaclass=_AddsExperience):
+        pass
+
+
+class Algorithm(_Base):
+    """A learning algorithm, written once for both frameworks. Its fields are its options in a config.
+
+    Attributes:
+        experience: `rollout` to learn from fresh steps of the policy, or `replay` to learn from stored ones. It
+            brings the options of that kind, such as `rollout_steps` or `train_every`. A replay algorithm also
+            runs on a log.
+        head: The default head, as a spec gives one. The algorithm accepts any head of the same kind: a policy,
+            a policy with a value, or Q-values.
+        targets: The names of the networks that have a target: a copy of the weights that lags behind them.
+    """
 
     registry = ALGORITHMS
     experience: ClassVar[Literal["rollout", "replay"]]
-    heads: ClassVar[tuple[str, ...]]
-    """The types of head that it trains. A head that names no type gets the first."""
+    head: ClassVar[str | Mapping[str, Any]] = "policy"
     targets: ClassVar[tuple[str, ...]] = ()
-    """The names of the networks that have a target: a copy of the weights that lags behind them."""
     evaluate_every: ClassVar[int] = 10_000
     """Environment steps between evaluations, unless the config says otherwise."""
 
@@ -75,23 +109,55 @@ class Algorithm(Piece):
     normalize_rewards: bool = False
     curiosity: Annotated[CuriosityConfig | None, Switch] = None
 
+    def networks(self, model: Plan) -> Mapping[str, Any]:
+        """Return what learns beside the model that acts, by name.
+
+        Args:
+            model: Has that model's `spec`, `observation_space` and `action_space`.
+
+        Returns:
+            For a network, its spec, which may also hold a `learning_rate`. For a scalar, its first value.
+        """
+        return {}
+
+    def update(self, learner: Learner, batch: Batch) -> None:
+        """Learn from one minibatch: a `RolloutBatch` or a `ReplayBatch`, as `experience` says."""
+        raise SpecError(f"{type(self).__name__} has no `update` method.")
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Raise a `SpecError` if the algorithm cannot learn with these spaces."""
+
+    def check_model(self, model: Plan) -> None:
+        """Raise a `SpecError` if the algorithm cannot train this model. `model` is as in `networks`."""
+
+    def for_actions(self, action_space: Space) -> Self:
+        """Return the algorithm with the defaults that depend on the action space filled in."""
+        return self
+
+    def for_warm_start(self) -> Self:
+        """Return the algorithm with the defaults that suit a policy which is trained already."""
+        return self
+
+    def default_head(self) -> dict[str, Any]:
+        return {"type": self.head} if isinstance(self.head, str) else dict(self.head)
+
+    def head_kind(self) -> str:
+        """Return the kind of head that the algorithm trains: that of its default one."""
+        kind = Head.choose(self.default_head()).kind()
+        if kind is None:
+            raise SpecError(f"{type(self).__name__}.head must be a head that acts, such as policy or q.")
+        return kind
+
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
         """Return the spec for a run that is given none. `encoder` is the default one for the observations."""
-        return {"encoder": encoder, "head": {"type": self.heads[0]}}
+        raise NotImplementedError
 
     def complete_head(self, head: Head, action_space: Space) -> Head:
         """Return `head`, or one route of it, with the algorithm's own defaults for what it leaves open."""
         return head
 
-    def check_model(self, plan: Plan) -> None:
-        """Raise a `SpecError` if the algorithm cannot train this model."""
-
-    def networks(self, plan: Plan) -> Mapping[str, NetworkSpec]:
-        """Return what learns beside the model that acts, by name. `plan` is that model's."""
-        return {}
-
-    def update(self, learner: Learner, batch: Batch) -> None:
-        """Learn from one minibatch."""
+    def critic_updates(self) -> int:
+        """Return how many updates a warm start gives new critics before it moves the policy."""
         raise NotImplementedError
 
     def summarize(self, metrics: Arrays, batches: Batch) -> dict[str, float]:
@@ -102,16 +168,39 @@ class Algorithm(Piece):
 ALGORITHMS.base = Algorithm
 
 
-def built_in_algorithms() -> list[str]:
-    """Return the names of twinrl's own algorithms, which importing them registers."""
+def _register_built_ins() -> None:
     importlib.import_module("twinrl.algorithms")
-    return list(ALGORITHMS.builtin)
+
+
+def algorithm_names() -> list[str]:
+    """Return the names of twinrl's own algorithms and of the user's."""
+    _register_built_ins()
+    return ALGORITHMS.names()
+
+
+def register_algorithm(name: str, cls: type[Algorithm]) -> None:
+    """Let a config select `cls` with `algorithm: {type: name}`, and the command line with `twinrl train NAME`.
+
+    Args:
+        name: Any but `ppo`, `dqn` and `sac`. Registering it again replaces the class.
+        cls: A subclass of `twinrl.Algorithm` that sets `experience`.
+    """
+    _register_built_ins()
+    if isinstance(cls, type) and issubclass(cls, Algorithm):
+        _require_experience(cls)
+    ALGORITHMS.add(name, cls)
+
+
+def _require_experience(cls: type[Algorithm]) -> None:
+    if not issubclass(cls, RolloutAlgorithm | ReplayAlgorithm):
+        raise SpecError(f'{cls.__name__} must say what it learns from: experience = "rollout", or "replay".')
 
 
 def choose_algorithm(value: Any) -> Algorithm:
     """Return the algorithm that a config's entry stands for."""
-    built_in_algorithms()
+    _register_built_ins()
     algorithm: Algorithm = Algorithm.choose(value)
+    _require_experience(type(algorithm))
     return algorithm
 
 
@@ -125,7 +214,7 @@ class RolloutAlgorithm(Algorithm):
     """
 
     experience = "rollout"
-    heads = ("actor_critic",)
+    head = "actor_critic"
     evaluate_every = 50_000
 
     num_envs: NumEnvs = 8
@@ -135,6 +224,7 @@ class RolloutAlgorithm(Algorithm):
     epochs: Epochs = 1
     gae_lambda: Fraction = 0.95
     normalize_advantages: bool = True
+    noise_color: NoiseColor = 0.0
     sequence_length: Size | None = None
     """With memory: how many steps a gradient flows back through."""
 
@@ -144,6 +234,21 @@ class RolloutAlgorithm(Algorithm):
             if size % (self.sequence_length or 1):
                 raise ValueError(f"{name} ({size}) must be a multiple of sequence_length.")
         return self
+
+    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
+        """Separate towers on vectors, and a squashed Gaussian for any range that a unit Gaussian would miss."""
+        distribution = for_each_box(
+            action_space, lambda box: None if explores(box, 1.0) else _SQUASHED_GAUSSIAN
+        )
+        return {
+            "encoder": encoder,
+            "value_tower": "separate" if encoder.type == "mlp" else "shared",
+            "head": {"distribution": distribution} | self.default_head(),
+        }
+
+    def critic_updates(self) -> int:
+        minibatches = math.ceil(self.rollout_steps * self.num_envs / self.batch_size)
+        return _CRITIC_ROLLOUTS * self.epochs * minibatches
 
     def epoch_limits(self) -> dict[str, float]:
         """Return limits on metrics. Learning from a rollout ends after an epoch whose mean is past one."""
@@ -181,9 +286,26 @@ class ReplayAlgorithm(Algorithm):
     n_step: NStep = 1
     prioritized: Annotated[Prioritized | None, Switch] = None
 
-    def explore(self, plan: Plan) -> Exploration:
-        """Return how actions are chosen while training."""
-        return SampleFromPolicy(plan)
+    def explore(self, model: Plan) -> Exploration:
+        """Return how actions are chosen while training: one of `twinrl.exploration`.
+
+        By default a Q head is epsilon-greedy, a policy that draws no noise gets Gaussian noise added to its
+        actions, and any other policy samples. `model` is as in `networks`.
+        """
+        head = model.acting_head()
+        if head.are_q_values:
+            return EpsilonGreedy()
+        return SampleFromPolicy() if head.factors.noise_size else NoisyActions()
+
+    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
+        return {"encoder": relu_network(encoder, hidden=(256, 256)), "head": self.default_head()}
+
+    def critic_updates(self) -> int:
+        return _CRITIC_UPDATES
+
+    def for_log(self, log: Log, reward_scale: float) -> Self:
+        """Return the algorithm with the defaults that depend on the log filled in."""
+        return self
 
     def replay_window(self) -> ReplayWindow:
         """Return what is replayed for a model with memory, or raise a `SpecError` if that cannot be trained."""
@@ -198,3 +320,20 @@ class ReplayAlgorithm(Algorithm):
     def copy_targets_every(self) -> int | None:
         """Return the environment steps between whole copies to the targets. None if `update` moves them itself."""
         return None
+
+
+class LogAlgorithm(ReplayAlgorithm):
+    """A replay algorithm that only makes sense on a log."""
+
+    learning_rate: Scheduled = Schedule(start=1e-3, end=5e-5, steps=10_000)
+    """Its length is fixed, so that a run resumed with more steps equals one that had them from the start."""
+
+    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
+        return {"encoder": relu_network(encoder, hidden=(128, 128)), "head": self.default_head()}
+
+
+ENVIRONMENT_OPTIONS = (
+    "num_envs", "normalize_rewards", "curiosity", "train_every", "updates", "learning_starts", "replay_size",
+    "n_step", "prioritized",
+)  # fmt: skip
+"""The options of a replay algorithm that concern environments and their replay, and so not a log."""

@@ -5,6 +5,8 @@ from typing import Any
 from twinrl import backends, models, storage
 from twinrl.core.errors import SpecError, TwinRLError
 from twinrl.core.execution.runtime import BuiltModel
+from twinrl.core.graph.head import Head
+from twinrl.core.heads.policy import PolicyHead
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces.tree import Space
@@ -13,14 +15,25 @@ from twinrl.training.algorithm import Algorithm
 from twinrl.training.config import RunConfig
 from twinrl.training.config_files import Init
 from twinrl.training.default_model import image_preprocessors
+from twinrl.training.warm_start import only_serves_the_value
+
+_HEAD_TYPES = {"policy": "policy", "actor_critic": "actor_critic", "q": "q or parametric_q"}
+"""For each kind of head, the built-in types that are of it."""
 
 
 def plan_model(config: RunConfig, observation_space: Space, action_space: Space) -> Plan:
     """Return the plan of the model that acts. One that the algorithm cannot train is refused."""
     algorithm = config.algorithm
+    algorithm.check_spaces(observation_space, action_space)
     with at("model"):
         spec = config.model or _default_spec(config, observation_space, action_space)
-        _check_head(algorithm, spec)
+    return plan_for(algorithm, spec, observation_space, action_space)
+
+
+def plan_for(algorithm: Algorithm, spec: ModelSpec, observation_space: Space, action_space: Space) -> Plan:
+    """Return the plan of `spec`, completed by the algorithm. One that the algorithm cannot train is refused."""
+    with at("model"):
+        _check_head(algorithm, spec.head)
         assert spec.head is not None
         head = spec.head.map_branches(lambda branch: algorithm.complete_head(branch, action_space))
         plan = Plan(spec.replace(head=head), observation_space, action_space)
@@ -28,18 +41,20 @@ def plan_model(config: RunConfig, observation_space: Space, action_space: Space)
     return plan
 
 
-def _check_head(algorithm: Algorithm, spec: ModelSpec) -> None:
-    found = "null" if spec.head is None else spec.head.branches()[0].type
-    if spec.head is None or spec.head.kind() not in algorithm.heads:
-        wanted = " or ".join(algorithm.heads)
-        raise SpecError(f"{algorithm.type} needs a head of type {wanted}, and this one is {found}.")
+def _check_head(algorithm: Algorithm, head: Head | None) -> None:
+    wanted = algorithm.head_kind()
+    if head is None or any(branch.kind() != wanted for branch in head.branches()):
+        found = "null" if head is None else head.branches()[0].type
+        raise SpecError(
+            f"{algorithm.type} needs a head of type {_HEAD_TYPES[wanted]}, and this one is {found}."
+        )
 
 
 def _default_spec(config: RunConfig, observation_space: Space, action_space: Space) -> ModelSpec:
     """Return the algorithm's default model, with whatever `init` takes from a saved one."""
     init = config.init
     if init is not None and init.only is None:
-        return storage.describe(init.source).plan.spec
+        return _with_head_for(config.algorithm, storage.describe(init.source).plan.spec)
 
     plain = Plan({"head": None}, observation_space, action_space)
     assert plain.spec.encoder is not None
@@ -54,8 +69,30 @@ def _default_spec(config: RunConfig, observation_space: Space, action_space: Spa
     return ModelSpec.read(spec)
 
 
+def _with_head_for(algorithm: Algorithm, saved: ModelSpec) -> ModelSpec:
+    """Return a saved spec whose policy has gained the value that the algorithm needs, or lost one that it does not."""
+    wanted = algorithm.head_kind()
+    branches = () if saved.head is None else saved.head.branches()
+    kinds = {wanted, *(head.type for head in branches if isinstance(head, PolicyHead))}
+    if saved.head is None or kinds != {"policy", "actor_critic"}:
+        return saved
+
+    def converted(head: Head) -> Head:
+        return Head.choose(
+            {"type": wanted, **{name: getattr(head, name) for name in PolicyHead.model_fields}}
+        )
+
+    # In a tower of its own, a new value learns without disturbing the policy's features.
+    tower = "separate" if wanted == "actor_critic" else "shared"
+    return saved.replace(head=saved.head.map_branches(converted), value_tower=tower)
+
+
 def _takes_encoder(init: Init) -> bool:
     return any(within(part, "encoder") for part in init.only or ())
+
+
+def _kinds(spec: ModelSpec) -> set[str | None]:
+    return set() if spec.head is None else {head.kind() for head in spec.head.branches()}
 
 
 def start_from(model: BuiltModel, init: Init) -> None:
@@ -66,6 +103,11 @@ def start_from(model: BuiltModel, init: Init) -> None:
         saved = storage.load(init.source, backend)
         weights = models.get_weights(saved)
         only = init.only
+        if only is None and saved.spec.head and _kinds(saved.spec) != _kinds(model.spec):
+            # One of the two has no value, so only the policy is taken.
+            own = models.get_weights(model)
+            weights = {name: x for name, x in weights.items() if not only_serves_the_value(name)}
+            weights |= {name: x for name, x in own.items() if only_serves_the_value(name)}
         if only and _takes_encoder(init) and saved.spec.preprocessors == model.spec.preprocessors:
             # An encoder's weights mean nothing without the statistics that its inputs were scaled by.
             only = (*only, *(name for name in weights if within(name, "preprocessors")))

@@ -12,9 +12,14 @@ from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import read_document
 from twinrl.core.specs.options import AnyCase, Count, Options, Size, canonical_word
 from twinrl.envs import EnvConfig
-from twinrl.plugins import import_module
 from twinrl.training.algorithm import AlgorithmSpec, Switch, choose_algorithm
-from twinrl.training.config_files import Names, TrainingConfig, as_list, beside, key_of
+from twinrl.training.config_files import (
+    TrainingConfig,
+    beside,
+    import_by_name,
+    key_of,
+    with_defaults,
+)
 
 DEFAULT_ALGORITHM = "ppo"
 
@@ -40,7 +45,6 @@ class RunConfig(TrainingConfig):
     checkpoint_every: Size = 50_000
     log_every: Size = 1000
     evaluation: Annotated[EvaluationConfig | None, Switch] = EvaluationConfig()
-    imports: Names = ()
     device: str = "cpu"
     act_on: Annotated[Literal["auto", "numpy", "backend"], AnyCase] = "auto"
 
@@ -56,32 +60,22 @@ class RunConfig(TrainingConfig):
             return spec
 
         def with_type(head: Any) -> Any:
-            default_type = info.data["algorithm"].heads[0]
-            return {key_of(head, "type"): default_type, **head} if isinstance(head, Mapping) else head
+            return with_defaults(head, info.data["algorithm"].default_head())
 
         key = key_of(spec, "head")
         return {**spec, key: map_written_heads(spec.get(key, {}), with_type)}
 
     @classmethod
     def _overridden(cls, name: str, own: Any, override: Any) -> Any:
-        """`imports` are added, in place of any file of the same name. An id as the `env` keeps the wrappers."""
-        if name == "imports":
-            replaced = {os.path.basename(each) for each in override}
-            return [
-                *(each for each in as_list(own) if os.path.basename(str(each)) not in replaced),
-                *override,
-            ]
+        """An id as the `env` keeps the wrappers."""
         if name == "env" and isinstance(own, Mapping) and isinstance(override, str):
             kept = {key: value for key, value in own.items() if canonical_word(key) not in ("id", "factory")}
             return kept | {"id": override}
-        return override
+        return super()._overridden(name, own, override)
 
     @classmethod
     def _from_mapping(cls, data: dict[str, Any], folder: Path) -> Self:
-        """The modules that the config names are imported first, since they register what it may use."""
-        key = key_of(data, "imports")
-        data[key] = [_import(name) if isinstance(name, str) else name for name in as_list(data.get(key))]
-        return cls.read(data)._with_whole_paths(folder)
+        return super()._from_mapping(data, folder)._with_whole_paths(folder)
 
     def _with_whole_paths(self, folder: Path) -> Self:
         """Return a config that works from any folder. A `file.py:Thing` becomes `file:Thing`, and an import."""
@@ -91,7 +85,7 @@ class RunConfig(TrainingConfig):
             file, _, thing = name.rpartition(":") if isinstance(name, str) else ("", "", "")
             if not file.endswith(".py"):
                 return name
-            imports.append(_import(beside(folder, file)))
+            imports.append(import_by_name(beside(folder, file)))
             return f"{Path(file).stem}:{thing}"
 
         wrappers = [wrapper.replace(type=by_module(wrapper.type)) for wrapper in self.env.wrappers]
@@ -108,12 +102,3 @@ ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 def read_config(source: ConfigSource, **overrides: Any) -> RunConfig:
     """Return the validated config; see `TrainingConfig.load`."""
     return RunConfig.load(source, overrides)
-
-
-def _import(name: str) -> str:
-    """Import a module. Return a name that finds it again from another working folder."""
-    file = getattr(import_module(name), "__file__", None)
-    if name.endswith(".py"):
-        return os.path.abspath(os.path.expanduser(name))
-    local = os.path.abspath(f"{name}.py")
-    return local if file == local else name

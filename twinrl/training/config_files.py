@@ -11,6 +11,8 @@ from pydantic import BeforeValidator, Field
 from twinrl.core.errors import InputTypeError, SpecError
 from twinrl.core.specs.documents import check_limits, read_mapping
 from twinrl.core.specs.options import AnyCase, Count, Options, Positive, canonical_word
+from twinrl.core.specs.registry import loose
+from twinrl.plugins import import_module
 
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -25,6 +27,10 @@ class Init(Options):
 
     source: PathText = Field(alias="from")
     only: Annotated[Names, Field(min_length=1)] | None = None
+    warm_start: bool = True
+    """Whether to protect the saved policy: evaluate it first, act with it at once, and let new critics learn first."""
+    critic_updates: Count | None = None
+    """How many updates new critics get before the policy moves. Left out, it depends on the algorithm."""
 
 
 def _path_alone(value: Any) -> Any:
@@ -35,9 +41,18 @@ class TrainingConfig(Options):
     """The settings that every run has, and how a config is read."""
 
     init: Annotated[Init | None, BeforeValidator(_path_alone)] = None
+    imports: Names = ()
     seed: Count = 0
     dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
     worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+
+    def with_start_of(self, saved: "TrainingConfig") -> Self:
+        """Return this config with the warm start, or the lack of one, that a saved run began with."""
+        if self.init is None or saved.init is None:
+            return self.replace(init=saved.init)
+        return self.replace(
+            init=self.init.replace(warm_start=saved.init.warm_start, critic_updates=saved.init.critic_updates)
+        )
 
     @classmethod
     def load(
@@ -63,11 +78,24 @@ class TrainingConfig(Options):
     @classmethod
     def _overridden(cls, name: str, own: Any, override: Any) -> Any:
         """Return the value of a key that both the source and the overrides may give."""
+        if name == "imports":  # They are added, in place of any file of the same name.
+            replaced = {os.path.basename(each) for each in override}
+            return [
+                *(each for each in as_list(own) if os.path.basename(str(each)) not in replaced),
+                *override,
+            ]
         return override
 
     @classmethod
     def _from_mapping(cls, data: dict[str, Any], folder: Path) -> Self:
-        """Validate the config's keys and values. `folder` holds its file."""
+        """Validate the config's keys and values. `folder` holds its file.
+
+        The modules that it names are imported first, since they register what it may use.
+        """
+        key = key_of(data, "imports")
+        data[key] = [
+            import_by_name(name) if isinstance(name, str) else name for name in as_list(data.get(key))
+        ]
         return cls.read(data)
 
     @classmethod
@@ -83,9 +111,34 @@ class TrainingConfig(Options):
         return _with_paths_beside(Path(source).parent, read_mapping(source)), os.fspath(source)
 
 
+def with_released_start(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's saved config. One of release 1.0 has no `warm_start`, and began without one."""
+    if not isinstance(saved.get("init"), dict):
+        return saved
+    return saved | {"init": {"warm_start": False} | saved["init"]}
+
+
+def import_by_name(name: str) -> str:
+    """Import a module. Return a name that finds it again from another working folder."""
+    file = getattr(import_module(name), "__file__", None)
+    if name.endswith(".py"):
+        return os.path.abspath(os.path.expanduser(name))
+    local = os.path.abspath(f"{name}.py")
+    return local if file == local else name
+
+
 def key_of(mapping: Mapping[Any, Any], name: str) -> Any:
     """Return the key `name` as the user has typed it."""
     return next((key for key in mapping if canonical_word(key) == name), name)
+
+
+def with_defaults(head: Any, default: Mapping[str, Any]) -> Any:
+    """Return a head as the user wrote it. If it is of the `default` head's type, that fills in what it leaves out."""
+    written = head if isinstance(head, Mapping) else {"type": head}
+    written_type = written.get(key_of(written, "type"), default["type"])
+    if not isinstance(written_type, str) or loose(written_type) != loose(str(default["type"])):
+        return head
+    return {key_of(written, name): value for name, value in default.items()} | dict(written)
 
 
 def as_list(value: Any) -> list[Any]:

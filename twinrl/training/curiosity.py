@@ -48,7 +48,7 @@ class CuriosityBatch(NamedTuple):
 def plans(config: CuriosityConfig, main: Plan) -> dict[str, Plan]:
     """Return the plans of the three models, for the model that acts."""
     with at("algorithm", "curiosity"):
-        features = plan_features(main, main.spec.preprocessors, config.encoder)
+        features = plan_features(main, main.spec.preprocessors, config.encoder, for_critic=False)
         width = features.feature_size
         hidden = [
             {"type": "dense", "units": units, "activation": config.activation} for units in config.hidden

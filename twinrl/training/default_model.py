@@ -69,7 +69,7 @@ def relu_network(encoder: Encoder, hidden: Sequence[int]) -> Encoder:
 
 def warn_of_unsuited_spaces(plan: Plan) -> None:
     """Warn of each image that the model leaves badly scaled, and each action range that it will not explore."""
-    encoded = plan.encoded
+    encoded = plan.critic_view
     for field in encoded.fields:
         if _is_badly_scaled_image(field) and not _may_scale(plan, encoded.space, field):
             low, high = _range(field)
@@ -140,7 +140,7 @@ def _may_scale(plan: Plan, encoded: Space, field: Field) -> bool:
             return True
     encoder = plan.spec.encoder
     assert encoder is not None
-    return encoder.type not in ENCODERS.builtin or any(
+    return not ENCODERS.is_builtin(type(encoder)) or any(
         kind in _SCALING_LAYERS for kind in _types_within(encoder.to_dict())
     )
 

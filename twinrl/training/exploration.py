@@ -1,84 +1,140 @@
-"""How a replay algorithm chooses its actions while it trains."""
+"""How a replay algorithm chooses its actions while it trains.
+
+An `Exploration` is a setting, which an algorithm's `explore` returns. Its `start` gives the `Explorer` of one run.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic import Field, model_validator
 
+from twinrl.core.errors import SpecError
 from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.heads.actions import QActions
-from twinrl.core.learning.schedules import Schedule
+from twinrl.core.learning.action_scale import ActionScale, is_continuous
+from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFraction, constant
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
+from twinrl.core.specs.options import AnyCase, Number, Options
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.training.action_scale import ActionScale
+from twinrl.training.action_noise import ActionNoise, NoiseColor
 from twinrl.training.actor import Actor, flat_outputs, sample_actions
 
+# A saved run holds null for this default, so it can never change.
+_DEFAULT_EPSILON = Schedule(start=1, end=0.05, steps=10_000)
 
-class Situation(NamedTuple):
+
+class Run(NamedTuple):
+    """What stays the same throughout a run."""
+
+    plan: Plan
+    actor: Actor
+    num_envs: int
+    seed: int
+    rng: np.random.Generator
+    value_of: Callable[[Schedule], float]
+    is_warm_start: bool
+    """Whether the model starts out trained, so that it acts better than chance does."""
+
+
+class Moment(NamedTuple):
     """What is known when the environments' next actions are chosen."""
 
-    actor: Actor
     inputs: Arrays
     """What the model reads, with one row for each environment."""
-    num_envs: int
-    rng: np.random.Generator
-    warming_up: bool
-    """True until `learning_starts`."""
-    value_of: Callable[[Schedule], float]
+    episode_start: Array
+    env_step: int
+    """How many steps each environment has taken."""
+    at_random: bool
+    """Whether the model is still untrained, so that the actions should ignore it."""
 
 
-class Exploration(ABC):
+class Explorer(ABC):
     @abstractmethod
-    def act(self, situation: Situation) -> tuple[list[Array], Arrays]:
+    def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
         """Return each field of the actions, `[num_envs, ...]`; and the model's outputs, for their memory."""
 
-    def report(self, situation: Situation) -> dict[str, float]:
+    def report(self, moment: Moment) -> dict[str, float]:
         """Return metrics that say how much it explores now."""
         return {}
 
+    def state(self) -> dict[str, Array]:
+        """Return what it carries from step to step, for a checkpoint."""
+        return {}
+
+    def restore(self, state: Mapping[str, Array]) -> None:  # noqa: B027  Most carry nothing.
+        """Take up a `state`."""
+
+
+class Exploration(Options):
+    def start(self, run: Run) -> Explorer:
+        """Return the explorer of a run, or raise a `SpecError` if its model cannot explore in this way."""
+        raise NotImplementedError
+
 
 class EpsilonGreedy(Exploration):
-    """For a Q head: the best action, or with probability `epsilon` a random one of those that the mask allows."""
+    """For a Q head: the best action, or with probability `epsilon` a random one of those that the mask allows.
 
-    def __init__(self, plan: Plan, epsilon: Schedule) -> None:
-        assert isinstance(plan.head, QActions) and plan.spec.head is not None
-        self._plan = plan
-        self._head = plan.head
+    Attributes:
+        epsilon: A number or a schedule. Left out, it goes from 1 to 0.05 over 10,000 steps; after a warm start
+            it is 0.05, and with noisy layers 0.
+    """
+
+    epsilon: ScheduledFraction | None = None
+
+    def start(self, run: Run) -> Explorer:
+        if not run.plan.acting_head().are_q_values:
+            raise SpecError("epsilon-greedy exploration needs a Q head.")
+        assert run.plan.spec.head is not None
+        noisy = [head.has_noisy_layers() for head in run.plan.spec.head.branches()]
+        default = _DEFAULT_EPSILON
+        if all(noisy):
+            default = constant(0)
+        elif run.is_warm_start:
+            default = constant(_DEFAULT_EPSILON.end)
+        return _EpsilonGreedyExplorer(run, self.epsilon or default, any(noisy))
+
+
+class _EpsilonGreedyExplorer(Explorer):
+    def __init__(self, run: Run, epsilon: Schedule, has_noisy_layers: bool) -> None:
+        assert isinstance(run.plan.head, QActions)
+        self._run = run
+        self._head = run.plan.head
         self._epsilon = epsilon
-        self._has_noisy_layers = any(head.has_noisy_layers() for head in plan.spec.head.branches())
+        self._has_noisy_layers = has_noisy_layers
         self._action_is_its_index = not self._head.field.shape and self._head.field.compact_low == 0
 
-    def act(self, situation: Situation) -> tuple[list[Array], Arrays]:
-        rng = situation.rng
-        outputs = self._outputs(situation)
-        q_values = outputs[self._head.scores_key].reshape(situation.num_envs, -1)
+    def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
+        rng, num_envs = self._run.rng, self._run.num_envs
+        outputs = self._outputs(moment.inputs)
+        q_values = outputs[self._head.scores_key].reshape(num_envs, -1)
         mask = outputs.get("action_mask")
         if mask is not None:  # A compiled model cannot raise.
             self._head.returned_mask.refuse_empty_rows(NUMPY_OPS, mask)
 
         choices = q_values.argmax(1)
-        epsilon = self._present_epsilon(situation)
-        for row, draw in enumerate(rng.random(situation.num_envs).tolist()):
+        epsilon = self._present_epsilon(moment)
+        for row, draw in enumerate(rng.random(num_envs).tolist()):
             if draw < epsilon:
                 legal = range(q_values.shape[1]) if mask is None else np.flatnonzero(mask[row])
                 choices[row] = legal[rng.integers(len(legal))]
         return [choices if self._action_is_its_index else self._head.action(NUMPY_OPS, choices)], outputs
 
-    def report(self, situation: Situation) -> dict[str, float]:
-        return {"epsilon": self._present_epsilon(situation)}
+    def report(self, moment: Moment) -> dict[str, float]:
+        return {"epsilon": self._present_epsilon(moment)}
 
-    def _present_epsilon(self, situation: Situation) -> float:
-        return 1.0 if situation.warming_up else situation.value_of(self._epsilon)
+    def _present_epsilon(self, moment: Moment) -> float:
+        return 1.0 if moment.at_random else self._run.value_of(self._epsilon)
 
-    def _outputs(self, situation: Situation) -> Arrays:
+    def _outputs(self, inputs: Arrays) -> Arrays:
+        run = self._run
         if not self._has_noisy_layers:
-            return situation.actor(_outputs, situation.inputs)
-        noise = self._plan.draw_noise(situation.rng, situation.num_envs)
-        inputs = {**situation.inputs, **{f"noise.{name}": x for name, x in noise.items()}}
-        return situation.actor(_outputs_with_noisy_layers, inputs)
+            return run.actor(_outputs, inputs)
+        noise = {f"noise.{name}": x for name, x in run.plan.draw_noise(run.rng, run.num_envs).items()}
+        return run.actor(_outputs_with_noisy_layers, {**inputs, **noise})
 
 
 def _outputs(model: BoundModel, inputs: Tensors) -> Tensors:
@@ -90,18 +146,101 @@ def _outputs_with_noisy_layers(model: BoundModel, inputs: Tensors) -> Tensors:
 
 
 class SampleFromPolicy(Exploration):
-    """For a policy over continuous actions: uniform actions until learning starts, and then the policy's samples."""
+    """Samples from the policy's own distribution.
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._scale = ActionScale(plan.actions)
+    With white noise, continuous actions are uniform until learning starts.
 
-    def act(self, situation: Situation) -> tuple[list[Array], Arrays]:
-        fields = self._plan.actions.fields
-        if situation.warming_up:
-            actions = self._scale.uniform(situation.rng, situation.num_envs)
+    Attributes:
+        noise_color: `white`, `pink`, `red`, or the exponent of the noise's power spectrum.
+    """
+
+    noise_color: NoiseColor = 0.0
+
+    def start(self, run: Run) -> Explorer:
+        return _Sampler(run, self.noise_color)
+
+
+class _Sampler(Explorer):
+    def __init__(self, run: Run, noise_color: float) -> None:
+        self._run = run
+        self._noise = ActionNoise(run.plan, noise_color, run.num_envs, run.seed)
+        # An untrained policy is already about uniform over discrete actions, and it obeys their masks.
+        starts_uniform = is_continuous(run.plan.actions) and not noise_color
+        self._scale = ActionScale(run.plan.actions) if starts_uniform else None
+
+    def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
+        run = self._run
+        fields = run.plan.actions.fields
+        if moment.at_random and self._scale:
+            actions = self._scale.uniform(run.rng, run.num_envs)
         else:
-            noise = self._plan.draw_action_noise(situation.rng, (situation.num_envs,))
-            outputs = situation.actor(sample_actions, {**situation.inputs, "action_noise": noise})
+            (noise,) = self._noise.draw(run.rng, moment.env_step, 1)
+            outputs = run.actor(sample_actions, {**moment.inputs, "action_noise": noise})
+            run.plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
             actions = [outputs[f"action/{field.name}"] for field in fields]
         return [field.clip_to_space(action) for field, action in zip(fields, actions, strict=True)], {}
+
+
+class NoisyActions(Exploration):
+    """For continuous actions: the policy's best action plus noise, and uniform actions until learning starts.
+
+    Attributes:
+        type: `gaussian` noise is drawn anew at each step. `ornstein_uhlenbeck` noise drifts, and restarts with
+            each episode (Lillicrap et al., 2016).
+        std: The noise's standard deviation, for actions scaled to [-1, 1]. A number or a schedule.
+        theta: For `ornstein_uhlenbeck`: the share of the noise that fades at each step.
+    """
+
+    type: Annotated[Literal["gaussian", "ornstein_uhlenbeck"], AnyCase] = "gaussian"
+    std: Scheduled = constant(0.1)
+    theta: Annotated[Number, Field(gt=0, le=1)] = 0.15
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_alone(cls, data: Any, handler: Any) -> Any:
+        return handler({"type": data} if isinstance(data, str) else data)
+
+    def start(self, run: Run) -> Explorer:
+        if not is_continuous(run.plan.actions):
+            raise SpecError(f"action noise needs continuous actions, not {run.plan.action_space!s:.200}.")
+        return _NoisyActionsExplorer(
+            run, self.std, kept_share=0.0 if self.type == "gaussian" else 1 - self.theta
+        )
+
+
+class _NoisyActionsExplorer(Explorer):
+    def __init__(self, run: Run, std: Schedule, kept_share: float) -> None:
+        self._run = run
+        self._std = std
+        self._kept_share = kept_share
+        self._scale = ActionScale(run.plan.actions)
+        self._noise = np.zeros((run.num_envs, len(self._scale.radius)))
+        """With a standard deviation of 1."""
+
+    def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
+        run = self._run
+        if moment.at_random:
+            actions = self._scale.uniform(run.rng, run.num_envs)
+        else:
+            kept = np.where(moment.episode_start, 0.0, self._kept_share)[:, None]
+            self._noise = kept * self._noise + np.sqrt(1 - kept**2) * run.rng.standard_normal(
+                self._noise.shape
+            )
+            best = run.actor(_best_action, moment.inputs)["action"]
+            actions = self._scale.split(best + run.value_of(self._std) * self._scale.radius * self._noise)
+        return [
+            field.clip_to_space(action)
+            for field, action in zip(run.plan.actions.fields, actions, strict=True)
+        ], {}
+
+    def state(self) -> dict[str, Array]:
+        return {"noise": self._noise}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self._noise = state["noise"]
+
+
+def _best_action(model: BoundModel, inputs: Tensors) -> Tensors:
+    """Return the mode, flattened to `[B, A]`."""
+    outputs = model.plan.forward(model.ops, model.layers, dict(inputs), with_value=False)
+    return {"action": model.plan.actions.encode(model.ops, model.distribution(outputs).mode(), scale=False)}

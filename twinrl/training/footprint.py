@@ -4,14 +4,15 @@ Each size is a lower bound, so that no run which would fit is refused.
 """
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
+from twinrl.core.graph.primitives import Weight
 from twinrl.core.model.plan import Plan
 from twinrl.replay.budget import require_memory
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, Algorithm, ReplayAlgorithm, RolloutAlgorithm
 from twinrl.training.config import RunConfig
+from twinrl.training.networks import plan_networks
 
 _ROLLOUT_BOOKKEEPING_BYTES = 64  # A step's reward, values, flags and action.
 _ALLOCATION_FAILURES = ("OutOfMemoryError", "ResourceExhaustedError")
@@ -86,8 +87,11 @@ def _rollout_step_bytes(algorithm: RolloutAlgorithm, plan: Plan, float_bytes: in
 def _activations(algorithm: Algorithm, plan: Plan) -> int:
     """Return how many floats one row of a minibatch holds at the peak of an update."""
     plans = [plan]
-    for network in algorithm.networks(plan).values():
-        plans += network.values() if isinstance(network, Mapping) else []
-    sizes = [math.prod(row.shape) for each in plans for row in each.summary if row.name in each.primitives]
+    for network in plan_networks(algorithm, plan).values():
+        plans += network.plans.values()
+    sizes = []
+    for each in plans:
+        layers = {name for name, primitive in each.primitives.items() if not isinstance(primitive, Weight)}
+        sizes += [math.prod(row.shape) for row in each.summary if row.name in layers]
     # The backward pass keeps each layer's output, and a gradient as large as the largest.
     return sum(sizes) + max(sizes, default=0)

@@ -44,6 +44,8 @@ class Timetable:
     log_every: int
     checkpoint_every: int
     evaluate_every: int | None
+    evaluate_at_start: bool = False
+    """Whether the first model is a candidate for the best, as one that was trained before is."""
 
 
 class Loop:
@@ -72,12 +74,26 @@ class Loop:
         with Interrupts() as interrupts, bar, threadpool_limits(1, user_api="blas"):
             if checkpoint:
                 self._restore(checkpoint, bar)
+            elif self._timetable.evaluate_at_start and self._workers.rank == 0:
+                self._evaluate_start()
             self._start_clock()
             while trainer.steps < total:
                 must_stop = self._turn(interrupts, bar, callback)
                 if must_stop:
                     self._note_stop(bar)
-                    return
+                    break
+            if self._folder and not trainer.trusts_score():
+                bar.note(
+                    "The log does not support an estimate of this policy's value, so no model was chosen by one: "
+                    f"{self._folder.path / 'best'} holds the last model that was evaluated."
+                )
+
+    def _evaluate_start(self) -> None:
+        """The row goes to the metrics, but not to the callback, which expects rows of training."""
+        metrics = self._trainer.evaluate()
+        self._keep_if_best(metrics)
+        if self._folder:
+            self._folder.log(0, metrics)
 
     def _start_clock(self) -> None:
         """Speed is measured from here, so that evaluations and callbacks do not count."""
@@ -168,10 +184,16 @@ class Loop:
 
     def _keep_if_best(self, metrics: Mapping[str, float]) -> None:
         score = metrics.get(self._trainer.score or "")
-        if score is not None and (self._best is None or score >= self._best):
+        if score is None:
+            return
+        if not self._trainer.trusts_score():
+            self._best = None
+        elif self._best is None or score >= self._best:
             self._best = score
-            if self._folder:
-                self._folder.save_best(self._trainer.state.model())
+        else:
+            return
+        if self._folder:
+            self._folder.save_best(self._trainer.state.model())
 
     def _checkpoint(self) -> None:
         if self._folder or self._workers.size > 1:

@@ -13,12 +13,13 @@ from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.batches import ReplayBatch, SequenceBatch
 from twinrl.core.learning.packing import members
 from twinrl.core.ops import Array
+from twinrl.core.specs.places import at
 from twinrl.envs import Environments
 from twinrl.replay import Replay
 from twinrl.training.algorithm import ReplayAlgorithm, ReplayWindow
 from twinrl.training.chunking import updates_at_once
 from twinrl.training.config import RunConfig
-from twinrl.training.exploration import Situation
+from twinrl.training.exploration import Moment, Run
 from twinrl.training.online import OnlineTrainer
 
 _MOST_STEPS_AT_ONCE = 256
@@ -34,7 +35,17 @@ class ReplayTrainer(OnlineTrainer):
         super().__init__(config, envs, model, workers)
         assert isinstance(config.algorithm, ReplayAlgorithm)
         self.algorithm = algorithm = config.algorithm
-        self.exploration = algorithm.explore(self.plan)
+        run = Run(
+            self.plan,
+            self.actor,
+            algorithm.num_envs,
+            config.seed,
+            self.acting_rng,
+            self.value_of,
+            self.state.is_warm_start,
+        )
+        with at("algorithm"):
+            self.explorer = algorithm.explore(self.plan).start(run)
         self._window = algorithm.replay_window() if self.plan.has_memory else None
         self._rows_per_draw = sum(self._window) + algorithm.n_step if self._window else 1
         self._copy_targets_every = algorithm.copy_targets_every()
@@ -85,17 +96,16 @@ class ReplayTrainer(OnlineTrainer):
         if self.state.statistics:
             self.observe({name: np.concatenate([obs[name] for obs in observed]) for name in observed[0]})
 
-    def _situation(self) -> Situation:
-        algorithm = self.algorithm
-        warming_up = self.steps < algorithm.learning_starts
-        inputs = self.collector.inputs()
-        return Situation(self.actor, inputs, algorithm.num_envs, self.acting_rng, warming_up, self.value_of)
+    def _moment(self) -> Moment:
+        at_random = self.steps < self.algorithm.learning_starts and not self.state.is_warm_start
+        env_step = self.steps // self.algorithm.num_envs
+        return Moment(self.collector.inputs(), self.collector.envs.starts, env_step, at_random)
 
     def _step(self) -> tuple[float, float]:
         """Take and store one step in each environment. Return the sums of their rewards and of their bonuses."""
         obs = self.collector.obs
         memory = self.collector.memory
-        actions, outputs = self.exploration.act(self._situation())
+        actions, outputs = self.explorer.act(self._moment())
         step, next_obs = self.collector.step(actions, outputs)
         taken = dict(zip(self._action_names, actions, strict=True))
 
@@ -191,12 +201,13 @@ class ReplayTrainer(OnlineTrainer):
         return self.curiosity.learn(batches, self.learning_rng, self.value_of)
 
     def report(self) -> dict[str, float]:
-        return super().report() | self.exploration.report(self._situation())
+        return super().report() | self.explorer.report(self._moment())
 
     def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"replay": self.replay.state()}
+        return super().snapshot() | {"replay": self.replay.state(), "explorer": self.explorer.state()}
 
     def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
         super().restore(snapshot, note)
         self.replay.restore(snapshot["replay"])
+        self.explorer.restore(snapshot.get("explorer", {}))
         self.replay.cut(self.restarted_envs)

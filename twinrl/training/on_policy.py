@@ -13,6 +13,7 @@ from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.learning.losses import generalized_advantages
 from twinrl.core.ops import Array
 from twinrl.envs import Environments
+from twinrl.training.action_noise import ActionNoise
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
 from twinrl.training.chunking import updates_at_once
 from twinrl.training.collector import join_rows
@@ -38,6 +39,9 @@ class RolloutTrainer(OnlineTrainer):
             length,
             keep_next_obs=bool(self.curiosity),
         )
+        self._action_noise = ActionNoise(
+            self.plan, self.algorithm.noise_color, self.algorithm.num_envs, config.seed
+        )
         self._minibatches = Minibatches(self.algorithm, length, self.plan.has_memory, workers)
 
     def _sequence_length(self) -> int:
@@ -54,7 +58,9 @@ class RolloutTrainer(OnlineTrainer):
 
     def iterate(self) -> None:
         algorithm, rollout = self.algorithm, self.rollout
-        noise = self.plan.draw_action_noise(self.acting_rng, (algorithm.rollout_steps, algorithm.num_envs))
+        noise = self._action_noise.draw(
+            self.acting_rng, self.steps // algorithm.num_envs, algorithm.rollout_steps
+        )
         rollout.collect(self.actor, noise[:, self.own_envs])
 
         transitions = self._transitions_for_curiosity()

@@ -9,6 +9,7 @@ from typing import Any
 from twinrl.core.errors import InputError, MissingFileError, SpecError
 from twinrl.envs.config import FROM_METHOD
 from twinrl.training.config import RunConfig, read_config
+from twinrl.training.config_files import with_released_start
 from twinrl.training.runs import RunFolder
 from twinrl.training.runs.folder import CONFIG_NAME
 
@@ -18,9 +19,7 @@ def read_saved_config(run: str | os.PathLike[str], **overrides: Any) -> RunConfi
 
     A file that it imports may have moved, if the caller has imported it from its new place.
     """
-    saved = _online_config(run)
-    if isinstance(saved.get("imports"), list):
-        saved["imports"] = [_present_place(name, run) for name in saved["imports"]]
+    saved = with_present_imports(_online_config(run), run)
     try:
         with RunFolder.saved_names(run):
             return read_config(saved, **overrides)
@@ -31,18 +30,20 @@ def read_saved_config(run: str | os.PathLike[str], **overrides: Any) -> RunConfi
 def as_it_began(config: RunConfig, run: str | os.PathLike[str]) -> RunConfig:
     """Return the config to resume `run` with. One that would change the run's course is refused.
 
-    What the config leaves open is as the run began, whatever today's defaults are: its masks and its model.
+    What the config leaves open is as the run began, whatever today's defaults are: its masks, model and start.
     """
     saved = _saved_config(run, config)
     if config.env.masks and saved.env.masks == FROM_METHOD:
         config = config.replace(env=config.env.replace(masks=FROM_METHOD))
-    _require_same(("env", "algorithm", "seed", "dtype"), config, saved, run)
-    return config if config.model else config.replace(model=saved.model)
+    _require_same(("env", "seed", "dtype"), config, saved, run)
+    if config.algorithm.type != saved.algorithm.type:
+        _require_same(("algorithm",), config, saved, run)
+    return config.replace(model=config.model or saved.model).with_start_of(saved)
 
 
-def check_same_model(config: RunConfig, run: str | os.PathLike[str]) -> None:
-    """Refuse a config whose model, with every default filled in, is not the run's."""
-    _require_same(("model",), config, _saved_config(run, config), run)
+def check_same_course(config: RunConfig, run: str | os.PathLike[str]) -> None:
+    """Refuse a config whose algorithm or model, with every default filled in, is not the run's."""
+    _require_same(("algorithm", "model"), config, _saved_config(run, config), run)
 
 
 def _saved_config(run: str | os.PathLike[str], given: RunConfig) -> RunConfig:
@@ -68,11 +69,19 @@ def _require_same(
 
 
 def _online_config(run: str | os.PathLike[str]) -> dict[str, Any]:
-    if "env" not in (saved := RunFolder.read_config(run)):
+    saved = with_released_start(RunFolder.read_config(run))
+    if "env" not in saved:
         raise InputError(
             f"{os.fspath(run)}: its config names no env. If it learns from a log, use twinrl.offline.train."
         )
     return saved
+
+
+def with_present_imports(saved: dict[str, Any], run: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return a run's saved config, with each file that it imports at the place where that is now."""
+    if not isinstance(saved.get("imports"), list):
+        return saved
+    return saved | {"imports": [_present_place(name, run) for name in saved["imports"]]}
 
 
 def _present_place(name: Any, run: str | os.PathLike[str]) -> Any:

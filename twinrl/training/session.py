@@ -13,6 +13,7 @@ from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.envs import Environments, describe_env, with_exact_id
 from twinrl.envs.config import FROM_METHOD
 from twinrl.envs.masks import mask_size_of
+from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
 from twinrl.training.default_model import warn_of_unsuited_spaces
@@ -20,9 +21,10 @@ from twinrl.training.footprint import check_memory
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.off_policy import ReplayTrainer
 from twinrl.training.on_policy import RolloutTrainer
-from twinrl.training.resuming import as_it_began, check_same_model, read_saved_config
+from twinrl.training.resuming import as_it_began, check_same_course, read_saved_config
 from twinrl.training.runs import RunFolder
 from twinrl.training.starting import Folder, Prepared, Session, Setting, open_session, training_backend
+from twinrl.training.warm_start import is_warm_start
 
 _TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
 
@@ -76,6 +78,9 @@ def session(
 
 def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: contextlib.ExitStack) -> Prepared:
     resume = setting.resume
+    if isinstance(config.algorithm, LogAlgorithm):
+        name = config.algorithm.type
+        raise SpecError(f"{name} learns from a log. Use twinrl offline train LOG --algorithm {name}.")
     config = config.replace(env=with_exact_id(config.env))
     if resume is not None:
         config = as_it_began(config, resume)
@@ -84,12 +89,14 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     envs = stack.enter_context(
         Environments(config.env, own.stop - own.start, config.seed, own.start, start=False)
     )
+    algorithm = config.algorithm.for_warm_start() if is_warm_start(config.init) else config.algorithm
+    config = config.replace(algorithm=algorithm.for_actions(envs.action_space))
     plan = plan_model(config, envs.observation_space, envs.action_space)
     _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)
     config = config.replace(model=plan.spec)
     if resume is not None:
-        check_same_model(config, resume)
+        check_same_course(config, resume)
 
     # A resumed run keeps the masks that it began with, so only a new one looks for `action_masks()`.
     envs.start(mask_size_of(plan) if resume is None else 0)
@@ -99,9 +106,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         # Two copies show a factory that returns one object, which evaluation would reset in mid-episode.
         Environments(config.env.replace(processes=0, masks=False), 2, config.seed).close()
 
-    weights = plan.initial_weights(config.seed, config.dtype)
-    model = backends.load(setting.backend).from_plan(
-        plan, weights, config.dtype, workers.device(config.device)
+    model = backends.load(setting.backend).new_model(
+        plan, config.seed, config.dtype, workers.device(config.device)
     )
     backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
     if config.init and not (resume is not None and RunFolder.has_checkpoint(resume)):
@@ -123,4 +129,5 @@ def _timetable(config: RunConfig) -> Timetable:
     evaluate_every = None
     if config.evaluation:
         evaluate_every = config.evaluation.every or config.algorithm.evaluate_every
-    return Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every)
+    at_start = bool(config.evaluation and config.init and config.init.warm_start)
+    return Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every, at_start)

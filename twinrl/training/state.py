@@ -1,5 +1,6 @@
 """All that a run learns, whether from environments or from a log."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,7 +22,10 @@ from twinrl.core.ops import Array
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training import curiosity
 from twinrl.training.algorithm import Algorithm, CuriosityConfig
+from twinrl.training.config_files import Init
+from twinrl.training.networks import plan_networks
 from twinrl.training.statistics import Statistics
+from twinrl.training.warm_start import hold_policy, is_warm_start
 
 MISMATCH = "the checkpoint does not fit the run's config: one of the two has been changed."
 
@@ -34,9 +38,12 @@ class TrainState:
         model: The model that acts, with its first weights.
         seed: The run's. Each further network's first weights follow from it and the network's name.
         workers: The processes that train together. Each holds the same state.
+        init: Where the model's first weights came from, if from a saved model.
     """
 
-    def __init__(self, algorithm: Algorithm, model: BuiltModel, seed: int, workers: Workers) -> None:
+    def __init__(
+        self, algorithm: Algorithm, model: BuiltModel, seed: int, workers: Workers, init: Init | None = None
+    ) -> None:
         self._model = model
         self._runtime = backends.runtime(model)
         self._seed = seed
@@ -45,13 +52,21 @@ class TrainState:
         optimization = _optimization(algorithm)
         self.policy = Network(POLICY, {SOLE_MODEL: self._runtime}, optimization, POLICY in algorithm.targets)
         self.networks: dict[str, Trainable] = {POLICY: self.policy}
-        for name, spec in algorithm.networks(self.plan).items():
+        for name, planned in plan_networks(algorithm, self.plan).items():
+            own = dataclasses.replace(optimization, learning_rate=planned.learning_rate)
             has_target = name in algorithm.targets
-            if isinstance(spec, Mapping):
-                self.networks[name] = Network(name, self._build(spec), optimization, has_target)
+            if planned.plans:
+                seed_prefix = f"{name}." if SOLE_MODEL in planned.plans else ""
+                self.networks[name] = Network(name, self._build(planned.plans, seed_prefix), own, has_target)
             else:  # Clipping the gradient of one number would only change its learning rate.
-                unclipped = Optimization(optimization.descent, optimization.learning_rate)
-                self.networks[name] = Scalar(name, spec, unclipped, has_target)
+                unclipped = dataclasses.replace(own, max_grad_norm=None)
+                self.networks[name] = Scalar(name, planned.start, unclipped, has_target)
+        self.is_warm_start = is_warm_start(init)
+        if init is not None and self.is_warm_start:
+            updates = algorithm.critic_updates() if init.critic_updates is None else init.critic_updates
+            hold_policy(
+                self.policy, [each for each in self.networks.values() if each is not self.policy], updates
+            )
         if algorithm.curiosity:
             models = self._build(curiosity.plans(algorithm.curiosity, self.plan), f"{curiosity.NETWORK}.")
             self.networks[curiosity.NETWORK] = Network(
@@ -74,9 +89,7 @@ class TrainState:
         for name, plan in plans.items():
             entropy = [self._seed, zlib.crc32(f"{prefix}{name}".encode())]
             seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-            model = backends.load(main.name).from_plan(
-                plan, plan.initial_weights(seed, main.dtype), main.dtype, main.device
-            )
+            model = backends.load(main.name).new_model(plan, seed, main.dtype, main.device)
             built[name] = backends.runtime(model)
         return built
 

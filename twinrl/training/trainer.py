@@ -36,6 +36,10 @@ class Trainer(ABC):
     def evaluate(self) -> dict[str, float]:
         """Measure the present model, using none of the run's randomness. Only the first worker does."""
 
+    def trusts_score(self) -> bool:
+        """Return whether the latest `evaluate` is evidence. If it is not, the latest model counts as the best."""
+        return True
+
     def report(self) -> dict[str, float]:
         """Return the metrics since the last report."""
         return self.tally.report()

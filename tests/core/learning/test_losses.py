@@ -91,3 +91,7 @@ def test_quantile_huber_by_hand(ops):
     # From 3 they are -2.5, below, and 1, above: (0.25 * 2 + 0.75 * 0.5) / 2.
     loss = evaluate(ops, losses.quantile_huber, [[0.0, 3.0]], [0.25, 0.75], [[0.5, 4.0]])
     assert_allclose(loss, [0.453125 + 0.4375])
+
+
+def test_the_expectile_loss_weighs_the_two_signs_apart(ops):
+    assert_allclose(evaluate(ops, losses.expectile_loss, [2.0, -2.0, 0.0], 0.9), [3.6, 0.4, 0.0])

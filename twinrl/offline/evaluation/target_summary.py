@@ -25,6 +25,8 @@ class TargetBlock:
     """`[B, K]`, or `[1, K]` if they are the same at every decision and `actions` is None."""
     actions: Array | None = None
     """`[B, K]`: the index of the action or candidate that each probability is for. None stands for 0 to K - 1."""
+    vectors: Array | None = None
+    """`[B, action features]`: the one continuous action that the target takes, if it gives its own."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,10 @@ def summarise(log: Log, target: Target, embed: Basis) -> TargetSummary:
     states = log.decisions.state
     # The embeddings of the actions that every decision shares. Candidates differ from one to the next.
     shared = None
-    if choices.candidates is None:
+    if log.continuous and target.candidates is None:
+        assert choices.vectors is not None
+        embedding_size = embed(choices.vectors[states[:1]]).shape[1]
+    elif choices.candidates is None:
         shared = embed(np.arange(len(log.actions)) if target.candidates is None else target.candidates)
         embedding_size = shared.shape[1]
     else:
@@ -68,6 +73,9 @@ def summarise(log: Log, target: Target, embed: Basis) -> TargetSummary:
         probabilities = block.probabilities
         taken = choices.taken[states[decisions]][:, None]
         total[decisions] = probabilities.sum(axis=1)
+        if block.vectors is not None:
+            expected[decisions] = embed(block.vectors)
+            continue
         if block.actions is None:
             logged[decisions] = np.take_along_axis(probabilities, taken, axis=1)[:, 0]
         else:

@@ -171,11 +171,13 @@ class ModelTarget:
             raise InputError(
                 "a model that was not trained from a log needs discrete actions, in the log as well."
             )
-        assert isinstance(space, spaces.Discrete)
+        self._gives_vectors = not isinstance(space, spaces.Discrete)
+        if self._gives_vectors and not log.continuous:
+            raise InputError(f"{log.name}: lists its possible actions, but the model gives continuous ones.")
         if temperature and not self._plan.acting_head().are_q_values:
             raise InputError("temperature applies to Q heads only; this model has a distribution of its own.")
-        self._first_action = int(space.start)
-        self._num_actions = int(space.n)
+        self._first_action = int(space.start) if isinstance(space, spaces.Discrete) else 0
+        self._num_actions = int(space.n) if isinstance(space, spaces.Discrete) else 1
         self._observations = (
             LogObservations(log, self._schema)
             if self._schema
@@ -206,6 +208,8 @@ class ModelTarget:
 
     def __call__(self, model: BuiltModel) -> Target:
         """Return `model` as a target. It runs as the target's blocks are read."""
+        if self._gives_vectors:
+            return Target(self._vector_block(model, rows) for rows in self._batches())
         saved_candidates = None
         if self._log.continuous:
             assert isinstance(self._schema, LogSchema)
@@ -214,6 +218,17 @@ class ModelTarget:
         return Target(
             (self._block(model, rows, saved_candidates) for rows in self._batches()), saved_candidates
         )
+
+    def _vector_block(self, model: BuiltModel, rows: Array) -> TargetBlock:
+        """A policy over continuous actions is evaluated by its best one."""
+        assert self._schema is not None
+        outputs = twinrl.predict(model, self._observations(self._log.decisions.state[rows]))
+        best = backends.runtime(model).ops.to_numpy(twinrl.distribution(model, outputs).mode())
+        if not np.isfinite(best).all():
+            raise RunError("the model gives a NaN or an infinity: its weights may have diverged.")
+        best = self._plan.actions.fields[0].clip_to_space(best)
+        recode = Recoding(self._schema.action_features, self._log.schema.action_features, absent=0.0)
+        return TargetBlock(rows, np.ones((len(rows), 1)), vectors=recode(best))
 
     def _block(self, model: BuiltModel, rows: Array, saved_candidates: Array | None) -> TargetBlock:
         probabilities = self._probabilities(model, rows)

@@ -34,9 +34,24 @@ class ActionScale:
         """Return actions `[B, A]` scaled to [-1, 1]."""
         return (flat_action - ops.asarray(self.centre)) / ops.asarray(self.radius)
 
+    def from_unit(self, ops: Ops, scaled: Tensor) -> list[Tensor]:
+        """Return each field of the actions for `scaled [B, A]`, clipped to the action space."""
+        flat = scaled * ops.asarray(self.radius) + ops.asarray(self.centre)
+        columns = ops.split(flat, [field.size for field in self._fields]) if len(self._fields) > 1 else [flat]
+        pairs = zip(self._fields, columns, strict=True)
+        return [field.nearest(ops, ops.reshape(x, (-1, *field.shape))) for field, x in pairs]
+
     def uniform(self, rng: np.random.Generator, count: int) -> list[Array]:
         """Return each field of `count` actions, drawn uniformly from `centre - radius` to `centre + radius`."""
-        flat = self.centre + self.radius * rng.uniform(-1, 1, (count, len(self.radius)))
+        return self.split(self.centre + self.radius * rng.uniform(-1, 1, (count, len(self.radius))))
+
+    def split(self, flat: Array) -> list[Array]:
+        """Return each field of the flattened actions `[B, A]`."""
         ends = np.cumsum([field.size for field in self._fields])
         columns = np.split(flat, ends[:-1], axis=1)
-        return [x.reshape(count, *field.shape) for field, x in zip(self._fields, columns, strict=True)]
+        return [x.reshape(len(flat), *field.shape) for field, x in zip(self._fields, columns, strict=True)]
+
+
+def is_continuous(actions: Layout) -> bool:
+    """Return whether every part of the action is a `Box`."""
+    return not any(field.discrete or field.binary for field in actions.fields)
