@@ -58,18 +58,45 @@ def run_job(job: Job) -> dict[str, Any]:
     model = twinrl.load(job.folder, backend="numpy")
     envs = [config.env.replace(options=config.env.options | options) for options in row.variants]
     played = [evaluate(model, env, episodes=row.episodes, seed=FIRST_EPISODE_SEED) for env in envs]
+    returns = [each.mean_return for each in played]
+    if row.exported:
+        returns = [play_exported(model, job.folder / "policy.onnx", row.episodes)]
     return {
         "row": job.row,
         "backend": job.backend,
         "seed": job.seed,
         "settings": row.fingerprint(),
         "steps": config.steps,
-        "returns": [each.mean_return for each in played],
+        "returns": returns,
         "illegal_actions": sum(each.illegal_actions for each in played),
         "seconds": None if resume else round(seconds, 1),
         "curve": [part.round(3).tolist() for part in thin(*read_metrics(job.folder)["return"], points=50)],
         "machine": describe_machine(),
     }
+
+
+def play_exported(model: Any, file: Path, episodes: int) -> float:
+    """Return the mean return of an asymmetric model's ONNX file. It must not ask for a privileged part."""
+    import onnxruntime
+
+    import twinrl
+
+    twinrl.export(model, file, "onnx")
+    session = onnxruntime.InferenceSession(file)
+    keys = [port.name.removeprefix("obs_") for port in session.get_inputs()]
+    if {".".join(key) if isinstance(key, tuple) else key for key in model.spec.privileged} & set(keys):
+        raise RuntimeError(f"{file} reads a privileged part: {keys}")
+    total = 0.0
+    with twinrl.model_env(model) as env:
+        for episode in range(episodes):
+            obs, _ = env.reset(seed=FIRST_EPISODE_SEED + episode)
+            is_over = False
+            while not is_over:
+                (action,) = session.run(["action"], {f"obs_{key}": obs[key][None] for key in keys})
+                obs, reward, terminated, truncated, _ = env.step(action[0])
+                total += float(reward)
+                is_over = terminated or truncated
+    return total / episodes
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -17,6 +17,8 @@ class Row(NamedTuple):
     variants: tuple[dict[str, Any], ...] = ({},)
     """Environment options to evaluate under. A run counts with its worst."""
     masked: bool = False
+    exported: bool = False
+    """Whether the model plays as an ONNX file, which gets only the inputs that it asks for."""
 
     @property
     def config(self) -> Path:
@@ -37,6 +39,12 @@ ROWS = {
         Row("rainbow-cartpole", "Rainbow, CartPole-v1", 475),
         Row("dqn-acrobot", "DQN, Acrobot-v1", -85, episodes=100),
         Row("sac-pendulum", "SAC, Pendulum-v1", -170, episodes=100),
+        Row("qr-dqn-acrobot", "QR-DQN, Acrobot-v1", -80, episodes=100),
+        Row("td3-pendulum", "TD3, Pendulum-v1", -170, episodes=100),
+        Row("sac-cartpole", "discrete SAC, CartPole-v1", 475),
+        Row("sac-mountain-car", "SAC with red noise, MountainCarContinuous-v0", 88),
+        Row("ppo-pointer", "PPO over changing candidates", 19, episodes=100),
+        Row("ppo-asymmetric", "asymmetric PPO, played from its ONNX file", 16.5, episodes=100, exported=True),
         Row("ppo-lstm", "PPO with LSTM, velocities hidden", 450),
         Row("ppo-gtrxl", "PPO with GTrXL, velocities hidden", 450),
         Row("ppo-no-memory", "PPO without memory, velocities hidden", 100, control=True),
