@@ -1,0 +1,46 @@
+"""`twinrl import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twinrl.cli import console
+
+app = typer.Typer()
+importers = typer.Typer(help="Bring a model in from another library.", no_args_is_help=True)
+app.add_typer(importers, name="import")
+
+
+@importers.command()
+def sb3(
+    file: Annotated[Path, typer.Argument(help="The agent's .zip.")],
+    out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    vecnormalize: Annotated[Path | None, typer.Option(help="The saved VecNormalize statistics.")] = None,
+    env: console.Env = None,
+    channels_last: Annotated[
+        bool, typer.Option("--channels-last", help="Take images as [height, width, channels].")
+    ] = False,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Import a Stable-Baselines3 agent. Needs neither it nor torch, and runs no pickle's code."""
+    from twinrl import backends
+    from twinrl.interop.sb3.importing import import_sb3
+    from twinrl.storage import save
+
+    console.prepare(imports)
+    with console.quiet():
+        settings = None if env is None else console.env_settings(env)
+        model, notes = import_sb3(
+            file,
+            vecnormalize=vecnormalize,
+            env=settings,
+            channels_last=channels_last,
+            backend=backends.REFERENCE_BACKEND,
+        )
+    save(model, out)
+    if json:
+        console.say_json({"ok": True, "path": out, "notes": notes, "spec": model.spec.to_dict()})
+    else:
+        console.say("\n".join([f"wrote {out}", *(f"- {note}" for note in notes)]))
