@@ -62,6 +62,7 @@ def check_missing_extras_are_named():
         ("torch", "torch", (*train, "torch")),
         ("tensorflow", "tf", (*train, "tf")),
         ("matplotlib", "plots", ("plot", TRAINED_RUN, "--out", "refused.png")),
+        ("emx_onnx_cgen", "c", ("export", TRAINED_RUN, "--format", "c", "--out", "refused")),
     ]
     if has("torch"):
         needs.append(("onnxruntime", "onnx", ("export", TRAINED_RUN, "--out", "refused.onnx")))
@@ -93,10 +94,29 @@ def use_tf():
 
 def use_onnx():
     assert twinrl("export", TRAINED_RUN, "--out", "policy.onnx")["format"] == "onnx"
+    use_quantizers("small.onnx")
 
 
 def use_litert():
     assert twinrl("export", TRAINED_RUN, "--out", "policy.tflite")["format"] == "litert"
+    use_quantizers("small.tflite")
+
+
+def use_quantizers(out):
+    import gymnasium
+
+    from twinrl import build, save
+
+    env = gymnasium.make("CartPole-v1")
+    save(build({}, env.observation_space, env.action_space, "numpy"), "wide")
+    for kind in ("float16", "int8"):
+        report = twinrl("export", "wide", "--quantize", kind, "--env", "CartPole-v1", "--out", out)
+        assert report["size"] < report["size_before"] and report["changed_actions"] < 0.2, report
+
+
+def use_c():
+    report = twinrl("export", TRAINED_RUN, "--format", "c", "--env", "CartPole-v1", "--out", "policy")
+    assert report["error"] < 1e-5 and report["return_after"] == report["return_before"], report
 
 
 def use_logs():
@@ -168,7 +188,8 @@ USES = {
     "tf": [use_tf],
     "onnx": [use_torch, use_onnx],
     "litert": [use_tf, use_litert],
-    "export": [use_torch, use_onnx, use_tf, use_litert],
+    "c": [use_onnx, use_c],
+    "export": [use_torch, use_onnx, use_tf, use_litert, use_c],
     "logs": [use_logs],
     "minari": [use_minari],
     "plots": [use_plots],

@@ -35,7 +35,7 @@ def test_every_lower_bound_is_installed_by_a_row_of_the_matrix():
 def test_every_extra_is_installed_alone_and_used():
     installed_alone = {extra for extra, _, _ in matrix_rows()}
     assert EXTRAS - installed_alone == {"export"}
-    assert GROUPS["export"] == GROUPS["onnx"] | GROUPS["litert"]
+    assert GROUPS["export"] == GROUPS["onnx"] | GROUPS["litert"] | GROUPS["c"]
     assert set(newcomer.USES) == EXTRAS
 
 

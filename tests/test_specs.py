@@ -17,7 +17,7 @@ from tests.models import build
 from tests.parity.catalogue import BOUNDED
 from twinrl import backends, specs
 from twinrl.core.model.registries import REGISTRIES
-from twinrl.interop.export import exporting
+from twinrl.interop.export import formats
 
 ROOT = Path(__file__).parents[1]
 GOOD = """
@@ -91,7 +91,7 @@ def test_the_hand_written_types_are_current():
     constructor = next(node for node in ast.walk(source) if getattr(node, "name", "") == "__init__")
     assert [argument.arg for argument in constructor.args.kwonlyargs] == list(twinrl.ModelSpec.model_fields)
     assert set(map(backends.resolve, typing.get_args(twinrl.BackendName))) == set(backends.installed())
-    assert set(map(exporting.format_name, typing.get_args(exporting.FormatName))) == set(exporting.FORMATS)
+    assert set(map(formats.format_name, typing.get_args(formats.FormatName))) == set(formats.FORMATS)
 
 
 @pytest.mark.slow

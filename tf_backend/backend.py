@@ -9,7 +9,7 @@ from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type, par
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops
-from twinrl.tf_backend import export
+from twinrl.tf_backend import export, quantizing
 from twinrl.tf_backend import workers as group
 from twinrl.tf_backend.builder import KerasModel
 from twinrl.tf_backend.devices import find_device, hide_gpus
@@ -43,7 +43,7 @@ class TfBackend(Backend):
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {
-            "litert": ExportFormat(export.write_litert, export.open_litert),
+            "litert": ExportFormat(export.write_litert, export.open_litert, quantizing.quantize_litert),
             "savedmodel": ExportFormat(export.write_savedmodel, export.open_savedmodel),
         }
 

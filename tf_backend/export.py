@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.errors import import_extra
-from twinrl.core.execution.runtime import Runtime
-from twinrl.core.model.serving import Runner, Serving
+from twinrl.core.execution.backend import ExportSource
+from twinrl.core.model import elementary
+from twinrl.core.model.serving import Runner
 from twinrl.core.ops import Array, Kind, Ops, Tensor
 from twinrl.tf_backend.ops import TfOps
 
@@ -50,15 +51,22 @@ class _LiteOps(TfOps):
         magnitude = 1 - polynomial * tf.exp(-x * x)
         return tf.where(x < 0, -magnitude, magnitude)
 
+    def lgamma(self, x: Tensor) -> Tensor:
+        return elementary.lgamma(self, x)
 
-def _save(serving: Serving, runtime: Runtime, ops: Ops, path: Path) -> None:
-    """Write a SavedModel whose one signature runs `serving` with `ops`."""
+    def solve_triangular(self, lower: Tensor, b: Tensor) -> Tensor:
+        return elementary.solve_triangular(self, lower, b)
+
+
+def _save(source: ExportSource, ops: Ops, path: Path) -> None:
+    """Write a SavedModel whose one signature runs the serving function with `ops`."""
+    serving = source.serving
     # Plain variables: from a Keras model's own, LiteRT's converter gives garbage and no error.
-    weights = {name: tf.Variable(x, trainable=False) for name, x in runtime.get_weights().items()}
+    weights = {name: tf.Variable(x, trainable=False) for name, x in source.weights.items()}
 
     def serve(**tensors: Tensor) -> dict[str, Tensor]:
         values = {name: tf.convert_to_tensor(variable) for name, variable in weights.items()}
-        outputs = serving(ops, runtime.bind(ops, values), tensors)
+        outputs = serving(ops, source.runtime.bind(ops, values), tensors)
         return {name: tf.cast(x, tf.int64) if x.dtype.is_integer else x for name, x in outputs.items()}
 
     signature = {
@@ -75,9 +83,9 @@ def _save(serving: Serving, runtime: Runtime, ops: Ops, path: Path) -> None:
         raise OSError(cause) from error
 
 
-def write_savedmodel(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
-    """Write a SavedModel folder. The arguments are those of `ExportFormat.write`."""
-    _save(serving, runtime, runtime.ops, path)
+def write_savedmodel(source: ExportSource, path: Path) -> None:
+    """Write a SavedModel folder."""
+    _save(source, source.runtime.ops, path)
 
 
 def open_savedmodel(path: Path) -> Runner:
@@ -91,13 +99,14 @@ def open_savedmodel(path: Path) -> Runner:
     return run
 
 
-def write_litert(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
-    """Write a LiteRT file of built-in operators only. The arguments are those of `ExportFormat.write`."""
+def write_litert(source: ExportSource, path: Path, optimizations: Sequence[tf.lite.Optimize] = ()) -> None:
+    """Write a LiteRT file of built-in operators only. `optimizations` are passed to the converter."""
     import_extra("ai_edge_litert", "litert", "export to LiteRT")
     with tempfile.TemporaryDirectory() as folder:
-        _save(serving, runtime, _LiteOps(), Path(folder))
+        _save(source, _LiteOps(), Path(folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        converter.optimizations = list(optimizations)
         path.write_bytes(converter.convert())
 
 

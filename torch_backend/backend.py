@@ -9,7 +9,7 @@ from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops
-from twinrl.torch_backend import export
+from twinrl.torch_backend import export, quantizing
 from twinrl.torch_backend import workers as group
 from twinrl.torch_backend.builder import TorchModel
 from twinrl.torch_backend.devices import find_device
@@ -46,7 +46,7 @@ class TorchBackend(Backend):
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {
-            "onnx": ExportFormat(export.write_onnx, export.open_onnx),
+            "onnx": ExportFormat(export.write_onnx, export.open_onnx, quantizing.quantize_onnx),
             "torch": ExportFormat(export.write_torch, export.open_torch),
         }
 

@@ -12,30 +12,44 @@ from typing import Any
 import torch
 
 from twinrl.core.errors import import_extra
-from twinrl.core.execution.runtime import Runtime
-from twinrl.core.model.serving import Runner, Serving
-from twinrl.core.ops import Array, Tensor
+from twinrl.core.execution.backend import ExportSource
+from twinrl.core.model import elementary
+from twinrl.core.model.serving import Runner
+from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.torch_backend import compat
+from twinrl.torch_backend.ops import TorchOps
 
 OPSET = 20
 """Fixed, so that a newer torch does not ask for a newer runtime."""
 
 
+class _OnnxOps(TorchOps):
+    """The same functions, in the operators that ONNX has."""
+
+    def lgamma(self, x: Tensor) -> Tensor:
+        return elementary.lgamma(self, x)
+
+    def solve_triangular(self, lower: Tensor, b: Tensor) -> Tensor:
+        return elementary.solve_triangular(self, lower, b)
+
+
 class _ServingModule(torch.nn.Module):
     """The serving function, with a copy of the weights as its buffers."""
 
-    def __init__(self, serving: Serving, runtime: Runtime) -> None:
+    def __init__(self, source: ExportSource, ops: Ops) -> None:
         super().__init__()
-        weights = runtime.get_weights()
-        self.serving = serving
-        self.runtime = runtime
+        weights = source.weights
+        self.serving = source.serving
+        self.runtime = source.runtime
+        self.ops = ops
         self.buffer_names = {name: f"w{index}" for index, name in enumerate(weights)}
         for name, array in weights.items():
             self.register_buffer(self.buffer_names[name], torch.as_tensor(array))
 
         # torch.export matches the free batch axis to named parameters, and cannot for `**tensors`.
         named = [
-            inspect.Parameter(port.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for port in serving.inputs
+            inspect.Parameter(port.name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            for port in self.serving.inputs
         ]
 
         def forward(**tensors: Tensor) -> dict[str, Tensor]:
@@ -45,9 +59,8 @@ class _ServingModule(torch.nn.Module):
         self.forward = forward
 
     def _serve(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        ops = self.runtime.ops
         weights = {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
-        return self.serving(ops, self.runtime.bind(ops, weights), tensors)
+        return self.serving(self.ops, self.runtime.bind(self.ops, weights), tensors)
 
 
 def _cpu_tensors(arrays: Mapping[str, Array]) -> dict[str, Tensor]:
@@ -71,20 +84,22 @@ def _exporting() -> Iterator[None]:
         logging.disable(before)
 
 
-def _export_program(
-    serving: Serving, runtime: Runtime, example: Mapping[str, Array]
-) -> torch.export.ExportedProgram:
-    """`example` must have more than one row, or the batch size is fixed in silence."""
+def _export_program(module: _ServingModule, example: Mapping[str, Array]) -> torch.export.ExportedProgram:
+    """Trace `module`. The batch size is free, unless `example` has one row."""
     tensors = _cpu_tensors(example)
     batch = torch.export.Dim("batch")
-    shapes = {name: {0: batch} for name in tensors}
-    return torch.export.export(_ServingModule(serving, runtime).eval(), (), tensors, dynamic_shapes=shapes)
+    shapes = None if _has_one_row(example) else {name: {0: batch} for name in tensors}
+    return torch.export.export(module.eval(), (), tensors, dynamic_shapes=shapes)
 
 
-def write_torch(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
-    """Write a `torch.export` program. The arguments are those of `ExportFormat.write`."""
+def _has_one_row(example: Mapping[str, Array]) -> bool:
+    return all(len(x) == 1 for x in example.values())
+
+
+def write_torch(source: ExportSource, path: Path) -> None:
+    """Write a `torch.export` program."""
     with _exporting():
-        program = _export_program(serving, runtime, example)
+        program = _export_program(_ServingModule(source, source.runtime.ops), source.example)
     # Example inputs would be stored as a pickle, and stack traces would hold this machine's paths.
     program.example_inputs = None
     for node in program.graph.nodes:
@@ -107,19 +122,22 @@ def open_torch(path: Path) -> Runner:
     return run
 
 
-def write_onnx(serving: Serving, runtime: Runtime, example: Mapping[str, Array], path: Path) -> None:
-    """Write an ONNX file. The arguments are those of `ExportFormat.write`."""
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        import_extra(module, "onnx", "export to ONNX")
+def write_onnx(source: ExportSource, path: Path) -> None:
+    """Write an ONNX file."""
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(package, "onnx", "export to ONNX")
+    example = source.example
     with _exporting():
-        output_names = list(_ServingModule(serving, runtime)(**_cpu_tensors(example)))
-        program = _export_program(serving, runtime, example)
+        module = _ServingModule(source, _OnnxOps())
+        output_names = list(module(**_cpu_tensors(example)))
+        program = _export_program(module, example)
         exported = torch.onnx.export(
             program, input_names=list(example), output_names=output_names, opset_version=OPSET, verbose=False
         )
     graph = exported.model.graph
-    for value in (*graph.inputs, *graph.outputs):
-        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+    if not _has_one_row(example):
+        for value in (*graph.inputs, *graph.outputs):
+            value.shape = type(value.shape)(["batch", *value.shape[1:]])
     for node in graph.all_nodes():  # Their metadata would hold this machine's paths.
         node.metadata_props.clear()
     exported.save(path, external_data=False)

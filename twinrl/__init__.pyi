@@ -20,8 +20,8 @@ from .core.ops import Ops as Ops
 from .core.specs.options import Options as Options
 from .envs import evaluate as evaluate
 from .envs import model_env as model_env
-from .interop.export.exporting import FormatName as FormatName
 from .interop.export.exporting import export as export
+from .interop.export.formats import FormatName as FormatName
 from .interop.sb3.importing import import_sb3 as import_sb3
 from .models import build as build
 from .models import convert as convert

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from twinrl.core.execution.engine import Engine
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Runtime, float_type
@@ -13,14 +13,37 @@ from twinrl.core.model.spec import SpecSource
 from twinrl.core.ops import Array, Ops
 from twinrl.core.spaces.tree import Space
 
+Quantization: TypeAlias = Literal["float16", "int8"]
+"""How a quantised file stores its weights."""
+SMALLEST_QUANTIZED = 1024
+"""A kernel with fewer entries stays in float32, as it does in LiteRT's own quantiser."""
+
+
+class ExportSource(NamedTuple):
+    """What a file is written from.
+
+    Attributes:
+        serving: The function that the file computes.
+        runtime: The model's, on the backend that writes the format, in float32.
+        weights: Those of the model's weights that `serving` reads, by canonical name.
+        example: A batch of the file's inputs. With one row, an ONNX file takes no other batch size.
+    """
+
+    serving: Serving
+    runtime: Runtime
+    weights: Mapping[str, Array]
+    example: Mapping[str, Array]
+
 
 class ExportFormat(NamedTuple):
     """A deployment format that a backend can write."""
 
-    write: Callable[[Serving, Runtime, Mapping[str, Array], Path], None]
-    """`write(serving, runtime, example, path)`. The example is a batch of inputs with more than one row."""
+    write: Callable[[ExportSource, Path], None]
+    """Write the file, or the folder, at a path where there is nothing yet."""
     open: Callable[[Path], Runner]
     """Load a written file in the format's own runtime."""
+    quantize: Callable[[ExportSource, Path, Quantization], None] | None = None
+    """Replace a written file by one with smaller weights. None if the format has no such form."""
 
 
 class Backend(Protocol):

@@ -10,14 +10,30 @@ def acting_plan(plan: Plan) -> Plan:
     With privileged parts it takes neither those nor the value tower's state, and so gives no `value`. Without
     any, it is `plan` itself.
     """
-    policy_view = plan.forward_pass.policy_view
-    if policy_view is plan.observations:
-        return plan
-    acting = object.__new__(Plan)  # `copy.copy` would work the whole plan out anew.
-    vars(acting).update(vars(plan))
-    acting.observations = policy_view
+    return plan if plan.forward_pass.policy_view is plan.observations else _with_the_policys_inputs(plan)
+
+
+def action_only_plan(plan: Plan) -> Plan:
+    """Return the least of the plan that decides the action. Run it with `with_value=False`."""
+    value_feeds_the_scores = plan.acting_head().are_q_values
+    trimmed = _copy(acting_plan(plan)) if value_feeds_the_scores else _with_the_policys_inputs(plan)
+    trimmed.forward_pass = plan.forward_pass.for_actions_only()
+    return trimmed
+
+
+def _with_the_policys_inputs(plan: Plan) -> Plan:
+    """Return a copy of `plan` that takes only what the policy's tower reads."""
+    acting = _copy(plan)
+    acting.observations = plan.forward_pass.policy_view
     acting.state_shapes = policy_state(plan.state_shapes)
     memory = plan.spec.memory
     acting.prev_actions = 0 if memory is None else memory.prev_actions
     acting.prev_rewards = 0 if memory is None else memory.prev_rewards
     return acting
+
+
+def _copy(plan: Plan) -> Plan:
+    """`copy.copy` would work the whole plan out anew."""
+    copied = object.__new__(Plan)
+    vars(copied).update(vars(plan))
+    return copied

@@ -1,5 +1,6 @@
 """The forward pass: read the inputs, preprocess, encode, remember, run the head, and mask."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -119,6 +120,13 @@ class ForwardPass:
             names.update(field_names(layout).values())
         names.update(f"prev_{name}" for name in (*field_names(self.actions).values(), "reward"))
         return names | set(map(state_name, self._state_shapes))
+
+    def for_actions_only(self) -> "ForwardPass":
+        """Return a copy that runs no `aux` layers, and a value tower only if that feeds the Q-values."""
+        trimmed = copy.copy(self)
+        trimmed._aux = {}
+        trimmed._always_needs_value = self.head is not None and self.head.are_q_values
+        return trimmed
 
     def less_privileged(self, preprocessors: Sequence[Preprocessor]) -> list[Preprocessor]:
         """Return `preprocessors` as they apply to `encoded`, for another model that sees only that."""

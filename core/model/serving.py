@@ -1,20 +1,25 @@
 """The whole policy as one function of named tensors: what an exported file computes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 
+from twinrl.core.distributions.bounded import bounded_components
 from twinrl.core.distributions.discrete import Bernoulli, Categorical, JointCategorical
 from twinrl.core.errors import InputError
 from twinrl.core.graph.action_distribution import ActionDistribution
+from twinrl.core.graph.distribution import Distribution
+from twinrl.core.graph.factors import Factor
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill
-from twinrl.core.model.acting import acting_plan
+from twinrl.core.model.acting import acting_plan, action_only_plan
 from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.tensor_names import field_names, state_name
+from twinrl.core.model.tensor_names import field_names, noise_name, state_name
 from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import Field, constant
 
@@ -23,6 +28,10 @@ Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
 _PORTABLE_INTEGERS = ("bool", "uint8", "int8", "int32", "int64")
 _LOWEST_INT32 = -(2**31)
 _STATE_PREFIX = "state."
+_NOISE_LIMIT = 1e9
+"""Noise is clipped to this. The Gumbel transform of a uniform 0 is minus infinity, to which a mask would lose."""
+_ROUNDING = 2.0**-22
+"""How far, as a share of the bounds, float32 can put a squashed action outside them."""
 
 
 class Port(NamedTuple):
@@ -46,7 +55,7 @@ class Port(NamedTuple):
 
 
 class Serving:
-    """One step of the deterministic policy, for a batch with no time axis.
+    """One step of the policy, for a batch with no time axis.
 
     Memory comes in as `state_*` and goes out as `next_state_*`. Zeros start an episode. A head's extra inputs
     come in under their own names, and a model that does not act gives its outputs alone.
@@ -55,34 +64,51 @@ class Serving:
         plan: The model's plan as acting sees it: with no privileged input, nor the value that reads one.
         inputs: The file's inputs, in order.
         action_names: By the name of each field of the action space, the name of its output in the file.
+        noise: By the name of each noise input, the part of the distribution that draws with it.
     """
 
-    def __init__(self, plan: Plan, action_mask: bool = False, temperature: float | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        action_mask: bool = False,
+        temperature: float | None = None,
+        *,
+        action_only: bool = False,
+        sample: bool = False,
+    ) -> None:
         """Name the inputs and the outputs.
 
         Args:
             plan: The model's plan.
             action_mask: Whether the file takes a mask.
-            temperature: For a Q head, the temperature of the softmax that `probabilities` holds. With None,
-                the greedy action has probability 1.
+            temperature: For a Q head, the temperature of the softmax that `probabilities` holds and that
+                `sample` draws from. With None, the greedy action has probability 1.
+            action_only: Whether the file gives only the action, its `log_prob` and the next state.
+            sample: Whether the file takes noise and draws the action, in place of taking the best.
         """
-        if temperature is not None and (plan.head is None or not plan.head.are_q_values):
-            raise InputError("temperature applies to Q heads only.")
-        self.plan = acting_plan(plan)
+        _check_options(plan, temperature, action_only, sample)
+        self.plan = action_only_plan(plan) if action_only else acting_plan(plan)
         self._with_value = self.plan is plan
         self.temperature = temperature
+        self.action_only = action_only
+        self.sample = sample
         self.action_names = field_names(plan.actions)
-        self.inputs = list(self._ports(action_mask))
+        factors = plan.acting_head().factors.factors if sample else ()
+        noise = [(noise_name(plan.actions, factor.path), factor) for factor in factors if factor.noise]
+        self.noise = dict(noise)
+        self.inputs = [*self._ports(action_mask), *(_noise_port(name, factor) for name, factor in noise)]
 
         names = [port.name for port in self.inputs]
         if plan.head is not None:
             names += self.action_names.values()
-        if plan.spec.head is not None:
-            names += plan.spec.head.output_names()
+        if sample:
+            names.append("log_prob")
+        if plan.spec.head is not None and not action_only:
+            names += [*plan.spec.head.output_names(), *(plan.spec.aux or ())]
         for name, uses in Counter(names).items():
             if uses > 1:
                 raise InputError(
-                    f"the file would have two tensors named {name}. Rename that key of the space."
+                    f"the file would have two tensors named {name}. Rename that key of the space or the spec."
                 )
 
     def _ports(self, action_mask: bool) -> Iterator[Port]:
@@ -110,10 +136,22 @@ class Serving:
             yield Port(state_name(key), _STATE_PREFIX + key, shape, "float32")
 
     def __call__(self, ops: Ops, layers: Layers, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the actions, the model's outputs and the next state, for one tensor `[B, *shape]` per port."""
+        """Return the file's outputs by name, for one tensor `[B, *shape]` per port."""
+        outputs = self.all_outputs(ops, layers, tensors)
+        return {name: x for name, x in outputs.items() if self.gives(name)}
+
+    def gives(self, name: str) -> bool:
+        """Return whether the file has the entry `name` of `all_outputs`."""
+        is_action = name in self.action_names.values() or (self.sample and name == "log_prob")
+        return not self.action_only or is_action or name.startswith("next_state_")
+
+    def all_outputs(self, ops: Ops, layers: Layers, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the actions, the model's outputs and the next state, whether the file gives them or not."""
         plan = self.plan
         inputs = {}
         for port in self.inputs:
+            if port.name in self.noise:
+                continue
             needs_time_axis = plan.has_memory and not port.is_state
             inputs[port.key] = tensors[port.name][:, None] if needs_time_axis else tensors[port.name]
 
@@ -123,7 +161,9 @@ class Serving:
         if plan.has_memory:
             outputs = {key: x[:, 0] for key, x in outputs.items()}
 
-        actions = {} if plan.head is None else self.decide(ops, layers, outputs[plan.head.scores_key])
+        actions = (
+            {} if plan.head is None else self.decide(ops, layers, outputs[plan.head.scores_key], tensors)
+        )
         next_state = {
             f"next_{port.name}": state[port.key.removeprefix(_STATE_PREFIX)]
             for port in self.inputs
@@ -131,29 +171,53 @@ class Serving:
         }
         return actions | outputs | next_state
 
-    def decide(self, ops: Ops, layers: Layers, scores: Tensor) -> dict[str, Tensor]:
-        """Return the deterministic actions for the head's `scores [B, size]`, and discrete ones' probabilities.
+    def decide(
+        self, ops: Ops, layers: Layers, scores: Tensor, tensors: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Return the actions for the head's `scores [B, size]`, and discrete ones' probabilities.
+
+        With `sample` they are drawn with the noise among `tensors`, and come with their `log_prob`.
 
         A row with a wrong input, or with no action left to choose, gets NaN, or one below the lowest action.
         """
         plan = self.plan
         outputs = {plan.acting_head().scores_key: scores}
         distribution = plan.distribution(ops, layers, outputs, self.temperature or 1.0)
+        noise = {name: ops.clip(tensors[name], -_NOISE_LIMIT, _NOISE_LIMIT) for name in self.noise}
 
-        # The finite scores are counted, because LiteRT's converter turns `not <=` into `>`, which a NaN passes.
-        is_finite = ops.abs(scores) <= -ops.lowest
-        row_ok = ops.sum(ops.cast(is_finite), axis=1) == scores.shape[1]
+        row_ok = _all_finite(ops, ops.concat([scores, *noise.values()], axis=1))
         for part in distribution.parts:
             if isinstance(part, Categorical):
                 row_ok = row_ok & ~part.has_no_choice()
 
+        if self.sample:
+            actions, log_prob = self._draw(distribution, noise)
+            further = {"log_prob": log_prob}
+        else:
+            actions = plan.actions.flatten(distribution.mode())
+            further = {}
+        if not self.action_only:
+            further |= self._probabilities(distribution)
+
         results = {}
-        actions = plan.actions.flatten(distribution.mode())
         for field, action in zip(plan.actions.fields, actions, strict=True):
             results[self.action_names[field.name]] = _action_output(ops, field, action, row_ok)
-        for name, probabilities in self._probabilities(distribution).items():
-            results[name] = keep_or_fill(ops, probabilities, row_ok, np.nan)
-        return results
+        return results | {name: keep_or_fill(ops, x, row_ok, np.nan) for name, x in further.items()}
+
+    def _draw(
+        self, distribution: ActionDistribution, noise: Mapping[str, Tensor]
+    ) -> tuple[list[Tensor], Tensor]:
+        """Return a sample of each field of the action, and the log-probability `[B]` of the whole."""
+        ops = distribution.ops
+        noise_by_path = {factor.path: noise[name] for name, factor in self.noise.items()}
+        actions = []
+        log_probs = []
+        for part, factor in zip(distribution.parts, self.plan.acting_head().factors.factors, strict=True):
+            named_noise = _split_noise(ops, factor, noise_by_path[factor.path]) if factor.noise else {}
+            part_actions, log_prob = _draw_in_space(part, named_noise)
+            actions += part_actions
+            log_probs.append(log_prob)
+        return actions, sum(log_probs[1:], log_probs[0])
 
     def _probabilities(self, distribution: ActionDistribution) -> dict[str, Tensor]:
         ops = distribution.ops
@@ -171,6 +235,64 @@ class Serving:
             elif isinstance(part, Bernoulli):
                 probabilities[name] = ops.sigmoid(part.params["logits"])
         return probabilities
+
+
+def _check_options(plan: Plan, temperature: float | None, action_only: bool, sample: bool) -> None:
+    """Refuse an option that would have no effect on this model."""
+    if temperature is not None and (plan.head is None or not plan.head.are_q_values):
+        raise InputError("temperature applies to Q heads only.")
+    if temperature and action_only and not sample:
+        raise InputError(
+            "temperature shapes only the probabilities, which action_only leaves out. Add sample, to draw from them."
+        )
+    if not sample:
+        return
+    head = plan.acting_head()
+    if head.are_q_values and not temperature:
+        raise InputError("a Q head has no distribution of its own. To sample, give a temperature above 0.")
+    if not head.factors.noise:
+        raise InputError("this model's distribution is deterministic, so there is nothing to sample.")
+
+
+def _noise_port(name: str, factor: Factor) -> Port:
+    size = sum(math.prod(shape) for _, shape in factor.noise.values())
+    return Port(name, name, (size,), "float32")
+
+
+def _split_noise(ops: Ops, factor: Factor, flat: Tensor) -> dict[str, Tensor]:
+    """Return the noise `flat [B, size]` as the named tensors that the factor's `draw` takes."""
+    shapes = {name: shape for name, (_, shape) in factor.noise.items()}
+    columns = ops.split(flat, [math.prod(shape) for shape in shapes.values()])
+    return {name: ops.reshape(x, (-1, *shapes[name])) for name, x in zip(shapes, columns, strict=True)}
+
+
+def _draw_in_space(part: Distribution, noise: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Return each field of a sample, moved into the space, and the log-probability `[B]` of what is returned."""
+    ops = part.ops
+    sample, log_prob = part.draw_and_log_prob(noise)
+    actions = []
+    moved_components = []
+    for field, drawn in zip(part.layout.fields, part.layout.flatten(sample), strict=True):
+        if not isinstance(field.space, spaces.Box):
+            actions.append(drawn)
+            continue
+        inside = field.nearest(ops, drawn)
+        bounds = np.where(bounded_components(field.space), [field.low, field.high], 0.0)
+        has_moved = ops.abs(inside - drawn) > _ROUNDING * float(np.abs(bounds).max())
+        actions.append(inside)
+        moved_components.append(part.total(ops.cast(has_moved)))
+    if not moved_components:
+        return actions, log_prob
+    # A draw that stays where it is keeps its own log-probability, which is the more exact near a bound.
+    row_has_moved = sum(moved_components[1:], moved_components[0]) > 0
+    return actions, ops.where(row_has_moved, part.log_prob(part.layout.nest(actions)), log_prob)
+
+
+def _all_finite(ops: Ops, x: Tensor) -> Tensor:
+    """Return booleans `[B]`: true where a row of `x [B, size]` holds no NaN and no infinity."""
+    # The finite entries are counted, because LiteRT's converter turns `not <=` into `>`, which a NaN passes.
+    is_finite = ops.abs(x) <= -ops.lowest
+    return ops.sum(ops.cast(is_finite), axis=1) == x.shape[1]
 
 
 def _action_output(ops: Ops, field: Field, action: Tensor, row_ok: Tensor) -> Tensor:

@@ -12,6 +12,14 @@ def state_name(key: str) -> str:
     return _simple_name("state", (key,))
 
 
+def noise_name(actions: Layout, path: Path) -> str:
+    """Return the name of the input that holds the noise for the part of the `actions` at `path`."""
+    for field in actions.fields:
+        if field.path == path:
+            return field_names(actions)[field.name].replace(actions.root, "noise", 1)
+    return _simple_name("noise", path)
+
+
 def field_names(layout: Layout) -> dict[str, str]:
     """Return, by field name, a name that every format accepts: lower-case ASCII letters, digits and underscores.
 

@@ -1,4 +1,3 @@
-import importlib
 import json
 import os
 import subprocess
@@ -18,7 +17,7 @@ from tests.parity.catalogue_towers import AUX
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.serving import Serving
-from twinrl.interop.export.exporting import FORMATS
+from twinrl.interop.export.formats import FORMATS
 from twinrl.parity.samples import sample_observations
 
 
@@ -89,16 +88,6 @@ NEWER_MODELS = {
     "quantiles and aux": ({**ENTRIES["quantiles"][0], "aux": AUX}, VECTOR, THREE),
 }
 ESTIMATORS = ("critic", "value")
-
-
-@pytest.fixture(params=list(FORMATS))
-def exported(request, tmp_path):
-    def write(model, **options):
-        done = twinrl.export(model, tmp_path / "policy", request.param, **options)
-        module = importlib.import_module(f"twinrl.{FORMATS[request.param]}_backend.export")
-        return done, getattr(module, f"open_{request.param}")(done.path)
-
-    return write
 
 
 def test_these_models_cover_every_type():
@@ -202,7 +191,7 @@ class Gamma(twinrl.Layer):
         return lambda call, x: call.ops.digamma(1 + x * x), shape
 
 
-@pytest.mark.parametrize("format", ["onnx", "litert"])
+@pytest.mark.parametrize("format", ["onnx", "litert", "c"])
 def test_what_a_format_cannot_express_is_refused_by_name(tmp_path, format):
     with pytest.raises(twinrl.TwinRLError, match=f"(?i){format} cannot express this model: .*digamma"):
         twinrl.export(build({"encoder": {"type": "stack", "layers": [Gamma]}}), tmp_path / "m", format)
@@ -236,8 +225,10 @@ def test_the_command_prints_the_error_and_a_failed_check_leaves_the_old_file(cli
     assert sorted(os.listdir(tmp_path)) == ["m", "m.onnx"]
 
 
-@pytest.mark.parametrize("format", ["onnx", "savedmodel"])
-@pytest.mark.parametrize("files", [["notes.txt"], ["variables/x.csv"], ["saved_model.pb", "assets/logo.png"]])
+@pytest.mark.parametrize("format", ["onnx", "savedmodel", "c"])
+@pytest.mark.parametrize(
+    "files", [["notes.txt"], ["main.c"], ["variables/x.csv"], ["saved_model.pb", "assets/logo.png"]]
+)
 def test_a_folder_of_other_files_is_never_replaced(tmp_path, format, files):
     for name in files:
         (tmp_path / name).parent.mkdir(exist_ok=True)

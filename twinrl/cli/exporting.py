@@ -1,13 +1,17 @@
 """`twinrl export`."""
 
 import dataclasses
+import math
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from twinrl.cli import console
 from twinrl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from twinrl.interop.export.exporting import Export
 
 app = typer.Typer()
 
@@ -17,17 +21,36 @@ _FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".pt2": "torch"}
 @app.command()
 def export(
     model: Annotated[Path, typer.Argument(help="A saved model, a run, or RUN/best.")],
-    out: Annotated[Path, typer.Option(help="The file, or for savedmodel the folder, to write.")],
+    out: Annotated[Path, typer.Option(help="The file, or for savedmodel and c the folder, to write.")],
     format: Annotated[
         str | None,
-        typer.Option(help="onnx, litert, savedmodel or torch. Default: from --out (.onnx, .tflite or .pt2)."),
+        typer.Option(
+            help="onnx, litert, savedmodel, torch or c. Default: from --out (.onnx, .tflite or .pt2)."
+        ),
+    ] = None,
+    action_only: Annotated[
+        bool,
+        typer.Option("--action-only", help="Leave out the value, and all else that acting does not need."),
+    ] = False,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Take noise, and give a drawn action and its log_prob.")
+    ] = False,
+    quantize: Annotated[
+        str | None, typer.Option(help="float16 or int8: store the weights so, in onnx or litert.")
+    ] = None,
+    env: Annotated[
+        str | None,
+        typer.Option(
+            help="A Gymnasium id or a YAML file: where to compare the file's actions and return with the "
+            "model's. Default with --quantize: the model's own."
+        ),
     ] = None,
     action_mask: Annotated[
         bool | None,
         typer.Option(help="Add an action_mask input. Default: if it was trained with such masks."),
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(help="Make a Q head's probabilities a softmax.")
+        float | None, typer.Option(help="Make a Q head's probabilities a softmax, which --sample draws from.")
     ] = None,
     backend: Annotated[
         str | None, typer.Option(help="The backend to check against. Default: the format's own.")
@@ -35,37 +58,84 @@ def export(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Write the whole policy as one deployable file, and check it in its real runtime."""
+    """Write the whole policy as one deployable file, or as C, and check it in its real runtime."""
     from twinrl.backends import resolve
-    from twinrl.interop.export import exporting
+    from twinrl.interop.export import exporting, formats
+    from twinrl.interop.export.verification import ExportCheckError
     from twinrl.storage import describe, load
 
     console.prepare(imports)
-    describe(model)  # A wrong path is reported before a framework takes seconds to load.
-    format = exporting.format_name(_format_of(out) if format is None else format)
-    writer = exporting.FORMATS[format]
+    describe(model)  # A wrong path or option is reported before a framework takes seconds to load.
+    format = formats.format_name(_format_of(out) if format is None else format)
+    with console.quiet():
+        formats.check_request(out, format, quantize)
+    writer = formats.FORMATS[format]
     console.prepare(backends=[writer, backend or writer], device="cpu")
+    options: dict[str, Any] = {
+        "action_mask": action_mask,
+        "temperature": temperature,
+        "action_only": action_only,
+        "sample": sample,
+        "quantize": quantize,
+        "env": None if env is None else console.env_settings(env),
+    }
     try:
         with console.quiet():
-            source = load(model, resolve(backend or writer))
-            done = exporting.export(source, out, format, action_mask=action_mask, temperature=temperature)
-    except exporting.ExportCheckError as error:
+            done = exporting.export(load(model, resolve(backend or writer)), out, format, **options)
+    except ExportCheckError as error:
         if json:
             console.say_json({"ok": False, "message": str(error)})
         else:
             console.say(error)
         raise typer.Exit(1) from None
     if json:
-        console.say_json({"ok": True, **dataclasses.asdict(done)})
+        report = {key: value for key, value in dataclasses.asdict(done).items() if value is not None}
+        console.say_json({"ok": True, **report})
         return
-    ports = [("input", done.inputs), ("output", done.outputs)]
-    rows = [
-        (side, name, dtype, f"[{', '.join(['batch', *map(str, shape)])}]")
-        for side, named in ports
-        for name, (dtype, shape) in named.items()
-    ]
-    console.say_table(("", "name", "dtype", "shape"), rows)
-    console.say(f"\nwrote {out}; its largest error against the model is {done.error:.1e}")
+    console.say_table(("", "name", "dtype", "shape"), _port_rows(done))
+    console.say("\n" + "\n".join(_report_lines(done)))
+
+
+def _port_rows(done: "Export") -> list[tuple[str, str, str, str]]:
+    """List the inputs and the outputs. In C there is no batch axis, and the state is a struct of its own."""
+    is_c = done.format == "c"
+    rows = []
+    for side, ports in (("input", done.inputs), ("output", done.outputs)):
+        for name, (dtype, shape) in ports.items():
+            if is_c and name.startswith("next_state_"):
+                continue
+            is_c_state = is_c and name.startswith("state_") and f"next_{name}" in done.outputs
+            axes = [*([] if is_c else ["batch"]), *map(str, shape)]
+            rows.append(("state" if is_c_state else side, name, dtype, f"[{', '.join(axes)}]"))
+    return rows
+
+
+def _report_lines(done: "Export") -> list[str]:
+    lines = []
+    for name, kinds in (done.noise or {}).items():
+        lines.append(f"{name} takes {', then '.join(f'{count} {kind}' for kind, count in kinds)}")
+    if done.weight_bytes is not None:
+        lines.append(
+            f"weights: {done.weight_bytes:,} bytes; working memory: {done.working_bytes:,} bytes of stack; "
+            f"state: {done.state_bytes:,} bytes"
+        )
+    if done.size_before is not None:
+        lines.append(f"size: {done.size:,} bytes, from {done.size_before:,} in float32")
+    if done.changed_actions is not None:
+        where = f"in {done.env}" if done.env else "on made-up observations"
+        lines.append(f"actions that change {where}: {done.changed_actions:.2%}")
+    if done.mean_action_change is not None:
+        lines.append(
+            f"continuous actions move by {done.mean_action_change:.2g} on average, "
+            f"and by {done.max_action_change:.2g} at most"
+        )
+    if done.return_before is not None:
+        lines.append(f"mean return: {done.return_before:.6g} before, {done.return_after:.6g} after")
+    if math.isnan(done.error):
+        lines.append(f"wrote {done.path}")
+    else:
+        lines.append(f"wrote {done.path}; its largest error against the model is {done.error:.1e}")
+    return [*lines, *(f"note: {note}" for note in done.notes)]
 
 
 def _format_of(out: Path) -> str:
@@ -76,5 +146,5 @@ def _format_of(out: Path) -> str:
         return "savedmodel"
     raise InputError(
         f"--format is needed, since {out} does not end in one of {', '.join(_FORMAT_BY_SUFFIX)}. "
-        "Choose from: onnx, litert, savedmodel, torch."
+        "Choose from: onnx, litert, savedmodel, torch, c."
     )

@@ -17,8 +17,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 import twinrl
+from tests.interop.runtimes import open_export
 from tests.models import THREE, VECTOR
-from twinrl.interop.export.exporting import FORMATS
+from twinrl.interop.export.exporting import Export
+from twinrl.interop.export.formats import FORMATS
 from twinrl.interop.pickles import array, read_pickle
 from twinrl.interop.sb3 import archive as sb3_archive
 
@@ -224,8 +226,6 @@ def test_the_squash_output_of_old_releases_that_did_not_squash_is_refused(tmp_pa
 
 @pytest.mark.slow
 def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_path):
-    from twinrl import backends
-
     def returns(act):
         env, totals = gym.make("CartPole-v1"), []
         for seed in range(3):
@@ -240,12 +240,13 @@ def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_pat
     agent.save(tmp_path / "agent.zip")
     expected = returns(lambda obs: agent.predict(obs, deterministic=True)[0])
     assert cli("import", "sb3", tmp_path / "agent.zip", "--out", tmp_path / "m")[0] == 0
-    for format, writer in FORMATS.items():
+    for format in FORMATS:
         status, out, err = cli(
             "export", tmp_path / "m", "--format", format, "--out", tmp_path / format, "--json"
         )
         assert (status, json.loads(out)["ok"], err) == (0, True, "")
-        run = backends.load(writer).export_formats()[format].open(tmp_path / format)
+        report = json.loads(out)
+        run = open_export(Export(tmp_path / format, format, 0.0, report["inputs"], report["outputs"]))
         assert returns(lambda obs, run=run: run({"obs": obs})["action"]) == expected
 
 

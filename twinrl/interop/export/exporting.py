@@ -1,60 +1,75 @@
 """Write a model as one deployable file, and keep it only if its real runtime agrees with the source."""
 
-import os
+import contextlib
+import dataclasses
+import math
 import re
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Annotated, Any
 
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, UnsupportedError, suggest
-from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
+from twinrl.core.errors import TwinRLError, UnsupportedError
+from twinrl.core.execution.backend import ExportSource, Quantization
+from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel, Runtime
 from twinrl.core.files import replacing
-from twinrl.core.model.serving import Serving
+from twinrl.core.model.serving import Runner, Serving
+from twinrl.core.ops import Array, Tensor
 from twinrl.core.specs.arguments import Flag, PathName, checked
-from twinrl.core.specs.options import NonNegative
-from twinrl.core.specs.registry import loose
-from twinrl.interop.export.verification import TOLERANCE, sample_inputs, verify
+from twinrl.core.specs.options import AnyCase, NonNegative
+from twinrl.envs.config import EnvConfig
+from twinrl.interop.export.behaviour import compare_behaviour, playable_env
+from twinrl.interop.export.c.interface import Interface, Ports, name_from, ports_of
+from twinrl.interop.export.c.running import CProgram, find_compiler
+from twinrl.interop.export.c.writing import write_c
+from twinrl.interop.export.formats import FORMATS, FormatName, check_request, format_name
+from twinrl.interop.export.reference import Reference, sample_inputs
+from twinrl.interop.export.verification import ExportCheckError, verify, verify_quantized
 from twinrl.models import convert
-
-FormatName: TypeAlias = Literal[
-    "onnx", "torch", "litert", "savedmodel", "saved_model", "tflite", "pt2", "torch.export", "pytorch"
-]
-"""What a type checker accepts as a format. When the program runs, letter case does not matter either."""
-FORMATS: dict[FormatName, BackendName] = {
-    "onnx": "torch",
-    "torch": "torch",
-    "litert": "tf",
-    "savedmodel": "tf",
-}
-"""The backend that writes each format."""
-_OTHER_NAMES = {"tflite": "litert", "pt2": "torch", "torch.export": "torch", "pytorch": "torch"}
-_SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+from twinrl.parity.check import VALUE_TOLERANCE
 
 
-class ExportCheckError(RunError):
-    """The exported file does not give what the model gives."""
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Export:
-    """What was written. `inputs` and `outputs` give each name's dtype and its shape after the batch axis."""
+    """What was written. A figure that does not apply is None.
+
+    Attributes:
+        error: The largest error against the model. NaN for C that no compiler was at hand to check.
+        inputs: By name, each input's dtype and its shape after the batch axis. Likewise `outputs`.
+        noise: By the name of each noise input, the kind and the count of each run of its numbers, in order.
+        size: The bytes of the file or the folder, and `size_before` those before it was quantised.
+        weight_bytes: For C, the read-only memory that the weights take.
+        working_bytes: For C, the stack that a step takes for its intermediate results.
+        state_bytes: For C, the size of the state that the caller keeps.
+        changed_actions: The share of steps, from 0 to 1, at which the file's action is not the model's. A
+            continuous action has changed if a component moves by more than 1% of its range.
+        mean_action_change: How far a component of a continuous action moves. Likewise `max_action_change`.
+        env: The environment of those steps. None if the observations were made up.
+        return_before: The model's mean return there, and `return_after` the file's.
+        notes: What could not be checked or measured, and why. Each is also a warning.
+    """
 
     path: Path
     format: str
     error: float
-    inputs: dict[str, tuple[str, tuple[int, ...]]]
-    outputs: dict[str, tuple[str, tuple[int, ...]]]
-
-
-def format_name(name: str) -> FormatName:
-    """Return the key of `FORMATS` that a format's name, as typed, means."""
-    chosen = _OTHER_NAMES.get(loose(str(name)), loose(str(name)))
-    if chosen not in FORMATS:
-        raise InputError(f"there is no export format {name!r}. {suggest(chosen, FORMATS)}")
-    return chosen
+    inputs: Ports
+    outputs: Ports
+    noise: dict[str, list[tuple[str, int]]] | None = None
+    size: int | None = None
+    size_before: int | None = None
+    weight_bytes: int | None = None
+    working_bytes: int | None = None
+    state_bytes: int | None = None
+    changed_actions: float | None = None
+    mean_action_change: float | None = None
+    max_action_change: float | None = None
+    env: str | None = None
+    return_before: float | None = None
+    return_after: float | None = None
+    notes: tuple[str, ...] = ()
 
 
 @checked
@@ -65,73 +80,163 @@ def export(
     *,
     action_mask: Flag | None = None,
     temperature: NonNegative | None = None,
+    action_only: Flag = False,
+    sample: Flag = False,
+    quantize: Annotated[Quantization, AnyCase] | None = None,
+    env: Any = None,
 ) -> Export:
-    """Write the whole policy as one file, in float32 and with a free batch size.
+    """Write the whole policy as one file, which computes in float32. In all formats but C the batch size is free.
 
     The file is run in its own runtime and compared with the model. If they differ, nothing is written.
 
     Args:
         model: A built model, on any backend.
-        path: The file to write; for `savedmodel`, the folder.
-        format: `onnx`, `litert`, `savedmodel` or `torch`.
+        path: The file to write; for `savedmodel` and `c`, the folder.
+        format: `onnx`, `litert`, `savedmodel`, `torch` or `c`.
         action_mask: Whether the file takes an input of that name. By default it does if the model was trained
             with such masks.
         temperature: Makes a Q head's `probabilities` a softmax, in place of one-hot.
+        action_only: Leave out the value, and every other output and weight that acting does not need.
+        sample: Take noise as an input, and give a drawn action and its `log_prob`.
+        quantize: `float16` or `int8`: store the large kernels so, in `onnx` or `litert`.
+        env: Where to compare the file's actions and return with the model's, as `evaluate` takes it. With
+            `quantize` the default is the environment that the model was trained in.
 
     Returns:
-        The path, the largest error in the comparison, and the file's inputs and outputs.
+        The path, the largest error in the comparison, the file's inputs and outputs, and what was measured.
     """
     format = format_name(format)
-    source = backends.runtime(model)
     target = Path(path)
-    _check_target(target, format)
-    takes_mask = bool(source.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
-    serving = Serving(source.plan, takes_mask, temperature)
+    runtime = backends.runtime(model)
+    check_request(target, format, quantize)
+    takes_mask = bool(runtime.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
+    serving = Serving(runtime.plan, takes_mask, temperature, action_only=action_only, sample=sample)
+    compares_actions = env is not None or (quantize is not None and runtime.plan.head is not None)
+    env_config, notes = _choose_env(model, env) if compares_actions else (None, ())
+
+    twin = convert(model, FORMATS[format], dtype="float32")
+    reference = Reference(serving, model if runtime.dtype in VALUE_TOLERANCE else twin)
+    with replacing(target) as draft, backends.runtime(twin).exact():
+        source = _source(serving, backends.runtime(twin))
+        if format == "c":
+            done, run = _export_c(source, Reference(serving, twin), reference, target, draft)
+        else:
+            done, run = _export_file(source, reference, format, quantize, target, draft)
+        if compares_actions and run is not None:
+            done = dataclasses.replace(done, **compare_behaviour(serving, twin, run, env_config)._asdict())
+        done = dataclasses.replace(done, noise=_noise(serving), size=_size(draft), notes=done.notes + notes)
+    for note in done.notes:
+        warnings.warn(note, stacklevel=3)
+    return done
+
+
+def _export_file(
+    source: ExportSource,
+    reference: Reference,
+    format: FormatName,
+    quantize: Quantization | None,
+    target: Path,
+    draft: Path,
+) -> tuple[Export, Runner]:
+    """Write one of a backend's own formats at `draft`, and check it. A quantised file is checked before and after."""
     writer = backends.load(FORMATS[format]).export_formats()[format]
-    twin = backends.runtime(convert(model, FORMATS[format], dtype="float32"))
-    example = sample_inputs(serving, np.random.default_rng(0), batch=3)
-    with replacing(target) as draft, twin.exact():
-        try:
-            writer.write(serving, twin, example, draft)
-            run = writer.open(draft)
-            outputs = run(example)
-        except (TwinRLError, OSError):
+    with _naming_what_is_lacking(format):
+        writer.write(source, draft)
+        run = writer.open(draft)
+        outputs = run(source.example)
+    error = verify(reference, run, format)
+    done = Export(target, format, error, ports_of(source.example), ports_of(dict(sorted(outputs.items()))))
+    if quantize is None:
+        return done, run
+
+    assert writer.quantize is not None
+    size_before = _size(draft)
+    with _naming_what_is_lacking(f"{format} in {quantize}"):
+        writer.quantize(source, draft, quantize)
+        run = writer.open(draft)
+    error = verify_quantized(reference, run, format)
+    return dataclasses.replace(done, error=error, size_before=size_before), run
+
+
+def _export_c(
+    source: ExportSource, twin: Reference, reference: Reference, target: Path, draft: Path
+) -> tuple[Export, Runner | None]:
+    """Write C at `draft`, and check it if there is a compiler. `twin` computes in float32, as the C does."""
+    inputs = ports_of(source.example)
+    outputs = ports_of(dict(sorted(twin.outputs(dict(source.example)).items())))
+    interface = Interface(name_from(target), inputs, outputs)
+    with _naming_what_is_lacking("c"):
+        footprint = write_c(source, twin, interface, draft)
+    done = dataclasses.replace(Export(target, "c", math.nan, inputs, outputs), **footprint._asdict())
+
+    compiler = find_compiler()
+    if compiler is None:
+        note = (
+            "the C is unchecked, since no C compiler was found: set CC, or install cc. "
+            f"On your target, see that {interface.name}_self_test() returns 0."
+        )
+        return dataclasses.replace(done, notes=(note,)), None
+    program = CProgram(draft, interface, compiler)
+    error = verify(reference, program, "c")
+    if wrong := program.self_test():
+        raise ExportCheckError(f"the C fails its own self-test in {wrong} values. Nothing was written.")
+    return dataclasses.replace(done, error=error), program
+
+
+def _choose_env(model: BuiltModel, env: Any) -> tuple[EnvConfig | None, tuple[str, ...]]:
+    """Return where to compare actions. If none is named and the model's own cannot be had: None, and a note."""
+    try:
+        return playable_env(model, env), ()
+    except TwinRLError as error:
+        if env is not None:
             raise
-        except Exception as error:  # Each converter has its own exceptions.
-            raise UnsupportedError(f"{format} cannot express this model: {_cause(error)}") from error
-        verdict = verify(serving, model, run)
-        if not verdict.ok:
-            raise ExportCheckError(
-                f"the {format} file differs from the model in {verdict.where} by {verdict.error:.1e}, "
-                f"over the tolerance of {TOLERANCE:.0e}. Nothing was written."
-            )
-    input_types = {port.name: (port.dtype, port.shape) for port in serving.inputs}
-    output_types = {name: (x.dtype.name, x.shape[1:]) for name, x in sorted(outputs.items())}
-    return Export(target, format, verdict.error, input_types, output_types)
+        return None, (f"actions were compared on made-up observations, and no return was measured: {error}",)
 
 
-def _check_target(target: Path, format: str) -> None:
-    if format == "savedmodel" and "[" in os.path.realpath(target):
-        raise InputError(
-            f"{target}: TensorFlow cannot load a SavedModel whose path holds a [. Choose another."
-        )
-    if not os.path.exists(target):
-        return
-    if not (target.is_dir() if format == "savedmodel" else target.is_file()):
-        wanted = "folder" if format == "savedmodel" else "file"
-        raise OverwriteError(f"{target}: is not a {wanted}, as the {format} export is. Choose another path.")
-    if format == "savedmodel" and (target.resolve() == Path.cwd() or not _holds_only_a_savedmodel(target)):
-        raise OverwriteError(
-            f"{target}: is not an earlier SavedModel, and exporting would replace it. Choose another path."
-        )
+class _NotingReads(dict[str, Tensor]):
+    """Weights by name, which note the names that are read."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__(weights)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.read.add(name)
+        return super().__getitem__(name)
 
 
-def _holds_only_a_savedmodel(folder: Path) -> bool:
-    """An empty folder counts too. An export leaves `assets` empty, so what lies there is the user's."""
-    entries = {entry.name for entry in folder.iterdir()}
-    if not entries:
-        return True
-    return "saved_model.pb" in entries and entries <= _SAVEDMODEL_ENTRIES and not any(folder.glob("assets/*"))
+def _source(serving: Serving, runtime: Runtime) -> ExportSource:
+    """Make up an example, and run it once to learn which weights the file needs."""
+    ops = runtime.ops
+    example = sample_inputs(serving, np.random.default_rng(0), batch=3)
+    weights: Mapping[str, Array] = runtime.get_weights()
+    tensors = _NotingReads({name: ops.tensor(x) for name, x in weights.items()})
+    serving(ops, runtime.bind(ops, tensors), {name: ops.tensor(x) for name, x in example.items()})
+    needed = {name: x for name, x in weights.items() if name in tensors.read}
+    return ExportSource(serving, runtime, needed, example)
+
+
+def _noise(serving: Serving) -> dict[str, list[tuple[str, int]]] | None:
+    kinds: dict[str, list[tuple[str, int]]] = {
+        name: [(kind, math.prod(shape)) for kind, shape in factor.noise.values()]
+        for name, factor in serving.noise.items()
+    }
+    return kinds or None
+
+
+def _size(path: Path) -> int:
+    return sum(entry.stat().st_size for entry in (path, *path.rglob("*")) if entry.is_file())
+
+
+@contextlib.contextmanager
+def _naming_what_is_lacking(format: str) -> Iterator[None]:
+    """Turn a converter's failure into an `UnsupportedError`."""
+    try:
+        yield
+    except (TwinRLError, OSError):
+        raise
+    except Exception as error:  # Each converter has its own exceptions.
+        raise UnsupportedError(f"{format} cannot express this model: {_cause(error)}") from error
 
 
 def _cause(error: BaseException) -> str:

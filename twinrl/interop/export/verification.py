@@ -1,107 +1,98 @@
 """Compare an exported file, in its own runtime, with the model that it came from."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from twinrl import backends
-from twinrl.core.execution.runtime import BuiltModel
-from twinrl.core.model.inputs import extra_key
+from twinrl.core.errors import RunError
 from twinrl.core.model.serving import Runner, Serving
-from twinrl.core.ops import Array
-from twinrl.models import convert
-from twinrl.parity.check import VALUE_TOLERANCE
+from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state, sample_inputs
 from twinrl.parity.measure import Arrays, error
-from twinrl.parity.samples import rows_needed, sample_field, sample_mask, sample_observations
+from twinrl.parity.samples import rows_needed
 
-TOLERANCE = VALUE_TOLERANCE["float32"]
 _ROUNDING_FACTOR = 4
 """How many times further from float64 than the model's own float32 a file may be."""
-_STEPS_WITH_MEMORY = 5
+STEPS_WITH_MEMORY = 5
+_ROWS = 11
+_ROWS_FOR_DECISIONS = 100
+"""An action alone, or a draw, says less about a file than its scores do. So more of them are compared."""
 
 
-class Verdict(NamedTuple):
-    """The worst error of a file, and the output or the batch in which it arose."""
-
-    ok: bool
-    error: float
-    where: str
+class ExportCheckError(RunError):
+    """The exported file does not give what the model gives."""
 
 
-def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int) -> dict[str, Array]:
-    """Return `batch` rows of a file's inputs by name, for the first step of an episode."""
-    plan = serving.plan
-    batch_shape = (batch,)
-    values = plan.observations.flatten(sample_observations(plan, rng, batch_shape))
-    known = {field.name: x for field, x in zip(plan.observations.fields, values, strict=True)}
-    known |= {field.name: sample_field(field, rng, batch_shape) for field in plan.actions.fields}
-    for layout in plan.extra_inputs.values():
-        known |= {extra_key(field): sample_field(field, rng, batch_shape) for field in layout.fields}
-    known["prev_reward"] = rng.standard_normal(batch_shape)
-    if any(port.key == "action_mask" for port in serving.inputs):
-        # If the observation holds a mask too, this one allows all, so that a choice is left.
-        allowed = sample_mask(plan.acting_head().mask.counts, rng, batch_shape, keep_first=True)
-        known["action_mask"] = allowed | bool(plan.forward_pass.mask_fields)
-    return {
-        port.name: np.asarray(known.get(port.key, np.zeros((batch, *port.shape))), port.dtype)
-        for port in serving.inputs
-    }
-
-
-def _expected(serving: Serving, model: BuiltModel, inputs: Arrays, found: Arrays) -> Arrays:
-    """Return the model's outputs. The action follows from the scores in `found`, so that a near tie cannot fail."""
-    runtime = backends.runtime(model)
-    ops = runtime.ops
-    head = serving.plan.head
-    with runtime.exact():
-        outputs = serving(ops, runtime.layers, {name: ops.tensor(x) for name, x in inputs.items()})
-        if (
-            head is not None
-            and error(ops.to_numpy(outputs[head.scores_key]), found[head.scores_key]) < math.inf
-        ):
-            is_masked = found[head.scores_key] <= np.finfo(np.float32).min
-            scores = np.where(is_masked, ops.lowest, found[head.scores_key].astype(ops.dtype))
-            outputs |= serving.decide(ops, runtime.layers, ops.asarray(scores))
-    return {name: ops.to_numpy(x) for name, x in outputs.items()}
-
-
-def _within_rounding(serving: Serving, model: BuiltModel, inputs: Arrays, found: Arrays, name: str) -> bool:
-    """Return whether the file's output `name` is about as near to float64 as the model's own float32 is."""
-    backend = backends.runtime(model).name
-    in_float32 = _expected(serving, convert(model, backend, dtype="float32"), inputs, found)[name]
-    in_float64 = _expected(serving, convert(model, backend, dtype="float64"), inputs, found)[name]
-    return error(in_float64, found[name]) <= _ROUNDING_FACTOR * error(in_float64, in_float32) < math.inf
-
-
-def verify(serving: Serving, model: BuiltModel, run: Runner) -> Verdict:
+def verify(reference: Reference, run: Runner, format: str) -> float:
     """Compare a file with its model at several batch sizes; and, with memory, over several steps.
 
     Args:
-        serving: The function that the file should compute.
-        model: The model that it came from.
+        reference: What the file should compute.
         run: The file, loaded in its runtime. It is fed its own state.
+        format: Its format's name, for the error.
+
+    Returns:
+        The largest error in any output.
+
+    Raises:
+        ExportCheckError: If that is more than rounding explains.
     """
-    runtime = backends.runtime(model)
-    if runtime.dtype not in VALUE_TOLERANCE:
-        model = convert(model, runtime.name, dtype="float32")
+    inputs, found = _try_out(reference.serving, run, format)
+    largest = 0.0
+    for name, expected in reference.outputs_to_expect(inputs, found).items():
+        difference = error(expected, found[name])
+        if difference > TOLERANCE and not _within_rounding(reference, inputs, found, name):
+            raise ExportCheckError(
+                f"the {format} file differs from the model in {name} by {difference:.1e}, "
+                f"over the tolerance of {TOLERANCE:.0e}. Nothing was written."
+            )
+        largest = max(largest, difference)
+    return largest
+
+
+def verify_quantized(reference: Reference, run: Runner, format: str) -> float:
+    """As `verify`, for a quantised file. Its numbers may differ by any amount, but not its shapes or masked places.
+
+    Returns:
+        The largest error in any output that holds floats.
+    """
+    inputs, found = _try_out(reference.serving, run, format)
+    largest = 0.0
+    for name, expected in reference.outputs(inputs).items():
+        difference = error(expected, found[name])
+        if difference == math.inf:
+            raise ExportCheckError(
+                f"once quantised, the {format} file's {name} has a NaN, or other masked places or another "
+                "shape than the model's. Nothing was written."
+            )
+        if expected.dtype.kind == "f":
+            largest = max(largest, difference)
+    return largest
+
+
+def _try_out(serving: Serving, run: Runner, format: str) -> tuple[Arrays, Arrays]:
+    """Run a file on made-up inputs. Return those and its outputs, with all batches and steps joined as rows."""
     rng = np.random.default_rng(1)
-    steps = _STEPS_WITH_MEMORY if serving.plan.has_memory else 1
-    worst = Verdict(True, 0.0, "")
-    for batch in (1, 2, max(11, rows_needed(serving.plan))):
-        found: Arrays = {}
+    steps = STEPS_WITH_MEMORY if serving.plan.has_memory else 1
+    rows = _ROWS_FOR_DECISIONS // steps if serving.action_only or serving.sample else _ROWS
+    all_inputs = []
+    all_outputs = []
+    for batch in (1, 2, max(rows, rows_needed(serving.plan))):
+        outputs: Arrays = {}
         for _ in range(steps):
-            inputs = sample_inputs(serving, rng, batch)
-            inputs |= {name: found[f"next_{name}"] for name in inputs if f"next_{name}" in found}
+            inputs = sample_inputs(serving, rng, batch) | next_state(outputs)
             try:
-                found = run(inputs)
+                outputs = run(inputs)
             except Exception as failure:  # Each runtime has its own exceptions.
-                return Verdict(
-                    False, math.inf, f"a batch of {batch}, which it cannot run ({failure!s:.200}),"
-                )
-            for name, expected in _expected(serving, model, inputs, found).items():
-                difference = error(expected, found[name])
-                if difference > TOLERANCE and not _within_rounding(serving, model, inputs, found, name):
-                    return Verdict(False, difference, name)
-                worst = max(worst, Verdict(True, difference, name))
-    return worst
+                raise ExportCheckError(
+                    f"the {format} file cannot run a batch of {batch}: {failure!s:.200} Nothing was written."
+                ) from failure
+            all_inputs.append(inputs)
+            all_outputs.append(outputs)
+    return join_rows(all_inputs), join_rows(all_outputs)
+
+
+def _within_rounding(reference: Reference, inputs: Arrays, found: Arrays, name: str) -> bool:
+    """Return whether the file's output `name` is about as near to float64 as the model's own float32 is."""
+    in_float32 = reference.in_dtype("float32").outputs_to_expect(inputs, found)[name]
+    in_float64 = reference.in_dtype("float64").outputs_to_expect(inputs, found)[name]
+    return error(in_float64, found[name]) <= _ROUNDING_FACTOR * error(in_float64, in_float32) < math.inf

@@ -1,0 +1,1 @@
+"""Export a policy as C source."""

@@ -1,0 +1,80 @@
+"""The export formats: their names, who writes each, and what each may replace."""
+
+import os
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from twinrl.core.errors import InputError, OverwriteError, import_extra, suggest
+from twinrl.core.execution.runtime import BackendName
+from twinrl.core.specs.registry import loose
+from twinrl.interop.export.c.interface import holds_only_a_c_export, name_from
+
+FormatName: TypeAlias = Literal[
+    "onnx", "torch", "litert", "savedmodel", "c", "saved_model", "tflite", "pt2", "torch.export", "pytorch"
+]
+"""What a type checker accepts as a format. When the program runs, letter case does not matter either."""
+FORMATS: dict[FormatName, BackendName] = {
+    "onnx": "torch",
+    "torch": "torch",
+    "litert": "tf",
+    "savedmodel": "tf",
+    "c": "torch",
+}
+"""The backend that writes each format. C is generated from that backend's ONNX."""
+_OTHER_NAMES = {"tflite": "litert", "pt2": "torch", "torch.export": "torch", "pytorch": "torch"}
+_QUANTIZED_FORMATS = ("litert", "onnx")
+_C_PACKAGES = ("emx_onnx_cgen", "jinja2", "onnxruntime", "onnxscript")
+_SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+
+
+def format_name(name: str) -> FormatName:
+    """Return the key of `FORMATS` that a format's name, as typed, means."""
+    chosen = _OTHER_NAMES.get(loose(str(name)), loose(str(name)))
+    if chosen not in FORMATS:
+        raise InputError(f"there is no export format {name!r}. {suggest(chosen, FORMATS)}")
+    return chosen
+
+
+def check_request(target: Path, format: str, quantize: str | None) -> None:
+    """Refuse at once what can be told to fail without the model."""
+    if quantize is not None and format not in _QUANTIZED_FORMATS:
+        raise InputError(f"quantize applies to {' and '.join(_QUANTIZED_FORMATS)}, and not to {format}.")
+    if format == "c":
+        name_from(target)
+    _check_target(target, format)
+    if format == "c":
+        for package in _C_PACKAGES:
+            import_extra(package, "c", "export to C")
+
+
+def _check_target(target: Path, format: str) -> None:
+    """Refuse a path that the format's runtime cannot load, or that holds what an export must not replace."""
+    if format == "savedmodel" and "[" in os.path.realpath(target):
+        raise InputError(
+            f"{target}: TensorFlow cannot load a SavedModel whose path holds a [. Choose another."
+        )
+    if not os.path.exists(target):
+        return
+    is_folder = format in _FOLDER_FORMATS
+    if not (target.is_dir() if is_folder else target.is_file()):
+        wanted = "folder" if is_folder else "file"
+        raise OverwriteError(f"{target}: is not a {wanted}, as the {format} export is. Choose another path.")
+    if not is_folder:
+        return
+    title, holds_only_an_export = _FOLDER_FORMATS[format]
+    if target.resolve() == Path.cwd() or (any(target.iterdir()) and not holds_only_an_export(target)):
+        raise OverwriteError(
+            f"{target}: is not an earlier {title}, and exporting would replace it. Choose another path."
+        )
+
+
+def _holds_only_a_savedmodel(folder: Path) -> bool:
+    """An export leaves `assets` empty, so what lies there is the user's."""
+    entries = {entry.name for entry in folder.iterdir()}
+    return "saved_model.pb" in entries and entries <= _SAVEDMODEL_ENTRIES and not any(folder.glob("assets/*"))
+
+
+_FOLDER_FORMATS = {
+    "savedmodel": ("SavedModel", _holds_only_a_savedmodel),
+    "c": ("C export with nothing added", holds_only_a_c_export),
+}
