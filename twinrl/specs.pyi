@@ -22,6 +22,7 @@ import twinrl.core.heads.routed
 import twinrl.core.layers.basic
 import twinrl.core.layers.images
 import twinrl.core.layers.norms
+import twinrl.core.layers.pointwise
 import twinrl.core.layers.series
 import twinrl.core.memory.gtrxl
 import twinrl.core.memory.recurrent
@@ -117,7 +118,7 @@ class AvgPool(twinrl.core.layers.images.AvgPool):
         *,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] | None = None,
-        padding: Literal["valid", "same"] = "valid",
+        padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
     ) -> None: ...
 
 class BatchNorm(twinrl.core.layers.norms.BatchNorm):
@@ -139,6 +140,11 @@ class Categorical(twinrl.core.distributions.choice.TypedChoice):
     """One choice for a `Discrete`, or an independent one for each component of a `MultiDiscrete`."""
 
     def __init__(self) -> None: ...
+
+class Clip(twinrl.core.layers.pointwise.Clip):
+    """Keeps each value from `low` to `high`. A bound that is left out does not apply."""
+
+    def __init__(self, *, low: float | None = None, high: float | None = None) -> None: ...
 
 class Cnn(twinrl.core.encoders.stacks.Cnn):
     """Convolutions, each given as `[channels, kernel, stride]`, and then dense layers."""
@@ -180,7 +186,7 @@ class Conv1d(twinrl.core.layers.series.Conv1d):
         channels: int,
         kernel: int = 3,
         stride: int = 1,
-        padding: Literal["valid", "same"] = "valid",
+        padding: Literal["valid", "same"] | int | Sequence[int] = "valid",
         activation: _Activation = "linear",
         bias: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
@@ -195,7 +201,7 @@ class Conv2d(twinrl.core.layers.images.Conv):
         channels: int,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] = ...,
-        padding: Literal["valid", "same"] = "valid",
+        padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
         activation: _Activation = "linear",
         bias: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
@@ -265,6 +271,11 @@ class Gaussian(
         max_mean: float | None = None,
     ) -> None: ...
 
+class GeluTanh(twinrl.core.layers.pointwise.GeluTanh):
+    """The tanh approximation of GELU."""
+
+    def __init__(self) -> None: ...
+
 class GroupNorm(twinrl.core.layers.norms.GroupNorm):
     """Splits the features or channels into `groups`, and normalises each group over all of a row's positions."""
 
@@ -311,6 +322,11 @@ class LayerNorm(twinrl.core.layers.norms.LayerNorm):
 
     def __init__(self, *, epsilon: float = 1e-05) -> None: ...
 
+class Leaky(twinrl.core.layers.pointwise.Leaky):
+    """A leaky ReLU whose slope below zero is `slope`."""
+
+    def __init__(self, *, slope: float) -> None: ...
+
 class Lstm(twinrl.core.memory.recurrent.Lstm):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997)."""
 
@@ -332,7 +348,7 @@ class MaxPool(twinrl.core.layers.images.MaxPool):
         *,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] | None = None,
-        padding: Literal["valid", "same"] = "valid",
+        padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
     ) -> None: ...
 
 class Mlp(twinrl.core.encoders.stacks.Mlp):
@@ -437,6 +453,18 @@ class Q(twinrl.core.heads.q.QHead):
         output_layer: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
+
+class Rescale(twinrl.core.layers.pointwise.Rescale):
+    """Gives `(x - center) * factor`. Each is a number, or has one for each channel or each value of a row."""
+
+    def __init__(
+        self, *, center: float | Sequence[float] = 0.0, factor: float | Sequence[float] = 1.0
+    ) -> None: ...
+
+class Reshape(twinrl.core.layers.basic.Reshape):
+    """Gives each row the `shape`, and then puts its axes in the order `axes`."""
+
+    def __init__(self, *, shape: Sequence[int], axes: Sequence[int] | None = None) -> None: ...
 
 class Residual(twinrl.core.layers.basic.Residual):
     """A residual block: `x + layers(x)`."""

@@ -13,9 +13,9 @@ from twinrl.core.specs.registry import loose
 _LEAKY_RELU_SLOPE = 0.01
 # What the frameworks' own activations take as an option.
 _FIXED_SETTINGS = {
-    "leaky_relu": f"Its slope below zero is {_LEAKY_RELU_SLOPE}.",
+    "leaky_relu": f"Its slope below zero is {_LEAKY_RELU_SLOPE}. The layer `leaky` takes another.",
     "elu": "Its alpha is 1.",
-    "gelu": "It is the exact form, not the tanh approximation.",
+    "gelu": "It is the exact form, not the tanh approximation. That is the layer `gelu_tanh`.",
     "softplus": "Its beta is 1.",
 }
 

@@ -1,4 +1,4 @@
-"""Dense, activation, flatten, dropout, embedding and residual layers."""
+"""Dense, activation, flatten, reshape, dropout, embedding and residual layers."""
 
 import math
 from typing import Annotated
@@ -14,7 +14,7 @@ from twinrl.core.graph.initializers import HIDDEN, Init, Initializer
 from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer, LayerSpec, flatten
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Shape, Tensor
-from twinrl.core.specs.options import Number, Size
+from twinrl.core.specs.options import Count, Number, Size
 
 
 @LAYERS.register("dense")
@@ -56,6 +56,30 @@ class Flatten(Layer):
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         return lambda call, x: flatten(call, x, shape), (math.prod(shape),)
+
+
+@LAYERS.register("reshape")
+class Reshape(Layer):
+    """Gives each row the `shape`, and then puts its axes in the order `axes`."""
+
+    shape: Annotated[tuple[Size, ...], Field(min_length=1, max_length=4)]
+    axes: tuple[Count, ...] | None = None
+    """Counted from 0, without the batch axis. Left out, they stay in order."""
+
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        if math.prod(self.shape) != math.prod(shape):
+            raise SpecError(f"the shape {shape} reaches it, whose values do not fill {self.shape}.")
+        axes = self.axes
+        if axes is None:
+            return lambda call, x: call.ops.reshape(x, (-1, *self.shape)), self.shape
+        if sorted(axes) != list(range(len(self.shape))):
+            raise SpecError(f"axes must list each number from 0 to {len(self.shape) - 1} once, got {axes}.")
+        with_batch_axis = (0, *(axis + 1 for axis in axes))
+
+        def forward(call: Call, x: Tensor) -> Tensor:
+            return call.ops.transpose(call.ops.reshape(x, (-1, *self.shape)), with_batch_axis)
+
+        return forward, tuple(self.shape[axis] for axis in axes)
 
 
 @LAYERS.register("dropout")

@@ -1,10 +1,10 @@
 """Convolution and pooling, on images `[N, height, width, channels]`."""
 
 import math
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
@@ -15,7 +15,7 @@ from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Array, Pair, Shape, Tensor, same_padding
 from twinrl.core.spaces.field import MAX_WIDTH
-from twinrl.core.specs.options import AnyCase, Size
+from twinrl.core.specs.options import AnyCase, Size, canonical_word
 
 
 def _as_pair(value: object) -> object:
@@ -25,14 +25,54 @@ def _as_pair(value: object) -> object:
 Window = Annotated[tuple[Size, Size], BeforeValidator(_as_pair)]
 """`[height, width]` in a spec, or one number for both."""
 Padding = Annotated[Literal["valid", "same"], AnyCase]
+Margins: TypeAlias = tuple[Pair, Pair]
+"""The padding `(before, after)` of the rows, and that of the columns."""
 _MAX_PADDED_VALUES = 4 * MAX_WIDTH
 
 
-def _output_size(shape: Shape, kernel: Pair, stride: Pair, padding: Padding) -> Pair:
+def read_margin(value: object) -> Pair:
+    """Return one axis's padding `(before, after)`, which a spec gives as those two numbers or as one for both."""
+    sides = tuple(value) if isinstance(value, list | tuple) else (value, value)
+    if len(sides) != 2 or not all(type(side) is int and side >= 0 for side in sides):
+        raise ValueError(f"expected 'valid' or 'same', or whole numbers from 0 up, got {value!r:.80}.")
+    return sides
+
+
+def _read_padding(value: object) -> object:
+    """One validator for every form, since a union would report each error several times."""
+    if canonical_word(value) in ("valid", "same"):
+        return canonical_word(value)
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    rows, columns = value if isinstance(value, list | tuple) and is_pair else (value, value)
+    return read_margin(rows), read_margin(columns)
+
+
+AnyPadding = Annotated[
+    Literal["valid", "same"] | int | tuple[int | tuple[int, int], int | tuple[int, int]],
+    PlainValidator(_read_padding),
+    PlainSerializer(lambda padding: padding),
+]
+"""Also a number of pixels for every side, or `[rows, columns]`, each a number or `[before, after]`."""
+
+
+def margins(shape: Shape, kernel: Pair, stride: Pair, padding: AnyPadding) -> Margins:
+    """Return what a layer's `padding` adds around an image of `shape`."""
+    if padding == "same":
+        return same_padding(shape[0], kernel[0], stride[0]), same_padding(shape[1], kernel[1], stride[1])
+    if isinstance(padding, tuple):
+        return read_margin(padding[0]), read_margin(padding[1])
+    return (0, 0), (0, 0)
+
+
+def _output_size(shape: Shape, kernel: Pair, stride: Pair, padding: AnyPadding) -> Pair:
     """Return the height and the width that are left when `kernel` slides over an image of `shape`."""
     if len(shape) != 3:
         raise SpecError(f"needs an image (height, width, channels), but the shape {shape} reaches it.")
     height, width, channels = shape
+    if isinstance(padding, tuple):
+        rows, columns = margins(shape, kernel, stride, padding)
+        height += sum(rows)
+        width += sum(columns)
     padded_values = (height + kernel[0]) * (width + kernel[1]) * channels
     if padded_values > _MAX_PADDED_VALUES:
         raise SpecError(
@@ -57,7 +97,7 @@ class Conv(Layer):
     channels: Size
     kernel: Window = (3, 3)
     stride: Window = (1, 1)
-    padding: Padding = "valid"
+    padding: AnyPadding = "valid"
     activation: Activation = "linear"
     bias: bool = True
     init: Init = HIDDEN
@@ -65,12 +105,21 @@ class Conv(Layer):
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         output_shape = (*_output_size(shape, self.kernel, self.stride, self.padding), self.channels)
         same = self.padding == "same"
+        # The primitive knows `same`. Any other padding is added before it.
+        rows, columns = margins(shape, self.kernel, self.stride, "valid" if same else self.padding)
+        padded_shape = (shape[0] + sum(rows), shape[1] + sum(columns), shape[2])
         primitive = primitives.Conv(
-            shape, self.channels, self.kernel, self.stride, same, self.init, self.bias
+            padded_shape, self.channels, self.kernel, self.stride, same, self.init, self.bias
         )
         conv = scope.add(primitive, output_shape)
         activate = scope.activation(self.activation)
-        return lambda call, x: activate(call.ops, conv(call, x)), output_shape
+
+        def forward(call: Call, x: Tensor) -> Tensor:
+            if padded_shape != shape:
+                x = call.ops.pad_image(x, rows, columns)
+            return activate(call.ops, conv(call, x))
+
+        return forward, output_shape
 
 
 class _PoolGeometry(NamedTuple):
@@ -78,7 +127,7 @@ class _PoolGeometry(NamedTuple):
 
     kernel: Pair
     stride: Pair
-    padding: tuple[Pair, Pair] | None
+    padding: Margins | None
     output_shape: Shape
 
 
@@ -88,14 +137,15 @@ class _Pool(Layer):
     kernel: Window = (2, 2)
     stride: Window | None = None
     """Left out, it is the kernel."""
-    padding: Padding = "valid"
+    padding: AnyPadding = "valid"
 
     def _geometry(self, shape: Shape) -> _PoolGeometry:
         stride = self.stride or self.kernel
         output_shape = (*_output_size(shape, self.kernel, stride, self.padding), shape[2])
-        rows = same_padding(shape[0], self.kernel[0], stride[0])
-        columns = same_padding(shape[1], self.kernel[1], stride[1])
-        is_padded = self.padding == "same" and any(rows + columns)
+        rows, columns = margins(shape, self.kernel, stride, self.padding)
+        if max(rows) >= self.kernel[0] or max(columns) >= self.kernel[1]:
+            raise SpecError("the padding must be smaller than the kernel, or a window would hold no pixel.")
+        is_padded = any(rows + columns)
         return _PoolGeometry(self.kernel, stride, (rows, columns) if is_padded else None, output_shape)
 
 

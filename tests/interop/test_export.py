@@ -77,7 +77,7 @@ MODELS = {
     "policy": ({"encoder": SMALL, "head": "policy"}, VECTOR, THREE),
 }
 # The golden files are made from `MODELS`, which therefore never changes. Later parts go here.
-NEWER_LAYERS, NEWER_SPACE = inputs(a="series", b="set attention", c="shared")
+NEWER_LAYERS, NEWER_SPACE = inputs(a="series", b="set attention", c="shared", d="ported")
 NEWER_MODELS = {
     "newer layers": (
         {**ENTRIES["given bounds"][0], "encoder": NEWER_LAYERS, "memory": {"type": "gru", "size": 2}},

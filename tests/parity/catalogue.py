@@ -77,6 +77,19 @@ ENTRIES = {
         "group_norm",
         space=SERIES,
     ),
+    "ported": stack(
+        {"type": "rescale", "center": 0.5, "factor": [2, -1, 0.5]},
+        conv(stride=2, padding=1),
+        {"type": "leaky", "slope": 0.3},
+        {"type": "max_pool", "kernel": 3, "stride": 2, "padding": [1, [0, 2]]},
+        {"type": "avg_pool", "kernel": 2, "stride": 1, "padding": [[1, 0], 1]},
+        {"type": "dense", "units": 8},
+        {"type": "reshape", "shape": [2, 4], "axes": [1, 0]},
+        {"type": "conv1d", "channels": 2, "padding": [2, 0]},
+        "gelu_tanh",
+        {"type": "clip", "low": -0.1, "high": 1},
+        space=spaces.Box(-2, 2, (6, 6, 3)),
+    ),
     "set attention": ({"encoder": ATTENTION}, ITEMS, THREE),
     "shared": (
         {
