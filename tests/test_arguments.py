@@ -10,6 +10,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from torch import nn
 
 import twinrl
 from examples.a2c import A2c
@@ -47,6 +48,7 @@ def calls():
         "evaluate": (twinrl.evaluate, {**own, "env": "CartPole-v1", "episodes": 1}),
         "export": (twinrl.export, {"model": model("torch"), "path": "m.pt2", "format": "no such"}),
         "get_weights": (twinrl.get_weights, own),
+        "import_native": (twinrl.import_native, {"network": nn.Linear(4, 2), **spaces, "backend": "numpy"}),
         "import_sb3": (twinrl.import_sb3, {"path": "log.csv"}),
         "initial_state": (twinrl.initial_state, {**own, "batch_size": 2}),
         "load": (twinrl.load, {"path": GOLDEN / "dqn", "backend": "numpy"}),

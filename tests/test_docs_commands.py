@@ -63,6 +63,11 @@ def a_run(run):
     run("twinrl train ppo --env CartPole-v1 --backend torch --out runs/a")
 
 
+def a_run_and_its_export(run):
+    a_run(run)
+    run("twinrl export runs/a --format onnx --out policy.onnx")
+
+
 def runs_to_compare(run):
     a_run(run)
     for name in ("torch-0", "tf-0"):
@@ -82,6 +87,7 @@ ASSUMED = {
     "environments.md": runs_to_compare,
     "export.md": a_run,
     "parity.md": a_run,
+    "porting.md": a_run_and_its_export,
     "stable-baselines3.md": an_sb3_agent,
 }
 """What a page takes its reader to have already."""

@@ -39,3 +39,8 @@ def symbolic_call(layer: keras.Layer, *arguments: Any, **keywords: Any) -> Any:
     `Layer.__call__` would refuse a nest that mixes tensors with other values, or that has keys other than text.
     """
     return keras.Operation.symbolic_call(layer, *arguments, **keywords)
+
+
+def layers_within(layer: keras.Layer) -> list[keras.Layer]:
+    """Return `layer`, and every layer inside it at any depth."""
+    return list(layer._flatten_layers())

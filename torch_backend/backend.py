@@ -1,15 +1,16 @@
 """The PyTorch backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from twinrl.core.execution.backend import Backend, ExportFormat
 from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type
 from twinrl.core.execution.workers import Workers
+from twinrl.core.foreign.network import ForeignNetwork
 from twinrl.core.model.plan import Plan
-from twinrl.core.ops import Array, Ops
-from twinrl.torch_backend import export, quantizing
+from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.torch_backend import export, foreign, quantizing
 from twinrl.torch_backend import workers as group
 from twinrl.torch_backend.builder import TorchModel
 from twinrl.torch_backend.devices import find_device
@@ -35,6 +36,14 @@ class TorchBackend(Backend):
         model.to(torch_device, torch_dtype).eval()
         model.twinrl_runtime.set_weights(weights)
         return model
+
+    def foreign_network(self, network: object) -> ForeignNetwork | None:
+        return foreign.wrap(network)
+
+    def input_gradients(
+        self, loss: Callable[[Sequence[Tensor]], Tensor], inputs: Sequence[Tensor]
+    ) -> list[Array] | None:
+        return foreign.input_gradients(loss, inputs)
 
     def join_workers(self, timeout: float, device: str = "auto") -> Workers:
         return group.join(timeout, device)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from twinrl.core.ops import Tensor
 
@@ -91,4 +92,33 @@ def export_leaves_precision_alone() -> Iterator[None]:
         for library, set_enabled in libraries:
             only_switches = functools.partial(switch, library, set_enabled)
             stack.enter_context(mock.patch.object(library, "set_flags", only_switches))
+        yield
+
+
+@contextlib.contextmanager
+def intercepting(run: Callable[[str, Callable[..., Any], dict[str, Any]], Any]) -> Iterator[None]:
+    """Let `run(name, function, arguments)` stand in for every operator. `function(**arguments)` is the operator.
+
+    Autograd is bypassed, since it would break `linear` or `layer_norm` into smaller operators first.
+    """
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, operator: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            schema = operator._schema.arguments
+            given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | (
+                kwargs or {}
+            )
+            arguments = {
+                argument.name: given.get(argument.name, argument.default_value) for argument in schema
+            }
+
+            def function(**values: Any) -> Any:
+                positional = [values[argument.name] for argument in schema[: len(args)]]
+                return operator(*positional, **{name: values[name] for name in kwargs or {}})
+
+            return run(operator.overloadpacket.__name__, function, arguments)
+
+    with torch._C._AutoDispatchBelowAutograd(), Mode():
         yield

@@ -22,6 +22,7 @@ from .envs import evaluate as evaluate
 from .envs import model_env as model_env
 from .interop.export.exporting import export as export
 from .interop.export.formats import FormatName as FormatName
+from .interop.native.importing import import_native as import_native
 from .interop.sb3.importing import import_sb3 as import_sb3
 from .models import build as build
 from .models import convert as convert

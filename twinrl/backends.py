@@ -3,11 +3,13 @@
 import importlib
 import importlib.util
 import os
+import sys
 from typing import NamedTuple
 
 from twinrl.core.errors import InputError, InputTypeError, import_extra, suggest
 from twinrl.core.execution.backend import Backend
 from twinrl.core.execution.runtime import BackendName, Runtime
+from twinrl.core.foreign.network import ForeignNetwork
 
 
 class _Known(NamedTuple):
@@ -59,6 +61,11 @@ def load(name: str | None = None) -> Backend:
     return found
 
 
+def is_built(model: object) -> bool:
+    """Return whether `runtime` takes `model`."""
+    return hasattr(model, "twinrl_runtime") or hasattr(getattr(model, "module", None), "twinrl_runtime")
+
+
 def runtime(model: object) -> Runtime:
     """Return the runtime of a built model, or of the one inside a `DistributedDataParallel`. Refuse all else."""
     found = getattr(model, "twinrl_runtime", None)
@@ -69,3 +76,14 @@ def runtime(model: object) -> Runtime:
             f"expected a model from twinrl.build or twinrl.load, got {type(model).__name__}."
         )
     return found
+
+
+def foreign_network(network: object, argument: str) -> ForeignNetwork:
+    """Return a user's own torch module or Keras model as twinrl runs it. `argument` is what an error calls it."""
+    for name, known in _BACKENDS.items():
+        # No network is of a framework that has not been imported.
+        if sys.modules.get(known.framework) and (found := load(name).foreign_network(network)):
+            return found
+    raise InputTypeError(
+        f"{argument}: expected a torch module or a Keras model, or a method of one, got {type(network).__name__}."
+    )

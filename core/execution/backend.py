@@ -1,16 +1,17 @@
 """What a backend supplies. Everything outside the backends reaches a framework through this protocol."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from twinrl.core.execution.engine import Engine
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Runtime, float_type
 from twinrl.core.execution.workers import Workers
+from twinrl.core.foreign.network import ForeignNetwork
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.serving import Runner, Serving
 from twinrl.core.model.spec import SpecSource
-from twinrl.core.ops import Array, Ops
+from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.tree import Space
 
 Quantization: TypeAlias = Literal["float16", "int8"]
@@ -66,6 +67,16 @@ class Backend(Protocol):
             dtype: As in `build`.
             device: As in `build`.
         """
+
+    def foreign_network(self, network: object) -> ForeignNetwork | None:
+        """Return a user's own network as twinrl runs it; or None, if it is not of this framework."""
+        return None
+
+    def input_gradients(
+        self, loss: Callable[[Sequence[Tensor]], Tensor], inputs: Sequence[Tensor]
+    ) -> list[Array] | None:
+        """Return the gradient of `loss(inputs)` for each input; or None, on NumPy."""
+        return None
 
     def join_workers(self, timeout: float, device: str = "auto") -> Workers:
         """Return the group of data-parallel workers that this process is in. It may be in it alone.

@@ -99,6 +99,10 @@ def parity(
     env: console.Env = None,
     obs: Obs = None,
     actions: Actions = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="An ONNX or LiteRT file to check against the saved model."),
+    ] = None,
     backend: console.Backend = None,
     dtype: Annotated[str | None, typer.Option(help="float32 or float64. Default: the model's own.")] = None,
     device: console.Device = None,
@@ -106,10 +110,15 @@ def parity(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Check that the installed backends give the same outputs, log-probabilities and gradients."""
+    """Check that the installed backends give the same outputs, log-probabilities and gradients.
+
+    With --against, check that a file gives the model's outputs.
+    """
     import twinrl
     from twinrl import backends
 
+    if against is not None:
+        _check_against(source, {"--backend": backend, "--dtype": dtype, "--device": device})
     backend = backends.resolve(backend)
     console.prepare(imports)
     observations = None
@@ -131,16 +140,35 @@ def parity(
                 source, *spaces, backends.REFERENCE_BACKEND, seed=seed, dtype=dtype or "float32"
             )
             observations = _collect_observations(environment, config, model, seed)
-    console.prepare(backends=[backend, *backends.installed()], device=device)
-    with console.quiet():
-        model = twinrl.convert(model, backend, device=device)
-        report = twinrl.check_parity(model, observations=observations, seed=seed)
+    if against is None:
+        console.prepare(backends=[backend, *backends.installed()], device=device)
+        with console.quiet():
+            model = twinrl.convert(model, backend, device=device)
+            report = twinrl.check_parity(model, observations=observations, seed=seed)
+    else:
+        from twinrl.interop.files.checking import check_file
+
+        with console.quiet():
+            report = check_file(model, against, observations, seed)
     if json:
         console.say_json(report.to_dict())
     else:
         console.say(report)
     if not report.ok:
         raise typer.Exit(1)
+
+
+def _check_against(source: str, flags: Mapping[str, str | None]) -> None:
+    """Refuse what does not go with `--against`."""
+    if not _is_model(source):
+        raise InputError(
+            f"{source}: --against needs a saved model or a run, since a spec has no trained weights."
+        )
+    for flag, value in flags.items():
+        if value is not None:
+            raise InputError(
+                f"{flag} does not go with --against, which runs the model in NumPy and in float32."
+            )
 
 
 def _env_config(env: str | None, metadata: Mapping[str, Any] | None = None) -> "EnvConfig":

@@ -17,37 +17,42 @@ from twinrl.core.specs.options import Count
 from twinrl.core.specs.places import within
 from twinrl.models import convert, get_weights, set_weights
 from twinrl.parity.differences import ACCURACY, difference_errors
-from twinrl.parity.measure import GRADIENTS, Arrays, Case, error, measure, trace
+from twinrl.parity.foreign import check_foreign
+from twinrl.parity.measure import GRADIENT_TOLERANCE, GRADIENTS, Arrays, Case, error, measure, trace
+from twinrl.parity.measure import VALUE_TOLERANCE as VALUE_TOLERANCE
 from twinrl.parity.report import Comparison, ParityReport
 from twinrl.parity.samples import call_batch_shape, random_weights, sample_call
-
-VALUE_TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
-GRADIENT_TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
 
 
 @checked
 def check_parity(
-    model: BuiltModel,
-    twin: BuiltModel | None = None,
+    model: Any,
+    twin: Any = None,
     *,
     observations: Sequence[Any] | None = None,
     seed: Count = 0,
 ) -> ParityReport:
     """Check that models compute the same, and so do the functional forms that training and export run.
 
+    Either model may be any torch module or Keras model. Then the outputs are compared in evaluation mode, and so
+    are their gradients with respect to the observations.
+
     Args:
-        model: A built model in float32 or float64. It is not changed.
+        model: A model in float32 or float64. It is not changed.
         twin: The model to compare it with, as both stand. With none, `model` is compared with its twin on each
             other installed backend: once with its own weights, and once with random ones.
-        observations: A list of single observations, to use in place of random ones.
+        observations: A list of single observations, to use in place of random ones. It is needed if twinrl built
+            neither model.
         seed: Decides the random inputs and weights.
 
     Returns:
         A report that is true if all agree. Printed, it is a table of the errors.
     """
+    rng = np.random.default_rng(seed)
+    if twin is not None and not (backends.is_built(model) and backends.is_built(twin)):
+        return check_foreign(model, twin, observations, rng)
     runtime = backends.runtime(model)
     _check_comparable(model, twin)
-    rng = np.random.default_rng(seed)
     groups = (
         _twins_of(model, rng) if twin is None else [_Twins("their own", [model, twin], check_functional=True)]
     )

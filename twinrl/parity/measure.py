@@ -18,6 +18,9 @@ from twinrl.core.ops import Array, Ops, Tensor
 
 Arrays = dict[str, Array]
 
+VALUE_TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
+GRADIENT_TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
+
 # The quantities that are compared, as a report names them.
 OUTPUTS = "outputs"
 LOG_PROBS = "log-probabilities"

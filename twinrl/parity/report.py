@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from twinrl.core.text import table
+from twinrl.core.text import printable, table
 from twinrl.parity.measure import GRADIENTS
 
 
@@ -26,6 +26,8 @@ class Comparison:
     """After a miss in float32, the error of the same comparison in float64."""
     where: str = ""
     """The first layer that differs: going forward for values, going backward for gradients."""
+    cause: str = ""
+    """Why it differs, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class ParityReport:
     """What `check_parity` found. It is true if `ok` is."""
 
     comparisons: tuple[Comparison, ...]
+    notes: tuple[str, ...] = ()
+    """What was assumed, or could not be compared."""
 
     @property
     def ok(self) -> bool:
@@ -42,18 +46,23 @@ class ParityReport:
     @property
     def first_difference(self) -> str | None:
         """The first layer that differs, or None."""
+        failure = self._first_failure()
+        return None if failure is None else failure.where
+
+    def _first_failure(self) -> Comparison | None:
         failed = [comparison for comparison in self.comparisons if not comparison.ok]
         # A wrong value also spoils the gradients of the layers around it, so values say more.
         in_values = [comparison for comparison in failed if comparison.quantity != GRADIENTS]
-        return (in_values or failed)[0].where if failed else None
+        return (in_values or failed)[0] if failed else None
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        """Return `ok`, `first_difference` and every comparison, as plain values."""
+        """Return `ok`, `first_difference`, every comparison and any notes, as plain values."""
         comparisons = [dataclasses.asdict(comparison) for comparison in self.comparisons]
-        return {"ok": self.ok, "first_difference": self.first_difference, "comparisons": comparisons}
+        result = {"ok": self.ok, "first_difference": self.first_difference, "comparisons": comparisons}
+        return result | {"notes": list(self.notes)} if self.notes else result
 
     def __str__(self) -> str:
         """One line for the worst case of each quantity, and one for every miss."""
@@ -75,9 +84,18 @@ class ParityReport:
                     _row(max(group, key=lambda comparison: comparison.error), f"worst of {len(group)}")
                 )
         text = table(("backends", "quantity", "case", "error", "tolerance", "result"), rows)
-        if self.ok:
-            return f"{text}\nParity holds."
-        return f"{text}\nParity FAILS. The first layer that differs: {self.first_difference}"
+        lines = [text, *self.notes]
+        if failure := self._first_failure():
+            lines += [f"Parity FAILS. {_describe(failure.where)}", failure.cause]
+        else:
+            lines.append("Parity holds.")
+        return printable("\n".join(line for line in lines if line))
+
+
+def _describe(where: str) -> str:
+    """A file's layers cannot be seen, and a gradient has none of its own."""
+    is_layer = not where.startswith(("the output", "the gradient"))
+    return f"The first layer that differs: {where}" if is_layer else f"They differ in {where}."
 
 
 def _row(comparison: Comparison, case: str) -> tuple[str, ...]:

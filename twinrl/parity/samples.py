@@ -15,7 +15,7 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout, numbers
 
-_SEQUENCE_STEPS = 6
+SEQUENCE_STEPS = 6
 
 
 def sample_field(field: Field, rng: np.random.Generator, batch_shape: Shape) -> Array:
@@ -90,17 +90,21 @@ def sample_nest(layout: Layout, rng: np.random.Generator, batch_shape: Shape) ->
     return layout.nest([sample_field(field, rng, batch_shape) for field in layout.fields])
 
 
-def _arrange(plan: Plan, observations: Sequence[Any], batch_shape: Shape) -> Any:
-    """Return single observations, repeated if there are too few, as one batch."""
+def evenly_chosen(observations: Sequence[Any], count: int) -> list[Any]:
+    """Return `count` of the user's `observations`, from the first to the last, repeated if there are too few."""
     listed = isinstance(observations, Sequence) or np.shape(observations)
     if not listed or len(observations) == 0:
         raise InputError(
             f"observations: expected a list of one or more observations, got {observations!r:.80}."
         )
+    return [observations[index] for index in np.linspace(0, len(observations) - 1, count).round().astype(int)]
+
+
+def arrange(plan: Plan, observations: Sequence[Any], batch_shape: Shape) -> Any:
+    """Return single observations, repeated if there are too few, as one batch."""
     layout = plan.observations
-    rows = math.prod(batch_shape)
-    chosen = np.linspace(0, len(observations) - 1, rows).round().astype(int)
-    columns = zip(*(layout.flatten(observations[index], 0) for index in chosen), strict=True)
+    chosen = evenly_chosen(observations, math.prod(batch_shape))
+    columns = zip(*(layout.flatten(observation, 0) for observation in chosen), strict=True)
     arrays = [numbers(column, field.name) for field, column in zip(layout.fields, columns, strict=True)]
     return layout.nest([x.reshape(*batch_shape, *x.shape[1:]) for x in arrays])
 
@@ -108,7 +112,7 @@ def _arrange(plan: Plan, observations: Sequence[Any], batch_shape: Shape) -> Any
 def call_batch_shape(plan: Plan) -> Shape:
     """Return the leading axes of `sample_call`'s arguments: `(B,)`, or `(B, T)` if the model has memory."""
     if plan.has_memory:
-        return max(3, math.ceil(rows_needed(plan) / _SEQUENCE_STEPS)), _SEQUENCE_STEPS
+        return max(3, math.ceil(rows_needed(plan) / SEQUENCE_STEPS)), SEQUENCE_STEPS
     return (max(8, rows_needed(plan)),)
 
 
@@ -125,7 +129,7 @@ def sample_call(
     if observations is None:
         obs = sample_observations(plan, rng, batch_shape)
     else:
-        obs = _arrange(plan, observations, batch_shape)
+        obs = arrange(plan, observations, batch_shape)
     call = {"obs": obs, "training": training}
     call |= {name: sample_nest(layout, rng, batch_shape) for name, layout in plan.extra_inputs.items()}
     if training:

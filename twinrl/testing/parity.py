@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from twinrl.core.execution.runtime import BuiltModel
 from twinrl.parity.check import check_parity
 
 
 def assert_parity(
-    model: BuiltModel,
-    twin: BuiltModel | None = None,
+    model: Any,
+    twin: Any = None,
     *,
     observations: Sequence[Any] | None = None,
     seed: int = 0,
@@ -17,7 +16,7 @@ def assert_parity(
     """Raise an `AssertionError` that holds the report, unless `twinrl.check_parity` passes.
 
     Args:
-        model: A built model in float32 or float64. It is not changed.
+        model: A built model, or with `twin` any torch module or Keras model. It is not changed.
         twin: The model to compare it with. With none, it is compared with its twin on each other installed backend.
         observations: A list of single observations, to use in place of random ones.
         seed: Decides the random inputs and weights.

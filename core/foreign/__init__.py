@@ -1,0 +1,1 @@
+"""Networks that twinrl did not build, in a form that names no framework."""

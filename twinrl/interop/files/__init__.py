@@ -1,0 +1,1 @@
+"""Check an ONNX or LiteRT file, whoever wrote it, against a model."""

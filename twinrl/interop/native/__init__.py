@@ -1,0 +1,1 @@
+"""Import a user's own torch module or Keras model."""

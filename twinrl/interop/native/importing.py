@@ -1,0 +1,275 @@
+"""Turn a user's own torch module or Keras model into a twinrl model, and prove that it computes the same."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+
+from twinrl import backends
+from twinrl.core.errors import InputError, UnsupportedError
+from twinrl.core.execution.runtime import BackendName, BuiltModel
+from twinrl.core.foreign.graph import Node, in_order
+from twinrl.core.foreign.network import Batch, ForeignNetwork
+from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import ModelSpec, SpecSource
+from twinrl.core.ops import Array
+from twinrl.core.spaces.layout import numbers
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.arguments import checked
+from twinrl.core.specs.options import AnyCase
+from twinrl.interop.native.chains import lacking
+from twinrl.interop.native.inference import infer
+from twinrl.interop.native.matching import WeightMatcher
+from twinrl.models import checked_weights
+from twinrl.parity.built_network import BuiltNetwork
+from twinrl.parity.foreign import TOLERANCE, Pair, batch_for
+
+MAX_PARAMETERS = 250_000_000
+_NOTES = "import_notes"
+_OTHER_SCALES = (0.02, 50.0)
+"""The comparison is repeated with observations so many times as large, where an epsilon or a clip shows."""
+
+
+class _Source(NamedTuple):
+    """A network of the user's, and the model's output that its first must equal. None is the nearest that fits."""
+
+    network: ForeignNetwork
+    output: str | None
+
+
+@checked
+def import_native(
+    network: Any,
+    observation_space: Space,
+    action_space: Space,
+    head: Annotated[Literal["policy", "q"], AnyCase] = "policy",
+    value: Any = None,
+    log_std: Any = None,
+    spec: SpecSource | None = None,
+    backend: BackendName | None = None,
+) -> tuple[BuiltModel, list[str]]:
+    """Import a torch module or a Keras model. The result is compared with it, and refused if it differs.
+
+    Args:
+        network: The module or model, or a method of it. It takes a batch of observations, as unscaled float32 in
+            the space's own layout, and gives logits or means, or Q-values. It is not changed.
+        observation_space: The Gymnasium space of one observation.
+        action_space: The Gymnasium space of one action.
+        head: `policy`, or `q` if the network gives Q-values.
+        value: A second network, which gives the state's value. It may share layers with the first.
+        log_std: For `Box` actions, the log of the standard deviation: a number, or one for each component.
+        spec: What the network computes, if it is no chain of layers. Then only the weights are matched.
+        backend: The backend to build on.
+
+    Returns:
+        The model, and notes on what was assumed or not carried over.
+    """
+    backend = backends.resolve(backend)
+    if head == "q" and value is not None:
+        raise InputError("value: a Q network has none beside it. Give a dueling network whole, as `network`.")
+    sources = [_Source(_read_network(network, "network"), None)]
+    if value is not None:
+        sources.append(_Source(_read_network(value, "value"), "value"))
+
+    # Until the spec is inferred, a plan with no layers says what the spaces need.
+    head_type = head if value is None else "actor_critic"
+    bare = {"encoder": {"type": "stack", "layers": []}, "head": head_type, "mask_key": None}
+    written = bare if spec is None else _with_head(ModelSpec.read(spec), head, has_value=value is not None)
+    plan = Plan(written, observation_space, action_space)
+    _check_plan(plan, head, has_value=value is not None)
+    rng = np.random.default_rng(0)
+    batch = batch_for(plan, rng)
+    scores, others, value_node = _record(sources, batch, plan)
+
+    if spec is None:
+        _check_score_count(plan, sources[0].network.name, scores)
+        inferred = infer(scores, value_node, plan.observations, head)
+        plan = Plan(inferred.spec | _no_mask(plan), observation_space, action_space)
+        weights, notes = inferred.weights, inferred.notes
+    else:
+        weights, left_out = WeightMatcher(plan, batch, [scores, *others], value_node).match()
+        notes = _left_out_notes(left_out)
+    log_std_weights, log_std_notes = _log_std_weights(plan, log_std)
+    shapes = {name: parameter.shape for name, parameter in plan.parameters.items()}
+    weights = checked_weights(shapes, plan.initial_weights() | weights | log_std_weights, "float32")
+
+    model = backends.load(backend).from_plan(plan, weights)
+    graph = [scores] if value_node is None else [scores, value_node]
+    notes += log_std_notes + _compare(model, sources, batch, graph, rng)
+    backends.runtime(model).metadata[_NOTES] = list(notes)
+    return model, notes
+
+
+def _read_network(network: object, argument: str) -> ForeignNetwork:
+    if backends.is_built(network):
+        raise InputError(
+            f"{argument}: this is a twinrl model already. To change its backend, use twinrl.convert."
+        )
+    found = backends.foreign_network(network, argument)
+    if found.parameter_count > MAX_PARAMETERS:
+        raise UnsupportedError(
+            f"{argument}: {found.parameter_count:,} parameters is over the limit of {MAX_PARAMETERS:,}."
+        )
+    return found
+
+
+def _with_head(spec: ModelSpec, head: str, has_value: bool) -> ModelSpec:
+    """A spec that names no head gets the one that the other arguments ask for."""
+    if "head" in spec.model_fields_set or has_value:
+        return spec
+    return spec.replace(head=head)
+
+
+def _no_mask(plan: Plan) -> dict[str, None]:
+    """The network reads every part of a nested observation as features, so none is warned of as a mask."""
+    return {"mask_key": None} if len(plan.observations.fields) > 1 else {}
+
+
+def _check_plan(plan: Plan, head: str, has_value: bool) -> None:
+    if plan.native:
+        raise UnsupportedError(f"spec: {plan.native[0]} is a native piece, whose weights cannot be matched.")
+    if head == "q" and not (plan.head is not None and plan.head.are_q_values):
+        raise InputError("head is q, but the spec's head gives no Q-values.")
+    if has_value and not (plan.spec.head is not None and plan.spec.head.has_value()):
+        raise InputError("value was given, but the spec's head has no value. Use actor_critic.")
+
+
+def _record(sources: Sequence[_Source], batch: Batch, plan: Plan) -> tuple[Node, list[Node], Node | None]:
+    """Return the nodes of the network's first output, of its other outputs, and of the value if there is one."""
+    batch_shape = batch.arrays[0].shape[: 2 if plan.has_memory else 1]
+    recordings = []
+    for source in sources:
+        try:
+            source.network.run(batch)
+        except InputError as error:
+            hint = "" if plan.has_memory else " If it has a memory and takes sequences, give spec=."
+            raise InputError(f"{error}{hint}") from error.__cause__
+        outputs = list(source.network.record(batch).values())
+        if outputs[0].shape[: len(batch_shape)] != batch_shape or outputs[0].value.dtype.kind != "f":
+            raise InputError(
+                f"{source.network.name} gives {outputs[0].value.dtype} of shape {outputs[0].shape} for a batch of "
+                f"{batch_shape}. It must give floats for each observation: logits, means or values."
+            )
+        if outputs[0].kind == "constant":
+            raise UnsupportedError(
+                f"the output of {source.network.name} does not come from the observation through its framework's "
+                "operations, so it cannot be followed."
+            )
+        recordings.append(outputs)
+
+    def is_a_value(node: Node) -> bool:
+        return node.kind != "constant" and node.shape in (batch_shape, (*batch_shape, 1))
+
+    scores, *others = recordings[0]
+    if len(recordings) > 1:
+        if not is_a_value(recordings[1][0]):
+            raise InputError(
+                f"value: expected one number for each observation, got {recordings[1][0].shape}."
+            )
+        return scores, [], recordings[1][0]
+    if others and is_a_value(others[0]) and not (plan.head is not None and plan.head.are_q_values):
+        return scores, [], others[0]
+    return scores, [node for node in others if node.kind not in ("constant", "unknown")], None
+
+
+def _check_score_count(plan: Plan, network: str, scores: Node) -> None:
+    head = plan.acting_head()
+    wanted = sum(head.factors.computed_sizes)
+    given = scores.value.size // scores.shape[0]
+    if given != wanted:
+        what = "Q-values" if head.are_q_values else "logits or means"
+        raise InputError(
+            f"{network} gives {given} numbers for each observation, but {plan.action_space!s:.200} needs {wanted} "
+            f"{what}. If it also gives log-stds, atoms or quantiles, say so with spec=."
+        )
+
+
+def _is_log_std(name: str) -> bool:
+    return name.startswith("head.policy.") and name.endswith(".log_std")
+
+
+def _left_out_notes(left_out: Sequence[str]) -> list[str]:
+    names = [name for name in left_out if not _is_log_std(name) and not name.endswith(".count")]
+    notes = []
+    if names:
+        notes.append(f"The source has nothing for {', '.join(names)}: they have their initial values.")
+    if any(name.endswith(".count") for name in left_out):
+        notes.append(
+            "The normaliser has counted no observations, so training would replace its statistics. To keep them, "
+            "add freeze: [preprocessors]."
+        )
+    return notes
+
+
+def _log_std_weights(plan: Plan, log_std: object) -> tuple[dict[str, Array], list[str]]:
+    """Return the weights that hold `log_std`, and a note if it had to be assumed."""
+    sizes = {name: parameter.size for name, parameter in plan.parameters.items() if _is_log_std(name)}
+    if log_std is None:
+        return {}, ["No log_std was given, so it has its initial value. That affects only sampling."] * bool(
+            sizes
+        )
+    if not sizes:
+        raise InputError("log_std was given, but the model has no Gaussian whose log_std is a weight.")
+    given = numbers(log_std, "log_std").astype(np.float64).ravel()
+    total = sum(sizes.values())
+    if given.size not in (1, total):
+        raise InputError(f"log_std: expected one number, or {total}, got {given.size}.")
+    options = [each.options for each in plan.acting_head().factors.factors if "log_std" in each.free]
+    low = max(getattr(each, "min_log_std", -np.inf) for each in options)
+    high = min(getattr(each, "max_log_std", np.inf) for each in options)
+    if not ((low <= given) & (given <= high)).all():
+        raise InputError(f"log_std: expected numbers from {low:g} to {high:g}, to which the model clips it.")
+    parts = np.split(np.broadcast_to(given, total), np.cumsum(list(sizes.values()))[:-1])
+    return dict(zip(sizes, parts, strict=True)), []
+
+
+def _compare(
+    model: BuiltModel,
+    sources: Sequence[_Source],
+    batch: Batch,
+    graph: Sequence[Node],
+    rng: np.random.Generator,
+) -> list[str]:
+    """Refuse `model` unless it computes what its sources do. Return notes on what was not compared, or differs."""
+    notes = []
+    for source in sources:
+        built = BuiltNetwork(model, source.network.backend)
+        pair = Pair(source.network, built, batch, source.output)
+        _refuse_difference(pair, graph, rng, always_locate=True)
+        for scale in _OTHER_SCALES:
+            scaled = Pair(source.network, built, _scaled(model.plan, batch, scale), source.output)
+            _refuse_difference(scaled, graph, rng, always_locate=False)
+        notes += pair.notes
+        try:
+            if not pair.compare_gradients(rng).ok:
+                notes.append(f"{source.network.name} stops or changes a gradient, and the model does not.")
+        except UnsupportedError as refusal:
+            notes.append(f"Gradients were not compared: {refusal}")
+    return notes
+
+
+def _scaled(plan: Plan, batch: Batch, scale: float) -> Batch:
+    """Return `batch` with the values of each `Box` `scale` times as large, as far as its bounds allow."""
+    arrays = [
+        x if field.discrete or field.binary else field.clip_to_space(x * scale).astype(np.float32)
+        for field, x in zip(plan.observations.fields, batch.arrays, strict=True)
+    ]
+    return batch._replace(arrays=arrays)
+
+
+def _refuse_difference(
+    pair: Pair, graph: Sequence[Node], rng: np.random.Generator, always_locate: bool
+) -> None:
+    size, ok = pair.output_error(rng)
+    if ok and not always_locate:
+        return
+    difference = pair.locate()
+    if ok and not difference.is_certain:
+        return
+    for node in in_order(graph):
+        if node.kind == "unknown":
+            raise lacking(node)
+    raise InputError(
+        f"the model would differ from {pair.a.name} by {max(size, difference.error):.1e}, over the tolerance of "
+        f"{TOLERANCE:.0e}. The first layer that differs: {difference.where}. {difference.cause}".rstrip()
+    )
