@@ -42,16 +42,16 @@ def record(
             outputs = {name: tf.convert_to_tensor(x) for name, x in call(tensors).items()}
         return trace.finish(tensors, outputs)
 
-    with _inner_functions(inlined=False):
-        values = tf.function(traced, autograph=False)(*map(tf.constant, arrays))
+    tensors = [tf.constant(x) for x in arrays]
+    values = tf.function(traced, autograph=False).get_concrete_function(*tensors)(*tensors)
     return trace.nodes({name: np.array(x) for name, x in values.items()})
 
 
 @contextlib.contextmanager
-def _inner_functions(inlined: bool) -> Iterator[None]:
-    """Decide whether a `tf.function` runs as plain Python, which in a trace shows its operators."""
+def _inlining_functions() -> Iterator[None]:
+    """Run each `tf.function` as plain Python, which in a trace shows its operators."""
     before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(inlined)
+    tf.config.run_functions_eagerly(True)
     try:
         yield
     finally:
@@ -88,7 +88,7 @@ class _Trace:
     def watching(self) -> Iterator[None]:
         self._graph = tf.compat.v1.get_default_graph()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_inner_functions(inlined=True))
+            stack.enter_context(_inlining_functions())
             for layer in compat.layers_within(self._model):
                 if layer is not self._model or len(self._names) == 1:
                     stack.enter_context(_replaced(layer, "call", self._placing(layer, layer.call)))

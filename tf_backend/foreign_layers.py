@@ -157,6 +157,8 @@ def read_operator(tensor: Tensor, value: Array, inputs: list[Node], place: Place
     is_channels_first = (
         "data_format" in operator.node_def.attr and operator.get_attr("data_format") == b"NCHW"
     )
+    if name == "BiasAdd" and is_channels_first and call.has_fixed_weights():
+        return call.pointwise("add", call.x, constant(inputs[1].value.reshape(-1, *[1] * (value.ndim - 2))))
     if name in _POINTWISE and not is_channels_first:
         return call.pointwise(_POINTWISE[name], *inputs)
     if name == "Relu6":

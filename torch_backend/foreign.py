@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
-from twinrl.core.errors import InputError
+from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.foreign.graph import Node
 from twinrl.core.foreign.network import Batch, ForeignNetwork, low_precision, named_outputs, not_built
 from twinrl.core.ops import Array, Tensor
@@ -27,7 +27,9 @@ def wrap(network: object) -> ForeignNetwork | None:
 
 def input_gradients(loss: Callable[[Sequence[Tensor]], Tensor], inputs: Sequence[Tensor]) -> list[Array]:
     """Return the gradient of `loss(inputs)` for each input. No weight's `grad` changes."""
-    with torch.inference_mode(False), torch.enable_grad():
+    if torch.is_inference_mode_enabled():
+        raise UnsupportedError("torch is in inference mode.")
+    with torch.enable_grad():
         leaves = [x.detach().clone().requires_grad_() for x in inputs]
         value = loss([x.clone() for x in leaves])  # A network may change its input in place.
         if not value.requires_grad:

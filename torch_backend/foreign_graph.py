@@ -128,7 +128,8 @@ def _read_move(
     key, data = next(iter(arguments.items()))
     tensors = _tensors_in(data)
     inputs = [nodes[id(x)] for x in tensors]
-    if any(node.kind != "constant" and node not in inputs for node in nodes.values()):
+    others = [] if name.endswith("_as") else [node for node in nodes.values() if node not in inputs]
+    if any(node.kind != "constant" for node in others):
         return []  # The observation decides what goes where.
     # Counted from 1, so that padding is told from the first value.
     numbered = [torch.tensor(x + 1, device=tensors[0].device) for x in positions(inputs)]

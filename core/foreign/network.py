@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from twinrl.core.errors import InputError, TwinRLError, UnsupportedError
 from twinrl.core.foreign.graph import Node
@@ -36,7 +36,7 @@ class ForeignNetwork(ABC):
         parameter_count: The number of values in its weights.
     """
 
-    backend: ClassVar[str]
+    backend: str
     name: str
     parameter_count: int
 

@@ -120,6 +120,12 @@ def test_what_is_assumed_or_lost_is_noted():
     assert model.metadata["import_notes"] == notes
 
 
+def test_inference_mode_only_rules_out_the_gradients():
+    with torch.inference_mode():
+        _, notes = twinrl.import_native(nn.Linear(4, 2), VECTOR, TWO, backend="torch")
+    assert notes == ["Gradients were not compared: torch is in inference mode."]
+
+
 def test_large_unscaled_inputs_are_judged_by_their_own_rounding():
     space = spaces.Box(1000, 1001, (300,))
     network = trained(nn.Sequential(nn.Linear(300, 30), nn.Tanh(), nn.Linear(30, 2)))

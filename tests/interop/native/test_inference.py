@@ -62,6 +62,7 @@ CASES = {
     "mish by hand": (VECTOR, lambda: around(lambda x: x * torch.tanh(F.softplus(x))), "dense"),
     "a slope": (VECTOR, lambda: around(nn.LeakyReLU(0.2)), "dense leaky"),
     "tanh gelu": (VECTOR, lambda: around(nn.GELU("tanh")), "dense gelu_tanh"),
+    "view_as": (VECTOR, lambda: around(lambda x: x.flatten().relu().view_as(x)), "dense"),
     "relu6": (VECTOR, lambda: around(F.relu6), "dense clip"),
     "a far cap": (VECTOR, lambda: around(lambda x: x.clamp(0, 1e6)), "dense clip"),
     "norms": (
@@ -171,6 +172,11 @@ CASES = {
         lambda: sequential(L.Permute((2, 3, 1)), L.Rescaling(0.01), L.Conv2D(2, 3), L.Permute((3, 1, 2))),
         "rescale conv2d",
     ),
+    "keras channels first": (
+        CHW,
+        lambda: sequential(L.Rescaling(1 / 255), L.Conv2D(2, 3, data_format="channels_first")),
+        "conv2d",
+    ),
     "keras series": (
         spaces.Box(-1, 1, (9, 2)),
         lambda: sequential(L.Conv1D(3, 3, padding="causal", activation="mish"), L.RMSNormalization()),
@@ -262,6 +268,25 @@ def test_a_second_output_is_the_value():
     model, _ = twinrl.import_native(network, VECTOR, THREE, backend="numpy")
     obs = sample(VECTOR)
     assert_allclose(twinrl.predict(model, obs)["value"], network(torch.tensor(obs))[1].detach(), atol=1e-5)
+
+
+def test_outputs_in_parts_are_joined_and_a_log_std_is_not_taken_for_a_value():
+    def parts(first, second):
+        return Function(lambda self, x: (self.a(x), self.b(x)), b=nn.Linear(6, second), a=nn.Linear(6, first))
+
+    network, obs = parts(2, 1), sample(VECTOR)
+    model, _ = twinrl.import_native(network, VECTOR, spaces.MultiBinary(3), backend="numpy")
+    expected = torch.cat(network(torch.tensor(obs)), 1).detach()
+    assert_allclose(twinrl.predict(model, obs)["dist_inputs"], expected, atol=1e-5)
+    model, notes = twinrl.import_native(parts(1, 1), VECTOR, spaces.Box(-1, 1, (1,)), log_std=0)
+    assert (model.spec.head.type, notes) == ("policy", ["Function's output[1] is not carried over."])
+
+
+def test_a_layer_that_runs_twice_is_noted():
+    network = Function(
+        lambda self, x: self.out(self.fc(self.fc(x).relu())), fc=nn.Linear(6, 6), out=nn.Linear(6, 3)
+    )
+    assert "runs twice" in twinrl.import_native(network, VECTOR, THREE, backend="numpy")[1][0]
 
 
 def overwrite(x):

@@ -128,15 +128,18 @@ def test_two_towers_and_a_value_that_is_left_out():
     )
 
 
-def test_a_squashed_actor_with_two_output_layers():
+@pytest.mark.parametrize("is_joined", [True, False])
+def test_a_squashed_actor_with_two_output_layers(is_joined):
     def forward(self, x):
         x = self.fc(x).tanh()
-        return torch.cat([self.mean(x), self.log_std(x)], 1)
+        parts = self.mean(x), self.log_std(x)
+        return torch.cat(parts, 1) if is_joined else parts
 
     network = trained(Function(forward, log_std=nn.Linear(5, 2), mean=nn.Linear(5, 2), fc=nn.Linear(4, 5)))
     spec = {"encoder": SMALL, "head": {"type": "policy", "distribution": "squashed_gaussian"}}
     model, notes = imported(network, VECTOR, spec, spaces.Box(-1, 1, (2,)))
     obs = sample(VECTOR)
+    is_joined = True  # From here on, the network gives what `dist_inputs` holds.
     assert notes == []
     assert_allclose(twinrl.predict(model, obs)["dist_inputs"], output(network, obs), atol=1e-5)
 

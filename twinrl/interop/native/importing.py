@@ -20,6 +20,7 @@ from twinrl.core.specs.options import AnyCase
 from twinrl.interop.native.chains import lacking
 from twinrl.interop.native.inference import infer
 from twinrl.interop.native.matching import WeightMatcher
+from twinrl.interop.native.outputs import choose_outputs
 from twinrl.models import checked_weights
 from twinrl.parity.built_network import BuiltNetwork
 from twinrl.parity.foreign import TOLERANCE, Pair, batch_for
@@ -31,9 +32,16 @@ _OTHER_SCALES = (0.02, 50.0)
 
 
 class _Source(NamedTuple):
-    """A network of the user's, and the model's output that its first must equal. None is the nearest that fits."""
+    """The scores or the value, as the user's network computes them.
+
+    Attributes:
+        network: Gives them.
+        node: Their node in its graph.
+        output: The model's output that they must equal. None is the nearest of their size.
+    """
 
     network: ForeignNetwork
+    node: Node
     output: str | None
 
 
@@ -67,9 +75,8 @@ def import_native(
     backend = backends.resolve(backend)
     if head == "q" and value is not None:
         raise InputError("value: a Q network has none beside it. Give a dueling network whole, as `network`.")
-    sources = [_Source(_read_network(network, "network"), None)]
-    if value is not None:
-        sources.append(_Source(_read_network(value, "value"), "value"))
+    own_network = _read_network(network, "network")
+    own_value = None if value is None else _read_network(value, "value")
 
     # Until the spec is inferred, a plan with no layers says what the spaces need.
     head_type = head if value is None else "actor_critic"
@@ -79,23 +86,31 @@ def import_native(
     _check_plan(plan, head, has_value=value is not None)
     rng = np.random.default_rng(0)
     batch = batch_for(plan, rng)
-    scores, others, value_node = _record(sources, batch, plan)
+    outputs = choose_outputs(own_network, own_value, plan, batch)
+    sources = [_Source(outputs.scores, outputs.scores.node(batch), None)]
+    if outputs.value is not None and (spec is None or _has_value(plan)):
+        sources.append(_Source(outputs.value, outputs.value.node(batch), "value"))
+    elif outputs.value is not None:
+        outputs.notes.append(
+            f"{own_network.name}'s value is not carried over, since the spec's head has none."
+        )
+    scores = sources[0].node
+    value_node = sources[1].node if sources[1:] else None
 
     if spec is None:
-        _check_score_count(plan, sources[0].network.name, scores)
+        _check_score_count(plan, own_network.name, scores)
         inferred = infer(scores, value_node, plan.observations, head)
         plan = Plan(inferred.spec | _no_mask(plan), observation_space, action_space)
         weights, notes = inferred.weights, inferred.notes
     else:
-        weights, left_out = WeightMatcher(plan, batch, [scores, *others], value_node).match()
+        weights, left_out = WeightMatcher(plan, batch, scores, value_node).match()
         notes = _left_out_notes(left_out)
     log_std_weights, log_std_notes = _log_std_weights(plan, log_std)
     shapes = {name: parameter.shape for name, parameter in plan.parameters.items()}
     weights = checked_weights(shapes, plan.initial_weights() | weights | log_std_weights, "float32")
 
     model = backends.load(backend).from_plan(plan, weights)
-    graph = [scores] if value_node is None else [scores, value_node]
-    notes += log_std_notes + _compare(model, sources, batch, graph, rng)
+    notes += outputs.notes + log_std_notes + _compare(model, sources, batch, rng)
     backends.runtime(model).metadata[_NOTES] = list(notes)
     return model, notes
 
@@ -125,51 +140,17 @@ def _no_mask(plan: Plan) -> dict[str, None]:
     return {"mask_key": None} if len(plan.observations.fields) > 1 else {}
 
 
+def _has_value(plan: Plan) -> bool:
+    return plan.spec.head is not None and plan.spec.head.has_value()
+
+
 def _check_plan(plan: Plan, head: str, has_value: bool) -> None:
     if plan.native:
         raise UnsupportedError(f"spec: {plan.native[0]} is a native piece, whose weights cannot be matched.")
     if head == "q" and not (plan.head is not None and plan.head.are_q_values):
         raise InputError("head is q, but the spec's head gives no Q-values.")
-    if has_value and not (plan.spec.head is not None and plan.spec.head.has_value()):
+    if has_value and not _has_value(plan):
         raise InputError("value was given, but the spec's head has no value. Use actor_critic.")
-
-
-def _record(sources: Sequence[_Source], batch: Batch, plan: Plan) -> tuple[Node, list[Node], Node | None]:
-    """Return the nodes of the network's first output, of its other outputs, and of the value if there is one."""
-    batch_shape = batch.arrays[0].shape[: 2 if plan.has_memory else 1]
-    recordings = []
-    for source in sources:
-        try:
-            source.network.run(batch)
-        except InputError as error:
-            hint = "" if plan.has_memory else " If it has a memory and takes sequences, give spec=."
-            raise InputError(f"{error}{hint}") from error.__cause__
-        outputs = list(source.network.record(batch).values())
-        if outputs[0].shape[: len(batch_shape)] != batch_shape or outputs[0].value.dtype.kind != "f":
-            raise InputError(
-                f"{source.network.name} gives {outputs[0].value.dtype} of shape {outputs[0].shape} for a batch of "
-                f"{batch_shape}. It must give floats for each observation: logits, means or values."
-            )
-        if outputs[0].kind == "constant":
-            raise UnsupportedError(
-                f"the output of {source.network.name} does not come from the observation through its framework's "
-                "operations, so it cannot be followed."
-            )
-        recordings.append(outputs)
-
-    def is_a_value(node: Node) -> bool:
-        return node.kind != "constant" and node.shape in (batch_shape, (*batch_shape, 1))
-
-    scores, *others = recordings[0]
-    if len(recordings) > 1:
-        if not is_a_value(recordings[1][0]):
-            raise InputError(
-                f"value: expected one number for each observation, got {recordings[1][0].shape}."
-            )
-        return scores, [], recordings[1][0]
-    if others and is_a_value(others[0]) and not (plan.head is not None and plan.head.are_q_values):
-        return scores, [], others[0]
-    return scores, [node for node in others if node.kind not in ("constant", "unknown")], None
 
 
 def _check_score_count(plan: Plan, network: str, scores: Node) -> None:
@@ -224,28 +205,23 @@ def _log_std_weights(plan: Plan, log_std: object) -> tuple[dict[str, Array], lis
 
 
 def _compare(
-    model: BuiltModel,
-    sources: Sequence[_Source],
-    batch: Batch,
-    graph: Sequence[Node],
-    rng: np.random.Generator,
+    model: BuiltModel, sources: Sequence[_Source], batch: Batch, rng: np.random.Generator
 ) -> list[str]:
     """Refuse `model` unless it computes what its sources do. Return notes on what was not compared, or differs."""
     notes = []
     for source in sources:
         built = BuiltNetwork(model, source.network.backend)
         pair = Pair(source.network, built, batch, source.output)
-        _refuse_difference(pair, graph, rng, always_locate=True)
+        _refuse_difference(pair, source.node, rng, always_locate=True)
         for scale in _OTHER_SCALES:
             scaled = Pair(source.network, built, _scaled(model.plan, batch, scale), source.output)
-            _refuse_difference(scaled, graph, rng, always_locate=False)
-        notes += pair.notes
+            _refuse_difference(scaled, source.node, rng, always_locate=False)
         try:
             if not pair.compare_gradients(rng).ok:
                 notes.append(f"{source.network.name} stops or changes a gradient, and the model does not.")
         except UnsupportedError as refusal:
             notes.append(f"Gradients were not compared: {refusal}")
-    return notes
+    return list(dict.fromkeys(notes))
 
 
 def _scaled(plan: Plan, batch: Batch, scale: float) -> Batch:
@@ -257,16 +233,14 @@ def _scaled(plan: Plan, batch: Batch, scale: float) -> Batch:
     return batch._replace(arrays=arrays)
 
 
-def _refuse_difference(
-    pair: Pair, graph: Sequence[Node], rng: np.random.Generator, always_locate: bool
-) -> None:
+def _refuse_difference(pair: Pair, output: Node, rng: np.random.Generator, always_locate: bool) -> None:
     size, ok = pair.output_error(rng)
     if ok and not always_locate:
         return
     difference = pair.locate()
     if ok and not difference.is_certain:
         return
-    for node in in_order(graph):
+    for node in in_order([output]):
         if node.kind == "unknown":
             raise lacking(node)
     raise InputError(

@@ -22,6 +22,7 @@ _UNTIED = (
     "The value has its own copy of the layers that it shared, since the rest does not fit a head's `hidden`. "
     "Training will move the copies apart."
 )
+_REPEATED = "A layer that runs twice has a copy for each use. Training will move the copies apart."
 _NO_SOFTMAX = (
     "The network's last {} is left out: the model gives logits, and its distribution the probabilities."
 )
@@ -55,12 +56,19 @@ def infer(scores: Node, value: Node | None, observations: Layout, head: str) -> 
     outputs = [scores] if value is None else [scores, value]
     name_activations(outputs)
     channels, chains = _read_chains(outputs, observations, rows)
+    if any(_repeats_a_layer(chain) for chain in chains):
+        notes.append(_REPEATED)
     writer = _Writer(observations, channels, head)
     if value is None:
         writer.write_alone(chains[0])
     else:
         writer.write_with_value(*chains)
     return Inferred(writer.spec, writer.weights, notes + writer.notes)
+
+
+def _repeats_a_layer(steps: Sequence[Step]) -> bool:
+    kernels = [(step.owner, step.weights["kernel"].tobytes()) for step in steps if "kernel" in step.weights]
+    return len(set(kernels)) < len(kernels)
 
 
 def _dueling_streams(q_values: Node) -> tuple[Node, Node] | None:

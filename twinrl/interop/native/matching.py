@@ -80,15 +80,15 @@ class WeightMatcher:
     Args:
         plan: The user's spec, for the spaces.
         batch: What the source was run on.
-        outputs: The nodes of what the source's network gave.
+        scores: The node of the source's logits, means or Q-values.
         value: The node of the source's value, if it has one.
     """
 
-    def __init__(self, plan: Plan, batch: Batch, outputs: Sequence[Node], value: Node | None) -> None:
+    def __init__(self, plan: Plan, batch: Batch, scores: Node, value: Node | None) -> None:
         self._plan = plan
         self._batch = batch
-        self._of_network = set(in_order(outputs))
-        self._nodes = in_order([*outputs, *([] if value is None else [value])])
+        self._of_network = set(in_order([scores]))
+        self._nodes = in_order([scores] if value is None else [scores, value])
         self._origins = _Origins(self._nodes)
         self._layers = _distinct([node for node in self._nodes if node.weights])
         self._model = backends.load(backends.REFERENCE_BACKEND).from_plan(plan, plan.initial_weights())
