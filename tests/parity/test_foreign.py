@@ -138,6 +138,17 @@ def linear(change=lambda x: x):
 VECTORS = list(np.random.default_rng(0).standard_normal((4, 3)))
 
 
+def test_a_value_tower_is_not_blamed_for_the_policys_fault():
+    def mlp(activation, outputs):
+        return trained(nn.Sequential(nn.Linear(3, 4), activation, nn.Linear(4, outputs)))
+
+    space = spaces.Box(-3, 3, (3,))
+    model, _ = twinrl.import_native(mlp(nn.ELU(), 3), space, THREE, value=mlp(nn.Tanh(), 1), backend="numpy")
+    report = twinrl.check_parity(model, mlp(nn.ReLU(), 3))
+    assert report.first_difference == "1 in Sequential, encoder.layers.0 in twinrl"
+    assert "Sequential applies relu, and twinrl applies elu" in str(report)
+
+
 def test_a_transposed_kernel_is_named():
     port = linear()
     port.fc.weight.data = port.fc.weight.data.T.clone()

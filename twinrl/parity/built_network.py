@@ -121,7 +121,7 @@ class BuiltNetwork:
         return gradients
 
     def layers(self, batch: Batch) -> list[Node]:
-        """Return a node for each layer, in the order that they ran. Each reads the one before."""
+        """Return a node for each layer, in the order that they ran."""
         runtime = backends.runtime(self.model)
         plan, ops = self.plan, runtime.ops
         watched = _Watched(runtime.layers)
@@ -133,19 +133,24 @@ class BuiltNetwork:
         rows = {row.name: row for row in plan.summary}
         nodes = [Node("input", batch.arrays[0], place=Place("the input"))]
 
-        def add_step(value: Array, name: str) -> None:
+        def add_step(value: Array, name: str, before: Node) -> None:
             """Add what the layer `name` does besides its primitive, such as its activation."""
-            operation = (
-                (rows[name].activation or rows[name].kind) if name in rows else "its scaling of the input"
-            )
-            nodes.append(Node("pointwise", value, (nodes[-1],), Place(name), operation))
+            row = rows.get(name)
+            operation = "its scaling of the input" if row is None else row.activation or row.kind
+            nodes.append(Node("pointwise", value, (before,), Place(name), operation))
 
         for traced, value in outputs.items():
             name = traced.removesuffix(" (output)")
             written = _written_layer(plan, name)
             if traced in inputs:
                 primitive = plan.primitives[name]
-                add_step(inputs[name], nodes[-1].name)
+                # With two towers, a layer does not always read the one that ran last.
+                given = inputs[name]
+                holders = (
+                    node for node in reversed(nodes) if np.array_equal(node.value.ravel(), given.ravel())
+                )
+                before = next(holders, nodes[-1])
+                add_step(given, before.name, before)
                 own = {key: weights[canonical] for key, canonical in primitive.names.items()}
                 settings = _settings(primitive, written)
                 nodes.append(
@@ -155,7 +160,7 @@ class BuiltNetwork:
                 settings = _pool_settings(written, nodes[-1].shape[1:])
                 nodes.append(Node(written.type, value, (nodes[-1],), Place(name), written.type, settings))
             elif name != traced:
-                add_step(value, name)
+                add_step(value, name, nodes[-1])
         return nodes
 
 
