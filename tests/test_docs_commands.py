@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = {
     "installs": r"^(ci/(demo|test|lint)\b|pip install )",
     "is a benchmark": r"^python benchmarks/",
+    "runs a C compiler": r"^(cc|arm-none-eabi-gcc) ",
     "needs a cluster": r"^torchrun |\bTF_CONFIG=",
 }
 SHRINK = {"--steps": 50, "--episodes": 25}
@@ -84,6 +85,7 @@ def an_sb3_agent(run):
 
 
 ASSUMED = {
+    "c.md": a_run,
     "environments.md": runs_to_compare,
     "export.md": a_run,
     "parity.md": a_run,

@@ -65,6 +65,7 @@ def test_the_tested_versions_are_within_the_bounds():
         ("tf", "tensorflow", "2.20.0", True),
         ("tf", "keras", "3.12.0", True),
         ("base", "typer", "0.15.0", False),  # Its --help raises with click 8.2 and later.
+        ("c", "onnx", "1.19.0", False),  # emx-onnx-cgen cannot be imported with it.
         ("onnx", "onnxscript", "0.5.0", False),  # It cannot export with onnx-ir's later releases.
     ],
 )

@@ -18,7 +18,7 @@ _KERNEL_USES = {("Gemm", 1): 1, ("MatMul", 1): -1, ("Conv", 1): 0, ("Gather", 0)
 
 
 def quantize_onnx(source: ExportSource, path: Path, quantization: Quantization) -> None:
-    """Replace each large kernel in the file by a smaller one, and a node that widens it again."""
+    """Replace each large kernel in the file by a smaller one, and the nodes that widen it again."""
     import onnx
 
     model = onnx.load(path)
@@ -31,16 +31,24 @@ def quantize_onnx(source: ExportSource, path: Path, quantization: Quantization) 
         if name not in channel_axes or not is_large:
             continue
         if quantization == "int8":
-            stored = _as_int8(name, kernel, channel_axes[name])
-            widen = onnx.helper.make_node("DequantizeLinear", list(stored), [name], axis=channel_axes[name])
+            rounded, scale = _as_int8(kernel, channel_axes[name])
+            stored = {f"{name}_int8": rounded, f"{name}_scale": scale}
+            # A runtime works these out once, as it loads the file. It would run `DequantizeLinear` at every step.
+            widen = [
+                onnx.helper.make_node(
+                    "Cast", [f"{name}_int8"], [f"{name}_unscaled"], to=onnx.TensorProto.FLOAT
+                ),
+                onnx.helper.make_node("Mul", [f"{name}_unscaled", f"{name}_scale"], [name]),
+            ]
         elif np.abs(kernel).max() <= np.finfo(np.float16).max:
             stored = {f"{name}_float16": kernel.astype(np.float16)}
-            widen = onnx.helper.make_node("Cast", list(stored), [name], to=onnx.TensorProto.FLOAT)
+            widen = [onnx.helper.make_node("Cast", list(stored), [name], to=onnx.TensorProto.FLOAT)]
         else:
             continue
         graph.initializer.remove(initializer)
         graph.initializer.extend(onnx.numpy_helper.from_array(x, key) for key, x in stored.items())
-        graph.node.insert(0, widen)
+        for position, node in enumerate(widen):
+            graph.node.insert(position, node)
     onnx.save(model, path, format="protobuf")
 
 
@@ -55,8 +63,8 @@ def _channel_axes(graph: Any) -> dict[str, int]:
     return {name: axes[0] for name, axes in uses.items() if axes[0] is not None and None not in axes}
 
 
-def _as_int8(name: str, kernel: Array, axis: int) -> dict[str, Array]:
-    """Return the inputs of `DequantizeLinear` by name: the rounded kernel, and a scale for each channel."""
+def _as_int8(kernel: Array, axis: int) -> tuple[Array, Array]:
+    """Return the kernel in 8 bits, and what that is multiplied by: one scale for each channel along `axis`."""
     from onnx import TensorProto
     from onnxruntime.quantization.quant_utils import quantize_data
 
@@ -66,8 +74,6 @@ def _as_int8(name: str, kernel: Array, axis: int) -> dict[str, Array]:
         *_, scale, rounded = quantize_data(channel, TensorProto.INT8, symmetric=True)
         channels.append(rounded)
         scales.append(scale)
-    return {
-        f"{name}_int8": np.stack(channels, axis),
-        f"{name}_scale": np.array(scales, np.float32),
-        f"{name}_zero_point": np.zeros(len(scales), np.int8),
-    }
+    scale_shape = np.ones(kernel.ndim, int)
+    scale_shape[axis] = len(scales)
+    return np.stack(channels, axis), np.array(scales, np.float32).reshape(scale_shape)

@@ -213,8 +213,12 @@ class Serving:
         actions = []
         log_probs = []
         for part, factor in zip(distribution.parts, self.plan.acting_head().factors.factors, strict=True):
-            named_noise = _split_noise(ops, factor, noise_by_path[factor.path]) if factor.noise else {}
-            part_actions, log_prob = _draw_in_space(part, named_noise)
+            if not factor.noise:  # Its one action has the probability 1.
+                actions += part.layout.flatten(part.draw({}))
+                continue
+            part_actions, log_prob = _draw_in_space(
+                part, _split_noise(ops, factor, noise_by_path[factor.path])
+            )
             actions += part_actions
             log_probs.append(log_prob)
         return actions, sum(log_probs[1:], log_probs[0])

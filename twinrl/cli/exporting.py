@@ -131,7 +131,8 @@ def _report_lines(done: "Export") -> list[str]:
         )
     if done.return_before is not None:
         lines.append(f"mean return: {done.return_before:.6g} before, {done.return_after:.6g} after")
-    if math.isnan(done.error):
+    has_floats = any(dtype == "float32" for dtype, _ in done.outputs.values())
+    if math.isnan(done.error) or (done.size_before is not None and not has_floats):
         lines.append(f"wrote {done.path}")
     else:
         lines.append(f"wrote {done.path}; its largest error against the model is {done.error:.1e}")

@@ -24,13 +24,13 @@ def test_an_action_only_file_samples_as_the_policy_does_and_holds_no_value_tower
             "encoder": {"type": "mlp", "hidden": [1000, 1000]},
             "memory": {"type": "gru", "size": 2},
         },
-        "head": {"distribution": {"b": "beta", "c": "full_gaussian"}},
+        "head": {"distribution": {"b": "beta", "c": "full_gaussian", "d": "deterministic"}},
         "aux": {"wide": {"type": "dense", "size": 200_000}},
     }
-    model = build(spec, VECTOR, spaces.Dict(a=THREE, b=BOUNDED, c=BOUNDED), dtype="float32")
+    model = build(spec, VECTOR, spaces.Dict(a=THREE, b=BOUNDED, c=BOUNDED, d=BOUNDED), dtype="float32")
     done, run = exported(model, action_only=True, sample=True)
     assert list(done.inputs) == ["obs", "noise_a", "noise_b", "noise_c"]
-    assert list(done.outputs) == ["action_a", "action_b", "action_c", "log_prob"]
+    assert list(done.outputs) == ["action_a", "action_b", "action_c", "action_d", "log_prob"]
     assert done.noise["noise_a"] == [("gumbel", 3)]
     assert done.size < 700_000  # The value tower is 4 MB, and the further output 0.8 MB or more.
 

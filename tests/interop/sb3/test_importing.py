@@ -245,8 +245,11 @@ def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_pat
             "export", tmp_path / "m", "--format", format, "--out", tmp_path / format, "--json"
         )
         assert (status, json.loads(out)["ok"], err) == (0, True, "")
-        report = json.loads(out)
-        run = open_export(Export(tmp_path / format, format, 0.0, report["inputs"], report["outputs"]))
+        inputs, outputs = (
+            {name: (dtype, tuple(shape)) for name, (dtype, shape) in json.loads(out)[side].items()}
+            for side in ("inputs", "outputs")
+        )
+        run = open_export(Export(tmp_path / format, format, 0.0, inputs, outputs))
         assert returns(lambda obs, run=run: run({"obs": obs})["action"]) == expected
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from twinrl import backends
 from twinrl.core.execution.runtime import BuiltModel
@@ -18,6 +19,7 @@ from twinrl.envs.making import make_env
 from twinrl.envs.masks import mask_size_of
 from twinrl.envs.saved import saved_env
 from twinrl.interop.export.reference import as_inputs, join_rows, next_state, sample_inputs, sample_noise
+from twinrl.models import convert
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.parity.measure import Arrays
 from twinrl.records.translating import translator
@@ -56,16 +58,25 @@ def compare_behaviour(serving: Serving, model: BuiltModel, file: Runner, env: En
         file: The file, loaded in its runtime.
         env: Where to play. With None the observations are made up, and there are no returns.
     """
+    if not serving.plan.native:
+        model = convert(model, "numpy")  # It is the fastest on one row at a time.
     original = backends.runtime(model).compile(serving)
     shadowed = _Shadowed(serving, lambda inputs: original(dict(inputs)), file)
-    if env is None:
-        rng = np.random.default_rng(0)
-        for _ in range(EPISODES):
-            shadowed.reset()
-            for _ in range(_MADE_UP_STEPS):
-                shadowed.act(sample_inputs(serving, rng, batch=1))
-        return shadowed.behaviour()
+    with threadpool_limits(1):
+        return _on_made_up_observations(shadowed) if env is None else _in_env(shadowed, file, model, env)
 
+
+def _on_made_up_observations(shadowed: "_Shadowed") -> Behaviour:
+    rng = np.random.default_rng(0)
+    for _ in range(EPISODES):
+        shadowed.reset()
+        for _ in range(_MADE_UP_STEPS):
+            shadowed.act(sample_inputs(shadowed.serving, rng, batch=1))
+    return shadowed.behaviour()
+
+
+def _in_env(shadowed: "_Shadowed", file: Runner, model: BuiltModel, env: EnvConfig) -> Behaviour:
+    serving = shadowed.serving
     with make_env(env) as environment:
         takes_mask = any(port.key == "action_mask" for port in serving.inputs)
         environment.mask_size = mask_size_of(serving.plan) if takes_mask else 0

@@ -37,7 +37,8 @@ class Export:
     """What was written. A figure that does not apply is None.
 
     Attributes:
-        error: The largest error against the model. NaN for C that no compiler was at hand to check.
+        error: The largest error against the model; once quantised, in the outputs that hold floats. NaN for C
+            that no compiler was at hand to check.
         inputs: By name, each input's dtype and its shape after the batch axis. Likewise `outputs`.
         noise: By the name of each noise input, the kind and the count of each run of its numbers, in order.
         size: The bytes of the file or the folder, and `size_before` those before it was quantised.
