@@ -12,8 +12,10 @@ class Td3Bc(twinrl.Algorithm):
     head = {"type": "policy", "distribution": "squashed_deterministic"}  # noqa: RUF012
     targets = ("model", "critic")
 
-    alpha: float = 10.0
+    alpha: float = 5.0
     """How much the critic counts beside the log."""
+    gamma: float = 0.97
+    """With `tau`, it lets the critic settle within the default 10,000 updates. The paper takes a million."""
     tau: float = 0.02
     policy_delay: int = 2
     target_noise: float = 0.2

@@ -10,7 +10,7 @@ from twinrl.core.errors import InputError, SpecError, UnsupportedError, suggest
 from twinrl.core.execution import host_inputs
 from twinrl.core.execution.engine import Loss, Tensors
 from twinrl.core.execution.host_inputs import Condition, Host
-from twinrl.core.execution.network import Hold, Trainable
+from twinrl.core.execution.network import Trainable
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.heads.building import check_loss
 from twinrl.core.learning.action_scale import ActionScale, is_continuous
@@ -29,6 +29,7 @@ PRIORITY = "priority"
 """The metric under which `prioritize` keeps each row's error."""
 _TARGET_RATE_WHILE_HELD = 0.05
 """A critic sees one step further each time that its target catches up. Under a still policy it can safely hurry."""
+_ANCHOR_STRENGTH = 0.4
 
 
 class Learner:
@@ -47,6 +48,7 @@ class Learner:
         gradient: Gradient,
         host: Host,
         plan: Plan,
+        obs: Tensors,
         batch_shape: Shape,
         weight: Tensor | None,
     ) -> None:
@@ -60,6 +62,7 @@ class Learner:
         self._vectors = dict(vectors)
         self._gradient = gradient
         self._host = host
+        self._obs = obs
         self._batch_shape = batch_shape
         self._weight = weight
         self._request_numbers = itertools.count()
@@ -95,6 +98,8 @@ class Learner:
                 f"{name} is minimized twice in one update. Add its losses up, and take one step."
             )
         self.stepped.append(name)
+        hold = network.hold if network.hold and self.when(network.hold.applies_to) else None
+        share = self._request(functools.partial(host_inputs.held_share, hold))["share"] if hold else 1.0
 
         def loss_and_extras(weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
             bound = network.bind(ops, self._vectors, weights, self._layer_noise)
@@ -102,14 +107,19 @@ class Learner:
             value = self._as_scalar(name, loss(bound))
             logged, self.metrics = self.metrics, earlier_metrics
             statistics = network.changed_statistics(ops, self._vectors, bound)
-            return value, {"loss": value, **grouped("logged", logged), **grouped("statistics", statistics)}
+            extras = {"loss": value, **grouped("logged", logged), **grouped("statistics", statistics)}
+            if hold and hold.is_anchored:  # As in TD3+BC, the pull is in proportion to the size of the loss.
+                strength = _ANCHOR_STRENGTH * (1 - share) ** 2 * ops.stop_gradient(ops.abs(value))
+                value = value + strength * self._drift(network, weights)
+            return value, extras
 
         gradient, extras = self._gradient(
             ops, loss_and_extras, network.learned.split(ops, self._vectors[name])
         )
         changes, grad_norm = network.descend(ops, self._vectors, gradient, self._step_sizes(network))
-        if network.hold and self.when(network.hold.applies_to):
-            changes[name] = self._held_back(network.hold, self._vectors[name], changes[name])
+        if hold:
+            step = changes[name] - self._vectors[name]
+            changes[name] = self._vectors[name] + step * (share + (1 - share) * ops.asarray(hold.free))
         self._write(changes | members("statistics", extras))
 
         label = log_as or name
@@ -214,9 +224,11 @@ class Learner:
             raise InputError(f"this algorithm needs continuous actions, not {self.plan.action_space!s:.200}.")
         return ActionScale(self.plan.actions)
 
-    def _held_back(self, hold: Hold, old: Tensor, new: Tensor) -> Tensor:
-        share = self._request(functools.partial(host_inputs.held_share, hold))["share"]
-        return old + (new - old) * (share + (1 - share) * self.ops.asarray(hold.free))
+    def _drift(self, policy: Trainable, weights: Sequence[Tensor]) -> Tensor:
+        """Return the mean squared distance of a policy's outputs under `weights` from those that it began with."""
+        now = policy.bind(self.ops, self._vectors, weights)(self._obs)
+        start = self._bind(policy, policy.start_name)(self._obs)
+        return self.ops.mean(squared_error(now["dist_inputs"], start["dist_inputs"]))
 
     def _network(self, name: str) -> Trainable:
         if name not in self._networks:

@@ -6,7 +6,8 @@ For a network called `NAME`, the vectors are:
 - `NAME`: the weights that learn;
 - `NAME.fixed`: statistics and frozen weights, if there are any;
 - `NAME.first`, `NAME.second`: the optimiser's slots;
-- `NAME.target`: a lagging copy of `NAME`, if it has a target.
+- `NAME.target`: a lagging copy of `NAME`, if it has a target;
+- `NAME.start`: the weights that it began with, if a `Hold` anchors it to them.
 """
 
 from abc import ABC, abstractmethod
@@ -75,6 +76,8 @@ class Hold:
     """Shaped as the vector that learns: 1 for a weight that is never held, else 0."""
     held_updates: int
     release_updates: int
+    is_anchored: bool = False
+    """Whether a policy is also pulled towards its first outputs, until it has been let go."""
 
     def is_still(self, number: int) -> bool:
         return number < self.held_updates
@@ -96,6 +99,7 @@ class Trainable(ABC):
         self.optimization = optimization
         self.hold: Hold | None = None
         self.target_name = f"{name}.target" if has_target else None
+        self.start_name = f"{name}.start"
         self._slot_names = {slot: f"{name}.{slot}" for slot in optimization.descent.rule.slots}
 
     def initial_vectors(self) -> dict[str, Array]:
@@ -104,6 +108,8 @@ class Trainable(ABC):
         vectors |= {name: np.zeros_like(vectors[self.name]) for name in self._slot_names.values()}
         if self.target_name:
             vectors[self.target_name] = vectors[self.name]
+        if self.hold and self.hold.is_anchored:
+            vectors[self.start_name] = vectors[self.name]
         return vectors
 
     @abstractmethod

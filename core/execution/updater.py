@@ -166,6 +166,7 @@ class Updater:
             gradient=gradient,
             host=host,
             plan=self._plan,
+            obs=fields["obs"],
             batch_shape=batch_shape,
             weight=fields["weight"],
         )

@@ -16,6 +16,7 @@ from twinrl.core.ops import Array
 from twinrl.core.specs.places import at
 from twinrl.envs import Environments
 from twinrl.replay import Replay
+from twinrl.training import warm_start
 from twinrl.training.algorithm import ReplayAlgorithm, ReplayWindow
 from twinrl.training.chunking import updates_at_once
 from twinrl.training.config import RunConfig
@@ -105,7 +106,10 @@ class ReplayTrainer(OnlineTrainer):
         """Take and store one step in each environment. Return the sums of their rewards and of their bonuses."""
         obs = self.collector.obs
         memory = self.collector.memory
-        actions, outputs = self.explorer.act(self._moment())
+        moment = self._moment()
+        if warm_start.tries_another_action(self.state.policy.hold, self.state.updates, self.acting_rng):
+            moment = moment._replace(at_random=True)
+        actions, outputs = self.explorer.act(moment)
         step, next_obs = self.collector.step(actions, outputs)
         taken = dict(zip(self._action_names, actions, strict=True))
 
