@@ -23,7 +23,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("train td3", "td3: neither a file nor an algorithm. Choose from: dqn, ppo, sac."),
+        ("train trpo", "trpo: neither a file nor an algorithm. Choose from: dqn, ppo, sac, td3."),
         ("train", "name an algorithm"),
         ("train ppo", "--env is needed"),
         ("train ppo --backend jax", "there is no backend 'jax'"),
@@ -114,11 +114,11 @@ def narrow_terminal(monkeypatch):
 
 def test_an_error_in_a_terminal_wraps_between_words(narrow_terminal, monkeypatch):
     monkeypatch.setattr(sys, "stderr", narrow_terminal)
-    assert run(["train", "td3", "--out", "run"]) == 2
+    assert run(["train", "trpo", "--out", "run"]) == 2
     assert narrow_terminal.getvalue().splitlines() == [
-        "twinrl: td3: neither a file",
+        "twinrl: trpo: neither a file",
         "nor an algorithm. Choose from:",
-        "dqn, ppo, sac.",
+        "dqn, ppo, sac, td3.",
     ]
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from twinrl.algorithms.cql import Cql
 from twinrl.algorithms.q_learning import ErrorLoss
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.schedules import Schedule, Scheduled
@@ -31,11 +32,9 @@ from twinrl.training.algorithm import (
     AlgorithmSpec,
     Rate,
     ReplayAlgorithm,
-    choose_algorithm,
 )
 from twinrl.training.config_files import TrainingConfig, as_list, key_of
 
-DEFAULT_ALGORITHM = "cql"
 _ALGORITHM_KEYS = (
     "target", "gamma", "conservative_weight", "reward_burnin", "target_update_rate", "double", "loss",
     "batch_size", "learning_rate", "optimizer", "max_grad_norm",
@@ -68,7 +67,7 @@ class OfflineConfig(TrainingConfig):
     log: LogOptions = LogOptions()
     model: Annotated[dict[str, Any], BeforeValidator(_spec_values)] = Field(default_factory=dict)
 
-    algorithm: AlgorithmSpec = Field(default_factory=lambda: choose_algorithm(DEFAULT_ALGORITHM))
+    algorithm: AlgorithmSpec = Field(default_factory=Cql)
 
     # `_ALGORITHM_KEYS`. One that is written applies to any algorithm that has it. The defaults are those of cql.
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
@@ -128,7 +127,7 @@ class OfflineConfig(TrainingConfig):
             key: value for key, value in self.to_dict().items() if key not in ("algorithm", *_ALGORITHM_KEYS)
         }
         options = {key: value for key, value in algorithm.to_dict().items() if key not in ENVIRONMENT_OPTIONS}
-        if algorithm.type != DEFAULT_ALGORITHM:
+        if type(algorithm) is not Cql:
             return saved | {"algorithm": options}
         return saved | {key: options[key] for key in _ALGORITHM_KEYS}
 

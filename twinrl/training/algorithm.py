@@ -172,10 +172,13 @@ def _register_built_ins() -> None:
     importlib.import_module("twinrl.algorithms")
 
 
-def algorithm_names() -> list[str]:
-    """Return the names of twinrl's own algorithms and of the user's."""
+def algorithm_names(online_only: bool = False) -> list[str]:
+    """Return the names of twinrl's own algorithms and of the user's; with `online_only`, less those for logs."""
     _register_built_ins()
-    return ALGORITHMS.names()
+    names = ALGORITHMS.names()
+    return [
+        name for name in names if not (online_only and issubclass(ALGORITHMS.split(name)[0], LogAlgorithm))
+    ]
 
 
 def register_algorithm(name: str, cls: type[Algorithm]) -> None:
