@@ -49,6 +49,7 @@ def calls():
         "export": (twinrl.export, {"model": model("torch"), "path": "m.pt2", "format": "no such"}),
         "get_weights": (twinrl.get_weights, own),
         "import_native": (twinrl.import_native, {"network": nn.Linear(4, 2), **spaces, "backend": "numpy"}),
+        "import_rllib": (twinrl.import_rllib, {"path": "log.csv"}),
         "import_sb3": (twinrl.import_sb3, {"path": "log.csv"}),
         "initial_state": (twinrl.initial_state, {**own, "batch_size": 2}),
         "load": (twinrl.load, {"path": GOLDEN / "dqn", "backend": "numpy"}),

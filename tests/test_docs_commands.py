@@ -12,6 +12,8 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
+from tests.interop.rllib import checkpoints
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -84,12 +86,18 @@ def an_sb3_agent(run):
     env.save("vecnormalize.pkl")
 
 
+def an_rllib_checkpoint(run):
+    weights = checkpoints.torch_dense(checkpoints.layers(4, 3, 2))
+    checkpoints.policy_folder(Path("checkpoint_000042"), weights)
+
+
 ASSUMED = {
     "c.md": a_run,
     "environments.md": runs_to_compare,
     "export.md": a_run,
     "parity.md": a_run,
     "porting.md": a_run_and_its_export,
+    "rllib.md": an_rllib_checkpoint,
     "stable-baselines3.md": an_sb3_agent,
 }
 """What a page takes its reader to have already."""

@@ -23,6 +23,7 @@ from .envs import model_env as model_env
 from .interop.export.exporting import export as export
 from .interop.export.formats import FormatName as FormatName
 from .interop.native.importing import import_native as import_native
+from .interop.rllib.importing import import_rllib as import_rllib
 from .interop.sb3.importing import import_sb3 as import_sb3
 from .models import build as build
 from .models import convert as convert

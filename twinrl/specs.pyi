@@ -76,6 +76,7 @@ class ActorCritic(twinrl.core.heads.policy.ActorCriticHead):
         hidden: int | Sequence[int] = ...,
         activation: _Activation = "tanh",
         layer_norm: bool = False,
+        norm_epsilon: float = 1e-05,
         distribution: Any | None = None,
         box_distribution: Any | None = None,
         output_layer: bool = True,
@@ -259,7 +260,7 @@ class Flatten(twinrl.core.layers.basic.Flatten):
 class Gaussian(
     twinrl.core.distributions.choice.TypedChoice, twinrl.core.distributions.gaussian.GaussianOptions
 ):
-    """An independent Gaussian for each component of a `Box`. It ignores the bounds."""
+    """An independent Gaussian for each component of a `Box`. Its draws may leave the bounds."""
 
     def __init__(
         self,
@@ -269,6 +270,7 @@ class Gaussian(
         min_log_std: float = -20.0,
         max_log_std: float = 20.0,
         max_mean: float | None = None,
+        rescale: bool = False,
     ) -> None: ...
 
 class GeluTanh(twinrl.core.layers.pointwise.GeluTanh):
@@ -290,6 +292,7 @@ class Gru(twinrl.core.memory.recurrent.Gru):
         size: int = 128,
         prev_actions: int = 0,
         prev_rewards: int = 0,
+        scale_actions: bool = False,
         layers: int = 1,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
@@ -303,6 +306,7 @@ class Gtrxl(twinrl.core.memory.gtrxl.Gtrxl):
         size: int = 64,
         prev_actions: int = 0,
         prev_rewards: int = 0,
+        scale_actions: bool = False,
         layers: int = 1,
         heads: int = 1,
         head_size: int | None = None,
@@ -310,6 +314,8 @@ class Gtrxl(twinrl.core.memory.gtrxl.Gtrxl):
         window: int = 16,
         gate_bias: float = 2.0,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
+        norm_epsilon: float = 1e-05,
+        zero_padding: bool = False,
     ) -> None: ...
 
 class Initializer(twinrl.core.graph.initializers.Initializer):
@@ -336,6 +342,7 @@ class Lstm(twinrl.core.memory.recurrent.Lstm):
         size: int = 128,
         prev_actions: int = 0,
         prev_rewards: int = 0,
+        scale_actions: bool = False,
         layers: int = 1,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
@@ -392,6 +399,7 @@ class Normalize(twinrl.core.preprocessors.normalize.Normalize):
         keys: Sequence[str | int | Sequence[str | int]] | None = None,
         clip: float | None = 10.0,
         epsilon: float = 1e-08,
+        one_hot: bool = False,
     ) -> None: ...
 
 class ParametricQ(twinrl.core.heads.q.ParametricQHead):
@@ -410,6 +418,8 @@ class ParametricQ(twinrl.core.heads.q.ParametricQHead):
         noisy: bool = False,
         sigma0: float = 0.5,
         layer_norm: bool = False,
+        norm_epsilon: float = 1e-05,
+        norm_last: bool = False,
         output_layer: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
         candidates_key: str | int | Sequence[str | int],
@@ -425,6 +435,7 @@ class Policy(twinrl.core.heads.policy.PolicyHead):
         hidden: int | Sequence[int] = ...,
         activation: _Activation = "tanh",
         layer_norm: bool = False,
+        norm_epsilon: float = 1e-05,
         distribution: Any | None = None,
         box_distribution: Any | None = None,
         output_layer: bool = True,
@@ -450,6 +461,8 @@ class Q(twinrl.core.heads.q.QHead):
         noisy: bool = False,
         sigma0: float = 0.5,
         layer_norm: bool = False,
+        norm_epsilon: float = 1e-05,
+        norm_last: bool = False,
         output_layer: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
@@ -559,6 +572,7 @@ class SquashedGaussian(
         max_log_std: float = 2.0,
         max_mean: float | None = None,
         bounds: Sequence[float | Sequence[float]] | None = None,
+        squash_mode: bool = True,
     ) -> None: ...
 
 class Stack(twinrl.core.encoders.stacks.Stack):

@@ -4,23 +4,24 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from gymnasium import spaces
 from pydantic import model_validator
 
-from twinrl.core.distributions.bounded import EDGE
+from twinrl.core.distributions.bounded import EDGE, require_bounds
 from twinrl.core.distributions.discrete import require_space
 from twinrl.core.distributions.squashing import Bounds, Squashed, require_squashable
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, Free, NoiseShapes
 from twinrl.core.ops import Shape, Tensor
-from twinrl.core.spaces.field import constant
+from twinrl.core.spaces.field import compact, constant
 from twinrl.core.specs.options import AnyCase, Number, Options, Positive
 
 _HALF_LOG_2PI = 0.5 * math.log(math.tau)
 LogStdSource = Annotated[Literal["network", "free"], AnyCase]
 
 
-class GaussianOptions(Options):
-    """The options of `gaussian`. The log of the standard deviation is clipped to its two bounds."""
+class NormalOptions(Options):
+    """The options of both Gaussians. The log of the standard deviation is clipped to its two bounds."""
 
     log_std: LogStdSource = "free"
     """`free` is a weight of the model, the same for every observation."""
@@ -43,31 +44,40 @@ class GaussianOptions(Options):
         return self
 
 
-class SquashedOptions(GaussianOptions):
+class GaussianOptions(NormalOptions):
+    """The options of `gaussian`."""
+
+    rescale: bool = False
+    """Whether the parameters are in units in which the action's bounds are -1 and 1."""
+
+
+class SquashedOptions(NormalOptions):
     """The options of `squashed_gaussian`, with the defaults that SAC uses."""
 
     log_std: LogStdSource = "network"
     max_log_std: Number = 2.0
     bounds: Bounds | None = None
     """Squashes into these, in place of the action space's bounds."""
+    squash_mode: bool = True
+    """If false, the deterministic action is the mean clipped to [-1, 1] and stretched, with no `tanh`."""
 
 
 class _Normal(Distribution):
     """A diagonal Gaussian over the components of a `Box`, before any squashing."""
 
-    options: GaussianOptions
+    options: NormalOptions
     reparameterized = True
     per_leaf = True
 
     @classmethod
-    def parameters(cls, space: spaces.Box, options: GaussianOptions) -> Mapping[str, Shape | Free]:
+    def parameters(cls, space: spaces.Box, options: NormalOptions) -> Mapping[str, Shape | Free]:
         require_space("a Gaussian", space, spaces.Box)
         if options.log_std == "free":
             return {"mean": space.shape, "log_std": Free(space.shape, options.log_std_init)}
         return {"mean": space.shape, "log_std": space.shape}
 
     @classmethod
-    def noise(cls, space: spaces.Box, options: GaussianOptions) -> NoiseShapes:
+    def noise(cls, space: spaces.Box, options: NormalOptions) -> NoiseShapes:
         return {"normal": ("normal", space.shape)}
 
     def mean(self) -> Tensor:
@@ -102,9 +112,29 @@ class _Normal(Distribution):
 
 @DISTRIBUTIONS.register("gaussian", "diag_gaussian", "diagonal_gaussian", "normal")
 class Gaussian(_Normal):
-    """An independent Gaussian for each component of a `Box`. It ignores the bounds."""
+    """An independent Gaussian for each component of a `Box`. Its draws may leave the bounds."""
 
     Options = GaussianOptions
+    options: GaussianOptions
+
+    @classmethod
+    def parameters(cls, space: spaces.Box, options: NormalOptions) -> Mapping[str, Shape | Free]:
+        assert isinstance(options, GaussianOptions)
+        if options.rescale:
+            require_bounds("rescale", space)
+        return super().parameters(space, options)
+
+    def mean(self) -> Tensor:
+        if not self.options.rescale:
+            return super().mean()
+        (action,) = self.layout.fields
+        return constant(self.ops, action.centre) + constant(self.ops, action.radius) * super().mean()
+
+    def log_std(self) -> Tensor:
+        if not self.options.rescale:
+            return super().log_std()
+        (action,) = self.layout.fields
+        return super().log_std() + constant(self.ops, compact(np.log(action.radius)))
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
         return self.mean() + self.ops.exp(self.log_std()) * noise["normal"]
@@ -135,9 +165,10 @@ class SquashedGaussian(_Normal, Squashed):
     """
 
     Options = SquashedOptions
+    options: SquashedOptions
 
     @classmethod
-    def parameters(cls, space: spaces.Box, options: GaussianOptions) -> Mapping[str, Shape | Free]:
+    def parameters(cls, space: spaces.Box, options: NormalOptions) -> Mapping[str, Shape | Free]:
         assert isinstance(options, SquashedOptions)
         require_squashable("a squashed_gaussian", space, options.bounds)
         return super().parameters(space, options)
@@ -158,7 +189,9 @@ class SquashedGaussian(_Normal, Squashed):
         return self._squash(x), self._log_prob(x, log_density)
 
     def mode(self) -> Tensor:
-        return self._squash(self.mean())
+        if self.options.squash_mode:
+            return self._squash(self.mean())
+        return self._stretch(self.mean(), self.ops.clip(self.mean(), -1.0, 1.0))
 
     def log_prob(self, actions: Tensor) -> Tensor:
         ops = self.ops

@@ -107,8 +107,12 @@ class Squashed(Distribution):
         return self.ops.where(self.ops.asarray(components, "bool"), replacement, x)
 
     def _squash(self, x: Tensor) -> Tensor:
+        return self._stretch(x, self.ops.tanh(x))
+
+    def _stretch(self, x: Tensor, unit: Tensor) -> Tensor:
+        """Return `unit`, which is `x` brought into [-1, 1], stretched over the bounds."""
         ops = self.ops
         box = self._box
-        unit = self._fill_components(box.unbounded, x, ops.tanh(x))
+        unit = self._fill_components(box.unbounded, x, unit)
         unit = self._fill_components(box.fixed, 0.0, unit)
         return constant(ops, box.centre) + constant(ops, box.radius) * unit

@@ -20,7 +20,7 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Size, Sizes
 
 # RLlib's filters for a square image, by its side.
-_FILTERS = {
+DEFAULT_FILTERS = {
     96: [(16, 8, 4), (32, 4, 2), (256, 11, 2)],
     84: [(16, 8, 4), (32, 4, 2), (256, 11, 1)],
     64: [(16, 4, 2), (32, 4, 2), (64, 4, 2), (128, 4, 2)],
@@ -44,7 +44,7 @@ def _stack(layers: list[Layer], space: Space) -> Stack:
     if not isinstance(space, spaces.Box) or _rank(space) != 3:
         return Stack(layers=tuple(layers))
     first, middle, last = space.shape
-    is_frame_stack = middle == last and last in _FILTERS and first < middle
+    is_frame_stack = middle == last and last in DEFAULT_FILTERS and first < middle
     return Stack(layers=tuple(layers), channels="first" if is_frame_stack else "last")
 
 
@@ -115,7 +115,7 @@ class RllibEncoder(Encoder):
     def _convolutions(self, shape: Shape) -> list[Layer]:
         side = shape[1]
         is_square = side in (shape[0], shape[2])
-        filters = self.conv_filters or (_FILTERS.get(side) if is_square else None)
+        filters = self.conv_filters or (DEFAULT_FILTERS.get(side) if is_square else None)
         if filters is None:
             raise SpecError(f"RLlib has no default filters for images of shape {shape}. Set conv_filters.")
         layers: list[Layer] = []

@@ -34,6 +34,8 @@ class Memory(Piece):
     """How many of the previous actions it takes beside the features."""
     prev_rewards: HistoryLength = 0
     """How many of the previous rewards it takes beside the features."""
+    scale_actions: bool = False
+    """Whether a previous action with finite bounds is scaled from them to [-1, 1]."""
 
     def build(self, scope: Scope, inputs: int) -> BuiltMemory:
         """Declare the memory's weights on `scope`, for one step `x [B, inputs]`.

@@ -122,9 +122,9 @@ class Scope:
         layer = primitives.Dense(inputs, outputs, init, bias=0.0 if bias else None)
         return self.child(name).add(layer, (outputs,))
 
-    def layer_norm(self, name: str, size: int) -> Forward:
+    def layer_norm(self, name: str, size: int, epsilon: float = 1e-5) -> Forward:
         """Declare a layer norm over the last axis of `[..., size]`."""
-        return self.child(name).add(primitives.LayerNorm(size), (size,))
+        return self.child(name).add(primitives.LayerNorm(size, epsilon), (size,))
 
     @checked
     def mlp(
@@ -144,6 +144,9 @@ class Scope:
         init: Initializer = HIDDEN,
         layer_norm: bool = False,
         dense: DenseFactory = dense,
+        *,
+        norm_epsilon: float = 1e-5,
+        norm_last: bool = False,
     ) -> tuple[Forward, int]:
         """Declare the layers of a spec's `hidden:` list, and return them with their output size.
 
@@ -154,21 +157,26 @@ class Scope:
             init: The kernels' initialiser.
             layer_norm: Whether a layer norm comes between each layer and its activation.
             dense: Declares one layer, for another kind than the plain one.
+            norm_epsilon: The layer norm's.
+            norm_last: Whether the layer norm comes after the activation instead.
         """
         scope = self.child("hidden")
         blocks = []
         for index, size in enumerate(sizes):
             linear = dense(scope, str(index), inputs, size, init)
-            norm = scope.child(index).layer_norm("norm", size) if layer_norm else None
+            norm = scope.child(index).layer_norm("norm", size, norm_epsilon) if layer_norm else None
             blocks.append((linear, norm, scope.activation(activation)))
             inputs = size
 
         def forward(call: Call, x: Tensor) -> Tensor:
             for linear, norm, activate in blocks:
                 x = linear(call, x)
-                if norm is not None:
-                    x = norm(call, x)
-                x = activate(call.ops, x)
+                if norm is None:
+                    x = activate(call.ops, x)
+                elif norm_last:
+                    x = norm(call, activate(call.ops, x))
+                else:
+                    x = activate(call.ops, norm(call, x))
             return x
 
         return forward, inputs

@@ -32,7 +32,7 @@ from twinrl.core.heads.free_parameters import build_free_parameters
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Key, Space
-from twinrl.core.specs.options import Sizes, as_shape, canonical_word
+from twinrl.core.specs.options import Positive, Sizes, as_shape, canonical_word
 from twinrl.core.specs.places import at
 
 _HIDDEN_FOR_CANDIDATES = (64,)
@@ -48,6 +48,7 @@ class PolicyHead(Head):
     """With a `candidates_key`, the default is one layer of 64."""
     activation: Activation = "tanh"
     layer_norm: bool = False
+    norm_epsilon: Positive = 1e-5
     distribution: DistributionSpec | None = None
     box_distribution: DistributionSpec | None = None
     """For each `Box` that `distribution` leaves open, in place of the default Gaussian."""
@@ -142,7 +143,9 @@ class PolicyHead(Head):
     def _mlp(
         self, scope: Scope, inputs: int, hidden: Sizes, outputs: int, output_init: Initializer
     ) -> Forward:
-        body, size = scope.hidden(inputs, hidden, self.activation, self.init, self.layer_norm)
+        body, size = scope.hidden(
+            inputs, hidden, self.activation, self.init, self.layer_norm, norm_epsilon=self.norm_epsilon
+        )
         output = scope.dense("output", size, outputs, output_init)
         return lambda call, x: output(call, body(call, x))
 

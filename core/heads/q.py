@@ -37,7 +37,7 @@ from twinrl.core.learning import losses
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Key, Space
-from twinrl.core.specs.options import NonNegative, Number, Size, Sizes
+from twinrl.core.specs.options import NonNegative, Number, Positive, Size, Sizes
 
 
 def noisy_dense(scope: Scope, inputs: int, outputs: int, init: Initializer, sigma0: float) -> Forward:
@@ -93,6 +93,9 @@ class QHead(Head):
     sigma0: NonNegative = 0.5
     layer_norm: bool = False
     """Between each hidden layer and its activation; with no hidden layers, on the head's input."""
+    norm_epsilon: Positive = 1e-5
+    norm_last: bool = False
+    """Whether each layer norm comes after its activation."""
     output_layer: bool = True
     """If false, the encoder's output serves as the Q-values."""
     init: Init = FAN_IN
@@ -198,10 +201,17 @@ class QHead(Head):
 
     def _mlp(self, scope: Scope, inputs: int, outputs: int) -> Forward:
         body, size = scope.hidden(
-            inputs, self.hidden, self.activation, self.init, self.layer_norm, self._dense
+            inputs,
+            self.hidden,
+            self.activation,
+            self.init,
+            self.layer_norm,
+            self._dense,
+            norm_epsilon=self.norm_epsilon,
+            norm_last=self.norm_last,
         )
         if self.layer_norm and not self.hidden:
-            body = scope.layer_norm("norm", size)
+            body = scope.layer_norm("norm", size, self.norm_epsilon)
         output = self._dense(scope, "output", size, outputs, self.init)
         return lambda call, x: output(call, body(call, x))
 

@@ -15,7 +15,7 @@ from twinrl.core.graph.memory import MEMORIES, LayerCount, Memory, MemoryForward
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.specs.options import Number, Size
+from twinrl.core.specs.options import Number, Positive, Size
 
 _MIN_CHUNK = 16
 
@@ -35,6 +35,9 @@ class Gtrxl(Memory):
     gate_bias: Number = 2.0
     """A higher one keeps each gate nearer to the identity at first."""
     init: Init = Initializer(type="glorot_uniform")
+    norm_epsilon: Positive = 1e-5
+    zero_padding: bool = False
+    """Whether a step also attends to the part of its window that lies before its episode, as inputs of zeros."""
 
     @model_validator(mode="after")
     def _heads_divide_size(self) -> Self:
@@ -77,10 +80,11 @@ class _Block:
 
     def __init__(self, scope: Scope, spec: Gtrxl) -> None:
         mlp_size = spec.mlp_size or spec.size
-        self.attention_norm = scope.layer_norm("attention_norm", spec.size)
+        self.padding_shape = (1, 1, spec.size) if spec.zero_padding else None
+        self.attention_norm = scope.layer_norm("attention_norm", spec.size, spec.norm_epsilon)
         self.attention = _RelativeAttention(scope.child("attention"), spec)
         self.attention_gate = _GruGate(scope.child("attention_gate"), spec)
-        self.mlp_norm = scope.layer_norm("mlp_norm", spec.size)
+        self.mlp_norm = scope.layer_norm("mlp_norm", spec.size, spec.norm_epsilon)
         self.mlp_in = scope.dense("mlp_in", spec.size, mlp_size, spec.init)
         self.mlp_out = scope.dense("mlp_out", mlp_size, spec.size, spec.init)
         self.mlp_gate = _GruGate(scope.child("mlp_gate"), spec)
@@ -88,7 +92,10 @@ class _Block:
     def __call__(self, call: Call, x: Tensor, with_past: Tensor, chunks: "_Chunks") -> Tensor:
         """Return `[B, T, size]` for `x [B, T, size]`. `with_past [B, W + T, size]` has the remembered steps too."""
         relu = call.ops.relu
-        attended = self.attention(call, self.attention_norm(call, with_past), chunks)
+        padding = None
+        if self.padding_shape:
+            padding = self.attention_norm(call, call.ops.zeros(self.padding_shape))
+        attended = self.attention(call, self.attention_norm(call, with_past), chunks, padding)
         x = self.attention_gate(call, x, relu(attended))
         hidden = relu(self.mlp_in(call, self.mlp_norm(call, x)))
         return self.mlp_gate(call, x, relu(self.mlp_out(call, hidden)))
@@ -132,8 +139,11 @@ class _RelativeAttention:
         scope.declarations.check_size()  # The table below is allocated now, and grows with the size.
         self.distance_codes = _sinusoids(spec.window + 1, spec.size)
 
-    def __call__(self, call: Call, with_past: Tensor, chunks: "_Chunks") -> Tensor:
-        """Return `[B, T, size]` for `with_past [B, W + T, size]`."""
+    def __call__(self, call: Call, with_past: Tensor, chunks: "_Chunks", padding: Tensor | None) -> Tensor:
+        """Return `[B, T, size]` for `with_past [B, W + T, size]`.
+
+        `padding [1, 1, size]` stands for each step before the episode's start. With None, those are masked.
+        """
         ops = call.ops
         current = with_past[:, self.window :]
         queries = self._split_heads(ops, chunks.queries(self.query(call, current)), chunks.size)
@@ -142,13 +152,25 @@ class _RelativeAttention:
         positions = self.position(call, ops.asarray(self.distance_codes))
         positions = self._split_heads(ops, positions, self.window + 1)
 
-        by_content = (queries + self.content_bias(call)[:, None]) @ ops.transpose(keys, (0, 1, 3, 2))
+        content_queries = queries + self.content_bias(call)[:, None]
+        by_content = content_queries @ ops.transpose(keys, (0, 1, 3, 2))
+        if padding is not None:
+            padding_key = self._split_heads(ops, self.key(call, padding), 1)
+            by_padding = ops.sum(content_queries * padding_key, axis=-1)[..., None]
+            by_content = ops.where(chunks.visible, by_content, by_padding)
         by_distance = (queries + self.position_bias(call)[:, None]) @ ops.transpose(positions, (0, 1, 3, 2))
         scores = by_content + chunks.distances_to_keys(by_distance, self.heads)
         scores = scores * (1 / math.sqrt(self.head_size))
-        weights = ops.softmax(ops.where(chunks.visible, ops.cast(scores), ops.lowest))
+        is_attended = chunks.visible if padding is None else chunks.in_window
+        weights = ops.softmax(ops.where(is_attended, ops.cast(scores), ops.lowest))
 
-        attended = ops.transpose(weights @ values, (0, 2, 1, 3))
+        if padding is None:
+            attended = weights @ values
+        else:
+            padding_value = self._split_heads(ops, self.value(call, padding), 1)
+            padding_weight = ops.sum(ops.where(chunks.visible, 0.0, weights), axis=-1)[..., None]
+            attended = ops.where(chunks.visible, weights, 0.0) @ values + padding_weight * padding_value
+        attended = ops.transpose(attended, (0, 2, 1, 3))
         return self.output(call, chunks.join(attended, self.heads * self.head_size))
 
     def _split_heads(self, ops: Ops, x: Tensor, length: int) -> Tensor:
@@ -170,7 +192,8 @@ class _Chunks:
     Attributes:
         size: The number of queries in a chunk.
         span: The number of keys in a chunk: the `W` steps before its queries, then those steps themselves.
-        visible: Booleans `[B * chunks, 1, size, span]`: whether each query may attend to each key.
+        in_window: Booleans `[size, span]`: whether each key is within each query's window.
+        visible: Booleans `[B * chunks, 1, size, span]`: whether it is also a step of the query's episode.
     """
 
     def __init__(self, ops: Ops, timeline: Timeline, window: int, filled: Tensor) -> None:
@@ -194,7 +217,7 @@ class _Chunks:
 
         query_index = ops.arange(self.size)[:, None]
         distance = query_index + window - ops.arange(self.span)
-        in_window = (distance >= 0) & (distance <= window)
+        self.in_window = in_window = (distance >= 0) & (distance <= window)
         self._distance_index = query_index * (window + 1) + ops.where(in_window, distance, 0)
 
         episodes = timeline.episode_numbers(window)

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+from gymnasium import spaces
+
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.memory import Memory
 from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import Ops, Tensor
+from twinrl.core.spaces.field import Field, constant
 from twinrl.core.spaces.layout import Layout
 
 
@@ -36,6 +40,7 @@ class History:
 
     def __init__(self, scope: Scope, memory: Memory | None, actions: Layout) -> None:
         self._actions = actions
+        self._scales_actions = memory is not None and memory.scale_actions
         self.prev_actions = 0 if memory is None else memory.prev_actions
         self.prev_rewards = 0 if memory is None else memory.prev_rewards
         self.width = self.prev_actions * actions.width + self.prev_rewards
@@ -97,7 +102,17 @@ class History:
         given = [call.inputs[field.name] for field in layout.fields]
         rows = [ops.reshape(x, (-1, *x.shape[2:])) for x in given]
         checked = read_fields(call, layout, rows, has_previous)
-        return layout.encode(ops, layout.nest(list(checked.values())))
+        actions = list(checked.values())
+        if self._scales_actions:
+            actions = [_scaled(ops, field, x) for field, x in zip(layout.fields, actions, strict=True)]
+        return layout.encode(ops, layout.nest(actions))
+
+
+def _scaled(ops: Ops, field: Field, action: Tensor) -> Tensor:
+    """Return `action` in [-1, 1], if it is of a `Box` with a finite range in every component."""
+    if not isinstance(field.space, spaces.Box) or not np.isfinite(field.log_radius):
+        return action
+    return (ops.cast(action) - constant(ops, field.centre)) / constant(ops, field.radius)
 
 
 def _read_reward(call: Call, has_previous: Tensor) -> Tensor:

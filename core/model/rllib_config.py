@@ -54,6 +54,12 @@ _MODEL_DEFAULTS: dict[str, Any] = {
     "_use_default_native_models": -1,
     "_disable_preprocessor_api": False,
     "_disable_action_flattening": False,
+    # Earlier versions of Ray have these too.
+    "custom_options": {},
+    "state_shape": None,
+    "num_framestacks": "auto",
+    "squash_to_range": False,
+    "channel_major": False,
 }
 _DQN_DEFAULTS: dict[str, Any] = {
     "hiddens": [256],
@@ -77,11 +83,13 @@ _HARMLESS = {
     "_disable_": "twinrl never flattens a space",
     "lstm_(cell|use)": "use_lstm is off",
     "attention_": "use_attention is off",
-    "custom_model_config": "there is no custom_model",
+    "custom_model_config|custom_options": "there is no custom_model",
     "free_log_std|log_std_clip_param": "the head has no Gaussian of twinrl's own",
     "vf_share_layers": "a Q head has no separate value network",
     "no_final_linear": "in RLlib too, memory or DQN's hidden layers bring their own output layer",
 }
+_NEVER_MATTER = ("_use_default_native_models",)
+"""It only picked between two implementations of the same network."""
 _OWN_MEMORY = (
     "RLlib config: vf_share_layers is False, so the value gets its own encoder and memory. RLlib's old API stack "
     "ignores that key when there is memory: set it to True for the network that it builds."
@@ -175,13 +183,16 @@ def translate(source: Mapping[str, Any]) -> dict[str, Any]:
         spec["head"]["output_layer"] = False
     if config["custom_preprocessor"] is not None:
         spec["preprocessors"] = [config["custom_preprocessor"]]
+    config.read.update(_NEVER_MATTER)
+    if config.given.get("lstm_use_prev_action_reward") is False:  # That was its default, before -1.
+        config.read.add("lstm_use_prev_action_reward")
     config.report_unread()
     return spec
 
 
 def _encoder(config: _Config) -> dict[str, Any]:
     if config["custom_model"] is not None:
-        options = config["custom_model_config"] or {}
+        options = config["custom_model_config"] or config["custom_options"] or {}
         if "type" in options:
             raise SpecError(
                 "RLlib config: custom_model_config: `type` names the encoder. Rename that option."

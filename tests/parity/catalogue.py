@@ -160,6 +160,21 @@ ENTRIES = {
     ),
     "lstm": memory("lstm", layers=2, prev_actions=2, prev_rewards=3),
     "gru": memory("gru", layers=2, prev_actions=1),
+    "gtrxl over zeros": memory("gtrxl", heads=2, window=3, zero_padding=True, norm_epsilon=1e-3),
+    "rescaled actions": (
+        {
+            "preprocessors": [{"type": "normalize", "one_hot": True}],
+            "encoder": SMALL,
+            "memory": {"type": "gru", "size": 3, "prev_actions": 1, "scale_actions": True},
+            "head": {"type": "policy", "distribution": {"type": "gaussian", "rescale": True}},
+        },
+        spaces.Tuple([VECTOR, MULTI, spaces.MultiBinary(2)]),
+        BOUNDED,
+    ),
+    "clipped mode": head(
+        BOUNDED, type="policy", distribution={"type": "squashed_gaussian", "squash_mode": False}
+    ),
+    "norm last": head(THREE, type="q", hidden=[4], layer_norm=True, norm_last=True, norm_epsilon=1e-3),
     "gtrxl": memory("gtrxl", layers=2, heads=2, window=2, prev_rewards=1),
     "routed": (
         {

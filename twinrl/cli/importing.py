@@ -1,11 +1,14 @@
 """`twinrl import`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from twinrl.cli import console
+
+if TYPE_CHECKING:
+    from twinrl.core.execution.runtime import BuiltModel
 
 app = typer.Typer()
 importers = typer.Typer(help="Bring a model in from another library.", no_args_is_help=True)
@@ -27,7 +30,6 @@ def sb3(
     """Import a Stable-Baselines3 agent. Needs neither it nor torch, and runs no pickle's code."""
     from twinrl import backends
     from twinrl.interop.sb3.importing import import_sb3
-    from twinrl.storage import save
 
     console.prepare(imports)
     with console.quiet():
@@ -39,6 +41,32 @@ def sb3(
             channels_last=channels_last,
             backend=backends.REFERENCE_BACKEND,
         )
+    _save_and_report(model, notes, out, json)
+
+
+@importers.command()
+def rllib(
+    path: Annotated[Path, typer.Argument(help="A checkpoint, a policy's folder, or a Tune trial.")],
+    out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    env: console.Env = None,
+    policy: Annotated[str | None, typer.Option(help="Which policy, if there are several.")] = None,
+    imports: console.Imports = None,
+    json: console.Json = False,
+) -> None:
+    """Import a policy from an RLlib checkpoint. Needs no Ray and no framework, and runs no pickle's code."""
+    from twinrl import backends
+    from twinrl.interop.rllib.importing import import_rllib
+
+    console.prepare(imports)
+    with console.quiet():
+        settings = None if env is None else console.env_settings(env)
+        model, notes = import_rllib(path, settings, policy, backends.REFERENCE_BACKEND)
+    _save_and_report(model, notes, out, json)
+
+
+def _save_and_report(model: "BuiltModel", notes: list[str], out: Path, json: bool) -> None:
+    from twinrl.storage import save
+
     save(model, out)
     if json:
         console.say_json({"ok": True, "path": out, "notes": notes, "spec": model.spec.to_dict()})

@@ -124,7 +124,9 @@ class _Machine:
 def _as_dict(flat: list[Any]) -> dict[Any, Any]:
     """Pair up alternating keys and values. A nested key is dropped: hashing it can take for ever."""
     return {
-        key: value for key, value in zip(flat[::2], flat[1::2], strict=True) if isinstance(key, str | int)
+        key: value
+        for key, value in zip(flat[::2], flat[1::2], strict=True)
+        if isinstance(key, str | int | None)
     }
 
 

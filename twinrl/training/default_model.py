@@ -84,7 +84,7 @@ def warn_of_unsuited_spaces(plan: Plan) -> None:
             continue
         assert isinstance(box, spaces.Box) and isinstance(options, GaussianOptions)
         deviation = math.exp(options.log_std_init)
-        if not explores(box, deviation) and not explores(box, 1.0):
+        if not options.rescale and not explores(box, deviation) and not explores(box, 1.0):
             warnings.warn(
                 f"{tree.dotted('action', factor.path)} is a {box!s:.120}, but the model's Gaussian starts at "
                 f"mean 0 and deviation {deviation:.3g}, so it will hardly explore that range. "

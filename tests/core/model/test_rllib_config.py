@@ -166,3 +166,19 @@ def test_keys_for_another_kind_of_space_are_reported_and_a_flag_is_not_text():
         built({"fcnet_hiddens": [7]}, FRAMES)
     with pytest.raises(SpecError, match="use_lstm: expected True or False"):
         ModelSpec.from_rllib({"use_lstm": "false"})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"_use_default_native_models": False},
+        {"_use_default_native_models": True},
+        {"custom_options": {}, "state_shape": None, "lstm_use_prev_action_reward": False},
+        {"num_framestacks": "auto"},
+    ],
+)
+def test_keys_of_earlier_versions_change_nothing(keys):
+    assert ModelSpec.from_rllib({"fcnet_hiddens": [8], **keys}) == ModelSpec.from_rllib(
+        {"fcnet_hiddens": [8]}
+    )

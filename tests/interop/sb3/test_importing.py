@@ -11,18 +11,18 @@ import pytest
 import torch
 from gymnasium import spaces
 from numpy.testing import assert_allclose
-from sb3_contrib import MaskablePPO, RecurrentPPO
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, MaskablePPO, RecurrentPPO
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 import twinrl
 from tests.interop.runtimes import open_export
 from tests.models import THREE, VECTOR
+from twinrl.interop import damage
 from twinrl.interop.export.exporting import Export
 from twinrl.interop.export.formats import FORMATS
 from twinrl.interop.pickles import array, read_pickle
-from twinrl.interop.sb3 import archive as sb3_archive
 
 FRAME = spaces.Box(0, 255, (40, 44, 3), np.uint8)
 WIDE = spaces.Box(np.float32([-2, 0]), np.float32([2, 5]))
@@ -43,7 +43,7 @@ class Blank(gym.Env):
 
 def agent_file(tmp_path, algorithm, policy, env, settings=SMALL, **options):
     """An agent with large random weights, so that its actions depend on all of them."""
-    replay = {"buffer_size": 1} if algorithm in (DQN, SAC, TD3) else {}
+    replay = {"buffer_size": 1} if algorithm in (DQN, SAC, TD3, DDPG, TQC, QRDQN) else {}
     agent = algorithm(policy, env, policy_kwargs=dict(settings), seed=0, device="cpu", **replay, **options)
     with torch.no_grad():
         for parameter in agent.policy.parameters():
@@ -77,6 +77,11 @@ AGENTS = {
     "dqn cnn": (DQN, "CnnPolicy", FRAME, THREE, {"normalize_images": False}, {}),
     "sac": (SAC, "MlpPolicy", VECTOR, WIDE, SMALL, {}),
     "sac sde": (SAC, "MultiInputPolicy", MIXED, WIDE, SMALL, {"use_sde": True}),
+    "td3": (TD3, "MultiInputPolicy", MIXED, WIDE, SMALL, {}),
+    "ddpg": (DDPG, "MlpPolicy", VECTOR, WIDE, {**SMALL, "activation_fn": torch.nn.Tanh}, {}),
+    "tqc": (TQC, "MlpPolicy", VECTOR, WIDE, {**SMALL, "n_quantiles": 3, "n_critics": 3}, {}),
+    "qr-dqn": (QRDQN, "MlpPolicy", VECTOR, THREE, {**SMALL, "n_quantiles": 4}, {}),
+    "trpo": (TRPO, "MlpPolicy", VECTOR, WIDE, SMALL, {}),
     "lstm": (RecurrentPPO, "MlpLstmPolicy", VECTOR, WIDE, LSTM, {}),
     "lstm shared": (
         RecurrentPPO,
@@ -107,6 +112,13 @@ def test_an_imported_agent_gives_sb3s_own_actions_on_every_backend(tmp_path, nam
     if algorithm in (PPO, A2C):
         values = agent.policy.predict_values(agent.policy.obs_to_tensor(obs)[0]).detach()[:, 0]
         assert_allclose(twinrl.predict(model, obs)["value"], values, atol=1e-4)
+
+
+def test_qr_dqns_quantiles_are_carried_over(tmp_path):
+    agent, file = agent_file(tmp_path, QRDQN, "MlpPolicy", Blank(VECTOR, THREE), {**SMALL, "n_quantiles": 4})
+    expected = agent.quantile_net(torch.tensor(batch_of(VECTOR))).detach().transpose(1, 2)
+    found = twinrl.predict(twinrl.import_sb3(file, backend="numpy")[0], batch_of(VECTOR))["quantiles"]
+    assert_allclose(found, expected, atol=1e-5)
 
 
 def test_sacs_spread_is_carried_over_too(tmp_path):
@@ -318,7 +330,7 @@ def test_what_is_not_supported_is_named(tmp_path):
             return 2 * super().forward(observations)
 
     for algorithm, settings, name in (
-        (TD3, SMALL, "TD3Policy"),
+        (ARS, SMALL, "ARSPolicy"),
         (PPO, {"features_extractor_class": Doubler}, "custom feature extractor Doubler"),
         (PPO, {"activation_fn": torch.nn.Hardswish}, "Hardswish"),
     ):
@@ -330,7 +342,7 @@ def test_damaged_and_oversized_archives(cli, cartpole, tmp_path, monkeypatch):
     (tmp_path / "cut.zip").write_bytes(cartpole.read_bytes()[:5000])
     status, _, err = cli("import", "sb3", tmp_path / "cut.zip", "--out", tmp_path / "m")
     assert (status, err.count("\n"), (tmp_path / "m").exists()) == (2, 1, False)
-    monkeypatch.setattr(sb3_archive, "MAX_WEIGHT_BYTES", 100)
+    monkeypatch.setattr(damage, "MAX_WEIGHT_BYTES", 100)
     with pytest.raises(twinrl.TwinRLError, match=r"policy\.pth unpacks to .* over the limit"):
         twinrl.import_sb3(cartpole)
 

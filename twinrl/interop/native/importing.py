@@ -17,6 +17,7 @@ from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import checked
 from twinrl.core.specs.options import AnyCase
+from twinrl.interop.imported import NOTES
 from twinrl.interop.native.chains import lacking
 from twinrl.interop.native.inference import infer
 from twinrl.interop.native.matching import WeightMatcher
@@ -26,7 +27,6 @@ from twinrl.parity.built_network import BuiltNetwork
 from twinrl.parity.foreign import TOLERANCE, Pair, batch_for
 
 MAX_PARAMETERS = 250_000_000
-_NOTES = "import_notes"
 _OTHER_SCALES = (0.02, 50.0)
 """The comparison is repeated with observations so many times as large, where an epsilon or a clip shows."""
 
@@ -111,7 +111,7 @@ def import_native(
 
     model = backends.load(backend).from_plan(plan, weights)
     notes += outputs.notes + log_std_notes + _compare(model, sources, batch, rng)
-    backends.runtime(model).metadata[_NOTES] = list(notes)
+    backends.runtime(model).metadata[NOTES] = list(notes)
     return model, notes
 
 

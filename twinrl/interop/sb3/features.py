@@ -1,51 +1,30 @@
 """Stable-Baselines3's own feature extractors, as encoders."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
 from twinrl.interop.sb3.spaces import is_pixels
+from twinrl.interop.source_weights import SourceWeights, channels_last_order, reorder
 
 _NATURE_CNN = ((8, 4), (4, 2), (3, 1))
 """The kernel size and the stride of each convolution."""
 
 
-class WeightTransfer:
-    """Moves an agent's weights from their torch names and layouts to canonical ones.
-
-    Attributes:
-        source: The agent's weights, by their torch names.
-        weights: The canonical weights so far.
-    """
+class WeightTransfer(SourceWeights):
+    """Moves an agent's weights from their torch names and layouts to the canonical `weights`."""
 
     def __init__(self, source: dict[str, Array]) -> None:
-        self.source = source
+        super().__init__(source, "Stable-Baselines3")
         self.weights: dict[str, Array] = {}
-        self._unused = set(source)
-
-    def take(self, torch_name: str) -> Array:
-        """Return one of the agent's weights, and count it as used."""
-        if torch_name not in self.source:
-            raise FormatError(
-                f"the weight {torch_name} is missing, so this is not a network that Stable-Baselines3 builds."
-            )
-        self._unused.discard(torch_name)
-        return self.source[torch_name]
-
-    def drop(self, *prefixes: str) -> None:
-        """Leave behind, on purpose, the weights whose torch names start with any of `prefixes`."""
-        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def finished(self) -> dict[str, Array]:
         """Return the canonical weights. Each of the agent's must have been taken or dropped."""
-        if self._unused:
-            raise UnsupportedError(f"the weight {min(self._unused)} belongs to no layer that twinrl knows.")
+        self.check_all_used()
         return self.weights
 
     def dense(self, torch_name: str, name: str, input_order: Array | None = None) -> int:
@@ -60,17 +39,6 @@ class WeightTransfer:
         while f"{sequential}.{2 * len(names)}.weight" in self.source:
             names.append(f"{sequential}.{2 * len(names)}")
         return names
-
-
-def reorder(kernel: Array, input_order: Array | None) -> Array:
-    """Return `kernel`, `[inputs, outputs]`, with its rows in `input_order`, `[inputs]`. None keeps the order."""
-    if input_order is None:
-        return kernel
-    if len(input_order) != len(kernel):
-        raise FormatError(
-            f"a layer takes {len(kernel)} features, but the observation space gives {len(input_order)}."
-        )
-    return np.asarray(kernel[input_order])
 
 
 class ImportedEncoder(NamedTuple):
@@ -121,7 +89,7 @@ def _import_part(
     is_transposed = saved.shape != space.shape
     scale_images = scale_images and is_pixels(saved)
     if f"{torch_name}.cnn.0.weight" not in transfer.source:
-        order = _channels_last_order(saved.shape) if is_transposed else np.arange(spaces.flatdim(space))
+        order = channels_last_order(saved.shape) if is_transposed else np.arange(spaces.flatdim(space))
         return ImportedEncoder({"type": "mlp", "hidden": [], "scale_images": scale_images}, order)
 
     channels, height, width = saved.shape
@@ -135,7 +103,7 @@ def _import_part(
         height = (height - size) // stride + 1
         width = (width - size) // stride + 1
         filters.append([channels, size, stride])
-    flattened_order = _channels_last_order((channels, height, width))
+    flattened_order = channels_last_order((channels, height, width))
     units = transfer.dense(f"{torch_name}.linear.0", f"{name}.layers.3", flattened_order)
     spec = {
         "type": "cnn",
@@ -145,8 +113,3 @@ def _import_part(
         "scale_images": scale_images,
     }
     return ImportedEncoder(spec, np.arange(units))
-
-
-def _channels_last_order(shape: tuple[int, ...]) -> Array:
-    """Return the flat indices of a `(channels, height, width)` image, in the order of its channels-last form."""
-    return np.arange(math.prod(shape)).reshape(shape).transpose(1, 2, 0).ravel()

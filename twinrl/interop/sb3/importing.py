@@ -3,22 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from twinrl import backends
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
-from twinrl.core.model.plan import Plan
-from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.interop import pickles
+from twinrl.interop.imported import build_imported, describe_environment, plan_imported
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3.archive import Archive, reading
 from twinrl.interop.sb3.normalizer import read_vecnormalize
 from twinrl.interop.sb3.policies import PolicyImporter
 from twinrl.interop.sb3.spaces import agent_spaces, as_predicted, with_channels_last
-from twinrl.models import checked_weights
-
-NOTES = "import_notes"
-"""The key of an imported model's metadata that lists what was not carried over."""
 
 _NO_OPTIMISER = "The optimiser and the training settings are not carried over."
 _CHANNELS_FIRST = "Images are taken channels first. If yours have them last, pass --env or --channels-last."
@@ -41,6 +35,9 @@ _FAMILIES: list[tuple[str, str, _Import]] = [
     ),
     ("stable_baselines3.dqn.policies", "DQNPolicy CnnPolicy MultiInputPolicy", PolicyImporter.dqn),
     ("stable_baselines3.sac.policies", "SACPolicy CnnPolicy MultiInputPolicy", PolicyImporter.sac),
+    ("stable_baselines3.td3.policies", "TD3Policy CnnPolicy MultiInputPolicy", PolicyImporter.td3),
+    ("sb3_contrib.tqc.policies", "TQCPolicy CnnPolicy MultiInputPolicy", PolicyImporter.sac),
+    ("sb3_contrib.qrdqn.policies", "QRDQNPolicy CnnPolicy MultiInputPolicy", PolicyImporter.qr_dqn),
 ]
 _POLICIES = {f"{module}.{name}": method for module, names, method in _FAMILIES for name in names.split()}
 
@@ -68,7 +65,7 @@ def import_sb3(
         The model, and notes on what was not carried over.
     """
     archive = Archive(path)
-    env_spaces, metadata = _describe_environment(env)
+    env_spaces, metadata = describe_environment(env)
     with reading(path):
         policy_class = _policy_class(archive)
         maskable = ".maskable." in policy_class
@@ -82,17 +79,13 @@ def import_sb3(
         spec["preprocessors"], statistics = read_vecnormalize(vecnormalize, spaces)
         weights |= statistics
     with reading(path):
-        plan = Plan(spec, spaces.observations, action_space)
-        shapes = {name: parameter.shape for name, parameter in plan.parameters.items()}
-        weights = checked_weights(shapes, weights, "float32")
+        plan, weights = plan_imported(spec, weights, spaces.observations, action_space)
 
     notes += [_NO_OPTIMISER, *importer.notes, *_vecnormalize_notes(archive, policy_class, vecnormalize)]
     takes_channels_first = with_channels_last(spaces.saved) != spaces.saved
     if takes_channels_first and env_spaces is None and not channels_last:
         notes.append(_CHANNELS_FIRST)
-    model = backends.load(backend).from_plan(plan, weights)
-    backends.runtime(model).metadata.update(metadata, **{NOTES: list(notes), TAKES_MASK: maskable})
-    return model, notes
+    return build_imported(plan, weights, backend, notes, metadata | {TAKES_MASK: maskable}), notes
 
 
 def _policy_class(archive: Archive) -> str:
@@ -101,7 +94,7 @@ def _policy_class(archive: Archive) -> str:
     if not (isinstance(policy, Record) and policy.args is None and policy.name in _POLICIES):
         raise UnsupportedError(
             f"the policy {policy if isinstance(policy, Record) else 'class'} is not supported. twinrl imports the "
-            "built-in policies of PPO, A2C, DQN, SAC, RecurrentPPO and MaskablePPO."
+            "built-in policies of PPO, A2C, TRPO, DQN, QR-DQN, SAC, TQC, TD3, DDPG, RecurrentPPO and MaskablePPO."
         )
     return policy.name
 
@@ -111,20 +104,9 @@ def _vecnormalize_notes(archive: Archive, policy_class: str, vecnormalize: objec
         return ["VecNormalize's scaling of rewards is not carried over; values are in its scaled units."]
     if not archive.has("_last_original_obs"):
         return []
-    # Only VecNormalize sets that in an on-policy agent, but DQN and SAC always do.
+    # Only VecNormalize sets that in an on-policy agent, but the others always do.
     if _POLICIES[policy_class] is PolicyImporter.actor_critic:
         cause = "This agent was trained under VecNormalize, so"
     else:
         cause = "If it was trained under VecNormalize,"
     return [f"{cause} it will act wrongly without that file (--vecnormalize)."]
-
-
-def _describe_environment(env: Any) -> tuple[tuple[Space, Space] | None, dict[str, Any]]:
-    """Return the observation and action spaces of `env`, if it is given, and the metadata that records it."""
-    if env is None:
-        return None, {}
-    from twinrl.envs import EnvConfig, describe_env, make_env
-
-    with make_env(env) as environment:
-        env_spaces = environment.observation_space, environment.action_space
-    return env_spaces, describe_env(EnvConfig.of(env))

@@ -9,8 +9,9 @@ from twinrl.core.files import read_bytes
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.interop import pickles
+from twinrl.interop.damage import MAX_SETTINGS_BYTES
 from twinrl.interop.pickles import Record
-from twinrl.interop.sb3.archive import MAX_SETTINGS_BYTES, reading
+from twinrl.interop.sb3.archive import reading
 from twinrl.interop.sb3.spaces import AgentSpaces, is_pixels
 
 _CLASS = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"

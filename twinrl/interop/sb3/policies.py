@@ -10,8 +10,9 @@ from twinrl.core.graph.activations import SPELLINGS
 from twinrl.core.ops import Array
 from twinrl.interop import pickles
 from twinrl.interop.pickles import Record
-from twinrl.interop.sb3.features import ImportedEncoder, WeightTransfer, import_extractor, reorder
+from twinrl.interop.sb3.features import ImportedEncoder, WeightTransfer, import_extractor
 from twinrl.interop.sb3.spaces import AgentSpaces
+from twinrl.interop.source_weights import reorder
 
 _EXTRACTORS = {
     f"stable_baselines3.common.torch_layers.{name}"
@@ -21,9 +22,10 @@ _EXTRACTORS = {
 _SETTINGS = {
     "activation_fn", "clip_mean", "device", "enable_critic_lstm", "features_extractor_class",
     "features_extractor_kwargs", "full_std", "log_std_init", "lstm_hidden_size", "lstm_kwargs", "n_critics",
-    "n_lstm_layers", "net_arch", "normalize_images", "optimizer_class", "optimizer_kwargs", "ortho_init",
+    "n_lstm_layers", "n_quantiles", "net_arch", "normalize_images", "optimizer_class", "optimizer_kwargs", "ortho_init",
     "sde_net_arch", "share_features_extractor", "shared_lstm", "squash_output", "use_expln", "use_sde",
 }  # fmt: skip
+_NO_TARGET = "The target network and epsilon-greedy exploration are not carried over."
 _NO_SDE = (
     "State-dependent exploration is not carried over. Deterministic actions are exact; sampled ones get plain "
     "Gaussian noise, at the mean of the saved log-stds."
@@ -31,7 +33,7 @@ _NO_SDE = (
 
 
 class PolicyImporter:
-    """Each of `actor_critic`, `dqn` and `sac` returns a spec, and leaves the weights for it in `transfer`.
+    """Each public method returns a spec, and leaves the weights for it in `transfer`.
 
     Args:
         weights: The policy's weights, by their torch names.
@@ -65,12 +67,40 @@ class PolicyImporter:
         encoder = self._encoder("q_net.features_extractor")
         hidden = self._mlp(self.transfer.linears("q_net.q_net"), "head.q", encoder.order)
         self.transfer.drop("q_net_target.")
-        self.notes.append("The target network and epsilon-greedy exploration are not carried over.")
+        self.notes.append(_NO_TARGET)
         head = {"type": "q", "hidden": hidden, "activation": self._activation(default="relu")}
         return {"encoder": encoder.spec, "head": head}
 
+    def qr_dqn(self) -> dict[str, Any]:
+        """Import the online quantile network of QR-DQN."""
+        transfer = self.transfer
+        encoder = self._encoder("quantile_net.features_extractor")
+        hidden = self._mlp(transfer.linears("quantile_net.quantile_net"), "head.q", encoder.order)
+        # Its outputs are `[quantiles, actions]`, and twinrl's `[actions, quantiles]`.
+        outputs = np.arange(len(transfer.weights["head.q.output.bias"]))
+        by_action = outputs.reshape(-1, spaces.flatdim(self._spaces.actions)).T
+        for name in ("head.q.output.kernel", "head.q.output.bias"):
+            transfer.weights[name] = transfer.weights[name][..., by_action.ravel()]
+        transfer.drop("quantile_net_target.")
+        self.notes.append(_NO_TARGET)
+        head = {"type": "q", "hidden": hidden, "activation": self._activation(default="relu")}
+        return {"encoder": encoder.spec, "head": head | {"quantiles": by_action.shape[1]}}
+
+    def td3(self) -> dict[str, Any]:
+        """Import the actor of TD3 or DDPG."""
+        encoder = self._encoder("actor.features_extractor")
+        head = {
+            "type": "policy",
+            "hidden": self._mlp(self.transfer.linears("actor.mu"), "head.policy", encoder.order),
+            "activation": self._activation(default="relu"),
+            "distribution": "squashed_deterministic",
+        }
+        self.transfer.drop("actor_target.", "critic.", "critic_target.")
+        self.notes.append("The critics, the targets and the action noise are not carried over.")
+        return {"encoder": encoder.spec, "head": head}
+
     def sac(self) -> dict[str, Any]:
-        """Import the actor of SAC."""
+        """Import the actor of SAC or TQC."""
         transfer = self.transfer
         encoder = self._encoder("actor.features_extractor")
         hidden_layers = transfer.linears("actor.latent_pi")
@@ -199,23 +229,11 @@ class PolicyImporter:
 
     def _lstm(self, torch_name: str, name: str, input_order: Array) -> dict[str, Any]:
         """Move an LSTM's weights, and return its spec."""
-        transfer = self.transfer
-        layer = 0
-        while f"{torch_name}.weight_ih_l{layer}" in transfer.source:
-            kernel = transfer.take(f"{torch_name}.weight_ih_l{layer}").T
-            recurrent_kernel = transfer.take(f"{torch_name}.weight_hh_l{layer}").T
-            # torch has two biases, or none. Only their sum matters.
-            bias = np.zeros(kernel.shape[1])
-            for bias_name in (f"{torch_name}.bias_ih_l{layer}", f"{torch_name}.bias_hh_l{layer}"):
-                if bias_name in transfer.source:
-                    bias = bias + transfer.take(bias_name)
-            transfer.weights |= {
-                f"{name}.layers.{layer}.kernel": reorder(kernel, input_order if layer == 0 else None),
-                f"{name}.layers.{layer}.recurrent_kernel": recurrent_kernel,
-                f"{name}.layers.{layer}.bias": bias,
-            }
-            layer += 1
-        return {"type": "lstm", "size": len(recurrent_kernel), "layers": layer}
+        layers = self.transfer.lstm_layers(torch_name)
+        layers[0]["kernel"] = reorder(layers[0]["kernel"], input_order)
+        for index, layer in enumerate(layers):
+            self.transfer.weights |= {f"{name}.layers.{index}.{key}": x for key, x in layer.items()}
+        return {"type": "lstm", "size": len(layers[0]["recurrent_kernel"]), "layers": len(layers)}
 
 
 def _name(value: object) -> str:

@@ -1,7 +1,7 @@
 """An agent's spaces: as its file states them, and as the imported model is to have them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -10,11 +10,8 @@ from twinrl.core.errors import FormatError, InputError, UnsupportedError
 from twinrl.core.ops import Shape
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
-from twinrl.interop import pickles
-from twinrl.interop.pickles import Record
+from twinrl.interop.saved_spaces import read_space
 from twinrl.interop.sb3.archive import Archive, reading
-
-MAX_VALUES = 10_000_000
 
 
 class AgentSpaces(NamedTuple):
@@ -27,50 +24,14 @@ class AgentSpaces(NamedTuple):
     actions: Space
 
 
-def read_space(value: object) -> Space:
-    """Return the space that the records of a pickle describe, whether `gym` or `gymnasium` wrote it."""
-    if not isinstance(value, Record) or not value.name.startswith(("gym.spaces.", "gymnasium.spaces.")):
-        raise pickles.not_allowed(value, "a space")
-    state = pickles.mapping(value.state)
-    kind = value.name.rpartition(".")[2]
-    if kind != "Dict":
-        leaf = _read_array_space(kind, state)
-        _check_size(spaces.flatdim(leaf))
-        return leaf
-    parts = []
-    total_size = 0
-    for key, part in pickles.mapping(state["spaces"]).items():
-        if isinstance(part, Record) and part.name.endswith(".Dict"):
-            raise UnsupportedError("a Dict inside a Dict is not a space of Stable-Baselines3.")
-        part_space = read_space(part)
-        parts.append((key, part_space))
-        total_size += spaces.flatdim(part_space)
-        _check_size(total_size)
-    return spaces.Dict(parts)
-
-
-def _read_array_space(kind: str, state: dict[str, Any]) -> Space:
-    match kind:
-        case "Box":
-            low = pickles.array(state["low"])
-            high = pickles.array(state["high"])
-            return spaces.Box(low, high, dtype=pickles.dtype(state["dtype"]).type)
-        case "MultiBinary":
-            return spaces.MultiBinary(pickles.array(state["n"]).tolist())
-        case "Discrete":
-            count = int(pickles.array(state["n"]))
-            start = int(pickles.array(state.get("start", 0)))
-            return spaces.Discrete(count, start=start)
-        case "MultiDiscrete":
-            counts = pickles.array(state["nvec"])
-            starts = pickles.array(state.get("start", 0)) + np.zeros_like(counts)
-            return spaces.MultiDiscrete(counts, start=starts)
-    raise FormatError(f"the space {kind:.80} is not one that Stable-Baselines3 handles.")
-
-
-def _check_size(values: int) -> None:
-    if not 0 < values <= MAX_VALUES:
-        raise UnsupportedError(f"the space holds {values:,} values, and the limit is {MAX_VALUES:,}.")
+def _read_space(value: object) -> Space:
+    space = read_space(value)
+    parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
+    if any(isinstance(part, spaces.Dict) for part in parts):
+        raise UnsupportedError("a Dict inside a Dict is not a space of Stable-Baselines3.")
+    if any(isinstance(part, spaces.Tuple) for part in parts):
+        raise FormatError("the space Tuple is not one that Stable-Baselines3 handles.")
+    return space
 
 
 def is_pixels(space: Space) -> bool:
@@ -128,7 +89,7 @@ def _saved_space(archive: Archive, key: str, fallback: Space | None) -> Space:
     """Return the space in the setting `key`, or `fallback` if that cannot be read."""
     try:
         with reading(key):
-            space = read_space(archive.setting(key))
+            space = _read_space(archive.setting(key))
     except FormatError as error:
         if fallback is None:
             raise FormatError(f"{error} Pass --env to supply the spaces.") from None

@@ -1,0 +1,1 @@
+"""Import the policies that RLlib saves, without Ray, and without running any pickle."""

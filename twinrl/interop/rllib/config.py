@@ -1,0 +1,124 @@
+"""A checkpoint's settings, and what has to be assumed where it holds none."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from twinrl.core.errors import FormatError, UnsupportedError
+from twinrl.core.graph.activations import SPELLINGS
+from twinrl.core.specs.documents import check_limits
+from twinrl.core.specs.registry import loose
+from twinrl.interop.pickles import Record
+from twinrl.interop.rllib.files import fields
+from twinrl.interop.saved_spaces import read_array
+
+_CUSTOM = {
+    "custom_model": "model",
+    "custom_action_dist": "action distribution",
+    "custom_preprocessor": "preprocessor",
+}
+_ACTIVATIONS = {
+    "fcnet_activation": "tanh",
+    "conv_activation": "relu",
+    "post_fcnet_activation": "relu",
+    "head_fcnet_activation": "relu",
+}
+
+
+class Config:
+    """The settings of one policy.
+
+    Args:
+        run: The algorithm's settings. None if the checkpoint holds none.
+        model: The model's settings. None if the checkpoint holds none.
+
+    Attributes:
+        notes: What has been assumed so far, and what is not carried over.
+    """
+
+    def __init__(self, run: Mapping[str, Any] | None, model: Mapping[str, Any] | None) -> None:
+        self._run = run
+        self._model = model
+        self.notes: list[str] = []
+
+    def with_model(self, changes: Mapping[str, Any]) -> "Config":
+        """Return this config with some of the model's settings changed. The two share their notes."""
+        changed = Config(self._run, {**(self._model or {}), **changes} if changes else self._model)
+        changed.notes = self.notes
+        return changed
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def run(self, key: str, default: Any = None) -> Any:
+        """Return a setting of the algorithm, as plain values."""
+        return _plain(key, (self._run or {}).get(key, default))
+
+    def model(self, key: str, default: Any = None) -> Any:
+        """Return a setting of the model, as plain values."""
+        return _plain(key, (self._model or {}).get(key, default))
+
+    def run_section(self, key: str) -> dict[str, Any]:
+        return fields((self._run or {}).get(key))
+
+    def run_or_assumed(self, key: str, default: Any) -> Any:
+        """As `run`, for a setting that the weights do not show. With no config, the default is noted."""
+        if self._run is None:
+            self._assume(key, default)
+        return self.run(key, default)
+
+    def model_or_assumed(self, key: str, default: Any) -> Any:
+        """As `run_or_assumed`, for a setting of the model."""
+        if self._model is None:
+            self._assume(key, default)
+        return self.model(key, default)
+
+    def _assume(self, key: str, value: object) -> None:
+        self.note(
+            f"Assumed {key}: {value}, RLlib's default, since the checkpoint holds no config. "
+            "If it was another, put the run's params.json beside the checkpoint."
+        )
+
+    def activation(self, key: str, is_tensorflow: bool = False) -> str:
+        """Return twinrl's name for the activation in the model's setting `key`."""
+        written = self.model_or_assumed(key, _ACTIVATIONS[key])
+        # A class or a function is stored by its dotted name, or in JSON as `<class 'torch.nn.ReLU'>`.
+        name = loose(re.sub(r"^.*\.|'>$", "", str(written)))
+        if name not in SPELLINGS or (is_tensorflow and name == "leakyrelu"):
+            raise UnsupportedError(f"{key}: the activation {written!s:.200} has no equal in twinrl.")
+        return SPELLINGS[name]
+
+    def refuse_custom_parts(self) -> None:
+        for key, part in _CUSTOM.items():
+            if name := self.model(key):
+                raise custom_part(part, name)
+
+    def check(self, key: str, found: object) -> None:
+        """Refuse a setting of the model that differs from what the weights show. One left out cannot."""
+        written = self.model(key)
+        if written is not None and written != found:
+            raise contradiction(key, written, found)
+
+
+def contradiction(key: str, written: object, found: object) -> FormatError:
+    return FormatError(
+        f"the config contradicts the weights: {key} is {written!s:.200}, but the weights show {found!s:.200}."
+    )
+
+
+def custom_part(kind: str, name: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"the custom {kind} {name!s:.200} cannot be imported, since twinrl runs none of a checkpoint's code. "
+        "Build the network yourself, and bring it in with twinrl.import_native."
+    )
+
+
+def _plain(key: str, value: object) -> Any:
+    """Return `value` with lists for tuples, numbers for NumPy's, and a name for any class or function."""
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        check_limits(value, key)
+        return [_plain(key, item) for item in value]
+    if hasattr(value, "tolist") or (isinstance(value, Record) and value.name.startswith("numpy.")):
+        return read_array(value).tolist()
+    return repr(value) if isinstance(value, Record) else value

@@ -1,0 +1,127 @@
+"""A policy's observation space, the order in which RLlib flattens it, and its filter as a preprocessor."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import spaces
+
+from twinrl.core.errors import FormatError, InputError, UnsupportedError
+from twinrl.core.ops import Array
+from twinrl.core.spaces import tree
+from twinrl.core.spaces.tree import Path, Space
+from twinrl.interop.pickles import Record
+from twinrl.interop.rllib.config import Config
+from twinrl.interop.rllib.connectors import Filter, Moments
+from twinrl.interop.rllib.parts import Part
+from twinrl.interop.saved_spaces import read_space
+
+_STD_OFFSET = 1e-6
+"""RLlib divides by the standard deviation plus this."""
+_ATARI_PREPROCESSORS = {(128,): "AtariRamPreprocessor", (210, 160, 3): "GenericPixelPreprocessor"}
+
+
+def unwrap_space(saved: object) -> Space | None:
+    """Return a saved space as the environment had it. The old stack saves its flattened form around that."""
+    if saved is None:
+        return None
+    outer = saved.state if isinstance(saved, Record) else saved
+    if isinstance(outer, dict) and outer.get("original_space") is not None:
+        original = unwrap_space(outer["original_space"])
+        for _, leaf in tree.leaves(original) if original is not None else ():
+            if isinstance(leaf, spaces.Box) and leaf.shape in _ATARI_PREPROCESSORS:
+                raise UnsupportedError(
+                    f"RLlib put a Box of shape {leaf.shape} through its {_ATARI_PREPROCESSORS[leaf.shape]}, "
+                    "which twinrl lacks."
+                )
+        return original
+    if isinstance(outer, dict) and isinstance(outer.get("space"), dict):
+        return read_space(outer["space"])
+    return read_space(saved)
+
+
+def outline(space: Space) -> object:
+    """Return what a network depends on: the place, the kind, the shape and the choices of each part."""
+    return [(path, type(leaf), leaf.shape, spaces.flatdim(leaf)) for path, leaf in tree.leaves(space)]
+
+
+def check_fit(saved: Space, given: Space) -> None:
+    """Raise an `InputError` unless a policy for `saved` observations can read an environment's `given` ones."""
+    is_its_flat_form = isinstance(saved, spaces.Box) and saved.shape == (spaces.flatdim(given),)
+    if outline(saved) != outline(given) and not is_its_flat_form:
+        raise InputError(
+            f"the policy takes {saved!s:.200}, but the environment gives {given!s:.200}. "
+            "Wrap it as in training, or leave --env out."
+        )
+
+
+def _leaves_in_own_order(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves_in_own_order(part, (*path, key))
+    else:
+        yield path, space
+
+
+def flat_columns(space: Space, keeps_dict_order: bool) -> dict[Path, Array]:
+    """Return the columns that each part has in RLlib's flat observation. The parts come in twinrl's order."""
+    columns = {}
+    start = 0
+    for path, leaf in _leaves_in_own_order(space) if keeps_dict_order else tree.leaves(space):
+        columns[path] = start + np.arange(spaces.flatdim(leaf))
+        start += len(columns[path])
+    return {path: columns[path] for path, _ in tree.leaves(space)}
+
+
+def import_filter(saved: Filter, space: Space, columns: dict[Path, Array], config: Config) -> Part | None:
+    """Return the `normalize` preprocessor that equals a filter. `columns` is as from `flat_columns`."""
+    if not saved.samples:
+        config.note(
+            "The observation filter has seen nothing, so it holds no statistics. Assumed that observations were "
+            "not normalised. If they were, the model acts wrongly, as it would in RLlib."
+        )
+        return None
+    leaves = dict(tree.leaves(space))
+    moments_by_path = _moments_by_path(saved, leaves, columns)
+    weights = {}
+    for path, moments in moments_by_path.items():
+        leaf = leaves[path]
+        shape = leaf.shape if isinstance(leaf, spaces.Box) else (spaces.flatdim(leaf),)
+        mean = moments.mean if saved.subtracts_mean else np.zeros(shape)
+        divisor = np.sqrt(moments.variance) + _STD_OFFSET if saved.divides else np.ones(shape)
+        # twinrl divides by the root of the variance plus epsilon.
+        variance = np.maximum(divisor**2 - _STD_OFFSET**2, 0)
+        for name, value in (("mean", mean.reshape(shape)), ("variance", variance.reshape(shape))):
+            weights[tree.dotted("0", (*path, name))] = value
+        weights[tree.dotted("0", (*path, "count"))] = np.asarray(float(moments.samples))
+    spec = {
+        "type": "normalize",
+        "keys": list(moments_by_path),
+        "clip": saved.clip,
+        "epsilon": _STD_OFFSET**2,
+        "one_hot": any(not isinstance(leaves[path], spaces.Box) for path in moments_by_path),
+    }
+    return Part(spec, weights)
+
+
+def _moments_by_path(
+    saved: Filter, leaves: dict[Path, Space], columns: dict[Path, Array]
+) -> dict[Path, Moments]:
+    width = sum(map(len, columns.values()))
+    first = saved.moments[0]
+    was_flattened = len(saved.moments) == 1 and first.mean.size == width
+    if was_flattened and not isinstance(leaves.get(()), spaces.Box):
+        mean, variance = first.mean.ravel(), first.variance.ravel()
+        return {path: Moments(first.samples, mean[own], variance[own]) for path, own in columns.items()}
+
+    # A filter over the parts themselves leaves the discrete ones alone.
+    boxes = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, spaces.Box)}
+    moments = dict(zip(leaves if len(saved.moments) == len(leaves) else boxes, saved.moments, strict=False))
+    for path, box in boxes.items():
+        name = tree.dotted("obs", path)
+        if path not in moments or moments[path].mean.size != len(columns[path]):
+            raise FormatError(
+                f"the observation filter has no statistics that fit {name}, of shape {box.shape}."
+            )
+        if box.dtype.kind != "f":
+            raise UnsupportedError(f"RLlib's filter rounds {name} back to {box.dtype}, which twinrl cannot.")
+    return {path: moments[path] for path in boxes}
