@@ -42,6 +42,11 @@ int main() {
 """
 
 
+class FirstPart(twinrl.Encoder):
+    def build(self, scope, space):
+        return lambda call, obs: obs[0], 4
+
+
 def run(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
@@ -79,9 +84,10 @@ def test_wrong_inputs_are_reported_and_the_sanitisers_find_nothing(done):
 def test_two_exports_link_into_one_cpp_program_which_acts_as_the_model_does(
     model, done, tmp_path, monkeypatch
 ):
+    with_an_unread_input = build({"encoder": FirstPart()}, spaces.Tuple([VECTOR, VECTOR]))
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.warns(UserWarning, match=r"the C is unchecked.*other_self_test\(\)"):
-        other = twinrl.export(build({"encoder": SMALL}), tmp_path / "other", "c")
+        other = twinrl.export(with_an_unread_input, tmp_path / "other", "c")
     assert np.isnan(other.error)
 
     monkeypatch.chdir(tmp_path)
