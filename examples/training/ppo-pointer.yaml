@@ -1,5 +1,5 @@
 # A policy over candidates that change at every step. The best return is 20, and chance gets 5.8.
-imports: tasks.py
+imports: pointer_task.py
 env: PickNearest-v0
 model:
   encoder: {type: mlp, hidden: []}

@@ -1,6 +1,6 @@
-"""Small tasks, each of which needs one feature: memory, routing, curiosity or candidates.
+"""Small tasks, each of which needs one feature: memory, routing or curiosity.
 
-Importing this file registers CartPoleNoVelocity-v0, TwoWayCartPole-v0, SparseMaze-v0 and PickNearest-v0.
+Importing this file registers CartPoleNoVelocity-v0, TwoWayCartPole-v0 and SparseMaze-v0.
 """
 
 from typing import Any
@@ -73,35 +73,6 @@ class SparseMaze(gym.Env):
         return self._cell, float(arrived), arrived, False, {}
 
 
-class PickNearest(gym.Env):
-    """Each step offers a new goal and 2 to 6 new points. Picking the point nearest to the goal earns 1.
-
-    Over an episode's 20 steps the best return is 20. A random pick earns 20 * mean(1/2, ..., 1/6) = 5.8.
-    """
-
-    MOST_POINTS = 6
-
-    def __init__(self) -> None:
-        point = spaces.Box(-1, 1, (2,))
-        self.observation_space = spaces.Dict(goal=point, points=spaces.Sequence(point, stack=True))
-        self.action_space = spaces.Discrete(self.MOST_POINTS)
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
-        super().reset(seed=seed)
-        return self._offer(), {}
-
-    def step(self, action: int) -> tuple[dict, float, bool, bool, dict]:
-        reward = float(action == self._nearest)
-        return self._offer(), reward, False, False, {}
-
-    def _offer(self) -> dict:
-        count = self.np_random.integers(2, self.MOST_POINTS, endpoint=True)
-        goal = self.np_random.uniform(-1, 1, 2).astype(np.float32)
-        points = self.np_random.uniform(-1, 1, (count, 2)).astype(np.float32)
-        self._nearest = np.linalg.norm(points - goal, axis=1).argmin()
-        return {"goal": goal, "points": points}
-
-
 def cartpole_no_velocity(render_mode: str | None = None) -> gym.Env:
     return HideVelocities(CartPoleEnv(render_mode=render_mode))
 
@@ -113,4 +84,3 @@ def two_way_cartpole(task: int | None = None, render_mode: str | None = None) ->
 gym.register("CartPoleNoVelocity-v0", cartpole_no_velocity, max_episode_steps=500)
 gym.register("TwoWayCartPole-v0", two_way_cartpole, max_episode_steps=500)
 gym.register("SparseMaze-v0", SparseMaze, max_episode_steps=100)
-gym.register("PickNearest-v0", PickNearest, max_episode_steps=20)

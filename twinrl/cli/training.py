@@ -86,16 +86,14 @@ def _source(config: str | None, imports: list[str] | None) -> dict[str, str] | s
     from twinrl.training.algorithm import algorithm_names
 
     console.prepare(imports)  # They may register algorithms.
-    algorithms = algorithm_names()
+    online = algorithm_names(online_only=True)
     if config is None:
-        raise InputError(
-            f"name an algorithm ({', '.join(algorithms)}) or a config file, or give --resume RUN."
-        )
-    if loose(config) in map(loose, algorithms) and not os.path.isfile(config):
+        raise InputError(f"name an algorithm ({', '.join(online)}) or a config file, or give --resume RUN.")
+    if loose(config) in map(loose, algorithm_names()) and not os.path.isfile(config):
         return {"algorithm": config}
     if not os.path.exists(config):
         raise MissingFileError(
-            f"{config}: neither a file nor an algorithm. {suggest(config.lower(), algorithms)}"
+            f"{config}: neither a file nor an algorithm. {suggest(config.lower(), online)}"
         )
     read_mapping(config)
     return config
