@@ -52,6 +52,8 @@ RUNS = {
     },
     "dqn": {"env": "CartPole-v1", "algorithm": {"type": "dqn", "prioritized": True, **REPLAY}},
     "sac": {"env": "Pendulum-v1", "algorithm": {"type": "sac", **REPLAY}},
+    "discrete sac": {"env": "CartPole-v1", "algorithm": {"type": "sac", **REPLAY}},
+    "td3": {"env": "Pendulum-v1", "algorithm": {"type": "td3", **REPLAY}},
 }
 STEPS = 256
 RUN_TOLERANCE = 0.02
@@ -110,10 +112,10 @@ def check_training(name, backend, device, folder):
     require_same_run(model, train(config, device="cpu"))
 
 
-def check_offline_training(backend, device, folder):
+def check_offline_training(algorithm, backend, device, folder):
     log = folder / "log.jsonl"
     twinrl.offline.record(None, "CartPole-v1", log, episodes=30)
-    config = {"steps": 100, "log_every": 50}
+    config = {"algorithm": algorithm, "steps": 100, "log_every": 50}
     train = functools.partial(twinrl.offline.train, backend=backend, progress=False)
     train(log, config, out=folder / "run", device=device, callback=lambda report: False)
     model = train(resume=folder / "run", device=device)
@@ -132,7 +134,10 @@ def checks_for(backend):
     checks = {f"parity, {name}": functools.partial(check_parity, name) for name in MODELS}
     checks["acting"] = check_acting
     checks |= {f"train and resume, {name}": functools.partial(check_training, name) for name in RUNS}
-    needs = [("train and resume, from a log", check_offline_training, "pyarrow")]
+    needs = [
+        (f"train and resume, {name} from a log", functools.partial(check_offline_training, name), "pyarrow")
+        for name in ("cql", "bc", "iql")
+    ]
     for format, module in EXPORT_FORMATS[backend].items():
         needs.append((f"export, {format}", functools.partial(check_export, format), module))
     checks |= {name: check for name, check, module in needs if is_installed(module)}
