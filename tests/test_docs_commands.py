@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 NOT_RUN = {
     "installs": r"^(ci/(demo|test|lint)\b|pip install )",
-    "is a benchmark": r"^python benchmarks/",
+    "is a benchmark": r"^python (-m )?benchmarks[/.]",
     "runs a C compiler": r"^(cc|arm-none-eabi-gcc) ",
     "needs a cluster": r"^torchrun |\bTF_CONFIG=",
 }

@@ -70,7 +70,9 @@ def test_a_value_takes_its_heads_loss(head):
     plan = Plan({"head": head}, VECTOR, THREE)
     outputs = {"value": np.zeros(1), "value_logits": np.log([[0.125, 0.125, 0.5, 0.125, 0.125]])}
     batch = RolloutBatch(**dict.fromkeys(RolloutBatch._fields) | {"returns": np.array([0.5])})
-    learner = Learner(NUMPY_OPS, {}, {}, gradient=None, host=None, plan=plan, batch_shape=(1,), weight=None)
+    learner = Learner(
+        NUMPY_OPS, {}, {}, gradient=None, host=None, plan=plan, obs={}, batch_shape=(1,), weight=None
+    )
     # The return lies a quarter of the way from the bin at 0 to that at 2.
     assert_allclose(learner.value_loss(outputs, batch), [0.75 * math.log(2) + 0.25 * math.log(8)])
     with pytest.raises(twinrl.SpecError, match=r"value_clip: .* has its own value_loss"):

@@ -13,6 +13,7 @@ from twinrl import backends
 from twinrl.cli import console
 from twinrl.cli.main import run
 from twinrl.interop.export import exporting
+from twinrl.training.algorithm import ALGORITHMS
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +104,11 @@ def test_export_asks_for_the_format_if_the_path_leaves_doubt(cli, saved_model, o
 class Terminal(io.StringIO):
     def isatty(self):
         return True
+
+
+@pytest.fixture(autouse=True)
+def no_algorithms_of_other_tests(monkeypatch):
+    monkeypatch.setattr(ALGORITHMS, "_user_classes", {})
 
 
 @pytest.fixture

@@ -25,8 +25,15 @@ SHORT = {"env": "CartPole-v1", "algorithm": PPO, "steps": 32, "evaluation": None
         ({"algorithm": {"type": "ppo", "sequence_length": 7}}, "must be a multiple of sequence_length"),
         ({"algorithm": {"type": "dqn", "replay_size": 1e13}}, r"a replay of 10,000,000,000,000 steps .* GiB"),
         ({"algorithm": {"type": "dqn", "target_update_every": 5, "target_update_rate": 0.1}}, "not both"),
-        ({"algorithm": "sac"}, "sac needs continuous actions"),
-        ({"algorithm": "sac", "model": {"head": {"distribution": "categorical"}}}, "samples have gradients"),
+        ({"algorithm": "td3"}, "td3 needs continuous actions"),
+        (
+            {
+                "algorithm": "sac",
+                "env": "Pendulum-v1",
+                "model": {"head": {"type": "policy", "distribution": "beta"}},
+            },
+            "samples have gradients",
+        ),
         (
             {"algorithm": "sac", "env": "Pendulum-v1", "model": {"memory": "lstm"}},
             "model.memory: sac learns from single steps",

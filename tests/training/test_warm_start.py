@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import twinrl
 from tests.training.cases import PPO, SMALL, assert_same_run
+from twinrl.core.execution import learner
 from twinrl.training.runs import RunFolder, read_metrics
 
 GOLDEN = Path(__file__).parents[1] / "golden/1"
@@ -93,6 +94,32 @@ def test_the_saved_model_acts_first_and_stays_the_best_until_it_is_beaten(warm_s
     assert np.allclose(taken[:16], np.tanh(1), atol=0.02) == warm_start
     best = twinrl.get_weights(twinrl.load(tmp_path / "run/best", "numpy"))["head.policy.output.bias"]
     assert (best[0] == 1) == warm_start
+
+
+def test_critics_see_other_actions_while_the_policy_is_held(tmp_path):
+    taken = []
+    start = saved(tmp_path, Worsening(taken))
+    twinrl.set_weights(start, {"head.policy.output.bias": [1.0, -5.0]}, only="head.policy.output.bias")
+    twinrl.save(start, tmp_path / "start")
+    settings = config(tmp_path, SAC, 400, env=lambda: Worsening(taken), evaluation=None)
+    settings["init"]["critic_updates"] = 1000
+    twinrl.train(settings, "torch", progress=False)
+    assert np.mean(~np.isclose(taken, np.tanh(1), atol=0.03)) == pytest.approx(0.2, abs=0.06)
+
+
+def test_the_anchor_keeps_a_released_policy_nearer_to_its_start(tmp_path, monkeypatch):
+    def distance_moved():
+        start = saved(tmp_path, Worsening([]))
+        settings = config(tmp_path, SAC, 200, env=lambda: Worsening([]), evaluation=None)
+        settings["init"]["critic_updates"] = 20
+        moved = twinrl.train(settings, "torch", progress=False)
+        before, after = (twinrl.predict(each, np.zeros((1, 1)))["dist_inputs"] for each in (start, moved))
+        return np.abs(after - before).sum()
+
+    monkeypatch.setattr(learner, "_ANCHOR_STRENGTH", 0.0)
+    unanchored = distance_moved()
+    monkeypatch.setattr(learner, "_ANCHOR_STRENGTH", 1000.0)
+    assert distance_moved() < unanchored / 2
 
 
 def test_a_q_model_explores_little_after_a_warm_start(tmp_path):

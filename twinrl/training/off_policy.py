@@ -107,7 +107,10 @@ class ReplayTrainer(OnlineTrainer):
         obs = self.collector.obs
         memory = self.collector.memory
         moment = self._moment()
-        if warm_start.tries_another_action(self.state.policy.hold, self.state.updates, self.acting_rng):
+        is_learning = self.steps >= self.algorithm.learning_starts
+        if is_learning and warm_start.tries_another_action(
+            self.state.policy.hold, self.state.updates, self.acting_rng
+        ):
             moment = moment._replace(at_random=True)
         actions, outputs = self.explorer.act(moment)
         step, next_obs = self.collector.step(actions, outputs)
