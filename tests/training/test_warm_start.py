@@ -101,7 +101,7 @@ def test_critics_see_other_actions_while_the_policy_is_held(tmp_path):
     start = saved(tmp_path, Worsening(taken))
     twinrl.set_weights(start, {"head.policy.output.bias": [1.0, -5.0]}, only="head.policy.output.bias")
     twinrl.save(start, tmp_path / "start")
-    settings = config(tmp_path, SAC, 400, env=lambda: Worsening(taken), evaluation=None)
+    settings = config(tmp_path, SAC, 400, env=lambda: Worsening(taken), evaluation=False)
     settings["init"]["critic_updates"] = 1000
     twinrl.train(settings, "torch", progress=False)
     assert np.mean(~np.isclose(taken, np.tanh(1), atol=0.03)) == pytest.approx(0.2, abs=0.06)
@@ -110,7 +110,7 @@ def test_critics_see_other_actions_while_the_policy_is_held(tmp_path):
 def test_the_anchor_keeps_a_released_policy_nearer_to_its_start(tmp_path, monkeypatch):
     def distance_moved():
         start = saved(tmp_path, Worsening([]))
-        settings = config(tmp_path, SAC, 200, env=lambda: Worsening([]), evaluation=None)
+        settings = config(tmp_path, SAC, 200, env=lambda: Worsening([]), evaluation=False)
         settings["init"]["critic_updates"] = 20
         moved = twinrl.train(settings, "torch", progress=False)
         before, after = (twinrl.predict(each, np.zeros((1, 1)))["dist_inputs"] for each in (start, moved))
