@@ -34,6 +34,20 @@ def buffers(module: nn.Module) -> dict[str, Tensor]:
     return table
 
 
+def gradients(value: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Return the gradient of the scalar `value` for each of `weights`: zeros for one that it does not depend on.
+
+    `torch.autograd.grad` spends as long on checking its arguments as a small model's backward pass takes.
+    """
+    found = torch.autograd.Variable._execution_engine.run_backward(
+        (value,), (torch.ones_like(value),), False, False, tuple(weights), True, accumulate_grad=False
+    )
+    return [
+        torch.zeros_like(weight) if part is None else part
+        for weight, part in zip(weights, found, strict=True)
+    ]
+
+
 def refresh_recurrent_weights(module: nn.RNNBase) -> None:
     """Let an `LSTM` or a `GRU` notice that one of its weights has been replaced."""
     module._init_flat_weights()

@@ -11,6 +11,7 @@ from twinrl.core.execution.engine import Arrays, Engine, Loss, Query, Tensors, U
 from twinrl.core.execution.recorder import RecordingCompiler
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.torch_backend import compat
 from twinrl.torch_backend.precision import full_precision
 from twinrl.torch_backend.workers import TorchWorkers
 
@@ -36,7 +37,7 @@ class TorchEngine(Engine):
         return gradient, {name: ops.stop_gradient(x) for name, x in extras.items()}
 
     def _flat_gradient(self, ops: Ops, value: Tensor, watched: Sequence[Tensor]) -> Tensor:
-        parts = torch.autograd.grad(value, watched, materialize_grads=True)
+        parts = compat.gradients(value, watched)
         flat = torch.cat([part if part.ndim == 1 else part.reshape(-1) for part in parts])
         return self.workers.average(flat) if isinstance(self.workers, TorchWorkers) else flat
 

@@ -47,6 +47,8 @@ class TorchOps(Ops):
                 value = value.astype(np.int64)
             elif not value.flags.writeable or min(value.strides, default=0) < 0:
                 value = value.copy()
+            if self.device.type == "cpu":
+                return torch.from_numpy(value)
         return torch.as_tensor(value, device=self.device)
 
     def cast(self, x: Tensor, kind: Kind = "float") -> Tensor:

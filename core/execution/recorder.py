@@ -23,7 +23,8 @@ from twinrl.core.ops import Ops, Tensor
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv")
 _REFLECTED = (*_ARITHMETIC, "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-_PLAIN = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "getitem")
+_COMPARISONS = ("lt", "le", "gt", "ge")
+_PLAIN = (*_COMPARISONS, "eq", "ne", "neg", "invert", "getitem")
 # Recording the parts of these leaves their constants out of the replay, or sees inside their callbacks.
 _BY_PARTS = ("pick", "one_hot", "scan")
 
@@ -57,8 +58,8 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     function = getattr(operator, f"__{name}__")
 
     def method(self: Symbol, *others: Any) -> Any:
-        if name in _ARITHMETIC and isinstance(others[0], int | float) and "float" in str(self.dtype):
-            others = (self._recorder.ops.asarray(others[0]),)  # Converted once, and not at each replay.
+        if name in (*_ARITHMETIC, *_COMPARISONS):
+            others = (self._recorder.beside(self, others[0]),)
         operands = (*others, self) if reflected else (self, *others)
         return self._recorder.call(function, *operands)
 
@@ -163,6 +164,17 @@ class Recorder:
 
     def shape(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape)
+
+    def beside(self, other: Any, value: Any) -> Any:
+        """Return `value`. A number that meets floats becomes a tensor now, and not at each replay."""
+        meets_floats = isinstance(other, Symbol) and str(other.dtype).endswith(self.dtype)
+        return self.ops.asarray(value) if meets_floats and isinstance(value, int | float) else value
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self.call(self.ops.where, condition, self.beside(b, a), self.beside(a, b))
+
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.call(self.ops.maximum, a, self.beside(a, b))
 
     def as_one_step(self, function: Callable[..., Any], *tensors: Any) -> Any:
         return self.call(functools.partial(function, self.ops), *tensors)
