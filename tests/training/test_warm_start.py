@@ -122,6 +122,16 @@ def test_the_anchor_keeps_a_released_policy_nearer_to_its_start(tmp_path, monkey
     assert distance_moved() < unanchored / 2
 
 
+def test_a_held_policys_normaliser_stays_as_it_was(tmp_path):
+    env = gym.make("Pendulum-v1")
+    spec = {"preprocessors": ["normalize"], "encoder": SMALL, "head": SQUASHED}
+    twinrl.save(twinrl.build(spec, env.observation_space, env.action_space, "numpy"), tmp_path / "start")
+    held = twinrl.train(config(tmp_path, SAC, 100), "torch", tmp_path / "run", progress=False)
+    assert twinrl.get_weights(held)["preprocessors.0.count"] == 0
+    released = twinrl.train(resume=tmp_path / "run", steps=200, progress=False)
+    assert twinrl.get_weights(released)["preprocessors.0.count"] > 0
+
+
 def test_a_q_model_explores_little_after_a_warm_start(tmp_path):
     saved(tmp_path, "CartPole-v1", head="q")
     rows = []

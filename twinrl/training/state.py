@@ -106,7 +106,11 @@ class TrainState:
         """Update the preprocessors' statistics with rows of observations. Return the vectors that changed."""
         changed: dict[str, Array] = {}
         for statistics in self.statistics:
-            changed |= statistics.update(obs)
+            hold = statistics.network.hold
+            if hold is None or not hold.applies_to(
+                self.updates
+            ):  # New statistics would move a held policy too.
+                changed |= statistics.update(obs)
         return changed
 
     def copy_to_targets(self) -> None:

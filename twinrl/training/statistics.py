@@ -22,14 +22,14 @@ class Statistics:
     """
 
     def __init__(self, network: Network, engine: Engine) -> None:
-        self._network = network
+        self.network = network
         self._engine = engine
         self.parts = [part for part, model in network.models.items() if _keeps_statistics(model.plan)]
         self._exact: dict[str, dict[str, Array]] = {}
 
     def update(self, obs: Arrays) -> dict[str, Array]:
         """Learn from rows of observations. Returns the vector that changed, which the engine now holds."""
-        network = self._network
+        network = self.network
         vectors = self._engine.read(network.weight_names)
         weights = network.weights(NUMPY_OPS, vectors)
         for part in self.parts:
