@@ -209,6 +209,8 @@ def _choices(space: Space) -> tuple[Any, Any] | None:
         return int(space.start), int(space.n)
     if isinstance(space, spaces.MultiDiscrete):
         return space.start.tolist(), space.nvec.tolist()
+    if isinstance(space, spaces.Box) and space.dtype.kind == "i":
+        return space.low.tolist(), (space.high.astype(object) - space.low + 1).tolist()
     if isinstance(space, spaces.MultiBinary):
         return np.full(space.shape, 0).tolist(), np.full(space.shape, 2).tolist()
     return None

@@ -15,7 +15,7 @@ MAX_SETTINGS_BYTES = 128 << 20
 
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError, ValueError, TypeError,
-    LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError,
+    LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError, MemoryError,
 )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Imported models against forward passes written by hand."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -279,3 +280,65 @@ def test_gtrxls_zero_padding_equals_a_window_filled_with_zeros():
     starts = np.array([[True, False, True, False, False, False]])
     found = twinrl.predict(built(True), ROWS[None], episode_start=starts)["dist_inputs"][0]
     assert_allclose(found, np.concatenate(expected), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["named", "listed"])
+def test_a_target_network_among_tensorflows_weights_is_left_behind(tmp_path, form):
+    def network(seed):
+        return [
+            *layers(4, 5, seed=seed),
+            *layers(4, 1),
+            *layers(5, 6, 2, seed=seed),
+            *layers(5, 6, 1, seed=seed + 1),
+        ]
+
+    names = (
+        "fc_out value_out hidden_0 dense dense_1 dense_2",
+        "fc_out_1 value_out_1 hidden_0_1 dense_3 dense_4 dense_5",
+    )
+    online = network(0)
+    weights = saving.tf_named(dict(zip(" ".join(names).split(), online + network(7), strict=True)))
+    weights = (
+        dict(sorted(weights.items())) | {"default_policy/eps": 0.1}
+        if form == "named"
+        else list(weights.values())
+    )
+    config = {"dueling": True, "hiddens": [6], "model": {"fcnet_hiddens": [5], "vf_share_layers": True}}
+    features = np.tanh(run(online[:1], ROWS))
+    advantages, value = run(online[2:4], features, relu), run(online[4:], features, relu)
+    expected = value + advantages - advantages.mean(1, keepdims=True)
+    assert_gives(imported(policy_folder(tmp_path, weights, config)), ROWS, q_values=expected)
+
+
+def test_with_no_config_each_algorithms_own_activation_is_assumed(tmp_path):
+    sac = torch_dense(layers(4, 3, 2), "action_model.")
+    dqn = torch_named({"_hidden_layers.0._model.0": layers(4, 3)[0]})
+    dqn |= torch_named(
+        dict(
+            zip(
+                ("advantage_module.dueling_A_0._model.0", "advantage_module.A._model.0"),
+                layers(3, 5, 2),
+                strict=True,
+            )
+        )
+    )
+    for weights, activation in ((sac, "relu"), (dqn, "tanh")):
+        file = saving.single_file(tmp_path, {"default_policy": weights})
+        model, notes = twinrl.import_rllib(file, "CartPole-v1", backend="numpy")
+        assert model.spec.encoder.layers[0].activation == activation
+        assert any(f"Assumed fcnet_activation: {activation}" in note for note in notes)
+
+
+def test_a_policy_for_whole_numbers_plays_in_its_environment(tmp_path):
+    class Counting(gym.Env):
+        observation_space, action_space = saving.OBS, spaces.Box(-1, 1, (2,), np.int64)
+
+        def reset(self, *, seed=None, options=None):
+            return ROWS[0], {}
+
+        def step(self, action):
+            assert action in self.action_space
+            return ROWS[0], float(action.sum()), True, False, {}
+
+    model = imported(policy_folder(tmp_path, torch_dense(layers(4, 3, 6)), actions=Counting.action_space))
+    assert twinrl.evaluate(model, Counting, episodes=1).mean_return == best_action(model, ROWS[:1]).sum()

@@ -183,9 +183,18 @@ def _old_stack_config(run: Mapping[str, Any] | None, overrides: Mapping[str, Any
     run = run or {}
     model = fields(run.get("model")) | fields(overrides.get("model"))
     merged = {**run, **overrides}
+    if merged.get("_enable_rl_module_api") is True or merged.get("enable_rl_module_and_learner") is True:
+        model |= _module_settings(merged)
     if isinstance(merged.get("vf_share_layers"), bool):  # PPO's own key overruled the model's, up to Ray 1.1.
         model["vf_share_layers"] = merged["vf_share_layers"]
     return Config(merged, model if "model" in merged else None)
+
+
+def _module_settings(run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a run's config says of its module. There, the old stack's `model` can hold mere defaults."""
+    return fields(
+        run.get("_model_config") or run.get("_model_config_dict") or run.get("model_config_dict") or None
+    )
 
 
 def _trial_config(checkpoint: Path, *names: str) -> dict[str, Any] | None:
@@ -230,7 +239,8 @@ def _from_module(folder: Path) -> SavedPolicy:
     with reading(folder):
         module = _module_arguments(folder)
         written = module.get("model_config", module.get("model_config_dict"))
-        config = Config(_algorithm_config(checkpoint), fields(written) if module else None)
+        run = _algorithm_config(checkpoint)
+        config = Config(run, fields(written) if module else _module_settings(run or {}) or None)
         pipeline, env_space = connectors.of_new_stack(config, checkpoint, folder.resolve().name)
         observation_space = env_space or module.get("observation_space")
         return SavedPolicy(

@@ -1,7 +1,8 @@
 """A checkpoint's settings, and what has to be assumed where it holds none."""
 
+import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from twinrl.core.errors import FormatError, UnsupportedError
@@ -38,13 +39,23 @@ class Config:
 
     def __init__(self, run: Mapping[str, Any] | None, model: Mapping[str, Any] | None) -> None:
         self._run = run
-        self._model = model
+        self._model = dict(model or {})
+        self._holds_model = model is not None
+        self._defaults: dict[str, Any] = {}
         self.notes: list[str] = []
 
-    def with_model(self, changes: Mapping[str, Any]) -> "Config":
-        """Return this config with some of the model's settings changed. The two share their notes."""
-        changed = Config(self._run, {**(self._model or {}), **changes} if changes else self._model)
-        changed.notes = self.notes
+    def with_model(self, changes: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Config":
+        """Return this config with some of the model's settings changed. The two share their notes.
+
+        Args:
+            changes: The settings that differ.
+            defaults: Settings that are dropped unless they are among `changes`, and what they then default to.
+        """
+        changed = copy.copy(self)
+        changed._defaults = {**self._defaults, **(defaults or {})}
+        changed._model = {key: x for key, x in self._model.items() if key not in (defaults or ())} | dict(
+            changes
+        )
         return changed
 
     def note(self, text: str) -> None:
@@ -57,7 +68,7 @@ class Config:
 
     def model(self, key: str, default: Any = None) -> Any:
         """Return a setting of the model, as plain values."""
-        return _plain(key, (self._model or {}).get(key, default))
+        return _plain(key, self._model.get(key, default))
 
     def run_section(self, key: str) -> dict[str, Any]:
         return fields((self._run or {}).get(key))
@@ -70,7 +81,8 @@ class Config:
 
     def model_or_assumed(self, key: str, default: Any) -> Any:
         """As `run_or_assumed`, for a setting of the model."""
-        if self._model is None:
+        default = self._defaults.get(key, default)
+        if not self._holds_model and key not in self._model:
             self._assume(key, default)
         return self.model(key, default)
 
@@ -116,8 +128,8 @@ def custom_part(kind: str, name: object) -> UnsupportedError:
 
 def _plain(key: str, value: object) -> Any:
     """Return `value` with lists for tuples, numbers for NumPy's, and a name for any class or function."""
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        check_limits(value, key)
+    check_limits(value, key)
+    if isinstance(value, list | tuple):
         return [_plain(key, item) for item in value]
     if hasattr(value, "tolist") or (isinstance(value, Record) and value.name.startswith("numpy.")):
         return read_array(value).tolist()

@@ -8,6 +8,7 @@ import numpy as np
 
 from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array
+from twinrl.interop import damage
 from twinrl.interop.rllib.config import Config, custom_part
 from twinrl.interop.rllib.files import fields, read_state
 from twinrl.interop.saved_spaces import read_array
@@ -153,8 +154,14 @@ def _first_of(state: Mapping[str, Any], *keys: str) -> Any:
 
 def _read_filter(state: Mapping[str, Any]) -> Filter:
     clip = _first_of(state, "clip", "clip_by_value")
+    moments = []
+    total_bytes = 0
+    for each in _running_stats(_first_of(state, "running_stats", "rs")):
+        moments.append(_read_moments(each))
+        total_bytes += moments[-1].mean.nbytes + moments[-1].variance.nbytes
+        damage.check_weight_bytes(total_bytes)
     return Filter(
-        moments=[_read_moments(each) for each in _running_stats(_first_of(state, "running_stats", "rs"))],
+        moments=moments,
         subtracts_mean=bool(_first_of(state, "demean", "de_mean_to_zero")),
         divides=bool(_first_of(state, "destd", "de_std_to_one")),
         clip=float(read_array(clip)) if clip else None,

@@ -76,7 +76,7 @@ class KerasModels(OldModels):
         return Body(
             encoder,
             layers["fc_out"] if has_output_layer else None,
-            layers["value_out"],
+            layers.get("value_out"),
             value_encoder,
             log_std,
         )
@@ -125,13 +125,15 @@ class KerasModels(OldModels):
         output = layers[names[-1]].as_dense() if has_output_layer else None
         if not is_separate:
             return Body(
-                stack.finished(), output, layers["value_out"], before_the_last if is_resized else None
+                stack.finished(), output, layers.get("value_out"), before_the_last if is_resized else None
             )
         value_encoder = self.convolutions(request, shape, [layers[name] for name in value_names]).finished()
         return Body(stack.finished(), output, layers["conv_value_out"].as_dense(), value_encoder)
 
     def _take_branches(self, policy: Sequence[str], value: Sequence[str]) -> dict[str, Linear]:
         """Take two chains of layers in Keras's order: the furthest from an output first, and the policy's first."""
+        if self._weights.are_named and not self._weights.has(value[-1] or value[-2]):
+            value = ()
         by_distance = [
             (index - len(chain), side, name)
             for side, chain in enumerate((policy, value))
@@ -188,7 +190,7 @@ class KerasModels(OldModels):
         depth = len(config.run_or_assumed("hiddens", [256]) or ())
         is_noisy = bool(config.run("noisy"))
         advantages = self._q_stream(depth, is_noisy) if depth or is_noisy else []
-        is_dueling = config.run("dueling", bool(self._weights.left()))
+        is_dueling = config.run("dueling", self._weights.has_more_layers())
         return QStreams(advantages, self._q_stream(depth, is_noisy) if is_dueling else [])
 
     def _q_stream(self, depth: int, is_noisy: bool) -> list[Linear]:

@@ -24,6 +24,9 @@ from twinrl.interop.rllib.parts import (
     under,
 )
 
+_SAC_ACTOR = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu", "post_fcnet_hiddens": []}
+"""SAC's actor has these defaults, whatever the config's `model` says."""
+
 
 class PolicyImporter:
     """Reads the policy of DQN, of SAC, or of an actor-critic such as PPO, APPO, IMPALA or A2C.
@@ -53,10 +56,11 @@ class PolicyImporter:
 
     def _actor_critic(self) -> Part:
         tower, body = self._tower(self._config)
-        assert body.value is not None
         head = _policy_head(tower, body)
-        head.spec["type"] = "actor_critic"
         head.spec["distribution"] = self._actions.gaussian(body.log_std is not None, log_std_limit=None)
+        if body.value is None:
+            return assemble(tower, head)
+        head.spec["type"] = "actor_critic"
         value_tower = None if body.value_encoder is None else Tower(body.value_encoder)
         head.weights.update(stream("value", [body.value], value_tower or tower))
         return assemble(tower, head, value_tower)
@@ -67,7 +71,7 @@ class PolicyImporter:
         if self._config.run("use_state_preprocessor") is True:
             raise UnsupportedError("use_state_preprocessor: SAC's state preprocessor cannot be imported.")
         own = self._config.run_section("policy_model_config") or self._config.run_section("policy_model")
-        config = self._config.with_model(own)
+        config = self._config.with_model(own, defaults=_SAC_ACTOR)
         config.refuse_custom_parts()
         self._models.keep_only_the_actor()
         tower, body = self._tower(config)

@@ -51,7 +51,7 @@ class TorchModels(OldModels):
         value_hidden = self._sequence(f"{place}_value_branch_separate")
         value_encoder = self.dense_encoder(request, value_hidden) if value_hidden else None
         log_std = self._take("_append_free_log_std.log_std") if self._has("_append_free_log_std.") else None
-        return Body(encoder, output, self._layer("_value_branch"), value_encoder, log_std)
+        return Body(encoder, output, self._value_layer(), value_encoder, log_std)
 
     def vision(self, request: Request, shape: Shape) -> Body:
         place = _place(request)
@@ -71,10 +71,13 @@ class TorchModels(OldModels):
                 layer, "linear" if is_linear else request.config.activation("post_fcnet_activation")
             )
         if not self._has("_value_branch_separate."):
-            return Body(stack.finished(), output, self._layer("_value_branch"))
+            return Body(stack.finished(), output, self._value_layer())
         *value_layers, value = self._sequence("_value_branch_separate")
         value_encoder = self.convolutions(request, shape, value_layers).finished()
         return Body(stack.finished(), output, value.as_dense(), value_encoder)
+
+    def _value_layer(self) -> Linear | None:
+        return self._layer("_value_branch") if self._has("_value_branch.") else None
 
     def _features_only(self, place: str, body: Body) -> Body:
         """A model that only gives features still has value layers, which nothing reads."""
@@ -144,6 +147,7 @@ class TorchModels(OldModels):
     def check_all_used(self) -> None:
         # A nested model lists each inner one twice.
         self._weights.drop(*(f"{self._root}{alias}." for alias in ("cnns", "one_hot", "flatten")))
+        self._weights.drop("target_")
         self._weights.check_all_used()
 
     def _has(self, prefix: str) -> bool:
