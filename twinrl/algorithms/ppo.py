@@ -12,6 +12,8 @@ The paper's Algorithm 1, in this file's option names:
 Every algorithm that learns from rollouts shares the loops, so they are in `training/on_policy.py`.
 """
 
+from typing import Self
+
 import numpy as np
 
 from twinrl.core.execution.engine import Arrays
@@ -22,6 +24,8 @@ from twinrl.core.learning.schedules import Scheduled, constant
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.specs.options import NonNegative, Positive
 from twinrl.training.algorithm import ALGORITHMS, Epochs, RolloutAlgorithm
+
+_WARM_TARGET_KL = 0.005
 
 
 @ALGORITHMS.register("ppo")
@@ -39,6 +43,10 @@ class Ppo(RolloutAlgorithm):
     """If given, a value may move at most this far from its estimate during the rollout."""
     target_kl: Positive | None = None
     """If given, an epoch that moves the policy further than this is the rollout's last."""
+
+    def for_warm_start(self) -> Self:
+        """A trained policy has more to lose from a large step than to gain, so each rollout may move it only a little."""
+        return self if "target_kl" in self.model_fields_set else self.replace(target_kl=_WARM_TARGET_KL)
 
     def update(self, learner: Learner, batch: RolloutBatch) -> None:
         ops = learner.ops
