@@ -45,7 +45,7 @@ class Ppo(RolloutAlgorithm):
     """If given, an epoch that moves the policy further than this is the rollout's last."""
 
     def for_warm_start(self) -> Self:
-        """A trained policy has more to lose from a large step than to gain, so each rollout may move it only a little."""
+        """A trained policy has much to lose from a large step, so each rollout may move it only a little."""
         return self if "target_kl" in self.model_fields_set else self.replace(target_kl=_WARM_TARGET_KL)
 
     def update(self, learner: Learner, batch: RolloutBatch) -> None:
