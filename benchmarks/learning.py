@@ -48,13 +48,13 @@ def run_job(job: Job) -> dict[str, Any]:
     from twinrl.training.runs import read_metrics
     from twinrl.training.runs.curves import thin
 
-    row, start = ROWS[job.row], time.perf_counter()
+    row, start = ROWS[job.row], time.process_time()
     config = read_config(row.config, seed=job.seed)
     resume = (job.folder / "config.json").exists()
     twinrl.train(
         config, backend=job.backend, out=job.folder, resume=job.folder if resume else None, progress=False
     )
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     model = twinrl.load(job.folder, backend="numpy")
     envs = [config.env.replace(options=config.env.options | options) for options in row.variants]
     played = [evaluate(model, env, episodes=row.episodes, seed=FIRST_EPISODE_SEED) for env in envs]
