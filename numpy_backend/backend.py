@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.backend import Backend, ExportFormat
-from twinrl.core.execution.engine import Engine
+from twinrl.core.execution.engine import Compilation, Engine
 from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
@@ -32,7 +32,7 @@ class NumpyBackend(Backend):
     def join_workers(self, timeout: float, device: str = "auto") -> Workers:
         return Workers()
 
-    def make_engine(self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True) -> Engine:
+    def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> Engine:
         raise UnsupportedError("the numpy backend has no gradients, so it cannot train. Use torch or tf.")
 
     def export_formats(self) -> Mapping[str, ExportFormat]:

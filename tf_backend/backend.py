@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from twinrl.core.execution.backend import Backend, ExportFormat
+from twinrl.core.execution.engine import Compilation
 from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type, parse_device
 from twinrl.core.execution.workers import Workers
 from twinrl.core.foreign.network import ForeignNetwork
@@ -45,10 +46,8 @@ class TfBackend(Backend):
     def join_workers(self, timeout: float, device: str = "auto") -> Workers:
         return group.join(timeout, device)
 
-    def make_engine(
-        self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
-    ) -> TfEngine:
-        return TfEngine(ops, device, workers, fuse)
+    def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> TfEngine:
+        return TfEngine(ops, device, workers, compilation)
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {

@@ -36,20 +36,19 @@ class Buffers:
         sizes = [sum(member.size for member in members) for members in self._members]
         return [tf.TensorSpec([size], dtype) for size, dtype in zip(sizes, self._dtypes, strict=True)]
 
-    def pack_arrays(self, arrays: Arrays) -> list[Tensor]:
+    def pack_arrays(self, arrays: Arrays) -> list[Array]:
         buffers = []
         for dtype, members in zip(self._dtypes, self._members, strict=True):
             if len(members) == 1:
                 flat = arrays[members[0].name].astype(dtype, copy=False).reshape(-1)
             else:
                 flat = np.concatenate([arrays[member.name] for member in members], axis=None, dtype=dtype)
-            buffers.append(tf.constant(flat))
+            buffers.append(flat)
         return buffers
 
-    def unpack_arrays(self, buffers: Sequence[Tensor]) -> dict[str, Array]:
+    def unpack_arrays(self, buffers: Sequence[Array]) -> dict[str, Array]:
         arrays = {}
-        for buffer, members in zip(buffers, self._members, strict=True):
-            flat = buffer.numpy()
+        for flat, members in zip(buffers, self._members, strict=True):
             start = 0
             for name, shape, size in members:
                 arrays[name] = flat[start : start + size].reshape(shape)

@@ -30,9 +30,9 @@ from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import flag
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
 from twinrl.tf_backend import compat
-from twinrl.tf_backend.devices import exactly_on, find_device, is_default
+from twinrl.tf_backend.devices import find_device, full_precision_on, is_default
 from twinrl.tf_backend.layers import FunctionalLayers, NativeLayers, Slot, make_layers, slots
-from twinrl.tf_backend.ops import TfOps, on_this_thread
+from twinrl.tf_backend.ops import TfOps
 from twinrl.tf_backend.precision import full_precision
 
 
@@ -89,22 +89,22 @@ class TfRuntime(Runtime):
         )
 
     def _compile_for_acting(self, function: PureFunction, example: Mapping[str, Array]) -> Program:
-        graph: Program = self._trace(function, example, open_axes=0)
-        if self.plan.native or "GPU" in self.device:
-            return graph
+        on_this_thread = not self.plan.native and "GPU" not in self.device
+        return self._trace(function, example, open_axes=0, on_this_thread=on_this_thread)
 
-        def step(inputs: Mapping[str, Array]) -> Nest:
-            with on_this_thread():
-                return graph(inputs)
-
-        return step
-
-    def _trace(self, function: PureFunction, example: Mapping[str, Array], open_axes: int) -> Program:
+    def _trace(
+        self,
+        function: PureFunction,
+        example: Mapping[str, Array],
+        open_axes: int,
+        on_this_thread: bool = False,
+    ) -> Program:
         """Return a graph of `function(ops, layers, inputs)`: NumPy in, NumPy out.
 
         Args:
             example: Inputs with the names, shapes and types that the graph takes.
             open_axes: How many of the leading axes, batch and then time, may have any size.
+            on_this_thread: Whether the work is too small for a thread pool.
         """
         names = list(example)
         signature = [_tensor_spec(name, x, open_axes) for name, x in example.items()]
@@ -114,15 +114,15 @@ class TfRuntime(Runtime):
 
         with _original_errors(), tf.device(self.device):
             graph = tf.function(run, autograph=False).get_concrete_function(*signature)
-        run_graph = compat.flat_call(graph)
+        run_graph = compat.flat_call(graph, self.device, on_this_thread)
         # The graph gives a flat list. `positions` is nested as the outputs are, and holds the index of each.
         output_count = len(tf.nest.flatten(graph.structured_outputs))
         positions = tf.nest.pack_sequence_as(graph.structured_outputs, range(output_count))
 
         def call(inputs: Mapping[str, Array]) -> Outputs:
-            with exactly_on(self.device):
-                outputs = run_graph([tf.constant(x) for x in inputs.values()])
-            return map_outputs(lambda position: self.ops.to_numpy(outputs[position]), positions)
+            with full_precision_on(self.device):
+                outputs = run_graph(inputs.values())
+            return map_outputs(outputs.__getitem__, positions)
 
         return call
 

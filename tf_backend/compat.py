@@ -1,22 +1,57 @@
 """Every call into TensorFlow or Keras that is not public, so that an upgrade has one file to check."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, core
+from tensorflow.python.framework import ops
 
-from twinrl.core.ops import Tensor
+from twinrl.core.ops import Array, Tensor
 
 
-def flat_call(graph: tf.types.experimental.ConcreteFunction) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-    """Return a concrete function as a plain call from a list of tensors to a list of tensors.
+def flat_call(
+    graph: tf.types.experimental.ConcreteFunction, device: str, on_this_thread: bool
+) -> Callable[[Iterable[Array]], list[Array]]:
+    """Return a concrete function as a plain call from a list of arrays to a list of arrays.
 
-    The public call spends longer on matching its arguments than a small model takes to run.
+    The public call, with its contexts for the device and the executor, takes longer than a small model does.
+
+    Args:
+        graph: The function.
+        device: Where it runs, whatever the default device is.
+        on_this_thread: Whether to run with no thread pool, whose hand-over costs more than small work.
     """
-    call = graph.inference_fn.call_flat
+    eager = context.context()
+    with tf.device(device):
+        full_device = eager.device_name
+    function = graph.inference_fn  # TensorFlow forgets a function once this object is gone.
     captured = graph.captured_inputs
-    return lambda tensors: call(*tensors, *captured)
+    output_count = len(function.function_type.flat_outputs)
+    executor = "SINGLE_THREADED_EXECUTOR" if on_this_thread else ""
+    options = ("executor_type", executor, "config_proto", eager.function_call_options.config_proto_serialized)
+
+    def call(arrays: Iterable[Array]) -> list[Array]:
+        inputs = [ops.EagerTensor(array, full_device) for array in arrays] + captured
+        name = function.name.decode()
+        try:
+            outputs = pywrap_tfe.TFE_Py_Execute(
+                eager._handle, full_device, name, inputs, options, output_count
+            )
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
+        return [np.asarray(output.numpy()) for output in outputs]
+
+    return call
+
+
+def optimization_barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Inside XLA: return the tensors, which it may not fuse with what follows."""
+    return list(xla.optimization_barrier(*tensors))
 
 
 def drop_seed_generators(layer: keras.Layer) -> None:

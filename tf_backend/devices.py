@@ -51,6 +51,11 @@ def is_default(device: str) -> bool:
     return device == ("/GPU:0" if tf.config.get_visible_devices("GPU") else CPU)
 
 
+def full_precision_on(device: str) -> contextlib.AbstractContextManager[None]:
+    """Return the context for a `flat_call`, which sees to the device itself. A CPU has no TF32."""
+    return contextlib.nullcontext() if device == CPU else full_precision()
+
+
 def exactly_on(device: str) -> contextlib.AbstractContextManager[Any]:
     """Return the context for calling a graph, which runs on the device of the call, whatever device its nodes name."""
     context: contextlib.AbstractContextManager[Any]

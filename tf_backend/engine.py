@@ -1,6 +1,5 @@
 """Training in TensorFlow. A whole run of updates is one compiled call, and the vectors stay in variables."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,19 +8,18 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.execution.compiling import Program
-from twinrl.core.execution.engine import Arrays, Engine, Loss, Query, Tensors, Update
+from twinrl.core.execution.engine import Arrays, Compilation, Engine, Loss, Query, Tensors, Update
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.buffers import Buffers
-from twinrl.tf_backend.devices import exactly_on
-from twinrl.tf_backend.ops import on_this_thread
+from twinrl.tf_backend.devices import exactly_on, full_precision_on
 from twinrl.tf_backend.workers import TfWorkers
 
 
 class TfEngine(Engine):
-    def __init__(self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True) -> None:
-        super().__init__(ops, device, workers, fuse)
+    def __init__(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> None:
+        super().__init__(ops, device, workers, compilation)
         self._group = workers if isinstance(workers, TfWorkers) else None
         self._variables: dict[str, Any] = {}
         self._graphs: list[Any] = []
@@ -47,13 +45,22 @@ class TfEngine(Engine):
                 tape.watch(watched)
                 value, extras = loss(watched)
             parts = tape.gradient(value, watched, unconnected_gradients="zero")
-            return tf.concat([tf.reshape(tf.convert_to_tensor(part), [-1]) for part in parts], 0), extras
+            return self._join([tf.reshape(tf.convert_to_tensor(part), [-1]) for part in parts]), extras
 
         if self._group is None:
             return local_gradient(list(weights))
         # Collectives do not run inside XLA on a CPU, so only the gradient is compiled with it.
-        flat, extras = tf.function(local_gradient, jit_compile=self.fuse, autograph=False)(list(weights))
+        flat, extras = tf.function(local_gradient, jit_compile=self.compilation.fuse, autograph=False)(
+            list(weights)
+        )
         return self._group.average(flat), extras
+
+    def _join(self, parts: list[Tensor]) -> Tensor:
+        """XLA would fuse the joining into the optimiser's loop, which then branches for each weight."""
+        if not self.compilation.fuse:
+            return tf.concat(parts, 0)
+        (flat,) = compat.optimization_barrier([tf.concat(compat.optimization_barrier(parts), 0)])
+        return flat
 
     def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
         with exactly_on(self.device):
@@ -100,15 +107,15 @@ class TfEngine(Engine):
 
         traced = group.replicated(on_buffers) if group else on_buffers
         with exactly_on(self.device):
-            function = tf.function(traced, jit_compile=self.fuse and not group, autograph=False)
+            function = tf.function(traced, jit_compile=self.compilation.fuse and not group, autograph=False)
             graph = function.get_concrete_function(*arguments.specs())
-        is_one_kernel = self.fuse and not group and "GPU" not in self.device
+        is_one_kernel = self.compilation.fuse and not group and "GPU" not in self.device
 
-        call = compat.flat_call(graph)
+        call = compat.flat_call(graph, self.device, on_this_thread=is_one_kernel)
         self._graphs.append(graph)
 
         def program(inputs: Arrays) -> dict[str, Array]:
-            with exactly_on(self.device), on_this_thread() if is_one_kernel else contextlib.nullcontext():
+            with full_precision_on(self.device):
                 buffers = arguments.pack_arrays(inputs)
                 return results.unpack_arrays(group.call(call, buffers) if group else call(buffers))
 

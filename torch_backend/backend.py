@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from twinrl.core.execution.backend import Backend, ExportFormat
+from twinrl.core.execution.engine import Compilation
 from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type
 from twinrl.core.execution.workers import Workers
 from twinrl.core.foreign.network import ForeignNetwork
@@ -48,10 +49,8 @@ class TorchBackend(Backend):
     def join_workers(self, timeout: float, device: str = "auto") -> Workers:
         return group.join(timeout, device)
 
-    def make_engine(
-        self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True
-    ) -> TorchEngine:
-        return TorchEngine(ops, device, workers, fuse)
+    def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> TorchEngine:
+        return TorchEngine(ops, device, workers, compilation)
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {

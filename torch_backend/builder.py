@@ -132,12 +132,15 @@ def _refuse_computed(weights: Iterable[NativeWeight], action: str) -> None:
             raise primitives.reparametrised(weight.name, action)
 
 
+_shared_ops = functools.cache(TorchOps)
+
+
 def _ops_of(model: "TorchModel") -> TorchOps:
     """Return the operations in the float type, and on the device, that the model has now."""
     anchor = compat.buffers(model)["anchor"]
     if anchor.is_meta:  # `load_state_dict(assign=True)` and `functional_call` replace only the weights.
         anchor = next(model.parameters(), anchor)
-    return TorchOps(_DTYPE_NAMES[anchor.dtype], anchor.device)
+    return _shared_ops(_DTYPE_NAMES[anchor.dtype], anchor.device)
 
 
 @pickled_as("torch.Model")

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -136,3 +136,34 @@ def intercepting(run: Callable[[str, Callable[..., Any], dict[str, Any]], Any]) 
 
     with torch._C._AutoDispatchBelowAutograd(), Mode():
         yield
+
+
+def trace(
+    function: Callable[..., list[Tensor]],
+    example: Sequence[Tensor],
+    rewrites: Mapping[Any, Callable[..., Any]],
+) -> fx.GraphModule:
+    """Return the graph of the operators that `function(*example)` runs, those of any backward pass included.
+
+    Args:
+        rewrites: For some operators, a function that is traced in its place, unless it returns `NotImplemented`.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph: fx.GraphModule = make_fx(function, dict(rewrites))(*example)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+def compile_graph(graph: fx.GraphModule, example: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
+    """Return a graph as Inductor's native code. On a CPU, the calls between its kernels are in C++ too."""
+    from torch import _inductor
+
+    for node in graph.graph.nodes:
+        node.meta.pop("val", None)  # Inductor traces again, and would take these for its own.
+    # A pool of compiling processes would outlive the call. The pattern matcher would undo the rewrites.
+    options = {"cpp_wrapper": example[0].is_cpu, "compile_threads": 1, "pattern_matcher": False}
+    with torch.no_grad():
+        native: Callable[..., list[Tensor]] = _inductor.compile(graph, list(example), options)
+    return native

@@ -1,26 +1,36 @@
-"""Training in torch. An update is recorded once, and then replayed as plain eager calls."""
+"""Training in torch. An update is recorded once, and then replayed as plain eager calls or compiled by Inductor."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from twinrl.core.execution.compiling import Nest, Program
-from twinrl.core.execution.engine import Arrays, Engine, Loss, Query, Tensors, Update
+from twinrl.core.execution.compiling import Nest, Program, signature, warn_of_plain_updates
+from twinrl.core.execution.engine import Arrays, Compilation, Engine, Loss, Query, Tensors, Update
 from twinrl.core.execution.recorder import RecordingCompiler
 from twinrl.core.execution.workers import Workers
-from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.torch_backend import compat
+from twinrl.core.ops import Array, Ops, Shape, Tensor
+from twinrl.torch_backend import compat, inductor
+from twinrl.torch_backend.inductor import Step
 from twinrl.torch_backend.precision import full_precision
 from twinrl.torch_backend.workers import TorchWorkers
 
 
+class _CompiledStep(NamedTuple):
+    step: Step
+    metric_shapes: Mapping[str, Shape]
+    """In the order of the step's flat vector. It is filled when the step first runs."""
+
+
 class TorchEngine(Engine):
-    def __init__(self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True) -> None:
-        super().__init__(ops, device, workers, fuse)
+    def __init__(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> None:
+        super().__init__(ops, device, workers, compilation)
         self._device_type = torch.device(device).type
         self._vectors: dict[str, Tensor] = {}
+        self._steps: dict[Hashable, _CompiledStep] = {}
 
     def write(self, vectors: Arrays) -> None:
         for name, vector in vectors.items():
@@ -37,8 +47,7 @@ class TorchEngine(Engine):
         return gradient, {name: ops.stop_gradient(x) for name, x in extras.items()}
 
     def _flat_gradient(self, ops: Ops, value: Tensor, watched: Sequence[Tensor]) -> Tensor:
-        parts = compat.gradients(value, watched)
-        flat = torch.cat([part if part.ndim == 1 else part.reshape(-1) for part in parts])
+        flat = _join(ops, compat.gradients(value, watched))
         return self.workers.average(flat) if isinstance(self.workers, TorchWorkers) else flat
 
     def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
@@ -51,26 +60,58 @@ class TorchEngine(Engine):
         return functools.partial(self.run_eagerly, function)
 
     def _update_program(self, function: Update, example: Arrays, fetch: Sequence[str]) -> Program:
-        def update(ops: Ops, _: Nest, inputs: Nest) -> tuple[Tensors, Tensors]:
-            return function(ops, inputs["vectors"], inputs["minibatch"])
-
-        step: Program = functools.partial(update, self.ops, ())
-        if self.fuse:
-            first = {"vectors": self._vectors, "minibatch": self._minibatches(example)[0]}
+        minibatch = self._minibatches(example)[0]
+        key = (function, signature(minibatch))
+        if key not in self._steps:  # One serves for any number of minibatches.
             with torch.enable_grad(), full_precision(self._device_type):
-                step = RecordingCompiler(self.ops)(update, first)
-        return functools.partial(self._run_updates, step, fetch)
+                self._steps[key] = self._compile_step(function, minibatch)
+        return functools.partial(self._run_updates, self._steps[key], fetch)
 
-    def _run_updates(self, step: Program, fetch: Sequence[str], batches: Arrays) -> dict[str, Array]:
+    def _compile_step(self, function: Update, minibatch: Tensors) -> _CompiledStep:
+        shapes: dict[str, Shape] = {}
+
+        def update(ops: Ops, _: Nest, inputs: Nest) -> tuple[Tensors, Tensor]:
+            changes, metrics = function(ops, inputs["vectors"], inputs["minibatch"])
+            shapes.update({name: tuple(x.shape) for name, x in metrics.items()})
+            return changes, ops.as_one_step(_join, list(metrics.values()))
+
+        program: Program = functools.partial(update, self.ops, ())
+        if self.compilation.fuse:
+            program = RecordingCompiler(self.ops)(update, {"vectors": self._vectors, "minibatch": minibatch})
+
+        def step(vectors: Tensors, minibatch: Tensors) -> tuple[Tensors, Tensor]:
+            return program({"vectors": vectors, "minibatch": minibatch})
+
+        if not self.compilation.thorough:
+            return _CompiledStep(step, shapes)
+        try:
+            return _CompiledStep(inductor.compile_step(step, self._vectors, minibatch), shapes)
+        except Exception as error:
+            step(self._vectors, minibatch)  # An error that is not the compiler's own is raised here.
+            warn_of_plain_updates(str(error).strip().partition("\n")[0])
+            return _CompiledStep(step, shapes)
+
+    def _run_updates(
+        self, compiled: _CompiledStep, fetch: Sequence[str], batches: Arrays
+    ) -> dict[str, Array]:
         history = []
         with torch.enable_grad(), full_precision(self._device_type):
             for minibatch in self._minibatches(batches):
-                changes, metrics = step({"vectors": self._vectors, "minibatch": minibatch})
+                changes, metrics = compiled.step(self._vectors, minibatch)
                 self._vectors.update(changes)
                 history.append(metrics)
-        to_numpy = self.ops.to_numpy
-        results = {name: np.array([to_numpy(metrics[name]) for metrics in history]) for name in history[0]}
-        return results | {name: to_numpy(self._vectors[name]) for name in fetch}
+        rows = (
+            self.ops.to_numpy(history[0])[None]
+            if len(history) == 1
+            else self.ops.to_numpy(torch.stack(history))
+        )
+        results = {name: self.ops.to_numpy(self._vectors[name]) for name in fetch}
+        start = 0
+        for name, shape in compiled.metric_shapes.items():
+            end = start + math.prod(shape)
+            results[name] = rows[:, start:end].reshape(len(rows), *shape)
+            start = end
+        return results
 
     def _minibatches(self, batches: Arrays) -> list[Tensors]:
         """Split arrays `[updates, ...]` along their first axis."""
@@ -84,7 +125,13 @@ class TorchEngine(Engine):
             array = array.astype(self.ops.dtype, copy=False)
         if self.device == "cpu" and array.dtype.kind in "fib" and array.flags.carray:
             return torch.from_numpy(array)
-        return self.ops.tensor(array)
+        tensor = self.ops.tensor(array)
+        return tensor.contiguous() if self.compilation.thorough else tensor
+
+
+def _join(ops: Ops, tensors: Sequence[Tensor]) -> Tensor:
+    """Return the tensors end to end, as one flat vector."""
+    return torch.cat([x if x.ndim == 1 else x.reshape(-1) for x in tensors]) if tensors else ops.zeros((0,))
 
 
 def _watch(ops: Ops, weights: Sequence[Tensor]) -> list[Tensor]:

@@ -87,7 +87,8 @@ def portable(dtype: str) -> str:
 
 def largest(x: Array) -> float:
     """Return the greatest magnitude in `x`; NaN if it holds one."""
-    return float(np.maximum.reduce(np.abs(x), None))
+    magnitudes = np.abs(x)
+    return float(magnitudes.item(magnitudes.argmax()))  # On a few numbers this is much faster than `max`.
 
 
 def check_finite(runtime: Runtime, inputs: Inputs) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from twinrl.core.execution.engine import Engine
+from twinrl.core.execution.engine import Compilation, Engine
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Runtime, float_type
 from twinrl.core.execution.workers import Workers
 from twinrl.core.foreign.network import ForeignNetwork
@@ -86,14 +86,14 @@ class Backend(Protocol):
             device: Where the run trains. Workers on the CPU leave the GPUs alone.
         """
 
-    def make_engine(self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True) -> Engine:
+    def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> Engine:
         """Return what holds a run's weights on `device`, takes gradients and compiles the updates.
 
         Args:
             ops: Those of the model that trains.
             device: That model's device, as the framework names it.
             workers: The group over which gradients are averaged.
-            fuse: Whether the updates gain from being compiled into few kernels.
+            compilation: How to compile the updates.
         """
 
     def export_formats(self) -> Mapping[str, ExportFormat]:

@@ -5,6 +5,7 @@
 
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol, TypeAlias
 
@@ -42,6 +43,20 @@ def describe_failure(error: Exception) -> str:
     return f"{place}{error}"
 
 
+def warn_of_plain_updates(cause: str) -> None:
+    """Say that a run with `compile: true` goes on without it, and why."""
+    warnings.warn(
+        f"compile: the update cannot be made native code, so it runs as without this option: {cause.rstrip('.')}.",
+        CompileWarning,
+        stacklevel=1,
+    )
+
+
+def signature(inputs: Inputs) -> Hashable:
+    """Return the names, shapes and types of `inputs`: all that a program is compiled for."""
+    return tuple([(name, x.shape, x.dtype) for name, x in inputs.items()])
+
+
 def compile(function: PureFunction, compiler: Compiler) -> Program:
     """Return `function` as a function of its inputs alone, which is compiled when it first meets each shape.
 
@@ -52,10 +67,10 @@ def compile(function: PureFunction, compiler: Compiler) -> Program:
     programs: dict[Hashable, Program] = {}
 
     def compiled(inputs: Inputs) -> Any:
-        signature = tuple([(name, x.shape, x.dtype) for name, x in inputs.items()])
-        program = programs.get(signature)
+        key = signature(inputs)
+        program = programs.get(key)
         if program is None:
-            program = programs[signature] = compiler(function, inputs)
+            program = programs[key] = compiler(function, inputs)
         return program(inputs)
 
     return compiled

@@ -1,5 +1,6 @@
 """What a backend supplies for training: a place for the weights, gradients, and compilation."""
 
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,19 @@ Loss: TypeAlias = Callable[[Sequence[Tensor]], tuple[Tensor, Tensors]]
 """A pure function `weights -> (a scalar, anything else that it worked out)`."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Compilation:
+    """How an engine is to compile its functions.
+
+    Attributes:
+        fuse: Whether the functions gain from being compiled into few kernels. Convolutions on a CPU do not.
+        thorough: Whether to spend seconds at the start for faster updates: a config's `compile`.
+    """
+
+    fuse: bool = True
+    thorough: bool = False
+
+
 class Engine(ABC):
     """Holds named flat vectors on a device, and runs pure functions of them. NumPy goes in and comes out.
 
@@ -26,14 +40,14 @@ class Engine(ABC):
         ops: The backend's operations. Floats that go in are converted to their type.
         device: The backend's name for the device.
         workers: The processes over which gradients are averaged.
-        fuse: Whether the functions gain from being compiled into few kernels. Convolutions on a CPU do not.
+        compilation: How to compile.
     """
 
-    def __init__(self, ops: Ops, device: str, workers: Workers | None = None, fuse: bool = True) -> None:
+    def __init__(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> None:
         self.ops = ops
         self.device = device
-        self.workers = workers or Workers()
-        self.fuse = fuse
+        self.workers = workers
+        self.compilation = compilation
 
     @abstractmethod
     def write(self, vectors: Arrays) -> None:

@@ -23,6 +23,7 @@ from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training import curiosity
+from twinrl.training.config_files import TrainingConfig
 from twinrl.training.side_models import vector_space
 from twinrl.training.state import TrainState
 
@@ -33,7 +34,7 @@ RATE, STEPS = 0.01, 3
 def train_state(algorithm, framework, spec, observations, actions, weights=None):
     model = twinrl.build(spec, observations, actions, framework)
     twinrl.set_weights(model, twinrl.get_weights(model) | (weights or {}))
-    return TrainState(algorithm, model, 0, Workers())
+    return TrainState(algorithm, model, TrainingConfig(), Workers())
 
 
 def write(state, name, weights, vector=None):

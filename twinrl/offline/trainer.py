@@ -43,7 +43,7 @@ class LogTrainer(Trainer):
         workers: Workers,
     ) -> None:
         self.algorithm = algorithm
-        super().__init__(TrainState(self.algorithm, model, config.seed, workers, config.init), workers)
+        super().__init__(TrainState(self.algorithm, model, config, workers), workers)
         self._config = config
         self._log = log
         self.held_out = held_out

@@ -10,7 +10,7 @@ from twinrl.core.errors import InputError, RunError
 from twinrl.core.ops import Array
 from twinrl.envs.frames import Stacking
 from twinrl.replay.priorities import SumTree
-from twinrl.replay.ring import Fields, Ring
+from twinrl.replay.ring import Fields, Index, Ring
 
 _ALL_ENVS = slice(None)
 
@@ -92,6 +92,7 @@ class Replay:
         self._ring = Ring(capacity, obs, step, stacked or {})
         self._gamma = gamma
         self._n_step = n_step
+        self._discounts = gamma ** np.arange(n_step + 1)
         self._alpha = alpha
         self._epsilon = epsilon
         self._tree = SumTree(self._ring.size) if alpha > 0 else None
@@ -109,6 +110,7 @@ class Replay:
         terminated: Array,
         truncated: Array,
         next_obs: Fields,
+        taken: Array | None = None,
     ) -> None:
         """Store one step of every environment, at the highest priority so far.
 
@@ -119,25 +121,33 @@ class Replay:
             terminated: `[num_envs]`: whether the episode truly ended.
             truncated: `[num_envs]`: whether it was cut off.
             next_obs: What followed. Where an episode ended, this is its final observation.
+            taken: `[num_envs]`: which environments took a step. Left out, all did.
         """
         ring = self._ring
         tree = self._tree
+        envs: Index = _ALL_ENVS
+        beginning = ring.closed
+        if taken is not None:
+            envs = np.flatnonzero(taken)
+            beginning = beginning & taken
+            if not len(envs):
+                return
         # Only an episode's first observation is new. Any other was stored as the last `next_obs`.
-        if ring.closed.any():
-            evicted = ring.append(np.flatnonzero(ring.closed), obs, age=0)
+        if np.count_nonzero(beginning):
+            evicted = ring.append(np.flatnonzero(beginning), obs, age=0)
             if tree:
                 tree.set(evicted, 0.0)
 
-        indices = ring.newest % ring.size
+        indices = ring.locate(envs)
         for name, stored in ring.steps.items():
-            stored[indices] = step[name]
-        ring.reward[indices] = reward
-        ring.terminal[indices] = terminated
+            stored[indices] = step[name][envs]
+        ring.reward[indices] = reward[envs]
+        ring.terminal[indices] = terminated[envs]
         ring.live[indices] = True
-        ring.count += ring.num_envs
+        ring.count += ring.num_envs if taken is None else int(np.count_nonzero(taken))
 
-        evicted = ring.append(_ALL_ENVS, next_obs, age=ring.age[indices] + 1)
-        ring.closed = np.logical_or(terminated, truncated)
+        evicted = ring.append(envs, next_obs, age=ring.age[indices] + 1)
+        ring.closed[envs] = np.logical_or(terminated, truncated)[envs]
         if tree:
             tree.set(indices, self._max_priority)
             tree.set(evicted, 0.0)
@@ -263,10 +273,11 @@ class Replay:
         used = ring.used
         # The spare candidates make one round nearly always enough.
         num_candidates = (count + 16) * used // ring.count + count // 16
-        indices = np.empty(0, dtype=np.int64)
+        candidates = rng.integers(used, size=num_candidates)
+        indices: Array = candidates[ring.live.take(candidates)]
         while len(indices) < count:
             candidates = rng.integers(used, size=num_candidates)
-            indices = np.concatenate([indices, candidates[ring.live[candidates]]])
+            indices = np.concatenate([indices, candidates[ring.live.take(candidates)]])
         return indices[:count]
 
     def _window_indices(self, sampled: Array, burn_in: int, times: Array) -> Array:
@@ -287,9 +298,9 @@ class Replay:
     def _n_step_returns(self, indices: Array) -> tuple[Array, Array, Array]:
         """Return, from each index on: the discounted sum of rewards, the discount after them, and their number."""
         ring = self._ring
-        in_episode = ring.live[indices]
-        reward = ring.reward[indices] * in_episode
-        terminal = ring.terminal[indices] | ~in_episode
+        in_episode = ring.live.take(indices)
+        reward = ring.reward.take(indices) * in_episode
+        terminal = ring.terminal.take(indices) | ~in_episode
         steps = in_episode.astype(np.int64)
         for ahead in range(1, self._n_step):
             indices = ring.later(indices, 1)
@@ -297,5 +308,5 @@ class Replay:
             reward += self._gamma**ahead * ring.reward[indices] * in_episode
             terminal |= ring.terminal[indices] & in_episode
             steps += in_episode
-        discount = self._gamma**steps * ~terminal
+        discount = self._discounts.take(steps) * ~terminal
         return reward, discount, steps

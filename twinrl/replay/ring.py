@@ -19,6 +19,8 @@ from twinrl.replay.budget import require_memory
 Fields = Mapping[str, Array]
 """Flat, named arrays with one row per environment."""
 
+Index = Array | slice
+
 _BOOKKEEPING_BYTES = 24  # A reward, an age, two flags and a priority.
 
 
@@ -69,9 +71,19 @@ class Ring:
     @property
     def used(self) -> int:
         """The number of entries, from index 0 on, that may have been written."""
-        return min(self.size, int(self.newest.max()) + 1)
+        return min(self.size, max(self.newest.tolist()) + 1)
 
-    def append(self, envs: Array | slice, obs: Fields, age: Array | int) -> Array:
+    def locate(self, envs: Index, ahead: int = 0) -> Index:
+        """Return where some rings' newest entries are, or those `ahead` of them.
+
+        For a sole ring that is a slice, which NumPy indexes with several times as fast as with an array.
+        """
+        if self.num_envs == 1:
+            index = (self.newest.item() + ahead) % self.size
+            return slice(index, index + 1)
+        return (self.newest[envs] + ahead * self.num_envs) % self.size
+
+    def append(self, envs: Index, obs: Fields, age: Array | int) -> Index:
         """Add an entry, which is not yet live, to some of the rings.
 
         Args:
@@ -83,8 +95,8 @@ class Ring:
             The indices of the old entries that can no longer be sampled.
         """
         self.newest[envs] += self.num_envs
-        indices = self.newest[envs] % self.size
-        evicted: Array = (indices + self.margin * self.num_envs) % self.size if self.margin else indices
+        indices = self.locate(envs)
+        evicted = self.locate(envs, ahead=self.margin) if self.margin else indices
         self.count -= int(np.count_nonzero(self.live[evicted]))
         self.live[evicted] = False
         self.age[indices] = age

@@ -44,6 +44,8 @@ class TrainingConfig(Options):
     imports: Names = ()
     seed: Count = 0
     dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
+    compile: bool = False
+    """Whether to spend start-up time for faster updates. A run keeps the choice, since it changes the rounding."""
     worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
 
     def with_start_of(self, saved: "TrainingConfig") -> Self:

@@ -28,7 +28,7 @@ class OnlineTrainer(Trainer):
 
     def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
         algorithm = config.algorithm
-        super().__init__(TrainState(algorithm, model, config.seed, workers, config.init), workers)
+        super().__init__(TrainState(algorithm, model, config, workers), workers)
         self.config = config
         self.plan = self.state.plan
         self.label = f"{algorithm.type} {config.env.name}"

@@ -35,7 +35,7 @@ def as_it_began(config: RunConfig, run: str | os.PathLike[str]) -> RunConfig:
     saved = _saved_config(run, config)
     if config.env.masks and saved.env.masks == FROM_METHOD:
         config = config.replace(env=config.env.replace(masks=FROM_METHOD))
-    _require_same(("env", "seed", "dtype"), config, saved, run)
+    _require_same(("env", "seed", "dtype", "compile"), config, saved, run)
     if config.algorithm.type != saved.algorithm.type:
         _require_same(("algorithm",), config, saved, run)
     return config.replace(model=config.model or saved.model).with_start_of(saved)

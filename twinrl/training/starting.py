@@ -14,7 +14,16 @@ from twinrl.training.runs import Checkpoint, RunFolder
 from twinrl.training.trainer import Trainer
 
 Folder: TypeAlias = str | os.PathLike[str]
-_SAME_FOR_ALL_WORKERS = ("seed", "steps", "algorithm", "model", "dtype", "log_every", "checkpoint_every")
+_SAME_FOR_ALL_WORKERS = (
+    "seed",
+    "steps",
+    "algorithm",
+    "model",
+    "dtype",
+    "compile",
+    "log_every",
+    "checkpoint_every",
+)
 
 
 class Setting(NamedTuple):

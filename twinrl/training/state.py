@@ -9,7 +9,7 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import FormatError, SpecError, StepError
-from twinrl.core.execution.engine import Arrays, Engine
+from twinrl.core.execution.engine import Arrays, Compilation, Engine
 from twinrl.core.execution.learner import POLICY, Learner
 from twinrl.core.execution.network import SOLE_MODEL, Network, Optimization, Scalar, Trainable
 from twinrl.core.execution.runtime import BuiltModel, Runtime
@@ -22,7 +22,7 @@ from twinrl.core.ops import Array
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training import curiosity
 from twinrl.training.algorithm import Algorithm, CuriosityConfig
-from twinrl.training.config_files import Init
+from twinrl.training.config_files import TrainingConfig
 from twinrl.training.networks import plan_networks
 from twinrl.training.statistics import Statistics
 from twinrl.training.warm_start import hold_policy, is_warm_start
@@ -36,17 +36,16 @@ class TrainState:
     Args:
         algorithm: It says which networks there are beside the model, and how they learn.
         model: The model that acts, with its first weights.
-        seed: The run's. Each further network's first weights follow from it and the network's name.
+        config: The run's. Each further network's first weights follow from its seed and the network's name.
         workers: The processes that train together. Each holds the same state.
-        init: Where the model's first weights came from, if from a saved model.
     """
 
     def __init__(
-        self, algorithm: Algorithm, model: BuiltModel, seed: int, workers: Workers, init: Init | None = None
+        self, algorithm: Algorithm, model: BuiltModel, config: TrainingConfig, workers: Workers
     ) -> None:
         self._model = model
         self._runtime = backends.runtime(model)
-        self._seed = seed
+        self._seed = config.seed
         self.plan = self._runtime.plan
 
         optimization = _optimization(algorithm)
@@ -61,6 +60,7 @@ class TrainState:
             else:  # Clipping the gradient of one number would only change its learning rate.
                 unclipped = dataclasses.replace(own, max_grad_norm=None)
                 self.networks[name] = Scalar(name, planned.start, unclipped, has_target)
+        init = config.init
         self.is_warm_start = is_warm_start(init)
         if init is not None and self.is_warm_start:
             updates = algorithm.critic_updates() if init.critic_updates is None else init.critic_updates
@@ -74,7 +74,8 @@ class TrainState:
             )
 
         with_models = [network for network in self.networks.values() if isinstance(network, Network)]
-        self.engine = make_engine([model for each in with_models for model in each.models.values()], workers)
+        runtimes = [model for each in with_models for model in each.models.values()]
+        self.engine = make_engine(runtimes, workers, config.compile)
         for network in self.networks.values():
             self.engine.write(network.initial_vectors())
         statistics = [Statistics(network, self.engine) for network in with_models]
@@ -170,8 +171,8 @@ def _shapes(vectors: Arrays) -> dict[str, tuple[int, ...]]:
     return {name: vector.shape for name, vector in vectors.items()}
 
 
-def make_engine(models: list[Runtime], workers: Workers) -> Engine:
-    """Return an empty engine on the models' backend and device."""
+def make_engine(models: list[Runtime], workers: Workers, wants_native_code: bool) -> Engine:
+    """Return an empty engine on the models' backend and device. `wants_native_code` is the config's `compile`."""
     if workers.size > 1:
         for model in models:
             _refuse_batch_statistics(model)
@@ -179,7 +180,8 @@ def make_engine(models: list[Runtime], workers: Workers) -> Engine:
     on_cpu = "cpu" in first.device.lower()
     unfusable = (primitives.Native, primitives.Conv) if on_cpu else (primitives.Native,)
     fuse = not any(isinstance(each, unfusable) for model in models for each in model.plan.primitives.values())
-    return backends.load(first.name).make_engine(first.ops, first.device, workers, fuse)
+    compilation = Compilation(fuse, wants_native_code)
+    return backends.load(first.name).make_engine(first.ops, first.device, workers, compilation)
 
 
 def _refuse_batch_statistics(model: Runtime) -> None:

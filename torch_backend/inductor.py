@@ -1,0 +1,114 @@
+"""Compile a whole update, with its gradient and its optimiser, into one native function.
+
+`torch.compile` would check its guards at each call, which costs about as much as it saves on a small model. An
+update's shapes are fixed, so here it is traced once and handed straight to Inductor.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from twinrl.core.errors import UnsupportedError
+from twinrl.core.execution.engine import Tensors
+from twinrl.core.ops import Tensor
+from twinrl.torch_backend import compat
+
+Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensor]]
+"""One update: `step(vectors, minibatch) -> (the vectors that change, all metrics as one flat vector)`."""
+
+_MOST_OPERATIONS = 5000
+"""A longer graph, such as a loop over time that has been unrolled, would take many minutes to compile."""
+_SMALLEST_PARALLEL_PRODUCT = 2_000_000
+"""If no product has this many multiplications, waking a second thread costs more than it saves."""
+_SHORT_SIDE = 4
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+
+def compile_step(step: Step, vectors: Tensors, minibatch: Tensors) -> Step:
+    """Return `step` as native code, for contiguous inputs with the names, shapes and types of those given.
+
+    Raises:
+        Exception: Whatever keeps torch from compiling it, such as the lack of a C++ compiler.
+    """
+    vector_names = list(vectors)
+    batch_names = list(minibatch)
+    changed_names: list[str] = []
+
+    def on_lists(*tensors: Tensor) -> list[Tensor]:
+        given_vectors = dict(zip(vector_names, tensors, strict=False))
+        given_batch = dict(zip(batch_names, tensors[len(vector_names) :], strict=True))
+        changes, metrics = step(given_vectors, given_batch)
+        changed_names[:] = changes
+        return [output.contiguous() for output in (*changes.values(), metrics)]
+
+    example = [*vectors.values(), *minibatch.values()]
+    graph = compat.trace(on_lists, example, _CPU_REWRITES if example[0].is_cpu else {})
+    if len(graph.graph.nodes) > _MOST_OPERATIONS:
+        raise UnsupportedError(f"its {len(graph.graph.nodes):,} operations would take too long to compile")
+    threads = (
+        _OneThread() if _largest_product(graph) < _SMALLEST_PARALLEL_PRODUCT else contextlib.nullcontext()
+    )
+    with threads:
+        native = compat.compile_graph(graph, example)
+        native(*example)  # Some faults show only when the code is loaded and run.
+
+    def compiled(vectors: Tensors, minibatch: Tensors) -> tuple[Tensors, Tensor]:
+        with threads:
+            *changed, metrics = native(*vectors.values(), *minibatch.values())
+        return dict(zip(changed_names, changed, strict=True)), metrics
+
+    return compiled
+
+
+def _product_then_bias(
+    bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """`addmm` first copies the bias into every row. Added afterwards, it joins the activation's loop for free."""
+    if beta != 1 or alpha != 1:
+        return NotImplemented
+    product = _thin_product(left, right)
+    return (left @ right if product is NotImplemented else product) + bias
+
+
+def _thin_product(left: Tensor, right: Tensor) -> Tensor:
+    """Write a product that has a very short side as plain sums, which Inductor joins with their neighbours.
+
+    A small model's first and last layers are such, and for them a call to BLAS is mostly overhead.
+    """
+    rows, inner = left.shape
+    if 0 < inner <= _SHORT_SIDE:
+        return sum(left[:, index, None] * right[index] for index in range(inner))
+    if right.shape[1] == 1:
+        return (left * right[:, 0]).sum(1, keepdim=True)
+    if 0 < rows <= _SHORT_SIDE:
+        return torch.stack([(left[index, :, None] * right).sum(0) for index in range(rows)])
+    return NotImplemented
+
+
+_CPU_REWRITES = {torch.ops.aten.addmm.default: _product_then_bias, torch.ops.aten.mm.default: _thin_product}
+
+
+def _largest_product(graph: fx.GraphModule) -> float:
+    """Return the number of multiplications in the graph's largest matrix product. A convolution counts as large."""
+    largest = 0.0
+    for node in graph.graph.nodes:
+        if node.target is torch.ops.aten.convolution.default:
+            return math.inf
+        if node.target in _PRODUCTS:
+            left, right = (operand.meta["val"] for operand in node.args[-2:])
+            largest = max(largest, left.numel() * right.shape[-1])
+    return largest
+
+
+class _OneThread:
+    """A context in which torch uses one thread. It is a class, since a generator would cost time at each update."""
+
+    def __enter__(self) -> None:
+        self._before = torch.get_num_threads()
+        torch.set_num_threads(1)
+
+    def __exit__(self, *_: object) -> None:
+        torch.set_num_threads(self._before)
