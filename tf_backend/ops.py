@@ -20,13 +20,6 @@ def _like(value: Any, other: Tensor) -> Tensor:
     return value if tf.is_tensor(value) else tf.constant(value, other.dtype)
 
 
-def on_this_thread() -> contextlib.AbstractContextManager[None]:
-    """Return a context in which a graph runs with no thread pool, whose hand-over costs more than small work."""
-    context: contextlib.AbstractContextManager[None]
-    context = tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-    return context
-
-
 class TfOps(Ops):
     def __init__(self, dtype: str = "float32", device: str = "/CPU:0") -> None:
         super().__init__(dtype)

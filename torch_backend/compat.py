@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import fx, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -138,6 +139,30 @@ def intercepting(run: Callable[[str, Callable[..., Any], dict[str, Any]], Any]) 
         yield
 
 
+def is_fake(x: Tensor) -> bool:
+    """Return whether `x` is one of the stand-ins of `dry_run` and `trace`, which have no values."""
+    return isinstance(x, FakeTensor)
+
+
+def dry_run(
+    function: Callable[..., object], example: Sequence[Tensor], note: Callable[[Any, Sequence[Any]], None]
+) -> None:
+    """Call `function` on stand-ins for `example`, and `note(operator, arguments)` for each operator that it runs."""
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, operator: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            if operator.namespace == "aten":
+                note(operator, args)
+            return operator(*args, **(kwargs or {}))
+
+    fakes = FakeTensorMode(allow_non_fake_inputs=True)
+    stand_ins = [fakes.from_tensor(x) for x in example]
+    with fakes, Mode():
+        function(*stand_ins)
+
+
 def trace(
     function: Callable[..., list[Tensor]],
     example: Sequence[Tensor],
@@ -145,12 +170,14 @@ def trace(
 ) -> fx.GraphModule:
     """Return the graph of the operators that `function(*example)` runs, those of any backward pass included.
 
+    It runs on stand-ins, so that code which reads a value fails, and is not traced for that one value.
+
     Args:
         rewrites: For some operators, a function that is traced in its place, unless it returns `NotImplemented`.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    graph: fx.GraphModule = make_fx(function, dict(rewrites))(*example)
+    graph: fx.GraphModule = make_fx(function, dict(rewrites), "fake", _allow_non_fake_inputs=True)(*example)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph

@@ -55,6 +55,10 @@ class TorchEngine(Engine):
             outputs = query(self.ops, self._vectors, {name: self._tensor(x) for name, x in inputs.items()})
         return {name: self.ops.to_numpy(output) for name, output in outputs.items()}
 
+    def would_gain_from_native_code(self) -> bool:
+        is_plain = self.device == "cpu" and self.workers.size == 1 and self.compilation.fuse
+        return is_plain and not self.compilation.native_code
+
     def _query_program(self, function: Query, example: Arrays) -> Program:
         """Only a large model is queried here, and its time goes on its kernels."""
         return functools.partial(self.run_eagerly, function)
@@ -76,13 +80,14 @@ class TorchEngine(Engine):
             return changes, ops.as_one_step(_join, list(metrics.values()))
 
         program: Program = functools.partial(update, self.ops, ())
-        if self.compilation.fuse:
+        if self.compilation.fuse or self.compilation.native_code:
             program = RecordingCompiler(self.ops)(update, {"vectors": self._vectors, "minibatch": minibatch})
 
         def step(vectors: Tensors, minibatch: Tensors) -> tuple[Tensors, Tensor]:
-            return program({"vectors": vectors, "minibatch": minibatch})
+            changes, metrics = program({"vectors": vectors, "minibatch": minibatch})
+            return changes, metrics
 
-        if not self.compilation.thorough:
+        if not self.compilation.native_code:
             return _CompiledStep(step, shapes)
         try:
             return _CompiledStep(inductor.compile_step(step, self._vectors, minibatch), shapes)
@@ -126,7 +131,7 @@ class TorchEngine(Engine):
         if self.device == "cpu" and array.dtype.kind in "fib" and array.flags.carray:
             return torch.from_numpy(array)
         tensor = self.ops.tensor(array)
-        return tensor.contiguous() if self.compilation.thorough else tensor
+        return tensor.contiguous() if self.compilation.native_code else tensor
 
 
 def _join(ops: Ops, tensors: Sequence[Tensor]) -> Tensor:

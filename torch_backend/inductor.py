@@ -6,10 +6,9 @@ update's shapes are fixed, so here it is traced once and handed straight to Indu
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import fx
 
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.engine import Tensors
@@ -19,7 +18,7 @@ from twinrl.torch_backend import compat
 Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensor]]
 """One update: `step(vectors, minibatch) -> (the vectors that change, all metrics as one flat vector)`."""
 
-_MOST_OPERATIONS = 5000
+_MOST_OPERATIONS = 4000
 """A longer graph, such as a loop over time that has been unrolled, would take many minutes to compile."""
 _SMALLEST_PARALLEL_PRODUCT = 2_000_000
 """If no product has this many multiplications, waking a second thread costs more than it saves."""
@@ -45,12 +44,11 @@ def compile_step(step: Step, vectors: Tensors, minibatch: Tensors) -> Step:
         return [output.contiguous() for output in (*changes.values(), metrics)]
 
     example = [*vectors.values(), *minibatch.values()]
+    operations, largest_product = _measure(on_lists, example)
+    if operations > _MOST_OPERATIONS:
+        raise UnsupportedError(f"its {operations:,} operations would take too long to compile")
     graph = compat.trace(on_lists, example, _CPU_REWRITES if example[0].is_cpu else {})
-    if len(graph.graph.nodes) > _MOST_OPERATIONS:
-        raise UnsupportedError(f"its {len(graph.graph.nodes):,} operations would take too long to compile")
-    threads = (
-        _OneThread() if _largest_product(graph) < _SMALLEST_PARALLEL_PRODUCT else contextlib.nullcontext()
-    )
+    threads = _OneThread() if largest_product < _SMALLEST_PARALLEL_PRODUCT else contextlib.nullcontext()
     with threads:
         native = compat.compile_graph(graph, example)
         native(*example)  # Some faults show only when the code is loaded and run.
@@ -88,19 +86,25 @@ def _thin_product(left: Tensor, right: Tensor) -> Tensor:
     return NotImplemented
 
 
-_CPU_REWRITES = {torch.ops.aten.addmm.default: _product_then_bias, torch.ops.aten.mm.default: _thin_product}
+_CPU_REWRITES: dict[object, Callable[..., Tensor]] = {
+    torch.ops.aten.addmm.default: _product_then_bias,
+    torch.ops.aten.mm.default: _thin_product,
+}
 
 
-def _largest_product(graph: fx.GraphModule) -> float:
-    """Return the number of multiplications in the graph's largest matrix product. A convolution counts as large."""
-    largest = 0.0
-    for node in graph.graph.nodes:
-        if node.target is torch.ops.aten.convolution.default:
-            return math.inf
-        if node.target in _PRODUCTS:
-            left, right = (operand.meta["val"] for operand in node.args[-2:])
-            largest = max(largest, left.numel() * right.shape[-1])
-    return largest
+def _measure(function: Callable[..., object], example: list[Tensor]) -> tuple[int, float]:
+    """Return a function's number of operations, and the multiplications in its largest matrix product."""
+    products: list[float] = []
+
+    def note(operator: object, arguments: Sequence[Tensor]) -> None:
+        if operator in _PRODUCTS:
+            left, right = arguments[-2:]
+            products.append(left.numel() * right.shape[-1])
+        else:
+            products.append(math.inf if operator is torch.ops.aten.convolution.default else 0)
+
+    compat.dry_run(function, example, note)
+    return len(products), max(products)
 
 
 class _OneThread:

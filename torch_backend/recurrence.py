@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from twinrl.core.errors import UnsupportedError
 from twinrl.core.ops import Array, Carry, Tensor
 from twinrl.torch_backend import compat
 
@@ -33,6 +34,8 @@ def run_fused(
         start: Booleans `[B, T]`, true where an episode starts.
         valid: Booleans `[B, T]`, false for the padding at the end of a row.
     """
+    if compat.is_fake(x):
+        raise UnsupportedError("torch's LSTM and GRU kernels are called anew for each batch's episode starts")
     batch, steps = x.shape[:2]
     starts = np.zeros((batch, steps), bool) if start is None else start.numpy(force=True)
     lengths = np.full(batch, steps) if valid is None else valid.numpy(force=True).sum(1)

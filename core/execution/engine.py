@@ -26,11 +26,12 @@ class Compilation:
 
     Attributes:
         fuse: Whether the functions gain from being compiled into few kernels. Convolutions on a CPU do not.
-        thorough: Whether to spend seconds at the start for faster updates: a config's `compile`.
+        native_code: Whether to spend seconds at the start on compiling the updates to machine code: a config's
+            `compile`. A backend that always does so ignores it.
     """
 
     fuse: bool = True
-    thorough: bool = False
+    native_code: bool = False
 
 
 class Engine(ABC):
@@ -64,6 +65,10 @@ class Engine(ABC):
     @abstractmethod
     def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
         """Evaluate `query` step by step, so that it sees real tensors."""
+
+    def would_gain_from_native_code(self) -> bool:
+        """Return whether updates are known to be faster with `Compilation.native_code`, which is not set."""
+        return False
 
     def compile_query(self, query: Query) -> Callable[[Arrays], dict[str, Array]]:
         """Return `query` as a function of its inputs. It sees the vectors as they are at each call."""

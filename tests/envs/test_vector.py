@@ -1,172 +1,224 @@
+"""Vector environments, in each autoreset mode, against plain copies of the same environment."""
+
+import gc
+
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector.utils import batch_space
-from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 
-from tests.envs.probes import Counter, Nested
-from twinrl.core.errors import InputError, RunError
-from twinrl.envs import Environments, RewardNormalizer, batches, group
-from twinrl.training.runs.checkpoints import read_checkpoint, write_checkpoint
+import twinrl
+from twinrl.envs import evaluate
+from twinrl.training.config import read_config
+from twinrl.training.runs import read_metrics
+from twinrl.training.session import session
+
+MODES = list(AutoresetMode)
+GAMMA = 0.5
+SMALL = {"encoder": {"type": "mlp", "hidden": [8]}}
+PPO = {"type": "ppo", "rollout_steps": 12, "batch_size": 12, "epochs": 1, "gamma": GAMMA}
+DQN = {"type": "dqn", "learning_starts": 20, "batch_size": 8, "replay_size": 300, "gamma": GAMMA}
 
 
-def counters(count=2, **options):
-    return Environments({"factory": Counter, "options": options}, count, seed=0)
+class Countdown(gym.Env):
+    """Observes `[episode, time]` in one reused buffer. Even episodes end after 2 steps; odd ones are cut off at 3."""
+
+    observation_space = spaces.Box(0, 1000, (2,))
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, masked=False):
+        self.masked, self.episode, self.buffer, self.closed = masked, -1, np.zeros(2, np.float32), False
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.time = self.episode + 1, 0
+        return self._seen(False)
+
+    def step(self, action):
+        assert not self.masked or action != self.time % 3
+        self.time += 1
+        terminated = self.episode % 2 == 0 and self.time == 2
+        obs, info = self._seen(terminated)
+        return obs, float(self.time), terminated, self.time == 3, info
+
+    def _seen(self, terminated):
+        self.buffer[:] = self.episode, self.time
+        mask = (np.arange(3) != self.time % 3) & (not terminated)
+        return self.buffer.copy(), {"action_mask": mask} if self.masked else {}
+
+    def close(self):
+        self.closed = True
 
 
-def play(envs, steps, seed=0):
-    actions = batch_space(envs.action_space, envs.count)
-    actions.seed(seed)
-    return [(envs.step(actions.sample()), envs.observations, envs.masks, envs.starts) for _ in range(steps)]
+def vector(mode=AutoresetMode.NEXT_STEP, copies=2, **options):
+    makers = [lambda: Countdown(**options)] * copies
+    return gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
+
+
+def opened(env, algorithm, **more):
+    config = read_config({"env": env, "algorithm": algorithm, "model": SMALL, "evaluation": None, **more})
+    return session(config, "torch", None, None)
+
+
+def stored(env, copies, n_step):
+    """Every transition of the first six episodes that a DQN run has in its replay."""
+    with opened(env, DQN | {"num_envs": copies, "n_step": n_step}, steps=22 * copies) as run:
+        run.run(show_progress=False)
+        assert len(run.trainer.replay) == run.trainer.steps
+        drawn = run.trainer.replay.sample(np.random.default_rng(0), (2000,))
+    masks = drawn.obs["action_mask"], drawn.next_obs["action_mask"]
+    rows = np.column_stack([drawn.obs["obs"], drawn.next_obs["obs"], drawn.reward, drawn.discount, *masks])
+    return {tuple(row) for row in rows.tolist() if row[0] < 6}
+
+
+@pytest.mark.parametrize(("copies", "n_step"), [(1, 1), (3, 2)])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_replay_stores_the_transitions_of_plain_environments(mode, copies, n_step):
+    plain = stored(lambda: Countdown(masked=True), copies, n_step)
+    assert len(plain) == 15
+    assert (1, 2, 1, 3, 3, GAMMA) in {row[:6] for row in plain}  # The time limit keeps its future.
+    assert stored(vector(mode, copies, masked=True), copies, n_step) == plain
+
+
+def learned(env, model):
+    """The steps of the first four episodes that PPO's first update gives any weight, with their value targets."""
+    algorithm = PPO | {"num_envs": 2, "rollout_steps": 16, "batch_size": 32, "normalize_rewards": False}
+    with opened(env, algorithm, model=model) as run:
+        seen = []
+        update = run.trainer.updater.run
+        run.trainer.updater.run = lambda batch, *more: seen.append(batch) or update(batch, *more)
+        run.trainer.advance()
+        (batch,) = seen
+        assert (batch.weight > 0).sum() == run.trainer.steps
+    assert batch.weight.sum() == pytest.approx(1)
+    has_weight = batch.weight > 0
+    rows = np.column_stack([batch.obs["obs"][has_weight], batch.returns[has_weight]])
+    return np.array(sorted(row for row in rows.tolist() if row[0] < 4)), batch
+
+
+@pytest.mark.parametrize("memory", [None, {"type": "gru", "size": 4}])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_rollout_gives_the_targets_of_plain_environments(mode, memory):
+    plain, _ = learned(Countdown, SMALL | {"memory": memory})
+    rows, batch = learned(vector(mode), SMALL | {"memory": memory})
+    assert len(plain) == 20
+    np.testing.assert_allclose(rows, plain, atol=1e-6)
+    if memory is None:  # No final observation is there at all, even without weight.
+        episode, time = batch.obs["obs"].reshape(-1, 2).T
+        assert (time < 2 + episode % 2).all()
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN], ids=["ppo", "dqn"])
+def test_a_step_that_only_resets_is_in_no_statistic(algorithm):
+    algorithm = algorithm | {"normalize_rewards": True, "curiosity": True}
+    with opened(vector(), algorithm, model=SMALL | {"preprocessors": ["normalize"]}, steps=200) as run:
+        reports = []
+        run.run(reports.append, show_progress=False)
+        weights = twinrl.get_weights(run.trainer.state.model())
+        assert run.trainer.reward_normalizer.state()["moments"][0] == pytest.approx(
+            run.trainer.steps, abs=1e-3
+        )
+    (mean,) = (x for name, x in weights.items() if name.endswith("mean"))
+    assert mean[1] == pytest.approx(0.8, abs=0.02)  # The times that are acted on are 0, 1 and 0, 1, 2.
+    assert reports[-1].metrics["reward"] == pytest.approx(1.8, abs=0.02)
+    assert reports[-1].metrics["length"] == pytest.approx(2.5, abs=0.02)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+@pytest.mark.parametrize("mode", MODES)
+def test_an_evaluation_plays_the_episodes_of_a_plain_environment(mode, copies):
+    env = gym.make_vec("CartPole-v1", copies, "sync", vector_kwargs={"autoreset_mode": mode})
+    spec = SMALL | {"memory": {"type": "gru", "size": 4}}
+    model = twinrl.build(spec, env.single_observation_space, env.single_action_space, backend="numpy")
+    plain = evaluate(model, "CartPole-v1", episodes=7, seed=3)
+    assert len(set(plain.returns)) > 1
+    assert evaluate(model, env, episodes=7, seed=3) == plain
+    assert evaluate(model, env, episodes=2, max_steps=3).unfinished == 2
+
+
+def test_the_native_form_trains_is_saved_and_resumes_with_fresh_episodes(framework, tmp_path, capsys):
+    env = {"id": "CartPole-v1", "vector": "Native"}
+    config = {"env": env, "algorithm": PPO | {"num_envs": 4}, "steps": 200, "evaluation": {"episodes": 2}}
+    twinrl.train(config, framework, tmp_path, progress=False)
+    model = twinrl.train(resume=tmp_path, steps=400, progress=False)
+    assert (
+        "4 of 4 episodes cannot be replayed in a vector environment, and start afresh"
+        in capsys.readouterr().err
+    )
+    assert len(read_metrics(tmp_path)["eval_return"][0]) == 2
+    result = evaluate(model, episodes=3)
+    assert result.returns == result.lengths
+    with twinrl.model_env(model) as single:
+        assert single.reset(seed=0)[0].shape == (4,)
+
+
+def test_ales_own_vector_form_trains():
+    env = {"id": "ALE/Pong-v5", "vector": "native", "options": {"img_height": 36, "img_width": 36}}
+    config = {"env": env, "algorithm": PPO | {"num_envs": 2}, "steps": 24}
+    model = twinrl.train(config | {"evaluation": {"episodes": 1, "max_steps": 5}}, "torch", progress=False)
+    assert model.observation_space.shape == (4, 36, 36)
+
+
+def test_a_lent_environment_sets_the_number_of_copies_and_stays_open(tmp_path):
+    env = vector(copies=3)
+    config = {"env": env, "algorithm": PPO, "steps": 60, "evaluation": {"every": 20, "episodes": 2}}
+    twinrl.train(config, "torch", tmp_path, progress=False)
+    gc.collect()
+    assert read_metrics(tmp_path)["eval_return"][1].tolist() == [4.5] * 3
+    assert not any(each.closed for each in env.envs)
+    with pytest.raises(twinrl.SpecError, match="Hand it over again in Python"):
+        twinrl.train(resume=tmp_path, steps=120)
+    twinrl.train(config, resume=tmp_path, steps=120, progress=False)
+
+
+def test_one_that_cannot_be_copied_is_evaluated_at_the_end_only():
+    config = {"env": gym.wrappers.vector.ClipReward(vector(), 0, 1), "algorithm": PPO, "steps": 60}
+    reports = []
+    twinrl.train(config | {"log_every": 1}, "torch", callback=reports.append, progress=False)
+    assert ["eval_return" in report.metrics for report in reports] == [False] * (len(reports) - 1) + [True]
+    with pytest.raises(twinrl.SpecError, match="would cut its training episodes short"):
+        twinrl.train(config | {"evaluation": {"every": 20}}, "torch")
+
+
+def mislabelled(mode, label):
+    env = gym.vector.VectorWrapper(vector(mode))
+    env.env.step, env.env.autoreset_mode = vector(mode).step, label
+    env.env.reset = env.env.step.__self__.reset
+    return env
+
+
+def not_finite():
+    return gym.wrappers.vector.TransformReward(vector(), lambda rewards: rewards * np.nan)
+
+
+SHARED = vector()
 
 
 @pytest.mark.parametrize(
-    ("end", "flags"), [("terminated", (True, False)), ("truncated", (False, True)), ("both", (True, False))]
-)
-def test_the_step_that_ends_an_episode_gives_its_final_observation_and_resets(end, flags):
-    envs = counters(length=2, end=end)
-    first = envs.step([1, 0])
-    assert (first.episodes, envs.starts.tolist()) == ([], [False, False])
-    last = envs.step([0, 1])
-    assert first.next_obs.tolist() == [[1, 1], [1, 0]]
-    assert last.next_obs.tolist() == [[2, 0], [2, 1]]
-    assert (envs.observations.tolist(), envs.starts.tolist()) == ([[0, 0], [0, 0]], [True, True])
-    assert (last.terminated[0], last.truncated[0]) == flags
-    assert (last.rewards.tolist(), last.episodes, envs.steps) == ([2, 2], [(3, 2), (3, 2)], 4)
-
-
-def test_each_copy_matches_a_plain_environment_with_its_episodes_seed():
-    envs, plain = Environments("Taxi", 3, seed=5), gym.make("Taxi-v4")
-    observation, info = plain.reset(seed=group.episode_seed(5, 2, 0))
-    for action in np.random.default_rng(0).integers(6, size=200):
-        assert_equal((envs.observations[2], envs.masks[2]), (observation, info["action_mask"]))
-        step = envs.step([0, 0, action])
-        observation, reward, _, truncated, info = plain.step(action)
-        assert_equal((step.next_obs[2], step.next_masks[2]), (observation, info["action_mask"]))
-        assert (step.rewards[2], step.truncated[2]) == (reward, truncated)
-    assert truncated
-    assert envs.observations[2] == plain.reset(seed=group.episode_seed(5, 2, 1))[0]
-    assert envs.masks.dtype == bool
-
-
-def test_masks_can_be_turned_off():
-    assert Environments({"id": "Taxi", "masks": False}, 1, seed=0).masks is None
-
-
-def test_training_seeds_differ_and_stay_clear_of_small_ones():
-    seeds = {group.episode_seed(*index) for index in np.ndindex(4, 4, 50)}
-    assert len(seeds) == 800
-    assert 2**30 <= min(seeds) <= max(seeds) < 2**31
-
-
-def test_shares_of_the_copies_equal_the_whole():
-    whole, share = Environments("CartPole-v1", 4, seed=1), Environments("CartPole-v1", 2, seed=1, first=2)
-    for _ in range(30):
-        assert_array_equal(whole.step([0] * 4).terminated[2:], share.step([0] * 2).terminated)
-    assert_array_equal(whole.observations[2:], share.observations)
-
-
-def test_box_actions_are_clipped_and_the_callers_array_is_left_alone():
-    wild = np.array([[9.0]])
-    steps = [Environments("Pendulum-v1", 1, seed=0).step(action) for action in (wild, [[2.0]])]
-    assert_equal(*steps)
-    assert wild[0, 0] == 9
-
-
-def test_clipping_rewards_leaves_the_return_whole():
-    envs = Environments({"factory": Counter, "reward_clip": 1.5}, 1, seed=0)
-    steps = [envs.step([0]) for _ in range(3)]
-    assert ([step.rewards[0] for step in steps], steps[-1].episodes) == ([1, 1.5, 1.5], [(6, 3)])
-
-
-@pytest.mark.parametrize("source", [Nested, "Taxi", {"id": "Pendulum-v1", "frame_stack": 2}])
-def test_a_restored_snapshot_goes_on_exactly(source, tmp_path):
-    envs, twin = Environments(source, 4, seed=3), Environments(source, 4, seed=3)
-    play(envs, 13)
-    write_checkpoint(tmp_path / "saved", envs.snapshot())
-    assert twin.restore(read_checkpoint(tmp_path / "saved")) == []
-    assert_equal((twin.observations, twin.starts, twin.steps), (envs.observations, envs.starts, 52))
-    assert_equal(play(twin, 12, seed=1), play(envs, 12, seed=1))
-
-
-def test_an_environment_that_ignores_its_seed_is_reported_and_begins_afresh():
-    envs, twin = (Environments({"factory": Nested, "options": {"seeded": False}}, 2, seed=0) for _ in "ab")
-    play(envs, 3)
-    assert twin.restore(envs.snapshot()) == [0, 1]
-    assert twin.starts.all()
-    assert twin.observations["rest"][0].tolist() == [0, 0]
-
-
-def test_an_endless_episode_does_not_keep_its_actions_for_ever(monkeypatch):
-    monkeypatch.setattr(group, "MAX_REPLAYED_STEPS", 4)
-    envs = counters(length=99)
-    play(envs, 4)
-    assert counters(length=99).restore(envs.snapshot()) == []
-    play(envs, 1)
-    assert counters(length=99).restore(envs.snapshot()) == [0, 1]
-
-
-def test_processes_give_the_same_run_and_take_the_same_snapshot():
-    def noisy():
-        print("this must stay out of the pipe")
-        return Nested()
-
-    here = Environments(noisy, 3, seed=2)
-    with Environments({"factory": noisy, "processes": 2}, 3, seed=2) as apart:
-        assert_equal(play(apart, 10), play(here, 10))
-        assert_equal(apart.snapshot(), here.snapshot())
-        play(here, 5)
-        assert apart.restore(here.snapshot()) == []
-        assert_equal(play(apart, 10), play(here, 10))
-
-
-@pytest.mark.parametrize(
-    ("fault", "length", "processes", "message"),
+    ("env", "algorithm", "message"),
     [
-        ("raise", 9, 0, "raised KeyError: 'the simulator broke'"),
-        ("raise", 9, 2, "raised KeyError: 'the simulator broke'"),
-        ("die", 9, 2, "was in a process that died with status 7"),
-        ("reward", 9, 0, "gave the reward NaN"),
-        ("observation", 9, 0, "gave bad data: observation holds a NaN"),
-        ("observation", 2, 0, "gave bad data: observation holds a NaN"),
-        ("shape", 9, 0, r"gave bad data: observation has the shape \(1,\)"),
+        (vector, {"num_envs": 4}, "num_envs: is 4, but the vector environment has 2 copies"),
+        ({"id": "Pendulum-v1", "vector": "native"}, {}, "Pendulum-v1 has no vector form of its own"),
+        ({"id": "CartPole-v1", "vector": "native", "processes": 2}, {}, "processes does not apply"),
+        ({"factory": vector, "frame_stack": 2}, {}, "frame_stack does not apply"),
+        ({"factory": vector, "vector": "native"}, {}, "applies to an `id`"),
+        (lambda: gym.wrappers.vector.NormalizeReward(vector()), {}, "keeps statistics"),
+        (lambda: SHARED, {}, "returns the same object each time"),
+        (not_finite, {}, "step 2: .* gave the reward NaN"),
+        (lambda: mislabelled(MODES[0], AutoresetMode.SAME_STEP), {}, "lacks info.'final_obs'"),
+        (lambda: mislabelled(AutoresetMode.SAME_STEP, MODES[0]), {}, "has info.'final_obs'"),
     ],
 )
-def test_a_fault_is_reported_with_its_step_and_cause(fault, length, processes, message):
-    config = {"id": "Counter-v0", "options": {"fault": fault, "length": length}, "processes": processes}
-    with Environments(config, 2, seed=0) as envs:
-        envs.step([0, 0])
-        with pytest.raises(RunError, match=rf"step 4: Counter-v0 \(copy 1\) {message}"):
-            envs.step([0, 2])
+def test_what_cannot_work_is_refused(env, algorithm, message):
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        twinrl.train({"env": env, "algorithm": PPO | algorithm, "steps": 50}, "torch", progress=False)
 
 
-def test_a_worker_that_cannot_make_its_environment_says_why():
-    with pytest.raises(InputError, match=r"cannot be made.*colour"):
-        Environments({"id": "CartPole-v1", "options": {"colour": 1}, "processes": 1}, 1, seed=0)
+def test_masks_from_a_method_are_not_dropped_in_silence():
+    class WithMethod(Countdown):
+        def action_masks(self):
+            return np.ones(3, bool)
 
-
-def test_a_factory_that_hands_out_one_object_is_refused():
-    only = Counter()
-    with pytest.raises(RunError, match="same object"):
-        Environments(lambda: only, 2, seed=0)
-
-
-def test_values_that_a_cast_would_change_are_refused():
-    with pytest.raises(ValueError, match="does not fit"):
-        batches.Stacker(gym.spaces.Discrete(3))([1.5])
-    with pytest.raises(ValueError, match=r"observation\.rest\[1\] holds a NaN"):
-        batches.Stacker(Nested().observation_space)([{"at": np.zeros(2), "rest": (0, (np.array([np.nan]),))}])
-
-
-def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
-    rewards, ended = np.array([[1.0], [2.0], [4.0]]), np.array([[False], [True], [False]])
-    at_once, one_by_one = RewardNormalizer(1, gamma=0.5), RewardNormalizer(1, gamma=0.5)
-    scaled = at_once(rewards, ended)
-    assert_allclose(scaled, rewards / np.std([1, 2.5, 4]), rtol=1e-3)
-    assert rewards.ravel().tolist() == [1, 2, 4]
-    for row in range(3):
-        resumed = RewardNormalizer(1, gamma=0.5)
-        resumed.restore(one_by_one.state())
-        last, one_by_one = resumed(rewards[row], ended[row]), resumed
-    assert_allclose(last, scaled[-1], rtol=1e-12)
-    assert at_once.scale(np.array([-1e9])) == -10
+    config = {"env": gym.vector.SyncVectorEnv([WithMethod]), "algorithm": PPO, "steps": 1}
+    with pytest.warns(UserWarning, match="is not called in a vector environment"):
+        twinrl.train(config, "torch", progress=False)

@@ -11,6 +11,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
+from twinrl.envs.isolation import copy_value
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -48,13 +49,37 @@ class Stacker:
         return _checked(self._space, batch, self._name)
 
 
+def checked_copy(space: Space, batch: Any, count: int) -> Any:
+    """Return a copy of `count` observations that a vector environment has already stacked, checked as by `Stacker`."""
+    try:
+        own = _checked(space, copy_value(batch), "observation")
+    except (KeyError, IndexError):
+        raise InputError(f"gave an observation that lacks a part of its space, {space!s:.200}") from None
+    except ValueError as error:
+        raise InputError(f"gave bad data: {error}") from None
+    if isinstance(space, _ARRAY_SPACES) and len(own) != count:
+        raise InputError(f"gave {len(own)} observations for {count} copies. Each step must step them all")
+    return own
+
+
+def copy_of_actions(space: Space, batch: Any) -> Any:
+    """Return a copy of a batch of actions `[B, ...]`: in the number types of `space`, and within its bounds."""
+    if isinstance(space, spaces.Box):
+        return np.minimum(np.maximum(batch, space.low), space.high).astype(space.dtype, copy=False)
+    if isinstance(space, spaces.Dict):
+        return {key: copy_of_actions(part, batch[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(copy_of_actions(part, batch[i]) for i, part in enumerate(space))
+    return np.array(batch, dtype=space.dtype)
+
+
 def _no_array(shape: Any, dtype: Any) -> Any:
     return None
 
 
 def _checked(space: Space, batch: Any, name: str) -> Any:
     if isinstance(space, _ARRAY_SPACES):
-        return _checked_array(space, batch, name)
+        return _checked_array(space, np.asarray(batch), name)
     if isinstance(space, spaces.Dict):
         return {key: _checked(part, batch[key], f"{name}.{key}") for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -111,7 +136,7 @@ def unstack(space: Space, batch: Any) -> list[Any]:
     if isinstance(space, spaces.Discrete):
         return list(np.array(batch, dtype=space.dtype))
     if isinstance(space, spaces.Box):
-        rows = np.minimum(np.maximum(batch, space.low), space.high).astype(space.dtype, copy=False)
+        rows = copy_of_actions(space, batch)
         return [rows[row, ...] for row in range(len(rows))]
     if isinstance(space, spaces.Dict):
         columns = [unstack(part, batch[key]) for key, part in space.items()]

@@ -8,7 +8,8 @@ import gymnasium as gym
 from pydantic import AfterValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from twinrl.core.errors import SpecError
-from twinrl.core.specs.options import Count, Options, Positive, Size
+from twinrl.core.specs.options import AnyCase, Count, Options, Positive, Size
+from twinrl.envs.vector_forms import Lent
 
 FROM_METHOD: Final = "method"
 MaskSource: TypeAlias = bool | Literal["method"]
@@ -17,6 +18,12 @@ MaskSource: TypeAlias = bool | Literal["method"]
 STATEFUL_WRAPPERS = {
     "NormalizeObservation": "Give the model `preprocessors: [{type: normalize}]`.",
     "NormalizeReward": "Use the run's own reward normalisation.",
+}
+_NOT_FOR_VECTORS = {
+    "atari": "ALE's own vector form does that preprocessing: set it under `options`.",
+    "wrappers": "Wrap it yourself with gymnasium.wrappers.vector, in a factory.",
+    "frame_stack": "Stack the frames inside it, or give the model a memory.",
+    "processes": "It spreads its own work.",
 }
 
 
@@ -69,12 +76,14 @@ class AtariConfig(Options):
 class EnvConfig(Options):
     """What to make and how to wrap it: `atari`, then `wrappers`, then `frame_stack`.
 
-    As a field of other options, and in `EnvConfig.of`, a bare id or a bare factory will do.
+    As a field of other options, and in `EnvConfig.of`, a bare id, a bare factory or a vector environment will do.
     """
 
     id: str | None = None
     factory: Callable[..., Any] | str | None = None
-    """In place of an id: a function that returns a fresh environment, or its name as `module:function`."""
+    """In place of an id: a function that returns a fresh environment or vector environment, or `module:function`."""
+    vector: Annotated[Literal["native"], AnyCase] | None = None
+    """With `native`, the id is made in its own vector form, which steps all copies in one call."""
     options: Arguments = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make` or the factory."""
     atari: AtariConfig | None = None
@@ -89,7 +98,7 @@ class EnvConfig(Options):
 
     @classmethod
     def of(cls, source: Any) -> Self:
-        """Return the config for an id, a factory, a mapping or an `EnvConfig`."""
+        """Return the config for an id, a factory, a vector environment, a mapping or an `EnvConfig`."""
         return cls.read(_as_mapping(source))
 
     @model_validator(mode="wrap")
@@ -98,7 +107,21 @@ class EnvConfig(Options):
         config = validate(_as_mapping(data))
         if (config.id is None) == (config.factory is None):
             raise ValueError("give either an `id`, such as CartPole-v1, or a `factory`.")
+        if config.vector and config.id is None:
+            raise ValueError(
+                "vector: native applies to an `id`. A factory can return a vector environment itself."
+            )
+        if config.vector or isinstance(config.factory, Lent):
+            config.check_fits_vector()
         return config
+
+    def check_fits_vector(self) -> None:
+        """Refuse the settings that act on each copy apart, since a vector environment hides its copies."""
+        for name, remedy in _NOT_FOR_VECTORS.items():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise SpecError(f"{name} does not apply to a vector environment. {remedy}")
+        if self.masks == FROM_METHOD:
+            raise SpecError("a vector environment gives masks in info['action_mask'], and not by a method.")
 
     @field_validator("atari", mode="before")
     @classmethod
@@ -125,6 +148,8 @@ class EnvConfig(Options):
 def _as_mapping(source: Any) -> Any:
     if isinstance(source, str):
         return {"id": source.strip()}
+    if isinstance(source, gym.vector.VectorEnv):
+        return {"factory": Lent(source)}
     if isinstance(source, gym.Env):
         raise SpecError(
             f"got the environment {source!s:.80} itself, but a run makes several. "

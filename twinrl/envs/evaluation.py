@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,14 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import Count, NonNegative, Size
-from twinrl.envs.batches import flat_mask
 from twinrl.envs.config import EnvConfig
-from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner, Timestep
+from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner
 from twinrl.envs.making import make_env
-from twinrl.envs.masks import MASK_KEY, MaskedEnv, mask_size_of
+from twinrl.envs.masks import MaskedEnv, mask_size_of
 from twinrl.envs.saved import saved_env
+from twinrl.envs.scoring import EpisodeScore, Player, score_episode, score_first_episodes
+from twinrl.envs.vector import VectorEnvironments
+from twinrl.envs.vector_forms import VectorAsEnv, VectorEnv
 from twinrl.envs.video import recording
 from twinrl.policy import Policy
 from twinrl.records.translating import translator
@@ -55,15 +56,6 @@ class Evaluation:
         }
 
 
-@dataclasses.dataclass
-class _EpisodeScore:
-    episode_return: float = 0.0
-    length: int = 0
-    illegal_actions: int = 0
-    finished: bool = False
-    had_masks: bool = False
-
-
 @checked
 def evaluate(
     model: BuiltModel,
@@ -80,8 +72,8 @@ def evaluate(
 
     Args:
         model: A model with a head, on any backend.
-        env: An id or a factory, which is wrapped as in the model's training; or a run config's `env`, which is
-            taken as it stands. Left out, it is the environment that the model was trained in.
+        env: An id or a factory, which is wrapped as in the model's training; or a vector environment or a
+            run config's `env`, which is taken as it stands. Left out, it is the one that the model was trained in.
         episodes: How many episodes to play.
         seed: Episodes are seeded `seed`, `seed + 1`, and so on. It also seeds the drawing of actions.
         deterministic: Whether to take the best action. Left out, it is true unless a `temperature` is given.
@@ -106,14 +98,18 @@ def evaluate(
             environment.mask_size = 0  # It is scored as it was trained, without `action_masks()`.
         elif trained_with_masks or model_runtime.plan.action_space == environment.action_space:
             environment.mask_size = mask_size_of(model_runtime.plan)
-        add_frame = stack.enter_context(recording(environment, video)) if video else lambda: None
-        max_steps = max_steps or max(MAX_STEPS, _time_limit(environment))
+        player = Player(policy, deterministic, max_steps or max(MAX_STEPS, _time_limit(environment)))
 
-        runner = EpisodeRunner(environment, config)
-        scores = []
-        for episode_seed in range(seed, seed + episodes):
-            with runner.locating_errors(f"evaluation in {config.name}, seed {episode_seed}"):
-                scores.append(_score(runner, policy, episode_seed, deterministic, max_steps, add_frame))
+        made = environment.unwrapped
+        if isinstance(made, VectorAsEnv) and made.vector.num_envs > 1 and not video:
+            scores = _score_vector(made.vector, config, player, seed, episodes)
+        else:
+            add_frame = stack.enter_context(recording(environment, video)) if video else lambda: None
+            runner = EpisodeRunner(environment, config)
+            scores = []
+            for episode_seed in range(seed, seed + episodes):
+                with runner.locating_errors(f"evaluation in {config.name}, seed {episode_seed}"):
+                    scores.append(score_episode(runner, player, episode_seed, add_frame))
 
     if trained_with_masks and not any(score.had_masks for score in scores):
         _warn_of_missing_masks(config)
@@ -125,35 +121,15 @@ def evaluate(
     )
 
 
-def _score(
-    runner: EpisodeRunner,
-    policy: Policy,
-    seed: int,
-    deterministic: bool,
-    max_steps: int,
-    add_frame: Callable[[], None],
-) -> _EpisodeScore:
-    """Play one episode with `policy`."""
-    score = _EpisodeScore()
-
-    def act(timestep: Timestep) -> Any:
-        action = policy.act(
-            timestep.obs,
-            deterministic=deterministic,
-            action_mask=timestep.mask,
-            reward=timestep.clipped_reward,
-        )
-        score.had_masks |= timestep.mask is not None
-        score.illegal_actions += _is_illegal(action, runner.env, timestep.info.get(MASK_KEY))
-        return action
-
-    policy.reset()
-    for timestep in runner.run(act, seed, max_steps):
-        add_frame()
-        score.episode_return += timestep.reward
-    score.length = timestep.number
-    score.finished = timestep.terminated or timestep.truncated
-    return score
+def _score_vector(
+    env: VectorEnv, config: EnvConfig, player: Player, seed: int, episodes: int
+) -> list[EpisodeScore]:
+    envs = VectorEnvironments(env, config.replace(reward_clip=None), seed)
+    scores: list[EpisodeScore] = []
+    while len(scores) < episodes:
+        count = min(envs.count, episodes - len(scores))
+        scores += score_first_episodes(envs, player, seed + len(scores), count, config.reward_clip)
+    return scores
 
 
 def _time_limit(env: MaskedEnv) -> int:
@@ -214,17 +190,3 @@ def _choices(space: Space) -> tuple[Any, Any] | None:
     if isinstance(space, spaces.MultiBinary):
         return np.full(space.shape, 0).tolist(), np.full(space.shape, 2).tolist()
     return None
-
-
-def _is_illegal(action: Any, env: MaskedEnv, mask: Any) -> bool:
-    """Return whether a Discrete action goes against the environment's mask, used or not."""
-    space = env.action_space
-    if not isinstance(space, spaces.Discrete):
-        return False
-    # A mask that is not in use may be anything, and the method behind it may not even work.
-    with contextlib.suppress(Exception):
-        mask = env.method_mask() if mask is None else mask
-        if mask is not None:
-            flags = flat_mask(mask).ravel()
-            return bool(flags.size == space.n and not flags[action - space.start])
-    return False

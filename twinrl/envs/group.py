@@ -57,7 +57,7 @@ def episode_seed(seed: int, number: int, episode: int) -> int:
     return FIRST_TRAINING_SEED + int.from_bytes(digest, "little") % FIRST_TRAINING_SEED
 
 
-def _describe_error(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Say what was raised and where, since the command line shows no traceback and an `assert` has no message."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     said = f": {str(error).rstrip('.')}" if str(error) else ""
@@ -145,15 +145,23 @@ class EnvGroup:
         masks: Where masks come from, as in `EnvConfig`.
         seed: The run's seed.
         numbers: Each environment's number within the whole run.
+        first_copy: The first environment, if it has been made already.
     """
 
-    def __init__(self, make: Callable[[], Env], masks: MaskSource, seed: int, numbers: Sequence[int]) -> None:
+    def __init__(
+        self,
+        make: Callable[[], Env],
+        masks: MaskSource,
+        seed: int,
+        numbers: Sequence[int],
+        first_copy: Env | None = None,
+    ) -> None:
         self._make = make
         self._masks = masks
         self._seed = seed
         self._numbers = numbers
         self._envs: list[_TrackedEnv] = []
-        self._add_env(numbers[0])
+        self._add_env(numbers[0], make() if first_copy is None else first_copy)
 
     def describe(self) -> tuple[Space, Space, Stacking | None]:
         """Return the observation space, the action space, and how frames are stacked."""
@@ -169,7 +177,7 @@ class EnvGroup:
             mask_size: As in `MaskedEnv`. None leaves it to the action space.
         """
         for number in self._numbers[1:]:
-            self._add_env(number)
+            self._add_env(number, self._make())
         if len({id(tracked.env.unwrapped) for tracked in self._envs}) < len(self._envs):
             raise EnvFailure(self._numbers[-1], "is the same object as another: make a fresh one each time")
         if mask_size is not None:
@@ -182,8 +190,8 @@ class EnvGroup:
         """Return whether the masks come from `action_masks()`."""
         return bool(self._envs[0].env.uses_method)
 
-    def _add_env(self, number: int) -> None:
-        self._envs.append(_TrackedEnv(MaskedEnv(self._make(), self._masks), self._seed, number))
+    def _add_env(self, number: int, env: Env) -> None:
+        self._envs.append(_TrackedEnv(MaskedEnv(env, self._masks), self._seed, number))
 
     def current(self) -> GroupStep:
         """Return the present observations and masks, with no rewards or endings."""
@@ -203,7 +211,7 @@ class EnvGroup:
                 observations.append(tracked.obs)
                 masks.append(tracked.mask)
         except Exception as error:
-            cause = _describe_error(error)
+            cause = describe_error(error)
             if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in batches.leaves(action)):
                 cause += " (its action holds a NaN)"
             raise EnvFailure(tracked.number, cause) from error
@@ -230,5 +238,5 @@ class EnvGroup:
             try:
                 results.append(work(tracked, row))
             except Exception as error:
-                raise EnvFailure(tracked.number, _describe_error(error)) from error
+                raise EnvFailure(tracked.number, describe_error(error)) from error
         return results

@@ -24,6 +24,7 @@ from twinrl.core.errors import (
 from twinrl.envs.config import STATEFUL_WRAPPERS, EnvConfig, WrapperConfig
 from twinrl.envs.frames import FrameStack
 from twinrl.envs.masks import MaskedEnv
+from twinrl.envs.vector_forms import VectorAsEnv, VectorEnv, layers
 from twinrl.envs.wrappers import apply_wrapper, named_functions, needs_frames
 from twinrl.plugins import import_module
 
@@ -47,14 +48,17 @@ def make_env(source: Any, render_mode: str | None = None) -> MaskedEnv:
     return MaskedEnv(env_maker(config, render_mode)(), config.masks)
 
 
-def env_maker(config: EnvConfig, render_mode: str | None = None) -> Callable[[], Env]:
+def env_maker(config: EnvConfig, render_mode: str | None = None, copies: int = 1) -> Callable[[], Env]:
     """Return a function that makes a fresh environment as `config` describes it.
 
     Every name is resolved now, so the function needs no registry and can be sent to another process.
+    A vector environment comes inside a `VectorAsEnv`. With `vector: native`, it has `copies` copies.
     """
     options: dict[str, Any] = dict(config.options)
     if config.id is None:
         factory = config.factory if callable(config.factory) else _find(config.name, "factory")
+    elif config.vector:
+        factory = functools.partial(_make_native_vector, find_spec(config.id), copies)
     else:
         spec = find_spec(config.id)
         # The passive checker costs time on each step; observations and rewards are checked by the caller.
@@ -68,6 +72,12 @@ def env_maker(config: EnvConfig, render_mode: str | None = None) -> Callable[[],
         options["render_mode"] = render_mode
     wrappers = [_resolve_wrapper(each) for each in config.wrappers]
     return functools.partial(_make, config, factory, options, wrappers)
+
+
+def _make_native_vector(spec: EnvSpec, copies: int, **options: Any) -> VectorEnv:
+    if spec.vector_entry_point is None:
+        raise SpecError(f"env: {spec.id} has no vector form of its own. Leave `vector` out.")
+    return gym.make_vec(spec, copies, vectorization_mode="vector_entry_point", **options)
 
 
 def _resolve_wrapper(config: WrapperConfig) -> Callable[[Env], Env]:
@@ -93,6 +103,8 @@ def _make(
     stage = f"the environment {config.name}"
     try:
         env = factory(**copy.deepcopy(options))  # An environment may change a list that it is given.
+        if isinstance(env, gym.vector.VectorEnv):
+            return _as_plain(config, env)
         if not isinstance(env, gym.Env):
             raise InputError(f"{config.name} returned {type(env).__name__}, not a gymnasium.Env.")
         for name in ("observation_space", "action_space"):
@@ -123,13 +135,26 @@ def _make(
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
 
 
+def _as_plain(config: EnvConfig, env: VectorEnv) -> VectorAsEnv:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(env.close)
+        config.check_fits_vector()
+        on_failure.pop_all()
+    return VectorAsEnv(env)
+
+
 def refuse_running_statistics(env: Env) -> None:
-    """Raise `SpecError` if a factory has applied a wrapper that normalises: each copy would scale in its own way."""
+    """Raise `SpecError` if the user has applied a wrapper that normalises: a saved model would lack its statistics."""
+    wrappers: list[Any] = []
     while isinstance(env, gym.Wrapper):
-        for name, remedy in STATEFUL_WRAPPERS.items():
-            if isinstance(env, getattr(gym.wrappers, name)) and getattr(env, "update_running_mean", True):
-                raise SpecError(f"env: its wrapper {name} keeps statistics that cannot be saved. {remedy}")
+        wrappers.append(env)
         env = env.env
+    if isinstance(env, VectorAsEnv):
+        wrappers += layers(env.vector)
+    for name, remedy in STATEFUL_WRAPPERS.items():
+        kinds = (getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name))
+        if any(isinstance(each, kinds) and getattr(each, "update_running_mean", True) for each in wrappers):
+            raise SpecError(f"env: its wrapper {name} keeps statistics that cannot be saved. {remedy}")
 
 
 def with_exact_id(config: EnvConfig) -> EnvConfig:

@@ -27,22 +27,27 @@ class RewardNormalizer:
         self._mean = 0.0
         self._variance = 1.0
 
-    def __call__(self, rewards: Array, ended: Array) -> Array:
+    def __call__(self, rewards: Array, ended: Array, taken: Array | None = None) -> Array:
         """`update` with `rewards`, and then return them scaled."""
-        self.update(rewards, ended)
+        self.update(rewards, ended, taken)
         return self.scale(rewards)
 
-    def update(self, rewards: Array, ended: Array) -> None:
+    def update(self, rewards: Array, ended: Array, taken: Array | None = None) -> None:
         """Add rewards to the running statistics.
 
         Args:
             rewards: One step's `[envs]`, or a rollout's `[time, envs]`.
             ended: Of the same shape: true where the episode ended with that reward.
+            taken: Of the same shape: false where no step was taken. Left out, all were.
         """
         returns = np.array(rewards, dtype=np.float64, ndmin=2)
         for step_returns, step_ended in zip(returns, np.atleast_2d(ended), strict=True):
             step_returns += self._gamma * self._returns
             self._returns = np.where(step_ended, 0.0, step_returns)
+        if taken is not None:
+            returns = returns[np.atleast_2d(taken)]
+            if not returns.size:
+                return
 
         # Merge the batch's mean and variance with the running ones (Chan, Golub and LeVeque, 1979).
         batch_share = returns.size / (self._weight + returns.size)

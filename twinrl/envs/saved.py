@@ -26,6 +26,8 @@ def describe_env(config: EnvConfig) -> dict[str, Any]:
     """Return the entries by which a trained model's metadata records its environment."""
     described = config.to_dict()
     del described["processes"]
+    if config.vector is None:
+        del described["vector"]
     described["masks"] = bool(config.masks)  # Another environment may give its masks in the other way.
     return {KEY: described}
 
@@ -36,9 +38,9 @@ def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
     Args:
         metadata: The model's metadata.
         env: An id or a factory, which gets the wrappers of the model's training. Left out, it is the environment
-            that the model was trained in. A mapping or an `EnvConfig` is taken as it stands.
+            that the model was trained in. A vector environment, a mapping or an `EnvConfig` is taken as it stands.
     """
-    if isinstance(env, EnvConfig | Mapping):
+    if isinstance(env, EnvConfig | Mapping | gym.vector.VectorEnv):
         return EnvConfig.of(env)
     saved = metadata.get(KEY) or {}
     if not isinstance(saved, Mapping):
@@ -52,8 +54,11 @@ def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
         is_same_env = "<" not in factory and split_name(factory)[1] == split_name(given.name)[1]
     else:
         is_same_env = _is_registered_as(saved_id, find_spec(given.id).id)
+    own = {"id": given.id, "factory": given.factory, "processes": 0}
+    if given.id is None or find_spec(given.id).vector_entry_point is None:
+        own["vector"] = None
     try:
-        config = EnvConfig.read({**saved, "id": given.id, "factory": given.factory, "processes": 0})
+        config = EnvConfig.read({**saved, **own})
     except SpecError as error:
         raise FormatError(f"the model's record of its environment is damaged: {error}") from None
     loaded = [_already_imported(wrapper, given) for wrapper in config.wrappers]

@@ -1,220 +1,224 @@
-"""Several environments, stepped as one."""
+"""Step a `gymnasium.vector.VectorEnv`, in any of its three autoreset modes.
+
+After the step that ends an episode, the modes differ in where the two observations are:
+
+| mode | the final observation | the next episode's first |
+| --- | --- | --- |
+| `NEXT_STEP` | that step's | the next step's, which ignores its action: see `Step.taken` |
+| `SAME_STEP` | `info["final_obs"]` | that step's |
+| `DISABLED` | that step's | from a reset of the copies that ended |
+"""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space, iterate
 
-from twinrl.core.errors import FormatError, InputError, RunError, StepError
+from twinrl.core.errors import InputError, StepError, TwinRLError
 from twinrl.core.ops import Array
 from twinrl.envs import batches
 from twinrl.envs.config import EnvConfig
-from twinrl.envs.frames import Stacking
-from twinrl.envs.group import EnvFailure, EnvGroup, GroupStep
-from twinrl.envs.making import env_maker
-from twinrl.envs.processes import ProcessEnvGroup
+from twinrl.envs.group import describe_error, episode_seed
+from twinrl.envs.masks import MASK_KEY, MASK_METHOD
+from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs, Step
+from twinrl.envs.vector_forms import VectorEnv, autoreset_mode, innermost
 
-_EPISODES_KEY = "lanes"
-"""The key under which checkpoints hold the episodes in progress."""
-
-
-class Step(NamedTuple):
-    """What followed a batch of actions. Each array is `[count, ...]`, and is the caller's to keep."""
-
-    next_obs: Any
-    """The true successors: where an episode ended, its final observation."""
-    next_masks: Array | None
-    rewards: Array
-    """float64, clipped if the config has a `reward_clip`."""
-    terminated: Array
-    truncated: Array
-    """Cut off by a time limit. Never true together with `terminated`."""
-    episodes: list[tuple[float, int]]
-    """The return and length of each episode that ended. If empty, no environment was reset."""
+Info = Mapping[str, Any]
 
 
-class Environments:
-    """Copies of an environment, stepped together. Each resets by itself, in the step that ends its episode.
-
-        with Environments("CartPole-v1", count=8, seed=0) as envs:
-            step = envs.step(act(envs.observations, envs.masks, envs.starts))
-
-    An environment that raises, or gives a NaN, ends in a `RunError` with the step and the cause.
+class VectorEnvironments(BatchOfEnvs):
+    """A vector environment, as a run steps it.
 
     Args:
-        config: An id, a factory, a mapping or an `EnvConfig`.
-        count: How many copies to run.
-        seed: An episode's seed follows from this, its copy's number and its own, and not from `processes`.
-        first: The first copy's number, so that data-parallel workers can each take a share of the copies.
-        start: If false, one copy is made in each process, and only the spaces are known until `start` is called.
-
-    Attributes:
-        observations: `[count, ...]`: the batch to act on next, nested as in Gymnasium's vector environments.
-            Each step replaces it, `masks` and `starts` with fresh arrays.
-        masks: `[count, choices]` booleans from `info["action_mask"]`, or None.
-        starts: `[count]` booleans: the rows that begin an episode.
-        steps: The steps of all copies together.
+        env: It is closed with this.
+        config: Says whether masks are used, and how rewards are clipped.
+        seed: The run's. The environment is seeded once, and then follows its own random streams.
+        first: The first copy's number among all workers' copies.
     """
 
-    def __init__(self, config: Any, count: int, seed: int, first: int = 0, start: bool = True) -> None:
-        self.config = EnvConfig.of(config)
-        self.count = count
-        self.steps = 0
+    why_fresh = "cannot be replayed in a vector environment"
+
+    def __init__(self, env: VectorEnv, config: EnvConfig, seed: int, first: int = 0) -> None:
+        self.config = config
+        self.count = env.num_envs
+        self.observation_space = env.single_observation_space
+        self.action_space = env.single_action_space
+        self._env = env
+        self._mode = autoreset_mode(env)
+        self._seed = seed
         self._first = first
-        make = env_maker(self.config)
-        numbers = range(first, first + count)
-        self._group: EnvGroup | ProcessEnvGroup
-        if self.config.processes:
-            processes = min(count, self.config.processes)
-            self._group = ProcessEnvGroup(make, self.config.masks, seed, numbers, processes)
-        else:
-            self._group = EnvGroup(make, self.config.masks, seed, numbers)
-        self.stacking: Stacking | None
-        """How frames are stacked, for a replay that stores each once."""
-        with contextlib.ExitStack() as on_failure, self._explaining_failures():
-            on_failure.callback(self.close)
-            self.observation_space, self.action_space, self.stacking = self._group.describe()
-            self._stack_observations = batches.Stacker(self.observation_space)
-            if start:
-                self.start()
-            on_failure.pop_all()
+        self._batched_space = batch_space(self.observation_space, self.count)
+        self._stack = batches.Stacker(self.observation_space)
 
     def start(self, mask_size: int | None = None) -> None:
-        """Make the remaining copies, and reset all of them.
+        # The copies get this seed and those after it, and some environments take only 31 bits.
+        self.reset(episode_seed(self._seed, self._first, self.steps) - self.count)
+        if mask_size and self.config.masks and self.masks is None:
+            self._warn_of_mask_method()
 
-        Args:
-            mask_size: How many flags `action_masks()` must give for its masks to be used; with 0 they are not.
-                Left out, it follows from the action space.
-        """
+    def reset(self, seed: int) -> None:
+        """Begin a new episode in every copy. By Gymnasium's rule, their seeds are `seed`, `seed + 1` and so on."""
+        self._returns = np.zeros(self.count)
+        self._lengths = np.zeros(self.count, np.int64)
+        self._resetting: Array | None = None
+        """The copies whose next step will only reset them."""
+        self.starts = np.ones(self.count, bool)
         with self._explaining_failures():
-            result = self._group.start(mask_size)
-            self.uses_mask_method: bool = self._group.uses_mask_method()
+            obs, info = self._env.reset(seed=seed)
+            self.observations = self._checked(obs)
             self._mask_shape = None
-            if self.config.masks and result.masks[0] is not None:
-                self._mask_shape = self._checked(batches.stack_masks, result.masks[:1]).shape[1:]
-            self._observe(result)
-        self.starts = np.ones(self.count, dtype=bool)
+            if self.config.masks and MASK_KEY in info:
+                self._mask_shape = batches.stack_masks(_rows(info, MASK_KEY, self.count)[:1]).shape[1:]
+            self.masks = self._masks(info, needed=self.starts)
 
     def step(self, actions: Any) -> Step:
-        """Step every copy, and return what followed.
-
-        Args:
-            actions: `[count, ...]`, nested like the action space. Those of a Box are clipped to its bounds.
-        """
-        rows = batches.unstack(self.action_space, actions)
-        if len(rows) != self.count:
-            raise InputError(f"expected {self.count} actions, one for each environment, got {len(rows)}.")
         self.steps += self.count
-        try:  # Not `_explaining_failures`, which would cost time on every step.
-            result = self._group.step(rows)
-            rewards = self._rewards(result.rewards)
-            self._observe(result)
-            self.starts = np.zeros(self.count, dtype=bool)
-            terminated = self.starts.copy()
-            truncated = self.starts.copy()
-            step = Step(self.observations, self.masks, rewards, terminated, truncated, [])
-            return self._with_endings(step, result) if result.endings else step
-        except EnvFailure as failure:
-            raise self._explain(failure) from failure.__cause__
+        with self._explaining_failures():
+            obs, rewards, terminated, truncated, info = self._env.step(
+                batches.copy_of_actions(self.action_space, actions)
+            )
+            self.observations = self._checked(obs)
+            rewards = self._column(rewards, "rewards", np.float64)
+            terminated = self._column(terminated, "terminations", bool)
+            truncated = self._column(truncated, "truncations", bool) & ~terminated
+            if np.count_nonzero(np.isfinite(rewards)) < self.count:
+                raise InputError(f"gave the reward {rewards[~np.isfinite(rewards)][0]}".replace("nan", "NaN"))
+
+            taken = None
+            self.starts = np.zeros(self.count, bool)
+            if self._resetting is not None:
+                self.starts, self._resetting = self._resetting, None
+                taken = ~self.starts
+                rewards[self.starts] = 0
+                terminated &= taken
+                truncated &= taken
+            self._returns += rewards
+            self._lengths += 1 if taken is None else taken
+
+            ended = terminated | truncated
+            next_obs, next_masks, episodes = self.observations, self._masks(info, needed=~ended), []
+            self.masks = next_masks
+            if np.count_nonzero(ended):
+                episodes = self._end_episodes(ended)
+                next_obs, next_masks = self._begin_episodes(ended, info)
+            return Step(next_obs, next_masks, self._clipped(rewards), terminated, truncated, episodes, taken)
+
+    def _end_episodes(self, ended: Array) -> list[tuple[float, int]]:
+        episodes = list(zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True))
+        self._returns[ended] = 0
+        self._lengths[ended] = 0
+        return episodes
+
+    def _begin_episodes(self, ended: Array, info: Info) -> tuple[Any, Array | None]:
+        """Set what to act on next, as the mode has it. Return the true successors, and their masks."""
+        given_obs, given_masks = self.observations, self.masks
+        self.starts = self.starts | ended
+        if ("final_obs" in info) != (self._mode is AutoresetMode.SAME_STEP):
+            has = "has" if "final_obs" in info else "lacks"
+            raise InputError(
+                f"{has} info['final_obs'] at an episode's end, which does not fit the autoreset mode "
+                f"{self._mode.name}. Give its true mode as metadata['autoreset_mode']"
+            )
+
+        if self._mode is AutoresetMode.SAME_STEP:
+            final_masks = self._masks(info.get("final_info", {}), needed=np.zeros_like(ended))
+            return self._replaced(given_obs, ended, info["final_obs"]), _merged(
+                given_masks, ended, final_masks
+            )
+        if self._mode is AutoresetMode.DISABLED:
+            obs, reset_info = self._env.reset(options={"reset_mask": ended.copy()})
+            self.observations = self._replaced(given_obs, ended, list(iterate(self._batched_space, obs)))
+            self.masks = _merged(given_masks, ended, self._masks(reset_info, needed=ended))
+        else:
+            self._resetting = ended
+            if given_masks is not None:  # The model still chooses an action, and a final mask may allow none.
+                self.masks = _merged(given_masks, ended, np.ones_like(given_masks))
+        return given_obs, given_masks
 
     def snapshot(self) -> dict[str, Any]:
-        """Return each current episode's number and actions, as arrays and JSON values for a checkpoint."""
-        with self._explaining_failures():
-            return {"steps": self.steps, _EPISODES_KEY: self._group.snapshot()}
+        return {"steps": self.steps, EPISODES_KEY: [{} for _ in range(self.count)]}
 
     def restore(self, snapshot: dict[str, Any]) -> list[int]:
-        """Replay each episode of a `snapshot` from its seed.
-
-        Returns:
-            The rows that did not replay, and so begin afresh. `starts` is true for them. Tell the user about
-            them, and pass them to `Replay.cut`.
-        """
-        saved = snapshot[_EPISODES_KEY]
-        if len(saved) != self.count:
-            raise FormatError(
-                f"the checkpoint holds {len(saved)} environments, but the run has {self.count}."
-            )
         self.steps = snapshot["steps"]
-        with self._explaining_failures():
-            replayed = np.array(self._group.restore(saved))
-            self._observe(self._group.current())
-        had_just_started = np.array([episode["actions"] is None for episode in saved])
-        self.starts = ~replayed | had_just_started
-        return [int(row) for row in np.flatnonzero(~replayed)]
+        self.start()
+        return list(range(self.count))
 
     def close(self) -> None:
-        """Close every copy, and end any child processes."""
-        self._group.close()
+        with contextlib.suppress(Exception):  # A failure to close must not hide the error that ended the run.
+            self._env.close()
 
-    def __enter__(self) -> Self:
-        return self
+    def steps_through(self, env: VectorEnv) -> bool:
+        """Return whether `env` is this one's, or wraps the same."""
+        return innermost(env) is innermost(self._env)
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _checked(self, obs: Any) -> Any:
+        return batches.checked_copy(self.observation_space, obs, self.count)
 
-    def _observe(self, result: GroupStep) -> None:
-        self.observations = self._checked(self._stack_observations, result.observations)
-        self.masks = None if self._mask_shape is None else self._checked(self._stack_masks, result.masks)
-        if self.masks is None and self.config.masks and result.masks[0] is not None:
-            raise EnvFailure(
-                self._first,
-                "gave info['action_mask'], but not at its first reset. Give it there too, or set masks: false",
-            )
+    def _column(self, values: Any, name: str, dtype: type) -> Array:
+        column: Array = np.array(values, dtype)
+        if column.shape != (self.count,):
+            raise InputError(f"gave {name} of the shape {column.shape}, for {self.count} copies")
+        return column
 
-    def _with_endings(self, step: Step, result: GroupStep) -> Step:
-        """Return `step` with the flags, final observation and final mask of each episode that ended."""
-        next_obs = result.observations
-        next_masks = result.masks
-        for ending in result.endings:
-            row = ending.number - self._first
-            next_obs[row] = ending.obs
-            if self._mask_shape is not None:
-                next_masks[row] = (
-                    np.ones(self._mask_shape, dtype=bool) if ending.mask is None else ending.mask
+    def _replaced(self, batch: Any, rows: Array, others: Any) -> Any:
+        """Return a batch of observations whose `rows` are those of `others`, which has one entry for each copy."""
+        items = iterate(self._batched_space, batch)
+        return self._stack([others[row] if rows[row] else item for row, item in enumerate(items)])
+
+    def _masks(self, info: Info, needed: Array) -> Array | None:
+        """Return `[count, choices]`. A copy that gave no mask, and is not among the `needed`, may do anything."""
+        if self._mask_shape is None:
+            if self.config.masks and MASK_KEY in info:
+                raise InputError(
+                    "gave info['action_mask'], but not at its first reset. Give it there too, or set masks: false"
                 )
-            step.terminated[row] = ending.terminated
-            step.truncated[row] = not ending.terminated
-            step.episodes.append((ending.episode_return, ending.length))
-            self.starts[row] = True
-        masks = None if self._mask_shape is None else self._checked(self._stack_masks, next_masks)
-        observations = self._checked(self._stack_observations, next_obs)
-        return Step(observations, masks, step.rewards, step.terminated, step.truncated, step.episodes)
-
-    def _rewards(self, rewards: list[float]) -> Array:
-        if not math.isfinite(sum(rewards)):
-            for row, reward in enumerate(rewards):
-                if not math.isfinite(reward):
-                    raise EnvFailure(self._first + row, f"gave the reward {reward}".replace("nan", "NaN"))
-        limit = self.config.reward_clip
-        return np.array(rewards) if limit is None else np.clip(rewards, -limit, limit)
-
-    def _stack_masks(self, items: Sequence[Any]) -> Array:
-        masks = None if any(item is None for item in items) else batches.stack_masks(items)
-        if masks is None or masks.shape[1:] != self._mask_shape:
-            raise ValueError("info['action_mask'] is missing, or has another shape than at first")
+            return None
+        masks = np.ones((self.count, *self._mask_shape), bool)
+        for row, given in enumerate(_rows(info, MASK_KEY, self.count)):
+            mask = None if given is None else batches.flat_mask(given)
+            if mask is not None and mask.shape == self._mask_shape:
+                masks[row] = mask
+            elif mask is not None or needed[row]:
+                raise InputError(
+                    f"gave no info['action_mask'] in copy {row}, or one of another shape than at first"
+                )
         return masks
 
-    def _checked(self, stack: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
-        """Return `stack(items)`. If that fails, stack each item alone to name the environment at fault."""
-        try:
-            return stack(items)
-        except ValueError:
-            for row, item in enumerate(items):
-                try:
-                    stack([item])
-                except ValueError as error:
-                    raise EnvFailure(self._first + row, f"gave bad data: {error}") from None
-            raise
+    def _warn_of_mask_method(self) -> None:
+        call = getattr(innermost(self._env), "call", None)
+        with contextlib.suppress(AttributeError):
+            if call and any(call("has_wrapper_attr", MASK_METHOD)):
+                warnings.warn(
+                    f"{MASK_METHOD}() is not called in a vector environment, so its masks are not used. "
+                    "Give them as info['action_mask'], or set masks: false.",
+                    stacklevel=1,
+                )
 
     @contextlib.contextmanager
     def _explaining_failures(self) -> Iterator[None]:
         try:
             yield
-        except EnvFailure as failure:
-            raise self._explain(failure) from failure.__cause__
+        except Exception as error:
+            cause = str(error) if isinstance(error, TwinRLError) else describe_error(error)
+            raise StepError(f"step {self.steps:,}: {self.config.name} {cause.rstrip('.')}.") from error
 
-    def _explain(self, failure: EnvFailure) -> RunError:
-        number, cause = failure.args
-        return StepError(f"step {self.steps:,}: {self.config.name} (copy {number}) {cause.rstrip('.')}.")
+
+def _rows(info: Info, key: str, count: int) -> list[Any]:
+    """Return each copy's entry of a vector environment's `info`, or None where it gave none."""
+    if key not in info:
+        return [None] * count
+    present = info.get(f"_{key}", [True] * count)
+    return [info[key][row] if present[row] else None for row in range(count)]
+
+
+def _merged(masks: Array | None, rows: Array, others: Array | None) -> Array | None:
+    """Return `masks`, with its `rows` taken from `others`."""
+    if masks is None or others is None:
+        return None
+    merged = masks.copy()
+    merged[rows] = others[rows]
+    return merged

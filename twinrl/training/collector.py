@@ -11,7 +11,8 @@ from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
-from twinrl.envs import Environments, Step
+from twinrl.envs import Step
+from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.numpy_backend.ops import NUMPY_OPS
 
 
@@ -23,7 +24,7 @@ class Collector:
         memory: The model's state before that observation, likewise.
     """
 
-    def __init__(self, envs: Environments, plan: Plan, dtype: str) -> None:
+    def __init__(self, envs: BatchOfEnvs, plan: Plan, dtype: str) -> None:
         self.envs = envs
         self._plan = plan
         self._dtype = dtype
@@ -84,7 +85,7 @@ class Collector:
         fresh = self.envs.restore({"steps": steps, "lanes": state["lanes"][rows]})
         if fresh:
             note(
-                f"{len(fresh)} of {self.envs.count} episodes did not replay from their seeds, and start afresh. "
+                f"{len(fresh)} of {self.envs.count} episodes {self.envs.why_fresh}, and start afresh. "
                 "The run goes on, but not bit for bit as an unbroken one would."
             )
         self.memory = {name: state["carried"][name][rows] for name in self.memory}

@@ -72,6 +72,8 @@ class Loop:
         bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show)
         # NumPy's idle threads spin after each product, on the cores that the framework's threads then need.
         with Interrupts() as interrupts, bar, threadpool_limits(1, user_api="blas"):
+            for hint in trainer.hints() if show and not checkpoint else ():
+                bar.note(hint)
             if checkpoint:
                 self._restore(checkpoint, bar)
             elif self._timetable.evaluate_at_start and self._workers.rank == 0:

@@ -23,6 +23,21 @@ class Selection(NamedTuple):
     def part(self, first: int, count: int) -> "Selection":
         return Selection(*(array[first : first + count] for array in self))
 
+    def only(self, taken: Array) -> "Selection":
+        """Return the minibatches with no weight on the flat rows where `taken [steps * envs]` is false."""
+        if taken.all():
+            return self
+        is_step = taken[self.rows]
+        weights = self.weights * is_step
+        total = weights.sum(tuple(range(1, weights.ndim)), keepdims=True)
+        weights = np.divide(weights, total, out=weights, where=total > 0)
+        if self.rows.ndim > 2 or not taken.any():  # A sequence must keep its order.
+            return self._replace(weights=weights)
+        # Real steps fill their places, so that even a loss that ignores the weights sees only transitions.
+        steps = np.flatnonzero(taken)
+        rows = np.where(is_step, self.rows, steps[self.rows % len(steps)])
+        return Selection(rows, rows, weights)
+
 
 class Minibatches:
     """Shuffles a rollout's sequences of `length` steps; without memory, its single steps.
@@ -75,7 +90,7 @@ class Minibatches:
         def total(x: Array) -> Array:
             return self._workers.sum((x * is_real).sum(axes, keepdims=True))
 
-        count = is_real.sum(axes, keepdims=True) * self._workers.size
-        centred = values - total(values) / count
+        count = self._workers.sum(is_real.sum(axes, keepdims=True))
+        centred = values - total(values) / np.maximum(count, 1)
         variance = total(centred * centred) / np.maximum(count - 1, 1)
         return np.where(count > 1, centred / (np.sqrt(variance) + 1e-8), values)

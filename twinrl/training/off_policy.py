@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from twinrl.core.errors import SpecError
+from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import PRIORITY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
@@ -14,7 +15,7 @@ from twinrl.core.learning.batches import ReplayBatch, SequenceBatch
 from twinrl.core.learning.packing import members
 from twinrl.core.ops import Array
 from twinrl.core.specs.places import at
-from twinrl.envs import Environments
+from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.replay import Replay
 from twinrl.training import warm_start
 from twinrl.training.algorithm import ReplayAlgorithm, ReplayWindow
@@ -30,7 +31,7 @@ _WORST_ERROR_SHARE = 0.9
 
 
 class ReplayTrainer(OnlineTrainer):
-    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
+    def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
         if workers.size > 1:
             raise SpecError(f"{config.algorithm.type} trains in one process. Several workers can share ppo.")
         super().__init__(config, envs, model, workers)
@@ -49,6 +50,7 @@ class ReplayTrainer(OnlineTrainer):
             self.explorer = algorithm.explore(self.plan).start(run)
         self._window = algorithm.replay_window() if self.plan.has_memory else None
         self._rows_per_draw = sum(self._window) + algorithm.n_step if self._window else 1
+        self._steps_at_once = self._steps_per_env(algorithm.train_every) * algorithm.num_envs
         self._copy_targets_every = algorithm.copy_targets_every()
 
         fields = self.plan.actions.fields
@@ -66,11 +68,14 @@ class ReplayTrainer(OnlineTrainer):
             stacked={"obs": envs.stacking} if envs.stacking and "obs" in self.collector.obs else None,
         )
 
+    def planned_updates(self) -> int:
+        return self.config.steps // self.algorithm.train_every * self.algorithm.updates
+
     def iterate(self) -> None:
         algorithm = self.algorithm
         before = self.steps
         steps_until_update = algorithm.train_every - before % algorithm.train_every
-        self._collect(min(math.ceil(steps_until_update / algorithm.num_envs), _MOST_STEPS_AT_ONCE))
+        self._collect(self._steps_per_env(steps_until_update))
 
         rounds_due = self.steps // algorithm.train_every - before // algorithm.train_every
         if rounds_due and self.steps >= algorithm.learning_starts:
@@ -79,31 +84,37 @@ class ReplayTrainer(OnlineTrainer):
         if every and self.steps // every > before // every:
             self.state.copy_to_targets()
 
+    def _steps_per_env(self, steps: int) -> int:
+        return min(math.ceil(steps / self.algorithm.num_envs), _MOST_STEPS_AT_ONCE)
+
     def _collect(self, steps_per_env: int) -> None:
         observed = []
         total_reward = 0.0
         total_bonus = 0.0
+        before = self.steps
         for _ in range(steps_per_env):
-            observed.append(self.collector.obs)
-            reward, bonus = self._step()
+            obs, reward, bonus = self._step()
+            observed.append(obs)
             total_reward += reward
             total_bonus += bonus
 
-        steps = steps_per_env * self.algorithm.num_envs
+        steps = self.steps - before
+        if not steps:  # A vector environment has only reset.
+            return
         metrics = {"reward": total_reward / steps}
         if self.curiosity:
             metrics["curiosity_bonus"] = total_bonus / steps
-        self.tally.add(metrics, self.steps)
+        self.tally.add(metrics, self.steps, weight=steps / self._steps_at_once)
         if self.state.statistics:
             self.observe({name: np.concatenate([obs[name] for obs in observed]) for name in observed[0]})
 
     def _moment(self) -> Moment:
         at_random = self.steps < self.algorithm.learning_starts and not self.state.is_warm_start
-        env_step = self.steps // self.algorithm.num_envs
-        return Moment(self.collector.inputs(), self.collector.envs.starts, env_step, at_random)
+        envs = self.collector.envs
+        return Moment(self.collector.inputs(), envs.starts, envs.steps_per_copy, at_random)
 
-    def _step(self) -> tuple[float, float]:
-        """Take and store one step in each environment. Return the sums of their rewards and of their bonuses."""
+    def _step(self) -> tuple[Arrays, float, float]:
+        """Take and store one step in each environment. Return what was acted on, and the summed rewards and bonuses."""
         obs = self.collector.obs
         memory = self.collector.memory
         moment = self._moment()
@@ -114,22 +125,26 @@ class ReplayTrainer(OnlineTrainer):
             moment = moment._replace(at_random=True)
         actions, outputs = self.explorer.act(moment)
         step, next_obs = self.collector.step(actions, outputs)
-        taken = dict(zip(self._action_names, actions, strict=True))
+        action = dict(zip(self._action_names, actions, strict=True))
 
         rewards = step.rewards
         total_bonus = 0.0
         if self.curiosity:
-            bonus = self.curiosity.bonus(self.curiosity.transitions(obs, members("action", taken), next_obs))
+            bonus = self.curiosity.bonus(self.curiosity.transitions(obs, members("action", action), next_obs))
+            if step.taken is not None:
+                bonus = bonus * step.taken
             rewards = rewards + bonus
             total_bonus = float(bonus.sum())
         if self.reward_normalizer:
-            self.reward_normalizer.update(rewards, step.terminated | step.truncated)
+            self.reward_normalizer.update(rewards, step.terminated | step.truncated, step.taken)
 
-        self.replay.add(obs, taken | memory, rewards, step.terminated, step.truncated, next_obs)
+        self.replay.add(obs, action | memory, rewards, step.terminated, step.truncated, next_obs, step.taken)
         if step.episodes:
             self.tally.add_episodes(step.episodes)
-        self.steps += len(rewards)
-        return sum(step.rewards.tolist()), total_bonus
+        if step.taken is not None:
+            obs = {name: rows[step.taken] for name, rows in obs.items()}
+        self.steps += len(next(iter(obs.values())))
+        return obs, sum(step.rewards.tolist()), total_bonus
 
     def _learn(self, updates: int) -> None:
         algorithm = self.algorithm

@@ -12,7 +12,7 @@ from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.learning.losses import generalized_advantages
 from twinrl.core.ops import Array
-from twinrl.envs import Environments
+from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.training.action_noise import ActionNoise
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
 from twinrl.training.chunking import updates_at_once
@@ -27,7 +27,7 @@ Metrics = dict[str, float]
 
 
 class RolloutTrainer(OnlineTrainer):
-    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
+    def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
         super().__init__(config, envs, model, workers)
         assert isinstance(config.algorithm, RolloutAlgorithm)
         self.algorithm = config.algorithm
@@ -56,23 +56,29 @@ class RolloutTrainer(OnlineTrainer):
         divisors = (length for length in range(longest, 0, -1) if algorithm.rollout_steps % length == 0)
         return algorithm.sequence_length or next(divisors)
 
+    def planned_updates(self) -> int:
+        return self.config.steps // self.algorithm.batch_size * self.algorithm.epochs
+
     def iterate(self) -> None:
         algorithm, rollout = self.algorithm, self.rollout
-        noise = self._action_noise.draw(
-            self.acting_rng, self.steps // algorithm.num_envs, algorithm.rollout_steps
-        )
+        first_step = self.collector.envs.steps_per_copy
+        noise = self._action_noise.draw(self.acting_rng, first_step, algorithm.rollout_steps)
         rollout.collect(self.actor, noise[:, self.own_envs])
+        all_taken = join_rows(self.workers, rollout.taken, axis=1)
+        if not all_taken.any():  # A vector environment has only reset.
+            return
 
         transitions = self._transitions_for_curiosity()
-        rewards, metrics = self._rewards(transitions)
+        rewards, metrics = self._rewards(transitions, all_taken)
         steps = self._with_advantages(rewards)
-        metrics["explained_variance"] = _explained_variance(steps)
-        metrics["entropy"] = -float(steps.log_prob.mean())
+        taken = rollout.taken.ravel()
+        metrics["explained_variance"] = _explained_variance(steps.returns[taken], steps.advantage[taken])
+        metrics["entropy"] = -self._mean_over_steps(steps.log_prob)
         if self.state.statistics:
-            self.observe(flat_rows({name: join_rows(self.workers, x, 1) for name, x in rollout.obs.items()}))
+            self.observe({name: join_rows(self.workers, x, 1)[all_taken] for name, x in rollout.obs.items()})
 
         metrics |= self._learn(steps, transitions)
-        self.steps += algorithm.rollout_steps * algorithm.num_envs
+        self.steps += int(all_taken.sum())
         self.tally.add(self.mean_over_workers(metrics), self.steps)
         for episodes in self.workers.exchange(json.dumps(rollout.episodes).encode()):
             self.tally.add_episodes(json.loads(episodes))
@@ -85,19 +91,23 @@ class RolloutTrainer(OnlineTrainer):
             flat_rows(rollout.obs), flat_rows(rollout.actions), flat_rows(rollout.next_obs)
         )
 
-    def _rewards(self, transitions: CuriosityBatch | None) -> tuple[Array, Metrics]:
+    def _rewards(self, transitions: CuriosityBatch | None, all_taken: Array) -> tuple[Array, Metrics]:
         """Return the rewards `[steps, envs]` to learn from, with any bonus and at the running scale; and metrics."""
         rewards = self.rollout.rewards
-        metrics = {"reward": float(rewards.mean())}
+        metrics = {"reward": self._mean_over_steps(rewards)}
         if self.curiosity and transitions:
             bonus = self.curiosity.bonus(transitions).reshape(rewards.shape)
-            metrics["curiosity_bonus"] = float(bonus.mean())
+            metrics["curiosity_bonus"] = self._mean_over_steps(bonus)
             rewards = rewards + bonus
         if self.reward_normalizer:
             all_rewards = join_rows(self.workers, rewards, axis=1)
             all_ends = join_rows(self.workers, self.rollout.ends, axis=1)
-            rewards = self.reward_normalizer(all_rewards, all_ends)[:, self.own_envs]
+            rewards = self.reward_normalizer(all_rewards, all_ends, all_taken)[:, self.own_envs]
         return rewards, metrics
+
+    def _mean_over_steps(self, values: Array) -> float:
+        of_steps = values.ravel()[self.rollout.taken.ravel()]
+        return float(of_steps.mean()) if of_steps.size else 0.0
 
     def _with_advantages(self, rewards: Array) -> RolloutBatch:
         """Return the whole rollout as flat rows `[steps * envs, ...]`."""
@@ -106,6 +116,7 @@ class RolloutTrainer(OnlineTrainer):
         advantages = generalized_advantages(
             rewards, rollout.values, rollout.next_values, discounts, rollout.ends, self.algorithm.gae_lambda
         )
+        advantages[~rollout.taken] = 0
         starts = {"episode_start": rollout.starts} if self.plan.has_memory else {}
         return RolloutBatch(
             obs=flat_rows(rollout.obs | starts),
@@ -118,7 +129,7 @@ class RolloutTrainer(OnlineTrainer):
         )
 
     def _learn(self, steps: RolloutBatch, transitions: CuriosityBatch | None) -> Metrics:
-        selection = self._minibatches.draw(self.learning_rng)
+        selection = self._minibatches.draw(self.learning_rng).only(self.rollout.taken.ravel())
         limits = self.algorithm.epoch_limits()
         total = len(selection.rows)
         # Limits are checked between epochs, so then no call may span two.
@@ -180,7 +191,7 @@ def _mean(history: Sequence[Metrics]) -> Metrics:
     return {name: sum(each) / len(each) for name, each in values.items()}
 
 
-def _explained_variance(steps: RolloutBatch) -> float:
+def _explained_variance(returns: Array, advantages: Array) -> float:
     """Return the share of the returns' variance that the values explain."""
-    variance = float(steps.returns.var())
-    return 1 - float(steps.advantage.var()) / variance if 0 < variance < np.inf else 0.0
+    variance = float(returns.var()) if returns.size else 0.0
+    return 1 - float(advantages.var()) / variance if 0 < variance < np.inf else 0.0

@@ -13,7 +13,9 @@ from twinrl.core.execution.network import Network
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.schedules import Schedule
-from twinrl.envs import Environments, RewardNormalizer, evaluate
+from twinrl.envs import RewardNormalizer, evaluate
+from twinrl.envs.opening import evaluation_env
+from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.training import curiosity
 from twinrl.training.actor import Actor
 from twinrl.training.collector import Collector
@@ -26,7 +28,7 @@ from twinrl.training.trainer import Trainer
 class OnlineTrainer(Trainer):
     """`envs` are this worker's share. Every worker holds the same weights and generators."""
 
-    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
+    def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
         algorithm = config.algorithm
         super().__init__(TrainState(algorithm, model, config, workers), workers)
         self.config = config
@@ -92,7 +94,9 @@ class OnlineTrainer(Trainer):
     def evaluate(self) -> dict[str, float]:
         assert self.config.evaluation is not None
         model = self.state.numpy_model() if self.actor.in_numpy else self.state.model()
-        result = evaluate(model, self.config.env, **self.config.evaluation.model_dump(exclude={"every"}))
+        result = evaluate(
+            model, evaluation_env(self.config.env), **self.config.evaluation.model_dump(exclude={"every"})
+        )
         return {"eval_return": result.mean_return, "eval_length": float(np.mean(result.lengths))}
 
     def snapshot(self) -> dict[str, Any]:

@@ -35,6 +35,8 @@ def as_it_began(config: RunConfig, run: str | os.PathLike[str]) -> RunConfig:
     saved = _saved_config(run, config)
     if config.env.masks and saved.env.masks == FROM_METHOD:
         config = config.replace(env=config.env.replace(masks=FROM_METHOD))
+    if "compile" not in config.model_fields_set:
+        config = config.replace(compile=saved.compile)
     _require_same(("env", "seed", "dtype", "compile"), config, saved, run)
     if config.algorithm.type != saved.algorithm.type:
         _require_same(("algorithm",), config, saved, run)

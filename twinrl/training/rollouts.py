@@ -55,6 +55,8 @@ class Rollout:
         self.starts = np.zeros(shape, bool)
         self.terminated = np.zeros(shape, bool)
         self.truncated = np.zeros(shape, bool)
+        self.taken = np.ones(shape, bool)
+        """False where a vector environment only reset. Such a row counts as a whole episode that is worth nothing."""
         self.episodes: list[tuple[float, int]] = []
         """The return and the length of each episode that ended."""
 
@@ -65,7 +67,7 @@ class Rollout:
 
     @property
     def ends(self) -> Array:
-        return self.terminated | self.truncated
+        return self.terminated | self.truncated | ~self.taken
 
     def collect(self, actor: Actor, noise: Array) -> None:
         """Fill the arrays, sampling each step's actions with its row of `noise [steps, envs, size]`."""
@@ -83,6 +85,7 @@ class Rollout:
             self.rewards[time] = step.rewards
             self.terminated[time] = step.terminated
             self.truncated[time] = step.truncated
+            self.taken[time] = True if step.taken is None else step.taken
             self.episodes += step.episodes
             # Elsewhere the next value is that of the next step.
             if time == self._steps - 1 or (step.episodes and step.truncated.any()):

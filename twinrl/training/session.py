@@ -10,9 +10,11 @@ from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.specs.arguments import Flag, PathName, checked
-from twinrl.envs import Environments, describe_env, with_exact_id
+from twinrl.core.specs.places import at
+from twinrl.envs import describe_env, with_exact_id
 from twinrl.envs.config import FROM_METHOD
 from twinrl.envs.masks import mask_size_of
+from twinrl.envs.opening import evaluates_apart, open_environments, refuse_one_object
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.building import plan_model, start_from
 from twinrl.training.config import ConfigSource, RunConfig, read_config
@@ -86,9 +88,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         config = as_it_began(config, resume)
 
     own = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
-    envs = stack.enter_context(
-        Environments(config.env, own.stop - own.start, config.seed, own.start, start=False)
-    )
+    envs = stack.enter_context(open_environments(config.env, own.stop - own.start, config.seed, own.start))
+    config = _with_num_envs(config, envs.count * workers.size)
     algorithm = config.algorithm.for_warm_start() if is_warm_start(config.init) else config.algorithm
     config = config.replace(algorithm=algorithm.for_actions(envs.action_space))
     plan = plan_model(config, envs.observation_space, envs.action_space)
@@ -102,9 +103,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     envs.start(mask_size_of(plan) if resume is None else 0)
     if envs.uses_mask_method:
         config = config.replace(env=config.env.replace(masks=FROM_METHOD))
-    if config.env.factory is not None and config.evaluation and envs.count == 1:
-        # Two copies show a factory that returns one object, which evaluation would reset in mid-episode.
-        Environments(config.env.replace(processes=0, masks=False), 2, config.seed).close()
+    if config.evaluation:
+        refuse_one_object(envs)
 
     model = backends.load(setting.backend).new_model(
         plan, config.seed, config.dtype, workers.device(config.device)
@@ -120,14 +120,36 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         return Prepared(trainer, _timetable(config), config.to_dict())
 
 
+def _with_num_envs(config: RunConfig, count: int) -> RunConfig:
+    """Return the config for `count` environments, which a vector environment may have decided."""
+    algorithm = config.algorithm
+    if algorithm.num_envs == count:
+        return config
+    if "num_envs" in algorithm.model_fields_set:
+        raise SpecError(
+            f"algorithm.num_envs: is {algorithm.num_envs}, but the vector environment has {count} copies. "
+            "Leave it out."
+        )
+    with at("algorithm"):
+        return config.replace(algorithm=algorithm.replace(num_envs=count))
+
+
 def _check_evaluation(config: RunConfig, plan: Plan) -> None:
+    if config.evaluation and config.evaluation.every and not evaluates_apart(config.env):
+        raise SpecError(
+            "evaluation.every: evaluating in this vector environment would cut its training episodes short. As the "
+            "`env`, give a function that returns a fresh one; or leave this out, to evaluate at the end only."
+        )
     if config.evaluation and not config.evaluation.deterministic and plan.acting_head().are_q_values:
         raise SpecError("evaluation.deterministic: a Q head has no distribution to draw from. Leave it out.")
 
 
 def _timetable(config: RunConfig) -> Timetable:
     evaluate_every = None
-    if config.evaluation:
+    at_start = False
+    if config.evaluation and evaluates_apart(config.env):
         evaluate_every = config.evaluation.every or config.algorithm.evaluate_every
-    at_start = bool(config.evaluation and config.init and config.init.warm_start)
+        at_start = bool(config.init and config.init.warm_start)
+    elif config.evaluation:
+        evaluate_every = config.steps
     return Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every, at_start)

@@ -9,6 +9,7 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import FormatError, SpecError, StepError
+from twinrl.core.execution.compiling import warn_of_plain_updates
 from twinrl.core.execution.engine import Arrays, Compilation, Engine
 from twinrl.core.execution.learner import POLICY, Learner
 from twinrl.core.execution.network import SOLE_MODEL, Network, Optimization, Scalar, Trainable
@@ -180,8 +181,18 @@ def make_engine(models: list[Runtime], workers: Workers, wants_native_code: bool
     on_cpu = "cpu" in first.device.lower()
     unfusable = (primitives.Native, primitives.Conv) if on_cpu else (primitives.Native,)
     fuse = not any(isinstance(each, unfusable) for model in models for each in model.plan.primitives.values())
-    compilation = Compilation(fuse, wants_native_code)
+    compilation = Compilation(fuse, wants_native_code and _can_be_native_code(models, workers))
     return backends.load(first.name).make_engine(first.ops, first.device, workers, compilation)
+
+
+def _can_be_native_code(models: list[Runtime], workers: Workers) -> bool:
+    """Return whether the updates can be traced as a whole, and warn if not."""
+    pieces = [name for model in models for name in model.plan.native]
+    if pieces:
+        warn_of_plain_updates(f"{pieces[0]} is a native piece, whose Python would run only once")
+    elif workers.size > 1:
+        warn_of_plain_updates("several workers exchange gradients in the middle of it")
+    return not pieces and workers.size == 1
 
 
 def _refuse_batch_statistics(model: Runtime) -> None:

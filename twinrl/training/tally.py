@@ -17,8 +17,8 @@ class Tally:
         self._recent: list[list[float]] = []
         self._episodes = 0
 
-    def add(self, values: Mapping[str, float], step: int) -> None:
-        """A value that is not finite ends the run, before anything that it has spoiled is saved."""
+    def add(self, values: Mapping[str, float], step: int, weight: float = 1) -> None:
+        """Add to the means. A value that is not finite ends the run, before anything that it has spoiled is saved."""
         for name, value in values.items():
             if not math.isfinite(value):
                 raise StepError(
@@ -26,7 +26,7 @@ class Tally:
                     "has diverged. Lower the learning_rate, or scale the observations and rewards."
                 )
             total, count = self._sums.get(name, (0.0, 0))
-            self._sums[name] = [total + value, count + 1]
+            self._sums[name] = [total + weight * value, count + weight]
 
     def add_episodes(self, episodes: Iterable[Any]) -> None:
         for total, length in episodes:

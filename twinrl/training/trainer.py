@@ -10,6 +10,8 @@ from twinrl.core.execution.workers import Workers
 from twinrl.training.state import TrainState
 from twinrl.training.tally import Tally
 
+_UPDATES_THAT_REPAY_COMPILING = 30_000
+
 
 class Trainer(ABC):
     """With several workers, all of them call each method, except where noted."""
@@ -35,6 +37,17 @@ class Trainer(ABC):
     @abstractmethod
     def evaluate(self) -> dict[str, float]:
         """Measure the present model, using none of the run's randomness. Only the first worker does."""
+
+    @abstractmethod
+    def planned_updates(self) -> int:
+        """Return about how many updates the whole run takes."""
+
+    def hints(self) -> list[str]:
+        """Return what a new run tells the user about options that would serve it."""
+        is_long = self.planned_updates() >= _UPDATES_THAT_REPAY_COMPILING
+        if is_long and self.state.engine.would_gain_from_native_code() and not self.state.plan.has_memory:
+            return ["A run this long is faster with compile: true, which takes up to a minute at the start."]
+        return []
 
     def trusts_score(self) -> bool:
         """Return whether the latest `evaluate` is evidence. If it is not, the latest model counts as the best."""

@@ -6,12 +6,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.conftest import OPS
 from twinrl import backends
+from twinrl.core.execution.engine import Compilation
+from twinrl.core.execution.workers import Workers
 
 
 @pytest.fixture(params=[True, False], ids=["fused", "plain"])
 def engine(framework, request):
     ops = getattr(importlib.import_module(f"twinrl.{framework}_backend.ops"), OPS[framework])("float64")
-    engine = backends.load(framework).make_engine(ops, "cpu", fuse=request.param)
+    engine = backends.load(framework).make_engine(ops, "cpu", Workers(), Compilation(fuse=request.param))
     engine.write({"weights": np.array([1.0, 2.0, 7.0]), "other": np.array([5.0])})
     return engine
 
