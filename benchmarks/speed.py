@@ -1,6 +1,6 @@
-"""Time twinrl against Stable-Baselines3, against hand-written networks, and at ten times the size.
+"""Time twinrl against other libraries, against hand-written networks, and at ten times the size.
 
-    python benchmarks/speed.py                  # everything, in about 8 minutes on 2 cores
+    python benchmarks/speed.py                  # everything, in about 15 minutes on 2 cores
     python benchmarks/speed.py ppo dqn          # these parts; the others keep their earlier results
     python benchmarks/speed.py pixels --device gpu --out gpu-results
 
@@ -11,6 +11,7 @@ import argparse
 import functools
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 from timing import acting, growth, imports, networks, report, training
@@ -37,6 +38,12 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=cores(), help="for every contender alike")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="for the training parts")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "results")
+    parser.add_argument(
+        "--peers",
+        type=Path,
+        default=Path(__file__).parents[1] / "runs" / "peers",
+        help="where SBX and rlox are installed",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
@@ -46,12 +53,14 @@ def main() -> int:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
         os.environ[name] = str(arguments.threads)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    settings = Settings(arguments.laps, arguments.threads, arguments.device)
+    settings = Settings(arguments.laps, arguments.threads, arguments.device, arguments.peers.absolute())
     missed = False
-    for name in arguments.parts or PARTS:
-        results = PARTS[name](settings)
-        report.record(arguments.out, name, results, settings, order=list(PARTS))
-        missed |= any(result.met is False for result in results)
+    with tempfile.TemporaryDirectory() as cache:  # Compile times are those of a first run.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        for name in arguments.parts or PARTS:
+            results = PARTS[name](settings)
+            report.record(arguments.out, name, results, settings, order=list(PARTS))
+            missed |= any(result.met is False for result in results)
     return int(missed)
 
 

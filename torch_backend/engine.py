@@ -55,6 +55,12 @@ class TorchEngine(Engine):
             outputs = query(self.ops, self._vectors, {name: self._tensor(x) for name, x in inputs.items()})
         return {name: self.ops.to_numpy(output) for name, output in outputs.items()}
 
+    def flush_to_zero(self, names: Sequence[str]) -> None:
+        for name in names:
+            vector = self._vectors[name]
+            negligible = torch.finfo(vector.dtype).tiny * 2**20
+            self._vectors[name] = torch.where(vector.abs() < negligible, 0.0, vector)
+
     def would_gain_from_native_code(self) -> bool:
         is_plain = self.device == "cpu" and self.workers.size == 1 and self.compilation.fuse
         return is_plain and not self.compilation.native_code

@@ -8,7 +8,7 @@ from timing.results import FASTER, Result
 from timing.turns import Clock, Settings, seconds_per_call, take_turns
 from timing.workloads import WORKLOADS, import_sb3
 
-TARGETS = {"torch": 1.5, "tf": 1.0, "numpy": 8.0}
+TARGETS = {"torch": 2.0, "tf": 1.2, "numpy": 10.0}
 
 
 def compare(settings: Settings) -> list[Result]:

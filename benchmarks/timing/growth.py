@@ -17,7 +17,9 @@ def more_steps(settings: Settings) -> list[Result]:
     """One run's first lap after start-up, against its first ten."""
     results = []
     for workload in (WORKLOADS["ppo"], WORKLOADS["dqn"]):
-        contenders = {name: functools.partial(train_twinrl, workload, name, settings) for name in FRAMEWORKS}
+        contenders = {
+            name: functools.partial(train_twinrl, workload, name, False, settings) for name in FRAMEWORKS
+        }
         work = f"{workload.title}, {workload.lap:,} and {10 * workload.lap:,} steps"
         for name, (_, _, *laps) in take_turns(contenders, 12).items():
             seconds, memory = [lap.seconds for lap in laps], [lap.memory / 2**20 for lap in laps]

@@ -14,8 +14,9 @@ from timing.turns import Settings
 # What the subject's and the reference's columns are called.
 _COLUMNS = {
     tables.FASTER: ("twinrl", "Stable-Baselines3"),
+    tables.PEERS: ("twinrl", "the other"),
     tables.START_UP: ("twinrl", "Stable-Baselines3"),
-    tables.CEILING: ("training", "environment alone"),
+    tables.CEILING: ("training", "limit"),
     tables.NATIVE: ("built", "by hand"),
     tables.GROWTH: ("large", "small"),
     tables.IMPORTS: ("twinrl", "torch"),
@@ -70,14 +71,15 @@ def _number(value: float) -> str:
 def _plot(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(results)), dpi=110, layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.26 * len(results)), dpi=110, layout="constrained")
     axes = figure.add_subplot()
     for row, result in enumerate(results):
         spread = [[result.ratio - min(result.ratios)], [max(result.ratios) - result.ratio]]
-        axes.barh(row, result.ratio, xerr=spread, color=_COLOURS[result.subject], ecolor="0.3")
-        axes.plot(result.at_least, row, "kd", markersize=5, label=None if row else "target")
+        axes.barh(row, result.ratio, xerr=spread, color=_COLOURS.get(result.subject, "0.75"), ecolor="0.3")
+        if result.at_least:
+            axes.plot(result.at_least, row, "kd", markersize=5, label=None if row else "target")
         label = {"xytext": (8, 0), "textcoords": "offset points", "va": "center"}
-        axes.annotate(f"{result.ratio:.1f}x", (max(*result.ratios, result.at_least), row), **label)
+        axes.annotate(f"{result.ratio:.1f}x", (max(*result.ratios, result.at_least or 0), row), **label)
     axes.set_yticks(range(len(results)), [f"{result.work}: {result.subject}" for result in results])
     axes.axvline(1, color="0.3", linewidth=1)
     axes.invert_yaxis()

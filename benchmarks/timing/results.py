@@ -5,8 +5,9 @@ import statistics
 from collections.abc import Sequence
 
 FASTER = "Against Stable-Baselines3"
+PEERS = "Against SBX and rlox"
 START_UP = "Start-up, in seconds"
-CEILING = "Share of the environment's own rate"
+CEILING = "Share of the rate that the environment or the arithmetic allows"
 NATIVE = "Forward and backward, against the same network written by hand"
 GROWTH = "Ten times the size"
 IMPORTS = "Import time, against `import torch`"

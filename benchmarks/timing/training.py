@@ -1,45 +1,25 @@
-"""Training against Stable-Baselines3. The clock sits in the environment, so both are timed alike."""
+"""Training against other libraries, and against the limits that the environment and the products set."""
 
 import functools
+import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
-
-from timing.results import CEILING, FASTER, START_UP, Result
+from timing import peers
+from timing.results import CEILING, FASTER, PEERS, START_UP, Result
+from timing.stopwatch import STEPS_NEVER_REACHED, Stopwatch
 from timing.turns import FRAMEWORKS, Clock, Lap, Settings, seconds_per_call, take_turns
-from timing.workloads import WORKLOADS, Workload, import_sb3
+from timing.workloads import WORKLOADS, Workload
 
-_STEPS_NEVER_REACHED = 10**8
-
-
-class Stopwatch:
-    """Ends a lap after `warm_up` steps of all copies and their updates, and then after every `lap` more."""
-
-    def __init__(self, workload: Workload, clock: Clock) -> None:
-        self.updates = 0
-        self._workload, self._clock, self._steps_left = workload, clock, workload.warm_up
-
-    def make_env(self) -> gym.Env:
-        return _Watched(self._workload.make_env(), self)
-
-    def tick(self) -> None:
-        if not self._steps_left:
-            self._clock.lap(self.updates)
-            self._steps_left = self._workload.lap
-        self._steps_left -= 1
+_SB3 = "Stable-Baselines3"
+_UNCOMPILED = "torch, compile: false"
+_LIMIT = "limit"
+_SAC_PRODUCTS = 16
+"""Of two 256 by 256 matrices in one update: 8 forward, 5 back to the inputs and 3 to the weights."""
 
 
-class _Watched(gym.Wrapper):
-    def __init__(self, env: gym.Env, stopwatch: Stopwatch) -> None:
-        super().__init__(env)
-        self._tick = stopwatch.tick
-
-    def step(self, action: Any) -> Any:
-        self._tick()
-        return self.env.step(action)
-
-
-def train_twinrl(workload: Workload, backend: str, settings: Settings, clock: Clock) -> None:
+def train_twinrl(workload: Workload, backend: str, compile: bool, settings: Settings, clock: Clock) -> None:
     """A whole run, as a user would start it: with a run folder, metrics and checks for NaN."""
     import twinrl
     from twinrl import backends
@@ -47,98 +27,118 @@ def train_twinrl(workload: Workload, backend: str, settings: Settings, clock: Cl
     backends.load(backend).start()
     clock.lap()
     stopwatch = Stopwatch(workload, clock)
-
-    def count_updates(report: Any) -> None:
-        stopwatch.updates = int(report.metrics["updates"])
-
+    latest = {"updates": 0}
+    stopwatch.count_updates = lambda: int(latest["updates"])
+    log_every = math.gcd(workload.warm_up, workload.lap)
     config = {
-        "env": stopwatch.make_env,
+        "env": stopwatch.make_vector_env if workload.native_vector else stopwatch.make_env,
         "model": workload.model,
         "algorithm": workload.algorithm,
-        "steps": _STEPS_NEVER_REACHED,
-        "log_every": workload.warm_up,
-        "checkpoint_every": _STEPS_NEVER_REACHED,
+        "compile": compile,
+        "steps": STEPS_NEVER_REACHED,
+        # A vector environment's rollouts fall short by its resets, and each must still be logged.
+        "log_every": log_every // 2 if workload.native_vector else log_every,
+        "checkpoint_every": STEPS_NEVER_REACHED,
         "evaluation": None,
     }
-    twinrl.train(config, backend=backend, device=settings.device, out=clock.folder, callback=count_updates)
-
-
-def train_sb3(workload: Workload, settings: Settings, clock: Clock) -> None:
-    stable_baselines3 = import_sb3()
-    import sb3_contrib
-    import torch
-    from stable_baselines3.common.env_util import make_vec_env
-
-    clock.lap()
-    if settings.device == "gpu" and not torch.cuda.is_available():
-        raise SystemExit("torch finds no GPU.")
-    stopwatch = Stopwatch(workload, clock)
-    env = make_vec_env(stopwatch.make_env, workload.algorithm["num_envs"], seed=0)
-    learner = getattr(stable_baselines3, workload.sb3_class, None) or getattr(sb3_contrib, workload.sb3_class)
-    model = learner(env=env, seed=0, device="cuda" if settings.device == "gpu" else "cpu", **workload.sb3)
-
-    def count_update(*_: object) -> None:
-        stopwatch.updates += 1
-
-    getattr(model, "critic", model.policy).optimizer.register_step_post_hook(count_update)
-    model.learn(_STEPS_NEVER_REACHED)
+    twinrl.train(
+        config,
+        backend=backend,
+        device=settings.device,
+        out=clock.folder,
+        callback=lambda report: latest.update(report.metrics),
+        progress=False,
+    )
 
 
 def step_alone(workload: Workload, clock: Clock) -> None:
-    """The environment with random actions and no learner: one by one, and in its own vector form."""
+    """The environment with random actions and no learner, in the form in which twinrl steps it."""
+    vector = workload.make_vector_env()
     env = workload.make_env()
-    vector = gym.make_vec(
-        env.spec.id, workload.algorithm["num_envs"], vectorization_mode="vector_entry_point"
-    )
     env.reset(seed=0)
     vector.reset(seed=0)
     batches = [vector.action_space.sample() for _ in range(100)]
 
     def one_by_one() -> None:
-        for batch in batches:
-            for action in batch:
-                if any(env.step(action)[2:4]):
-                    env.reset()
+        for action in itertools.chain(*batches):
+            if any(env.step(action)[2:4]):
+                env.reset()
 
     def all_at_once() -> None:
         for batch in batches:
             vector.step(batch)
 
-    forms = {
-        "stepped one by one": one_by_one,
-        f"in its own vector form ({vector.num_envs} copies)": all_at_once,
-    }
     while True:
-        clock.lap(
-            {name: 100 * vector.num_envs / seconds_per_call(call, 0.15) for name, call in forms.items()}
-        )
+        seconds = seconds_per_call(all_at_once if workload.native_vector else one_by_one, 0.2)
+        clock.lap(len(batches) * vector.num_envs / seconds)
+
+
+def multiply_alone(clock: Clock) -> None:
+    """The large matrix products of SAC's update, in torch, and nothing else."""
+    import torch
+
+    left, right, out = torch.randn(3, 256, 256)
+    while True:
+        clock.lap(1 / (_SAC_PRODUCTS * seconds_per_call(lambda: torch.mm(left, right, out=out), 0.3)))
+
+
+def _limit(name: str) -> tuple[str, Callable[[Clock], None]] | None:
+    """Return what bounds a workload's rate, and a contender that measures it."""
+    if name in ("ppo", "ppo-vector"):
+        return "the environment alone", functools.partial(step_alone, WORKLOADS[name])
+    return ("its matrix products alone", multiply_alone) if name == "sac" else None
 
 
 def compare(name: str, settings: Settings) -> list[Result]:
     workload = WORKLOADS[name]
-    contenders = {"sb3": functools.partial(train_sb3, workload, settings)}
-    contenders |= {each: functools.partial(train_twinrl, workload, each, settings) for each in FRAMEWORKS}
-    if name == "ppo":
-        contenders["alone"] = functools.partial(step_alone, workload)
-    laps = take_turns(contenders, 2 + settings.laps)
-    _check_equal_work(workload, laps)
-    rates = {each: [workload.lap / lap.seconds for lap in laps[each][2:]] for each in ("sb3", *FRAMEWORKS)}
+    ours = functools.partial(train_twinrl, workload)
+    trainers: dict[str, Any] = {_SB3: functools.partial(peers.train_sb3, workload, settings)}
+    trainers |= {backend: functools.partial(ours, backend, True, settings) for backend in FRAMEWORKS}
+    trainers[_UNCOMPILED] = functools.partial(ours, "torch", False, settings)
+    others = {"SBX": peers.train_sbx, "rlox": peers.train_rlox}
+    others = {
+        peer: train for peer, train in others.items() if peer in workload.peers and settings.device == "cpu"
+    }
+    trainers |= {peer: functools.partial(train, workload) for peer, train in others.items()}
+    pythons = {peer: peers.python_of(peer, settings.peers) for peer in others}
+
+    limit = _limit(name)
+    laps = take_turns(trainers | ({_LIMIT: limit[1]} if limit else {}), 2 + settings.laps, pythons)
+    _check_equal_work(workload, {each: laps[each] for each in trainers})
+    rates = {each: _rates(laps[each]) for each in trainers}
+
     results = []
     for backend, target in zip(FRAMEWORKS, workload.targets, strict=True):
         row = functools.partial(Result, subject=backend, unit="steps/s", values=rates[backend])
-        results.append(row(FASTER, workload.title, references=rates["sb3"], at_least=target))
-        for form in laps["alone"][0].note if "alone" in laps else ():
-            alone = [lap.note[form] for lap in laps["alone"][2:]]
-            results.append(row(CEILING, f"{workload.title}, against CartPole {form}", references=alone))
-        phases = ["imports", f"building, compiling and the first {workload.warm_up:,} steps"]
-        for phase, ours, theirs in zip(phases, laps[backend], laps["sb3"], strict=False):
-            if phase != "imports" or name == "ppo":
-                work = f"{workload.title}: {phase}"
-                results.append(Result(START_UP, work, backend, "s", [ours.seconds], [theirs.seconds]))
-    return results
+        results.append(row(FASTER, workload.title, references=rates[_SB3], at_least=target))
+        results += [
+            row(PEERS, f"{workload.title}: {peer}", references=rates[peer], at_least=1) for peer in others
+        ]
+        if limit:
+            alone = [lap.note for lap in laps[_LIMIT][2:]]
+            results.append(row(CEILING, f"{workload.title}: {limit[0]}", references=alone))
+    results.append(Result(FASTER, workload.title, _UNCOMPILED, "steps/s", rates[_UNCOMPILED], rates[_SB3]))
+    return results + _start_ups(name, laps)
+
+
+def _rates(laps: list[Lap]) -> list[float]:
+    """Return the steps per second of each lap after the imports and the warm-up."""
+    return [(lap.note.steps - last.note.steps) / lap.seconds for last, lap in itertools.pairwise(laps[1:])]
+
+
+def _start_ups(name: str, laps: dict[str, list[Lap]]) -> list[Result]:
+    workload = WORKLOADS[name]
+    phases = {1: f"{workload.title}: building, compiling and the first {workload.warm_up:,} steps"}
+    if name == "ppo":
+        phases = {0: "imports"} | phases
+    return [
+        Result(START_UP, work, subject, "s", [laps[subject][lap].seconds], [laps[_SB3][lap].seconds])
+        for lap, work in phases.items()
+        for subject in (*FRAMEWORKS, _UNCOMPILED)
+    ]
 
 
 def _check_equal_work(workload: Workload, laps: dict[str, list[Lap]]) -> None:
-    updates = {name: laps[name][-1].note - laps[name][1].note for name in ("sb3", *FRAMEWORKS)}
-    if len(set(updates.values())) > 1 or not updates["sb3"]:
+    updates = {name: own[-1].note.updates - own[1].note.updates for name, own in laps.items()}
+    if len(set(updates.values())) > 1 or not updates[_SB3]:
         raise SystemExit(f"{workload.title}: the numbers of gradient steps differ: {updates}.")

@@ -7,10 +7,13 @@ the others wait on a pipe.
 import contextlib
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -23,6 +26,8 @@ class Settings(NamedTuple):
     laps: int
     threads: int
     device: str
+    peers: Path
+    """The folder of the other libraries' virtual environments."""
 
 
 class Lap(NamedTuple):
@@ -49,11 +54,22 @@ class Clock:
         self._start = time.perf_counter()
 
 
-def take_turns(contenders: Mapping[Any, Callable[[Clock], None]], laps: int) -> dict[Any, list[Lap]]:
-    """Each contender's first `laps` laps. The first includes its imports."""
+def take_turns(
+    contenders: Mapping[Any, Callable[[Clock], None]], laps: int, pythons: Mapping[Any, str] | None = None
+) -> dict[Any, list[Lap]]:
+    """Return each contender's first `laps` laps. The first includes its imports.
+
+    Args:
+        contenders: Each one's work, by its name.
+        laps: How many turns each takes.
+        pythons: The interpreter of any contender that does not run in this one's environment.
+    """
+    pythons = pythons or {}
     results: dict[Any, list[Lap]] = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
-        pipes = {name: _start(work, stack) for name, work in contenders.items()}
+        pipes = {
+            name: _start(work, pythons.get(name, sys.executable), stack) for name, work in contenders.items()
+        }
         for pipe in pipes.values():
             pipe.recv()
         for _ in range(laps):
@@ -67,20 +83,22 @@ def take_turns(contenders: Mapping[Any, Callable[[Clock], None]], laps: int) -> 
     return results
 
 
-def _start(work: Callable[[Clock], None], stack: contextlib.ExitStack) -> Connection:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(
-        target=_run, args=(work, theirs, stack.enter_context(tempfile.TemporaryDirectory()))
-    )
-    process.start()
+def _start(work: Callable[[Clock], None], python: str, stack: contextlib.ExitStack) -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    command = [python, "-c", f"from timing.turns import serve; serve({theirs.fileno()})"]
+    process = subprocess.Popen(command, cwd=Path(__file__).parents[1], pass_fds=[theirs.fileno()])
     theirs.close()
-    stack.callback(process.join)
+    stack.callback(process.wait)
     stack.callback(process.kill)
+    ours.send((work, folder))
     return ours
 
 
-def _run(work: Callable[[Clock], None], pipe: Connection, folder: str) -> None:
+def serve(descriptor: int) -> None:
+    """In a contender's process: receive its work through the pipe with this file descriptor, and do it."""
+    pipe = Connection(descriptor)
+    work, folder = pipe.recv()
     clock = Clock(pipe, folder)
     clock.lap()
     work(clock)

@@ -1,4 +1,4 @@
-"""Each training job, as twinrl and as Stable-Baselines3 take it. Networks and gradient steps are equal."""
+"""Each training job, as each library takes it. Networks and gradient steps are equal."""
 
 import functools
 import importlib
@@ -25,13 +25,22 @@ class Workload(NamedTuple):
     make_env: Callable[[], gym.Env]
     warm_up: int
     lap: int
-    """In environment steps. A multiple of `warm_up`, which holds whole rounds of collecting and updating."""
+    """In environment steps. It and `warm_up` hold whole rounds of collecting and updating."""
     targets: tuple[float, float]
     """For torch and for TensorFlow."""
     model: dict[str, Any]
     algorithm: dict[str, Any]
     sb3_class: str
     sb3: dict[str, Any]
+    peers: tuple[str, ...] = ("SBX", "rlox")
+    """The further libraries that can run it."""
+    rlox: dict[str, Any] | None = None
+    native_vector: bool = False
+    """Whether twinrl steps the environment in its own vector form."""
+
+    def make_vector_env(self) -> gym.vector.VectorEnv:
+        name = self.make_env().spec.id
+        return gym.make_vec(name, self.algorithm["num_envs"], vectorization_mode="vector_entry_point")
 
 
 class Frames(gym.Env):
@@ -71,6 +80,34 @@ def _sb3_ppo(policy: str, steps: int, batch: int, **network: Any) -> dict[str, A
     return {"policy": policy, "n_steps": steps, "batch_size": batch, **shared}
 
 
+def _rlox_ppo(copies: int) -> dict[str, Any]:
+    shared = {"n_epochs": 4, "learning_rate": 3e-4, "ent_coef": 0.0, "clip_vloss": False, "anneal_lr": False}
+    return {"n_envs": copies, "n_steps": 128, "batch_size": 256, **shared}
+
+
+def _actor_and_critics(name: str) -> Workload:
+    """SAC or TD3. rlox does not learn until its replay holds a whole batch."""
+    shared = {"batch_size": 256, "learning_starts": 290, "learning_rate": 3e-4}
+    own = {"type": name.lower(), "num_envs": 1, "replay_size": 10_000, "critic": {"hidden": [256, 256]}}
+    return Workload(
+        title=f"{name}, Pendulum",
+        make_env=functools.partial(gym.make, "Pendulum-v1", disable_env_checker=True),
+        warm_up=300,
+        lap=100,
+        targets=(2.4, 2.4),
+        model={"encoder": _mlp("relu", 256, 256)},
+        algorithm=own | shared,
+        sb3_class=name,
+        sb3={
+            "policy": "MlpPolicy",
+            "policy_kwargs": {"net_arch": [256, 256]},
+            "buffer_size": 10_000,
+            **shared,
+        },
+        rlox={"hidden": 256, "buffer_size": 10_000, **shared},
+    )
+
+
 _CARTPOLE = functools.partial(gym.make, "CartPole-v1", disable_env_checker=True)
 _TOWERS = {"pi": [64, 64], "vf": [64, 64]}
 
@@ -80,18 +117,32 @@ WORKLOADS = {
         make_env=_CARTPOLE,
         warm_up=1024,
         lap=10_240,
-        targets=(3.5, 6),
+        targets=(5, 6),
         model={"encoder": _mlp("tanh", 64, 64), "value_tower": "separate"},
         algorithm=_ppo(128, 256),
         sb3_class="PPO",
         sb3=_sb3_ppo("MlpPolicy", 128, 256, net_arch=_TOWERS),
+        rlox=_rlox_ppo(8),
+    ),
+    "ppo-vector": Workload(
+        title="PPO, 64 CartPoles in vector form",
+        make_env=_CARTPOLE,
+        warm_up=8192,
+        lap=16_384,
+        targets=(7, 7),
+        model={"encoder": _mlp("tanh", 64, 64), "value_tower": "separate"},
+        algorithm=_ppo(128, 256, num_envs=64),
+        sb3_class="PPO",
+        sb3=_sb3_ppo("MlpPolicy", 128, 256, net_arch=_TOWERS),
+        rlox=_rlox_ppo(64),
+        native_vector=True,
     ),
     "dqn": Workload(
         title="DQN, CartPole",
         make_env=_CARTPOLE,
         warm_up=1000,
         lap=2000,
-        targets=(2, 3),
+        targets=(4, 4),
         model={"encoder": _mlp("relu", 64, 64), "head": {"type": "q"}},
         algorithm={
             "type": "dqn",
@@ -119,39 +170,26 @@ WORKLOADS = {
             "exploration_initial_eps": 0.05,
             "exploration_final_eps": 0.05,
         },
-    ),
-    "sac": Workload(
-        title="SAC, Pendulum",
-        make_env=functools.partial(gym.make, "Pendulum-v1", disable_env_checker=True),
-        warm_up=100,
-        lap=100,
-        targets=(1.3, 1.5),
-        model={"encoder": _mlp("relu", 256, 256), "head": {"type": "policy"}},
-        algorithm={
-            "type": "sac",
-            "num_envs": 1,
-            "batch_size": 256,
-            "learning_starts": 90,
-            "learning_rate": 3e-4,
-            "replay_size": 10_000,
-            "critic": {"hidden": [256, 256]},
-        },
-        sb3_class="SAC",
-        sb3={
-            "policy": "MlpPolicy",
-            "policy_kwargs": {"net_arch": [256, 256]},
-            "batch_size": 256,
-            "learning_starts": 90,
-            "learning_rate": 3e-4,
+        rlox={
+            "hidden": 64,
+            "batch_size": 64,
+            "train_freq": 4,
+            "learning_starts": 900,
+            "learning_rate": 1e-3,
             "buffer_size": 10_000,
+            "target_update_freq": 500,
+            "exploration_initial_eps": 0.05,
+            "double_dqn": False,
         },
     ),
+    "sac": _actor_and_critics("SAC"),
+    "td3": _actor_and_critics("TD3"),
     "lstm": Workload(
         title="PPO with an LSTM",
         make_env=_CARTPOLE,
         warm_up=1024,
         lap=2048,
-        targets=(2, 3),
+        targets=(2.7, 3.3),
         model={
             "encoder": _mlp("tanh"),
             "memory": {"type": "lstm", "size": 128},
@@ -161,16 +199,18 @@ WORKLOADS = {
         algorithm=_ppo(128, 256, sequence_length=128),
         sb3_class="RecurrentPPO",
         sb3=_sb3_ppo("MlpLstmPolicy", 128, 256, net_arch=_TOWERS, lstm_hidden_size=128),
+        peers=(),
     ),
     "pixels": Workload(
         title="PPO on 84x84x4 frames",
         make_env=Frames,
         warm_up=256,
         lap=256,
-        targets=(1, 1),
+        targets=(1.3, 1.3),
         model={"encoder": NATURE, "value_tower": "shared"},
         algorithm=_ppo(32, 128),
         sb3_class="PPO",
         sb3=_sb3_ppo("CnnPolicy", 32, 128),
+        peers=("SBX",),
     ),
 }

@@ -66,6 +66,9 @@ class Engine(ABC):
     def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
         """Evaluate `query` step by step, so that it sees real tensors."""
 
+    def flush_to_zero(self, names: Sequence[str]) -> None:  # noqa: B027  Some frameworks do so by themselves.
+        """Zero the entries of the named vectors that are nearly subnormal, since a CPU computes slowly with those."""
+
     def would_gain_from_native_code(self) -> bool:
         """Return whether updates are known to be faster with `Compilation.native_code`, which is not set."""
         return False

@@ -100,12 +100,12 @@ class Trainable(ABC):
         self.hold: Hold | None = None
         self.target_name = f"{name}.target" if has_target else None
         self.start_name = f"{name}.start"
-        self._slot_names = {slot: f"{name}.{slot}" for slot in optimization.descent.rule.slots}
+        self.slot_names = {slot: f"{name}.{slot}" for slot in optimization.descent.rule.slots}
 
     def initial_vectors(self) -> dict[str, Array]:
         """Return the present weights, a fresh optimiser, and a target that equals the weights."""
         vectors = self._weight_vectors()
-        vectors |= {name: np.zeros_like(vectors[self.name]) for name in self._slot_names.values()}
+        vectors |= {name: np.zeros_like(vectors[self.name]) for name in self.slot_names.values()}
         if self.target_name:
             vectors[self.target_name] = vectors[self.name]
         if self.hold and self.hold.is_anchored:
@@ -130,9 +130,9 @@ class Trainable(ABC):
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Take one step. Return the vectors that change, and the gradient's length before clipping."""
         gradient, norm = clip_by_norm(ops, gradient, self.optimization.max_grad_norm)
-        slots = {slot: vectors[name] for slot, name in self._slot_names.items()}
+        slots = {slot: vectors[name] for slot, name in self.slot_names.items()}
         weights, slots = self.optimization.descent.step(ops, vectors[self.name], gradient, slots, sizes)
-        return {self.name: weights, **{self._slot_names[slot]: x for slot, x in slots.items()}}, norm
+        return {self.name: weights, **{self.slot_names[slot]: x for slot, x in slots.items()}}, norm
 
 
 class Scalar(Trainable):

@@ -17,6 +17,8 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
 
 _ACTION_FIELDS = ("action", "next_action")
+_UPDATES_BETWEEN_FLUSHES = 64
+"""An optimiser's moments decay for good behind a dead ReLU. Flushing changes no weight: they are far below epsilon."""
 
 
 class UpdateResults(NamedTuple):
@@ -78,6 +80,7 @@ class Updater:
         arrays = _flatten(batches)
         count = len(next(iter(arrays.values())))
         parts = []
+        first = self.updates
         done = 0
         while done < count:
             generator = rng if isinstance(rng, np.random.Generator) else rng[done]
@@ -96,6 +99,10 @@ class Updater:
                 )
             parts.append(variant.program(inputs | drawn))
             done += size
+        if self.updates // _UPDATES_BETWEEN_FLUSHES > first // _UPDATES_BETWEEN_FLUSHES:
+            self._engine.flush_to_zero(
+                [slot for each in self._networks.values() for slot in each.slot_names.values()]
+            )
         vectors = {name: parts[-1][name] for name in self._fetch}
         return UpdateResults(_concatenate([members("metric", part) for part in parts]), vectors)
 
