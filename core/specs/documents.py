@@ -55,6 +55,13 @@ def read_document(path: str | os.PathLike[str]) -> Any:
     return document
 
 
+def read_value(text: str, name: str) -> Any:
+    """Return the plain value that some YAML text stands for. `name` is what an error calls it."""
+    value = _parse_yaml(text, name)
+    check_limits(value, name)
+    return value
+
+
 def read_mapping(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """Return the keys and values in a YAML or JSON file. An empty file gives an empty dict."""
     document = read_document(path)

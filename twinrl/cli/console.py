@@ -29,6 +29,14 @@ Imports = Annotated[
         "--import", metavar="MODULE", help="A module or .py file that registers pieces or environments."
     ),
 ]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change any key of the config, as in algorithm.gamma=0.9. The value is YAML.",
+    ),
+]
 
 
 def prepare(

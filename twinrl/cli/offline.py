@@ -104,6 +104,7 @@ def train(
         int | None, typer.Option(help="Of the weights, the batches and the held-out part.")
     ] = None,
     gamma: _Gamma = None,
+    settings: console.Set = None,
     field: _Field = None,
     features: _Features = None,
     ignore: _Ignore = None,
@@ -120,6 +121,7 @@ def train(
 ) -> None:
     """Learn a policy from a log."""
     from twinrl.offline import training
+    from twinrl.training.assignments import parse_assignments
 
     flags: dict[str, Any] = {
         "steps": steps,
@@ -133,7 +135,10 @@ def train(
         console.require(str(log) if log else None, "LOG", "the log to learn from.")
         console.require(str(out) if out else None, "--out", "the folder for the run.")
     console.prepare(imports)
-    carry_out(training.read_request(log, config, changes, out, resume, backend), device, imports, json)
+    request = training.read_request(
+        log, config, changes, out, resume, backend, parse_assignments(settings, flags)
+    )
+    carry_out(request, device, imports, json)
 
 
 def carry_out(request: Any, device: str | None, imports: list[str] | None, json: bool) -> None:

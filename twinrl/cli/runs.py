@@ -1,14 +1,20 @@
-"""`twinrl evaluate` and `twinrl plot`."""
+"""`twinrl evaluate`, `twinrl compare` and `twinrl plot`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from twinrl.cli import console
 
+if TYPE_CHECKING:
+    from twinrl.training.runs.comparison import Experiment, MeanOverSeeds
+
 app = typer.Typer()
+
+_SETTINGS_IN_A_ROW = 8
 
 
 @app.command()
@@ -26,6 +32,12 @@ def evaluate(
     temperature: Annotated[float | None, typer.Option(help="Draw from a softmax over Q-values.")] = None,
     max_steps: Annotated[int | None, typer.Option(help="Stop an episode after this many steps.")] = None,
     video: Annotated[Path | None, typer.Option(help="Record to this .mp4, .webm or .gif file.")] = None,
+    info_keys: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--info", metavar="KEY", help="Also report the mean of this key of each episode's last info."
+        ),
+    ] = None,
     backend: console.Backend = None,
     device: console.Device = None,
     imports: console.Imports = None,
@@ -49,6 +61,7 @@ def evaluate(
         temperature=temperature,
         max_steps=max_steps,
         video=video,
+        info_keys=info_keys or (),
     )
     report = result.to_dict()
     if json:
@@ -60,12 +73,70 @@ def evaluate(
         f"lowest {min(result.returns):.6g}, median {report['median_return']:.6g}, "
         f"highest {max(result.returns):.6g}; mean length {report['mean_length']:.6g}"
     )
+    if result.metrics:
+        console.say(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()))
     if result.illegal_actions:
         console.say(f"{result.illegal_actions:,} actions went against the environment's mask")
     if result.unfinished:
         console.say(f"{result.unfinished} did not end, and were stopped at {max(result.lengths):,} steps")
     if video:
         console.say(f"wrote {video}")
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Runs, --seeds folders, or folders of either.")],
+    metric: Annotated[
+        list[str] | None, typer.Option(help="A column of metrics.csv; may be repeated. Default: the returns.")
+    ] = None,
+    json: console.Json = False,
+) -> None:
+    """Show each experiment's mean result with an interval over its seeds, and the settings in which they differ."""
+    from twinrl.training.runs.comparison import compare_runs
+
+    experiments = compare_runs(runs, metric or ())
+    if json:
+        console.say_json({"rows": [as_json_row(each) for each in experiments]})
+    else:
+        say_experiments(experiments)
+
+
+def as_json_row(experiment: "Experiment") -> dict[str, Any]:
+    return {
+        "name": experiment.name,
+        "runs": [run.path for run in experiment.runs],
+        "seeds": [run.seed for run in experiment.runs],
+        "steps": experiment.steps,
+        "backends": experiment.backends,
+        "metrics": {name: result._asdict() for name, result in experiment.results.items()},
+        "settings": experiment.settings,
+    }
+
+
+def say_experiments(experiments: Sequence["Experiment"]) -> None:
+    """Print a row for each experiment."""
+    from twinrl.training.runs.collection import describe_settings
+
+    metrics = list(dict.fromkeys(name for each in experiments for name in each.results))
+    header = ["name", "seeds", "steps", "backend", *metrics]
+    has_settings = any(each.settings for each in experiments)
+    rows = []
+    for each in experiments:
+        steps = " to ".join(f"{count:,}" for count in sorted({min(each.steps), max(each.steps)}))
+        results = [_result_text(each.results[name]) if name in each.results else "" for name in metrics]
+        settings = [describe_settings(each.settings, _SETTINGS_IN_A_ROW)] if has_settings else []
+        rows.append([each.name, len(each.runs), steps, ", ".join(each.backends), *results, *settings])
+    console.say_table([*header, "settings"] if has_settings else header, rows)
+    if any(len(each.runs) > 1 for each in experiments):
+        console.say(
+            "\nEach is the mean of the runs' last values, with a 95% bootstrap interval over their seeds."
+        )
+        console.say("With fewer than about ten seeds, such an interval is too narrow.")
+
+
+def _result_text(result: "MeanOverSeeds") -> str:
+    interval = "" if result.low is None else f" ({result.low:.5g} to {result.high:.5g})"
+    return f"{result.mean:.5g}{interval}"
 
 
 @app.command()

@@ -2,14 +2,21 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from twinrl.cli import console
-from twinrl.core.errors import InputError, MissingFileError, suggest
+from twinrl.cli.seeds import parse_seeds, run_in_parallel
+from twinrl.core.errors import InputError, MissingFileError, RunError, suggest
+
+if TYPE_CHECKING:
+    from twinrl.training.assignments import Assignment
+    from twinrl.training.config import RunConfig
 
 app = typer.Typer()
+
+_REPORTED = ("return", "eval_return", "success_rate", "eval_success_rate")
 
 
 @app.command()
@@ -25,9 +32,17 @@ def train(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="One seed gives the same run on any backend.")
     ] = None,
+    seeds: Annotated[
+        str | None,
+        typer.Option(metavar="A-B", help="Train each of these seeds, in parallel, into OUT/seed-N."),
+    ] = None,
+    tuned: Annotated[
+        bool, typer.Option("--tuned", help="Use tuned settings wherever the config and the flags give none.")
+    ] = False,
+    settings: console.Set = None,
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="A new folder for the run.")] = None,
     resume: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Continue this run from its checkpoint.")
+        Path | None, typer.Option(metavar="RUN", help="Continue this run, or every run of a --seeds folder.")
     ] = None,
     backend: console.Backend = None,
     device: console.Device = None,
@@ -35,61 +50,186 @@ def train(
     as_json: console.Json = False,
 ) -> None:
     """Train a model in an environment, or resume a run."""
-    from twinrl.training.config import read_config
+    from twinrl.training.runs.collection import seeds_in
+
+    # What is wrong is reported before what is missing, and both before a framework takes seconds to load.
+    command = _Command(
+        config, env, steps, seed, tuned, settings or [], out, resume, backend, device, imports or []
+    )
+    if resume is not None and (config is not None or env is not None or seed is not None or tuned):
+        raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
+    if seeds is not None and seed is not None:
+        raise InputError("give --seed for one run, or --seeds for several, but not both.")
+    if seeds is not None:
+        _train_seeds(command, parse_seeds(seeds), as_json)
+    elif resume is not None and seeds_in(resume):
+        _train_seeds(command, seeds_in(resume), as_json)
+    else:
+        _train_one(command, as_json)
+
+
+class _Command(NamedTuple):
+    """The arguments of `train` for one run."""
+
+    config: str | None
+    env: str | None
+    steps: str | None
+    seed: int | None
+    tuned: bool
+    settings: list[str]
+    out: Path | None
+    resume: Path | None
+    backend: str | None
+    device: str | None
+    imports: list[str]
+
+    def arguments(self) -> list[str]:
+        """Return the command line that gives these again."""
+        named = ("env", "steps", "seed", "out", "resume", "backend", "device")
+        flags = [f"--{name}={getattr(self, name)}" for name in named if getattr(self, name) is not None]
+        flags += [f"--set={text}" for text in self.settings]
+        flags += [f"--import={module}" for module in self.imports]
+        flags += ["--tuned"] if self.tuned else []
+        return ["train", *([self.config] if self.config else []), *flags]
+
+    def changes(self) -> dict[str, Any]:
+        """Return the flags that a resumed run takes too, by their keys in a config."""
+        steps = self.steps and self.steps.replace("_", "")
+        return {"steps": steps, "device": self.device, "imports": self.imports or None}
+
+    def assignments(self) -> list["Assignment"]:
+        from twinrl.training.assignments import parse_assignments
+
+        flags = {"env": self.env, "seed": self.seed, "tuned": self.tuned or None}
+        return parse_assignments(self.settings, self.changes() | flags)
+
+
+def _new_config(command: _Command) -> tuple["RunConfig", str]:
+    """Return the config of a new run, and its backend, which is then loaded."""
+    from twinrl.training.composing import compose_config
+    from twinrl.training.starting import training_backend
+
+    source = _source(command.config, command.imports)
+    assignments = command.assignments()
+    backend = training_backend(command.backend)
+    if isinstance(source, dict) and not any(each.words[0] == "env" for each in assignments):
+        console.require(command.env, "--env", "it names the environment to train in, such as CartPole-v1.")
+    console.require(
+        str(command.out) if command.out else None, "--out", "it names the folder that the run is written to."
+    )
+    console.prepare(command.imports, [backend])
+    flags = {"env": command.env and console.env_settings(command.env), "seed": command.seed}
+    return compose_config(
+        source, assignments, tuned=command.tuned or None, **flags, **command.changes()
+    ), backend
+
+
+def _train_one(command: _Command, as_json: bool) -> None:
+    from twinrl.cli.offline import carry_out
     from twinrl.training.resuming import read_saved_config
     from twinrl.training.runs import RunFolder
     from twinrl.training.session import session
     from twinrl.training.starting import training_backend
 
-    # What is wrong is reported before what is missing, and both before a framework takes seconds to load.
+    out, resume = command.out, command.resume
     if resume is None:
-        source = _source(config, imports)
-    elif config is not None or env is not None or seed is not None:
-        raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
+        config, backend = _new_config(command)
     else:
-        RunFolder.read_config(resume)
-    backend = training_backend(backend, resume)
-    if resume is None:
-        if isinstance(source, dict):
-            console.require(env, "--env", "it names the environment to train in, such as CartPole-v1.")
-        console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")
-    console.prepare(imports, [backend])
-    total = {} if steps is None else {"steps": steps.replace("_", "")}
-    changes = {**total, "device": device, "imports": imports}
-    if resume is None:
-        settings = read_config(source, env=env and console.env_settings(env), seed=seed, **changes)
-    else:
-        from twinrl.cli.offline import carry_out
         from twinrl.offline.training import is_offline_run, read_request
 
+        RunFolder.read_config(resume)
+        assignments = command.assignments()
+        backend = training_backend(command.backend, resume)
+        console.prepare(command.imports, [backend])
         if is_offline_run(resume):
-            return carry_out(
-                read_request(
-                    None, None, total | ({"imports": imports} if imports else {}), out, resume, backend
-                ),
-                device,
-                imports,
-                as_json,
-            )
-        settings = read_saved_config(resume, **changes)
-    with session(settings, backend, out, resume) as started:
+            changes = {name: value for name, value in command.changes().items() if value and name != "device"}
+            request = read_request(None, None, changes, out, resume, backend, assignments)
+            carry_out(request, command.device, command.imports, as_json)
+            return
+        config = read_saved_config(resume, assignments, **command.changes())
+    with session(config, backend, out, resume) as started:
         started.run()
         if started.trainer.workers.rank == 0:
             _report(Path(resume or out or ""), backend, started.trainer.steps, as_json)
-    return None
+
+
+def _train_seeds(command: _Command, seeds: list[int], as_json: bool) -> None:
+    from twinrl.cli.runs import as_json_row, say_experiments
+    from twinrl.training.runs.collection import seed_folder
+    from twinrl.training.runs.comparison import compare_runs
+
+    if any(each.words == ("seed",) for each in command.assignments()):
+        raise InputError("seed is given twice, by --seeds and by --set. Keep one.")
+    commands = _new_runs(command, seeds) if command.resume is None else _resumed_runs(command, seeds)
+    outcomes = run_in_parallel({seed: each.arguments() for seed, each in commands.items()})
+    folder = Path(command.resume or command.out or "")
+    if failed := [str(seed) for seed, outcome in outcomes.items() if outcome.status]:
+        raise RunError(
+            f"{len(failed)} of {len(seeds)} runs failed, for the cause given above; their seeds: {', '.join(failed)}."
+        )
+    experiments = compare_runs([seed_folder(folder, seed) for seed in seeds])
+    if as_json:
+        reports = [{"seed": seed, **(outcome.report or {})} for seed, outcome in outcomes.items()]
+        console.say_json(
+            {"out": folder, "runs": reports, "rows": [as_json_row(each) for each in experiments]}
+        )
+    else:
+        console.say(f"The runs are in {folder}.")
+        say_experiments(experiments)
+
+
+def _new_runs(command: _Command, seeds: list[int]) -> dict[int, _Command]:
+    """Return each seed's command, once the config has been found valid and every folder free."""
+    from twinrl.training.runs import RunFolder
+    from twinrl.training.runs.collection import seed_folder, seeds_in
+
+    _, backend = _new_config(command)
+    assert command.out is not None
+    if not seeds_in(command.out):
+        RunFolder.check_free(command.out)
+    folders = {seed: seed_folder(command.out, seed) for seed in seeds}
+    for folder in folders.values():
+        RunFolder.check_free(folder)
+    return {
+        seed: command._replace(seed=seed, out=folder, backend=backend) for seed, folder in folders.items()
+    }
+
+
+def _resumed_runs(command: _Command, seeds: list[int]) -> dict[int, _Command]:
+    """Return each seed's command. One that has not begun starts with the config and the backend of one that has."""
+    from twinrl.training.runs.collection import seed_folder, seeds_in
+    from twinrl.training.runs.folder import CONFIG_NAME
+    from twinrl.training.starting import training_backend
+
+    assert command.resume is not None
+    begun = seeds_in(command.resume)
+    if not begun:
+        raise MissingFileError(f"{command.resume}: holds no runs of --seeds, such as seed-0.")
+    if command.out is not None:
+        raise InputError("resumed runs go on in their own folders, so they take no --out.")
+    example = seed_folder(command.resume, begun[0])
+    backend = training_backend(command.backend, example)
+    like_example = command._replace(config=str(example / CONFIG_NAME), resume=None, backend=backend)
+    folders = {seed: seed_folder(command.resume, seed) for seed in seeds}
+    return {
+        seed: command._replace(resume=folder)
+        if seed in begun
+        else like_example._replace(seed=seed, out=folder)
+        for seed, folder in folders.items()
+    }
 
 
 def _source(config: str | None, imports: list[str] | None) -> dict[str, str] | str:
     """The config that an algorithm's name stands for, or the path of a config file that can be read."""
     from twinrl.core.specs.documents import read_mapping
-    from twinrl.core.specs.registry import loose
     from twinrl.training.algorithm import algorithm_names
+    from twinrl.training.config_files import is_algorithm_name
 
     console.prepare(imports)  # They may register algorithms.
     online = algorithm_names(online_only=True)
     if config is None:
         raise InputError(f"name an algorithm ({', '.join(online)}) or a config file, or give --resume RUN.")
-    if loose(config) in map(loose, algorithm_names()) and not os.path.isfile(config):
+    if is_algorithm_name(config):
         return {"algorithm": config}
     if not os.path.exists(config):
         raise MissingFileError(
@@ -103,9 +243,7 @@ def _report(run: Path, backend: str, steps: int, as_json: bool) -> None:
     from twinrl.training.runs import read_metrics
 
     metrics = read_metrics(run)
-    figures: dict[str, float] = {
-        name: float(metrics[name][1][-1]) for name in ("return", "eval_return") if name in metrics
-    }
+    figures: dict[str, float] = {name: float(metrics[name][1][-1]) for name in _REPORTED if name in metrics}
     if "eval_return" in metrics:
         figures["best_eval_return"] = float(metrics["eval_return"][1].max())
     if as_json:

@@ -5,7 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Final, Literal, Self, TypeAlias
 
 import gymnasium as gym
-from pydantic import AfterValidator, Field, JsonValue, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from twinrl.core.errors import SpecError
 from twinrl.core.specs.options import AnyCase, Count, Options, Positive, Size
@@ -93,6 +101,8 @@ class EnvConfig(Options):
     """Whether `info["action_mask"]`, or else `action_masks()`, is used. `method` insists on the latter."""
     reward_clip: Positive | None = None
     """The agent sees rewards clipped to plus or minus this. Reported returns are never clipped."""
+    info_keys: Annotated[tuple[str, ...], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = ()
+    """Keys of an episode's last `info`, whose means are reported as `info/KEY`."""
     processes: Annotated[Count, Field(le=1024)] = 0
     """Worker processes that share the environments. With 0 they run in the training process."""
 

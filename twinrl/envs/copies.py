@@ -10,8 +10,10 @@ import numpy as np
 from twinrl.core.errors import FormatError, InputError, RunError, StepError
 from twinrl.core.ops import Array
 from twinrl.envs import batches
+from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import EnvConfig
-from twinrl.envs.group import EnvFailure, EnvGroup, GroupStep
+from twinrl.envs.episode_metrics import episode_metrics
+from twinrl.envs.group import EnvFailure, EnvGroup, EpisodeEnd, GroupStep
 from twinrl.envs.making import Env, env_maker
 from twinrl.envs.processes import ProcessEnvGroup
 from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs, Step
@@ -65,7 +67,7 @@ class Environments(BatchOfEnvs):
     def start(self, mask_size: int | None = None) -> None:
         """Make the remaining copies, and reset all of them."""
         with self._explaining_failures():
-            result = self._group.start(mask_size)
+            result = self._group.start(mask_size, self.config.info_keys)
             self.uses_mask_method = self._group.uses_mask_method()
             self._mask_shape = None
             if self.config.masks and result.masks[0] is not None:
@@ -90,12 +92,20 @@ class Environments(BatchOfEnvs):
         except EnvFailure as failure:
             raise self._explain(failure) from failure.__cause__
 
+    def call(self, call: MethodCall) -> list[Any]:
+        with self._explaining_failures():
+            results = self._group.call(call)
+            for result in results:
+                if isinstance(result, EnvFailure):
+                    raise result
+        return results
+
     def snapshot(self) -> dict[str, Any]:
         """Return each current episode's number and actions, as arrays and JSON values for a checkpoint."""
         with self._explaining_failures():
             return {"steps": self.steps, EPISODES_KEY: self._group.snapshot()}
 
-    def restore(self, snapshot: dict[str, Any]) -> list[int]:
+    def restore(self, snapshot: dict[str, Any], calls: Sequence[MethodCall] = ()) -> list[int]:
         """Replay each episode from its seed."""
         saved = snapshot[EPISODES_KEY]
         if len(saved) != self.count:
@@ -104,7 +114,7 @@ class Environments(BatchOfEnvs):
             )
         self.steps = snapshot["steps"]
         with self._explaining_failures():
-            replayed = np.array(self._group.restore(saved))
+            replayed = np.array(self._group.restore(saved, calls, self.steps_per_copy))
             self._observe(self._group.current())
         had_just_started = np.array([episode["actions"] is None for episode in saved])
         self.starts = ~replayed | had_just_started
@@ -139,7 +149,14 @@ class Environments(BatchOfEnvs):
             self.starts[row] = True
         masks = None if self._mask_shape is None else self._checked(self._stack_masks, next_masks)
         observations = self._checked(self._stack_observations, next_obs)
-        return Step(observations, masks, step.rewards, step.terminated, step.truncated, step.episodes)
+        metrics = [self._metrics(ending) for ending in result.endings]
+        return step._replace(next_obs=observations, next_masks=masks, episode_metrics=metrics)
+
+    def _metrics(self, ending: EpisodeEnd) -> dict[str, float]:
+        try:
+            return episode_metrics(ending.info, self.config.info_keys)
+        except InputError as error:
+            raise EnvFailure(ending.number, str(error)) from None
 
     def _rewards(self, rewards: list[float]) -> Array:
         if not math.isfinite(sum(rewards)):

@@ -45,6 +45,7 @@ class EpisodeRunner:
 
     def __init__(self, env: MaskedEnv, config: EnvConfig) -> None:
         self.env = env
+        self.info_keys = config.info_keys
         self._use_masks = bool(config.masks)
         self._reward_clip = config.reward_clip or math.inf
         self._steps = 0

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import Count, NonNegative, Size
 from twinrl.envs.config import EnvConfig
+from twinrl.envs.episode_metrics import mean_metrics
 from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner
 from twinrl.envs.making import make_env
 from twinrl.envs.masks import MaskedEnv, mask_size_of
@@ -38,6 +40,8 @@ class Evaluation:
     """How many Discrete actions went against the environment's mask."""
     unfinished: int
     """How many episodes were stopped at `max_steps`."""
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    """Means over the episodes: `success_rate` if they give `is_success`, and `info/KEY` for each of `info_keys`."""
 
     @property
     def mean_return(self) -> float:
@@ -67,6 +71,7 @@ def evaluate(
     temperature: NonNegative | None = None,
     max_steps: Size | None = None,
     video: PathName | None = None,
+    info_keys: Sequence[str] | str = (),
 ) -> Evaluation:
     """Play whole episodes with a model, in an environment that is made for the purpose.
 
@@ -81,6 +86,7 @@ def evaluate(
         max_steps: Stop an episode after this many steps. Left out, it is 30,000 or the registered time limit,
             whichever is more.
         video: Record the episodes to this `.mp4`, `.webm` or `.gif` file.
+        info_keys: Keys of each episode's last `info` to average, beside any that the model's run chose.
 
     Returns:
         Each episode's return and length.
@@ -88,6 +94,8 @@ def evaluate(
     model_runtime = runtime(model)
     deterministic = _is_deterministic(model_runtime.plan, deterministic, temperature)
     config = saved_env(model_runtime.metadata, env)
+    more_keys = config.replace(info_keys=info_keys).info_keys
+    config = config.replace(info_keys=tuple(dict.fromkeys((*config.info_keys, *more_keys))))
     trained_with_masks = model_runtime.metadata.get(TAKES_MASK)
     policy = Policy(model, seed=seed, temperature=temperature)
 
@@ -118,6 +126,7 @@ def evaluate(
         lengths=tuple(score.length for score in scores),
         illegal_actions=sum(score.illegal_actions for score in scores),
         unfinished=sum(not score.finished for score in scores),
+        metrics=mean_metrics(score.metrics for score in scores),
     )
 
 

@@ -1,5 +1,6 @@
 """The environments of one process: stepping them, seeding each episode, and replaying it."""
 
+import collections
 import contextlib
 import hashlib
 import inspect
@@ -10,9 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinrl.core.errors import InputError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches, isolation
+from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import MaskSource
+from twinrl.envs.episode_metrics import wanted_entries
 from twinrl.envs.frames import FrameStack, Stacking
 from twinrl.envs.making import Env, refuse_running_statistics
 from twinrl.envs.masks import MASK_KEY, MaskedEnv
@@ -37,6 +41,8 @@ class EpisodeEnd(NamedTuple):
     terminated: bool
     episode_return: float
     length: int
+    info: dict[str, Any]
+    """The entries of the last `info` that are reported."""
 
 
 class GroupStep(NamedTuple):
@@ -72,13 +78,25 @@ def describe_error(error: Exception) -> str:
 class _TrackedEnv:
     """One environment, with the record of its episode so far from which that episode can be replayed."""
 
-    __slots__ = ("actions", "env", "episode", "episode_return", "length", "mask", "number", "obs", "seed")
+    __slots__ = (
+        "actions",
+        "env",
+        "episode",
+        "episode_return",
+        "info_keys",
+        "length",
+        "mask",
+        "number",
+        "obs",
+        "seed",
+    )
 
     def __init__(self, env: MaskedEnv, seed: int, number: int) -> None:
         self.env = env
         self.seed = seed
         self.number = number
         self.episode = 0
+        self.info_keys: Sequence[str] = ()
 
     def reset(self, episode: int) -> None:
         self.episode = episode
@@ -96,11 +114,8 @@ class _TrackedEnv:
         self.episode_return += value
         self.length += 1
         if terminated or truncated:
-            endings.append(
-                EpisodeEnd(
-                    self.number, self.obs, self.mask, bool(terminated), self.episode_return, self.length
-                )
-            )
+            score = (self.episode_return, self.length, wanted_entries(info, self.info_keys))
+            endings.append(EpisodeEnd(self.number, self.obs, self.mask, bool(terminated), *score))
             self.reset(self.episode + 1)
         elif self.length <= MAX_REPLAYED_STEPS:
             self.actions.append(action)
@@ -120,17 +135,35 @@ class _TrackedEnv:
             actions = batches.keyed_by_position(space, batches.Stacker(space, "action")(self.actions))
         return {"episode": self.episode, "actions": actions, "fingerprint": self.fingerprint()}
 
-    def restore(self, saved: dict[str, Any]) -> bool:
-        """Replay the saved episode. If that leads elsewhere, begin the next one and return False."""
+    def restore(self, saved: dict[str, Any], calls: Sequence[MethodCall], time: int) -> bool:
+        """Replay the saved episode. If that leads elsewhere, begin the next one and return False.
+
+        Args:
+            saved: From `snapshot`.
+            calls: Those of the run so far. Each is repeated at its place before or within the episode.
+            time: How many steps the environment had taken in all.
+        """
         space = self.env.action_space
+        actions = []
+        if saved["actions"] is not None:
+            actions = batches.unstack(space, batches.keyed_by_name(space, saved["actions"]))
+        pending = collections.deque(calls)
+
+        def repeat_calls(until: int) -> None:
+            while pending and pending[0].time <= until:
+                pending.popleft().on(self.env)
+
+        began = time - len(actions)
+        repeat_calls(began - 1)
         self.reset(saved["episode"])
         # An environment that has gone another way may refuse an action that was legal the first time.
         with contextlib.suppress(Exception):
-            if saved["actions"] is not None:
-                for action in batches.unstack(space, batches.keyed_by_name(space, saved["actions"])):
-                    self.step(action, [])
-            if self.fingerprint() == saved["fingerprint"]:
-                return True
+            for now, action in enumerate(actions, began):
+                repeat_calls(now)
+                self.step(action, [])
+        repeat_calls(time)
+        if self.fingerprint() == saved["fingerprint"]:
+            return True
         self.reset(saved["episode"] + 1)
         return False
 
@@ -170,18 +203,20 @@ class EnvGroup:
         stacking = env.stacking if isinstance(env, FrameStack) else None
         return env.observation_space, env.action_space, stacking
 
-    def start(self, mask_size: int | None) -> GroupStep:
+    def start(self, mask_size: int | None, info_keys: Sequence[str] = ()) -> GroupStep:
         """Make the other environments, and begin each one's first episode.
 
         Args:
             mask_size: As in `MaskedEnv`. None leaves it to the action space.
+            info_keys: As in `EnvConfig`.
         """
         for number in self._numbers[1:]:
             self._add_env(number, self._make())
         if len({id(tracked.env.unwrapped) for tracked in self._envs}) < len(self._envs):
             raise EnvFailure(self._numbers[-1], "is the same object as another: make a fresh one each time")
-        if mask_size is not None:
-            for tracked in self._envs:
+        for tracked in self._envs:
+            tracked.info_keys = info_keys
+            if mask_size is not None:
                 tracked.env.mask_size = mask_size
         self._each(lambda tracked, _: tracked.reset(0))
         return self.current()
@@ -217,13 +252,24 @@ class EnvGroup:
             raise EnvFailure(tracked.number, cause) from error
         return GroupStep(observations, masks, rewards, endings)
 
+    def call(self, call: MethodCall) -> list[Any]:
+        """Return each environment's result. A failure is returned as the last, so that a child process lives on."""
+        results: list[Any] = []
+        for tracked in self._envs:
+            try:
+                results.append(call.on(tracked.env))
+            except Exception as error:
+                cause = str(error) if isinstance(error, InputError) else describe_error(error)
+                return [*results, EnvFailure(tracked.number, f"failed in the call of {call.name}: {cause}")]
+        return results
+
     def snapshot(self) -> list[dict[str, Any]]:
         """Return what each environment needs to replay its present episode."""
         return self._each(lambda tracked, _: tracked.snapshot())
 
-    def restore(self, saved: Sequence[dict[str, Any]]) -> list[bool]:
-        """Replay the episodes of a `snapshot`. Return, for each environment, whether it reached the same point."""
-        return self._each(lambda tracked, row: tracked.restore(saved[row]))
+    def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> list[bool]:
+        """Replay the episodes of a `snapshot`, as in `_TrackedEnv.restore`. Return which reached the same point."""
+        return self._each(lambda tracked, row: tracked.restore(saved[row], calls, time))
 
     def close(self) -> None:
         """Close every environment, whatever any of them raises."""

@@ -19,6 +19,7 @@ import numpy as np
 
 from twinrl.core.errors import InputError, TwinRLError
 from twinrl.core.spaces.tree import Space
+from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import MaskSource
 from twinrl.envs.frames import Stacking
 from twinrl.envs.group import EnvFailure, EnvGroup, GroupStep
@@ -88,10 +89,8 @@ class ProcessEnvGroup:
         observation_space, action_space, stacking = self._call("describe")[0]
         return observation_space, action_space, stacking
 
-    def start(self, mask_size: int | None) -> GroupStep:
-        for child in self._children:
-            child.send(("start", [mask_size]))
-        return _join([child.receive() for child in self._children])
+    def start(self, mask_size: int | None, info_keys: Sequence[str] = ()) -> GroupStep:
+        return _join(self._call("start", shared=(mask_size, info_keys)))
 
     def uses_mask_method(self) -> bool:
         return bool(self._call("uses_mask_method")[0])
@@ -105,8 +104,11 @@ class ProcessEnvGroup:
     def snapshot(self) -> list[dict[str, Any]]:
         return list(chain.from_iterable(self._call("snapshot")))
 
-    def restore(self, saved: Sequence[dict[str, Any]]) -> list[bool]:
-        return list(chain.from_iterable(self._call("restore", saved)))
+    def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> list[bool]:
+        return list(chain.from_iterable(self._call("restore", saved, shared=(calls, time))))
+
+    def call(self, call: MethodCall) -> list[Any]:
+        return list(chain.from_iterable(self._call("call", shared=(call,))))
 
     def close(self) -> None:
         for child in self._children:
@@ -114,12 +116,17 @@ class ProcessEnvGroup:
         for child in self._children:
             child.close()
 
-    def _call(self, method: str, *columns: Sequence[Any]) -> list[Any]:
-        """Call a method in every child, and return their replies. Each of `columns` has one entry per environment."""
+    def _call(self, method: str, *columns: Sequence[Any], shared: Sequence[Any] = ()) -> list[Any]:
+        """Call a method in every child, and return their replies.
+
+        Args:
+            columns: The first arguments, each with one entry for each environment.
+            shared: The further arguments, which all children get.
+        """
         start = 0
         for child in self._children:
             stop = start + len(child.numbers)
-            child.send((method, [column[start:stop] for column in columns]))
+            child.send((method, [*(column[start:stop] for column in columns), *shared]))
             start = stop
         return [child.receive() for child in self._children]
 
@@ -150,8 +157,8 @@ def serve() -> None:
             with contextlib.closing(EnvGroup(cloudpickle.loads(recipe), masks, seed, numbers)) as group:
                 while True:
                     method, arguments = pickle.load(requests)
-                    # Spaces may hold functions, which only cloudpickle can send.
-                    dumps = cloudpickle.dumps if method == "describe" else pickle.dumps
+                    # Spaces, and what a method returns, may hold functions, which only cloudpickle can send.
+                    dumps = cloudpickle.dumps if method in ("describe", "call") else pickle.dumps
                     _write(replies, getattr(group, method)(*arguments), dumps)
         except (TwinRLError, EnvFailure) as error:
             _write(replies, error)

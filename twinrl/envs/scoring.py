@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from twinrl.envs.batches import flat_mask
+from twinrl.envs.episode_metrics import episode_metrics
 from twinrl.envs.episodes import EpisodeRunner, Timestep
 from twinrl.envs.masks import MASK_KEY, MaskedEnv
 from twinrl.envs.vector import VectorEnvironments
@@ -22,6 +23,7 @@ class EpisodeScore:
     illegal_actions: int = 0
     finished: bool = False
     had_masks: bool = False
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class Player(NamedTuple):
@@ -55,6 +57,7 @@ def score_episode(
         score.episode_return += timestep.reward
     score.length = timestep.number
     score.finished = timestep.terminated or timestep.truncated
+    score.metrics = episode_metrics(timestep.info, runner.info_keys)
     return score
 
 
@@ -77,6 +80,7 @@ def score_first_episodes(
     lengths = np.zeros(envs.count, int)
     playing = np.arange(envs.count) < count
     rewards = np.zeros(envs.count)
+    metrics: dict[int, dict[str, float]] = {}
     state = None
     for _ in range(player.max_steps):
         shown = np.clip(rewards, -reward_clip, reward_clip) if reward_clip else rewards
@@ -88,12 +92,20 @@ def score_first_episodes(
         rewards = step.rewards
         returns += rewards * playing
         lengths += playing
-        playing &= ~(step.terminated | step.truncated)
+        ended = step.terminated | step.truncated
+        metrics = dict(zip(np.flatnonzero(ended).tolist(), step.episode_metrics, strict=True)) | metrics
+        playing &= ~ended
         if not playing.any():
             break
     has_masks = envs.masks is not None
     return [
-        EpisodeScore(float(returns[row]), int(lengths[row]), finished=not playing[row], had_masks=has_masks)
+        EpisodeScore(
+            float(returns[row]),
+            int(lengths[row]),
+            finished=not playing[row],
+            had_masks=has_masks,
+            metrics=metrics.get(row, {}),
+        )
         for row in range(count)
     ]
 

@@ -1,12 +1,14 @@
 """What a run needs of its environments, whether it steps plain copies or one vector environment."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
+from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.frames import Stacking
 
@@ -29,6 +31,8 @@ class Step(NamedTuple):
     """The return and length of each episode that ended. If empty, `next_obs` is what to act on next."""
     taken: Array | None = None
     """False where a vector environment ignored the action and only reset: that is no transition. None if nowhere."""
+    episode_metrics: Sequence[dict[str, float]] = ()
+    """For each of `episodes`, the user's own measures of it."""
 
 
 class BatchOfEnvs(ABC):
@@ -78,12 +82,16 @@ class BatchOfEnvs(ABC):
         """
 
     @abstractmethod
+    def call(self, call: MethodCall) -> list[Any]:
+        """Call a method of every copy, and return the results. If one fails, the copies can still be stepped."""
+
+    @abstractmethod
     def snapshot(self) -> dict[str, Any]:
         """Return `steps`, and under `EPISODES_KEY` an entry for each copy: arrays and JSON values for a checkpoint."""
 
     @abstractmethod
-    def restore(self, snapshot: dict[str, Any]) -> list[int]:
-        """Take up the episodes of a `snapshot`.
+    def restore(self, snapshot: dict[str, Any], calls: Sequence[MethodCall] = ()) -> list[int]:
+        """Take up the episodes of a `snapshot`, and repeat the `calls` that came before it.
 
         Returns:
             The rows that could not be replayed, and so begin afresh. `starts` is true for them. Tell the user

@@ -11,7 +11,7 @@ After the step that ends an episode, the modes differ in where the two observati
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ from gymnasium.vector.utils import batch_space, iterate
 from twinrl.core.errors import InputError, StepError, TwinRLError
 from twinrl.core.ops import Array
 from twinrl.envs import batches
+from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import EnvConfig
+from twinrl.envs.episode_metrics import episode_metrics, wanted_entries
 from twinrl.envs.group import describe_error, episode_seed
 from twinrl.envs.masks import MASK_KEY, MASK_METHOD
 from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs, Step
@@ -100,18 +102,28 @@ class VectorEnvironments(BatchOfEnvs):
             self._lengths += 1 if taken is None else taken
 
             ended = terminated | truncated
-            next_obs, next_masks, episodes = self.observations, self._masks(info, needed=~ended), []
-            self.masks = next_masks
-            if np.count_nonzero(ended):
-                episodes = self._end_episodes(ended)
-                next_obs, next_masks = self._begin_episodes(ended, info)
-            return Step(next_obs, next_masks, self._clipped(rewards), terminated, truncated, episodes, taken)
+            self.masks = self._masks(info, needed=~ended)
+            step = Step(
+                self.observations, self.masks, self._clipped(rewards), terminated, truncated, [], taken
+            )
+            return self._with_endings(step, ended, info) if np.count_nonzero(ended) else step
 
-    def _end_episodes(self, ended: Array) -> list[tuple[float, int]]:
+    def _with_endings(self, step: Step, ended: Array, info: Info) -> Step:
         episodes = list(zip(self._returns[ended].tolist(), self._lengths[ended].tolist(), strict=True))
         self._returns[ended] = 0
         self._lengths[ended] = 0
-        return episodes
+
+        keys = self.config.info_keys
+        last_info = info.get("final_info", info)
+        columns = {key: _rows(last_info, key, self.count) for key in wanted_entries(last_info, keys)}
+        metrics = [
+            episode_metrics({key: column[row] for key, column in columns.items()}, keys)
+            for row in np.flatnonzero(ended).tolist()
+        ]
+        next_obs, next_masks = self._begin_episodes(ended, info)
+        return step._replace(
+            next_obs=next_obs, next_masks=next_masks, episodes=episodes, episode_metrics=metrics
+        )
 
     def _begin_episodes(self, ended: Array, info: Info) -> tuple[Any, Array | None]:
         """Set what to act on next, as the mode has it. Return the true successors, and their masks."""
@@ -139,10 +151,23 @@ class VectorEnvironments(BatchOfEnvs):
                 self.masks = _merged(given_masks, ended, np.ones_like(given_masks))
         return given_obs, given_masks
 
+    def call(self, call: MethodCall) -> list[Any]:
+        """A native vector form has no separate copies, so there the method is its own, with one result."""
+        env: Any = innermost(self._env)
+        with self._explaining_failures():
+            if hasattr(env, "call"):
+                # An `AsyncVectorEnv` would shut its workers down over a missing method.
+                if not all(env.call("has_wrapper_attr", call.name)):
+                    raise InputError(f"has no method {call.name!r:.80}")
+                return list(env.call(call.name, *call.arguments, **call.keywords))
+            return [getattr(env, call.name)(*call.arguments, **call.keywords)]
+
     def snapshot(self) -> dict[str, Any]:
         return {"steps": self.steps, EPISODES_KEY: [{} for _ in range(self.count)]}
 
-    def restore(self, snapshot: dict[str, Any]) -> list[int]:
+    def restore(self, snapshot: dict[str, Any], calls: Sequence[MethodCall] = ()) -> list[int]:
+        for call in calls:
+            self.call(call)
         self.steps = snapshot["steps"]
         self.start()
         return list(range(self.count))

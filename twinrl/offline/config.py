@@ -1,8 +1,8 @@
 """The settings of a run that learns from a log."""
 
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -33,7 +33,8 @@ from twinrl.training.algorithm import (
     Rate,
     ReplayAlgorithm,
 )
-from twinrl.training.config_files import TrainingConfig, as_list, key_of
+from twinrl.training.assignments import Assignment, key_of
+from twinrl.training.config_files import TrainingConfig, as_list
 
 _ALGORITHM_KEYS = (
     "target", "gamma", "conservative_weight", "reward_burnin", "target_update_rate", "double", "loss",
@@ -64,6 +65,8 @@ def _plain(value: Any) -> Any:
 
 
 class OfflineConfig(TrainingConfig):
+    default_algorithm: ClassVar[str] = "cql"
+
     log: LogOptions = LogOptions()
     model: Annotated[dict[str, Any], BeforeValidator(_spec_values)] = Field(default_factory=dict)
 
@@ -132,6 +135,15 @@ class OfflineConfig(TrainingConfig):
         return saved | {key: options[key] for key in _ALGORITHM_KEYS}
 
     @classmethod
+    def write_out(cls, path: tuple[str, ...], value: Any) -> Any:
+        """The flags for reading the log have been validated already."""
+        return (
+            value.model_dump(exclude_unset=True)
+            if isinstance(value, LogOptions)
+            else super().write_out(path, value)
+        )
+
+    @classmethod
     def _overridden(cls, name: str, own: Any, override: Any) -> Any:
         """The flags for reading the log are added to the config's, and its options stay with the same algorithm."""
         if name == "log":
@@ -147,6 +159,8 @@ class OfflineConfig(TrainingConfig):
 ConfigSource: TypeAlias = OfflineConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def read_config(source: ConfigSource | None, overrides: Mapping[str, Any]) -> OfflineConfig:
+def read_config(
+    source: ConfigSource | None, overrides: Mapping[str, Any], assignments: Sequence[Assignment] = ()
+) -> OfflineConfig:
     """Return the validated config, which knows which keys were written; see `TrainingConfig.load`."""
-    return OfflineConfig.load({} if source is None else source, overrides)
+    return OfflineConfig.load({} if source is None else source, overrides, assignments)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from twinrl.offline.inheriting import inherit, inherits_head
 from twinrl.offline.modelling import model_schema, model_spec, policy_schema
 from twinrl.offline.trainer import LogTrainer
 from twinrl.records import log_schema
+from twinrl.training.assignments import Assignment
 from twinrl.training.building import plan_for, start_from
 from twinrl.training.config_files import with_released_start
 from twinrl.training.loop import Callback, Timetable
@@ -98,7 +99,7 @@ def train(
     Args:
         log: A path, a table, or anything else that `read_log` takes or returns. A resumed run needs it only if it
             was not a path, or has moved.
-        config: A mapping, or the path of a YAML or JSON file.
+        config: An algorithm's name, a mapping, or the path of a YAML or JSON file.
         backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
         out: A new folder for the run. With none, nothing is written.
         resume: The folder of a run to continue.
@@ -126,14 +127,17 @@ def read_request(
     out: Folder | None,
     resume: Folder | None,
     backend: str | None,
+    assignments: Sequence[Assignment] = (),
 ) -> Request:
     if resume is None:
         if log is None:
             raise InputError("train needs a log, or the folder of a run to resume.")
-        return Request(log, read_config(config, changes), training_backend(backend, None), out, None)
+        return Request(
+            log, read_config(config, changes, assignments), training_backend(backend, None), out, None
+        )
     if (
         config is not None
-        or set(changes) - {"steps", "imports"}
+        or {*changes, *(each.words[0] for each in assignments)} - {"steps", "imports"}
         or (out and os.path.realpath(out) != os.path.realpath(resume))
     ):
         raise InputError("a resumed run keeps its settings and its folder. Only steps may change.")
@@ -147,7 +151,7 @@ def read_request(
         raise InputError(f"{os.fspath(resume)}: its log was not one file or folder. Pass that log again.")
     source = origin["path"] if log is None else log
     with RunFolder.saved_names(resume):
-        settings = read_config(saved, changes)
+        settings = read_config(saved, changes, assignments)
     version = origin.get("reading_version", 1)
     if version not in range(1, log_schema.READING_VERSION + 1):
         raise FormatError(

@@ -26,7 +26,7 @@ def plan_model(config: RunConfig, observation_space: Space, action_space: Space)
     algorithm = config.algorithm
     algorithm.check_spaces(observation_space, action_space)
     with at("model"):
-        spec = config.model or _default_spec(config, observation_space, action_space)
+        spec = config.model or default_spec(config, observation_space, action_space)
     return plan_for(algorithm, spec, observation_space, action_space)
 
 
@@ -50,7 +50,7 @@ def _check_head(algorithm: Algorithm, head: Head | None) -> None:
         )
 
 
-def _default_spec(config: RunConfig, observation_space: Space, action_space: Space) -> ModelSpec:
+def default_spec(config: RunConfig, observation_space: Space, action_space: Space) -> ModelSpec:
     """Return the algorithm's default model, with whatever `init` takes from a saved one."""
     init = config.init
     if init is not None and init.only is None:

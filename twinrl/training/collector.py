@@ -12,6 +12,7 @@ from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.envs import Step
+from twinrl.envs.calls import MethodCall
 from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.numpy_backend.ops import NUMPY_OPS
 
@@ -26,6 +27,7 @@ class Collector:
 
     def __init__(self, envs: BatchOfEnvs, plan: Plan, dtype: str) -> None:
         self.envs = envs
+        self._calls: list[MethodCall] = []
         self._plan = plan
         self._dtype = dtype
         self._types = [(f.name, dtype if f.dtype.kind == "f" else f.dtype) for f in plan.observations.fields]
@@ -69,6 +71,12 @@ class Collector:
         self.obs = self._read(self.envs.observations, self.envs.masks) if step.episodes else next_obs
         return step, next_obs
 
+    def call(self, call: MethodCall) -> list[Any]:
+        """Call a method of every environment, and keep the call for the checkpoints."""
+        results = self.envs.call(call)
+        self._calls.append(call)
+        return results
+
     def state(self, workers: Workers) -> dict[str, Any]:
         """Return the state of every worker's environments, in order, so that any number can take it up."""
         lanes = self.envs.snapshot()["lanes"]
@@ -76,13 +84,14 @@ class Collector:
             message = json.dumps(lanes, default=lambda array: array.tolist()).encode()
             lanes = [lane for part in workers.exchange(message) for lane in json.loads(part)]
         carried = {name: join_rows(workers, x) for name, x in (self.memory | self._previous).items()}
-        return {"lanes": lanes, "carried": carried}
+        return {"lanes": lanes, "carried": carried, "calls": json.dumps(self._calls)}
 
     def restore(
         self, state: Mapping[str, Any], rows: slice, steps: int, note: Callable[[str], None]
     ) -> list[int]:
         """Take up the `rows` of a `state`. Return those whose episodes did not replay."""
-        fresh = self.envs.restore({"steps": steps, "lanes": state["lanes"][rows]})
+        self._calls = [MethodCall(*call) for call in json.loads(state.get("calls", "[]"))]
+        fresh = self.envs.restore({"steps": steps, "lanes": state["lanes"][rows]}, self._calls)
         if fresh:
             note(
                 f"{len(fresh)} of {self.envs.count} episodes {self.envs.why_fresh}, and start afresh. "

@@ -1,9 +1,9 @@
 """The config of a run in environments."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -13,11 +13,11 @@ from twinrl.core.specs.documents import read_document
 from twinrl.core.specs.options import AnyCase, Count, Options, Size, canonical_word
 from twinrl.envs import EnvConfig
 from twinrl.training.algorithm import AlgorithmSpec, Switch, choose_algorithm
+from twinrl.training.assignments import Assignment, key_of
 from twinrl.training.config_files import (
     TrainingConfig,
     beside,
     import_by_name,
-    key_of,
     with_defaults,
 )
 
@@ -37,10 +37,14 @@ class EvaluationConfig(Options):
 class RunConfig(TrainingConfig):
     """A config can name modules to import, so trust one as you would a script."""
 
+    default_algorithm: ClassVar[str] = DEFAULT_ALGORITHM
+
     env: EnvConfig
     algorithm: AlgorithmSpec = Field(default_factory=lambda: choose_algorithm(DEFAULT_ALGORITHM))
     model: ModelSpec | None = None
     """Left out: that of `init`, or else the algorithm's default."""
+    tuned: bool = False
+    """Whether what the config leaves out is taken from the tuned settings: see `compose_config`."""
     steps: Annotated[Size, Field(le=10**15)] = 100_000
     checkpoint_every: Size = 50_000
     log_every: Size = 1000
@@ -99,6 +103,6 @@ class RunConfig(TrainingConfig):
 ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def read_config(source: ConfigSource, **overrides: Any) -> RunConfig:
-    """Return the validated config; see `TrainingConfig.load`."""
-    return RunConfig.load(source, overrides)
+def read_config(source: ConfigSource, assignments: Sequence[Assignment] = (), **overrides: Any) -> RunConfig:
+    """Return the validated config as it is written, with no tuned settings filled in; see `TrainingConfig.load`."""
+    return RunConfig.load(source, overrides, assignments)

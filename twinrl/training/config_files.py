@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -13,6 +13,10 @@ from twinrl.core.specs.documents import check_limits, read_mapping
 from twinrl.core.specs.options import AnyCase, Count, Options, Positive, canonical_word
 from twinrl.core.specs.registry import loose
 from twinrl.plugins import import_module
+from twinrl.training.algorithm import algorithm_names
+from twinrl.training.assignments import Assignment, key_of
+
+_KEYS_OF_SHORT_FORMS: dict[tuple[str, ...], str] = {("env",): "id", ("init",): "from"}
 
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -40,6 +44,8 @@ def _path_alone(value: Any) -> Any:
 class TrainingConfig(Options):
     """The settings that every run has, and how a config is read."""
 
+    default_algorithm: ClassVar[str]
+
     init: Annotated[Init | None, BeforeValidator(_path_alone)] = None
     imports: Names = ()
     seed: Count = 0
@@ -57,25 +63,50 @@ class TrainingConfig(Options):
         )
 
     @classmethod
-    def load(
-        cls, source: Self | Mapping[str, Any] | str | os.PathLike[str], overrides: Mapping[str, Any]
-    ) -> Self:
+    def load(cls, source: Any, overrides: Mapping[str, Any], assignments: Sequence[Assignment] = ()) -> Self:
         """Read and validate a config.
 
         Args:
-            source: A config, a mapping, or the path of a YAML or JSON file. A path inside a file is looked for
-                beside that file first, and then from the working folder.
+            source: A config, a mapping, an algorithm's name, or the path of a YAML or JSON file. A path inside a
+                file is looked for beside that file first, and then from the working folder.
             overrides: Values that go over the source's, such as a command's flags. None does not count.
+            assignments: The values of `--set`, which go over those.
         """
+        data, file = cls.gather(source, overrides)
+        for assignment in assignments:
+            data = assignment.apply(data, cls.write_out)
+        return cls.check(data, file)
+
+    @classmethod
+    def gather(cls, source: Any, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        """Return the keys and values that `load` would validate; and the name of their file, if they have one."""
         data, file = cls._as_mapping(source)
         for name, value in overrides.items():
             if value is not None:
                 key = key_of(data, name)
                 data[key] = cls._overridden(name, data.get(key), value)
+        return data, file
+
+    @classmethod
+    def check(cls, data: Mapping[str, Any], file: str) -> Self:
+        """Validate what `gather` has returned."""
         try:
-            return cls._from_mapping(data, Path(file).parent)
+            return cls._from_mapping(dict(data), Path(file).parent)
         except SpecError as error:
             raise SpecError(f"{file}: {error}" if file else str(error)) from None
+
+    @classmethod
+    def write_out(cls, path: tuple[str, ...], value: Any) -> Any:
+        """Return the keys and values that the short form at `path` stands for; or `value`, if it is none."""
+        if path == ("algorithm",) and value is None:
+            return {"type": cls.default_algorithm}
+        if value is None or isinstance(value, bool):
+            return {}
+        if not isinstance(value, str):
+            return value
+        if path == ("model",):
+            return read_mapping(value)
+        return {_KEYS_OF_SHORT_FORMS.get(path, "type"): value}
 
     @classmethod
     def _overridden(cls, name: str, own: Any, override: Any) -> Any:
@@ -110,7 +141,18 @@ class TrainingConfig(Options):
             return dict(source), ""
         if not isinstance(source, str | os.PathLike):
             raise InputTypeError(f"config: expected a mapping or a file's path, got {type(source).__name__}.")
+        if is_algorithm_name(source):
+            return {"algorithm": source}, ""
         return _with_paths_beside(Path(source).parent, read_mapping(source)), os.fspath(source)
+
+
+def is_algorithm_name(source: object) -> bool:
+    """Return whether a config's source names an algorithm. A file of that name comes first."""
+    return (
+        isinstance(source, str)
+        and loose(source) in map(loose, algorithm_names())
+        and not os.path.isfile(source)
+    )
 
 
 def with_released_start(saved: dict[str, Any]) -> dict[str, Any]:
@@ -127,11 +169,6 @@ def import_by_name(name: str) -> str:
         return os.path.abspath(os.path.expanduser(name))
     local = os.path.abspath(f"{name}.py")
     return local if file == local else name
-
-
-def key_of(mapping: Mapping[Any, Any], name: str) -> Any:
-    """Return the key `name` as the user has typed it."""
-    return next((key for key in mapping if canonical_word(key) == name), name)
 
 
 def with_defaults(head: Any, default: Mapping[str, Any]) -> Any:

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -13,8 +14,13 @@ from threadpoolctl import threadpool_limits
 from twinrl import backends, models
 from twinrl.core.errors import FormatError, InputError, StorageError
 from twinrl.core.execution.runtime import BuiltModel
+from twinrl.envs.episode_metrics import as_number
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
 from twinrl.training.trainer import Trainer
+
+
+def _no_environments(*_: Any, **__: Any) -> list[Any]:
+    raise InputError("call: this report is not from a run.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +29,16 @@ class Report:
 
     Attributes:
         step: How far the run is, in environment steps; for a log, in updates.
-        metrics: The row, by name, as it goes into `metrics.csv`.
+        metrics: The row, by name, as it goes into `metrics.csv`. Numbers that the callback adds go there too.
         model: Inside the callback, `model()` returns a copy of the present model, to keep.
+        call: Inside the callback, `call(name, *arguments, **keywords)` calls a method of every training
+            environment, and returns their results.
     """
 
     step: int
     metrics: dict[str, float]
     model: Callable[[], BuiltModel]
+    call: Callable[..., list[Any]] = _no_environments
 
 
 Callback: TypeAlias = Annotated[Callable[[Report], bool | None], "checked"]
@@ -156,7 +165,9 @@ class Loop:
             return True
         metrics = trainer.report()
         with self._keeping_progress(bar):
-            return self._workers.rank > 0 or self._publish(metrics, evaluating, bar, callback)
+            goes_on = self._workers.rank > 0 or self._publish(metrics, evaluating, bar, callback)
+        trainer.share_calls()
+        return goes_on
 
     def _publish(
         self, metrics: dict[str, float], evaluating: bool, bar: Progress, callback: Callback | None
@@ -172,10 +183,40 @@ class Loop:
             if self._folder:
                 self._folder.log(trainer.steps, metrics)
         bar.update(trainer.steps, {name: metrics[name] for name in trainer.shown if name in metrics})
-        report = Report(trainer.steps, metrics, functools.partial(self._copy_of_model, trainer.steps))
-        answer = callback(report) if callback else None
+        answer = self._call_back(callback, metrics) if callback else None
         self._start_clock()
         return answer is None or bool(answer)
+
+    def _call_back(self, callback: Callback, metrics: dict[str, float]) -> bool | None:
+        """Return the callback's answer, and log what it has added to the row."""
+        step = self._trainer.steps
+        own_names = set(metrics)
+        answer = callback(
+            Report(
+                step,
+                metrics,
+                functools.partial(self._copy_of_model, step),
+                functools.partial(self._call_envs, step),
+            )
+        )
+        added = {}
+        for name in [name for name in metrics if name not in own_names]:
+            number = as_number(metrics[name])
+            if isinstance(name, str) and number is not None:
+                added[name] = number
+            else:
+                warnings.warn(
+                    f"the callback's metric {name!r:.80} is not logged: it needs a name and one finite number.",
+                    stacklevel=1,
+                )
+        if added and self._folder:
+            self._folder.add_to_last_row(added)
+        return answer
+
+    def _call_envs(self, step: int, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        if step != self._trainer.steps:
+            raise InputError(f"step {step:,} is past. Call report.call() inside the callback.")
+        return self._trainer.call_envs(name, *arguments, **keywords)
 
     def _copy_of_model(self, step: int) -> BuiltModel:
         if step != self._trainer.steps:

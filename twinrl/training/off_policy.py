@@ -140,7 +140,7 @@ class ReplayTrainer(OnlineTrainer):
 
         self.replay.add(obs, action | memory, rewards, step.terminated, step.truncated, next_obs, step.taken)
         if step.episodes:
-            self.tally.add_episodes(step.episodes)
+            self.tally.add_episodes(step.episodes, step.episode_metrics)
         if step.taken is not None:
             obs = {name: rows[step.taken] for name, rows in obs.items()}
         self.steps += len(next(iter(obs.values())))

@@ -80,8 +80,10 @@ class RolloutTrainer(OnlineTrainer):
         metrics |= self._learn(steps, transitions)
         self.steps += int(all_taken.sum())
         self.tally.add(self.mean_over_workers(metrics), self.steps)
-        for episodes in self.workers.exchange(json.dumps(rollout.episodes).encode()):
-            self.tally.add_episodes(json.loads(episodes))
+        for episodes in self.workers.exchange(
+            json.dumps([rollout.episodes, rollout.episode_metrics]).encode()
+        ):
+            self.tally.add_episodes(*json.loads(episodes))
 
     def _transitions_for_curiosity(self) -> CuriosityBatch | None:
         if not self.curiosity:

@@ -1,6 +1,7 @@
 """What every run in environments has, whether it learns from rollouts or from a replay."""
 
 import functools
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.schedules import Schedule
 from twinrl.envs import RewardNormalizer, evaluate
+from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
 from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.training import curiosity
@@ -23,6 +25,7 @@ from twinrl.training.config import RunConfig
 from twinrl.training.footprint import is_out_of_memory
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainer import Trainer
+from twinrl.training.tuned import has_tuned_settings
 
 
 class OnlineTrainer(Trainer):
@@ -43,6 +46,7 @@ class OnlineTrainer(Trainer):
         if algorithm.normalize_rewards:
             self.reward_normalizer = RewardNormalizer(algorithm.num_envs, algorithm.gamma)
         self.acting_rng, self.learning_rng = np.random.default_rng(config.seed).spawn(2)
+        self._unshared_calls: list[MethodCall] = []
         self.restarted_envs: list[int] = []
         """The environments whose episodes `restore` could not replay."""
 
@@ -97,7 +101,29 @@ class OnlineTrainer(Trainer):
         result = evaluate(
             model, evaluation_env(self.config.env), **self.config.evaluation.model_dump(exclude={"every"})
         )
-        return {"eval_return": result.mean_return, "eval_length": float(np.mean(result.lengths))}
+        own = {f"eval_{name}": value for name, value in result.metrics.items()}
+        return {"eval_return": result.mean_return, "eval_length": float(np.mean(result.lengths))} | own
+
+    def hints(self) -> list[str]:
+        if self.config.tuned or not has_tuned_settings(self.config.algorithm):
+            return super().hints()
+        return [
+            "Tuned settings often learn better than the defaults: add --tuned, or tuned: true.",
+            *super().hints(),
+        ]
+
+    def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        call = MethodCall.of(name, arguments, keywords, self.collector.envs.steps_per_copy)
+        results = self.collector.call(call)
+        self._unshared_calls.append(call)
+        return results
+
+    def share_calls(self) -> None:
+        first_workers_calls = self.workers.exchange(json.dumps(self._unshared_calls).encode())[0]
+        self._unshared_calls = []
+        if self.workers.rank > 0:
+            for call in json.loads(first_workers_calls):
+                self.collector.call(MethodCall(*call))
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {

@@ -8,13 +8,16 @@ from typing import Any
 
 from twinrl.core.errors import InputError, MissingFileError, SpecError
 from twinrl.envs.config import FROM_METHOD
+from twinrl.training.assignments import Assignment
 from twinrl.training.config import RunConfig, read_config
 from twinrl.training.config_files import with_released_start
 from twinrl.training.runs import RunFolder
 from twinrl.training.runs.folder import CONFIG_NAME
 
 
-def read_saved_config(run: str | os.PathLike[str], **overrides: Any) -> RunConfig:
+def read_saved_config(
+    run: str | os.PathLike[str], assignments: Sequence[Assignment] = (), **overrides: Any
+) -> RunConfig:
     """Return the run's own config.
 
     A file that it imports may have moved, if the caller has imported it from its new place.
@@ -22,7 +25,7 @@ def read_saved_config(run: str | os.PathLike[str], **overrides: Any) -> RunConfi
     saved = with_present_imports(_online_config(run), run)
     try:
         with RunFolder.saved_names(run):
-            return read_config(saved, **overrides)
+            return read_config(saved, assignments, **overrides)
     except SpecError as error:
         raise SpecError(f"{Path(run) / CONFIG_NAME}: {error}") from None
 

@@ -59,6 +59,7 @@ class Rollout:
         """False where a vector environment only reset. Such a row counts as a whole episode that is worth nothing."""
         self.episodes: list[tuple[float, int]] = []
         """The return and the length of each episode that ended."""
+        self.episode_metrics: list[dict[str, float]] = []
 
     @property
     def actions(self) -> dict[str, Array]:
@@ -77,6 +78,7 @@ class Rollout:
         sample = _sample_without_value if defer_values else sample_actions
         action_names = [f"action/{field.name}" for field in self._plan.actions.fields]
         self.episodes = []
+        self.episode_metrics = []
         for time in range(self._steps):
             outputs, rows = self._act(actor, sample, time, noise[time])
             step, next_obs = collector.step([rows[name] for name in action_names], outputs)
@@ -87,6 +89,7 @@ class Rollout:
             self.truncated[time] = step.truncated
             self.taken[time] = True if step.taken is None else step.taken
             self.episodes += step.episodes
+            self.episode_metrics += step.episode_metrics
             # Elsewhere the next value is that of the next step.
             if time == self._steps - 1 or (step.episodes and step.truncated.any()):
                 self.next_values[time] = actor(_value, collector.continuation(next_obs))["value"].reshape(-1)

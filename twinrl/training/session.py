@@ -17,7 +17,8 @@ from twinrl.envs.masks import mask_size_of
 from twinrl.envs.opening import evaluates_apart, open_environments, refuse_one_object
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.building import plan_model, start_from
-from twinrl.training.config import ConfigSource, RunConfig, read_config
+from twinrl.training.composing import compose_config
+from twinrl.training.config import ConfigSource, RunConfig
 from twinrl.training.default_model import warn_of_unsuited_spaces
 from twinrl.training.footprint import check_memory
 from twinrl.training.loop import Callback, Timetable
@@ -28,6 +29,7 @@ from twinrl.training.runs import RunFolder
 from twinrl.training.starting import Folder, Prepared, Session, Setting, open_session, training_backend
 from twinrl.training.warm_start import is_warm_start
 
+_LEAST_TUNED_EVALUATIONS = 10
 _TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
 
 
@@ -37,6 +39,7 @@ def train(
     backend: BackendName | None = None,
     out: PathName | None = None,
     *,
+    env: Any = None,
     resume: PathName | None = None,
     steps: int | None = None,
     device: Any = None,
@@ -46,9 +49,11 @@ def train(
     """Train a model in environments.
 
     Args:
-        config: A mapping, or the path of a YAML or JSON file. A resumed run needs it only if it held a function.
+        config: An algorithm's name, a mapping, or the path of a YAML or JSON file. A resumed run needs it only if
+            it held a function.
         backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
         out: A new folder for the run. With none, nothing is written.
+        env: The environment, in place of the config's.
         resume: The folder of a run to continue.
         steps: The total of environment steps, in place of the config's.
         device: `cpu`, `gpu`, `gpu:N` or `auto`, in place of the config's.
@@ -61,9 +66,11 @@ def train(
     if config is None and resume is None:
         raise InputError("train needs a config, or the folder of a run to resume.")
     backend = training_backend(backend, resume)
-    overrides = {"steps": steps, "device": None if device is None else str(device)}
+    overrides = {"env": env, "steps": steps, "device": None if device is None else str(device)}
     settings = (
-        read_saved_config(resume or "", **overrides) if config is None else read_config(config, **overrides)
+        read_saved_config(resume or "", **overrides)
+        if config is None
+        else compose_config(config, **overrides)
     )
     with session(settings, backend, out, resume) as started:
         started.run(callback, progress)
@@ -148,7 +155,10 @@ def _timetable(config: RunConfig) -> Timetable:
     evaluate_every = None
     at_start = False
     if config.evaluation and evaluates_apart(config.env):
-        evaluate_every = config.evaluation.every or config.algorithm.evaluate_every
+        default = config.algorithm.evaluate_every
+        if config.tuned:
+            default = min(default, max(config.steps // _LEAST_TUNED_EVALUATIONS, 1))
+        evaluate_every = config.evaluation.every or default
         at_start = bool(config.init and config.init.warm_start)
     elif config.evaluation:
         evaluate_every = config.steps

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrl.core.errors import InputError
 from twinrl.core.execution.workers import Workers
 from twinrl.training.state import TrainState
 from twinrl.training.tally import Tally
@@ -48,6 +49,13 @@ class Trainer(ABC):
         if is_long and self.state.engine.would_gain_from_native_code() and not self.state.plan.has_memory:
             return ["A run this long is faster with compile: true, which takes up to a minute at the start."]
         return []
+
+    def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        """Call a method of each of this worker's environments, and return the results. Only the first worker does."""
+        raise InputError("call: a run that learns from a log has no environments.")
+
+    def share_calls(self) -> None:  # noqa: B027
+        """Let the other workers make the calls that the first has made since the last time."""
 
     def trusts_score(self) -> bool:
         """Return whether the latest `evaluate` is evidence. If it is not, the latest model counts as the best."""

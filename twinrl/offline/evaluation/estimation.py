@@ -50,10 +50,20 @@ def estimate(
     estimates = suite.with_intervals(confidence, resamples, resample_rng)
     improvement = estimates.pop("improvement", None)
 
+    clipped = suite.clipped()
     sample_size = None if ratio is None else estimators.effective_sample_size(episodes)
-    verdict, warnings = support.judge(log, summary, episodes, estimates, improvement, sample_size)
+    verdict, warnings = support.judge(log, summary, episodes, estimates, improvement, sample_size, clipped)
     return Estimates(
-        estimates, missing, sample_size, improvement, verdict, warnings, num_episodes, gamma, confidence
+        estimates,
+        missing,
+        sample_size,
+        improvement,
+        verdict,
+        warnings,
+        num_episodes,
+        gamma,
+        confidence,
+        clipped,
     )
 
 
@@ -82,6 +92,16 @@ class _EstimatorSuite:
         for name in names:
             del self._terms[name]
         return dict.fromkeys(names, "the importance weights overflow.")
+
+    def clipped(self) -> dict[str, float]:
+        """Return the value before clipping of each model's estimate that lies beyond what the rewards allow."""
+        if self._values is None:
+            return {}
+        means = {
+            name: float(self._terms[name].mean()) for name in self._values.start_values if name in self._terms
+        }
+        bounds = self._values.bounds
+        return {name: mean for name, mean in means.items() if not np.isclose(mean, np.clip(mean, *bounds))}
 
     def with_intervals(
         self, confidence: float, resamples: int, rng: np.random.Generator

@@ -1,7 +1,7 @@
 """What an evaluation found: as a mapping, a table, JSON values and a plot."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from twinrl.core.specs.arguments import PathName, checked
@@ -47,6 +47,8 @@ class Estimates(Mapping[str, Estimate]):
     episodes: int
     gamma: float
     confidence: float
+    clipped: dict[str, float] = field(default_factory=dict)
+    """The estimates that were cut back to what the rewards allow, each with the value that its model gave."""
 
     def __getitem__(self, name: str) -> Estimate:
         return self._estimates[name]
@@ -63,7 +65,11 @@ class Estimates(Mapping[str, Estimate]):
 
     def __str__(self) -> str:
         rows = [
-            (name, TITLES[name], *(f"{number:.6g}" for number in asdict(estimate).values()))
+            (
+                name,
+                TITLES[name] + (" (clipped)" if name in self.clipped else ""),
+                *(f"{number:.6g}" for number in asdict(estimate).values()),
+            )
             for name, estimate in self.items()
         ]
         lines = [

@@ -36,6 +36,7 @@ def judge(
     estimates: Mapping[str, Estimate],
     improvement: Estimate | None,
     sample_size: float | None,
+    clipped: Mapping[str, float],
 ) -> tuple[Verdict, tuple[str, ...]]:
     """Return the verdict and the warnings. Any doubt about the log's support makes the verdict `unsupported`.
 
@@ -43,12 +44,13 @@ def judge(
         log: The logged episodes.
         target: The target's probabilities on them.
         episodes: Their rewards and importance ratios.
+        clipped: As in `Estimates`.
         estimates: Each estimator's result, by name.
         improvement: The target's gain over the logging policy, if it can be estimated.
         sample_size: The effective sample size, if the log has propensities.
     """
     doubts = list(_doubts(target, episodes, sample_size))
-    warnings = (*doubts, *_cautions(log, episodes, estimates))
+    warnings = (*doubts, *_cautions(log, episodes, estimates, clipped))
     if doubts or improvement is None:
         return "unsupported", warnings
     rounding = 1e-9 * max(abs(estimates["logged"].value), 1e-9)
@@ -87,7 +89,9 @@ def _tolerance(estimate: Estimate) -> float:
     return max((estimate.high - estimate.low) / 2, 0.01 * abs(estimate.value), 1e-9)
 
 
-def _cautions(log: Log, episodes: Trajectories, estimates: Mapping[str, Estimate]) -> Iterator[str]:
+def _cautions(
+    log: Log, episodes: Trajectories, estimates: Mapping[str, Estimate], clipped: Mapping[str, float]
+) -> Iterator[str]:
     """Yield the warnings that leave the verdict standing."""
     last = episodes.last
     cut = ~log.decisions.terminal[last]
@@ -103,8 +107,14 @@ def _cautions(log: Log, episodes: Trajectories, estimates: Mapping[str, Estimate
             "so later rewards count for next to nothing."
         )
 
+    for name, unclipped in clipped.items():
+        yield (
+            f"{name} is clipped to {estimates[name].value:.6g}, the limit of what the rewards allow. "
+            f"Its model gave {unclipped:.6g}, so it is off by at least the difference."
+        )
+
     dm, dr, fqe = (estimates.get(name) for name in ("dm", "dr", "fqe"))
-    if dm and fqe and abs(dm.value - fqe.value) > _tolerance(fqe):
+    if dm and fqe and not clipped and abs(dm.value - fqe.value) > _tolerance(fqe):
         yield "dm and fqe disagree, so the value model is unstable on this log. Disregard dm, and doubt fqe."
     if dr and fqe and (dr.low > fqe.high or fqe.low > dr.high):
         yield "fqe and dr disagree. With correct propensities dr is unbiased, so the value model is off here."

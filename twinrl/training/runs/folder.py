@@ -152,6 +152,10 @@ class RunFolder:
         """Add a row of metrics at `step`. Names may differ from row to row, and None leaves a cell empty."""
         self._open_metrics().log(step, values)
 
+    def add_to_last_row(self, values: Mapping[str, float]) -> None:
+        """Add further metrics to the row that `log` has just written."""
+        self._open_metrics().add_to_last_row(values)
+
     def save_checkpoint(self, step: int, state: Mapping[str, Any], model: BuiltModel | None = None) -> None:
         """Replace the checkpoint, whole or not at all.
 

@@ -52,13 +52,28 @@ class Metrics:
 
     def log(self, step: int, values: Mapping[str, float | None]) -> None:
         """Add a row at `step`. A new name adds a column, and None leaves a cell empty."""
-        numbers = {_as_text(name): float(value) for name, value in values.items() if value is not None}
-        numbers.pop("step", None)
+        self._last_row = _Row(int(step), _numbers(values))
+        self._write_last_row(self._last_row.numbers)
+
+    def add_to_last_row(self, values: Mapping[str, float]) -> None:
+        """Add further cells to the row that `log` has just written."""
+        added = _numbers(values)
+        self._last_row.numbers.update(added)
+        line = self._last_line
+        with _writing(self._csv), self._csv.open("r+b") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - len(line), 0))
+            if file.read() == line:  # Anything else is someone's own edit.
+                file.truncate(file.tell() - len(line))
+        self._write_last_row(added)
+
+    def _write_last_row(self, for_tensorboard: Mapping[str, float]) -> None:
+        step, numbers = self._last_row
         if new := [name for name in numbers if name not in self._columns]:
             self._columns += new
             self._rewrite(_read_rows(self._csv))
-        _append(self._csv, _lines([self._cells(int(step), numbers)]))
-        _append(self._events, events.scalars(int(step), numbers))
+        self._last_line = _lines([self._cells(step, numbers)])
+        _append(self._csv, self._last_line)
+        _append(self._events, events.scalars(step, for_tensorboard))
 
     def flush(self) -> int:
         """Put both files safely on the disk, and return the size of TensorBoard's."""
@@ -122,6 +137,12 @@ def _parse_row(header: list[str], cells: list[str], decimal_mark: str) -> _Row:
     if not (0 <= step < 2**63 and step.is_integer()):
         raise ValueError(f"{step} is not a step")
     return _Row(int(step), numbers)
+
+
+def _numbers(values: Mapping[str, float | None]) -> dict[str, float]:
+    numbers = {_as_text(name): float(value) for name, value in values.items() if value is not None}
+    numbers.pop("step", None)
+    return numbers
 
 
 def _as_text(name: str) -> str:

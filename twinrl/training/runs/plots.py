@@ -1,28 +1,14 @@
-"""Compare run folders. Runs that differ only in their seed share a curve."""
+"""Plot run folders. Runs that differ only in their seed share a curve."""
 
-import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from twinrl.core.errors import InputError, suggest
+from twinrl.training.runs.collection import Run, describe_settings, differences, read_runs, short_names
 from twinrl.training.runs.curves import Curve, Panel, draw_curves
-from twinrl.training.runs.folder import CONFIG_NAME, RunFolder
-from twinrl.training.runs.metrics import CSV_NAME, read_metrics
 
 _PREFERRED = ("return", "eval_return", "loss")
-_INCIDENTAL = ("seed", "checkpoint_every", "imports", "worker_timeout")
-
-
-class _Run(NamedTuple):
-    path: Path
-    settings: str
-    backend: str
-    env: str
-    metrics: dict[str, Curve]
+_SETTINGS_IN_A_LEGEND = 3
 
 
 def plot_runs(
@@ -38,8 +24,7 @@ def plot_runs(
     Returns:
         What was drawn.
     """
-    folders = {folder.resolve(): folder for path in paths for folder in _run_folders(Path(path))}
-    runs = [_read(folder) for folder in folders.values()]
+    runs = read_runs(paths)
     panels = []
     for metric in metrics or [_default_metric(runs)]:
         for run in runs:
@@ -52,46 +37,24 @@ def plot_runs(
     return panels
 
 
-def _run_folders(path: Path) -> list[Path]:
-    if os.path.isdir(path) and not (path / CONFIG_NAME).exists():
-        return sorted(file.parent for file in path.glob(f"*/{CSV_NAME}")) or [path]
-    return [path]
-
-
-def _read(path: Path) -> _Run:
-    config = RunFolder.read_config(path)
-    metrics = {}
-    for name, (steps, values) in read_metrics(path).items():
-        finite = np.isfinite(values)
-        if finite.any():
-            metrics[name] = steps[finite], values[finite]
-    if not metrics:
-        raise InputError(f"{path}: has logged nothing yet.")
-    settings = json.dumps({key: config[key] for key in config if key not in _INCIDENTAL}, sort_keys=True)
-    env = config.get("env") or ""
-    if isinstance(env, dict):
-        env = env.get("id") or env.get("factory")
-    backends = " then ".join(RunFolder.read_backends(path))
-    return _Run(path, settings, backends, str(env), metrics)
-
-
-def _default_metric(runs: Sequence[_Run]) -> str:
+def _default_metric(runs: Sequence[Run]) -> str:
     names = [*_PREFERRED, *runs[0].metrics]
     return next((name for name in names if all(name in run.metrics for run in runs)), names[0])
 
 
-def _groups(runs: Sequence[_Run], metric: str) -> dict[str, list[Curve]]:
+def _groups(runs: Sequence[Run], metric: str) -> dict[str, list[Curve]]:
     """Group the curves of runs that have the same settings and backend.
 
-    A group's label is its backend. If the runs' settings differ, it also has the name of its first folder.
+    A group's label is its backend. If the runs' settings differ, it also has its first folder's name and its values.
     """
-    same_settings = len({run.settings for run in runs}) == 1
-    names_differ = len({run.path.name for run in runs}) == len(runs)
+    names = short_names([run.experiment for run in runs])
     labels: dict[tuple[str, str], str] = {}
     groups: dict[str, list[Curve]] = {}
-    for run in runs:
-        name = run.path.name if names_differ and run.path.name else str(run.path)
-        own_label = run.backend if same_settings and run.backend else f"{name} ({run.backend})"
-        label = labels.setdefault((run.settings, run.backend), own_label)
+    for run, settings in zip(runs, differences([run.settings for run in runs]), strict=True):
+        own_label = run.backend or names[run.experiment]
+        if settings:
+            values = describe_settings(settings, _SETTINGS_IN_A_LEGEND)
+            own_label = f"{names[run.experiment]} ({run.backend}): {values}"
+        label = labels.setdefault((run.settings_text, run.backend), own_label)
         groups.setdefault(label, []).append(run.metrics[metric])
     return groups

@@ -1,0 +1,84 @@
+"""`twinrl train --seeds` and `twinrl compare`."""
+
+import json
+
+import pytest
+
+import twinrl
+from twinrl.cli.seeds import parse_seeds
+from twinrl.training.runs import RunFolder
+from twinrl.training.runs.collection import differences
+
+
+def write_run(path, value, seed=0, backend="torch", **settings):
+    config = {"env": {"id": "Maze-v0"}, "seed": seed, "algorithm": {"type": "ppo", "gamma": 0.99}} | settings
+    with RunFolder.create(path, config, backend) as run:
+        run.log(10, {"return": -1})
+        run.log(20, {"return": value, "loss": 1})
+    return path
+
+
+def test_a_seeds_folder_is_one_row_with_an_interval_and_its_settings(cli, tmp_path):
+    for seed, value in enumerate([10, 20, 30, 60]):
+        write_run(tmp_path / "base" / f"seed-{seed}", value, seed, backend=("torch", "tf")[seed % 2])
+    write_run(tmp_path / "short\x1b[2J", 5, algorithm={"type": "ppo", "gamma": 0.9}, compile=False)
+
+    base, short = json.loads(cli("compare", tmp_path, "--json")[1])["rows"]
+    assert (base["name"], base["seeds"], base["backends"]) == ("base", [0, 1, 2, 3], ["torch", "tf"])
+    # Of the 256 equally likely resamples, 5 have a mean under 15, and 5 one over 50.
+    assert base["metrics"] == {"return": {"mean": 30, "low": 15, "high": 50, "values": [10, 20, 30, 60]}}
+    assert short["metrics"]["return"]["low"] is None
+    assert (base["settings"], short["settings"]) == ({"algorithm.gamma": 0.99}, {"algorithm.gamma": 0.9})
+
+    status, text, _ = cli("compare", tmp_path / "base", tmp_path / "short\x1b[2J")
+    assert (status, "\x1b" in text) == (0, False)
+    assert all(part in text for part in ("30 (15 to 50)", "algorithm.gamma=0.9\n"))
+    assert "Did you mean 'loss'" in cli("compare", tmp_path, "--metric", "los")[2]
+
+    curves = json.loads(cli("plot", tmp_path, "--out", tmp_path / "plot.svg", "--json")[1])["curves"]
+    assert (curves[0]["label"], curves[0]["runs"]) == ("base (torch): algorithm.gamma=0.99", 2)
+
+
+def test_options_are_compared_only_within_one_type():
+    found = differences(
+        [
+            {"algorithm": {"type": "ppo", "gamma": 0.9, "epochs": 4}, "steps": 5},
+            {"algorithm": {"type": "ppo", "gamma": 0.5, "epochs": 4, "curiosity": {"eta": 1}}, "steps": 5},
+            {"algorithm": {"type": "dqn", "gamma": 0.1, "double": True}, "steps": 5},
+        ]
+    )
+    assert found == [
+        {"algorithm": "ppo", "algorithm.gamma": 0.9, "algorithm.curiosity": None},
+        {"algorithm": "ppo", "algorithm.gamma": 0.5, "algorithm.curiosity": True},
+        {"algorithm": "dqn"},
+    ]
+
+
+def test_seeds_are_ranges_and_lists():
+    assert parse_seeds("3, 0-2,2\u20134") == [3, 0, 1, 2, 4]
+    for text in ("", "4-0", "-1", "a", "0-4-6", "0-100000000000"):
+        with pytest.raises(twinrl.TwinRLError, match="--seeds"):
+            parse_seeds(text)
+
+
+@pytest.mark.slow
+def test_seeds_train_apart_resume_together_and_can_be_added_to(cli, tmp_path):
+    start = ("train", "dqn", "--env", "CartPole-v1", "--steps", 100, "--backend", "torch", "--out", tmp_path)
+    status, report, error = cli(*start, "--seeds", "3-4", "--set", "algorithm.gamma=0.5", "--json")
+    assert (status, "seed 4: " in error) == (0, True)
+    assert [(run["seed"], run["steps"]) for run in json.loads(report)["runs"]] == [(3, 100), (4, 100)]
+    assert "already holds a run" in cli(*start, "--seeds", "4-5")[2]
+    assert not (tmp_path / "seed-5").exists()
+
+    assert cli("train", "--resume", tmp_path, "--seeds", "3-5", "--steps", 200)[0] == 0
+    (row,) = json.loads(cli("compare", tmp_path, "--json")[1])["rows"]
+    assert (row["seeds"], row["steps"]) == ([3, 4, 5], [200] * 3)
+    assert len(set(row["metrics"]["return"]["values"])) > 1
+    assert RunFolder.read_config(tmp_path / "seed-5")["algorithm"]["gamma"] == 0.5
+
+
+def test_a_seed_that_fails_is_named(cli, tmp_path):
+    status, _, error = cli("train", "td3", "--env", "CartPole-v1", "--seeds", "7", "--out", tmp_path)
+    assert status == 2
+    assert "seed 7: twinrl: td3 needs continuous actions" in error
+    assert "1 of 1 runs failed" in error
