@@ -24,7 +24,7 @@ from learning_rows import EXAMPLES, ROWS
 from reporting import describe_machine, write_text
 
 FIRST_EPISODE_SEED = 2_000_000
-_THREAD_LIMITS = (
+THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -116,7 +116,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    os.environ.update(dict.fromkeys(_THREAD_LIMITS, "1"), TF_CPP_MIN_LOG_LEVEL="3")
+    os.environ.update(dict.fromkeys(THREAD_LIMITS, "1"), TF_CPP_MIN_LOG_LEVEL="3")
     file = arguments.out / "learning.json"
     results = {
         (result["row"], result["backend"], result["seed"]): result

@@ -53,6 +53,7 @@ RUNS = {
     "dqn": {"env": "CartPole-v1", "algorithm": {"type": "dqn", "prioritized": True, **REPLAY}},
     "sac": {"env": "Pendulum-v1", "algorithm": {"type": "sac", **REPLAY}},
     "discrete sac": {"env": "CartPole-v1", "algorithm": {"type": "sac", **REPLAY}},
+    "compiled sac": {"env": "Pendulum-v1", "algorithm": {"type": "sac", **REPLAY}, "compile": True},
     "td3": {"env": "Pendulum-v1", "algorithm": {"type": "td3", **REPLAY}},
 }
 STEPS = 256

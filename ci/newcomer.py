@@ -3,6 +3,7 @@
 `ci/matrix` runs this in an empty folder, as in `python newcomer.py torch plots`.
 """
 
+import functools
 import importlib.metadata
 import importlib.resources
 import importlib.util
@@ -183,6 +184,15 @@ def use_atari():
     assert twinrl("evaluate", "pong", "--backend", "numpy", *pong)["lengths"] == [5]
 
 
+def use_physics(env):
+    from twinrl import build, evaluate
+    from twinrl.envs import make_env
+
+    with make_env(env) as made:
+        model = build({}, made.observation_space, made.action_space, "numpy")
+    assert evaluate(model, env, episodes=1, max_steps=5).lengths == (5,)
+
+
 USES = {
     "torch": [use_torch],
     "tf": [use_tf],
@@ -196,6 +206,8 @@ USES = {
     "tensorboard": [use_tensorboard],
     "video": [use_video],
     "atari": [use_atari],
+    "box2d": [functools.partial(use_physics, "LunarLander-v3")],
+    "mujoco": [functools.partial(use_physics, "HalfCheetah-v5")],
 }
 USES["all"] = [use for uses in USES.values() for use in uses]
 

@@ -193,3 +193,21 @@ def test_rarely_taken_actions_do_not_run_away_with_the_value_model():
     columns["action"] = rng.choice(25, 2000, p=odds / odds.sum())
     found = evaluate(columns, "uniform", resamples=100)["fqe"]
     assert -0.4 < found.low < 0 < found.high < 0.4
+
+
+def test_a_clipped_estimate_is_marked_and_not_said_to_disagree(log, monkeypatch):
+    from twinrl.offline.evaluation import estimation
+
+    def diverged(*arguments):
+        values = cross_fit(*arguments)
+        values.start_values["dm"] += 1000
+        return values
+
+    target = small_mdp.TARGET[log["state"]]
+    assert evaluate(log, target, gamma=small_mdp.GAMMA, resamples=20).clipped == {}
+    monkeypatch.setattr(estimation, "cross_fit", diverged)
+    found = evaluate(log, target, gamma=small_mdp.GAMMA, resamples=20)
+    assert found.clipped == {"dm": pytest.approx(1000 + found["fqe"].value, abs=0.1)}
+    assert str(found).count("(clipped)") == 1
+    assert f"dm is clipped to {found['dm'].value:.6g}" in str(found)
+    assert "dm and fqe disagree" not in str(found)
