@@ -6,7 +6,8 @@ model:
 algorithm:
   type: sac
   noise_color: red
-  gamma: 0.9999
+  gamma: 0.999
+  learning_rate: {start: 1e-3, end: 0}
   temperature: 0.1
   learn_temperature: false
   train_every: 32

@@ -112,7 +112,8 @@ def test_the_config_flags_and_assignments_go_over_tuned_settings():
     assert composed(source, "tuned=false").model is None
 
 
-def test_tuned_settings_leave_a_vector_environment_its_own_number_of_copies():
+def test_tuned_settings_leave_a_vector_environment_its_own_number_of_copies(monkeypatch):
+    monkeypatch.setitem(tuned._read("dqn")["general"]["algorithm"], "num_envs", 4)
     config = composed("dqn", env=gym.make_vec("CartPole-v1", 3), tuned=True)
     assert "num_envs" not in config.algorithm.model_fields_set
 

@@ -78,8 +78,10 @@ class Sac(ReplayAlgorithm):
         return self if "temperature" in self.model_fields_set else self.replace(temperature=_WARM_TEMPERATURE)
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        hidden = discrete.HIDDEN if _is_discrete(action_space) else (256, 256)
-        return {"encoder": relu_network(encoder, hidden), "head": {"type": "policy"}}
+        if not _is_discrete(action_space):
+            return {"encoder": relu_network(encoder, (256, 256)), "head": {"type": "policy"}}
+        spec = {"encoder": relu_network(encoder, discrete.HIDDEN), "head": {"type": "policy"}}
+        return spec | {"preprocessors": ["normalize"]} if encoder.type == "mlp" else spec
 
     def complete_head(self, head: Head, action_space: Space) -> Head:
         return head if _is_discrete(action_space) else continuous.squashed(head, action_space)

@@ -16,6 +16,7 @@ from twinrl.training.side_models import Critic, plan_network
 HIDDEN = (128, 128)
 DEFAULTS = {
     "batch_size": 128,
+    "learning_rate": 3e-3,
     "train_every": 4,
     "n_step": 3,
     "target_update_rate": 0.02,
