@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +70,7 @@ class TorchEngine(Engine):
         return functools.partial(self.run_eagerly, function)
 
     def _update_program(self, function: Update, example: Arrays, fetch: Sequence[str]) -> Program:
-        minibatch = self._minibatches(example)[0]
+        minibatch = next(self._minibatches(example))
         key = (function, signature(minibatch))
         if key not in self._steps:  # One serves for any number of minibatches.
             with torch.enable_grad(), full_precision(self._device_type):
@@ -124,12 +124,19 @@ class TorchEngine(Engine):
             start = end
         return results
 
-    def _minibatches(self, batches: Arrays) -> list[Tensors]:
-        """Split arrays `[updates, ...]` along their first axis."""
-        if len(next(iter(batches.values()))) == 1:
-            return [{name: self._tensor(x[0, ...]) for name, x in batches.items()}]
-        columns = [self._tensor(x).unbind() for x in batches.values()]
-        return [dict(zip(batches, row, strict=True)) for row in zip(*columns, strict=True)]
+    def _minibatches(self, batches: Arrays) -> Iterator[Tensors]:
+        """Split arrays `[updates, ...]` along their first axis.
+
+        Each is made when it is needed. Hundreds of tensors at once would set off Python's garbage collector,
+        whose full pass over torch's objects takes as long as hundreds of updates.
+        """
+        count = len(next(iter(batches.values())))
+        if count == 1:
+            yield {name: self._tensor(x[0, ...]) for name, x in batches.items()}
+            return
+        tensors = {name: self._tensor(x) for name, x in batches.items()}
+        for index in range(count):
+            yield {name: x[index] for name, x in tensors.items()}
 
     def _tensor(self, array: Array) -> Tensor:
         if array.dtype.kind == "f":
