@@ -76,19 +76,20 @@ def _thin_product(left: Tensor, right: Tensor) -> Tensor:
 
     A small model's first and last layers are such, and for them a call to BLAS is mostly overhead.
     """
-    rows, inner = left.shape
+    rows, inner = left.shape[-2:]
     if 0 < inner <= _SHORT_SIDE:
-        return sum(left[:, index, None] * right[index] for index in range(inner))
-    if right.shape[1] == 1:
-        return (left * right[:, 0]).sum(1, keepdim=True)
+        return sum(left[..., index, None] * right[..., index, None, :] for index in range(inner))
+    if right.shape[-1] == 1:
+        return (left * right.mT).sum(-1, keepdim=True)
     if 0 < rows <= _SHORT_SIDE:
-        return torch.stack([(left[index, :, None] * right).sum(0) for index in range(rows)])
+        return torch.stack([(left[..., index, :, None] * right).sum(-2) for index in range(rows)], -2)
     return NotImplemented
 
 
 _CPU_REWRITES: dict[object, Callable[..., Tensor]] = {
     torch.ops.aten.addmm.default: _product_then_bias,
     torch.ops.aten.mm.default: _thin_product,
+    torch.ops.aten.bmm.default: _thin_product,
 }
 
 

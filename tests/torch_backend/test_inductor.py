@@ -49,6 +49,11 @@ def test_the_rewritten_products_are_products(sides):
     assert ("aten.mm" in graph.code) == (min(sides) > 4)
     torch.testing.assert_close(graph(*inputs)[0], torch.addmm(*inputs))
 
+    stacks = [torch.stack([x, x.flip(0)]) for x in inputs[1:]]
+    graph = compat.trace(lambda *given: [torch.bmm(*given)], stacks, inductor._CPU_REWRITES)
+    assert ("aten.bmm" in graph.code) == (min(sides) > 4)
+    torch.testing.assert_close(graph(*stacks)[0], torch.bmm(*stacks))
+
 
 def test_with_no_compiler_the_run_goes_on_with_a_note(monkeypatch):
     from torch._inductor import config
