@@ -7,12 +7,14 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
 
 import twinrl
+from twinrl.core.execution.compiling import CompileWarning
 
 FRAMEWORK_MODULES = {"torch": "torch", "tf": "tensorflow"}
 EXPORT_FORMATS = {  # For each backend: its formats, and a module that each needs.
@@ -167,6 +169,7 @@ def main():
     if not backends:
         sys.exit("Neither torch nor TensorFlow is installed.")
 
+    warnings.simplefilter("error", CompileWarning)  # A fallback would hide a path that does not compile.
     results = []
     for backend in backends:
         try:

@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TRAINED_RUN = ROOT / "tests/golden/1/ppo"
 PROGRESS_LINE = re.compile(r".* [\d,]+ of [\d,]+ \w+ \(\d+%\)")
+HINT_LINE = re.compile(r"Tuned settings often learn better")
 ATARI_BANNER = re.compile(r"A\.L\.E: Arcade Learning Environment|\[Powered by Stella\]")
 # TensorFlow 2.20 prints these at its first XLA compilation, although its log level is set to hide them.
 XLA_NOTICE = re.compile(r"WARNING: All log messages before absl|I0000 .* Compiled cluster using XLA!")
@@ -39,7 +40,7 @@ def twinrl(*arguments):
     """Run a command that must succeed and print nothing but progress. Return its JSON report."""
     done = run("twinrl", *arguments, "--json")
     noise = [line for line in done.stderr.splitlines() if not PROGRESS_LINE.match(line)]
-    noise = [line for line in noise if not ATARI_BANNER.match(line)]
+    noise = [line for line in noise if not ATARI_BANNER.match(line) and not HINT_LINE.match(line)]
     if has("tensorflow") and importlib.metadata.version("tensorflow").startswith("2.20."):
         noise = [line for line in noise if not XLA_NOTICE.match(line)]
     assert not noise, f"twinrl {arguments} was not quiet:\n{done.stderr}"
@@ -47,7 +48,7 @@ def twinrl(*arguments):
 
 
 def use_base():
-    for name in ("py.typed", "spec.schema.json"):
+    for name in ("py.typed", "spec.schema.json", "training/tuned/ppo.yaml"):
         assert (importlib.resources.files("twinrl") / name).is_file(), name
     for command in ("", "train", "export", "offline", "offline evaluate", "import sb3"):
         assert "Usage: twinrl" in run("twinrl", *command.split(), "--help").stdout
@@ -184,6 +185,13 @@ def use_atari():
     assert twinrl("evaluate", "pong", "--backend", "numpy", *pong)["lengths"] == [5]
 
 
+def use_compiler():
+    """A fallback would warn, which is not quiet."""
+    short = ("--steps", 64, "--set", "algorithm.learning_starts=32", "--set", "evaluation=false")
+    tuned = ("--env", "MountainCar-v0", "--tuned", "--backend", "torch")
+    assert twinrl("train", "dqn", *tuned, *short, "--out", "compiled")["steps"] == 64
+
+
 def use_physics(env):
     from twinrl import build, evaluate
     from twinrl.envs import make_env
@@ -194,7 +202,7 @@ def use_physics(env):
 
 
 USES = {
-    "torch": [use_torch],
+    "torch": [use_torch, use_compiler],
     "tf": [use_tf],
     "onnx": [use_torch, use_onnx],
     "litert": [use_tf, use_litert],
