@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.reporting import describe_machine, markdown_table, write_text
+from benchmarks.reporting import describe_machine, markdown_table, report_misses, write_page, write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 ENV = "Pendulum-v1"
@@ -79,45 +79,39 @@ def run(name, backend, seed, arguments):
 
 
 def report(results, out):
-    """Write the tables. Return whether every target is met."""
-    from_logs, warm_starts, all_met = [], [], True
+    """Write the tables. Return the figures that miss their targets."""
+    from_logs, warm_starts, misses = [], [], []
     for (name, row), backend in itertools.product(ROWS.items(), ("torch", "tf")):
         found = [result for key, result in sorted(results.items()) if key.startswith(f"{name} {backend} ")]
         if not found:
             continue
         if isinstance(row, FromLog):
             median = statistics.median(found)
-            met = median >= row.target
-            figures = (", ".join(f"{x:.1f}" for x in found), f"{median:.1f}", f"at least {row.target}")
+            from_logs.append((row.title, backend, ", ".join(f"{x:.1f}" for x in found), f"{median:.1f}"))
+            if median < row.target:
+                misses.append(f"{row.title}, {backend}: {median:.1f} is below {row.target}")
         else:
-            harms = [(returns[0] - min(returns)) / abs(returns[0]) for returns in found]
-            met = statistics.median(harms) <= MOST_HARM
+            harm = statistics.median((returns[0] - min(returns)) / abs(returns[0]) for returns in found)
             courses = "; ".join(
                 f"{returns[0]:.0f}, {min(returns):.0f}, {returns[-1]:.0f}" for returns in found
             )
-            figures = (
-                f"{row.steps:,}",
-                courses,
-                f"{statistics.median(harms):.1%}",
-                f"at most {MOST_HARM:.0%}",
-            )
-        line = (row.title, backend, *figures[:-1], f"{figures[-1]}: {'met' if met else '**missed**'}")
-        (from_logs if isinstance(row, FromLog) else warm_starts).append(line)
-        all_met &= met
+            warm_starts.append((row.title, backend, f"{row.steps:,}", courses, f"{harm:.1%}"))
+            if harm > MOST_HARM:
+                misses.append(f"{row.title}, {backend}: a harm of {harm:.1%} is above {MOST_HARM:.0%}")
     sections = [
         f"{describe_machine()}.",
         f"A return is the mean over {EPISODES} episodes that the last model plays with its best actions, after "
         f"10,000 updates, on seeds from {FIRST_EPISODE_SEED:,}.",
-        markdown_table(("from a log", "backend", "return of each seed", "median", "target"), from_logs),
+        markdown_table(("from a log", "backend", "return of each seed", "median"), from_logs),
         f"A warm start is evaluated at its start and {ONLINE_EVALUATIONS} more times, on the same 20 episodes. Its "
         "harm is how far its worst evaluation is below its first.",
         markdown_table(
-            ("warm start", "backend", "steps", "each seed's first, worst and last", "median harm", "target"),
+            ("warm start", "backend", "steps", "each seed's first, worst and last", "median harm"),
             warm_starts,
         ),
     ]
-    write_text(out / "from_logs.md", "\n\n".join(sections))
-    return all_met
+    write_page(out / "from_logs.md", "Policies from logs, and warm starts", sections)
+    return misses
 
 
 def main():
@@ -147,7 +141,7 @@ def main():
                 results[key] = future.result()
                 write_text(file, json.dumps(results, indent=1, sort_keys=True))
                 print(key, results[key], flush=True)
-    return 0 if report(results, arguments.out) else 1
+    return report_misses(report(results, arguments.out))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from reporting import describe_machine, markdown_table, write_text
+from reporting import describe_machine, markdown_table, report_misses, write_page, write_text
 from threadpoolctl import threadpool_limits
 
 import twinrl
@@ -158,18 +158,15 @@ def table(results: dict[str, dict[str, list[float]]]) -> str:
     rows = []
     for name, microseconds in results.items():
         ratios = speed_ups(microseconds)
-        target = NETWORKS[name].target
-        verdict = "**missed**" if misses_target(name, microseconds) else "met"
         rows.append(
             [
                 name,
                 *(f"{statistics.median(laps):.1f} us" for laps in microseconds.values()),
                 f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-                "" if target is None else f"at least {target:g}: {verdict}",
             ]
         )
     contenders = next(iter(results.values()))
-    return markdown_table(["network", *contenders, "ONNX Runtime over C", "target"], rows)
+    return markdown_table(["network", *contenders, "ONNX Runtime over C"], rows)
 
 
 def main() -> int:
@@ -188,17 +185,16 @@ def main() -> int:
 
     compiler = subprocess.check_output(["cc", "--version"], text=True).splitlines()[0]
     machine = f"{describe_machine('onnxruntime', 'ai-edge-litert', 'emx-onnx-cgen')}; {compiler}"
-    text = (
-        f"{machine}. Threads: 1. Laps: {arguments.laps}.\n\n"
-        "Each figure is the median over laps. The ratio has its lowest and highest in brackets.\n\n"
-        f"{table(results)}"
-    )
-    write_text(arguments.out / "latency.md", text)
+    setting = f"{machine}. Threads: 1. Laps: {arguments.laps}."
+    method = "Each figure is the median over laps. The ratio has its lowest and highest in brackets."
+    write_page(arguments.out / "latency.md", "Latency", [setting, method, table(results)])
     write_text(
         arguments.out / "latency.json", json.dumps({"machine": machine, "microseconds": results}, indent=1)
     )
-    print(text)
-    return int(any(misses_target(name, microseconds) for name, microseconds in results.items()))
+    print(table(results))
+    return report_misses(
+        [name for name, microseconds in results.items() if misses_target(name, microseconds)]
+    )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from learning_report import report
 from learning_rows import EXAMPLES, ROWS
-from reporting import describe_machine, write_text
+from reporting import describe_machine, report_misses, write_text
 
 FIRST_EPISODE_SEED = 2_000_000
 THREAD_LIMITS = (
@@ -142,7 +142,7 @@ def main() -> int:
                 print(f"{number}/{len(jobs)}", *key, result["returns"], f"{result['seconds']} s", flush=True)
         finally:
             pool.shutdown(cancel_futures=True)
-    return 0 if report([results[key] for key in sorted(results)], arguments.out) else 1
+    return report_misses(report([results[key] for key in sorted(results)], arguments.out))
 
 
 def _save(file: Path, results: dict[tuple[str, str, int], dict[str, Any]]) -> None:

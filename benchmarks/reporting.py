@@ -26,3 +26,15 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
+
+
+def write_page(path: Path, title: str, blocks: Iterable[str]) -> None:
+    """Write one of the manual's pages of results."""
+    write_text(path, "\n\n".join([f"# {title}", *blocks]))
+
+
+def report_misses(misses: Sequence[str]) -> int:
+    """Print each figure that misses its target, and return the script's exit status."""
+    for miss in misses:
+        print(f"missed: {miss}")
+    return 1 if misses else 0

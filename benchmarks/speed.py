@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from reporting import report_misses
 from timing import acting, growth, imports, networks, report, training
 from timing.turns import Settings, cores
 from timing.workloads import WORKLOADS
@@ -54,14 +55,14 @@ def main() -> int:
         os.environ[name] = str(arguments.threads)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     settings = Settings(arguments.laps, arguments.threads, arguments.device, arguments.peers.absolute())
-    missed = False
+    misses = []
     with tempfile.TemporaryDirectory() as cache:  # Compile times are those of a first run.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         for name in arguments.parts or PARTS:
             results = PARTS[name](settings)
             report.record(arguments.out, name, results, settings, order=list(PARTS))
-            missed |= any(result.met is False for result in results)
-    return int(missed)
+            misses += [result.miss for result in results if result.miss]
+    return report_misses(misses)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from learning import FIRST_EPISODE_SEED, THREAD_LIMITS
-from reporting import describe_machine, markdown_table, write_text
+from reporting import describe_machine, markdown_table, report_misses, write_page, write_text
 
 ROOT = Path(__file__).parents[1]
 FOUR_SEEDS = ((0, "torch"), (1, "torch"), (2, "tf"), (3, "tf"))
@@ -41,6 +41,10 @@ class Row(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.algorithm}-{self.env.rpartition('-v')[0]}{'' if self.tuned else '-defaults'}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.algorithm.upper()}, {self.env}"
 
 
 PUBLISHED = [
@@ -70,8 +74,8 @@ PUBLISHED = [
     ),
 ]
 EASY = [
-    Row("ppo", "InvertedPendulum-v5", 200_000, 950, "Gymnasium's threshold"),
-    Row("ppo", "InvertedDoublePendulum-v5", 200_000, 9100, "Gymnasium's threshold"),
+    Row("ppo", "InvertedPendulum-v5", 200_000, 950, "solved at 950"),
+    Row("ppo", "InvertedDoublePendulum-v5", 200_000, 9100, "solved at 9,100"),
 ]
 UNSEEN = [Row("ppo", env, 200_000) for env in ("Pendulum-v1", "Reacher-v5", "BipedalWalker-v3")]
 ROWS = {row.name: row for row in (*PUBLISHED, *EASY, *UNSEEN, *(row._replace(tuned=False) for row in UNSEEN))}
@@ -120,33 +124,24 @@ def minutes(runs: list[dict[str, Any]]) -> str:
     return " / ".join(f"{each['minutes']:.1f}" for each in runs)
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
-def report(results: dict[str, Any], out: Path) -> bool:
-    """Write the tables. Return whether every target is met."""
-    all_met = True
-    against_targets = []
+def report(results: dict[str, Any], out: Path) -> list[str]:
+    """Write the tables. Return the figures that miss their targets."""
+    misses = []
+    against_published = []
     for row in (*PUBLISHED, *EASY):
         if runs := runs_of(row, results):
-            met = mean(runs, row.judged_by) >= row.target
-            all_met &= met
             figures = [each_seed(runs, "training"), each_seed(runs, "evaluation"), minutes(runs)]
-            target = f"{row.judged_by} {number(row.target)}: {verdict(met)}"
-            against_targets.append(
-                [f"{row.algorithm.upper()}, {row.env}", f"{row.steps:,}", *figures, target, row.published]
-            )
+            against_published.append([row.title, f"{row.steps:,}", *figures, row.published])
+            if mean(runs, row.judged_by) < row.target:
+                misses.append(f"{row.title}: {number(mean(runs, row.judged_by))} is below {row.target}")
     against_defaults = []
     for row in UNSEEN:
         tuned, default = runs_of(row, results), runs_of(row._replace(tuned=False), results)
         if tuned and default:
-            met = mean(tuned, "evaluation") > mean(default, "evaluation")
-            all_met &= met
             figures = [each_seed(tuned, "evaluation"), each_seed(default, "evaluation"), minutes(tuned)]
-            against_defaults.append(
-                [f"PPO, {row.env}", f"{row.steps:,}", *figures, f"higher: {verdict(met)}"]
-            )
+            against_defaults.append([row.title, f"{row.steps:,}", *figures])
+            if mean(tuned, "evaluation") <= mean(default, "evaluation"):
+                misses.append(f"{row.title}: the general settings do not beat the defaults")
 
     blocks = [
         f"{describe_machine('mujoco', 'box2d')}. Each run has one thread, and two go at a time.",
@@ -154,15 +149,13 @@ def report(results: dict[str, Any], out: Path) -> bool:
         "seeds 0 and 2. The training return is the mean over a run's last 100 training episodes. The evaluation is of "
         "its last model, with its best actions, on episode seeds from 2,000,000.",
         markdown_table(
-            ["task", "steps", "training", "evaluation", "minutes", "target", "published"], against_targets
+            ["task", "steps", "training", "evaluation", "minutes", "published"], against_published
         ),
         "The general PPO settings, on tasks that took no part in choosing them:",
-        markdown_table(
-            ["task", "steps", "general settings", "defaults", "minutes", "target"], against_defaults
-        ),
+        markdown_table(["task", "steps", "general settings", "defaults", "minutes"], against_defaults),
     ]
-    write_text(out / "tuned.md", "\n\n".join(blocks))
-    return all_met
+    write_page(out / "tuned.md", "Tuned settings", blocks)
+    return misses
 
 
 def main() -> int:
@@ -190,7 +183,7 @@ def main() -> int:
             results[keys[done]] = done.result()
             print(keys[done], done.result(), flush=True)
             write_text(file, json.dumps(dict(sorted(results.items())), indent=1))
-    return 0 if report(results, arguments.out) else 1
+    return report_misses(report(results, arguments.out))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import dataclasses
 import json
 import statistics
 from pathlib import Path
+from typing import Any
 
-from reporting import describe_machine, markdown_table, write_text
+from reporting import describe_machine, markdown_table, write_page, write_text
 
 from timing import results as tables
 from timing.results import Result
@@ -34,11 +35,14 @@ def record(out: Path, part: str, results: list[Result], settings: Settings, orde
     parts[part] = {"setting": setting, "results": [dataclasses.asdict(result) for result in results]}
     parts = {name: parts[name] for name in order if name in parts}
     write_text(file, json.dumps(parts, indent=1))
+    _write_pages(parts, out)
 
+
+def _write_pages(parts: dict[str, Any], out: Path) -> None:
     every = [Result(**row) for saved in parts.values() for row in saved["results"]]
     settings_used = dict.fromkeys(saved["setting"] for saved in parts.values())
     method = "A ratio is the median over pairs of neighbouring laps, with the lowest and highest in brackets."
-    write_text(out / "speed.md", "\n\n".join([*settings_used, method, _tables(every)]))
+    write_page(out / "speed.md", "Speed", [*settings_used, method, _tables(every)])
     if faster := [result for result in every if result.table == tables.FASTER]:
         _plot(faster, out / "speed.png")
 
@@ -47,7 +51,7 @@ def _tables(results: list[Result]) -> str:
     blocks = []
     for title, columns in _COLUMNS.items():
         if rows := [_row(result) for result in results if result.table == title]:
-            blocks += [f"### {title}", markdown_table(["work", "on", *columns, "ratio", "target"], rows)]
+            blocks += [f"## {title}", markdown_table(["work", "on", *columns, "ratio"], rows)]
     return "\n\n".join(blocks)
 
 
@@ -55,13 +59,10 @@ def _row(result: Result) -> list[str]:
     figures = [
         f"{_number(statistics.median(each))} {result.unit}" for each in (result.values, result.references)
     ]
-    ratio, target = f"{result.ratio:.2f}", ""
+    ratio = f"{result.ratio:.2f}"
     if len(result.ratios) > 1:
         ratio += f" ({min(result.ratios):.2f} to {max(result.ratios):.2f})"
-    if result.met is not None:
-        bound = f"at least {result.at_least:g}" if result.at_least else f"at most {result.at_most:.3g}"
-        target = f"{bound}: {'met' if result.met else '**missed**'}"
-    return [result.work, result.subject, *figures, ratio, target]
+    return [result.work, result.subject, *figures, ratio]
 
 
 def _number(value: float) -> str:
@@ -76,15 +77,12 @@ def _plot(results: list[Result], path: Path) -> None:
     for row, result in enumerate(results):
         spread = [[result.ratio - min(result.ratios)], [max(result.ratios) - result.ratio]]
         axes.barh(row, result.ratio, xerr=spread, color=_COLOURS.get(result.subject, "0.75"), ecolor="0.3")
-        if result.at_least:
-            axes.plot(result.at_least, row, "kd", markersize=5, label=None if row else "target")
         label = {"xytext": (8, 0), "textcoords": "offset points", "va": "center"}
-        axes.annotate(f"{result.ratio:.1f}x", (max(*result.ratios, result.at_least or 0), row), **label)
+        axes.annotate(f"{result.ratio:.1f}x", (max(result.ratios), row), **label)
     axes.set_yticks(range(len(results)), [f"{result.work}: {result.subject}" for result in results])
     axes.axvline(1, color="0.3", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel("times as fast as Stable-Baselines3")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
     figure.savefig(path)

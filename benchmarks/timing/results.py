@@ -35,7 +35,11 @@ class Result:
         return statistics.median(self.ratios)
 
     @property
-    def met(self) -> bool | None:
-        if self.at_least is not None:
-            return self.ratio >= self.at_least
-        return None if self.at_most is None else self.ratio <= self.at_most
+    def miss(self) -> str | None:
+        """Say how the ratio misses its target, or return None if it does not."""
+        figure = f"{self.work}, {self.subject}: {self.ratio:.2f}"
+        if self.at_least is not None and self.ratio < self.at_least:
+            return f"{figure} is below {self.at_least:g}"
+        if self.at_most is not None and self.ratio > self.at_most:
+            return f"{figure} is above {self.at_most:.3g}"
+        return None

@@ -23,12 +23,11 @@ _COLUMNS = 3
 
 
 class Panel(NamedTuple):
-    """One chart. `groups` holds the runs' curves under each label, and `target` is drawn as a dotted line."""
+    """One chart. `groups` holds the runs' curves under each label."""
 
     title: str
     metric: str
     groups: Mapping[str, Sequence[Curve]]
-    target: float | None = None
 
 
 def summarise(curves: Sequence[Curve]) -> tuple[Array, Array, Array, Array]:
@@ -79,8 +78,6 @@ def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
         lines += axes.plot(steps, median, style, color=colour, marker="o" if len(steps) == 1 else None)
         axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
         names.append(printable(label) + (f", {len(curves)} runs" if len(curves) > 1 else ""))
-    if panel.target is not None:
-        axes.axhline(panel.target, color="0.4", linestyle=":", linewidth=1)
     axes.set(title=printable(panel.title), xlabel="step", ylabel=printable(panel.metric))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
