@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -16,17 +17,47 @@ from twinrl.terminal import for_stream
 
 Backend = Annotated[
     str | None,
-    typer.Option(help="torch, tf or numpy. Default: $TWINRL_BACKEND, else the first that is installed."),
+    typer.Option(
+        metavar="NAME",
+        help="Run on torch, tf or numpy. Default: $TWINRL_BACKEND, or else the first that is installed.",
+    ),
 ]
-Device = Annotated[str | None, typer.Option(help="cpu (the default), gpu, gpu:N, or auto.")]
+Framework = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Train on torch or tf. Default: $TWINRL_BACKEND, or else the first that is installed. A resumed run "
+        "keeps its own.",
+    ),
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Run on cpu (the default), gpu, gpu:N or auto.")
+]
 Env = Annotated[
-    str | None, typer.Option(help="A Gymnasium id, or a YAML file with a run config's `env` settings.")
+    str | None,
+    typer.Option(metavar="ID|FILE", help="A Gymnasium id, or a YAML file of environment settings."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Imports = Annotated[
     list[str] | None,
     typer.Option(
-        "--import", metavar="MODULE", help="A module or .py file that registers pieces or environments."
+        "--import",
+        metavar="MODULE",
+        help="Import a module or .py file that registers your own pieces, algorithms or environments. May "
+        "be repeated.",
+    ),
+]
+Model = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A saved model, a run (for its last model), or RUN/best.")
+]
+Episodes = Annotated[int, typer.Option(metavar="N", help="How many episodes to play.")]
+FirstSeed = Annotated[
+    int, typer.Option(metavar="N", help="The seed of the first episode. Each later one adds 1.")
+]
+Temperature = Annotated[
+    float | None,
+    typer.Option(
+        metavar="T", help="For a Q head: draw actions from a softmax of the Q-values at this temperature."
     ),
 ]
 Set = Annotated[
@@ -34,7 +65,7 @@ Set = Annotated[
     typer.Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Change any key of the config, as in algorithm.gamma=0.9. The value is YAML.",
+        help="Change any key of the config, as in algorithm.gamma=0.9. The value is YAML. May be repeated.",
     ),
 ]
 

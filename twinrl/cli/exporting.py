@@ -20,12 +20,15 @@ _FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".pt2": "torch"}
 
 @app.command()
 def export(
-    model: Annotated[Path, typer.Argument(help="A saved model, a run, or RUN/best.")],
-    out: Annotated[Path, typer.Option(help="The file, or for savedmodel and c the folder, to write.")],
+    model: console.Model,
+    out: Annotated[
+        Path, typer.Option(metavar="PATH", help="The file to write. For savedmodel and c, it is a folder.")
+    ],
     format: Annotated[
         str | None,
         typer.Option(
-            help="onnx, litert, savedmodel, torch or c. Default: from --out (.onnx, .tflite or .pt2)."
+            metavar="NAME",
+            help="onnx, litert, savedmodel, torch or c. Not needed if --out ends in .onnx, .tflite or .pt2.",
         ),
     ] = None,
     action_only: Annotated[
@@ -33,32 +36,49 @@ def export(
         typer.Option("--action-only", help="Leave out the value, and all else that acting does not need."),
     ] = False,
     sample: Annotated[
-        bool, typer.Option("--sample", help="Take noise, and give a drawn action and its log_prob.")
+        bool,
+        typer.Option("--sample", help="Add a noise input, and output a sampled action with its log_prob."),
     ] = False,
     quantize: Annotated[
-        str | None, typer.Option(help="float16 or int8: store the weights so, in onnx or litert.")
+        str | None,
+        typer.Option(metavar="TYPE", help="Store the weights as float16 or int8. For onnx and litert only."),
     ] = None,
     env: Annotated[
         str | None,
         typer.Option(
-            help="A Gymnasium id or a YAML file: where to compare the file's actions and return with the "
-            "model's. Default with --quantize: the model's own."
+            metavar="ID|FILE",
+            help="Compare the file's actions and return with the model's in this environment. With --quantize, "
+            "the default is the one that the model was trained in.",
         ),
     ] = None,
     action_mask: Annotated[
         bool | None,
-        typer.Option(help="Add an action_mask input. Default: if it was trained with such masks."),
+        typer.Option(
+            help="Add an action_mask input. By default it is added if the model was trained with masks from "
+            "outside its observation."
+        ),
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(help="Make a Q head's probabilities a softmax, which --sample draws from.")
+        float | None,
+        typer.Option(
+            metavar="T", help="For a Q head: output a softmax at this temperature, which --sample draws from."
+        ),
     ] = None,
     backend: Annotated[
-        str | None, typer.Option(help="The backend to check against. Default: the format's own.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The backend that the file is checked against. Default: the one that writes the format.",
+        ),
     ] = None,
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Write the whole policy as one deployable file, or as C, and check it in its real runtime."""
+    """Export a policy for serving.
+
+    The file holds the whole policy, with its preprocessing. It is run in its own runtime and compared with the
+    model. If they differ, nothing is written and the exit status is 1.
+    """
     from twinrl.backends import resolve
     from twinrl.interop.export import exporting, formats
     from twinrl.interop.export.verification import ExportCheckError

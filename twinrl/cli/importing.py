@@ -11,15 +11,18 @@ if TYPE_CHECKING:
     from twinrl.core.execution.runtime import BuiltModel
 
 app = typer.Typer()
-importers = typer.Typer(help="Bring a model in from another library.", no_args_is_help=True)
+importers = typer.Typer(help="Import a model from another library.", no_args_is_help=True)
 app.add_typer(importers, name="import")
 
 
 @importers.command()
 def sb3(
-    file: Annotated[Path, typer.Argument(help="The agent's .zip.")],
-    out: Annotated[Path, typer.Option(help="The model folder to write.")],
-    vecnormalize: Annotated[Path | None, typer.Option(help="The saved VecNormalize statistics.")] = None,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The agent's .zip file.")],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
+    vecnormalize: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The saved VecNormalize, if the agent was trained under one."),
+    ] = None,
     env: console.Env = None,
     channels_last: Annotated[
         bool, typer.Option("--channels-last", help="Take images as [height, width, channels].")
@@ -27,7 +30,10 @@ def sb3(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Import a Stable-Baselines3 agent. Needs neither it nor torch, and runs no pickle's code."""
+    """Import a Stable-Baselines3 agent.
+
+    This needs neither Stable-Baselines3 nor torch. Pickles are read as plain data, so none of their code runs.
+    """
     from twinrl import backends
     from twinrl.interop.sb3.importing import import_sb3
 
@@ -46,14 +52,21 @@ def sb3(
 
 @importers.command()
 def rllib(
-    path: Annotated[Path, typer.Argument(help="A checkpoint, a policy's folder, or a Tune trial.")],
-    out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A checkpoint, a policy's folder, or a Tune trial.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
     env: console.Env = None,
-    policy: Annotated[str | None, typer.Option(help="Which policy, if there are several.")] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The policy to import, if there are several.")
+    ] = None,
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Import a policy from an RLlib checkpoint. Needs no Ray and no framework, and runs no pickle's code."""
+    """Import a policy from an RLlib checkpoint.
+
+    This needs neither Ray nor a framework. Pickles are read as plain data, so none of their code runs.
+    """
     from twinrl import backends
     from twinrl.interop.rllib.importing import import_rllib
 

@@ -39,7 +39,10 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """One model spec; equal native models in PyTorch, TensorFlow and NumPy."""
+    """Describe a reinforcement-learning model once, and build, check, train and export it in PyTorch or TensorFlow.
+
+    Run `twinrl COMMAND --help` for a command's options.
+    """
 
 
 def run(arguments: Sequence[str]) -> int:

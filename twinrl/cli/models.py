@@ -25,12 +25,11 @@ Source = Annotated[
 ]
 Obs = Annotated[
     str | None,
-    typer.Option(
-        metavar="SPACE", help='In place of --env, the observation space, such as "Box(-1, 1, (4,))".'
-    ),
+    typer.Option(metavar="SPACE", help='The observation space, such as "Box(-1, 1, (4,))". Replaces --env.'),
 ]
 Actions = Annotated[
-    str | None, typer.Option(metavar="SPACE", help='With --obs, the action space, such as "Discrete(2)".')
+    str | None,
+    typer.Option(metavar="SPACE", help='The action space, such as "Discrete(2)". Goes with --obs.'),
 ]
 
 
@@ -43,7 +42,10 @@ def summary(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Show a model's layers, activations, shapes and parameter counts. Loads no framework."""
+    """Show a model's layers, shapes and parameter counts.
+
+    This loads no framework. A spec needs spaces: give --env, or --obs and --actions.
+    """
     from twinrl.core.model.plan import Plan
     from twinrl.core.model.summary import Summary
     from twinrl.storage import describe
@@ -104,15 +106,21 @@ def parity(
         typer.Option(metavar="FILE", help="An ONNX or LiteRT file to check against the saved model."),
     ] = None,
     backend: console.Backend = None,
-    dtype: Annotated[str | None, typer.Option(help="float32 or float64. Default: the model's own.")] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Check in float32 or float64. Default: the model's own type."),
+    ] = None,
     device: console.Device = None,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The seed of the random inputs and weights.")
+    ] = 0,
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Check that the installed backends give the same outputs, log-probabilities and gradients.
+    """Check that a model is the same on every backend.
 
-    With --against, check that a file gives the model's outputs.
+    This compares outputs, log-probabilities and gradients on all installed backends. With --against, it compares an
+    exported file with the model. The exit status is 1 if they differ.
     """
     import twinrl
     from twinrl import backends

@@ -9,28 +9,56 @@ from twinrl.cli import console
 from twinrl.core.errors import InputError
 
 app = typer.Typer()
-offline = typer.Typer(
-    help="Learn from logged decisions, and evaluate policies on them.", no_args_is_help=True
-)
+offline = typer.Typer(help="Learn from logged decisions, and evaluate on them.", no_args_is_help=True)
 app.add_typer(offline, name="offline")
 
 _LOG = "A JSON Lines, JSON, CSV or Parquet file, a folder of them, or a Minari dataset."
-_Config = Annotated[Path | None, typer.Option(help="A YAML or JSON config. Flags win over it.")]
+_Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A YAML or JSON config. Flags override it.")
+]
 _Field = Annotated[
     list[str] | None,
-    typer.Option(metavar="FIELD=COLUMN", help="The log's own name for a field, as in reward=click."),
+    typer.Option(
+        metavar="FIELD=COLUMN",
+        help="Name the column that holds a field, as in reward=click. May be repeated.",
+    ),
 ]
-_Features = Annotated[list[str] | None, typer.Option(metavar="A,B", help="The columns of the state.")]
-_Ignore = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns or features to leave out.")]
-_Categorical = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Features that are categories.")]
-_Actions = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Every action's name, in order.")]
-_TimeLimit = Annotated[int | None, typer.Option(help="An episode of this many decisions was cut off.")]
-_LastRow = Annotated[str | None, typer.Option(help="ended or cut: where an episode's last row does not say.")]
-_TimeDiff = Annotated[str | None, typer.Option(help="log (the default), sequence or one.")]
-_Decimal = Annotated[str | None, typer.Option(help="A CSV's decimal mark, if that is unclear: . or ,")]
-_Runner = Annotated[str | None, typer.Option(help="torch, tf or numpy (the default).")]
-_Gamma = Annotated[float | None, typer.Option(help="The discount for each unit of time.")]
-_Temperature = Annotated[float | None, typer.Option(help="Of the softmax over Q-values; 0 is greedy.")]
+_Features = Annotated[
+    list[str] | None, typer.Option(metavar="A,B", help="Use only these columns as the state.")
+]
+_Ignore = Annotated[
+    list[str] | None, typer.Option(metavar="A,B", help="Leave out these columns or features.")
+]
+_Categorical = Annotated[
+    list[str] | None,
+    typer.Option(metavar="A,B", help="Read these features as categories, even if they are numbers."),
+]
+_Actions = Annotated[
+    list[str] | None, typer.Option(metavar="A,B", help="The names of all the actions, in order.")
+]
+_TimeLimit = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Treat an episode of this many decisions as cut off by a time limit."),
+]
+_LastRow = Annotated[
+    str | None,
+    typer.Option(metavar="ended|cut", help="How an episode stopped, if its last row does not say."),
+]
+_TimeDiff = Annotated[
+    str | None,
+    typer.Option(
+        metavar="log|sequence|one",
+        help="Where the time between decisions comes from: the log's time_diff field (the default), the "
+        "gap between sequence numbers, or always one.",
+    ),
+]
+_Decimal = Annotated[
+    str | None, typer.Option(metavar=".|,", help="A CSV file's decimal mark, if the file leaves it unclear.")
+]
+_Runner = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Run the model on torch, tf or numpy (the default).")
+]
+_Gamma = Annotated[float | None, typer.Option(metavar="X", help="The discount for each unit of time.")]
 
 
 def _log_options(context: typer.Context) -> dict[str, Any]:
@@ -70,7 +98,7 @@ def _report(result: Any, json: bool) -> None:
 @offline.command()
 def inspect(
     context: typer.Context,
-    log: Annotated[Path, typer.Argument(help=_LOG)],
+    log: Annotated[Path, typer.Argument(metavar="LOG", help=_LOG)],
     config: _Config = None,
     field: _Field = None,
     features: _Features = None,
@@ -83,7 +111,7 @@ def inspect(
     decimal: _Decimal = None,
     json: console.Json = False,
 ) -> None:
-    """Show what is understood of a log, and what is assumed."""
+    """Show how a log is read, and what is assumed."""
     import twinrl.offline
 
     _report(twinrl.offline.inspect(log, **_settings(context, config)), json)
@@ -92,16 +120,21 @@ def inspect(
 @offline.command()
 def train(
     context: typer.Context,
-    log: Annotated[Path | None, typer.Argument(help=_LOG)] = None,
+    log: Annotated[Path | None, typer.Argument(metavar="LOG", help=_LOG)] = None,
     config: _Config = None,
-    out: Annotated[Path | None, typer.Option(help="A new folder for the run.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="A new folder for the run.")] = None,
     resume: Annotated[Path | None, typer.Option(metavar="RUN", help="Continue this run.")] = None,
     algorithm: Annotated[
         str | None, typer.Option(metavar="NAME", help="cql (the default), bc, iql, or any replay algorithm.")
     ] = None,
-    steps: Annotated[str | None, typer.Option(metavar="N", help="Minibatch updates in all.")] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="N", help="The total number of minibatch updates.")
+    ] = None,
     seed: Annotated[
-        int | None, typer.Option(help="Of the weights, the batches and the held-out part.")
+        int | None,
+        typer.Option(
+            metavar="N", help="The seed of the weights, the batches and the choice of held-out episodes."
+        ),
     ] = None,
     gamma: _Gamma = None,
     settings: console.Set = None,
@@ -114,7 +147,7 @@ def train(
     last_row: _LastRow = None,
     time_diff: _TimeDiff = None,
     decimal: _Decimal = None,
-    backend: console.Backend = None,
+    backend: console.Framework = None,
     device: console.Device = None,
     imports: console.Imports = None,
     json: console.Json = False,
@@ -132,8 +165,8 @@ def train(
     flags |= {"algorithm": algorithm, "imports": imports}
     changes = {name: value for name, value in flags.items() if value is not None}
     if resume is None:
-        console.require(str(log) if log else None, "LOG", "the log to learn from.")
-        console.require(str(out) if out else None, "--out", "the folder for the run.")
+        console.require(str(log) if log else None, "LOG", "it names the log to learn from.")
+        console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")
     console.prepare(imports)
     request = training.read_request(
         log, config, changes, out, resume, backend, parse_assignments(settings, flags)
@@ -153,17 +186,24 @@ def carry_out(request: Any, device: str | None, imports: list[str] | None, json:
 @offline.command()
 def evaluate(
     context: typer.Context,
-    log: Annotated[Path, typer.Argument(help=_LOG)],
-    model: Annotated[str, typer.Option(help="A saved model, a run, RUN/best, or the word uniform.")],
+    log: Annotated[Path, typer.Argument(metavar="LOG", help=_LOG)],
+    model: Annotated[
+        str,
+        typer.Option(
+            metavar="PATH", help="A saved model, a run or RUN/best; or the word uniform, for random actions."
+        ),
+    ],
     gamma: _Gamma = None,
-    temperature: _Temperature = None,
+    temperature: console.Temperature = None,
     held_out: Annotated[
         bool, typer.Option("--held-out", help="Use only the episodes that the model's training left out.")
     ] = False,
     plot: Annotated[
-        Path | None, typer.Option(help="Draw the estimates to a .png, .svg or .pdf file.")
+        Path | None, typer.Option(metavar="FILE", help="Draw the estimates to a .png, .svg or .pdf file.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Of the value model and the bootstrap.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="The seed of the value models and the bootstrap.")
+    ] = 0,
     config: _Config = None,
     field: _Field = None,
     features: _Features = None,
@@ -178,7 +218,10 @@ def evaluate(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Estimate what a model would have earned, beside what the logging policy did."""
+    """Estimate a model's return from a log.
+
+    The report compares the estimates with what the logging policy earned, and gives a verdict.
+    """
     import twinrl.offline
     from twinrl.backends import REFERENCE_BACKEND, resolve
     from twinrl.offline.evaluation.evaluating import UNIFORM
@@ -199,25 +242,30 @@ def evaluate(
 
 @offline.command()
 def record(
-    out: Annotated[Path, typer.Option(help="The .jsonl, .jsonl.gz or .parquet file to write.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The .jsonl, .jsonl.gz or .parquet file to write.")
+    ],
     env: console.Env = None,
     model: Annotated[
-        Path | None, typer.Option(help="A saved model or a run. Default: random actions.")
+        Path | None, typer.Option(metavar="PATH", help="A saved model or a run. Default: random actions.")
     ] = None,
-    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
-    seed: Annotated[int, typer.Option(help="The first episode's seed; the rest count on from it.")] = 0,
-    temperature: _Temperature = None,
+    episodes: console.Episodes = 100,
+    seed: console.FirstSeed = 0,
+    temperature: console.Temperature = None,
     backend: _Runner = None,
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Write a log, with propensities, of a policy's decisions in an environment: by default, its own."""
+    """Play episodes, and write them as a log.
+
+    The log holds each action's propensity. Without --env, the model plays in the environment that it was trained in.
+    """
     import twinrl.offline
     from twinrl.backends import REFERENCE_BACKEND, resolve
     from twinrl.logs.wording import counted
 
     if model is None:
-        console.require(env, "--env", "the environment to act in.")
+        console.require(env, "--env", "it names the environment to act in.")
     console.prepare(imports, [backend or REFERENCE_BACKEND])
     policy = None if model is None else twinrl.load(model, backend=resolve(backend or REFERENCE_BACKEND))
     twinrl.offline.record(

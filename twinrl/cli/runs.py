@@ -19,23 +19,30 @@ _SETTINGS_IN_A_ROW = 8
 
 @app.command()
 def evaluate(
-    model: Annotated[Path, typer.Argument(help="A saved model, a run, or RUN/best.")],
+    model: console.Model,
     env: console.Env = None,
-    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 10,
-    seed: Annotated[int, typer.Option(help="The first episode's seed; the rest count on from it.")] = 0,
+    episodes: console.Episodes = 10,
+    seed: console.FirstSeed = 0,
     sample: Annotated[
         bool,
         typer.Option(
-            "--sample", help="Draw actions, rather than take the best. A Q head needs --temperature."
+            "--sample", help="Sample actions instead of taking the best. A Q head needs --temperature."
         ),
     ] = False,
-    temperature: Annotated[float | None, typer.Option(help="Draw from a softmax over Q-values.")] = None,
-    max_steps: Annotated[int | None, typer.Option(help="Stop an episode after this many steps.")] = None,
-    video: Annotated[Path | None, typer.Option(help="Record to this .mp4, .webm or .gif file.")] = None,
+    temperature: console.Temperature = None,
+    max_steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Stop an episode after this many steps.")
+    ] = None,
+    video: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Record the episodes to this .mp4, .webm or .gif file."),
+    ] = None,
     info_keys: Annotated[
         list[str] | None,
         typer.Option(
-            "--info", metavar="KEY", help="Also report the mean of this key of each episode's last info."
+            "--info",
+            metavar="KEY",
+            help="Also report the mean of info[KEY] at the episodes' ends. May be repeated.",
         ),
     ] = None,
     backend: console.Backend = None,
@@ -43,7 +50,10 @@ def evaluate(
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
-    """Play episodes with a model and report its return. By default, in the environment that it trained in."""
+    """Play episodes with a model, and report its return.
+
+    Without --env, the model plays in the environment that it was trained in.
+    """
     import twinrl
     from twinrl import backends
     from twinrl import envs as environments
@@ -85,13 +95,22 @@ def evaluate(
 
 @app.command()
 def compare(
-    runs: Annotated[list[Path], typer.Argument(help="Runs, --seeds folders, or folders of either.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN", help="Runs, --seeds folders, or folders of either.")
+    ],
     metric: Annotated[
-        list[str] | None, typer.Option(help="A column of metrics.csv; may be repeated. Default: the returns.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="A column of metrics.csv to compare. May be repeated. Default: the returns."
+        ),
     ] = None,
     json: console.Json = False,
 ) -> None:
-    """Show each experiment's mean result with an interval over its seeds, and the settings in which they differ."""
+    """Compare the results of runs in a table.
+
+    Runs that differ only in their seed share a row. It shows their mean, its bootstrap interval, and the settings
+    that differ from the other rows.
+    """
     from twinrl.training.runs.comparison import compare_runs
 
     experiments = compare_runs(runs, metric or ())
@@ -141,14 +160,20 @@ def _result_text(result: "MeanOverSeeds") -> str:
 
 @app.command()
 def plot(
-    runs: Annotated[list[Path], typer.Argument(help="Runs, or folders of runs.")],
-    out: Annotated[Path, typer.Option(help="The .png, .svg or .pdf file to write.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Runs, or folders of runs.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .png, .svg or .pdf file to write.")],
     metric: Annotated[
-        list[str] | None, typer.Option(help="A column of metrics.csv; may be repeated. Default: return.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="A column of metrics.csv to plot. May be repeated. Default: return."
+        ),
     ] = None,
     json: console.Json = False,
 ) -> None:
-    """Draw learning curves: the median and range over seeds, for each config and backend."""
+    """Draw the learning curves of runs.
+
+    Each config and backend gets one curve: the median over its seeds, in a band from the lowest to the highest.
+    """
     from twinrl.training.runs.plots import plot_runs
 
     panels = plot_runs(runs, out, metric or ())

@@ -23,18 +23,25 @@ _REPORTED = ("return", "eval_return", "success_rate", "eval_success_rate")
 def train(
     config: Annotated[
         str | None,
-        typer.Argument(metavar="ALGORITHM|CONFIG", help="An algorithm, such as ppo, or a run config's file."),
+        typer.Argument(
+            metavar="ALGORITHM|CONFIG", help="ppo, dqn, sac, td3, your own algorithm, or a config file."
+        ),
     ] = None,
     env: console.Env = None,
     steps: Annotated[
-        str | None, typer.Option(metavar="N", help="Environment steps in all, such as 1e5.")
+        str | None, typer.Option(metavar="N", help="The total number of environment steps, such as 1e5.")
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="N", help="One seed gives the same run on any backend.")
+        int | None,
+        typer.Option(
+            metavar="N", help="The seed of the weights, the episodes and every random draw. Default: 0."
+        ),
     ] = None,
     seeds: Annotated[
         str | None,
-        typer.Option(metavar="A-B", help="Train each of these seeds, in parallel, into OUT/seed-N."),
+        typer.Option(
+            metavar="A-B", help="Train several seeds in parallel, such as 0-4 or 1,5,7, each into RUN/seed-N."
+        ),
     ] = None,
     tuned: Annotated[
         bool, typer.Option("--tuned", help="Use tuned settings wherever the config and the flags give none.")
@@ -44,12 +51,15 @@ def train(
     resume: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Continue this run, or every run of a --seeds folder.")
     ] = None,
-    backend: console.Backend = None,
+    backend: console.Framework = None,
     device: console.Device = None,
     imports: console.Imports = None,
     as_json: console.Json = False,
 ) -> None:
-    """Train a model in an environment, or resume a run."""
+    """Train a model in an environment, or resume a run.
+
+    For example: twinrl train ppo --env CartPole-v1 --out runs/a
+    """
     from twinrl.training.runs.collection import seeds_in
 
     # What is wrong is reported before what is missing, and both before a framework takes seconds to load.
