@@ -157,6 +157,6 @@ def test_statistics_keep_moving_when_each_update_is_below_float32s_rounding():
 def test_builds_with_no_seed_are_identical_and_the_docstring_and_manual_warn_of_it():
     first, second = (twinrl.get_weights(twinrl.build(SPEC, VECTOR, THREE, "numpy")) for _ in range(2))
     np.testing.assert_equal(first, second)
-    manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/reference/model.md").read_text()
     for text in (twinrl.build.__doc__, manual):
         assert "two builds of one spec are identical" in " ".join(text.split())

@@ -1,0 +1,58 @@
+"""How Sphinx builds the manual into a site. `ci/docs` runs it."""
+
+import importlib.metadata
+import re
+from pathlib import Path
+
+from sphinx import addnodes
+
+project = "twinrl"
+release = importlib.metadata.version("twinrl")
+
+extensions = [
+    "myst_parser",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinx_copybutton",
+    "sphinxcontrib.programoutput",
+]
+myst_enable_extensions = ["colon_fence"]
+myst_heading_anchors = 3
+smartquotes = False  # It would turn the two hyphens of a flag into a dash.
+
+html_theme = "furo"
+html_title = f"twinrl {release}"
+html_show_copyright = False
+html_copy_source = False
+
+default_role = "code"  # Docstrings mark code with single backticks.
+autodoc_default_options = {"members": True, "undoc-members": True}
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+autodoc_class_signature = "separated"
+napoleon_use_ivar = True
+toc_object_entries_show_parents = "hide"
+
+SURFACE = (Path(__file__).parents[1] / "tests" / "surface.txt").read_text()
+PUBLIC_MODULES = {"twinrl.", "twinrl.offline.", "twinrl.testing.", "twinrl.losses.", "twinrl.exploration."}
+PUBLIC_MEMBERS = set(re.findall(r"(\w+)\.(\w+)$", SURFACE, re.MULTILINE))
+
+
+def skip_private_member(app, what, name, member, skip, options):
+    """Leave out each member of a class that `tests/surface.txt` does not promise."""
+    owner = app.env.current_document.autodoc_class
+    if name == "__init__":
+        return f"twinrl.{owner}(0: " not in SURFACE
+    return (owner, name) not in PUBLIC_MEMBERS
+
+
+def hide_private_modules(app, doctree):
+    """Show a class that users never import by its bare name, and not with the private module that holds it."""
+    for prefix in list(doctree.findall(addnodes.desc_addname)):
+        if prefix.astext() not in PUBLIC_MODULES:
+            prefix.parent.remove(prefix)
+
+
+def setup(app):
+    app.connect("doctree-read", hide_private_modules)
+    app.connect("autodoc-skip-member", skip_private_member)
