@@ -7,7 +7,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
-FENCED_BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+FENCED_BLOCK = re.compile(r"^ *```(\S*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 NAMES_A_FILE = re.compile(r"(?:#|/\*) (\w+\.\w+)(?: \*/)?\n")
 LOOP_OR_LINE = re.compile(r"^for (?s:.*?)^done.*|^.*\S.*", re.MULTILINE)
 

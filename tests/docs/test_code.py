@@ -1,7 +1,7 @@
 """Each page's code runs from top to bottom, in a folder that holds only `examples/` and what the page assumes.
 
-A `python` block is run, and so are the tests that it defines. A block that names a file is saved as that file. A line of
-an `sh` block either matches `NOT_RUN`, or is a `twinrl` command that must succeed.
+A `python` block is run, and so are the tests that it defines. A block that names a file is saved as that file.
+A line of an `sh` block either matches `NOT_RUN`, or is a `twinrl` command that must succeed.
 """
 
 import inspect

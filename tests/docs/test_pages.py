@@ -30,6 +30,7 @@ def test_every_block_says_what_it_is(page):
         "json",
         "c",
         "text",
+        "{eval-rst}",
     }
 
 
