@@ -37,7 +37,13 @@ from twinrl.offline.evaluation.results import Estimate, Estimates
 from twinrl.offline.inspection import Inspection
 from twinrl.parity.report import ParityReport
 from twinrl.policy import Decision
-from twinrl.training.algorithm import ALGORITHMS, ReplayAlgorithm, RolloutAlgorithm
+from twinrl.training.algorithm import (
+    ALGORITHMS,
+    ENVIRONMENT_OPTIONS,
+    LogAlgorithm,
+    ReplayAlgorithm,
+    RolloutAlgorithm,
+)
 from twinrl.training.config import RunConfig
 from twinrl.training.loop import Report
 
@@ -138,10 +144,12 @@ def inside(annotation):
         yield from inside(inner)
 
 
-def keys(name, cls, defaults=False):
+def keys(name, cls, defaults=False, refused=()):
     """Each key of a spec or config, and the words that it takes. Pieces are listed by their registries."""
     yield name
     for key, field in cls.model_fields.items():
+        if key in refused:
+            continue
         here = f"{name}.{field.alias or key}"
         yield here
         if defaults and not field.is_required() and field.default_factory is None:
@@ -162,9 +170,9 @@ def documents():
     for registry in (*REGISTRIES, ALGORITHMS):
         yield from (f"{registry.kind} {spelling}" for spelling in registry.spellings)
         for name, cls in registry.builtin.items():
-            yield from keys(
-                f"{registry.kind} {name}", getattr(cls, "Options", cls), registry is not ALGORITHMS
-            )
+            refused = ENVIRONMENT_OPTIONS if issubclass(cls, LogAlgorithm) else ()
+            options = getattr(cls, "Options", cls)
+            yield from keys(f"{registry.kind} {name}", options, registry is not ALGORITHMS, refused)
     for kind in (RolloutAlgorithm, ReplayAlgorithm):
         yield from keys(f"own {kind.experience} algorithm", kind)
     yield from members("own replay algorithm", ReplayAlgorithm, ["explore"])

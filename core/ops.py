@@ -42,16 +42,18 @@ class Ops(ABC):
     Tensors themselves give `+ - * / ** @`, comparisons, `& | ~`, `len(x.shape)` and basic slicing, with
     `None` and `...`. Operands must be of one kind: use `cast`. A Python number goes with any tensor.
 
-    Where frameworks disagree, the meaning stated here holds on all of them. `tensor`, `tracing`, `has_values`,
-    `on_device`, `as_one_step` and `random` are for twinrl's own use: a piece takes its randomness from `Scope.noise`.
+    Where frameworks disagree, the meaning stated here holds on all of them. A piece takes its randomness from
+    `Scope.noise`, and an algorithm from its learner.
     """
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
+        """The name of the float type, such as `float32`."""
         self.lowest = _LOWEST[dtype]
         """The lowest finite float: the value of a masked logit."""
 
-    # Making and reading tensors
+    # Making and reading tensors.
+    # `tensor`, `tracing`, `has_values`, `on_device`, `as_one_step` and `random` are not public.
 
     @abstractmethod
     def tensor(self, value: object) -> Tensor:

@@ -1,6 +1,7 @@
 """How Sphinx builds the manual into a site. `ci/docs` runs it."""
 
 import importlib.metadata
+import inspect
 import re
 from pathlib import Path
 
@@ -26,10 +27,9 @@ html_show_copyright = False
 html_copy_source = False
 
 default_role = "code"  # Docstrings mark code with single backticks.
-autodoc_default_options = {"members": True, "undoc-members": True}
+autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_class_signature = "separated"
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
@@ -41,9 +41,18 @@ PUBLIC_MEMBERS = set(re.findall(r"(\w+)\.(\w+)$", SURFACE, re.MULTILINE))
 def skip_private_member(app, what, name, member, skip, options):
     """Leave out each member of a class that `tests/surface.txt` does not promise."""
     owner = app.env.current_document.autodoc_class
-    if name == "__init__":
-        return f"twinrl.{owner}(0: " not in SURFACE
-    return (owner, name) not in PUBLIC_MEMBERS
+    if inspect.isclass(member) or (inspect.getdoc(member) or "").startswith("Alias for field"):
+        return True  # An inner class has its own entry, and a named tuple describes its fields itself.
+    if owner == "ActionDistribution":
+        owner = "distribution"
+    return skip or (owner, name) not in PUBLIC_MEMBERS
+
+
+def hide_constructor(app, what, name, value, options, signature, returned):
+    """Show a class's arguments only if users call it with them."""
+    if what in ("class", "exception") and f"{name}(0: " not in SURFACE:
+        return "", None
+    return None
 
 
 def hide_private_modules(app, doctree):
@@ -54,5 +63,6 @@ def hide_private_modules(app, doctree):
 
 
 def setup(app):
+    app.connect("autodoc-process-signature", hide_constructor)
     app.connect("doctree-read", hide_private_modules)
     app.connect("autodoc-skip-member", skip_private_member)

@@ -47,6 +47,11 @@ class Policy:
 
     On a Q head it is greedy, or a softmax of the Q-values at a `temperature` above 0. It never reads a
     `privileged` part, so an observation need not hold one.
+
+    Args:
+        model: A built model whose head acts, on any backend.
+        seed: The seed of the draws.
+        temperature: For a Q head, the temperature of the softmax.
     """
 
     @checked
@@ -81,7 +86,14 @@ class Policy:
         self._state = None
 
     def act(self, obs: Any, deterministic: bool = False, action_mask: Any = None, reward: Any = None) -> Any:
-        """The action for one observation. `reward` is that of the last action, if the memory takes rewards."""
+        """Return the action for one observation, as a member of the action space. The memory is carried on.
+
+        Args:
+            obs: One observation, with no batch axis. A model from a log also takes a row as the log has it.
+            deterministic: Take the best action, instead of drawing one.
+            action_mask: True for each allowed action, `[A]`.
+            reward: The reward of the last action, if the memory takes rewards.
+        """
         runtime, plan = backends.runtime(self.model), self._plan
         given, mask = self._translator.one(obs, action_mask)
         inputs = gather_one(plan, NUMPY_OPS, given)
@@ -111,7 +123,16 @@ class Policy:
         action_mask: Any = None,
         reward: Any = None,
     ) -> Decision:
-        """Decide for a batch, carrying nothing. Pass the last decision's `state`, which holds its actions too."""
+        """Return the decision for a batch of observations. The policy itself carries nothing over.
+
+        Args:
+            obs: Observations `[B, ...]`, nested as the space is.
+            state: With memory, the last decision's `state`. It holds that decision's actions too.
+            episode_start: With memory, booleans `[B]`: true where an episode starts, and the memory is cleared.
+            deterministic: Take the best actions, instead of drawing them.
+            action_mask: True for each allowed action, `[B, A]`.
+            reward: The rewards `[B]` of the last actions, if the memory takes rewards.
+        """
         runtime, plan = backends.runtime(self.model), self._plan
         given, mask = self._translator.batch(obs, action_mask)
         if state is not None and not isinstance(state, Mapping):

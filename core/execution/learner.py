@@ -37,6 +37,11 @@ class Learner:
 
     An update reads like a paper's pseudocode: each `minimize` and `polyak_update` takes effect at once, so later
     lines see the new weights. It is traced and compiled, so it must compute with `ops` and never read a value.
+
+    `learner[name]` gives a network in evaluation mode, or the tensor of a scalar that learns.
+
+    Attributes:
+        ops: The backend's tensor operations.
     """
 
     def __init__(

@@ -43,15 +43,9 @@ class Call:
     """One forward pass. A part reads `ops` and `training`, and hands the call on to its layers.
 
     Parts see tensors with one leading axis of `N` rows. With memory, a row is one step of one sequence.
-    The options are read-only. The pass writes its results to `state`, `bad_rows` and `trace`.
 
     Attributes:
         ops: The backend's tensor operations.
-        layers: Where the weights are.
-        inputs: The model's arguments as a flat dict. `model/inputs.py` lists the keys.
-        state: The memory's state by key. A memory reads its entries, and replaces them with the next ones.
-        bad_rows: Booleans `[N]` for each check that ran in a compiled graph: true where the row failed it.
-        trace: If it is a dict, it receives the output of each layer by name.
     """
 
     def __init__(
@@ -71,10 +65,15 @@ class Call:
     ) -> None:
         self.ops = ops
         self.layers = layers
+        """Where the weights are."""
         self.inputs = {} if inputs is None else inputs
+        """The model's arguments as a flat dict. `model/inputs.py` lists the keys."""
         self.state: dict[str, Tensor] = {}
+        """The memory's state by key. A memory reads its entries, and replaces them with the next ones."""
         self.bad_rows: list[Tensor] = []
+        """Booleans `[N]` for each check that ran in a compiled graph: true where the row failed it."""
         self.trace = trace
+        """If it is a dict, it receives the output of each layer by name."""
         self._training = training
         self._updating = updating
         self._exploring = exploring

@@ -40,11 +40,6 @@ class Scope:
     """A place in a model. What a part declares here is named under it, and built by every backend.
 
     Each method that makes a layer returns a function `forward(call, x)`.
-
-    Attributes:
-        path: The place, such as `("encoder", "layers", "0")`.
-        name: The place as a dotted name.
-        repeat: How many rows a part sees here for each row of the model's batch. It is over 1 inside a set.
     """
 
     def __init__(

@@ -1,11 +1,7 @@
 """What an update learns from.
 
-Inside an update the fields are tensors with the leading axes `[B]`, or `[B, T]` with memory. `obs` is whatever
-a model reads, masks and memory included: pass it to the model as it is. `action` is nested as the action space.
-`weight` is each row's share of the loss; None means equal shares.
-
-Outside, a batch holds the minibatches of several updates as arrays `[updates, B, ...]`, and `action` is a dict
-from the name of each of the action's fields to its array.
+Inside an update, a batch is as its class describes it. Outside, it holds the minibatches of several updates as arrays
+`[updates, B, ...]`, and `action` is a dict from the name of each of the action's fields to its array.
 """
 
 from collections.abc import Mapping
@@ -17,29 +13,43 @@ Observations: TypeAlias = Mapping[str, Tensor]
 
 
 class RolloutBatch(NamedTuple):
-    """Steps that the present policy has just taken."""
+    """Steps that the present policy has just taken. The leading axes are `[B]`, or `[B, T]` with memory.
+
+    Attributes:
+        obs: All that a model reads, masks and memory included. Pass it to a network as it is.
+        action: The action that was taken, nested as the action space is.
+        log_prob: Its log-probability, when it was taken.
+        value: V(s), when the action was taken.
+        advantage: The generalised advantage estimate, normalised if the algorithm's options say so.
+        returns: The value's target: `value` plus the advantage, before that was normalised.
+        weight: Each row's share of the loss.
+    """
 
     obs: Observations
     action: Any
     log_prob: Tensor
-    """Of the action, when it was taken."""
     value: Tensor
-    """V(s), when the action was taken."""
     advantage: Tensor
     returns: Tensor
-    """The value's target: `value` plus the advantage, before that was normalised."""
     weight: Tensor
 
 
 class ReplayBatch(NamedTuple):
-    """Transitions from a replay or from a log."""
+    """Transitions from a replay or from a log. The leading axis is `[B]`.
+
+    Attributes:
+        obs: All that a model reads, masks included. Pass it to a network as it is.
+        action: The action that was taken, nested as the action space is.
+        reward: The reward. With `n_step` above 1, it is the discounted sum of that many.
+        discount: `gamma ** steps`, or 0 where the episode truly ended.
+        next_obs: The observation that was reached, in the form of `obs`.
+        weight: Each row's share of the loss. None means equal shares.
+    """
 
     obs: Observations
     action: Any
     reward: Tensor
-    """With `n_step` above 1, the discounted sum of that many."""
     discount: Tensor
-    """`gamma ** steps`, or 0 where the episode truly ended."""
     next_obs: Observations
     weight: Tensor | None = None
     next_action: Any = None

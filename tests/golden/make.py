@@ -1,4 +1,7 @@
-"""Write the golden files of a new format version: `python -m tests.golden.make VERSION`. Old ones never change."""
+"""Write the golden files of a release: `python -m tests.golden.make RELEASE`. Those of earlier ones never change.
+
+`MODELS`, `RUNS` and `LOG_RUNS` list what the release adds. Earlier folders hold the rest.
+"""
 
 import contextlib
 import functools
@@ -13,42 +16,109 @@ from gymnasium import spaces
 from safetensors.numpy import save_file
 
 import twinrl
-from tests.interop.test_export import MODELS
+from tests.interop.test_export import NEWER_MODELS
 from tests.models import build
+from tests.parity.catalogue import ENTRIES
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.parity.samples import sample_call
 
 TINY = {"encoder": {"type": "mlp", "hidden": [4]}}
-REPLAY = {"learning_starts": 16, "batch_size": 8, "replay_size": 64, "train_every": 8}
-RUNS = {
-    "ppo": {
-        "env": "CartPole-v1",
-        "model": {
+VECTOR = spaces.Box(-1, 1, (3,))
+TORQUES = spaces.Box(-2, 2, (2,))
+MODELS = {
+    **{name.replace(" ", "_"): entry for name, entry in NEWER_MODELS.items()},
+    "critic": ENTRIES["critic"],
+    "value": ENTRIES["value"],
+    "asymmetric": (
+        {
             **TINY,
-            "preprocessors": ["normalize"],
-            "memory": {"type": "lstm", "size": 3, "prev_actions": 1},
+            "preprocessors": [{"type": "normalize", "one_hot": True}],
+            "privileged": ["contacts"],
+            "memory": {
+                "type": "gtrxl",
+                "size": 4,
+                "window": 2,
+                "zero_padding": True,
+                "prev_actions": 1,
+                "scale_actions": True,
+            },
+            "value_tower": {"encoder": {"type": "mlp", "hidden": [5]}, "memory": None},
+            "head": {"distribution": {"type": "gaussian", "rescale": True}},
         },
-        "algorithm": {"type": "ppo", "num_envs": 2, "rollout_steps": 16, "batch_size": 16, "epochs": 1},
-    },
-    "dqn": {
-        "env": "CartPole-v1",
-        "model": {**TINY, "head": {"type": "q", "noisy": True, "dueling": True, "num_atoms": 3}},
-        "algorithm": {"type": "dqn", **REPLAY, "prioritized": True, "curiosity": {**TINY, "hidden": [3]}},
-    },
-    "sac": {
+        spaces.Dict(joints=VECTOR, gear=spaces.Discrete(2), contacts=VECTOR),
+        TORQUES,
+    ),
+}
+
+REPLAY = {"learning_starts": 16, "batch_size": 8, "replay_size": 64, "train_every": 8}
+CRITICS = {"critic": {"hidden": [4]}}
+PPO = {"type": "ppo", "num_envs": 2, "rollout_steps": 16, "batch_size": 16, "epochs": 1}
+RUNS = {
+    "td3": {
         "env": "Pendulum-v1",
         "model": TINY,
-        "algorithm": {"type": "sac", **REPLAY, "critic": {"hidden": [4]}},
+        "algorithm": {"type": "td3", **REPLAY, **CRITICS, "action_noise": "ornstein_uhlenbeck"},
     },
+    "discrete_sac": {"env": "CartPole-v1", "model": TINY, "algorithm": {"type": "sac", **REPLAY, **CRITICS}},
+    "qr_dqn": {
+        "env": "CartPole-v1",
+        "model": {**TINY, "head": {"type": "q", "quantiles": 3}},
+        "algorithm": {"type": "dqn", **REPLAY},
+    },
+    "pink_ppo": {"env": "Pendulum-v1", "model": TINY, "algorithm": {**PPO, "noise_color": "pink"}},
+    "vector_ppo": {"env": {"id": "CartPole-v1", "vector": "native"}, "model": TINY, "algorithm": PPO},
+    "warm_sac": {
+        "env": "CartPole-v1",
+        "init": {"from": "discrete_sac", "critic_updates": 2},
+        "algorithm": {"type": "sac", **REPLAY, **CRITICS},
+    },
+    "own_algorithm": {
+        "env": "Pendulum-v1",
+        "model": TINY,
+        "algorithm": {"type": "golden_ddpg", **REPLAY},
+    },
+}
+LOG_RUNS = {
+    "offline": {"algorithm": "cql"},
+    "offline_bc": {"algorithm": "bc"},
+    "offline_iql": {"algorithm": {"type": "iql", **CRITICS}},
 }
 STEPS, RESUMED_STEPS = 32, 64
 SMALL_CNN = {"type": "cnn", "filters": [[2, 3, 2]]}
 
 
+class GoldenDdpg(twinrl.Algorithm):
+    """A user's algorithm, with a further network, a scalar and a target. Saved runs name it, so it never changes."""
+
+    experience = "replay"
+    head = {"type": "policy", "distribution": "squashed_deterministic"}  # noqa: RUF012
+    targets = ("critic",)
+
+    def networks(self, model):
+        return {"critic": {"head": {"type": "critic", "hidden": [4]}}, "offset": 0.5}
+
+    def update(self, learner, batch):
+        def q(critic, obs, action):
+            return critic(obs, action=action)["action_values"][:, 0]
+
+        def best_q(critic, model, obs):
+            return q(critic, obs, model.distribution(model(obs)).mode())
+
+        next_q = best_q(learner.target("critic"), learner["model"], batch.next_obs)
+        target = batch.reward - learner["offset"] + batch.discount * next_q
+        learner.minimize("offset", lambda offset: (offset - batch.reward) ** 2)
+        learner.minimize("critic", lambda critic: (q(critic, batch.obs, batch.action) - target) ** 2)
+        learner.minimize("model", lambda model: -best_q(learner["critic"], model, batch.obs))
+        learner.polyak_update("critic", 0.1)
+
+
+twinrl.register_algorithm("golden_ddpg", GoldenDdpg)
+
+
 def outputs_of(model, inputs):
     outputs = model.twinrl_runtime.predict(inputs)
     state = outputs.pop("state", {})
-    if model.spec.head is not None:
+    if "dist_inputs" in outputs or "q_values" in outputs:
         dist, to_numpy = twinrl.distribution(model, outputs), model.twinrl_runtime.ops.to_numpy
         actions = model.plan.actions
         modes = zip(actions.fields, actions.flatten(dist.mode()), strict=True)
@@ -58,7 +128,7 @@ def outputs_of(model, inputs):
 
 
 def write_model(name, spec, observations, actions):
-    if "encoder" not in spec:
+    if "encoder" not in spec and isinstance(observations, spaces.Dict):
         images = [
             key for key, part in observations.items() if isinstance(part, spaces.Box) and len(part.shape) == 3
         ]
@@ -74,7 +144,7 @@ def write_model(name, spec, observations, actions):
 
 def resume(name, backend):
     """The weights after more training, in a copy of the golden folder that is the working folder."""
-    train = functools.partial(twinrl.offline.train, "log.csv") if name == "offline" else twinrl.train
+    train = functools.partial(twinrl.offline.train, "log.csv") if name.startswith("offline") else twinrl.train
     return twinrl.get_weights(train(resume=name, steps=RESUMED_STEPS, backend=backend))
 
 
@@ -85,33 +155,42 @@ def serve(run):
     return {"actions": decision.action.tolist(), "log_probs": decision.log_prob.tolist()}
 
 
-def write_runs():
-    shared = {"steps": STEPS, "dtype": "float64"}
-    for name, config in RUNS.items():
-        twinrl.train({**config, **shared, "evaluation": False}, "torch", name, progress=False)
+def write_log():
     rng = np.random.default_rng(0)
     rows = [
         f"{rng.choice(['Oslo', 'Rome'])},{rng.random():.2f},{rng.choice(['coat', 'hat'])},{rng.integers(2)},0.5\n"
         for _ in range(40)
     ]
     Path("log.csv").write_text("city,age,action,reward,propensity\n" + "".join(rows))
-    twinrl.offline.train("log.csv", {**shared, "model": TINY, "batch_size": 8}, "torch", "offline")
-    config = Path("offline/config.json")  # It holds the log's absolute path.
-    config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
+
+
+def write_runs():
+    shared = {"steps": STEPS, "dtype": "float64"}
+    for name, config in RUNS.items():
+        twinrl.train({**config, **shared, "evaluation": False}, "torch", name, progress=False)
+    for name, config in LOG_RUNS.items():
+        twinrl.offline.train("log.csv", {**config, **shared, "model": TINY, "batch_size": 8}, "torch", name)
+    for config in Path().glob("*/config.json"):  # It names files by their absolute paths.
+        config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
+
+
+def write_what_the_runs_give():
     Path("offline.served.json").write_text(json.dumps(serve("offline")) + "\n")
-    for name in (*RUNS, "offline"):
+    for name in (*RUNS, *LOG_RUNS):
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copytree(".", scratch, dirs_exist_ok=True)
             with contextlib.chdir(scratch):
                 weights = resume(name, "torch")
         save_file(weights, f"{name}.resumed.safetensors")
-    for litter in (*Path().rglob("events.out.*"), *Path().rglob(".lock")):
-        litter.unlink()
 
 
 if __name__ == "__main__":
     (folder := Path(__file__).parent / sys.argv[1]).mkdir()
     with contextlib.chdir(folder):
-        for entry in sorted(set(MODELS) - {"policy"}):
-            write_model(entry, *MODELS[entry])
+        for name, entry in MODELS.items():
+            write_model(name, *entry)
+        write_log()
         write_runs()
+        write_what_the_runs_give()
+        for litter in (*Path().rglob("events.out.*"), *Path().rglob(".lock")):
+            litter.unlink()

@@ -10,8 +10,10 @@ from safetensors.numpy import load_file
 
 import twinrl
 from tests.golden.make import outputs_of, resume, serve
+from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
 from twinrl import storage
 from twinrl.parity.measure import error
+from twinrl.training.algorithm import ALGORITHMS, algorithm_names
 from twinrl.training.runs import checkpoints
 
 HERE = Path(__file__).parent
@@ -52,3 +54,12 @@ def test_a_model_from_a_log_answers_raw_records(file):
 
 def test_the_present_formats_have_golden_files():
     assert (HERE / str(max(storage.VERSION, checkpoints.FORMAT)) / "ppo" / "checkpoint").is_dir()
+
+
+def test_every_built_in_part_and_algorithm_has_a_golden_file():
+    specs = [json.loads(file.read_text())["spec"] for file in HERE.glob("*/*/model.json")]
+    assert types_in(specs) >= BUILTIN_TYPES
+
+    configs = [json.loads(file.read_text()) for file in HERE.glob("*/*/config.json")]
+    algorithms = {config.get("algorithm", {"type": "cql"})["type"] for config in configs}
+    assert algorithms >= set(algorithm_names()) & set(ALGORITHMS.builtin)

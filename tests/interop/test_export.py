@@ -76,7 +76,7 @@ MODELS = {
     ),
     "policy": ({"encoder": SMALL, "head": "policy"}, VECTOR, THREE),
 }
-# The golden files are made from `MODELS`, which therefore never changes. Later parts go here.
+# The parts that came after release 1.0.
 NEWER_LAYERS, NEWER_SPACE = inputs(a="series", b="set attention", c="shared", d="ported")
 NEWER_MODELS = {
     "newer layers": (

@@ -98,10 +98,7 @@ class Decisions:
 
 @dataclass(frozen=True, repr=False)
 class Log:
-    """A log as arrays. Only `rows`, `episodes`, `actions` and `notes` are public.
-
-    Its states are its rows, in the order read, and then any next states.
-    """
+    """A log that has been read into arrays. Only `rows`, `episodes`, `actions` and `notes` are public."""
 
     name: str
     options: LogOptions
@@ -109,9 +106,11 @@ class Log:
     fields: dict[str, str]
     """The column that each field was read from."""
     rows: int
+    """The number of rows."""
     episodes: int
+    """The number of episodes."""
     features: Array
-    """`[states, features]`; NaN is a missing value."""
+    """`[states, features]`. The states are the rows, in the order read, and then any next states. NaN is missing."""
     images: dict[str, Array]
     choices: Choices
     decisions: Decisions

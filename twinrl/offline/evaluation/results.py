@@ -44,9 +44,13 @@ class Estimates(Mapping[str, Estimate]):
     verdict: Verdict
     """How the target compares with the logging policy, by the interval of `improvement`."""
     warnings: tuple[str, ...]
+    """Reasons to doubt the estimates."""
     episodes: int
+    """How many episodes they rest on."""
     gamma: float
+    """The discount of the returns."""
     confidence: float
+    """The level of the intervals."""
     clipped: dict[str, float] = field(default_factory=dict)
     """The estimates that were cut back to what the rewards allow, each with the value that its model gave."""
 
