@@ -41,7 +41,8 @@ class Attention(Options):
         score_count = self.heads * length * length
         if score_count > MAX_WIDTH:
             raise SpecError(
-                f"a row would hold {score_count:,} scores, over the limit of {MAX_WIDTH:,}. Lower max_length."
+                f"attention would need {score_count:,} scores for each row, "
+                f"over the limit of {MAX_WIDTH:,}. Lower max_length."
             )
         blocks = [
             _Block(scope.child(index), self.heads, length, size, activation) for index in range(self.layers)

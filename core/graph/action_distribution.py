@@ -175,7 +175,7 @@ class ActionDistribution(Distribution):
         for term in terms:
             if len(term.shape) != 1:
                 raise InputError(
-                    f"a distribution must give one value a row, but gave the shape {tuple(term.shape)}."
+                    f"a distribution must give one value for each row, but gave the shape {tuple(term.shape)}."
                 )
         return self._from_rows(sum(terms[1:], terms[0]))
 

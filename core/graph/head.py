@@ -185,7 +185,7 @@ def check_scores_from_encoder(context: HeadContext, needed: int, layer_options: 
         raise SpecError(f"output_layer: false leaves no layers for {' or '.join(used)} to apply to.")
     if context.has_memory:
         raise SpecError(
-            "output_layer: false takes the scores from the encoder, which leaves no place for memory."
+            "output_layer: false takes the scores from the encoder, so the model cannot have a memory after it."
         )
     if context.feature_size != needed:
         raise SpecError(

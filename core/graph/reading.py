@@ -58,7 +58,7 @@ def refuse_rng_in_graph(ops: Ops, rng: object) -> np.random.Generator:
     """Return `rng`, if it is a NumPy generator and no graph is being traced."""
     if ops.tracing():
         raise InputError(
-            "a NumPy generator cannot be used inside a traced graph: its draw would freeze. "
+            "a NumPy generator cannot be used inside a traced graph: its draw would become a constant. "
             "Pass the noise as tensors, or pass none and the framework draws it."
         )
     if not isinstance(rng, np.random.Generator):

@@ -68,7 +68,9 @@ class Reshape(Layer):
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         if math.prod(self.shape) != math.prod(shape):
-            raise SpecError(f"the shape {shape} reaches it, whose values do not fill {self.shape}.")
+            raise SpecError(
+                f"cannot reshape its input {shape} to {self.shape}: they hold different numbers of values."
+            )
         axes = self.axes
         if axes is None:
             return lambda call, x: call.ops.reshape(x, (-1, *self.shape)), self.shape

@@ -164,7 +164,7 @@ def _pad_batch(batch: Nest, depth: int, sequence: _SequencePart) -> list[Array]:
         return _pad_one(batch, sequence)
     name = sequence.item.root
     if isinstance(batch, Mapping) or not hasattr(batch, "__len__") or len(batch) == 0:
-        raise InputError(f"{name}: expected one sequence a row, or a dict of values and length.")
+        raise InputError(f"{name}: expected one sequence for each row, or a dict of values and length.")
     rows = [_pad_batch(row, depth - 1, sequence) for row in batch]
     return [numbers(column, name) for column in zip(*rows, strict=True)]
 

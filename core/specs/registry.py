@@ -81,7 +81,7 @@ class Registry(Generic[T]):
             )
         if loose(name) in self._reserved or self.is_builtin(cls):
             raise InputError(
-                f"{name!r} is taken by a built-in {self.kind}. Register a subclass, by a new name."
+                f"{name!r} is taken by a built-in {self.kind}. Register a subclass under a new name."
             )
         # A distribution keeps its options in an inner class. Every other piece is its own options.
         options: Any = getattr(cls, "Options", cls)

@@ -79,6 +79,6 @@ def test_a_model_that_observes_rendered_frames_evaluates(settings, env):
 def test_a_function_that_a_saved_model_names_is_called_only_when_the_user_names_it_too():
     env = {"id": "Counter-v0", "wrappers": [{"type": "TransformReward", "func": "operator:neg"}]}
     model = train(env)
-    with pytest.raises(twinrl.TwinRLError, match="never called unasked"):
+    with pytest.raises(twinrl.TwinRLError, match="never called without your consent"):
         twinrl.evaluate(model)
     assert twinrl.evaluate(model, env, episodes=1).returns == (-6,)

@@ -90,7 +90,7 @@ def test_in_a_graph_noise_is_fresh_and_a_wrong_value_gives_nan(jit):
 def test_a_numpy_generator_is_refused_in_a_graph():
     model, rng = build({}, backend="tf"), np.random.default_rng(0)
     for use in (lambda x: model(x, noise=rng), lambda x: twinrl.distribution(model, model(x)).sample(rng)):
-        with pytest.raises(twinrl.TwinRLError, match="would freeze"):
+        with pytest.raises(twinrl.TwinRLError, match="would become a constant"):
             tf.function(use)(normal(1, 4))
 
 

@@ -68,7 +68,9 @@ class Dqn(ReplayAlgorithm):
     def check_model(self, model: Plan) -> None:
         for name in ("sequence_length", "burn_in"):
             if getattr(self, name) != Dqn.model_fields[name].default and not model.has_memory:
-                raise SpecError(f"algorithm.{name}: the model has no memory, so rows are single steps.")
+                raise SpecError(
+                    f"algorithm.{name}: applies only to a model with memory, and this model has none."
+                )
 
     def explore(self, model: Plan) -> Exploration:
         return EpsilonGreedy(epsilon=self.epsilon)

@@ -121,7 +121,8 @@ def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig |
     for function in named_functions(found, wrapper.options).values():
         raise InputError(
             f"the model was trained with the wrapper {wrapper.type}, which calls {function:.200}. A function "
-            "that a saved model names is never called unasked. If you trust it, give --env a YAML file with "
+            "that a saved model names is never called without your consent. If you trust it, "
+            "give --env a YAML file with "
             "the run config's `env`."
         )
     return wrapper.replace(type=f"{module}:{name}")

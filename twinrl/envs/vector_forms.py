@@ -31,7 +31,7 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     try:
         return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
     except ValueError:
-        raise InputError(f"the autoreset mode {mode!r:.80} is none of Gymnasium's three.") from None
+        raise InputError(f"the autoreset mode {mode!r:.80} is not one of Gymnasium's three modes.") from None
 
 
 class Lent:

@@ -66,7 +66,7 @@ class _Machine:
         """Remove and return the top `count` values, or else those since the last mark."""
         start = self.marks.pop() if count is None else len(self.stack) - count
         if start < 0:
-            raise IndexError("the pickle's stack ran out")
+            raise IndexError("the pickle is damaged: it reads from an empty stack")
         values = self.stack[start:]
         del self.stack[start:]
         return values

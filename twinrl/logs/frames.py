@@ -40,7 +40,7 @@ def table_of_columns(columns: Mapping[Any, Any], name: str) -> Any:
     by_length = {len(array): key for key, array in arrays.items()}
     if len(by_length) > 1:
         shown = ", ".join(f"{key} has {length:,}" for length, key in by_length.items())
-        raise InputError(f"{name}: every column needs one entry a row, but {shown}.")
+        raise InputError(f"{name}: every column needs one entry for each row, but {shown}.")
     return pa.table(arrays)
 
 
@@ -86,7 +86,7 @@ def _arrow_column(values: Any, name: str, locate: Locate) -> Any:
     if isinstance(values, Mapping) and values:
         return table_of_columns(values, name).combine_chunks().to_struct_array()
     if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-        raise InputTypeError(f"{name}: expected a column with one entry a row, got {values!r:.60}.")
+        raise InputTypeError(f"{name}: expected a column with one entry for each row, got {values!r:.60}.")
     try:
         if not hasattr(values, "iloc"):
             return column_of(values, name, locate)

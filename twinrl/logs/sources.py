@@ -73,7 +73,9 @@ def _read_file(path: Path, context: ReadContext) -> Iterator[Chunk]:
     except PermissionError as error:
         raise StorageError(f"{file}: cannot be read: {error.strerror}.") from None
     except NotImplementedError as error:
-        raise FormatError(f"{file}: cannot be read: {error}. Save it in another way.") from None
+        raise FormatError(
+            f"{file}: cannot be read: {error}. Save it again, in another format or compression."
+        ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
         raise FormatError(f"{file}: truncated or damaged: {str(error).strip().rstrip('.')}.") from None
 
@@ -103,7 +105,8 @@ def _open_only_member(archive: zipfile.ZipFile, file: str) -> Any:
     encrypted = any(member.flag_bits & 1 for member in members)
     if len(members) != 1 or encrypted:
         raise FormatError(
-            f"{file}: a workbook, or an archive of several or locked files. Save as CSV, or unpack."
+            f"{file}: this is a workbook, or an archive that is locked or holds several files. "
+            "Save it as CSV, or unpack it."
         )
     return archive.open(members[0])
 
@@ -112,7 +115,9 @@ def _read_all(stream: Any, file: str) -> bytes:
     buffer = io.BytesIO()
     while block := stream.read(_READ_BYTES):
         if buffer.tell() + len(block) > MAX_TEXT_BYTES:
-            raise FormatError(f"{file}: over the limit of 2 GiB of text a file. Split it, or use Parquet.")
+            raise FormatError(
+                f"{file}: over the limit of 2 GiB of text in one file. Split it, or use Parquet."
+            )
         buffer.write(block)
     return buffer.getvalue()
 

@@ -47,7 +47,7 @@ class LogBatches:
         """How many decisions have no target, since their episode is cut off before what follows them."""
         if not len(self._usable):
             raise InputError(
-                f"{log.name}: every episode is cut off at its first decision, so none has a target."
+                f"{log.name}: every episode is cut off at its first decision, so there is no next state to learn from."
             )
 
     def draw(self, rngs: Sequence[np.random.Generator]) -> ReplayBatch:

@@ -215,7 +215,9 @@ class Loop:
 
     def _call_envs(self, step: int, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         if step != self._trainer.steps:
-            raise InputError(f"step {step:,} is past. Call report.call() inside the callback.")
+            raise InputError(
+                f"the run has moved on from step {step:,}. Call report.call() inside the callback."
+            )
         return self._trainer.call_envs(name, *arguments, **keywords)
 
     def _copy_of_model(self, step: int) -> BuiltModel:

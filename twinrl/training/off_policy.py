@@ -33,7 +33,10 @@ _WORST_ERROR_SHARE = 0.9
 class ReplayTrainer(OnlineTrainer):
     def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
         if workers.size > 1:
-            raise SpecError(f"{config.algorithm.type} trains in one process. Several workers can share ppo.")
+            raise SpecError(
+                f"{config.algorithm.type} trains in one process. "
+                "Only ppo and other rollout algorithms take several workers."
+            )
         super().__init__(config, envs, model, workers)
         assert isinstance(config.algorithm, ReplayAlgorithm)
         self.algorithm = algorithm = config.algorithm
@@ -205,7 +208,8 @@ class ReplayTrainer(OnlineTrainer):
     def _priorities(self, errors: Array | None, batches: ReplayBatch | SequenceBatch) -> Array:
         if errors is None:
             raise SpecError(
-                f"algorithm.prioritized: the update of {self.algorithm.type} gives no priorities."
+                f"algorithm.prioritized: the update of {self.algorithm.type} gives no priorities. "
+                "Call learner.prioritize in it."
             )
         if isinstance(batches, ReplayBatch):
             return errors

@@ -49,7 +49,7 @@ class RolloutTrainer(OnlineTrainer):
         if not self.plan.has_memory:
             if algorithm.sequence_length:
                 raise SpecError(
-                    "algorithm.sequence_length: the model has no memory, so rows are single steps."
+                    "algorithm.sequence_length: applies only to a model with memory, and this model has none."
                 )
             return 1
         longest = min(LONGEST_DEFAULT_SEQUENCE, algorithm.batch_size)

@@ -77,7 +77,7 @@ def test_values(layer, expected, backend):
         ({"type": "max_pool", "padding": 2}, "smaller than the kernel"),
         ({"type": "rescale", "factor": [1, 2]}, "factor has 2 numbers"),
         ({"type": "clip", "low": 1, "high": 1}, "must be below"),
-        ({"type": "reshape", "shape": [5]}, "do not fill"),
+        ({"type": "reshape", "shape": [5]}, "cannot reshape its input"),
         ({"type": "reshape", "shape": [4, 12], "axes": [0, 0]}, "each number from 0 to 1 once"),
     ],
 )

@@ -113,7 +113,7 @@ def test_twinrls_own_files_pass_and_another_models_do_not(against, tmp_path, for
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: write_onnx(path, np.ones((5, 2)), ["n", 5]), "x [?, 5] is none of the model's"),
+        (lambda path: write_onnx(path, np.ones((5, 2)), ["n", 5]), "x [?, 5] matches no input of the model"),
         (
             lambda path: write_onnx(path, np.ones((4, 2)), ["n", 4], further_inputs=["h"]),
             "only names can tell",

@@ -172,7 +172,7 @@ def test_an_early_checkpoint_asks_for_spaces_and_lists_its_activation_as_assumed
         ({"model": {"custom_action_dist": "beta"}}, "custom action distribution beta"),
         ({"model": {"fcnet_hiddens": [5, 64]}}, r"contradicts the weights: fcnet_hiddens is \[5, 64\]"),
         ({"model": {"use_lstm": True}}, "contradicts the weights: use_lstm"),
-        ({"model": {"fcnet_activation": "softmax"}}, "activation softmax has no equal"),
+        ({"model": {"fcnet_activation": "softmax"}}, "activation softmax has no equivalent"),
         ({"observation_filter": "MeanStdFilter"}, "the filter's statistics are not here"),
     ],
 )

@@ -166,7 +166,7 @@ def _pair_outputs(serving: Serving, expected: Arrays, found: Arrays) -> dict[str
             for outputs in (found, expected)
         )
         raise InputError(
-            f"none of its outputs is the model's. The file gives {given}. The model gives {wanted}."
+            f"none of its outputs matches one of the model's. The file gives {given}. The model gives {wanted}."
         )
     return {name: pairs[name] for name in found if name in pairs}
 

@@ -83,7 +83,7 @@ def match_inputs(ports: Sequence[Port], inputs: Sequence[FileInput]) -> list[Fee
         candidates = candidates or [port for port in ports if port.name not in names]
         fitting = [feed for port in candidates if (feed := _feed(port, declared))]
         if not fitting:
-            raise InputError(f"its input {declared} is none of the model's. {both}")
+            raise InputError(f"its input {declared} matches no input of the model. {both}")
         if len(fitting) > 1 or any(feed.port == fitting[0].port for feed in feeds):
             raise InputError(
                 f"several inputs have the shape of {declared}, so only names can tell them apart. {both}"

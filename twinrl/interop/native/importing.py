@@ -74,7 +74,9 @@ def import_native(
     """
     backend = backends.resolve(backend)
     if head == "q" and value is not None:
-        raise InputError("value: a Q network has none beside it. Give a dueling network whole, as `network`.")
+        raise InputError(
+            "value: a Q network takes no separate value network. Give a dueling network whole, as `network`."
+        )
     own_network = _read_network(network, "network")
     own_value = None if value is None else _read_network(value, "value")
 

@@ -89,9 +89,7 @@ def _finished(step: Step) -> Step:
         return step
     gain, shift = step.weights["gain"], step.weights["shift"]
     if (shift[gain == 0] != 0).any() or not np.isfinite([gain, shift]).all():
-        raise UnsupportedError(
-            "the network's scaling puts a constant in the place of a value, or divides by 0."
-        )
+        raise UnsupportedError("the network's scaling replaces a value with a constant, or divides by 0.")
     center = -shift / np.where(gain == 0, 1, gain) + 0.0  # The sum makes a minus zero plain.
     return Step(Rescale(center=_listed(center), factor=_listed(gain)))
 

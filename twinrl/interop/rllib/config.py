@@ -98,7 +98,7 @@ class Config:
         # A class or a function is stored by its dotted name, or in JSON as `<class 'torch.nn.ReLU'>`.
         name = loose(re.sub(r"^.*\.|'>$", "", str(written)))
         if name not in SPELLINGS or (is_tensorflow and name == "leakyrelu"):
-            raise UnsupportedError(f"{key}: the activation {written!s:.200} has no equal in twinrl.")
+            raise UnsupportedError(f"{key}: the activation {written!s:.200} has no equivalent in twinrl.")
         return SPELLINGS[name]
 
     def refuse_custom_parts(self) -> None:

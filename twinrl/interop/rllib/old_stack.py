@@ -67,7 +67,7 @@ class PolicyImporter:
 
     def _sac(self) -> Part:
         if self._config.run("_use_beta_distribution") is True:
-            raise UnsupportedError("_use_beta_distribution: RLlib's Beta has no equal in twinrl.")
+            raise UnsupportedError("_use_beta_distribution: RLlib's Beta has no equivalent in twinrl.")
         if self._config.run("use_state_preprocessor") is True:
             raise UnsupportedError("use_state_preprocessor: SAC's state preprocessor cannot be imported.")
         own = self._config.run_section("policy_model_config") or self._config.run_section("policy_model")

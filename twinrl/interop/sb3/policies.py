@@ -191,7 +191,7 @@ class PolicyImporter:
             module, _, name = activation.name.rpartition(".")
             if module.startswith("torch.nn.modules.") and name.lower() in SPELLINGS:
                 return name
-        raise UnsupportedError(f"the activation {_name(activation)} has no equal in twinrl.")
+        raise UnsupportedError(f"the activation {_name(activation)} has no equivalent in twinrl.")
 
     def _encoder(self, torch_name: str, name: str = "encoder") -> ImportedEncoder:
         scale_images = bool(self._settings.get("normalize_images", True))
@@ -222,7 +222,7 @@ class PolicyImporter:
         if squashed and self.transfer.take("log_std").ndim == 1:
             raise UnsupportedError(
                 "squash_output without use_sde rescales actions but does not squash them, "
-                "which has no equal in twinrl."
+                "which has no equivalent in twinrl."
             )
         self._free_log_std("log_std")
         return {"type": "squashed_gaussian" if squashed else "gaussian", "log_std": "free", "max_log_std": 20}

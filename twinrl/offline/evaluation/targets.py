@@ -194,7 +194,7 @@ class ModelTarget:
             columns = np.array([known.get(category_text(name), -1) for name in log.actions])
             if (columns < 0).all():
                 raise InputError(
-                    f"{log.name}: the model knows none of its actions, but: {', '.join(list(known)[:20])}."
+                    f"{log.name}: the model knows none of this log's actions. It knows: {', '.join(list(known)[:20])}."
                 )
             return columns
         indices = _as_indices(log, self._first_action, self._num_actions)
