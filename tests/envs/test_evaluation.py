@@ -1,6 +1,7 @@
 import json
 import resource
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import imageio_ffmpeg
@@ -188,3 +189,21 @@ def test_a_q_head_draws_at_a_temperature_and_is_never_greedy_instead():
 def test_with_masks_off_any_mask_is_ignored(mask):
     source = {"factory": lambda: Told(mask), "masks": False}
     assert evaluate(model_for(source), source, deterministic=False).illegal_actions == 0
+
+
+@pytest.mark.parametrize("config", ["task/run.yaml", "run/config.json"])
+def test_a_run_config_stands_for_its_environment(cli, config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = f"pole_of_{Path(config).stem}"
+    Path("task").mkdir()
+    Path(f"task/{module}.py").write_text(
+        "import gymnasium as gym\ndef make(limit): return gym.make('CartPole-v1', max_episode_steps=limit)"
+    )
+    Path("task/run.yaml").write_text(
+        f"Env: {{factory: '{module}.py:make', options: {{limit: 3}}}}\n"
+        "algorithm: {type: ppo, num_envs: 1, rollout_steps: 8, batch_size: 8, epochs: 1}\nsteps: 8"
+    )
+    assert cli("train", "task/run.yaml", "--backend", "torch", "--out", "run")[0] == 0
+    status, out, err = cli("evaluate", "run", "--env", config, "--backend", "numpy", "--json")
+    assert status == 0, err
+    assert json.loads(out)["mean_length"] == 3

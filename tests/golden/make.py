@@ -16,7 +16,7 @@ from gymnasium import spaces
 from safetensors.numpy import save_file
 
 import twinrl
-from tests.interop.test_export import NEWER_MODELS
+from tests.interop.export.test_formats import NEWER_MODELS
 from tests.models import build
 from tests.parity.catalogue import ENTRIES
 from twinrl.numpy_backend.ops import NUMPY_OPS

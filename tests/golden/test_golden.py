@@ -57,7 +57,7 @@ def test_the_present_formats_have_golden_files():
 
 
 def test_every_built_in_part_and_algorithm_has_a_golden_file():
-    specs = [json.loads(file.read_text())["spec"] for file in HERE.glob("*/*/model.json")]
+    specs = [json.loads(file.read_text())["spec"] for file in HERE.rglob("model.json")]
     assert types_in(specs) >= BUILTIN_TYPES
 
     configs = [json.loads(file.read_text()) for file in HERE.glob("*/*/config.json")]

@@ -35,7 +35,9 @@ Device = Annotated[
 ]
 Env = Annotated[
     str | None,
-    typer.Option(metavar="ID|FILE", help="A Gymnasium id, or a YAML file of environment settings."),
+    typer.Option(
+        metavar="ID|FILE", help="A Gymnasium id, a YAML file of environment settings, or a run config."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Imports = Annotated[
@@ -159,11 +161,23 @@ def reserve_standard_output() -> None:
     os.dup2(2, 1)
 
 
-def env_settings(named: str) -> Any:
-    """Return what a value of `--env` stands for: an id, or the content of a YAML or JSON file."""
+def written_env(named: str) -> Any:
+    """Return what a value of `--env` holds: an id, or the content of a YAML or JSON file."""
     from twinrl.core.specs.documents import read_document
 
     return read_document(named) if named.lower().endswith((".yaml", ".yml", ".json")) else named
+
+
+def env_settings(named: str) -> Any:
+    """Return the environment that `--env` names, to play in. A whole run config stands for its `env`."""
+    from twinrl.core.specs.options import canonical_word
+
+    written = written_env(named)
+    if isinstance(written, Mapping) and "env" in map(canonical_word, written):
+        from twinrl.training.config import read_config
+
+        return read_config(named).env
+    return written
 
 
 def require(value: str | None, flag: str, reason: str) -> str:

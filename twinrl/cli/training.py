@@ -27,7 +27,10 @@ def train(
             metavar="ALGORITHM|CONFIG", help="ppo, dqn, sac, td3, your own algorithm, or a config file."
         ),
     ] = None,
-    env: console.Env = None,
+    env: Annotated[
+        str | None,
+        typer.Option(metavar="ID|FILE", help="A Gymnasium id, or a YAML file of environment settings."),
+    ] = None,
     steps: Annotated[
         str | None, typer.Option(metavar="N", help="The total number of environment steps, such as 1e5.")
     ] = None,
@@ -128,7 +131,7 @@ def _new_config(command: _Command) -> tuple["RunConfig", str]:
         str(command.out) if command.out else None, "--out", "it names the folder that the run is written to."
     )
     console.prepare(command.imports, [backend])
-    flags = {"env": command.env and console.env_settings(command.env), "seed": command.seed}
+    flags = {"env": command.env and console.written_env(command.env), "seed": command.seed}
     return compose_config(
         source, assignments, tuned=command.tuned or None, **flags, **command.changes()
     ), backend

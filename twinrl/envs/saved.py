@@ -90,8 +90,8 @@ def _imported_factory(name: str) -> type:
     if found is None:
         made = f"was trained in the factory {name:.200}" if name else "does not record an environment"
         raise InputError(
-            f"this model {made}. Name its environment with --env: an id, or a YAML file with a run config's "
-            "`env`. For a class, --import of its module will do."
+            f"this model {made}. Name its environment with --env: give an id, or the run's config file, such "
+            "as RUN/config.json. If the environment is a class, --import of its module is enough."
         )
     return found
 
@@ -121,8 +121,7 @@ def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig |
     for function in named_functions(found, wrapper.options).values():
         raise InputError(
             f"the model was trained with the wrapper {wrapper.type}, which calls {function:.200}. A function "
-            "that a saved model names is never called without your consent. If you trust it, "
-            "give --env a YAML file with "
-            "the run config's `env`."
+            "that a saved model names is never called without your consent. If you trust it, give --env the "
+            "run's config file, such as RUN/config.json."
         )
     return wrapper.replace(type=f"{module}:{name}")

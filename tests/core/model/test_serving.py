@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import twinrl
-from tests.interop.test_export import EVERY_ACTION, PER_LEAF
+from tests.interop.export.test_formats import EVERY_ACTION, PER_LEAF
 from tests.models import RAW, THREE, VECTOR, build, normal
 from tests.parity.catalogue import BOUNDED, SMALL
 from twinrl import backends

@@ -1,4 +1,4 @@
-"""The C export as its users build it. `tests/interop/test_export.py` runs every built-in type through it."""
+"""The C export as its users build it. `tests/interop/export/test_formats.py` runs every built-in type through it."""
 
 import dataclasses
 import os

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from tests.algorithms.test_updates import (
+from tests.algorithms.test_ppo_dqn_sac import (
     BARE,
     RATE,
     assert_weights,
