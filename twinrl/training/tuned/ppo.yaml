@@ -20,11 +20,15 @@ environments:
       entropy_weight: 0
       learning_rate: {start: 6e-4, end: 0}
 
+  # With less noise, some seeds settle on standing still, or on one lunge and a fall.
   Hopper:
     <<: *locomotion
+    model:
+      head: {box_distribution: {type: gaussian, log_std_init: 0}}
     algorithm:
       <<: *locomotion_options
-      gamma: 0.995
+      gamma: 0.993
+      entropy_weight: 0.003
 
   # It never falls, so a short horizon is enough, and gives steadier advantages.
   HalfCheetah:
