@@ -12,6 +12,7 @@ general:
     learning_rate: {start: 1.5e-3, end: 0}
 
 environments:
+  # A bonus for entropy pays the lander to hover, so it is kept small.
   LunarLanderContinuous:
     steps: 150000
     compile: true
@@ -19,6 +20,8 @@ environments:
       num_envs: 4
       gamma: 0.995
       updates: 12
-      n_step: 5
+      n_step: 10
+      temperature: 0.3
+      target_entropy: -4
       learning_starts: 5000
       replay_size: 60000
