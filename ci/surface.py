@@ -55,7 +55,7 @@ MEMBERS = {
     "BoundModel": "distribution",
     "Call": "",
     "EpsilonGreedy": "",
-    "Learner": "target minimize polyak_update log prioritize normal action_noise value_loss entropy every "
+    "Learner": "target minimize polyak_update log prioritize normal action_noise value_loss q_loss entropy every "
     "scale_action unscale_action",
     "NoisyActions": "",
     "ReplayBatch": "obs action reward discount next_obs weight",

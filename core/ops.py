@@ -50,7 +50,7 @@ class Ops(ABC):
         self.dtype = dtype
         """The name of the float type, such as `float32`."""
         self.lowest = _LOWEST[dtype]
-        """The lowest finite float: the value of a masked logit."""
+        """The lowest finite float, which is the value of a masked logit."""
 
     # Making and reading tensors.
     # `tensor`, `tracing`, `has_values`, `on_device`, `as_one_step` and `random` are not public.

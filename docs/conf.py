@@ -31,6 +31,7 @@ autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+napoleon_attr_annotations = False  # They would name private modules.
 toc_object_entries_show_parents = "hide"
 
 SURFACE = (Path(__file__).parents[1] / "tests" / "surface.txt").read_text()

@@ -8,7 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from twinrl.core.execution.compiling import Program
-from twinrl.core.execution.engine import Arrays, Compilation, Engine, Loss, Query, Tensors, Update
+from twinrl.core.execution.engine import (
+    Arrays,
+    Compilation,
+    ConstantLossError,
+    Engine,
+    Loss,
+    Query,
+    Tensors,
+    Update,
+)
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.tf_backend import compat
@@ -44,7 +53,12 @@ class TfEngine(Engine):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(watched)
                 value, extras = loss(watched)
-            parts = tape.gradient(value, watched, unconnected_gradients="zero")
+            found = tape.gradient(value, watched)
+            if all(part is None for part in found):
+                raise ConstantLossError
+            parts = [
+                tf.zeros_like(x) if part is None else part for x, part in zip(watched, found, strict=True)
+            ]
             return self._join([tf.reshape(tf.convert_to_tensor(part), [-1]) for part in parts]), extras
 
         if self._group is None:

@@ -9,7 +9,16 @@ import numpy as np
 import torch
 
 from twinrl.core.execution.compiling import Nest, Program, signature, warn_of_plain_updates
-from twinrl.core.execution.engine import Arrays, Compilation, Engine, Loss, Query, Tensors, Update
+from twinrl.core.execution.engine import (
+    Arrays,
+    Compilation,
+    ConstantLossError,
+    Engine,
+    Loss,
+    Query,
+    Tensors,
+    Update,
+)
 from twinrl.core.execution.recorder import RecordingCompiler
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Shape, Tensor
@@ -47,6 +56,8 @@ class TorchEngine(Engine):
         return gradient, {name: ops.stop_gradient(x) for name, x in extras.items()}
 
     def _flat_gradient(self, ops: Ops, value: Tensor, watched: Sequence[Tensor]) -> Tensor:
+        if not value.requires_grad:
+            raise ConstantLossError
         flat = _join(ops, compat.gradients(value, watched))
         return self.workers.average(flat) if isinstance(self.workers, TorchWorkers) else flat
 

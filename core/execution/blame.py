@@ -1,16 +1,15 @@
-"""Report a mistake in a user's update at the user's own line."""
+"""Report a mistake in a user's update or head at the user's own line."""
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from twinrl.core.errors import StepError, TwinRLError
 from twinrl.core.execution.recorder import ValueReadError
 
 _INSIDE_A_MODEL = ("twinrl.core.model", "twinrl.core.distributions")
 _MUST_COMPILE = (
-    "An update is compiled, so it cannot read a tensor's value. Compute with learner.ops, choose between tensors "
+    "An update is compiled, so it cannot read a tensor's value. Compute with ops, choose between tensors "
     "with ops.where, and report them with learner.log."
 )
 
@@ -20,28 +19,31 @@ class UpdateError(StepError):
 
 
 @contextlib.contextmanager
-def blaming(update: Callable[..., Any], while_compiling: bool) -> Iterator[None]:
-    """Turn an error inside a user's `update` into one that names the line.
+def blaming(suspects: Iterable[object], while_compiling: bool) -> Iterator[None]:
+    """Turn an error inside a user's code into one that names the line.
 
     Args:
-        update: The function that the block calls.
+        suspects: The functions and classes that the block runs, such as an update and a head with its own loss.
         while_compiling: Whether the update has already run eagerly, so that only compiling it can fail.
     """
     try:
         yield
     except Exception as error:
-        module = getattr(update, "__module__", "twinrl")
-        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+        modules = {getattr(each, "__module__", "twinrl") for each in suspects}
+        users_modules = {name for name in modules if name.partition(".")[0] != "twinrl"}
+        steps = [
+            (frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}, line {line}")
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        users_lines = [place for module, place in steps if module in users_modules]
         # A piece of the model that reads values is allowed: it makes the update run step by step.
-        is_a_pieces = isinstance(error, ValueReadError) and any(
-            name.startswith(_INSIDE_A_MODEL) for name in modules
-        )
-        if module.partition(".")[0] == "twinrl" or module not in modules or is_a_pieces:
+        is_inside_a_model = any(module.startswith(_INSIDE_A_MODEL) for module, _ in steps)
+        if not users_lines or (is_inside_a_model and isinstance(error, ValueReadError)):
             raise
-        frame, line = [each for each, name in zip(frames, modules, strict=True) if name == module][-1]
-        if while_compiling:
-            cause = _MUST_COMPILE
-        else:
-            cause = str(error) if isinstance(error, TwinRLError) else f"{type(error).__name__}: {error}"
-        raise UpdateError(f"{frame.f_code.co_filename}, line {line}: {cause}") from error
+        raise UpdateError(f"{users_lines[-1]}: {_cause(error, while_compiling)}") from error
+
+
+def _cause(error: Exception, while_compiling: bool) -> str:
+    if isinstance(error, TwinRLError) and not isinstance(error, ValueReadError):
+        return str(error)
+    return _MUST_COMPILE if while_compiling else f"{type(error).__name__}: {error}"

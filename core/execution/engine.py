@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+from twinrl.core.errors import InputError
 from twinrl.core.execution.compiling import Program, compile
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
@@ -18,6 +19,17 @@ Query: TypeAlias = Callable[[Ops, Tensors, Tensors], Tensors]
 """A pure function `(ops, vectors, inputs) -> outputs`."""
 Loss: TypeAlias = Callable[[Sequence[Tensor]], tuple[Tensor, Tensors]]
 """A pure function `weights -> (a scalar, anything else that it worked out)`."""
+
+
+class ConstantLossError(InputError):
+    """No gradient flows from a loss to any of the weights that it is to train."""
+
+    def __init__(
+        self,
+        message: str = "the loss does not depend on the network that it trains. Compute it from the loss "
+        "function's own argument: no gradient flows through learner[name] or a target.",
+    ) -> None:
+        super().__init__(message)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +72,11 @@ class Engine(ABC):
 
     @abstractmethod
     def gradient(self, ops: Ops, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
-        """Inside an update: return the gradient as one flat vector, averaged over the workers; and the extras."""
+        """Inside an update: return the gradient as one flat vector, averaged over the workers; and the extras.
+
+        Raises:
+            ConstantLossError: If the loss depends on none of `weights`.
+        """
 
     @abstractmethod
     def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:

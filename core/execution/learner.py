@@ -11,10 +11,11 @@ from twinrl.core.execution import host_inputs
 from twinrl.core.execution.engine import Loss, Tensors
 from twinrl.core.execution.host_inputs import Condition, Host
 from twinrl.core.execution.network import Trainable
+from twinrl.core.execution.q_learning import action_index, td_loss
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.heads.building import check_loss
 from twinrl.core.learning.action_scale import ActionScale, is_continuous
-from twinrl.core.learning.batches import RolloutBatch
+from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.core.learning.losses import squared_error, weighted_mean
 from twinrl.core.learning.optimizers import StepSizes, polyak_update
 from twinrl.core.learning.packing import grouped, members
@@ -142,7 +143,10 @@ class Learner:
         self._write({target: polyak_update(self._vectors[target], self._vectors[name], rate)})
 
     def log(self, **metrics: Tensor) -> None:
-        """Report tensors. By default, the mean of each goes into the run's metrics."""
+        """Report tensors. By default, the mean of each goes into the run's metrics.
+
+        A name cannot be one that the run logs itself, such as `reward` or `return`.
+        """
         self.metrics |= {name: self.ops.asarray(x) for name, x in metrics.items()}
 
     def prioritize(self, error: Tensor) -> None:
@@ -207,6 +211,34 @@ class Learner:
         if clip is not None:
             value = batch.value + self.ops.clip(value - batch.value, -clip, clip)
         return squared_error(value, batch.returns)
+
+    def q_loss(
+        self, outputs: Tensors, batch: ReplayBatch, next_outputs: Tensors, next_action: Tensor
+    ) -> Tensor:
+        """Return the loss of Q(s, a) against `batch.reward + batch.discount * Q(s', a')` in each row.
+
+        That is the head's own loss, if it has one, as a head with atoms or quantiles does. Else it is Huber's.
+
+        Args:
+            outputs: The model's, for `batch.obs`.
+            batch: The update's. To learn from another reward, pass `batch._replace(reward=...)`.
+            next_outputs: The target network's, for `batch.next_obs`.
+            next_action: The index of a' among the Q-values, `[B]`, such as their `argmax`.
+        """
+        if not self.plan.acting_head().are_q_values:
+            raise InputError('q_loss needs a head that gives Q-values. Set head = "q" in the algorithm.')
+        action = action_index(self.ops, self.plan, batch.action)
+        return td_loss(
+            self.ops,
+            self.plan,
+            outputs,
+            action,
+            batch.reward,
+            batch.discount,
+            next_outputs,
+            next_action,
+            "huber",
+        ).loss
 
     def entropy(self, distribution: ActionDistribution) -> Tensor:
         """Return the policy's entropy in each row. Where it has no closed form, one sample estimates it."""

@@ -177,7 +177,8 @@ class Updater:
             batch_shape=batch_shape,
             weight=fields["weight"],
         )
-        with blaming(self._update, while_compiling=isinstance(host, Performance)):
+        heads = self._plan.spec.head.branches() if self._plan.spec.head else ()
+        with blaming([self._update, *map(type, heads)], while_compiling=isinstance(host, Performance)):
             self._update(learner, batch_type(**fields))
         return learner
 

@@ -5,6 +5,7 @@
 
 import numpy as np
 
+from twinrl.core.errors import InputError
 from twinrl.core.ops import Array, Ops, Tensor
 
 
@@ -41,7 +42,12 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
 
 
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
-    """Return `(prediction - target) ** 2`, element by element."""
+    """Return `(prediction - target) ** 2`, element by element. The two must have the same number of axes."""
+    shapes = [tuple(getattr(x, "shape", ())) for x in (prediction, target)]
+    if all(shapes) and len(shapes[0]) != len(shapes[1]):  # `[B, 1]` less `[B]` would silently be `[B, B]`.
+        raise InputError(
+            f"squared_error needs equally many axes, but got the shapes {shapes[0]} and {shapes[1]}."
+        )
     error = prediction - target
     return error * error
 

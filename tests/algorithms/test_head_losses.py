@@ -15,8 +15,8 @@ from tests.offline import small_mdp
 from tests.offline.test_learning import EXACT, q_table
 from tests.training.cases import DQN, PPO, SMALL
 from twinrl import offline
-from twinrl.algorithms.q_learning import td_loss
 from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.q_learning import td_loss
 from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.model.plan import Plan
 from twinrl.numpy_backend.ops import NUMPY_OPS
@@ -127,3 +127,55 @@ def test_offline_training_finds_the_means_of_the_quantiles():
     config = EXACT | {"model": model, "steps": 300, "batch_size": 512, "reward_burnin": 300}
     trained = offline.train(small_mdp.exact_log(1.0), config, "torch")
     assert_allclose(q_table(trained), small_mdp.REWARD, atol=0.05)
+
+
+class OwnDqn(twinrl.Algorithm):
+    experience = "replay"
+    head = "q"
+    targets = ("model",)
+
+    def update(self, learner, batch):
+        next_outputs = learner.target("model")(batch.next_obs)
+        next_action = learner.ops.argmax(next_outputs["q_values"])
+        learner.minimize(
+            "model", lambda model: learner.q_loss(model(batch.obs), batch, next_outputs, next_action)
+        )
+        learner.polyak_update("model", 0.1)
+
+
+def train_briefly(algorithm, head, framework):
+    options = {"learning_starts": 16, "batch_size": 8, "train_every": 4, "n_step": 1, "max_grad_norm": None}
+    config = {
+        "env": "CartPole-v1",
+        "algorithm": algorithm | options,
+        "model": {"encoder": {"type": "mlp", "hidden": [4]}, "head": head},
+        "steps": 32,
+        "evaluation": False,
+    }
+    return twinrl.get_weights(twinrl.train(config, framework, progress=False))
+
+
+@pytest.mark.parametrize("head", ["q", QUANTILES], ids=["huber", "quantiles"])
+def test_an_own_algorithm_gets_the_loss_that_dqn_uses(head):
+    expected = train_briefly({"type": "dqn", "double": False, "target_update_rate": 0.1}, head, "torch")
+    for name, weight in train_briefly({"type": OwnDqn}, head, "torch").items():
+        assert_allclose(weight, expected[name], atol=1e-7)
+
+
+class WrongShape(Iqn):
+    def q_loss(self, ops, transition):
+        return transition.reward + transition.of_action("quantiles")[:, :3]
+
+
+class ReadsAValue(Iqn):
+    def q_loss(self, ops, transition):
+        return float(ops.max(transition.reward)) * transition.of_action("q_values")
+
+
+@pytest.mark.parametrize(
+    ("head", "cause"), [(WrongShape, "Error"), (ReadsAValue, "cannot read a tensor's value")]
+)
+def test_a_mistake_in_a_heads_loss_is_reported_at_its_line(head, cause, framework):
+    line = head.q_loss.__code__.co_firstlineno + 1
+    with pytest.raises(twinrl.TwinRLError, match=rf"test_head_losses.py, line {line}: .*{cause}"):
+        train_briefly({"type": "dqn"}, head, framework)

@@ -119,13 +119,28 @@ def asks_for_a_missing_target(self, learner, batch):
     learner.polyak_update("critic", 0.1)
 
 
+def logs_a_reward(self, learner, batch):
+    learner.log(reward=batch.reward)
+    QLearning.update(self, learner, batch)
+
+
 def gives_a_wrong_shape(self, learner, batch):
     learner.minimize("model", lambda model: model(batch.obs)["q_values"])
+
+
+def ignores_the_network_that_it_trains(self, learner, batch):
+    learner.minimize("model", lambda model: learner["model"](batch.obs)["q_values"][:, 0])
+
+
+def broadcasts_an_error(self, learner, batch):
+    learner.minimize("model", lambda model: twinrl.losses.squared_error(batch.reward[:, None], batch.reward))
 
 
 @pytest.mark.parametrize(
     ("update", "message"),
     [
+        (ignores_the_network_that_it_trains, "does not depend on the network that it trains"),
+        (broadcasts_an_error, r"the shapes \(8, 1\) and \(8,\)"),
         (reads_a_value, "cannot read a tensor's value"),
         (converts_a_value, "cannot read a tensor's value"),
         (names_an_unknown_network, "there is no network 'modle'. Did you mean 'model'?"),
@@ -159,12 +174,20 @@ def test_a_mistake_in_an_update_is_reported_at_its_line(update, message, framewo
             "action noise needs continuous actions",
         ),
         ({"update": lambda self, learner, batch: None}, "must call learner.minimize"),
+        ({"update": logs_a_reward}, "logs 'reward', which the run logs itself"),
     ],
 )
 def test_a_mistake_in_an_algorithm_is_named(members, message):
     mistaken = type("Mistaken", (QLearning,), {"__module__": __name__, **members})
     with pytest.raises(twinrl.TwinRLError, match=message):
         twinrl.train({"env": "CartPole-v1", "algorithm": {"type": mistaken, **QUICK}, "steps": 16}, "torch")
+
+
+def test_targets_without_a_comma_are_refused():
+    with pytest.raises(twinrl.SpecError, match=r"as in targets = \('model',\)"):
+
+        class NoComma(QLearning):
+            targets = "model"
 
 
 def test_an_algorithm_must_say_what_it_learns_from():

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from twinrl.algorithms.q_learning import ErrorLoss, action_index, q_head, td_loss
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
+from twinrl.core.execution.q_learning import ErrorLoss, action_index, q_head, td_loss
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.ops import Ops, Tensor

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from twinrl.algorithms.q_learning import ErrorLoss, TdLoss, action_index, q_head, td_loss
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
+from twinrl.core.execution.q_learning import ErrorLoss, TdLoss, action_index, q_head, td_loss
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import ReplayBatch, SequenceBatch
 from twinrl.core.learning.losses import weighted_mean

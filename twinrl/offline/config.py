@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, model_validator
 
 from twinrl.algorithms.cql import Cql
-from twinrl.algorithms.q_learning import ErrorLoss
+from twinrl.core.execution.q_learning import ErrorLoss
 from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.schedules import Schedule, Scheduled
 from twinrl.core.model.spec import ModelSpec

@@ -41,6 +41,10 @@ Switch = BeforeValidator(lambda value: {} if value is True else None if value is
 ALGORITHMS: Registry["Algorithm"] = Registry("algorithm", "register_algorithm")
 LONGEST_DEFAULT_SEQUENCE = 16
 """A rollout's `sequence_length`, when it is left out, is the largest divisor of `rollout_steps` up to this."""
+_RUNS_OWN_METRICS = frozenset({
+    "step", "updates", "episodes", "return", "length", "reward", "success_rate", "eval_return", "eval_length",
+    "eval_success_rate", "learning_rate", "epsilon", "curiosity_bonus", "steps_per_second", "updates_per_second",
+})  # fmt: skip
 _CRITIC_ROLLOUTS = 5
 _CRITIC_UPDATES = 3000
 # A wider start piles the draws up at the bounds, and the best action then overshoots for a long time.
@@ -69,6 +73,8 @@ class _AddsExperience(type(Piece)):  # type: ignore[misc]
             if namespace["experience"] not in kinds:
                 raise SpecError(f"{name}.experience: {suggest(namespace['experience'], kinds)}")
             bases = tuple(kinds[namespace["experience"]] if base is Algorithm else base for base in bases)
+        if isinstance(targets := namespace.get("targets"), str):
+            raise SpecError(f"{name}.targets must be a tuple of names, as in targets = ({targets!r},).")
         made: type = super().__new__(mcs, name, bases, namespace, **keywords)
         return made
 
@@ -91,6 +97,8 @@ class Algorithm(_Base):
         head: The default head, as a spec gives one. The algorithm accepts any head of the same kind: a policy,
             a policy with a value, or Q-values.
         targets: The names of the networks that have a target: a copy of the weights that lags behind them.
+
+    A replay algorithm may also define `explore(model)`, which returns one of `twinrl.exploration`.
     """
 
     registry = ALGORITHMS
@@ -162,6 +170,9 @@ class Algorithm(_Base):
 
     def summarize(self, metrics: Arrays, batches: Batch) -> dict[str, float]:
         """Return the run's metrics from what some updates logged, each `[updates, ...]`. By default, the means."""
+        for name in metrics:
+            if name in _RUNS_OWN_METRICS:
+                raise SpecError(f"{self.type} logs {name!r}, which the run logs itself. Choose another name.")
         return {name: sum(x.ravel().tolist()) / x.size for name, x in metrics.items()}
 
 

@@ -1,4 +1,4 @@
-"""The step that DQN and CQL share: move Q(s, a) towards the reward plus the next state's discounted value."""
+"""The loss that all Q-learning shares: move Q(s, a) towards the reward plus the next state's discounted value."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
