@@ -163,3 +163,9 @@ def test_a_model_that_is_replaced_while_it_is_read_opens_whole(saved, monkeypatc
 
     monkeypatch.setattr(storage, "read_arrays", replace_first)
     np.testing.assert_equal(content(twinrl.load(saved, "numpy")), content(newer))
+
+
+def test_a_folder_of_seeds_points_to_one_of_its_runs(tmp_path):
+    twinrl.save(build({}), tmp_path / "seed-3" / "model")
+    with pytest.raises(twinrl.TwinRLError, match=r"one run for each seed.*seed-3"):
+        twinrl.load(tmp_path)

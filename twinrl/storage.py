@@ -168,6 +168,10 @@ def find_model(path: str | os.PathLike[str]) -> Path:
             return candidate
     if not os.path.exists(folder):
         raise MissingFileError(f"{folder}: no such model or run.")
+    if inner := next(folder.glob(f"seed-*/model/{DESCRIPTION}"), None):
+        raise FormatError(
+            f"{folder}: holds one run for each seed. Name one of them, such as {inner.parents[1]}."
+        )
     raise FormatError(
         f"{folder}: not a saved model, which is a folder with {DESCRIPTION}, nor a run that has saved one."
     )

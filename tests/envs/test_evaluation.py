@@ -5,7 +5,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import imageio_ffmpeg
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
 
 import twinrl
 from tests.envs.probes import Counter, Told
@@ -207,3 +210,12 @@ def test_a_run_config_stands_for_its_environment(cli, config, tmp_path, monkeypa
     status, out, err = cli("evaluate", "run", "--env", config, "--backend", "numpy", "--json")
     assert status == 0, err
     assert json.loads(out)["mean_length"] == 3
+
+
+def test_a_gif_keeps_the_colours_of_the_frames(tmp_path):
+    evaluate(model_for("CartPole-v1"), "CartPole-v1", episodes=1, max_steps=2, video=tmp_path / "a.gif")
+    with gym.make("CartPole-v1", render_mode="rgb_array") as env:
+        env.reset(seed=0)
+        expected = env.render()
+    with Image.open(tmp_path / "a.gif") as gif:
+        assert_allclose(np.array(gif.convert("RGB"), int), expected, atol=2)

@@ -164,3 +164,9 @@ def test_a_released_run_goes_on_with_no_warm_start(tmp_path):
     found = resumed(run)
     for name, expected in load_file(GOLDEN / "with_init.weights.safetensors").items():
         assert_allclose(found[name], expected, atol=1e-7, err_msg=name)
+
+
+def test_a_warm_start_says_how_long_the_policy_is_held(tmp_path, capfd):
+    saved(tmp_path)
+    twinrl.train(config(tmp_path, SAC, 8), "torch")
+    assert "held still for 12 updates" in " ".join(capfd.readouterr().err.split())

@@ -52,7 +52,8 @@ def evaluate(
 ) -> None:
     """Play episodes with a model, and report its return.
 
-    Without --env, the model plays in the environment that it was trained in.
+    Without --env, the model plays in the environment that it was trained in. If that came from a factory, give
+    --env RUN/config.json.
     """
     import twinrl
     from twinrl import backends

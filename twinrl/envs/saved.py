@@ -90,8 +90,8 @@ def _imported_factory(name: str) -> type:
     if found is None:
         made = f"was trained in the factory {name:.200}" if name else "does not record an environment"
         raise InputError(
-            f"this model {made}. Name its environment with --env: give an id, or the run's config file, such "
-            "as RUN/config.json. If the environment is a class, --import of its module is enough."
+            f"this model {made}. Name its environment with --env. That takes the run's config, as in "
+            "--env RUN/config.json, or a Gymnasium id. If the environment is a class, --import of its module is enough."
         )
     return found
 

@@ -17,7 +17,10 @@ from twinrl.envs.making import Env
 
 # Players expect yuv420p, which needs even sides.
 _VIDEO = "-pix_fmt yuv420p -vf pad=ceil(iw/2)*2:ceil(ih/2)*2"
-_WRITERS = {".mp4": f"-c:v libx264 {_VIDEO}", ".webm": f"-c:v libvpx-vp9 {_VIDEO}", ".gif": "-pix_fmt rgb8"}
+# A palette for each frame keeps the colours true, and needs no second pass over the frames.
+# By default, ffmpeg would then leave out each pixel that keeps its index, even though the palette has changed.
+_GIF = "-vf split[a][b];[a]palettegen=stats_mode=single[palette];[b][palette]paletteuse=new=1 -gifflags 0"
+_WRITERS = {".mp4": f"-c:v libx264 {_VIDEO}", ".webm": f"-c:v libvpx-vp9 {_VIDEO}", ".gif": _GIF}
 
 
 @contextlib.contextmanager

@@ -113,7 +113,10 @@ class Loop:
 
     def _note_stop(self, bar: Progress) -> None:
         if self._folder:
-            bar.note(f"Stopped at step {self._trainer.steps:,}, with a checkpoint in {self._folder.path}.")
+            bar.note(
+                f"Stopped at step {self._trainer.steps:,}, with a checkpoint in {self._folder.path}. "
+                "To go on, use --resume."
+            )
 
     def _restore(self, checkpoint: Checkpoint, bar: Progress) -> None:
         try:

@@ -44,11 +44,19 @@ class Trainer(ABC):
         """Return about how many updates the whole run takes."""
 
     def hints(self) -> list[str]:
-        """Return what a new run tells the user about options that would serve it."""
+        """Return what a new run tells the user: how it will start, and options that would serve it."""
+        hints = []
+        if hold := self.state.policy.hold:
+            hints.append(
+                f"Warm start: the policy is held still for {hold.held_updates:,} updates while the critics learn, "
+                f"and is then freed gradually over {hold.release_updates:,} more."
+            )
         is_long = self.planned_updates() >= _UPDATES_THAT_REPAY_COMPILING
         if is_long and self.state.engine.would_gain_from_native_code() and not self.state.plan.has_memory:
-            return ["A run this long is faster with compile: true, which takes up to a minute at the start."]
-        return []
+            hints.append(
+                "A run this long is faster with compile: true, which takes up to a minute at the start."
+            )
+        return hints
 
     def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Call a method of each of this worker's environments, and return the results. Only the first worker does."""

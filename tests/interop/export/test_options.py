@@ -113,3 +113,14 @@ def test_a_wrong_option_is_refused_before_anything_is_written(tmp_path, format, 
     with pytest.raises(twinrl.TwinRLError, match=message):
         twinrl.export(build({}), tmp_path / "policy", format, **options)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_a_model_too_small_to_quantise_says_so(tmp_path):
+    model = twinrl.train(
+        {"env": "CartPole-v1", "model": {"encoder": {"type": "mlp", "hidden": [32]}}, "steps": 1},
+        progress=False,
+    )
+    with pytest.warns(UserWarning, match="nothing was quantised"):
+        done = twinrl.export(model, tmp_path / "small.tflite", "litert", quantize="int8")
+    assert done.size == done.size_before

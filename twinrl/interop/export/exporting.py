@@ -13,7 +13,7 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import TwinRLError, UnsupportedError
-from twinrl.core.execution.backend import ExportSource, Quantization
+from twinrl.core.execution.backend import SMALLEST_QUANTIZED, ExportSource, Quantization
 from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel, Runtime
 from twinrl.core.files import replacing
 from twinrl.core.model.serving import Runner, Serving
@@ -30,6 +30,11 @@ from twinrl.interop.export.reference import Reference, sample_inputs
 from twinrl.interop.export.verification import ExportCheckError, verify, verify_quantized
 from twinrl.models import convert
 from twinrl.parity.check import VALUE_TOLERANCE
+
+_NOTHING_QUANTIZED = (
+    f"nothing was quantised, so the file is still float32. Only kernels of {SMALLEST_QUANTIZED:,} entries or more "
+    "are, and this model has none."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +161,9 @@ def _export_file(
         writer.quantize(source, draft, quantize)
         run = writer.open(draft)
     error = verify_quantized(reference, run, format)
-    return dataclasses.replace(done, error=error, size_before=size_before), run
+    has_large_kernel = any(x.ndim > 1 and x.size >= SMALLEST_QUANTIZED for x in source.weights.values())
+    notes = () if has_large_kernel else (_NOTHING_QUANTIZED,)
+    return dataclasses.replace(done, error=error, size_before=size_before, notes=notes), run
 
 
 def _export_c(
