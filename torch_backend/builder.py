@@ -140,7 +140,8 @@ def _ops_of(model: "TorchModel") -> TorchOps:
     anchor = compat.buffers(model)["anchor"]
     if anchor.is_meta:  # `load_state_dict(assign=True)` and `functional_call` replace only the weights.
         anchor = next(model.parameters(), anchor)
-    return _shared_ops(_DTYPE_NAMES[anchor.dtype], anchor.device)
+    make = TorchOps if torch.compiler.is_compiling() else _shared_ops  # The compiler cannot trace a cache.
+    return make(_DTYPE_NAMES[anchor.dtype], anchor.device)
 
 
 @pickled_as("torch.Model")

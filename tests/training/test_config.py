@@ -21,7 +21,7 @@ SHORT = {"env": "CartPole-v1", "algorithm": PPO, "steps": 32, "evaluation": None
     [
         ({"algorithm": "pop"}, "unknown algorithm 'pop'"),
         ({"algorithm": {"type": "ppo", "epoch": 3}}, "algorithm: unknown key 'epoch'. Did you mean 'epochs'"),
-        ({"algorithm": {"type": "ppo", "sequence_length": 8}}, "the model has no memory"),
+        ({"algorithm": {"type": "ppo", "sequence_length": 8}}, "applies only to a model with memory"),
         ({"algorithm": {"type": "ppo", "sequence_length": 7}}, "must be a multiple of sequence_length"),
         ({"algorithm": {"type": "dqn", "replay_size": 1e13}}, r"a replay of 10,000,000,000,000 steps .* GiB"),
         ({"algorithm": {"type": "dqn", "target_update_every": 5, "target_update_rate": 0.1}}, "not both"),
@@ -190,7 +190,7 @@ def test_an_encoder_brings_its_normaliser(tmp_path):
             {"env": "Pendulum-v1", "algorithm": "sac", "model": {"head": {"distribution": "gaussian"}}},
             "without end",
         ),
-        ({"algorithm": {"type": "dqn", "burn_in": 2}}, "no memory"),
+        ({"algorithm": {"type": "dqn", "burn_in": 2}}, "applies only to a model with memory"),
         (
             {"algorithm": "dqn", "env": functools.cache(lambda: gym.make("CartPole-v1")), "evaluation": {}},
             "same object",

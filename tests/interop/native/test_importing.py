@@ -151,7 +151,7 @@ def test_large_unscaled_inputs_are_judged_by_their_own_rounding():
         ({"network": Function(lambda self, x: None)}, "gives no tensor"),
         ({"network": twinrl.build({}, VECTOR, TWO, "torch")}, "twinrl.convert"),
         ({"head": "critic"}, "head: "),
-        ({"head": "q", "value": nn.Linear(4, 1)}, "a Q network has none"),
+        ({"head": "q", "value": nn.Linear(4, 1)}, "a Q network takes no separate value"),
         ({"head": "q", "action_space": TORQUES}, "a Q head needs a Discrete"),
         ({"value": nn.Linear(4, 2)}, "value: expected one number"),
         ({"log_std": 0.0}, "no Gaussian"),
