@@ -43,8 +43,16 @@ def record(
         return trace.finish(tensors, outputs)
 
     tensors = [tf.constant(x) for x in arrays]
-    values = tf.function(traced, autograph=False).get_concrete_function(*tensors)(*tensors)
+    function = tf.function(traced, autograph=False).get_concrete_function(*tensors)
+    if _has_channels_first(function.graph):  # On many CPUs, only XLA has such kernels. Keras does the same.
+        function = tf.function(function, jit_compile=True, autograph=False)
+    values = function(*tensors)
     return trace.nodes({name: np.array(x) for name, x in values.items()})
+
+
+def _has_channels_first(graph: tf.Graph) -> bool:
+    attributes = (operation.node_def.attr for operation in graph.get_operations())
+    return any("data_format" in each and each["data_format"].s.startswith(b"NC") for each in attributes)
 
 
 @contextlib.contextmanager
