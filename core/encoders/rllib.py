@@ -29,19 +29,19 @@ DEFAULT_FILTERS = {
 }
 
 
-def _rank(space: Space) -> int:
+def box_rank(space: Space) -> int:
     """Return the number of axes of a `Box`, and 0 for any other space."""
     return len(space.shape) if isinstance(space, spaces.Box) else 0
 
 
 def _has_branches(space: Space) -> bool:
     """Return whether RLlib gives each leaf its own network, as it does for a nested space that holds a grid."""
-    return tree.children(space) is not None and any(_rank(leaf) > 1 for _, leaf in tree.leaves(space))
+    return tree.children(space) is not None and any(box_rank(leaf) > 1 for _, leaf in tree.leaves(space))
 
 
 def _stack(layers: list[Layer], space: Space) -> Stack:
     """RLlib's images have their channels last. A stack of its standard frames, such as (4, 84, 84), cannot."""
-    if not isinstance(space, spaces.Box) or _rank(space) != 3:
+    if not isinstance(space, spaces.Box) or box_rank(space) != 3:
         return Stack(layers=tuple(layers))
     first, middle, last = space.shape
     is_frame_stack = middle == last and last in DEFAULT_FILTERS and first < middle
@@ -78,7 +78,7 @@ class RllibEncoder(Encoder):
         return joined.resolve(space)
 
     def _warn_of_unused_options(self, space: Space) -> None:
-        ranks = {_rank(leaf) for _, leaf in tree.leaves(space)}
+        ranks = {box_rank(leaf) for _, leaf in tree.leaves(space)}
         for prefix, is_used in (("conv_", 3 in ranks), ("fcnet_", ranks != {3})):
             for key, field in RllibEncoder.model_fields.items():
                 if key.startswith(prefix) and not is_used and getattr(self, key) != field.default:
@@ -89,7 +89,7 @@ class RllibEncoder(Encoder):
 
     def _layers(self, space: Space) -> list[Layer]:
         """Return the layers for a space with no branches: the body, then `post_fcnet_hiddens`."""
-        follows_fcnet = _rank(space) < 2 and self.fcnet_hiddens
+        follows_fcnet = box_rank(space) < 2 and self.fcnet_hiddens
         rllib_activation = self.fcnet_activation if follows_fcnet else None
         activation = self.post_fcnet_activation or rllib_activation or "relu"
         if self.post_fcnet_hiddens and rllib_activation not in (None, activation):
@@ -108,7 +108,7 @@ class RllibEncoder(Encoder):
         return MultiInput(inputs=inputs)
 
     def _body(self, space: Space) -> list[Layer]:
-        if isinstance(space, spaces.Box) and _rank(space) == 3:
+        if isinstance(space, spaces.Box) and box_rank(space) == 3:
             return self._convolutions(space.shape)
         return _dense(self.fcnet_hiddens, self.fcnet_activation, self.fcnet_init)
 

@@ -103,6 +103,12 @@ def _spell_infinities(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
+"""Annotates optional settings, so that `true` gives their defaults and `false` none."""
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+"""Annotates a tuple of names, so that one name may stand without its brackets."""
+
+
 class Options(BaseModel):
     """Frozen, validated settings: a pydantic model that refuses unknown keys and suggests the nearest."""
 

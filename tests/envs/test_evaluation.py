@@ -219,3 +219,9 @@ def test_a_gif_keeps_the_colours_of_the_frames(tmp_path):
         expected = env.render()
     with Image.open(tmp_path / "a.gif") as gif:
         assert_allclose(np.array(gif.convert("RGB"), int), expected, atol=2)
+
+
+def test_a_factorys_options_do_not_reach_an_id_that_has_no_version(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Unversioned", gym.envs.registration.EnvSpec("Unversioned", Counter))
+    metadata = describe_env(EnvConfig(factory="tasks:make", options={"size": 3}))
+    assert saved_env(metadata, "Unversioned").options == {}

@@ -1,5 +1,7 @@
 """Cloning and IQL give real policies, for discrete and continuous actions."""
 
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -150,3 +152,20 @@ def test_the_default_suggests_iql_and_an_unsupported_estimate_chooses_no_model(c
 
     assert cli("offline", "train", log, "--algorithm", "bc", "--steps", 2, "--out", tmp_path / "bc")[0] == 0
     assert RunFolder.read_config(tmp_path / "bc")["algorithm"]["type"] == "bc"
+
+
+def test_evaluate_takes_a_gamma_that_is_written_under_the_algorithm(cli, tmp_path):
+    log = twinrl.offline.record(None, "CartPole-v1", tmp_path / "log.jsonl", episodes=4)
+    config = tmp_path / "config.yaml"
+    config.write_text("algorithm: {type: iql, gamma: 0.5}")
+    out = cli("offline", "evaluate", log, "--model", "uniform", "--config", config, "--json")[1]
+    assert json.loads(out)["gamma"] == 0.5
+
+
+def test_a_warm_start_on_a_log_has_the_defaults_of_one(tmp_path):
+    log = twinrl.offline.record(None, "Pendulum-v1", tmp_path / "log.jsonl", episodes=1)
+    config = {"algorithm": {"type": "sac", "critic": {"hidden": [4]}}, "steps": 2}
+    for name, start in {"first": {}, "second": {"init": tmp_path / "first"}}.items():
+        twinrl.offline.train(log, config | start, "torch", tmp_path / name, progress=False)
+    saved = [RunFolder.read_config(tmp_path / name) for name in ("first", "second")]
+    assert [each["algorithm"]["temperature"] for each in saved] == [1, 0.1]

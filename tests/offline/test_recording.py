@@ -9,6 +9,7 @@ import twinrl
 from twinrl.backends import runtime
 from twinrl.core.errors import InputError, OverwriteError
 from twinrl.core.execution.runtime import TAKES_MASK
+from twinrl.envs import EnvConfig, describe_env
 from twinrl.offline import read_log, record
 
 
@@ -75,3 +76,33 @@ def test_a_nested_action_may_have_a_discrete_part(tmp_path):
     log = record(model, lambda: env, tmp_path / "log.jsonl", episodes=1)
     action = json.loads(log.read_text().splitlines()[0])["action"]
     assert action["push"] in (0, 1) and len(action["force"]) == 1
+
+
+class TwoBits(gym.ActionWrapper):
+    """Takes a `MultiBinary`, whose first bit must be 1 and whose second must be 0."""
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        self.action_space = gym.spaces.MultiBinary(2)
+
+    def action_masks(self):
+        return [False, True, True, False]
+
+    def action(self, action):
+        return int(action[0])
+
+
+def test_masks_are_sized_by_the_model_that_is_recorded(tmp_path):
+    model = twinrl.build({}, TwoBits().observation_space, gym.spaces.MultiDiscrete([2, 2]), "numpy")
+    runtime(model).metadata[TAKES_MASK] = True
+    rows = record(model, TwoBits, tmp_path / "log.jsonl", episodes=2).read_text().splitlines()
+    assert {tuple(action) for row in rows if (action := json.loads(row).get("action"))} == {(1, 0)}
+
+
+def test_a_memory_of_clipped_rewards_is_evaluated_on_those(tmp_path):
+    env = gym.make("CartPole-v1")
+    spec = {"memory": {"type": "gru", "size": 4, "prev_rewards": 1}, "head": {"output_init": "normal"}}
+    model = twinrl.build(spec, env.observation_space, env.action_space, "numpy")
+    runtime(model).metadata.update(describe_env(EnvConfig(id="CartPole-v1", reward_clip=0.1)))
+    estimates = twinrl.offline.evaluate(record(model, None, tmp_path / "log.jsonl", episodes=5), model)
+    assert_allclose(estimates["is"].value, estimates["logged"].value, rtol=1e-4)

@@ -8,14 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from twinrl.cli import console
-from twinrl.core.errors import InputError
 
 if TYPE_CHECKING:
     from twinrl.interop.export.exporting import Export
 
 app = typer.Typer()
-
-_FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".pt2": "torch"}
 
 
 @app.command()
@@ -86,7 +83,7 @@ def export(
 
     console.prepare(imports)
     describe(model)  # A wrong path or option is reported before a framework takes seconds to load.
-    format = formats.format_name(_format_of(out) if format is None else format)
+    format = formats.format_name(formats.format_of(out) if format is None else format)
     with console.quiet():
         formats.check_request(out, format, quantize)
     writer = formats.FORMATS[format]
@@ -157,15 +154,3 @@ def _report_lines(done: "Export") -> list[str]:
     else:
         lines.append(f"wrote {done.path}; its largest error against the model is {done.error:.1e}")
     return [*lines, *(f"note: {note}" for note in done.notes)]
-
-
-def _format_of(out: Path) -> str:
-    """The export format that a path leaves no doubt about: by its suffix, or as an earlier SavedModel."""
-    if format := _FORMAT_BY_SUFFIX.get(out.suffix.lower()):
-        return format
-    if (out / "saved_model.pb").is_file():
-        return "savedmodel"
-    raise InputError(
-        f"--format is needed, since {out} does not end in one of {', '.join(_FORMAT_BY_SUFFIX)}. "
-        "Choose from: onnx, litert, savedmodel, torch, c."
-    )

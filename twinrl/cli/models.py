@@ -209,6 +209,8 @@ def _collect_observations(env: "MaskedEnv", config: "EnvConfig", model: "BuiltMo
 
     translate = translator(backends.runtime(model))
     policy = None if model.plan.head is None else Policy(model, seed)
+    if policy is not None:
+        env.fit_masks_to(backends.runtime(model))
     observations: list[Any] = []
 
     def act(timestep: Timestep) -> Any:

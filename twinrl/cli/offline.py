@@ -82,6 +82,8 @@ def _settings(context: typer.Context, config: Path | None, *names: str) -> dict[
     written, flags = read_config(config, {}), _log_options(context)
     filed = written.log.model_dump(exclude_unset=True)
     filed |= {name: getattr(written, name) for name in names if name in written.model_fields_set}
+    if "gamma" in names and "gamma" in written.algorithm.model_fields_set:
+        filed["gamma"] = written.algorithm.gamma
     flags |= {name: context.params[name] for name in names if context.params[name] is not None}
     if "fields" in filed and "fields" in flags:
         flags["fields"] = filed["fields"] | flags["fields"]

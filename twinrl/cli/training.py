@@ -107,8 +107,7 @@ class _Command(NamedTuple):
 
     def changes(self) -> dict[str, Any]:
         """Return the flags that a resumed run takes too, by their keys in a config."""
-        steps = self.steps and self.steps.replace("_", "")
-        return {"steps": steps, "device": self.device, "imports": self.imports or None}
+        return {"steps": self.steps, "device": self.device, "imports": self.imports or None}
 
     def assignments(self) -> list["Assignment"]:
         from twinrl.training.assignments import parse_assignments

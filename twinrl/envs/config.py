@@ -7,7 +7,6 @@ from typing import Annotated, Any, Final, Literal, Self, TypeAlias
 import gymnasium as gym
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     JsonValue,
     field_serializer,
@@ -16,7 +15,7 @@ from pydantic import (
 )
 
 from twinrl.core.errors import SpecError
-from twinrl.core.specs.options import AnyCase, Count, Options, Positive, Size
+from twinrl.core.specs.options import AnyCase, Count, OneOrMany, Options, Positive, Size, Switch
 from twinrl.envs.vector_forms import Lent
 
 FROM_METHOD: Final = "method"
@@ -94,14 +93,14 @@ class EnvConfig(Options):
     """With `native`, the id is made in its own vector form, which steps all copies in one call."""
     options: Arguments = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make` or the factory."""
-    atari: AtariConfig | None = None
+    atari: Annotated[AtariConfig | None, Switch] = None
     wrappers: tuple[WrapperConfig, ...] = ()
     frame_stack: Annotated[Size, Field(le=256)] = 1
     masks: MaskSource = True
     """Whether `info["action_mask"]`, or else `action_masks()`, is used. `method` insists on the latter."""
     reward_clip: Positive | None = None
     """The agent sees rewards clipped to plus or minus this. Reported returns are never clipped."""
-    info_keys: Annotated[tuple[str, ...], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = ()
+    info_keys: Annotated[tuple[str, ...], OneOrMany] = ()
     """Keys of an episode's last `info`, whose means are reported as `info/KEY`."""
     processes: Annotated[Count, Field(le=1024)] = 0
     """Worker processes that share the environments. With 0 they run in the training process."""
@@ -132,14 +131,6 @@ class EnvConfig(Options):
                 raise SpecError(f"{name} does not apply to a vector environment. {remedy}")
         if self.masks == FROM_METHOD:
             raise SpecError("a vector environment gives masks in info['action_mask'], and not by a method.")
-
-    @field_validator("atari", mode="before")
-    @classmethod
-    def _switch(cls, value: Any) -> Any:
-        """`true` stands for the default settings, and `false` for none."""
-        if isinstance(value, bool):
-            return {} if value else None
-        return value
 
     @field_serializer("factory")
     def _factory_name(self, factory: object) -> str | None:

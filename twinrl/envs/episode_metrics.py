@@ -53,10 +53,10 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def mean_metrics(episodes: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Return each metric's mean over the episodes that have it."""
+def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Return each metric's mean over the rows that have it."""
     values: dict[str, list[float]] = {}
-    for metrics in episodes:
+    for metrics in rows:
         for name, value in metrics.items():
             values.setdefault(name, []).append(value)
     return {name: sum(each) / len(each) for name, each in values.items()}

@@ -20,7 +20,7 @@ from twinrl.envs.config import EnvConfig
 from twinrl.envs.episode_metrics import mean_metrics
 from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner
 from twinrl.envs.making import make_env
-from twinrl.envs.masks import MaskedEnv, mask_size_of
+from twinrl.envs.masks import MaskedEnv
 from twinrl.envs.saved import saved_env
 from twinrl.envs.scoring import EpisodeScore, Player, score_episode, score_first_episodes
 from twinrl.envs.vector import VectorEnvironments
@@ -37,7 +37,7 @@ class Evaluation:
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     illegal_actions: int
-    """How many Discrete actions went against the environment's mask."""
+    """How many Discrete actions went against the environment's mask. A vector environment's are not counted."""
     unfinished: int
     """How many episodes were stopped at `max_steps`."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
@@ -102,10 +102,7 @@ def evaluate(
     with contextlib.ExitStack() as stack:
         environment = stack.enter_context(make_env(config, "rgb_array" if video else None))
         _check_actions(model_runtime, environment.action_space, config)
-        if trained_with_masks is False:
-            environment.mask_size = 0  # It is scored as it was trained, without `action_masks()`.
-        elif trained_with_masks or model_runtime.plan.action_space == environment.action_space:
-            environment.mask_size = mask_size_of(model_runtime.plan)
+        environment.fit_masks_to(model_runtime)
         player = Player(policy, deterministic, max_steps or max(MAX_STEPS, _time_limit(environment)))
 
         made = environment.unwrapped

@@ -175,10 +175,12 @@ def find_spec(env_id: str) -> EnvSpec:
     if name in gym.registry:
         return gym.registry[name]
     wanted = name.lower()
-    found = [spec for known, spec in gym.registry.items() if wanted in (known.lower(), _family(known))]
+    found = [
+        spec for known, spec in gym.registry.items() if wanted in (known.lower(), without_version(known))
+    ]
     if found:
         return max(found, key=lambda spec: spec.version or 0)
-    versions = [known for known in gym.registry if _family(known) == _family(name)]
+    versions = [known for known in gym.registry if without_version(known) == without_version(name)]
     # Unlike `suggest`, this never lists the ids: there are too many.
     nearest = difflib.get_close_matches(name, versions or list(gym.registry), n=1, cutoff=0.7)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
@@ -188,7 +190,7 @@ def find_spec(env_id: str) -> EnvSpec:
     )
 
 
-def _family(env_id: str) -> str:
+def without_version(env_id: str) -> str:
     """Return the id in lower case, without its version."""
     stem, _, version = env_id.lower().rpartition("-v")
     return stem if stem and version.isdigit() else env_id.lower()

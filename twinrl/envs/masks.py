@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.errors import InputError
+from twinrl.core.execution.runtime import TAKES_MASK, Runtime
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
@@ -49,6 +50,14 @@ class MaskedEnv(Isolated):
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = super().step(action)
         return obs, reward, terminated, truncated, self._with_mask(info, terminated)
+
+    def fit_masks_to(self, model: Runtime) -> None:
+        """Use `action_masks()` as the model's training did. Call this before the first reset."""
+        trained_with_masks = model.metadata.get(TAKES_MASK)
+        if trained_with_masks is False:
+            self.mask_size = 0
+        elif trained_with_masks or model.plan.action_space == self.action_space:
+            self.mask_size = mask_size_of(model.plan)
 
     def method_mask(self) -> Array | None:
         """Return what `action_masks()` gives, as one flat array, or None if there is no such method."""

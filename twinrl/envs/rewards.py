@@ -6,6 +6,10 @@ import numpy as np
 
 from twinrl.core.ops import Array
 
+_CLIP = 10.0
+"""Scaled rewards are clipped to plus or minus this."""
+_EPSILON = 1e-8
+
 
 class RewardNormalizer:
     """Divides rewards by the running standard deviation of the discounted return (Engstrom et al., 2020).
@@ -13,14 +17,10 @@ class RewardNormalizer:
     Args:
         count: The number of environments.
         gamma: The discount.
-        clip: Scaled rewards are clipped to plus or minus this.
-        epsilon: Added to the variance.
     """
 
-    def __init__(self, count: int, gamma: float, clip: float = 10.0, epsilon: float = 1e-8) -> None:
+    def __init__(self, count: int, gamma: float) -> None:
         self._gamma = gamma
-        self._clip = clip
-        self._epsilon = epsilon
         self._returns = np.zeros(count)
         # A faint prior of unit variance keeps the first steps from dividing by zero.
         self._weight = 1e-4
@@ -58,8 +58,8 @@ class RewardNormalizer:
 
     def scale(self, rewards: Array) -> Array:
         """Return `rewards`, of any shape, at the present scale. A replay holds raw ones, and scales each batch."""
-        std = (self._variance + self._epsilon) ** 0.5
-        scaled: Array = np.clip(rewards / std, -self._clip, self._clip)
+        std = (self._variance + _EPSILON) ** 0.5
+        scaled: Array = np.clip(rewards / std, -_CLIP, _CLIP)
         return scaled
 
     def state(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a model keeps of its environment, as plain data in its metadata."""
 
+import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from twinrl.backends import runtime
 from twinrl.core.errors import FormatError, InputError, SpecError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.envs.config import EnvConfig, WrapperConfig
-from twinrl.envs.making import Env, env_maker, find_spec, split_name
+from twinrl.envs.making import Env, env_maker, find_spec, split_name, without_version
 from twinrl.envs.wrappers import named_functions
 
 KEY = "environment"
@@ -103,7 +104,7 @@ def _loaded(module: str, name: str, base: type) -> type | None:
 
 
 def _is_registered_as(saved_id: str, env_id: str) -> bool:
-    return saved_id.lower() in (env_id.lower(), env_id.lower().rpartition("-v")[0])
+    return saved_id.lower() in (env_id.lower(), without_version(env_id))
 
 
 def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig | None:
@@ -125,3 +126,9 @@ def _already_imported(wrapper: WrapperConfig, env: EnvConfig) -> WrapperConfig |
             "run's config file, such as RUN/config.json."
         )
     return wrapper.replace(type=f"{module}:{name}")
+
+
+def saved_reward_clip(metadata: Mapping[str, Any]) -> float:
+    """Return the limit to which the model saw its rewards clipped in training. It is infinite if they were not."""
+    saved = metadata.get(KEY)
+    return float(saved.get("reward_clip") or math.inf) if isinstance(saved, Mapping) else math.inf

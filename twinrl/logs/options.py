@@ -4,13 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from twinrl.core.specs.options import AnyCase, Options, Size
+from twinrl.core.specs.options import AnyCase, OneOrMany, Options, Size
 from twinrl.records.log_schema import ActionName
 
 Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
-Names = Annotated[
-    tuple[Name, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
-]
+Names = Annotated[tuple[Name, ...], OneOrMany]
 
 
 class Fields(Options):

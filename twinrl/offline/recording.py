@@ -16,7 +16,6 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 import twinrl
 from twinrl import backends
 from twinrl.core.errors import InputError, OverwriteError, import_extra
-from twinrl.core.execution.runtime import TAKES_MASK
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
@@ -72,9 +71,8 @@ def record(
     config = saved_env(metadata, env)
 
     with make_env(config) as environment, replacing(path) as draft:
-        if metadata.get(TAKES_MASK) is False:
-            environment.mask_size = 0  # It plays as it was trained, without `action_masks()`.
         if isinstance(policy, Policy):
+            environment.fit_masks_to(backends.runtime(policy.model))
             decide = _model_decisions(policy, environment)
         else:
             decide = _drawn_decisions(policy, environment.action_space, seed)

@@ -32,7 +32,9 @@ from twinrl.training.config_files import with_released_start
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.resuming import with_present_imports
 from twinrl.training.runs import RunFolder
+from twinrl.training.runs.folder import MODEL_NAME
 from twinrl.training.starting import Folder, Prepared, Setting, open_session, training_backend
+from twinrl.training.warm_start import is_warm_start
 
 _SOURCE = "offline_source"
 """The entry of a run's saved config that says which log it learns from."""
@@ -239,7 +241,7 @@ def _inherited_model(request: Request) -> storage.Saved | None:
     """The model that `init` names. A run's own model holds all that it inherited, so that one may be gone."""
     if request.config.init is None:
         return None
-    own = os.path.join(request.folder or "", "model")
+    own = os.path.join(request.folder or "", MODEL_NAME)
     use_own = _has_started(request) and os.path.exists(own)
     return storage.describe(own if use_own else request.config.init.source)
 
@@ -277,6 +279,8 @@ def _make_trainer(
             "action_bounds: applies to a policy over continuous actions, as bc and iql learn one."
         )
     algorithm.check_spaces(schema.observation_space(), schema.action_space())
+    if is_warm_start(config.init):
+        algorithm = algorithm.for_warm_start()
     algorithm = algorithm.for_actions(schema.action_space())
 
     given = config.model

@@ -16,7 +16,15 @@ from twinrl.core.ops import Array, Nest, Tensor
 from twinrl.core.spaces.layout import numbers
 from twinrl.parity.built_network import BuiltNetwork
 from twinrl.parity.locating import Difference, Run, locate
-from twinrl.parity.measure import GRADIENT_TOLERANCE, GRADIENTS, OUTPUTS, VALUE_TOLERANCE, Arrays, error
+from twinrl.parity.measure import (
+    GRADIENT_TOLERANCE,
+    GRADIENTS,
+    OUTPUTS,
+    ROUNDING_FACTOR,
+    VALUE_TOLERANCE,
+    Arrays,
+    error,
+)
 from twinrl.parity.report import Comparison, ParityReport
 from twinrl.parity.samples import SEQUENCE_STEPS, arrange, evenly_chosen, rows_needed, sample_observations
 
@@ -28,8 +36,6 @@ UNRELATED = 0.1
 """Among errors of this size and more, the least says nothing about which output was meant."""
 _MAX_ROWS = 64
 _VALUES_IN_A_BATCH = 250_000
-ROUNDING_FACTOR = 4
-"""How many times its own rounding a network's output may be off."""
 _MAX_ROUNDING = 1e-4
 _ROUNDING_TRIALS = 3
 _GRADIENT_TRIALS = 3

@@ -20,6 +20,8 @@ Arrays = dict[str, Array]
 
 VALUE_TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
 GRADIENT_TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
+ROUNDING_FACTOR = 4
+"""A file or a foreign network that misses the tolerance may still be off by this many times its rounding."""
 
 # The quantities that are compared, as a report names them.
 OUTPUTS = "outputs"

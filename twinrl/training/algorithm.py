@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from twinrl.core.errors import SpecError, suggest
 from twinrl.core.execution.engine import Arrays
@@ -22,7 +22,17 @@ from twinrl.core.learning.optimizers import Optimizer
 from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFraction, constant
 from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import Count, Fraction, NonNegative, Number, Options, Positive, Size, Sizes
+from twinrl.core.specs.options import (
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Options,
+    Positive,
+    Size,
+    Sizes,
+    Switch,
+)
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
 from twinrl.logs.log import Log
 from twinrl.training.action_noise import NoiseColor
@@ -35,8 +45,6 @@ NumEnvs = Annotated[Size, Field(le=100_000)]
 BatchSize = Annotated[Size, Field(le=10_000_000)]
 NStep = Annotated[Size, Field(le=1000)]
 Epochs = Annotated[Size, Field(le=1000)]
-Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
-"""Annotates optional settings, so that `true` gives their defaults and `false` none."""
 
 ALGORITHMS: Registry["Algorithm"] = Registry("algorithm", "register_algorithm")
 LONGEST_DEFAULT_SEQUENCE = 16

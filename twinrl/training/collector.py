@@ -13,7 +13,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.envs import Step
 from twinrl.envs.calls import MethodCall
-from twinrl.envs.stepping import BatchOfEnvs
+from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs
 from twinrl.numpy_backend.ops import NUMPY_OPS
 
 
@@ -79,19 +79,19 @@ class Collector:
 
     def state(self, workers: Workers) -> dict[str, Any]:
         """Return the state of every worker's environments, in order, so that any number can take it up."""
-        lanes = self.envs.snapshot()["lanes"]
+        lanes = self.envs.snapshot()[EPISODES_KEY]
         if workers.size > 1:
             message = json.dumps(lanes, default=lambda array: array.tolist()).encode()
             lanes = [lane for part in workers.exchange(message) for lane in json.loads(part)]
         carried = {name: join_rows(workers, x) for name, x in (self.memory | self._previous).items()}
-        return {"lanes": lanes, "carried": carried, "calls": json.dumps(self._calls)}
+        return {EPISODES_KEY: lanes, "carried": carried, "calls": json.dumps(self._calls)}
 
     def restore(
         self, state: Mapping[str, Any], rows: slice, steps: int, note: Callable[[str], None]
     ) -> list[int]:
         """Take up the `rows` of a `state`. Return those whose episodes did not replay."""
         self._calls = [MethodCall(*call) for call in json.loads(state.get("calls", "[]"))]
-        fresh = self.envs.restore({"steps": steps, "lanes": state["lanes"][rows]}, self._calls)
+        fresh = self.envs.restore({"steps": steps, EPISODES_KEY: state[EPISODES_KEY][rows]}, self._calls)
         if fresh:
             note(
                 f"{len(fresh)} of {self.envs.count} episodes {self.envs.why_fresh}, and start afresh. "

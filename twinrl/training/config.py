@@ -10,9 +10,9 @@ from pydantic import Field, ValidationInfo, field_validator
 from twinrl.core.heads.routed import map_written_heads
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import read_document
-from twinrl.core.specs.options import AnyCase, Count, Options, Size, canonical_word
+from twinrl.core.specs.options import AnyCase, Count, Options, Size, Switch, canonical_word
 from twinrl.envs import EnvConfig
-from twinrl.training.algorithm import AlgorithmSpec, Switch, choose_algorithm
+from twinrl.training.algorithm import AlgorithmSpec, choose_algorithm
 from twinrl.training.assignments import Assignment, key_of
 from twinrl.training.config_files import (
     TrainingConfig,

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from twinrl.core.errors import InputTypeError, SpecError
 from twinrl.core.specs.documents import check_limits, read_mapping
-from twinrl.core.specs.options import AnyCase, Count, Options, Positive, canonical_word
+from twinrl.core.specs.options import AnyCase, Count, OneOrMany, Options, Positive, canonical_word
 from twinrl.core.specs.registry import loose
 from twinrl.plugins import import_module
 from twinrl.training.algorithm import algorithm_names
@@ -18,9 +18,7 @@ from twinrl.training.assignments import Assignment, key_of
 
 _KEYS_OF_SHORT_FORMS: dict[tuple[str, ...], str] = {("env",): "id", ("init",): "from"}
 
-Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+Names = Annotated[tuple[str, ...], OneOrMany]
 PathText = Annotated[
     str, BeforeValidator(lambda x: os.path.expanduser(x) if isinstance(x, str | os.PathLike) else x)
 ]

@@ -1,7 +1,6 @@
 """Learn from rollouts: collect one, estimate its advantages, and go over it in minibatches for some epochs."""
 
 import json
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.learning.losses import generalized_advantages
 from twinrl.core.ops import Array
+from twinrl.envs.episode_metrics import mean_metrics
 from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.training.action_noise import ActionNoise
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
@@ -146,9 +146,9 @@ class RolloutTrainer(OnlineTrainer):
             calls = range(start, start + between_checks, at_once)
             latest = [self._update(steps, transitions, selection.part(first, at_once)) for first in calls]
             history += latest
-            if limits and self._is_past(limits, _mean(latest)):
+            if limits and self._is_past(limits, mean_metrics(latest)):
                 break
-        return _mean(history)
+        return mean_metrics(history)
 
     def _update(
         self, steps: RolloutBatch, transitions: CuriosityBatch | None, selection: Selection
@@ -185,12 +185,6 @@ class RolloutTrainer(OnlineTrainer):
 
 def _take(columns: Arrays, rows: Array) -> dict[str, Array]:
     return {name: column.take(rows, axis=0) for name, column in columns.items()}
-
-
-def _mean(history: Sequence[Metrics]) -> Metrics:
-    names = dict.fromkeys(name for metrics in history for name in metrics)
-    values = {name: [metrics[name] for metrics in history if name in metrics] for name in names}
-    return {name: sum(each) / len(each) for name, each in values.items()}
 
 
 def _explained_variance(returns: Array, advantages: Array) -> float:

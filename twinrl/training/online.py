@@ -17,7 +17,7 @@ from twinrl.core.learning.schedules import Schedule
 from twinrl.envs import RewardNormalizer, evaluate
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
-from twinrl.envs.stepping import BatchOfEnvs
+from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs
 from twinrl.training import curiosity
 from twinrl.training.actor import Actor
 from twinrl.training.collector import Collector
@@ -134,7 +134,7 @@ class OnlineTrainer(Trainer):
 
     def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
         super().restore(snapshot, note)
-        same_envs = len(snapshot["collector"]["lanes"]) == self.config.algorithm.num_envs
+        same_envs = len(snapshot["collector"][EPISODES_KEY]) == self.config.algorithm.num_envs
         if not same_envs or bool(self.reward_normalizer) != bool(snapshot["rewards"]):
             raise FormatError(MISMATCH)
         self._refresh_actors(snapshot["vectors"])

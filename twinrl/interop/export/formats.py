@@ -22,6 +22,7 @@ FORMATS: dict[FormatName, BackendName] = {
 }
 """The backend that writes each format. C is generated from that backend's ONNX."""
 _OTHER_NAMES = {"tflite": "litert", "pt2": "torch", "torch.export": "torch", "pytorch": "torch"}
+_FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".pt2": "torch"}
 _QUANTIZED_FORMATS = ("litert", "onnx")
 _C_PACKAGES = ("emx_onnx_cgen", "jinja2", "onnxruntime", "onnxscript")
 _SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
@@ -78,3 +79,15 @@ _FOLDER_FORMATS = {
     "savedmodel": ("SavedModel", _holds_only_a_savedmodel),
     "c": ("C export with nothing added", holds_only_a_c_export),
 }
+
+
+def format_of(out: Path) -> str:
+    """Return the format that a path leaves no doubt about: by its suffix, or as an earlier SavedModel."""
+    if format := _FORMAT_BY_SUFFIX.get(out.suffix.lower()):
+        return format
+    if (out / "saved_model.pb").is_file():
+        return "savedmodel"
+    raise InputError(
+        f"--format is needed, since {out} does not end in one of {', '.join(_FORMAT_BY_SUFFIX)}. "
+        f"Choose from: {', '.join(FORMATS)}."
+    )

@@ -7,11 +7,9 @@ import numpy as np
 from twinrl.core.errors import RunError
 from twinrl.core.model.serving import Runner, Serving
 from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state, sample_inputs
-from twinrl.parity.measure import Arrays, error
+from twinrl.parity.measure import ROUNDING_FACTOR, Arrays, error
 from twinrl.parity.samples import rows_needed
 
-_ROUNDING_FACTOR = 4
-"""How many times further from float64 than the model's own float32 a file may be."""
 STEPS_WITH_MEMORY = 5
 _ROWS = 11
 _ROWS_FOR_DECISIONS = 100
@@ -95,4 +93,4 @@ def _within_rounding(reference: Reference, inputs: Arrays, found: Arrays, name: 
     """Return whether the file's output `name` is about as near to float64 as the model's own float32 is."""
     in_float32 = reference.in_dtype("float32").outputs_to_expect(inputs, found)[name]
     in_float64 = reference.in_dtype("float64").outputs_to_expect(inputs, found)[name]
-    return error(in_float64, found[name]) <= _ROUNDING_FACTOR * error(in_float64, in_float32) < math.inf
+    return error(in_float64, found[name]) <= ROUNDING_FACTOR * error(in_float64, in_float32) < math.inf

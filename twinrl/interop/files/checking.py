@@ -19,8 +19,8 @@ from twinrl.interop.files.feeding import Feed, describe, match_inputs, run_file
 from twinrl.interop.files.opening import OpenFile, open_file
 from twinrl.models import convert
 from twinrl.parity.built_network import ACTION, derived_outputs
-from twinrl.parity.foreign import ROUNDING_FACTOR, UNRELATED, row_count
-from twinrl.parity.measure import Arrays, error
+from twinrl.parity.foreign import UNRELATED, row_count
+from twinrl.parity.measure import ROUNDING_FACTOR, Arrays, error
 from twinrl.parity.report import Comparison, ParityReport
 from twinrl.parity.samples import arrange, rows_needed
 

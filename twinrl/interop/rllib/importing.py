@@ -11,7 +11,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import PathName, Text, checked
-from twinrl.interop.imported import build_imported, describe_environment, plan_imported
+from twinrl.interop.imported import NO_OPTIMISER, build_imported, describe_environment, plan_imported
 from twinrl.interop.rllib import actions, observations
 from twinrl.interop.rllib.checkpoints import SavedPolicy, read_policy
 from twinrl.interop.rllib.config import Config
@@ -23,8 +23,6 @@ from twinrl.interop.rllib.old_models import OldModels
 from twinrl.interop.rllib.old_stack import PolicyImporter
 from twinrl.interop.rllib.parts import under
 from twinrl.interop.rllib.torch_models import TorchModels
-
-_NO_OPTIMISER = "The optimiser and the training settings are not carried over."
 
 
 @checked
@@ -58,7 +56,7 @@ def import_rllib(
                 plan, weights = _translate(saved, flipped, *spaces)
             except FormatError:
                 raise error from None
-    notes = [*saved.config.notes, _NO_OPTIMISER]
+    notes = [*saved.config.notes, NO_OPTIMISER]
     return build_imported(plan, weights, backend, notes, metadata), notes
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.encoders.rllib import box_rank
 from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
@@ -131,10 +132,10 @@ class PolicyImporter:
         """Take the model that RLlib's catalogue picks for the observation space."""
         space = self._observation_space
         request = Request(config, self._order, has_outputs)
-        if _rank(space) == 3:
+        if box_rank(space) == 3:
             return self._models.vision(request, space.shape or ())
-        is_unflattened = config.run("_disable_preprocessor_api") and _rank(space) != 1
-        if is_unflattened or any(_rank(leaf) > 1 for _, leaf in tree.leaves(space)):
+        is_unflattened = config.run("_disable_preprocessor_api") and box_rank(space) != 1
+        if is_unflattened or any(box_rank(leaf) > 1 for _, leaf in tree.leaves(space)):
             return self._nested(config, has_outputs)
         return self._models.fully_connected(request)
 
@@ -154,7 +155,7 @@ class PolicyImporter:
             request = Request(inner_config, np.arange(spaces.flatdim(leaf)), has_outputs=False, name=name)
             body = (
                 models.vision(request, leaf.shape or ())
-                if _rank(leaf) == 3
+                if box_rank(leaf) == 3
                 else models.fully_connected(request)
             )
             branches[name] = body.encoder
@@ -252,13 +253,8 @@ def _after(first: Linear, layers: list[Linear]) -> list[Linear]:
     return [second._replace(kernel=kernel, bias=first.bias @ second.kernel + second.bias), *rest]
 
 
-def _rank(space: Space) -> int:
-    """Return the number of axes of a `Box`, and 0 for any other space."""
-    return len(space.shape) if isinstance(space, spaces.Box) else 0
-
-
 def _inner_name(index: int, leaf: Space) -> str:
-    if _rank(leaf) == 3:
+    if box_rank(leaf) == 3:
         return f"cnn_{index}"
     return (
         f"one_hot_{index}" if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) else f"flatten_{index}"

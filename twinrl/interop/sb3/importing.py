@@ -7,14 +7,13 @@ from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.interop import pickles
-from twinrl.interop.imported import build_imported, describe_environment, plan_imported
+from twinrl.interop.imported import NO_OPTIMISER, build_imported, describe_environment, plan_imported
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3.archive import Archive, reading
 from twinrl.interop.sb3.normalizer import read_vecnormalize
 from twinrl.interop.sb3.policies import PolicyImporter
 from twinrl.interop.sb3.spaces import agent_spaces, as_predicted, with_channels_last
 
-_NO_OPTIMISER = "The optimiser and the training settings are not carried over."
 _CHANNELS_FIRST = "Images are taken channels first. If yours have them last, pass --env or --channels-last."
 _Import = Callable[[PolicyImporter], dict[str, Any]]
 _FAMILIES: list[tuple[str, str, _Import]] = [
@@ -81,7 +80,7 @@ def import_sb3(
     with reading(path):
         plan, weights = plan_imported(spec, weights, spaces.observations, action_space)
 
-    notes += [_NO_OPTIMISER, *importer.notes, *_vecnormalize_notes(archive, policy_class, vecnormalize)]
+    notes += [NO_OPTIMISER, *importer.notes, *_vecnormalize_notes(archive, policy_class, vecnormalize)]
     takes_channels_first = with_channels_last(spaces.saved) != spaces.saved
     if takes_channels_first and env_spaces is None and not channels_last:
         notes.append(_CHANNELS_FIRST)

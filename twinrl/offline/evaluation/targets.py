@@ -14,6 +14,7 @@ from twinrl.core.errors import InputError, RunError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.ops import Array
 from twinrl.core.spaces.layout import numbers
+from twinrl.envs.saved import saved_reward_clip
 from twinrl.logs.log import Log
 from twinrl.offline.evaluation.target_summary import Target, TargetBlock
 from twinrl.offline.observations import LogObservations, Recoding, SpaceObservations
@@ -166,6 +167,7 @@ class ModelTarget:
         self._plan = runtime.plan
         self._temperature = temperature
         self._schema = schema_of(runtime.metadata)
+        self._reward_clip = saved_reward_clip(runtime.metadata)
         space = runtime.plan.action_space
         if self._schema is None and (log.schema.parametric or not isinstance(space, spaces.Discrete)):
             raise InputError(
@@ -285,7 +287,8 @@ class ModelTarget:
         history = {}
         decisions = self._log.decisions
         if self._plan.prev_rewards:
-            history["prev_reward"] = np.roll(decisions.reward[rows], 1, axis=-1)
+            rewards = np.clip(decisions.reward[rows], -self._reward_clip, self._reward_clip)
+            history["prev_reward"] = np.roll(rewards, 1, axis=-1)
         if self._plan.prev_actions and self._columns is not None:
             taken = self._columns[self._log.choices.taken[decisions.state[rows]]]
             history["prev_action"] = np.roll(taken + self._first_action, 1, axis=-1)

@@ -28,7 +28,7 @@ from twinrl.training.runs.metrics import Metrics
 CONFIG_NAME = "config.json"
 INFO_NAME = "run.json"
 _CHECKPOINT = "checkpoint"
-_MODEL = "model"
+MODEL_NAME = "model"
 _BEST = "best"
 
 
@@ -75,7 +75,7 @@ class RunFolder:
         cls.read_config(path)
         with cls._locking(Path(path), backend) as run:
             clear_drafts(run.path)
-            if (run.path / _MODEL).exists() and not cls.has_checkpoint(path):
+            if (run.path / MODEL_NAME).exists() and not cls.has_checkpoint(path):
                 raise MissingFileError(
                     f"{run.path}: its checkpoint is gone, so resuming would start again and replace its model. "
                     "To train that model further, name it as `init` in the config of a new run."
@@ -173,7 +173,7 @@ class RunFolder:
 
     def save_model(self, model: BuiltModel) -> None:
         """Replace `RUN/model`."""
-        twinrl.save(model, self.path / _MODEL)
+        twinrl.save(model, self.path / MODEL_NAME)
 
     def save_best(self, model: BuiltModel) -> None:
         """Replace `RUN/best`."""
