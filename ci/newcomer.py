@@ -22,6 +22,8 @@ HINT_LINE = re.compile(r"Tuned settings often learn better")
 ATARI_BANNER = re.compile(r"A\.L\.E: Arcade Learning Environment|\[Powered by Stella\]")
 # TensorFlow 2.20 prints these at its first XLA compilation, although its log level is set to hide them.
 XLA_NOTICE = re.compile(r"WARNING: All log messages before absl|I0000 .* Compiled cluster using XLA!")
+# A CUDA build of torch prints this when it compiles on a machine that has CUDA's tools but no GPU.
+CUDA_NOTICE = re.compile(r"W\d+ .* No CUDA runtime is found")
 
 
 def has(module):
@@ -39,8 +41,8 @@ def run(program, *arguments, status=0):
 def twinrl(*arguments):
     """Run a command that must succeed and print nothing but progress. Return its JSON report."""
     done = run("twinrl", *arguments, "--json")
-    noise = [line for line in done.stderr.splitlines() if not PROGRESS_LINE.match(line)]
-    noise = [line for line in noise if not ATARI_BANNER.match(line) and not HINT_LINE.match(line)]
+    expected = (PROGRESS_LINE, HINT_LINE, ATARI_BANNER, CUDA_NOTICE)
+    noise = [line for line in done.stderr.splitlines() if not any(each.match(line) for each in expected)]
     if has("tensorflow") and importlib.metadata.version("tensorflow").startswith("2.20."):
         noise = [line for line in noise if not XLA_NOTICE.match(line)]
     assert not noise, f"twinrl {arguments} was not quiet:\n{done.stderr}"

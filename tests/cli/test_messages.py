@@ -2,6 +2,7 @@
 
 import io
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -145,3 +146,13 @@ def test_lines_stay_whole_in_a_pipe(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "30")
     console.say("word " * 20)
     assert capsys.readouterr().out == "word " * 20 + "\n"
+
+
+def test_a_library_that_is_loaded_quietly_can_log_later():
+    program = (
+        "import logging\nfrom twinrl.cli import console\n"
+        "with console.quiet():\n    logging.warning('hidden')\n"
+        "logging.warning('shown')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stderr == "WARNING:root:shown\n"

@@ -95,15 +95,18 @@ def prepare(
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Drop what is written to standard error, by native libraries too. Exceptions still come through."""
+    """Drop what is written to standard error, by native libraries too. Exceptions still come through.
+
+    `sys.stderr` itself stays, since a library that is imported meanwhile may keep it for its logging.
+    """
     sys.stderr.flush()
     saved = os.dup(2)
     try:
         with open(os.devnull, "w") as sink:
             os.dup2(sink.fileno(), 2)
-            with contextlib.redirect_stderr(sink):
-                yield
+        yield
     finally:
+        sys.stderr.flush()
         os.dup2(saved, 2)
         os.close(saved)
 
