@@ -55,12 +55,12 @@ def test_the_rewritten_products_are_products(sides):
     torch.testing.assert_close(graph(*stacks)[0], torch.bmm(*stacks))
 
 
-def test_with_no_compiler_the_run_goes_on_with_a_note(monkeypatch):
+def test_with_no_compiler_the_run_goes_on_with_a_note():
     from torch._inductor import config
 
-    monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
+    no_compiler = config.patch({"cpp.cxx": ("no-such-compiler",)})
     never_compiled = DQN | {"model": {"encoder": {"type": "mlp", "hidden": [5]}}}
-    with pytest.warns(CompileWarning, match="runs as without this option: .*compiler"):
+    with no_compiler, pytest.warns(CompileWarning, match="runs as without this option: .*compiler"):
         weights = trained(never_compiled | {"compile": True})
     np.testing.assert_equal(weights, trained(never_compiled))
 
