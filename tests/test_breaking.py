@@ -54,6 +54,7 @@ def refusals(attempts, use):
     return attempts - passed
 
 
+@pytest.mark.slow
 def test_a_save_that_is_killed_leaves_a_whole_model(tmp_path):
     code = """
 import itertools, twinrl
@@ -71,6 +72,7 @@ for model in itertools.cycle(models):
         assert twinrl.load(tmp_path / "m", "numpy").spec.encoder.hidden in ((3,), (4,))
 
 
+@pytest.mark.slow
 def test_specs_with_odd_values():
     rng, entries = np.random.default_rng(0), [ENTRIES[name] for name in ENTRIES if "dueling=" not in name]
     resolved = [(Plan(*entry).spec.to_dict(), *entry[1:]) for entry in entries]
@@ -82,6 +84,7 @@ def test_specs_with_odd_values():
     assert refusals(1500, use) > 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sample", "read"),
     [("specs/impala.yaml", twinrl.ModelSpec.read), ("training/rainbow-cartpole.yaml", read_config)],
@@ -95,6 +98,7 @@ def test_damaged_yaml(tmp_path, sample, read):
     assert refusals(150, lambda: (file.write_bytes(damaged(whole, rng)), read(file))) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["routed", "offline/model", "ppo/model"])
 def test_a_models_description_with_odd_values(tmp_path, name):
     rng, folder = np.random.default_rng(0), shutil.copytree(GOLDEN / name, tmp_path / "m")
@@ -134,6 +138,7 @@ def test_resuming_a_damaged_run_never_loses_its_checkpoint(cli, tmp_path, monkey
     assert name == "metrics.csv" or 2 in statuses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.jsonl", "log.json", "log.parquet"])
 def test_damaged_logs(tmp_path, name):
     rng, file, text = np.random.default_rng(0), tmp_path / name, (GOLDEN / "log.csv").read_bytes()

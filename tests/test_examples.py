@@ -47,6 +47,7 @@ def test_a_config_loads(path):
     LOADERS[path.parent.name](path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["full_gaussian", "autoregressive", "inside_sb3", "min_gru"])
 def test_examples_that_check_themselves(name, capsys, monkeypatch):
     # Run as a script, an example registers classes of `__main__`, which other tests must not get.

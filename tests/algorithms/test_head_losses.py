@@ -102,6 +102,7 @@ def test_a_run_moves_every_weight_of_the_head(name, tmp_path):
     assert [key for key in initial if key.startswith("head.") and (initial[key] == trained[key]).all()] == []
 
 
+@pytest.mark.slow
 def test_the_iqn_example_trains_alike_on_both_backends(cli, tmp_path):
     losses = []
     for framework in ("torch", "tf"):

@@ -64,6 +64,7 @@ def test_the_check_catches_an_update_with_a_state_of_its_own():
         assert_algorithm({"type": Forgetful, **QUICK}, "CartPole-v1", backends=["torch"])
 
 
+@pytest.mark.slow
 def test_a2c_learns_from_the_command_line_and_resumes_with_no_further_flag(cli, tmp_path):
     arguments = (
         "--env",

@@ -136,6 +136,7 @@ def test_an_evaluation_plays_the_episodes_of_a_plain_environment(mode, copies):
     assert evaluate(model, env, episodes=2, max_steps=3).unfinished == 2
 
 
+@pytest.mark.slow
 def test_the_native_form_trains_is_saved_and_resumes_with_fresh_episodes(framework, tmp_path, capsys):
     env = {"id": "CartPole-v1", "vector": "Native"}
     config = {"env": env, "algorithm": PPO | {"num_envs": 4}, "steps": 200, "evaluation": {"episodes": 2}}

@@ -35,6 +35,7 @@ def test_a_saved_model_gives_its_outputs(file, backend):
     assert max(error(arrays[key], x) for key, x in found.items()) < 1e-5
 
 
+@pytest.mark.slow
 @each("resumed")
 def test_a_checkpoint_resumes_to_its_weights(file, framework, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(file.parent, tmp_path / "copy"))

@@ -104,6 +104,7 @@ def test_a_fault_in_a_later_file_names_that_file(tmp_path):
         read_log(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_random_damage_never_gives_a_traceback(tmp_path, suffix):
     rng, path = np.random.default_rng(0), tmp_path / f"log.{suffix}"

@@ -8,6 +8,7 @@ from tests.offline import noisy_offers
 from twinrl.training.runs import RunFolder
 
 
+@pytest.mark.slow
 def test_noisy_rewards_shorten_the_run_and_the_policy_gains(tmp_path, capsys):
     log = noisy_offers.sampled_log(3000, np.random.default_rng(0))[0]
     model = twinrl.offline.train(log, {"evaluate_every": None}, "tf", tmp_path)

@@ -41,6 +41,7 @@ TARGETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_evaluating_a_uniform_target(target):
     found, peak = with_peak_bytes(evaluate, bandit_log(ACTIONS), TARGETS[target](), resamples=20)
@@ -48,6 +49,7 @@ def test_evaluating_a_uniform_target(target):
     assert peak < TABLE_BYTES / 2
 
 
+@pytest.mark.slow
 def test_evaluating_a_trained_model():
     log = read_log(bandit_log(ACTIONS))
     model = train(

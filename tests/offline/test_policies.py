@@ -44,6 +44,7 @@ def test_cloning_matches_the_logs_probabilities_and_iql_improves_on_them():
     assert twinrl.Policy(train(offers(), IQL)).act({"city": "Oslo"}, deterministic=True) == "coat"
 
 
+@pytest.mark.slow
 def test_iql_finds_a_continuous_action_and_is_evaluated_by_it(tmp_path):
     twinrl.save(train(doses(), IQL), tmp_path / "model")
     policy = twinrl.Policy(twinrl.load(tmp_path / "model", "numpy"))
@@ -89,6 +90,7 @@ class Dosing(gym.Env):
         return np.zeros(1, np.float32), -abs(action[0] - 20), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "online", [{"type": "ppo", "rollout_steps": 4}, {"type": "sac", "learning_starts": 8}, "td3"]
 )
@@ -138,6 +140,7 @@ def test_built_in_replay_algorithms_run_on_a_log_and_resume(algorithm, tmp_path)
     assert_equal(twinrl.get_weights(resumed), twinrl.get_weights(unbroken))
 
 
+@pytest.mark.slow
 def test_the_default_suggests_iql_and_an_unsupported_estimate_chooses_no_model(cli, tmp_path):
     log, run = tmp_path / "log.jsonl", tmp_path / "run"
     twinrl.offline.record(None, "Pendulum-v1", log, episodes=10)

@@ -57,6 +57,7 @@ def test_two_workers_equal_one_on_the_joined_batch(tmp_path, log, unbroken):
     assert_weights(twinrl.load(tmp_path / "run", "numpy"), unbroken, 1e-9)
 
 
+@pytest.mark.slow
 def test_the_whole_path_on_the_command_line(tmp_path, log, cli):
     run = tmp_path / "run"
     status, out, _ = cli("offline", "train", log, "--steps", 10, "--gamma", 0.5, "--out", run, "--json")

@@ -30,6 +30,7 @@ def test_a_transposed_kernel(pair):
     assert "FAILS at encoder.layers.3" in str(report)
 
 
+@pytest.mark.slow
 def test_an_epsilon_changed_on_a_native_layer(pair):
     pair[1].get_layer("encoder_layers_1").epsilon = 1e-3
     assert twinrl.check_parity(*pair).first_difference == "encoder.layers.1"

@@ -196,6 +196,7 @@ def chosen():
     return chosen
 
 
+@pytest.mark.slow
 def test_the_specs_draw_on_every_feature(chosen):
     wanted = """
         conv1d rms_norm group_norm attention share lstm gru gtrxl regularized normalize mask_key routed
@@ -206,6 +207,7 @@ def test_the_specs_draw_on_every_feature(chosen):
 
 
 @pytest.mark.slow
+@pytest.mark.no_cover
 def test_random_specs_agree_act_and_round_trip(tmp_path, chosen):
     for problem in chosen:
         print(problem)  # The last one that pytest shows is the one that failed.

@@ -50,6 +50,7 @@ def test_compiled_outputs_and_gradients_equal_eager_ones(name, jit):
         assert_allclose(found, expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gtrxl", "gru"])
 def test_one_graph_serves_any_batch_and_time(name):
     model = build(*ENTRIES[name], "tf")
@@ -140,6 +141,7 @@ def test_batch_norm_that_is_not_trainable_keeps_its_statistics():
     np.testing.assert_equal(twinrl.get_weights(model), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alter", [lambda m: m.quantize("int8"), lambda m: m.layers[0].enable_lora(2)])
 def test_a_quantised_or_adapted_model_is_not_saved_as_floats(alter, tmp_path):
     alter(model := tf_build({}, VECTOR, THREE))

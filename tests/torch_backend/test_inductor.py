@@ -24,6 +24,7 @@ def trained(config, backend="torch", **arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.no_cover
 @pytest.mark.filterwarnings("error::twinrl.core.execution.compiling.CompileWarning")
 def test_a_compiled_run_learns_the_same_and_resumes_exactly(framework, tmp_path):
     threads = torch.get_num_threads()
@@ -55,6 +56,7 @@ def test_the_rewritten_products_are_products(sides):
     torch.testing.assert_close(graph(*stacks)[0], torch.bmm(*stacks))
 
 
+@pytest.mark.slow
 def test_with_no_compiler_the_run_goes_on_with_a_note():
     from torch._inductor import config
 

@@ -57,6 +57,7 @@ def test_a_tiny_task_is_learned(env, algorithm, model, steps, tmp_path):
     assert min(evaluate(twinrl.load(tmp_path, "numpy"), env, episodes=12).returns) > 0.75
 
 
+@pytest.mark.slow
 def test_tensorflow_learns_too():
     model = run(toy_envs.Toy, PPO, SMALL, 1000, backend="tf")
     assert [twinrl.Policy(model).act(cue, deterministic=True) for cue in (0, 1)] == [0, 1]
@@ -71,6 +72,7 @@ def test_values_bootstrap_through_a_time_limit(algorithm, output, steps):
     assert twinrl.predict(model, np.array([0]))[output] == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [PPO, DQN])
 def test_curiosity_learns_the_dynamics_and_is_logged_apart_from_the_reward(algorithm, tmp_path):
     curiosity = {"encoder": {"type": "mlp", "hidden": []}, "hidden": [32], "learning_rate": 0.02, "eta": 1}

@@ -106,6 +106,7 @@ def test_what_a_callback_adds_joins_the_row_as_text(tmp_path):
     assert len(events.Scalars("loss")) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [config(PPO), config(DQN, processes=2)])
 def test_a_curriculum_reaches_every_environment_and_resumes_exactly(settings, tmp_path, capsys):
     levels = []
@@ -130,6 +131,7 @@ def test_a_vector_environment_gets_the_calls_again_on_resuming(tmp_path):
     assert levels == [[2, 2], [3, 3], [4, 4], [5, 5]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

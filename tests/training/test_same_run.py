@@ -57,6 +57,7 @@ def weights(config, **arguments):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo_memory", "rainbow", "sac"])
 def test_evaluation_and_checkpoints_leave_a_run_alone_and_another_seed_does_not(name, tmp_path):
     plain = weights(case(name))
@@ -65,6 +66,7 @@ def test_evaluation_and_checkpoints_leave_a_run_alone_and_another_seed_does_not(
     assert np.abs(weights(case(name, seed=1)) - plain).max() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo_memory", "rainbow", "sac"])
 def test_acting_in_numpy_equals_acting_on_the_backend(name):
     numpy, backend = (weights(case(name, dtype="float64", act_on=where)) for where in ("numpy", "backend"))

@@ -45,6 +45,7 @@ def policy_weights(model):
     return {name: x for name, x in twinrl.get_weights(model).items() if "value" not in name}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "held_steps"), [(SAC, 27), (SAC | {"type": "td3"}, 27), (PPO, 64)])
 def test_the_policy_is_held_while_the_critics_learn_and_then_moves(algorithm, held_steps, tmp_path):
     start = saved(tmp_path)
@@ -107,6 +108,7 @@ def test_critics_see_other_actions_while_the_policy_is_held(tmp_path):
     assert np.mean(~np.isclose(taken, np.tanh(1), atol=0.03)) == pytest.approx(0.2, abs=0.06)
 
 
+@pytest.mark.slow
 def test_the_anchor_keeps_a_released_policy_nearer_to_its_start(tmp_path, monkeypatch):
     def distance_moved():
         start = saved(tmp_path, Worsening([]))

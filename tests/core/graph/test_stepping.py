@@ -78,6 +78,7 @@ def test_min_gru_follows_the_paper(backend):
     assert_allclose(call(model, obs)["features"], decay * np.cumsum(z * candidate / decay, axis=1))
 
 
+@pytest.mark.slow
 def test_the_example_trains(framework, cli, tmp_path):
     status, _, err = cli("train", EXAMPLE, "--backend", framework, "--steps", 1024, "--out", tmp_path / "run")
     assert status == 0, err
@@ -86,6 +87,7 @@ def test_the_example_trains(framework, cli, tmp_path):
     assert twinrl.get_weights(model)["memory.gate_0.bias"].any()
 
 
+@pytest.mark.slow
 def test_dqn_trains_a_step_with_dropout_alike_on_both_frameworks():
     model = {"encoder": SMALL, "memory": ENTRIES["own memory"][0]["memory"]}
     config = {

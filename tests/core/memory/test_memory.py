@@ -104,6 +104,7 @@ def history(steps):
     return {"prev_action": rng.integers(3, size=(3, steps)), "prev_reward": rng.standard_normal((3, steps))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sequence_equals_steps_with_a_reset_at_each_start(backend, kind):
     model, x, before = remembering(kind, backend, prev_actions=3, prev_rewards=2), normal(3, 9, 4), history(9)
@@ -123,6 +124,7 @@ def test_a_sequence_equals_steps_with_a_reset_at_each_start(backend, kind):
             assert_allclose(value[0], whole["state"][key][row], atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_padded_rows_get_their_own_results(backend, kind):
     model, x, before = remembering(kind, backend, prev_actions=2, prev_rewards=2), normal(3, 6, 4), history(6)

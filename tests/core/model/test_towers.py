@@ -107,6 +107,7 @@ def test_acting_neither_needs_nor_reads_them(memories, backend):
     assert not [key for key in decision.state if key.startswith("value_tower")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["onnx", "litert", "savedmodel", "torch"])
 def test_an_export_is_the_policy_alone(format, tmp_path):
     spec, *model_spaces = ENTRIES["asymmetric"]
@@ -212,6 +213,7 @@ def test_refusals(spec, message):
         twinrl.build(spec, ROBOT, THREE, "numpy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "memories"),
     [(PPO | {"sequence_length": 4}, {"value_tower": {"memory": GRU}}), (SAC | {"curiosity": CURIOUS}, {})],
@@ -244,6 +246,7 @@ def test_sacs_critics_see_them_and_curiosity_does_not():
     assert fields(curiosity.plans(algorithm.curiosity, plan)) == {"obs", "obs.joints"}
 
 
+@pytest.mark.slow
 def test_the_examples_export_plays_on_the_sensors_alone(tmp_path):
     model = twinrl.train(EXAMPLE, "torch", steps=30_000, progress=False)
     twinrl.export(model, tmp_path / "policy.onnx", "onnx")

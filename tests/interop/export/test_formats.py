@@ -96,6 +96,7 @@ def test_these_models_cover_every_type():
 
 
 @pytest.mark.slow
+@pytest.mark.no_cover
 @pytest.mark.parametrize("name", sorted({*MODELS, *NEWER_MODELS} - {"policy"}))
 def test_the_file_acts_as_the_policy_does(exported, name):
     model, rng = build(*(MODELS | NEWER_MODELS)[name], dtype="float32"), np.random.default_rng(5)
@@ -121,6 +122,7 @@ def test_the_file_acts_as_the_policy_does(exported, name):
         feed |= {port: found[f"next_{port}"] for port in feed if port.startswith("state_")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_the_file_of_a_head_that_does_not_act_gives_its_values(exported, name):
     model, obs = build(ENTRIES[name][0], dtype="float32"), np.float32(normal(3, 4))
@@ -191,6 +193,7 @@ class Gamma(twinrl.Layer):
         return lambda call, x: call.ops.digamma(1 + x * x), shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["onnx", "litert", "c"])
 def test_what_a_format_cannot_express_is_refused_by_name(tmp_path, format):
     with pytest.raises(twinrl.TwinRLError, match=f"(?i){format} cannot express this model: .*digamma"):

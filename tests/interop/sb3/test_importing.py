@@ -360,6 +360,7 @@ def test_a_damaged_count_dtype_or_compression_is_a_clear_error(cartpole):
         twinrl.import_sb3(cartpole)
 
 
+@pytest.mark.slow
 def test_random_corruption_of_the_pickles_is_always_a_clear_error(cartpole):
     rng, whole, refused = np.random.default_rng(0), cartpole.read_bytes(), 0
 

@@ -168,6 +168,7 @@ def test_the_value_model_finds_one_feature_that_matters_beside_one_that_does_not
     assert evaluate(columns, np.eye(2)[city])["fqe"].value == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_noisy_rewards_do_not_draw_the_value_model_to_the_logged_mean():
     logged, best = noisy_offers.values()
     logs = [noisy_offers.sampled_log(3000, np.random.default_rng(seed)) for seed in range(4)]

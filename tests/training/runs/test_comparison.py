@@ -77,6 +77,7 @@ def test_seeds_train_apart_resume_together_and_can_be_added_to(cli, tmp_path):
     assert RunFolder.read_config(tmp_path / "seed-5")["algorithm"]["gamma"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_seed_that_fails_is_named(cli, tmp_path):
     status, _, error = cli("train", "td3", "--env", "CartPole-v1", "--seeds", "7", "--out", tmp_path)
     assert status == 2
