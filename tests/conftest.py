@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 
 # One thread each: pytest-xdist already fills the cores.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
@@ -12,6 +13,22 @@ import pytest  # noqa: E402
 pytest_plugins = ["twinrl.testing"]
 
 OPS = {"numpy": "NumpyOps", "torch": "TorchOps", "tf": "TfOps"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Run a test that is marked `untraced` without coverage's tracer.
+
+    pytest-cov's `no_cover` saves no time under pytest-xdist, where it leaves a second tracer running.
+    """
+    if not (item.get_closest_marker("untraced") and item.config.getoption("cov_source", None)):
+        return (yield)
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        return (yield)
+    finally:
+        sys.settrace(tracer)
 
 
 @pytest.fixture(params=["torch", "tf"])
