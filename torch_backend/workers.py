@@ -15,6 +15,10 @@ from twinrl.core.ops import Array, Tensor
 class TorchWorkers(Workers):
     """The processes of torch's default process group.
 
+    Gloo's threads stop only when nothing refers to their group any more. One that still holds a tensor while Python
+    exits aborts the process. Parts of torch keep the default group for good, so tensors on the CPU go through a
+    group that only this object refers to. A caller's group that can take them is used as it is, with its own timeout.
+
     Args:
         owned: Whether twinrl made that group, and so must end it.
         timeout: How long an exchange may take.
@@ -25,9 +29,8 @@ class TorchWorkers(Workers):
         self._owned = owned
         # The communication library for each type of device, such as `cuda:nccl`.
         self._libraries = dict(entry.split(":") for entry in distributed.get_backend_config().split(","))
-        # A caller's group may have NCCL alone, which cannot add up tensors on the CPU.
         self._cpu_group: distributed.ProcessGroup | None = None
-        if "cpu" not in self._libraries:
+        if owned or "cpu" not in self._libraries:
             self._cpu_group = distributed.new_group(backend="gloo", timeout=timeout)
 
     def sum(self, array: Array) -> Array:
@@ -60,16 +63,18 @@ class TorchWorkers(Workers):
                 )
 
     def close(self) -> None:
+        if self._cpu_group is not None:
+            distributed.destroy_process_group(self._cpu_group)
+            self._cpu_group = None  # The last reference: this waits for the group's threads.
         if self._owned:
             distributed.destroy_process_group()
-        elif self._cpu_group is not None:
-            distributed.destroy_process_group(self._cpu_group)
 
     def _add_up(self, tensor: Tensor) -> Tensor:
         try:
             distributed.all_reduce(tensor, group=self._cpu_group if tensor.is_cpu else None)
         except RuntimeError as error:
-            raise self.lost(error) from None
+            # The traceback's frames refer to the group, and would keep it past `close`.
+            raise self.lost(error.with_traceback(None)) from None
         return tensor
 
 
@@ -93,6 +98,6 @@ def join(timeout: float, device: str = "auto") -> Workers:
     libraries = "cpu:gloo,cuda:nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
     try:
         distributed.init_process_group(libraries, timeout=duration)
+        return TorchWorkers(owned=True, timeout=duration)
     except (RuntimeError, ValueError) as error:
         raise RunError(f"WORLD_SIZE is set, but the workers did not meet: {error}") from None
-    return TorchWorkers(owned=True, timeout=duration)

@@ -3,21 +3,17 @@
 import os
 import subprocess
 import sys
-import types
 
 import numpy as np
 import pytest
 import torch
-from torch import distributed
 from torch.overrides import TorchFunctionMode
 
 import twinrl
 from tests.models import build, normal
 from tests.parity.catalogue import ENTRIES
 from tests.training.cases import case
-from tests.training.clusters import cluster, finish
 from twinrl.parity.samples import sample_call
-from twinrl.torch_backend import workers
 
 
 @pytest.fixture
@@ -126,37 +122,3 @@ def test_predict_ignores_autocast():
     expected = twinrl.predict(model, obs)
     with torch.autocast("cpu"):
         np.testing.assert_equal(twinrl.predict(model, obs), expected)
-
-
-IN_THE_CALLERS_GROUP = """
-import torch, twinrl
-torch.distributed.init_process_group("cuda:gloo")
-algorithm = {"type": "ppo", "num_envs": 2, "rollout_steps": 8, "batch_size": 8, "epochs": 1}
-config = {"env": "CartPole-v1", "algorithm": algorithm, "steps": 32, "evaluation": False}
-model = twinrl.train(config, "torch", progress=False)
-assert torch.distributed.is_initialized()
-print("sum", sum(float(x.sum()) for x in twinrl.get_weights(model).values()))
-"""
-
-
-@pytest.mark.slow
-def test_it_trains_in_a_callers_group_that_has_no_cpu_engine():
-    with cluster("torch", "-P", "-c", IN_THE_CALLERS_GROUP) as processes:
-        first, second = (output.partition("sum ")[2].split()[0] for output in finish(processes))
-    assert first == second
-
-
-def test_two_workers_on_one_gpu_are_told_so(monkeypatch):
-    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
-        monkeypatch.setattr(distributed, name, lambda value=value: value)
-    monkeypatch.setattr(distributed, "get_backend_config", lambda: "cpu:gloo,cuda:nccl")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: types.SimpleNamespace(uuid="A"))
-    group = workers.join(5)
-    monkeypatch.setattr(group, "exchange", lambda message: [message, message])
-    assert group.device("cpu") == "cpu"
-    with pytest.raises(twinrl.TwinRLError, match="workers 0 and 1 would share one GPU"):
-        group.device("gpu")
-    monkeypatch.setattr(group, "exchange", lambda message: [b"B", message])
-    assert group.device("gpu") == "gpu:0"

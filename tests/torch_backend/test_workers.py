@@ -1,0 +1,69 @@
+"""How torch's workers join a process group, share GPUs, and leave."""
+
+import types
+
+import pytest
+import torch
+from torch import distributed
+
+import twinrl
+from tests.training.clusters import cluster, finish
+from twinrl.torch_backend import workers
+
+TRAIN_AND_LEAVE = """
+import sys, weakref, twinrl
+from torch import distributed
+
+owner, ending = sys.argv[1:]
+if owner == "caller":
+    distributed.init_process_group("cuda:gloo")  # Like NCCL alone, it takes no tensor on the CPU.
+
+all_reduce, groups_used, default_groups, errors = distributed.all_reduce, weakref.WeakSet(), [], []
+
+def watched_all_reduce(tensor, group=None):
+    default_groups.append(distributed.group.WORLD)  # torch.compile and torch.optim keep it too.
+    groups_used.add(group or distributed.group.WORLD)
+    all_reduce(tensor, group=group)
+    if ending == "lost" and len(default_groups) == 5:
+        raise RuntimeError("Connection closed by peer")
+
+distributed.all_reduce = watched_all_reduce
+algorithm = {"type": "ppo", "num_envs": 2, "rollout_steps": 8, "batch_size": 8, "epochs": 1}
+config = {"env": "CartPole-v1", "algorithm": algorithm, "steps": 32, "evaluation": False}
+try:
+    model = twinrl.train(config, "torch", progress=False)
+    print("result:", sum(float(x.sum()) for x in twinrl.get_weights(model).values()))
+except twinrl.TwinRLError as error:
+    errors.append(error)
+    print("result: lost" if "lost touch" in str(error) else error)
+
+assert default_groups and not groups_used
+assert distributed.is_initialized() == (owner == "caller")
+if owner == "caller":
+    distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("owner", "ending"), [("caller", "done"), ("twinrl", "done"), ("twinrl", "lost")])
+def test_a_run_leaves_no_group_whose_threads_could_abort_the_exit(owner, ending):
+    with cluster("torch", "-P", "-c", TRAIN_AND_LEAVE, owner, ending) as processes:
+        first, second = (output.partition("result: ")[2].split()[0] for output in finish(processes))
+    assert first == second
+    assert (first == "lost") == (ending == "lost")
+
+
+def test_two_workers_on_one_gpu_are_told_so(monkeypatch):
+    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(distributed, name, lambda value=value: value)
+    monkeypatch.setattr(distributed, "get_backend_config", lambda: "cpu:gloo,cuda:nccl")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: types.SimpleNamespace(uuid="A"))
+    group = workers.join(5)
+    monkeypatch.setattr(group, "exchange", lambda message: [message, message])
+    assert group.device("cpu") == "cpu"
+    with pytest.raises(twinrl.TwinRLError, match="workers 0 and 1 would share one GPU"):
+        group.device("gpu")
+    monkeypatch.setattr(group, "exchange", lambda message: [b"B", message])
+    assert group.device("gpu") == "gpu:0"
