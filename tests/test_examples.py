@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
 from twinrl.core.model.plan import Plan
@@ -27,6 +28,9 @@ def load_spec(path):
 
 def load_run_config(path):
     config = read_config(path)
+    older = re.search(r"--env (\S+) on Gymnasium (\d+\.\d+)", path.read_text())  # Its comment may name one.
+    if older and gym.__version__.startswith(f"{older[2]}."):
+        config = read_config(path, env=older[1])
     with make_env(config.env) as env:
         if config.model is not None:
             Plan(config.model, env.observation_space, env.action_space)

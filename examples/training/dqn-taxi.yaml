@@ -1,4 +1,5 @@
 # Taxi gives info["action_mask"], which is used for acting, exploring and the targets.
+# Add --env Taxi-v3 on Gymnasium 1.2, which has no v4.
 env: Taxi-v4
 model:
   encoder: {type: mlp, hidden: [64], activation: relu}

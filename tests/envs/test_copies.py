@@ -36,7 +36,7 @@ def test_the_step_that_ends_an_episode_gives_its_final_observation_and_resets(en
 
 
 def test_each_copy_matches_a_plain_environment_with_its_episodes_seed():
-    envs, plain = Environments("Taxi", 3, seed=5), gym.make("Taxi-v4")
+    envs, plain = Environments("Taxi", 3, seed=5), gym.make("Taxi")
     observation, info = plain.reset(seed=group.episode_seed(5, 2, 0))
     for action in np.random.default_rng(0).integers(6, size=200):
         assert_equal((envs.observations[2], envs.masks[2]), (observation, info["action_mask"]))

@@ -90,7 +90,7 @@ def test_each_tasks_own_settings_train(algorithm, task):
     [
         ("ppo", "FrozenLake-v1"),
         ("ppo", "Pendulum-v1"),
-        ("dqn", "Taxi-v4"),
+        ("dqn", "Taxi"),
         ("sac", "Acrobot-v1"),
         ("td3", "Pendulum-v1"),
     ],
