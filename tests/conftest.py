@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import sys
@@ -15,13 +16,23 @@ pytest_plugins = ["twinrl.testing"]
 OPS = {"numpy": "NumpyOps", "torch": "TorchOps", "tf": "TfOps"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cov-slow", action="store_true", help="with --cov, measure the slow tests too")
+
+
+def pytest_collection_finish():
+    """Both frameworks are imported by now. Spare the garbage collector their objects, which never go away."""
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Run a test that is marked `untraced` without coverage's tracer.
+    """Run a slow test without coverage's tracer, which can double the time of exporting or compiling a model.
 
     pytest-cov's `no_cover` saves no time under pytest-xdist, where it leaves a second tracer running.
     """
-    if not (item.get_closest_marker("untraced") and item.config.getoption("cov_source", None)):
+    measures_quick_only = item.config.getoption("cov_source", None) and not item.config.getoption("cov_slow")
+    if not (measures_quick_only and item.get_closest_marker("slow")):
         return (yield)
     tracer = sys.gettrace()
     sys.settrace(None)

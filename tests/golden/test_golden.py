@@ -36,7 +36,6 @@ def test_a_saved_model_gives_its_outputs(file, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @each("resumed")
 def test_a_checkpoint_resumes_to_its_weights(file, framework, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(file.parent, tmp_path / "copy"))

@@ -10,7 +10,6 @@ BUILTIN_TYPES = {name for registry in REGISTRIES for name in registry.builtin} -
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ENTRIES)
 def test_every_backend_agrees(name, dtype):

@@ -207,7 +207,6 @@ def test_the_specs_draw_on_every_feature(chosen):
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 def test_random_specs_agree_act_and_round_trip(tmp_path, chosen):
     for problem in chosen:
         print(problem)  # The last one that pytest shows is the one that failed.

@@ -16,7 +16,6 @@ from twinrl.tf_backend import export, workers
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("jobs", [["train"], ["act", "call", "export"]], ids="-".join)
 def test_nothing_runs_on_a_default_device_that_is_not_the_models(jobs, tmp_path):
     done = subprocess.run(

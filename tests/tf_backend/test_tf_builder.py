@@ -32,7 +32,6 @@ def test_every_weight_is_tracked_and_the_summary_counts_them():
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("name", ["routed", "lstm", "norms", "parametric_q", "product"])
 def test_compiled_outputs_and_gradients_equal_eager_ones(name, jit):

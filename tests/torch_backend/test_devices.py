@@ -46,7 +46,6 @@ def test_other_defaults_and_autocast_change_no_run(name, request):
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("format", ["torch", "onnx"])
 def test_under_other_defaults_it_exports(format, other_defaults, tmp_path):
     assert twinrl.export(build(*ENTRIES["gru"], dtype="float32"), tmp_path / "x", format).error < 1e-5

@@ -24,7 +24,6 @@ def trained(config, backend="torch", **arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.filterwarnings("error::twinrl.core.execution.compiling.CompileWarning")
 def test_a_compiled_run_learns_the_same_and_resumes_exactly(framework, tmp_path):
     threads = torch.get_num_threads()

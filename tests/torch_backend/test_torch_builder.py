@@ -99,7 +99,6 @@ def tensors(value):
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("name", ["routed", "lstm", "norms", "parametric_q", "product"])
 def test_it_compiles_into_one_graph(name):
     torch._dynamo.reset()

@@ -15,7 +15,6 @@ def stop_at(step):
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("name", CASES)
 def test_torch_resumes_bit_for_bit_and_tensorflow_takes_the_same_path(name, tmp_path):
     config = case(name, dtype="float64")

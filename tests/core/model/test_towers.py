@@ -108,7 +108,6 @@ def test_acting_neither_needs_nor_reads_them(memories, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("format", ["onnx", "litert", "savedmodel", "torch"])
 def test_an_export_is_the_policy_alone(format, tmp_path):
     spec, *model_spaces = ENTRIES["asymmetric"]

@@ -96,7 +96,6 @@ def test_these_models_cover_every_type():
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 @pytest.mark.parametrize("name", sorted({*MODELS, *NEWER_MODELS} - {"policy"}))
 def test_the_file_acts_as_the_policy_does(exported, name):
     model, rng = build(*(MODELS | NEWER_MODELS)[name], dtype="float32"), np.random.default_rng(5)

@@ -17,7 +17,6 @@ from twinrl import backends
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 def test_an_action_only_file_samples_as_the_policy_does_and_holds_no_value_tower(exported):
     spec = {
         "encoder": SMALL,

@@ -237,7 +237,6 @@ def test_the_squash_output_of_old_releases_that_did_not_squash_is_refused(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.untraced
 def test_a_trained_agent_earns_the_same_return_through_every_format(cli, tmp_path):
     def returns(act):
         env, totals = gym.make("CartPole-v1"), []
