@@ -123,7 +123,7 @@ def _call_keras(network, obs):
     """Keras 3.12 cannot run a channels-first convolution on a CPU without oneDNN, unless XLA compiles it."""
     if any(getattr(x, "data_format", None) == "channels_first" for x in getattr(network, "layers", ())):
         network = tf.function(network, jit_compile=True)
-    return np.array(network(obs))
+    return network(obs)
 
 
 def trained(network, obs=None):
@@ -151,7 +151,7 @@ def output(network, obs):
     """Return what a network, or a method of one, gives in evaluation mode."""
     module = getattr(network, "__self__", network)
     if not isinstance(module, nn.Module):
-        return _call_keras(network, obs)
+        return np.array(_call_keras(network, obs))
     module.eval()
     tensors = {k: torch.tensor(x) for k, x in obs.items()} if isinstance(obs, dict) else torch.tensor(obs)
     return network(tensors).detach().numpy()
