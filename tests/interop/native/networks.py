@@ -119,13 +119,6 @@ def sample(space, rows=5, seed=1):
     return np.float32([space.sample() for _ in range(rows)])
 
 
-def _call_keras(network, obs):
-    """Keras 3.12 cannot run a channels-first convolution on a CPU without oneDNN, unless XLA compiles it."""
-    if any(getattr(x, "data_format", None) == "channels_first" for x in getattr(network, "layers", ())):
-        network = tf.function(network, jit_compile=True)
-    return network(obs)
-
-
 def trained(network, obs=None):
     """Give every weight and statistic a random value, since zeros and ones hide faults. Keras builds on `obs`."""
     rng = np.random.default_rng(0)
@@ -140,7 +133,7 @@ def trained(network, obs=None):
             if x.is_floating_point():
                 x.copy_(torch.tensor(draw(name, tuple(x.shape), np.prod(x.shape[1:]))))
         return network
-    _call_keras(network, obs)
+    network(obs)
     for x in network.weights:
         if "float" in x.dtype:
             x.assign(draw(x.name, tuple(x.shape), np.prod(x.shape[:-1])))
@@ -151,7 +144,7 @@ def output(network, obs):
     """Return what a network, or a method of one, gives in evaluation mode."""
     module = getattr(network, "__self__", network)
     if not isinstance(module, nn.Module):
-        return np.array(_call_keras(network, obs))
+        return np.array(network(obs))
     module.eval()
     tensors = {k: torch.tensor(x) for k, x in obs.items()} if isinstance(obs, dict) else torch.tensor(obs)
     return network(tensors).detach().numpy()

@@ -194,7 +194,12 @@ def make(space, factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_model_computes_what_the_network_does(name, tmp_path):
+def test_the_model_computes_what_the_network_does(name, tmp_path, request):
+    if name == "keras channels first" and keras.__version__.startswith("3.12."):
+        reason = "without oneDNN, this Keras cannot run the network at all"
+        request.applymarker(
+            pytest.mark.xfail(reason=reason, raises=tf.errors.UnimplementedError, strict=False)
+        )
     space, factory, types = CASES[name]
     network, obs = make(space, factory)
     model, notes = twinrl.import_native(network, space, THREE, backend="numpy")
