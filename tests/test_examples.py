@@ -28,9 +28,10 @@ def load_spec(path):
 
 def load_run_config(path):
     config = read_config(path)
-    older = re.search(r"--env (\S+) on Gymnasium (\d+\.\d+)", path.read_text())  # Its comment may name one.
-    if older and gym.__version__.startswith(f"{older[2]}."):
-        config = read_config(path, env=older[1])
+    # A comment may name another environment for an older Gymnasium.
+    for env_id, version in re.findall(r"--env (\S+) on Gymnasium (\d+\.\d+)", path.read_text()):
+        if gym.__version__.startswith(f"{version}."):
+            config = read_config(path, env=env_id)
     with make_env(config.env) as env:
         if config.model is not None:
             Plan(config.model, env.observation_space, env.action_space)

@@ -15,9 +15,11 @@ from twinrl.core.ops import Array, Tensor
 class TorchWorkers(Workers):
     """The processes of torch's default process group.
 
-    Gloo's threads stop only when nothing refers to their group any more. One that still holds a tensor while Python
-    exits aborts the process. Parts of torch keep the default group for good, so tensors on the CPU go through a
-    group that only this object refers to. A caller's group that can take them is used as it is, with its own timeout.
+    Gloo, torch's communication library for the CPU, runs background threads for each process group. They can abort
+    the process if they are still at work when Python exits, and they stop only once the group is freed.
+
+    torch may never free its default group. So twinrl sends CPU tensors through a second group, which `close` frees.
+    The exception is a group that the caller made and that takes CPU tensors: it is used directly, to keep its timeout.
 
     Args:
         owned: Whether twinrl made that group, and so must end it.
@@ -65,7 +67,7 @@ class TorchWorkers(Workers):
     def close(self) -> None:
         if self._cpu_group is not None:
             distributed.destroy_process_group(self._cpu_group)
-            self._cpu_group = None  # The last reference: this waits for the group's threads.
+            self._cpu_group = None  # Frees the group, which waits for its threads to stop.
         if self._owned:
             distributed.destroy_process_group()
 

@@ -18,13 +18,18 @@ owner, ending = sys.argv[1:]
 if owner == "caller":
     distributed.init_process_group("cuda:gloo")  # Like NCCL alone, it takes no tensor on the CPU.
 
-all_reduce, groups_used, default_groups, errors = distributed.all_reduce, weakref.WeakSet(), [], []
+all_reduce = distributed.all_reduce
+exchanges = 0
+live_groups = weakref.WeakSet()  # Each group that twinrl has used, until it is freed.
+kept = []  # What a real program may still hold when it exits.
 
 def watched_all_reduce(tensor, group=None):
-    default_groups.append(distributed.group.WORLD)  # torch.compile and torch.optim keep it too.
-    groups_used.add(group or distributed.group.WORLD)
+    global exchanges
+    exchanges += 1
+    kept.append(distributed.group.WORLD)  # As torch.compile and torch.optim do.
+    live_groups.add(group or distributed.group.WORLD)
     all_reduce(tensor, group=group)
-    if ending == "lost" and len(default_groups) == 5:
+    if ending == "lost" and exchanges == 5:
         raise RuntimeError("Connection closed by peer")
 
 distributed.all_reduce = watched_all_reduce
@@ -34,10 +39,11 @@ try:
     model = twinrl.train(config, "torch", progress=False)
     print("result:", sum(float(x.sum()) for x in twinrl.get_weights(model).values()))
 except twinrl.TwinRLError as error:
-    errors.append(error)
+    kept.append(error)
     print("result: lost" if "lost touch" in str(error) else error)
 
-assert default_groups and not groups_used
+assert exchanges > 0
+assert not live_groups
 assert distributed.is_initialized() == (owner == "caller")
 if owner == "caller":
     distributed.destroy_process_group()
