@@ -59,6 +59,13 @@ class KerasNetwork(ForeignNetwork):
         mode = {"training": False} if self.function is self.model else {}
         return named_outputs(self.function(batch.nest(tensors), **mode), tf.is_tensor)
 
+    def with_weights(self, change: Callable[[Array], Array]) -> contextlib.AbstractContextManager[object]:
+        weights = [x for x in self.model.weights if isinstance(x, keras.Variable) and "float" in x.dtype]
+        scope: contextlib.AbstractContextManager[object] = keras.StatelessScope(
+            [(x, change(x.numpy())) for x in weights]
+        )
+        return scope
+
     def _run(self, batch: Batch) -> dict[str, Array]:
         with self._evaluating():
             outputs = self._call(batch, [tf.constant(x) for x in batch.arrays])

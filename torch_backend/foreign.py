@@ -64,6 +64,19 @@ class TorchNetwork(ForeignNetwork):
     def _call(self, batch: Batch, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         return named_outputs(self.function(batch.nest(tensors)), torch.is_tensor)
 
+    @contextlib.contextmanager
+    def with_weights(self, change: Callable[[Array], Array]) -> Iterator[None]:
+        """Each weight points to other data for a while, so its own is never written to."""
+        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
+        originals = [(x, x.data) for x in tensors if x.dtype == self._like["dtype"]]
+        try:
+            for x, data in originals:
+                x.data = data.new_tensor(change(to_array(data)))
+            yield
+        finally:
+            for x, data in originals:
+                x.data = data
+
     def _run(self, batch: Batch) -> dict[str, Array]:
         with self._evaluating(), torch.no_grad():
             return {name: to_array(x) for name, x in self._call(batch, self._tensors(batch)).items()}

@@ -69,6 +69,10 @@ class Categorical(Distribution):
         """Return the logit of every choice: `[N, n]` for a `Discrete`, else `[N, *shape, most choices]`."""
         return self._by_component(self.params["logits"])
 
+    def probabilities(self) -> Tensor:
+        """Return the probability of every choice, in the shape of `logits()`."""
+        return self.ops.softmax(self.logits())
+
     def log_probabilities(self) -> Tensor:
         """Return the log-probability of every choice, in the shape of `logits()`."""
         return self.ops.log_softmax(self.logits())
@@ -169,8 +173,12 @@ class Bernoulli(Distribution):
     def noise(cls, space: spaces.MultiBinary, options: specs.Options) -> NoiseShapes:
         return {"uniform": ("uniform", space.shape)}
 
+    def probabilities(self) -> Tensor:
+        """Return the probability of a 1 for each bit, `[N, *shape]`."""
+        return self.ops.sigmoid(self.params["logits"])
+
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
-        return self.ops.cast(noise["uniform"] < self.ops.sigmoid(self.params["logits"]), "int")
+        return self.ops.cast(noise["uniform"] < self.probabilities(), "int")
 
     def mode(self) -> Tensor:
         return self.ops.cast(self.params["logits"] > 0, "int")
@@ -184,7 +192,7 @@ class Bernoulli(Distribution):
         return -self._cross_entropy(self.ops.cast(actions))
 
     def entropy(self) -> Tensor:
-        return self._cross_entropy(self.ops.sigmoid(self.params["logits"]))
+        return self._cross_entropy(self.probabilities())
 
     def kl(self, other: "Bernoulli") -> Tensor:
-        return other._cross_entropy(self.ops.sigmoid(self.params["logits"])) - self.entropy()
+        return other._cross_entropy(self.probabilities()) - self.entropy()

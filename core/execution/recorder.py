@@ -6,11 +6,14 @@ every result that nothing uses and all work on constants. Callers reach this thr
 
 import functools
 import operator
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from twinrl.core.errors import TwinRLError
+import numpy as np
+
+from twinrl.core.errors import RunError, TwinRLError
 from twinrl.core.execution.compiling import (
     CompileWarning,
     Inputs,
@@ -52,6 +55,8 @@ class Symbol:
         self.shape = value.shape
         self.dtype = value.dtype
         self.ndim = len(value.shape)
+        self._overwritten_at: str | None = None
+        recorder.every_symbol.append(self)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -66,10 +71,27 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _in_place_operator(name: str) -> Callable[..., Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        result = getattr(self, f"__{name}__")(other)
+        self._recorder.note_overwritten(self, place=traceback.extract_stack(limit=2)[0])
+        return result
+
+    return method
+
+
+def _overwritten(place: str, what: str) -> RunError:
+    return RunError(
+        f"{place}: an operator in place, such as +=, changes {what}. NumPy and torch would see that change, and "
+        "TensorFlow and compiled code would not. Write x = x + y instead."
+    )
+
+
 for _name in (*_REFLECTED, *_PLAIN):
     setattr(Symbol, f"__{_name}__", _operator(_name))
 for _name in _REFLECTED:
     setattr(Symbol, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(Symbol, f"__i{_name}__", _in_place_operator(_name))
 
 
 def _map(function: Callable[[Any], Any], nest: Nest) -> Nest:
@@ -86,6 +108,12 @@ def _symbols_in(nest: Nest) -> Iterator[Symbol]:
     elif isinstance(nest, Mapping | list | tuple):
         for item in nest.values() if isinstance(nest, Mapping) else nest:
             yield from _symbols_in(item)
+
+
+def _refuse_overwritten(symbols: Iterable[Symbol]) -> None:
+    for symbol in symbols:
+        if symbol._overwritten_at:
+            raise _overwritten(symbol._overwritten_at, "a tensor that is read again under another name")
 
 
 def _names_in(nest: Nest) -> set[str]:
@@ -147,6 +175,7 @@ class Recorder:
         self.dtype = ops.dtype
         self.lowest = ops.lowest
         self.source = _Source()
+        self.every_symbol: list[Symbol] = []
         self._steps: list[_Step] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -189,9 +218,22 @@ class Recorder:
         self.source.constants |= {symbol._name: symbol._value for symbol in _symbols_in(symbols)}
         return symbols
 
+    def note_overwritten(self, symbol: Symbol, place: traceback.FrameSummary) -> None:
+        """Note that eager code would now have changed `symbol` and each view of it, which must not be read again."""
+        where = f"{place.filename}, line {place.lineno}"
+        changed = [symbol]
+        if self.ops.has_values():
+            memory = self.ops.to_numpy(symbol._value)
+            changed += [x for x in self.every_symbol if np.shares_memory(self.ops.to_numpy(x._value), memory)]
+        for each in changed:
+            if each._name in self.source.constants:
+                raise _overwritten(where, "a weight")
+            each._overwritten_at = where
+
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Run and note a function of tensors, which may be nested in lists, tuples and dicts."""
         given = {id(symbol._value): symbol for symbol in _symbols_in((arguments, keywords))}
+        _refuse_overwritten(given.values())
         values, named = _map(lambda x: x._value if isinstance(x, Symbol) else x, (arguments, keywords))
         result = function(*values, **named)
         if not given:
@@ -205,6 +247,7 @@ class Recorder:
     def finish(self, inputs: Nest, outputs: Nest) -> Program:
         """Return the replay: a function from a nest like `inputs` to one like `outputs`."""
         source = self.source
+        _refuse_overwritten(_symbols_in(outputs))
         needed = _names_in(outputs)
         # Going backwards shows which steps are needed, and where each tensor is read for the last time.
         blocks = [[f"return {source.expression(outputs)}"]]

@@ -62,6 +62,10 @@ class ForeignNetwork(ABC):
         return outputs
 
     @abstractmethod
+    def with_weights(self, change: Callable[[Array], Array]) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which it runs on what `change` makes of each weight that holds floats."""
+
+    @abstractmethod
     def _run(self, batch: Batch) -> dict[str, Array]: ...
 
     @abstractmethod

@@ -234,10 +234,8 @@ class Serving:
             if isinstance(part, JointCategorical) and not self.temperature:
                 q_values = part.params["logits"]
                 probabilities[name] = ops.one_hot(ops.argmax(q_values), q_values.shape[-1])
-            elif isinstance(part, Categorical):
-                probabilities[name] = ops.softmax(part.logits())
-            elif isinstance(part, Bernoulli):
-                probabilities[name] = ops.sigmoid(part.params["logits"])
+            elif isinstance(part, Categorical | Bernoulli):
+                probabilities[name] = part.probabilities()
         return probabilities
 
 

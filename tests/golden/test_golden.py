@@ -12,7 +12,7 @@ import twinrl
 from tests.golden.make import outputs_of, resume, serve
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
 from twinrl import storage
-from twinrl.parity.measure import error
+from twinrl.parity.comparing import error
 from twinrl.training.algorithm import ALGORITHMS, algorithm_names
 from twinrl.training.runs import checkpoints
 

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import twinrl
 import twinrl.tf_backend
 from tests.golden.make import outputs_of
-from twinrl.parity.measure import error
+from twinrl.parity.comparing import error
 
 HERE = Path(__file__).parent
 

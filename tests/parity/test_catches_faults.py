@@ -10,7 +10,6 @@ from gymnasium import spaces
 import twinrl
 from tests.models import THREE, VECTOR, build
 from twinrl import backends
-from twinrl.parity.measure import error
 
 SPEC = {"encoder": {"type": "mlp", "hidden": [4, 4], "layer_norm": True}}
 
@@ -127,12 +126,6 @@ def test_a_nan_never_passes():
         with torch.no_grad():
             next(each.head.parameters())[0, 0] = torch.nan
     assert not twinrl.check_parity(model, twin).ok
-
-
-def test_the_error_leaves_masked_places_out_of_its_scale():
-    low = np.finfo(np.float32).min
-    assert error(np.float32([4, low]), np.float32([3, low])) == 0.25
-    assert error(np.float32([4, low]), np.float32([4, -1e30])) == np.inf
 
 
 def test_the_check_changes_neither_model():

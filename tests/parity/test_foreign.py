@@ -215,7 +215,7 @@ def test_operations_that_twinrl_lacks_and_nested_observations_are_compared_too()
         (
             twinrl.build({}, spaces.Box(-9, 9, (3,)), spaces.Discrete(4), "numpy"),
             None,
-            r"gives the shape \(64, 3\)",
+            r"no output of Function can be paired.* output \[\?, 3\].* dist_inputs \[\?, 4\]",
         ),
     ],
 )

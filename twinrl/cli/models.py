@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_PARITY_OBSERVATIONS = 64
+_FEWEST_OBSERVATIONS = 64
 
 Source = Annotated[
     str, typer.Argument(metavar="SPEC|MODEL", help="A YAML or JSON spec, a saved model or a run.")
@@ -119,8 +119,8 @@ def parity(
 ) -> None:
     """Check that a model is the same on every backend.
 
-    This compares outputs, log-probabilities and gradients on all installed backends. With --against, it compares an
-    exported file with the model. The exit status is 1 if they differ.
+    This compares outputs, actions, probabilities and gradients on all installed backends. With --against, it
+    compares an exported file with the model. The exit status is 1 if they differ.
     """
     import twinrl
     from twinrl import backends
@@ -204,6 +204,7 @@ def _collect_observations(env: "MaskedEnv", config: "EnvConfig", model: "BuiltMo
     """Return real observations, as the model reads them. The model itself acts, so that its masks hold."""
     from twinrl import backends
     from twinrl.envs.episodes import EpisodeRunner, Timestep
+    from twinrl.parity.samples import rows_for
     from twinrl.policy import Policy
     from twinrl.records.translating import translator
 
@@ -211,6 +212,7 @@ def _collect_observations(env: "MaskedEnv", config: "EnvConfig", model: "BuiltMo
     policy = None if model.plan.head is None else Policy(model, seed)
     if policy is not None:
         env.fit_masks_to(backends.runtime(model))
+    count = max(rows_for(model.plan), _FEWEST_OBSERVATIONS)
     observations: list[Any] = []
 
     def act(timestep: Timestep) -> Any:
@@ -223,9 +225,9 @@ def _collect_observations(env: "MaskedEnv", config: "EnvConfig", model: "BuiltMo
     env.action_space.seed(seed)
     runner = EpisodeRunner(env, config)
     try:
-        while len(observations) < _PARITY_OBSERVATIONS:
+        while len(observations) < count:
             reset_seed = None if observations else seed
-            for _ in runner.run(act, reset_seed, max_steps=_PARITY_OBSERVATIONS - len(observations)):
+            for _ in runner.run(act, reset_seed, max_steps=count - len(observations)):
                 pass
     except RunError:  # A NaN ends the collecting. If it is the model's, the check goes on to locate it.
         return observations

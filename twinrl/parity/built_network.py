@@ -1,7 +1,8 @@
 """A model that twinrl built, in the form in which it is compared with a user's own network."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,22 @@ from twinrl.core.foreign.graph import Node, Place
 from twinrl.core.foreign.network import Batch
 from twinrl.core.graph import primitives
 from twinrl.core.graph.primitives import Layers, Primitive
+from twinrl.core.graph.reading import keep_or_fill
 from twinrl.core.layers.images import AvgPool, Conv, MaxPool, margins
 from twinrl.core.layers.series import Conv1d
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.tensor_names import field_names
 from twinrl.core.ops import Array, Ops, Shape, Tensor, same_padding
 from twinrl.models import convert
+from twinrl.numpy_backend.ops import NUMPY_OPS
+from twinrl.parity.comparing import Arrays
+from twinrl.parity.measure import to_arrays
+from twinrl.parity.report import LOG_PROBS, PROBABILITIES
+from twinrl.parity.rounding import JitteredOps, Rounding, jittered_runs, rounding_of_values
+from twinrl.parity.samples import accepted_values
+from twinrl.parity.ties import Decider
 
 ACTION = "action"
-PROBABILITIES = "probabilities"
-LOG_PROBABILITIES = "log-probabilities"
 
 
 def derived_outputs(plan: Plan, ops: Ops, layers: Layers, scores: Tensor) -> dict[str, Tensor]:
@@ -37,12 +45,16 @@ def derived_outputs(plan: Plan, ops: Ops, layers: Layers, scores: Tensor) -> dic
         derived |= {name: x for x, (name, _) in zip(columns, parameters, strict=True)}
     elif 0 < len(computed) < len(columns):
         derived["logits and means"] = ops.concat(computed)
+    if "log_std" in derived:
+        derived["std"] = ops.exp(derived["log_std"])
     if isinstance(plan.action_space, spaces.Discrete):
         derived[PROBABILITIES] = ops.softmax(scores)
-        derived[LOG_PROBABILITIES] = ops.log_softmax(scores)
-    elif isinstance(plan.action_space, spaces.Box):
-        with contextlib.suppress(UnsupportedError):
-            derived[ACTION] = plan.distribution(ops, layers, {head.scores_key: scores}).mode()
+        derived[LOG_PROBS] = ops.log_softmax(scores)
+    with contextlib.suppress(UnsupportedError):
+        distribution = plan.distribution(ops, layers, {head.scores_key: scores})
+        best = distribution.mode()
+        derived |= dict(zip(field_names(plan.actions).values(), plan.actions.flatten(best), strict=True))
+        derived["log_prob"] = distribution.log_prob(best)
     return derived
 
 
@@ -87,38 +99,112 @@ class BuiltNetwork:
                 f"the model also takes {further}, but a network of your own is given only observations."
             )
 
-    def _outputs(self, runtime: Runtime, batch: Batch, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        plan, ops = self.plan, runtime.ops
-        outputs = plan.forward(ops, runtime.layers, plan.gather(ops, batch.nest(tensors)))
-        outputs = {name: x for name, x in outputs.items() if name not in ("state", "action_mask")}
-        if plan.head is None:
-            return outputs
-        return outputs | derived_outputs(plan, ops, runtime.layers, outputs[plan.head.scores_key])
+    def steps(self, batch: Batch) -> int:
+        """Return how many steps each row of `batch` holds."""
+        return batch.arrays[0].shape[1] if self.plan.has_memory else 1
 
-    def run(self, batch: Batch) -> dict[str, Array]:
-        """Return its outputs, and those of `derived_outputs`."""
-        runtime = backends.runtime(self.model)
+    def _outputs(
+        self, batch: Batch, tensors: Sequence[Tensor], ops: Ops, layers: Layers
+    ) -> dict[str, Tensor]:
+        plan = self.plan
+        if isinstance(ops, JitteredOps):  # A network of the user's may round its input, as when it scales it.
+            tensors = [
+                ops.where(ops.asarray(is_real, "bool"), ops.jitter(x), x)
+                for x, is_real in zip(tensors, self.real_valued(), strict=True)
+            ]
+        outputs = plan.forward(ops, layers, plan.gather(ops, batch.nest(tensors)))
+        state = outputs.pop("state", {})
+        outputs.pop("action_mask", None)
+        if plan.head is not None:
+            outputs |= derived_outputs(plan, ops, layers, outputs[plan.head.scores_key])
+        for key, x in state.items():
+            outputs[f"state[{key}]"] = x
+            if len(x.shape) == 3:
+                outputs[f"state[{key}], layers first"] = ops.transpose(x, (1, 0, 2))
+        return outputs
+
+    def _run(self, batch: Batch, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
         with runtime.exact():
-            outputs = self._outputs(runtime, batch, [runtime.ops.asarray(x) for x in batch.arrays])
-            return {name: np.array(runtime.ops.to_numpy(x)) for name, x in outputs.items()}
+            return to_arrays(ops, self._outputs(batch, [ops.asarray(x) for x in batch.arrays], ops, layers))
 
-    def gradients(self, batch: Batch, coefficients: Mapping[str, Array]) -> list[Array]:
-        """Return, for each array of `batch`, the gradient of the sum of the outputs times their `coefficients`."""
-        if backends.runtime(self.model).name == backends.REFERENCE_BACKEND:
-            self.model = convert(self.model, self._framework)
+    def run(self, batch: Batch) -> Arrays:
+        """Return its outputs, those of `derived_outputs`, and its last state."""
         runtime = backends.runtime(self.model)
-        ops = runtime.ops
+        return self._run(batch, runtime, runtime.ops, runtime.layers)
 
+    def rounding(self, batch: Batch) -> Rounding:
+        """Return that of the results of `run`, in float32."""
+        return rounding_of_values(self.model, functools.partial(self._run, batch), "float32")
+
+    def decider(self) -> Decider:
+        """Return how the model gets from its scores to `derived_outputs`."""
+        runtime = backends.runtime(self.model)
+
+        def decide(scores: Array, rows: Array) -> Arrays:
+            with runtime.exact():
+                ops = runtime.ops
+                return to_arrays(ops, derived_outputs(self.plan, ops, runtime.layers, ops.asarray(scores)))
+
+        names = field_names(self.plan.actions)
+        return Decider(self.plan.acting_head().scores_key, decide, frozenset(names.values()))
+
+    def _gradients(
+        self, batch: Batch, coefficients: Mapping[str, Array], runtime: Runtime, ops: Ops, layers: Layers
+    ) -> Arrays:
         def loss(tensors: Sequence[Tensor]) -> Tensor:
-            outputs = self._outputs(runtime, batch, tensors)
-            return sum(ops.sum(outputs[name] * ops.asarray(x)) for name, x in coefficients.items())
+            outputs = self._outputs(batch, tensors, ops, layers)
+            return sum(runtime.ops.sum(outputs[name] * ops.asarray(x)) for name, x in coefficients.items())
 
         with runtime.exact():
             gradients = backends.load(runtime.name).input_gradients(
                 loss, [ops.asarray(x) for x in batch.arrays]
             )
         assert gradients is not None
-        return gradients
+        return {str(index): x for index, x in enumerate(gradients)}
+
+    @functools.cached_property
+    def _with_gradients(self) -> Runtime:
+        runtime = backends.runtime(self.model)
+        if runtime.name == backends.REFERENCE_BACKEND:
+            return backends.runtime(convert(self.model, self._framework))
+        return runtime
+
+    def gradients(self, batch: Batch, coefficients: Mapping[str, Array]) -> list[Array]:
+        """Return, for each array of `batch`, the gradient of the sum of the outputs times their `coefficients`."""
+        runtime = self._with_gradients
+        return list(self._gradients(batch, coefficients, runtime, runtime.ops, runtime.layers).values())
+
+    def jittered_gradients(self, batch: Batch, coefficients: Mapping[str, Array]) -> Iterator[list[Array]]:
+        """Yield the `gradients` of a plain run in float32, and then those of trials with jitter."""
+        runtime = self._with_gradients
+        if runtime.dtype != "float32":
+            runtime = backends.runtime(convert(self.model, runtime.name, dtype="float32"))
+        for run in jittered_runs(runtime, functools.partial(self._gradients, batch, coefficients)):
+            yield list(run.values())
+
+    def real_valued(self) -> list[Array]:
+        """Return booleans for each field of the observation: true where it takes any number, and not an index."""
+        plan = self.plan
+        has_embedding = any(each.kind == "embedding" for each in plan.primitives.values())
+        masks = [field.name for field in plan.forward_pass.mask_fields]
+        flags = {}
+        for field in plan.observations.fields:
+            is_index = field.discrete or field.binary or (has_embedding and field.dtype.kind != "f")
+            flags[field.name] = np.full(field.leaf_shape, not is_index and field.name not in masks)
+        for name, position in accepted_values(plan):
+            flags[name].flat[position] = False
+        return list(flags.values())
+
+    def with_plain_padding(self, batch: Batch) -> Batch:
+        """Return `batch` with the padding that the model puts in the place of any other, so that layers compare."""
+        fields = self.plan.observations.fields
+        arrays = dict(zip((field.name for field in fields), batch.arrays, strict=True))
+        for field in fields:
+            if field.length is not None:
+                is_item = np.arange(field.shape[0]) < arrays[field.length.name][..., None]
+                filler = np.asarray(field.filler, np.float32)
+                arrays[field.name] = keep_or_fill(NUMPY_OPS, arrays[field.name], is_item, filler)
+        return batch._replace(arrays=list(arrays.values()))
 
     def layers(self, batch: Batch) -> list[Node]:
         """Return a node for each layer, in the order that they ran."""

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinrl.core.foreign.graph import Node
+from twinrl.core.foreign.graph import Node, in_order
 from twinrl.core.foreign.simplifying import unmoved
 from twinrl.core.ops import Array
-from twinrl.parity.measure import error
+from twinrl.parity.comparing import VALUE_TOLERANCE, error, is_masked, largest_of_component, weight_scales
 
-_TOLERANCE = 1e-5
+_TOLERANCE = VALUE_TOLERANCE["float32"]
 _POOLS = ("max_pool", "avg_pool")
 _NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm")
 _LAYERS = ("dense", "conv1d", "conv2d", "embedding", "lstm", "gru", *_NORMS, *_POOLS)
@@ -39,17 +39,26 @@ class Difference(NamedTuple):
 
 def fingerprint(x: Array) -> tuple[Array, Array]:
     """Return the positive values of `x`, and the sizes of the negative ones, each from the largest down."""
-    ordered = np.sort(x.astype(np.float64), axis=None)
+    ordered = np.sort(x[~is_masked(x)].astype(np.float64))
     return ordered[ordered > 0][::-1], -ordered[ordered < 0]
 
 
 def distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> float:
     """Return the error between two fingerprints. It is blind to order, and to zeros such as those of padding."""
-    errors = []
-    for a, b in zip(first, second, strict=True):
-        size = max(a.size, b.size)
-        errors.append(error(np.pad(a, (0, size - a.size)), np.pad(b, (0, size - b.size))))
-    return max(errors)
+    sizes = [max(a.size, b.size) for a, b in zip(first, second, strict=True)]
+    joined = [np.zeros(sum(sizes)) for _ in range(2)]
+    for values, (positive, negative) in zip(joined, (first, second), strict=True):
+        values[: positive.size] = positive
+        values[sizes[0] : sizes[0] + negative.size] = negative
+    return error(joined[0], joined[1], largest_of_component)
+
+
+def _error_in_order(a: Node, b: Node) -> float:
+    """Return the error between two nodes' values as they lie, with each unit or channel at its own scale."""
+    if a.value.size != b.value.size or a.shape[-1:] != b.shape[-1:]:
+        return np.inf
+    rows = [node.value.reshape(-1, *node.shape[-1:]) for node in (a, b)]
+    return error(rows[0], rows[1], largest_of_component)
 
 
 class Run:
@@ -92,14 +101,27 @@ class Run:
 def locate(a: Run, b: Run) -> Difference:
     """Return the first layer of `a` whose output `b` never holds, with its counterpart in `b`."""
     unpaired = list(b.layers)
+    # Layers that give the same values on the whole, but not unit by unit. Their units may only be in another order.
+    suspects: list[tuple[Node, Node]] = []
     for layer in a.layers:
         if agreeing := b.holding(a.fingerprints[layer]):
-            paired = next((node for node in agreeing if node in unpaired), None)
+            paired = min(
+                (node for node in agreeing if node in unpaired),
+                key=lambda node: _error_in_order(layer, node),
+                default=None,
+            )
             unpaired = [node for node in unpaired if node is not paired]
+            if suspects:  # If a layer that reads one agrees, then it was only the order.
+                read = in_order([layer])
+                suspects = [suspect for suspect in suspects if suspect[0] not in read]
+            if paired and _differ_unit_by_unit(layer, paired):
+                suspects.append((layer, paired))
             continue
+        if suspects:
+            break
         alike = sorted(
             (node for node in unpaired if node.kind == layer.kind),
-            key=lambda node: (_weights_differ(layer, node), _weight_count(node) != _weight_count(layer)),
+            key=lambda node: (_weight_count(node) != _weight_count(layer), _weight_distance(layer, node)),
         )
         same_input = b.holding(a.fingerprints[layer.inputs[0]])
         for counterpart in alike:
@@ -109,7 +131,12 @@ def locate(a: Run, b: Run) -> Difference:
             other = unpaired[0] if unpaired else b.nodes[-1]
             return Difference(_names(a, b, layer, other), f"{b.name} has no {layer.kind} at this place.")
         return _between_layers(a, b, layer.inputs[0], alike[0].inputs[0])
-    return _between_layers(a, b, a.nodes[-1], b.nodes[-1])
+    return _within_layers(a, b, *suspects[0]) if suspects else _between_layers(a, b, a.nodes[-1], b.nodes[-1])
+
+
+def _differ_unit_by_unit(a: Node, b: Node) -> bool:
+    """Return whether two layers are given the same values in the same order, and give others."""
+    return _error_in_order(a.inputs[0], b.inputs[0]) <= _TOLERANCE < _error_in_order(a, b) < np.inf
 
 
 def _names(a: Run, b: Run, in_a: Node, in_b: Node) -> str:
@@ -120,10 +147,10 @@ def _weight_count(node: Node) -> int:
     return max((x.size for x in node.weights.values()), default=0)
 
 
-def _weights_differ(first: Node, second: Node) -> bool:
-    """Return whether the layers' largest weights hold other values, in any order."""
+def _weight_distance(first: Node, second: Node) -> float:
+    """Return how far apart the values of the layers' largest weights are, in any order."""
     largest = [max(node.weights.values(), key=np.size, default=np.zeros(0)) for node in (first, second)]
-    return distance(fingerprint(largest[0]), fingerprint(largest[1])) > _TOLERANCE
+    return distance(fingerprint(largest[0]), fingerprint(largest[1]))
 
 
 def _between_layers(a: Run, b: Run, end_a: Node, end_b: Node) -> Difference:
@@ -175,26 +202,32 @@ _FLATTEN_ORDER = (
 )
 
 
+def _are_equal(first: Array, second: Array) -> bool:
+    return error(first, second, weight_scales) <= _TOLERANCE
+
+
 def _fault_in_weights(layer_a: Node, layer_b: Node) -> str:
     """Say what is wrong with the weights of two layers that have equal settings and are given the same values."""
     inputs_a, inputs_b = (layer.inputs[0].value.ravel() for layer in (layer_a, layer_b))
-    is_reordered = inputs_a.size == inputs_b.size and error(inputs_a, inputs_b) > _TOLERANCE
+    is_reordered = (
+        inputs_a.size == inputs_b.size and error(inputs_a, inputs_b, largest_of_component) > _TOLERANCE
+    )
     for key in layer_a.weights | layer_b.weights:
         given = layer_a.weights.get(key, layer_b.weights.get(key))
         assert given is not None
         absent = np.full_like(given, key in _ONES_IF_ABSENT)
         first, second = (layer.weights.get(key, absent) for layer in (layer_a, layer_b))
-        if error(first, second) <= _TOLERANCE:
+        if _are_equal(first, second):
             continue
-        if first.size != second.size or distance(fingerprint(first), fingerprint(second)) > _TOLERANCE:
+        if not _are_equal(np.sort(first, None), np.sort(second, None)):
             return f"The {key.replace('_', ' ')} holds other values."
-        if layer_a.kind in ("lstm", "gru") and error(np.sort(first, -1), np.sort(second, -1)) <= _TOLERANCE:
+        if layer_a.kind in ("lstm", "gru") and _are_equal(np.sort(first, -1), np.sort(second, -1)):
             return (
                 "The gate order differs. torch's GRU has reset, update, new; Keras's has update, reset, new."
             )
-        if first.ndim > 1 and error(first.swapaxes(0, 1), second) <= _TOLERANCE:
+        if first.ndim > 1 and _are_equal(first.swapaxes(0, 1), second):
             return f"The {key.replace('_', ' ')} is transposed."
-        has_the_same_rows = error(np.sort(first, 0), np.sort(second, 0)) <= _TOLERANCE
+        has_the_same_rows = _are_equal(np.sort(first, 0), np.sort(second, 0))
         if not (has_the_same_rows and layer_a.kind in ("dense", *_NORMS)):
             return f"The {key.replace('_', ' ')} holds the same values in another order, as after a reshape."
         is_reordered = True

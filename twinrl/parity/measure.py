@@ -1,76 +1,60 @@
-"""Run one model on one case, and record all that is compared."""
+"""Run one model on one case, and record all that is compared.
+
+The results are arrays by name. An output goes by its own name, and any other result by `QUANTITY: NAME`. With memory,
+the axes of batch and time are merged into one of rows.
+"""
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.distributions.discrete import Bernoulli, Categorical
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import BuiltModel, Outputs, Runtime
+from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.model.inputs import Inputs
-from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Array, Ops, Tensor, is_floating
+from twinrl.parity.comparing import Arrays, Scales, component_scales, is_masked, scale_of, scales_in_nats
+from twinrl.parity.report import ACTIONS, GRADIENTS, LOG_PROBS, OUTPUTS, PROBABILITIES, STATISTICS
+from twinrl.parity.ties import Decider
 
-Arrays = dict[str, Array]
-
-VALUE_TOLERANCE = {"float32": 1e-5, "float64": 1e-10}
-GRADIENT_TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
-ROUNDING_FACTOR = 4
-"""A file or a foreign network that misses the tolerance may still be off by this many times its rounding."""
-
-# The quantities that are compared, as a report names them.
-OUTPUTS = "outputs"
-LOG_PROBS = "log-probabilities"
-GRADIENTS = "gradients"
-STATISTICS = "statistics"
+_BEST = f"{ACTIONS}: best "
+_DRAWN = f"{ACTIONS}: drawn "
+_DRAWN_LOG_PROB = f"{LOG_PROBS}: drawn"
+_SMALLEST_SCALE = 1e-20
+"""The loss divides by each result's scale. By a smaller one, its gradient could overflow."""
 
 
 @dataclass
 class Case:
-    """What every model in a comparison is given."""
+    """What every model in a comparison is given. The first model that runs fills in what is None."""
 
     call: dict[str, Any]
     """The keyword arguments of the model's call."""
     action_noise: Array | None
-    """The noise of one sample from the distribution."""
+    """The noise `[rows, size]` of one sample from the distribution."""
     actions: Any = None
-    """The actions whose log-probability is compared: the sample of the first model that runs."""
+    """The actions whose log-probability is compared: a sample."""
+    coefficients: Arrays | None = None
+    """By name, the factor of each value in the loss whose gradients are compared."""
 
 
-class _Run(NamedTuple):
-    outputs: dict[str, Tensor]
-    """The model's outputs, with the entries of its state among them."""
-    log_probs: dict[str, Tensor]
-    """What the distribution gives: samples, log-probabilities, entropy and KL."""
-    assigned: Mapping[str, Tensor]
-    """The new statistics of a functional form. Native layers change their own."""
+def quantity_of(name: str) -> str:
+    """Return the quantity that the result `name` belongs to."""
+    quantity, has_quantity, _ = name.partition(": ")
+    return quantity if has_quantity else OUTPUTS
 
 
-def error(a: Array, b: Array) -> float:
-    """Return `max|a - b| / max(1, max|a|)`; or infinity for a NaN, or where the shapes or masked places differ.
-
-    Masked places stay out of the scale.
-    """
-    if a.shape != b.shape:
-        return np.inf
-    if a.dtype.kind == "f" and b.dtype.kind == "f":
-        masked = a <= np.finfo(a.dtype).min
-        if not np.array_equal(masked, b <= np.finfo(b.dtype).min):
-            return np.inf
-        a, b = a[~masked], b[~masked]
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    if not (np.isfinite(a).all() and np.isfinite(b).all()):
-        return np.inf
-    return float(np.abs(a - b).max(initial=0) / np.abs(a).max(initial=1))
-
-
-def measure(model: BuiltModel, case: Case, functional: bool = False) -> dict[str, Arrays]:
-    """Return arrays by quantity and name. A quantity that this model or mode lacks is left out.
+def measure(model: BuiltModel, case: Case, functional: bool = False) -> Arrays:
+    """Return a model's results: those of `values`, and its gradients if its backend has any.
 
     Args:
         model: It is as it was afterwards.
@@ -78,42 +62,109 @@ def measure(model: BuiltModel, case: Case, functional: bool = False) -> dict[str
         functional: Whether to run the functional form of its layers, in place of the native ones.
     """
     runtime = backends.runtime(model)
-    to_numpy = runtime.ops.to_numpy
-    runs: list[_Run] = []
 
-    def run_and_sum() -> Tensor:
-        runs.append(_run(model, case, functional))
-        return _loss(runtime, runs[0])
+    def run() -> dict[str, Tensor]:
+        if functional:
+            return _run(runtime.plan, runtime.ops, functional_layers(runtime), case)
+        return _results(runtime.plan, runtime.ops, runtime.layers, model(**case.call), case)
 
     with _restoring_statistics(runtime) as statistics:
-        gradients = runtime.gradients(run_and_sum)
-        run = runs[0] if runs else _run(model, case, functional)
-        outputs = {key: _comparable(to_numpy(x)) for key, x in run.outputs.items()}
-        log_probs = {key: _comparable(to_numpy(x)) for key, x in run.log_probs.items()}
-        assigned = {name: to_numpy(x) for name, x in run.assigned.items()}
-    results = {
-        OUTPUTS: outputs,
-        LOG_PROBS: log_probs,
-        GRADIENTS: gradients,
-        STATISTICS: statistics | assigned if case.call["training"] else None,
-    }
-    return {quantity: arrays for quantity, arrays in results.items() if arrays}
+        results = _with_gradients(runtime, case, run)
+    return _named(STATISTICS, statistics) | results if case.call["training"] else results
 
 
-def loss(model: BuiltModel, case: Case) -> float:
-    """Return the number whose gradients `measure` gives."""
-    runtime = backends.runtime(model)
+def values(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
+    """Return the outputs of a pass over `layers`, what their distribution gives, and any new statistics."""
+    return to_arrays(ops, _run(runtime.plan, ops, layers, case))
+
+
+def gradients(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
+    """Return the gradient of the case's loss for each weight, from a pass over `layers`."""
+    results = _with_gradients(runtime, case, lambda: _run(runtime.plan, ops, layers, case))
+    return {name: x for name, x in results.items() if quantity_of(name) == GRADIENTS}
+
+
+def loss_terms(case: Case, plan: Plan, ops: Ops, layers: Layers) -> Array:
+    """Return numbers whose sum is the loss that `gradients` differentiates."""
+    terms = _loss_terms(plan, ops, case, _run(plan, ops, layers, case))
+    return np.concatenate([ops.to_numpy(x).ravel() for x in terms])
+
+
+def trace(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
+    """Return the output of each layer, in the order that they run."""
     with _restoring_statistics(runtime):
-        return float(_loss(runtime, _run(model, case, functional=False)))
+        return to_arrays(
+            ops, runtime.plan.trace(ops, layers, gather(runtime.plan, ops, case), case.call["training"])
+        )
 
 
-def trace(model: BuiltModel, case: Case, functional: bool = False) -> Arrays:
-    """Return the output of each layer, in the order that they run. The arguments are those of `measure`."""
-    runtime = backends.runtime(model)
-    with _restoring_statistics(runtime):
-        layers = _functional_layers(runtime) if functional else runtime.layers
-        outputs = runtime.plan.trace(runtime.ops, layers, _gather(runtime, case), case.call["training"])
-        return {name: runtime.ops.to_numpy(x).copy() for name, x in outputs.items()}
+def functional_layers(runtime: Runtime) -> BoundLayers:
+    """Return the layers as training and export run them, on the model's own weights."""
+    layers = runtime.bind(runtime.ops, runtime.weight_tensors())
+    # A part that the user has taken out of training mode stays out of it.
+    layers.is_in_eval_mode = runtime.layers.is_in_eval_mode  # type: ignore[method-assign]
+    return layers
+
+
+def gather(plan: Plan, ops: Ops, case: Case) -> Inputs:
+    return plan.gather(ops, **{name: value for name, value in case.call.items() if name != "training"})
+
+
+def by_row(plan: Plan, ops: Ops, outputs: Outputs) -> dict[str, Tensor]:
+    """Return a model's outputs with one leading axis, and with the entries of its state among them."""
+    flat = {key: x for key, x in outputs.items() if key != "state"}
+    if plan.has_memory:
+        flat = {key: ops.reshape(x, (-1, *x.shape[2:])) for key, x in flat.items()}
+    return flat | {f"state[{key}]": x for key, x in outputs.get("state", {}).items()}
+
+
+def decisions(distribution: ActionDistribution, noise: Tensor) -> dict[str, Tensor]:
+    """Return the best action, the one that is drawn with `noise`, and the log-probability of that."""
+    layout = distribution.layout
+    sample, log_prob = distribution.sample_and_log_prob(noise=noise)
+    actions = {_DRAWN: sample}
+    with contextlib.suppress(UnsupportedError):
+        actions[_BEST] = distribution.mode()
+    results = {_DRAWN_LOG_PROB: log_prob}
+    for kind, action in actions.items():
+        results |= {
+            kind + field.name: x for field, x in zip(layout.fields, layout.flatten(action), strict=True)
+        }
+    return results
+
+
+def decider(runtime: Runtime, action_noise: Array | None = None) -> Decider:
+    """Return how a model gets from its scores to its `decisions`, given the noise `[rows, size]` of their draws."""
+    plan, ops = runtime.plan, runtime.ops
+    scores_key = plan.acting_head().scores_key
+
+    def decide(scores: Array, rows: Array) -> Arrays:
+        assert action_noise is not None
+        with runtime.exact():
+            distribution = plan.distribution(ops, runtime.layers, {scores_key: ops.asarray(scores)})
+            return to_arrays(ops, decisions(distribution, action_noise[rows]))
+
+    choices = frozenset(kind + field.name for kind in (_BEST, _DRAWN) for field in plan.actions.fields)
+    return Decider(scores_key, decide, choices)
+
+
+def to_arrays(ops: Ops, tensors: Mapping[str, Tensor]) -> Arrays:
+    """Return copies in which the highest float, which is a KL with no overlap, counts as masked."""
+    arrays = {name: np.array(ops.to_numpy(x)) for name, x in tensors.items()}
+    if (kl := arrays.get(f"{LOG_PROBS}: kl")) is not None:
+        np.negative(kl, out=kl, where=is_masked(-kl))
+    return arrays
+
+
+def random_coefficients(name: str, x: Array, scales: Scales = component_scales) -> Array:
+    """Return the factor of each value of the result `x` in a loss. It is 0 for a masked one.
+
+    Each value is divided by its scale. A large output then cannot drown the gradient of a small one.
+    """
+    scale = scale_of(x, scales)
+    normal = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(x.shape)
+    coefficients = normal / np.where(scale > 0, np.maximum(scale, _SMALLEST_SCALE), 1)
+    return np.where(is_masked(x), 0, coefficients).astype(np.float32)
 
 
 @contextlib.contextmanager
@@ -136,77 +187,71 @@ def _restoring_statistics(runtime: Runtime) -> Iterator[Arrays]:
             runtime.set_weights({name: before[name] for name in names})
 
 
-def _functional_layers(runtime: Runtime) -> BoundLayers:
-    """Return the layers as training and export run them, on the model's own weights."""
-    layers = runtime.bind(runtime.ops, runtime.weight_tensors())
-    # A part that the user has taken out of training mode stays out of it.
-    layers.is_in_eval_mode = runtime.layers.is_in_eval_mode  # type: ignore[method-assign]
-    return layers
+def _named(quantity: str, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{quantity}: {name}": x for name, x in results.items()}
 
 
-def _gather(runtime: Runtime, case: Case) -> Inputs:
-    arguments = {name: value for name, value in case.call.items() if name != "training"}
-    return runtime.plan.gather(runtime.ops, **arguments)
+def _run(plan: Plan, ops: Ops, layers: Layers, case: Case) -> dict[str, Tensor]:
+    outputs = plan.forward(ops, layers, gather(plan, ops, case), case.call["training"])
+    assigned = layers.assigned if isinstance(layers, BoundLayers) else {}
+    return _results(plan, ops, layers, outputs, case) | _named(STATISTICS, assigned)
 
 
-def _run(model: BuiltModel, case: Case, functional: bool) -> _Run:
-    runtime = backends.runtime(model)
-    layers: Layers = runtime.layers
-    assigned: Mapping[str, Tensor] = {}
-    if functional:
-        layers = bound = _functional_layers(runtime)
-        assigned = bound.assigned
-        outputs = runtime.plan.forward(runtime.ops, layers, _gather(runtime, case), case.call["training"])
-    else:
-        outputs = model(**case.call)
-    flat = {key: x for key, x in outputs.items() if key != "state"}
-    flat |= {f"state[{key}]": x for key, x in outputs.get("state", {}).items()}
-    return _Run(flat, _distribution_results(runtime, layers, outputs, case), assigned)
-
-
-def _distribution_results(
-    runtime: Runtime, layers: Layers, outputs: Outputs, case: Case
-) -> dict[str, Tensor]:
-    plan, ops = runtime.plan, runtime.ops
+def _results(plan: Plan, ops: Ops, layers: Layers, outputs: Outputs, case: Case) -> dict[str, Tensor]:
+    """Return the `outputs` of a model, and all that their distribution gives."""
+    outputs = by_row(plan, ops, outputs)
     if plan.head is None:
-        return {}
-    dist = plan.distribution(ops, layers, outputs)
-    sample, sample_log_prob = dist.sample_and_log_prob(noise=case.action_noise)
-    sample_fields = plan.actions.flatten(sample)
+        return outputs
+    distribution = plan.distribution(ops, layers, outputs)
+    results = outputs | decisions(distribution, case.action_noise)
+    for index, part in enumerate(distribution.parts):
+        if isinstance(part, Categorical | Bernoulli):
+            results[f"{PROBABILITIES}: part {index}"] = part.probabilities()
+
     if case.actions is None:
-        case.actions = plan.actions.nest([ops.to_numpy(x).copy() for x in sample_fields])
-    results = {"log_prob": dist.log_prob(case.actions), "sample log_prob": sample_log_prob}
-    for field, x in zip(plan.actions.fields, sample_fields, strict=True):
-        results[f"sample {field.name}"] = x
+        drawn = [results[_DRAWN + field.name] for field in plan.actions.fields]
+        case.actions = plan.actions.nest([ops.to_numpy(x).copy() for x in drawn])
+    in_nats = {"log_prob": distribution.log_prob(case.actions)}
     with contextlib.suppress(UnsupportedError):
-        results["entropy"] = dist.entropy()
+        in_nats["entropy"] = distribution.entropy()
     with contextlib.suppress(UnsupportedError):
         scores = outputs[plan.head.scores_key]
         halved = ops.where(scores <= ops.lowest, ops.lowest, 0.5 * scores)
-        results["kl"] = dist.kl(plan.distribution(ops, layers, {plan.head.scores_key: halved}))
-    return results
+        in_nats["kl"] = distribution.kl(plan.distribution(ops, layers, {plan.head.scores_key: halved}))
+    return results | _named(LOG_PROBS, in_nats)
 
 
-def _loss(runtime: Runtime, run: _Run) -> Tensor:
-    """Return a sum, with fixed random coefficients, of everything that is differentiable."""
-    head = runtime.plan.head
-    samples_have_gradients = head is not None and head.factors.reparameterized
-    terms = {key: x for key, x in run.outputs.items() if key != "action_mask"}
-    for key, x in run.log_probs.items():
-        if samples_have_gradients or not key.startswith("sample"):
-            terms[key] = x
-    return sum(_random_sum(runtime.ops, key, x) for key, x in terms.items())
+def _with_gradients(runtime: Runtime, case: Case, run: Callable[[], dict[str, Tensor]]) -> Arrays:
+    """Return the results of `run`, and the gradients of their loss if the backend has any."""
+    ops = runtime.ops
+    results: dict[str, Tensor] = {}
+
+    def loss() -> Tensor:
+        results.update(run())
+        first, *others = map(ops.sum, _loss_terms(runtime.plan, ops, case, results))
+        return sum(others, first)
+
+    by_weight = runtime.gradients(loss) or {}
+    return to_arrays(ops, results or run()) | _named(GRADIENTS, by_weight)
 
 
-def _random_sum(ops: Ops, key: str, x: Tensor) -> Tensor:
-    """Return a sum of the unmasked values of `x`, whose coefficients depend on `key` alone."""
-    x = ops.cast(x)
-    rng = np.random.default_rng(zlib.crc32(key.encode()))
-    coefficients = ops.asarray(rng.standard_normal(tuple(x.shape), np.float32))
-    is_masked = ops.abs(x) >= -ops.lowest
-    return ops.sum(ops.where(is_masked, 0.0, x) * coefficients)
-
-
-def _comparable(x: Array) -> Array:
-    """Return a copy in which the highest float, which is a KL with no overlap, counts as masked."""
-    return np.where(x >= np.finfo(x.dtype).max, -x, x) if x.dtype.kind == "f" else x.copy()
+def _loss_terms(plan: Plan, ops: Ops, case: Case, results: Mapping[str, Tensor]) -> list[Tensor]:
+    """Return each result that is differentiable, times its random coefficients."""
+    if case.coefficients is None:
+        draws_have_gradients = plan.head is not None and plan.head.factors.reparameterized
+        case.coefficients = {}
+        for name, x in to_arrays(ops, results).items():
+            is_drawn = name.startswith((_DRAWN, _DRAWN_LOG_PROB))
+            counts = draws_have_gradients if is_drawn else quantity_of(name) in (OUTPUTS, LOG_PROBS)
+            if counts and is_floating(x):
+                scales = scales_in_nats if quantity_of(name) == LOG_PROBS else component_scales
+                case.coefficients[name] = random_coefficients(name, x, scales)
+    terms = []
+    for name, coefficients in case.coefficients.items():
+        if name not in results:  # The comparison of the values reports that.
+            continue
+        x = ops.cast(results[name])
+        if not coefficients.all():  # A masked value may be infinite.
+            x = ops.where(ops.asarray(coefficients != 0, "bool"), x, 0.0)
+        terms.append(x * ops.asarray(coefficients))
+    return terms

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from twinrl.core.text import printable, table
-from twinrl.parity.measure import GRADIENTS
+
+# The quantities that are compared, as a report names them.
+OUTPUTS = "outputs"
+ACTIONS = "actions"
+PROBABILITIES = "probabilities"
+LOG_PROBS = "log-probabilities"
+GRADIENTS = "gradients"
+STATISTICS = "statistics"
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,12 @@ class ParityReport:
 
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...] = ()
-    """What was assumed, or could not be compared."""
+    """What was assumed, and each part of the model that the check did not reach."""
 
     @property
     def ok(self) -> bool:
-        """Whether every comparison is within its tolerance."""
-        return all(comparison.ok for comparison in self.comparisons)
+        """Whether something was compared, and every comparison is within its tolerance."""
+        return bool(self.comparisons) and all(comparison.ok for comparison in self.comparisons)
 
     @property
     def first_difference(self) -> str | None:
@@ -88,7 +95,7 @@ class ParityReport:
         if failure := self._first_failure():
             lines += [f"Parity FAILS. {_describe(failure.where)}", failure.cause]
         else:
-            lines.append("Parity holds.")
+            lines.append("Parity holds." if self.ok else "Parity FAILS. Nothing could be compared.")
         return printable("\n".join(line for line in lines if line))
 
 

@@ -91,6 +91,48 @@ def test_a_functions_own_error_is_raised_with_no_warning():
         )
 
 
+def adds_to_its_own(ops, weight, x):
+    left, right = ops.split(x * weight, [1, 1])
+    left += 1
+    left *= right
+    return left
+
+
+def reads_an_alias(ops, weight, x):
+    h = skip = x * weight
+    h += 1
+    return h + skip
+
+
+def returns_a_view(ops, weight, x):
+    h = x * weight
+    view = ops.reshape(h, (2, 1))
+    h -= 1
+    return view
+
+
+def changes_a_weight(ops, weight, x):
+    part = weight[:1]
+    part *= 2
+    return x * part
+
+
+def test_an_operator_in_place_is_recorded_if_nothing_else_sees_it():
+    replay = compile(
+        lambda ops, w, inputs: adds_to_its_own(ops, w, inputs["x"]), numpy_compiler("float64", np.ones(2))
+    )
+    assert replay({"x": np.array([2.0, 5.0])}).tolist() == [15]
+
+
+@pytest.mark.parametrize("function", [reads_an_alias, returns_a_view, changes_a_weight])
+def test_an_operator_in_place_is_refused_if_eager_code_would_give_another_result(function):
+    compiled = compile(
+        lambda ops, w, inputs: function(ops, w, inputs["x"]), numpy_compiler("float64", np.ones(2))
+    )
+    with pytest.raises(twinrl.TwinRLError, match=r"test_compiling.py, line \d+: an operator in place"):
+        compiled({"x": np.ones(2)})
+
+
 class ReadsValues(twinrl.Layer):
     def build(self, scope, shape):
         return lambda call, x: x if call.ops.sum(x) > 0 else -x, shape

@@ -43,3 +43,22 @@ def test_a_quantised_file_may_differ_in_its_numbers_but_not_in_its_masks():
     assert verify_quantized(reference, changing(lambda logits: logits + 0.5), "onnx") > 0.1
     with pytest.raises(ExportCheckError, match="dist_inputs has a NaN, or other masked places"):
         verify_quantized(reference, changing(lambda logits: logits.clip(-65504)), "onnx")
+
+
+def test_a_file_that_lacks_an_output_or_has_another_is_refused_by_name():
+    reference = constant_policy([1, 2, 3])
+    with pytest.raises(ExportCheckError, match="gives action and best"):
+        verify(reference, lambda inputs: {"best": reference.outputs(inputs)["action"]}, "onnx")
+
+
+@pytest.mark.parametrize("output", ["action", "probabilities", "dist_inputs", "value"])
+def test_each_output_of_a_file_is_held_to_the_models_own(output):
+    model = twinrl.build({}, VECTOR, THREE, "numpy")
+    reference = Reference(Serving(model.plan), model)
+
+    def file(inputs):
+        outputs = reference.outputs(inputs)
+        return outputs | {output: outputs[output][::-1]}
+
+    with pytest.raises(ExportCheckError, match=f"in {output} by"):
+        verify(reference, file, "onnx")

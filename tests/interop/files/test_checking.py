@@ -66,6 +66,34 @@ def test_someones_onnx_file_is_matched_by_shape(against, tmp_path, shape, last, 
     assert (status, json.loads(text)["first_difference"]) == (1, "the output y")
 
 
+def test_the_actions_that_a_files_scores_lead_to_are_compared(against, tmp_path):
+    model, kernel = linear()
+    _, text = against(model, write_onnx(tmp_path / "p.onnx", -kernel, ["batch", 4]), "--json")
+    rows = [(row["quantity"], row["ok"]) for row in json.loads(text)["comparisons"]]
+    assert rows == [("dist_inputs (its y)", False), ("action (from its y)", False)]
+
+
+def test_an_output_that_has_no_counterpart_is_refused_by_name(against, tmp_path):
+    model, kernel = linear()
+    file = onnx.load(write_onnx(tmp_path / "p.onnx", kernel, ["batch", 4]))
+    file.graph.output.append(onnx.ValueInfoProto(name="flat"))
+    onnx.save(file, tmp_path / "p.onnx")
+    status, text = against(model, tmp_path / "p.onnx")
+    assert (status, "output flat cannot be paired" in text, "The rest agrees: y" in text) == (2, True, True)
+
+
+def test_a_q_heads_probabilities_must_fit_one_temperature(against, tmp_path):
+    model = twinrl.build(LINEAR | {"head": "q"}, *CARTPOLE, "numpy")
+    kernel = twinrl.get_weights(model)["head.q.output.kernel"]
+    for factor, wanted in (([2, 2], 0), ([2, 2.01], 1), ([-2, -2], 1)):
+        file = onnx.load(write_onnx(tmp_path / "p.onnx", kernel * factor, ["batch", 4], "Softmax"))
+        file.graph.node[-1].output[0] = file.graph.output[0].name = "probabilities"
+        onnx.save(file, tmp_path / "p.onnx")
+        status, text = against(model, tmp_path / "p.onnx")
+        assert status == wanted, text
+        assert wanted or "at the temperature 0.5." in text
+
+
 def test_means_that_are_not_clipped_to_the_bounds_pass(against, tmp_path):
     model, kernel = linear(actions=spaces.Box(-0.1, 0.1, (2,)))
     assert against(model, write_onnx(tmp_path / "p.onnx", kernel, ["batch", 4]))[0] == 0

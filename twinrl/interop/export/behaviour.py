@@ -21,7 +21,7 @@ from twinrl.envs.saved import saved_env
 from twinrl.interop.export.reference import as_inputs, join_rows, next_state, sample_inputs, sample_noise
 from twinrl.models import convert
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.parity.measure import Arrays
+from twinrl.parity.comparing import Arrays
 from twinrl.records.translating import translator
 
 EPISODES = 10

@@ -29,7 +29,8 @@ from twinrl.interop.export.formats import FORMATS, FormatName, check_request, fo
 from twinrl.interop.export.reference import Reference, sample_inputs
 from twinrl.interop.export.verification import ExportCheckError, verify, verify_quantized
 from twinrl.models import convert
-from twinrl.parity.check import VALUE_TOLERANCE
+from twinrl.parity.comparing import VALUE_TOLERANCE
+from twinrl.parity.observations import Observations
 
 _NOTHING_QUANTIZED = (
     f"nothing was quantised, so the file is still float32. Only kernels of {SMALLEST_QUANTIZED:,} entries or more "
@@ -119,6 +120,7 @@ def export(
     serving = Serving(runtime.plan, takes_mask, temperature, action_only=action_only, sample=sample)
     compares_actions = env is not None or (quantize is not None and runtime.plan.head is not None)
     env_config, notes = _choose_env(model, env) if compares_actions else (None, ())
+    notes += tuple(Observations(serving.plan).notes)
 
     twin = convert(model, FORMATS[format], dtype="float32")
     reference = Reference(serving, model if runtime.dtype in VALUE_TOLERANCE else twin)

@@ -1,41 +1,55 @@
 """What an exported file is held against: made-up inputs, and the model's own answers to them."""
 
-import math
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
 
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.execution.runtime import BuiltModel
+from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.graph.factors import Factors
+from twinrl.core.graph.primitives import Layers
 from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.serving import Serving
-from twinrl.core.ops import Array, Tensor
-from twinrl.models import convert
-from twinrl.parity.check import VALUE_TOLERANCE
-from twinrl.parity.measure import Arrays, error
+from twinrl.core.ops import Array, Nest, Ops, Tensor, is_floating
+from twinrl.numpy_backend.ops import NUMPY_OPS
+from twinrl.parity.built_network import ACTION, derived_outputs
+from twinrl.parity.comparing import VALUE_TOLERANCE, Arrays
+from twinrl.parity.measure import to_arrays
+from twinrl.parity.rounding import Rounding, rounding_of_values
 from twinrl.parity.samples import sample_field, sample_mask, sample_observations
+from twinrl.parity.ties import Decider, has_near_tie
 
 TOLERANCE = VALUE_TOLERANCE["float32"]
-_NUDGE = TOLERANCE / 4
-"""How far scores are moved to find a near tie. The gap between two of them moves by half the tolerance at most."""
-_NUDGES = 64
+UNCLIPPED = "action before clipping"
 
 
-def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int) -> Arrays:
-    """Return `batch` rows of a file's inputs by name, for the first step of an episode."""
+def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int, obs: Nest = None) -> Arrays:
+    """Return `batch` rows of a file's inputs by name, for the first step of an episode.
+
+    Args:
+        obs: That many observations, to use in place of random ones.
+    """
     plan = serving.plan
     batch_shape = (batch,)
-    values = plan.observations.flatten(sample_observations(plan, rng, batch_shape))
+    values = plan.observations.flatten(sample_observations(plan, rng, batch_shape) if obs is None else obs)
     known = {field.name: x for field, x in zip(plan.observations.fields, values, strict=True)}
     known |= {field.name: sample_field(field, rng, batch_shape) for field in plan.actions.fields}
     for layout in plan.extra_inputs.values():
         known |= {extra_key(field): sample_field(field, rng, batch_shape) for field in layout.fields}
     known["prev_reward"] = rng.standard_normal(batch_shape)
     if any(port.key == "action_mask" for port in serving.inputs):
-        # If the observation holds a mask too, this one allows all, so that a choice is left.
-        allowed = sample_mask(plan.acting_head().mask.counts, rng, batch_shape, keep_first=True)
-        known["action_mask"] = allowed | bool(plan.forward_pass.mask_fields)
+        known["action_mask"] = sample_mask(plan, rng, batch_shape)
+        if (
+            plan.forward_pass.mask_fields
+        ):  # In the rows where the two masks leave no choice, this one allows all.
+            observed = np.hstack(
+                [known[field.name].reshape(batch, -1) for field in plan.forward_pass.mask_fields]
+            )
+            has_choice = plan.acting_head().mask.allows_an_action(
+                NUMPY_OPS, known["action_mask"] & (observed != 0)
+            )
+            known["action_mask"] |= ~has_choice[:, None]
     return as_inputs(serving, known | sample_noise(serving, rng, batch), batch)
 
 
@@ -66,89 +80,67 @@ def join_rows(batches: list[Arrays]) -> Arrays:
 
 
 class Reference:
-    """The serving function, run on a model's native layers. It takes and gives arrays `[B, ...]` by name."""
+    """The serving function, run on a model's native layers. It takes and gives arrays `[B, ...]` by name.
 
-    def __init__(self, serving: Serving, model: BuiltModel) -> None:
+    Args:
+        serving: The function.
+        model: The model.
+        further_forms: Whether its results also hold what only other people's files give, such as means alone.
+    """
+
+    def __init__(self, serving: Serving, model: BuiltModel, further_forms: bool = False) -> None:
         self.serving = serving
         self._model = model
         self._runtime = backends.runtime(model)
+        self._further_forms = further_forms
 
-    def in_dtype(self, dtype: str) -> "Reference":
-        """Return the reference of a twin of the model that computes in `dtype`."""
-        return Reference(self.serving, convert(self._model, self._runtime.name, dtype=dtype))
+    @functools.cached_property
+    def weights(self) -> Arrays:
+        return self._runtime.get_weights()
 
     def outputs(self, inputs: Arrays) -> Arrays:
         """Return what the file should give."""
-        return self._in_the_file(self._all_outputs(inputs))
+        return {name: x for name, x in self.results(inputs).items() if self.serving.gives(name)}
 
-    def outputs_to_expect(self, inputs: Arrays, found: Arrays) -> Arrays:
-        """Return `outputs`, with each near tie between actions settled as in the file's answer, `found`."""
-        outputs = self._all_outputs(inputs)
-        head = self.serving.plan.head
-        if head is None:
-            return outputs
-        scores = outputs[head.scores_key]
-        if head.scores_key not in found:
-            return self._in_the_file(outputs | self._decide_like(found, scores, inputs))
-        if error(scores, found[head.scores_key]) < math.inf:
-            is_masked = scores <= self._runtime.ops.lowest
-            outputs |= self._decide(np.where(is_masked, scores, found[head.scores_key]), inputs)
-        return outputs
+    def results(self, inputs: Arrays) -> Arrays:
+        """Return `outputs`, and all that the file leaves out."""
+        runtime = self._runtime
+        return self._results(inputs, runtime, runtime.ops, runtime.layers)
+
+    def rounding(self, inputs: Arrays) -> Rounding:
+        """Return that of `results` in float32, in which every file computes."""
+        return rounding_of_values(self._model, functools.partial(self._results, inputs), "float32")
+
+    def decider(self, inputs: Arrays) -> Decider:
+        """Return how the model gets from its scores to its actions, with the noise among `inputs`."""
+        serving, runtime = self.serving, self._runtime
+
+        def decide(scores: Array, rows: Array) -> Arrays:
+            ops = runtime.ops
+            with runtime.exact():
+                noise = _tensors(ops, {name: inputs[name][rows] for name in serving.noise})
+                return to_arrays(ops, serving.decide(ops, runtime.layers, ops.asarray(scores), noise))
+
+        fields = serving.plan.actions.fields
+        choices = (serving.action_names[field.name] for field in fields if field.discrete or field.binary)
+        return Decider(serving.plan.acting_head().scores_key, decide, frozenset(choices))
 
     def has_near_tie(self, inputs: Arrays) -> bool:
-        """Return whether rounding could change a discrete action in any row."""
-        head = self.serving.plan.head
-        if head is None:
-            return False
-        outputs = self._all_outputs(inputs)
-        nudged_scores = np.concatenate(list(self._nudged(outputs[head.scores_key])))
-        decisions = self._decide(nudged_scores, join_rows([inputs] * _NUDGES))
-        return bool(_rows_that_differ(decisions, join_rows([outputs] * _NUDGES)).any())
+        """Return whether rounding could change an action that is in whole numbers, in any row."""
+        acts = self.serving.plan.head is not None
+        return acts and has_near_tie(self.results(inputs), self.decider(inputs), self.rounding(inputs))
 
-    def _in_the_file(self, outputs: Arrays) -> Arrays:
-        return {name: x for name, x in outputs.items() if self.serving.gives(name)}
-
-    def _tensors(self, arrays: Arrays) -> dict[str, Tensor]:
-        ops = self._runtime.ops
-        return {name: ops.asarray(x) if x.dtype.kind == "f" else ops.tensor(x) for name, x in arrays.items()}
-
-    def _all_outputs(self, inputs: Arrays) -> Arrays:
-        runtime = self._runtime
+    def _results(self, inputs: Arrays, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
+        plan = self.serving.plan
         with runtime.exact():
-            outputs = self.serving.all_outputs(runtime.ops, runtime.layers, self._tensors(inputs))
-        return {name: runtime.ops.to_numpy(x) for name, x in outputs.items()}
-
-    def _decide(self, scores: Array, inputs: Arrays) -> Arrays:
-        runtime = self._runtime
-        with runtime.exact():
-            noise = self._tensors({name: inputs[name] for name in self.serving.noise})
-            decided = self.serving.decide(runtime.ops, runtime.layers, runtime.ops.asarray(scores), noise)
-        return {name: runtime.ops.to_numpy(x) for name, x in decided.items()}
-
-    def _decide_like(self, found: Arrays, scores: Array, inputs: Arrays) -> Arrays:
-        """Return the decisions for `scores`, nudged in the rows where that gives the actions in `found`."""
-        decided = self._decide(scores, inputs)
-        for nudged_scores in self._nudged(scores):
-            differs = _rows_that_differ(decided, found)
-            if not differs.any():
-                break
-            scores = np.where(differs[:, None], nudged_scores, scores)
-            decided = self._decide(scores, inputs)
-        return decided
-
-    def _nudged(self, scores: Array) -> Iterator[Array]:
-        """Yield copies of `scores [B, size]` in which each one that is not masked has moved a little."""
-        rng = np.random.default_rng(0)
-        allowed = scores > self._runtime.ops.lowest
-        reach = _NUDGE * np.abs(scores[allowed]).max(initial=1) * allowed
-        for _ in range(_NUDGES):
-            yield scores + reach * rng.uniform(-1, 1, scores.shape)
+            results = self.serving.all_outputs(ops, layers, _tensors(ops, inputs))
+            if self._further_forms and plan.head is not None:
+                derived = derived_outputs(plan, ops, layers, results[plan.head.scores_key])
+                if ACTION in derived and is_floating(derived[ACTION]):
+                    derived[UNCLIPPED] = derived[ACTION]
+                results |= {name: x for name, x in derived.items() if name not in results}
+            return to_arrays(ops, results)
 
 
-def _rows_that_differ(decided: Arrays, other: Arrays) -> Array:
-    """Return booleans `[B]`: true where an action in whole numbers is not the one in `other`."""
-    differs = np.zeros(len(next(iter(decided.values()))), bool)
-    for name, x in decided.items():
-        if x.dtype.kind == "i":
-            differs |= (x != other[name]).reshape(len(x), -1).any(axis=1)
-    return differs
+def _tensors(ops: Ops, arrays: Arrays) -> dict[str, Tensor]:
+    return {name: ops.asarray(x) if x.dtype.kind == "f" else ops.tensor(x) for name, x in arrays.items()}

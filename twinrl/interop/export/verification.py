@@ -1,96 +1,163 @@
-"""Compare an exported file, in its own runtime, with the model that it came from."""
+"""Compare a file, in its own runtime, with a model. The check of an export and `--against` both do it here."""
 
 import math
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from twinrl.core.errors import RunError
-from twinrl.core.model.serving import Runner, Serving
+from twinrl.core.model.serving import Runner
+from twinrl.core.ops import Array
 from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state, sample_inputs
-from twinrl.parity.measure import ROUNDING_FACTOR, Arrays, error
-from twinrl.parity.samples import rows_needed
+from twinrl.parity.comparing import Arrays, compare, error, largest_of_component
+from twinrl.parity.observations import Observations
+from twinrl.parity.samples import rows_for, sequence_steps
+from twinrl.parity.ties import choices_from_scores, settle_ties
 
-STEPS_WITH_MEMORY = 5
-_ROWS = 11
-_ROWS_FOR_DECISIONS = 100
-"""An action alone, or a draw, says less about a file than its scores do. So more of them are compared."""
+_STEPS_WITH_MEMORY = 64
+_SMALL_BATCHES = (1, 2)
+"""Runtimes have kernels of their own for these sizes."""
+_FEWEST_EPISODES = 3
+_VALUES_IN_A_STRETCH = 4_000_000
 
 
 class ExportCheckError(RunError):
     """The exported file does not give what the model gives."""
 
 
-def verify(reference: Reference, run: Runner, format: str) -> float:
-    """Compare a file with its model at several batch sizes; and, with memory, over several steps.
+def compare_file(
+    reference: Reference, run: Runner, observations: Observations, rng: np.random.Generator
+) -> dict[str, float]:
+    """Return the largest error in each output of a file, and in the choices that its scores lead to.
 
     Args:
         reference: What the file should compute.
-        run: The file, loaded in its runtime. It is fed its own state.
+        run: The file, loaded in its runtime. Its outputs have the names and the shapes of the reference's.
+        observations: What to give it.
+        rng: Draws its other inputs.
+    """
+    worst: dict[str, float] = {}
+    for inputs, found in _play(reference, run, observations, rng):
+        expected = reference.results(inputs)
+        rounding = reference.rounding(inputs)
+        head = reference.serving.plan.head
+        if head is not None:
+            decider = reference.decider(inputs)
+            if not decider.choices <= found.keys():
+                found = choices_from_scores(found, decider) | found
+            expected = settle_ties(expected, found, decider, rounding)
+        verdict = compare({name: expected[name] for name in found}, found, TOLERANCE, rounding)
+        worst = {name: max(verdict.error_of(name), worst.get(name, 0.0)) for name in found}
+    return worst
+
+
+def verify(reference: Reference, run: Runner, format: str) -> float:
+    """Compare an exported file with its model, and return the largest error in any output.
+
+    Args:
+        reference: What the file should compute.
+        run: The file, loaded in its runtime.
         format: Its format's name, for the error.
 
-    Returns:
-        The largest error in any output.
-
     Raises:
-        ExportCheckError: If that is more than rounding explains.
+        ExportCheckError: If that error is over the tolerance.
     """
-    inputs, found = _try_out(reference.serving, run, format)
-    largest = 0.0
-    for name, expected in reference.outputs_to_expect(inputs, found).items():
-        difference = error(expected, found[name])
-        if difference > TOLERANCE and not _within_rounding(reference, inputs, found, name):
+    observations = Observations(reference.serving.plan)
+    errors = compare_file(reference, _checked(reference, run, format), observations, np.random.default_rng(1))
+    for name, size in errors.items():
+        if size > TOLERANCE:
             raise ExportCheckError(
-                f"the {format} file differs from the model in {name} by {difference:.1e}, "
+                f"the {format} file differs from the model in {name} by {size:.1e}, "
                 f"over the tolerance of {TOLERANCE:.0e}. Nothing was written."
             )
-        largest = max(largest, difference)
-    return largest
+    return max(errors.values())
 
 
 def verify_quantized(reference: Reference, run: Runner, format: str) -> float:
     """As `verify`, for a quantised file. Its numbers may differ by any amount, but not its shapes or masked places.
 
     Returns:
-        The largest error in any output that holds floats.
+        The largest error in any output that holds floats, as a share of its component's largest value.
     """
-    inputs, found = _try_out(reference.serving, run, format)
+    observations = Observations(reference.serving.plan)
     largest = 0.0
-    for name, expected in reference.outputs(inputs).items():
-        difference = error(expected, found[name])
-        if difference == math.inf:
-            raise ExportCheckError(
-                f"once quantised, the {format} file's {name} has a NaN, or other masked places or another "
-                "shape than the model's. Nothing was written."
-            )
-        if expected.dtype.kind == "f":
-            largest = max(largest, difference)
+    for inputs, found in _play(
+        reference, _checked(reference, run, format), observations, np.random.default_rng(1)
+    ):
+        for name, expected in reference.outputs(inputs).items():
+            size = error(expected, found[name], largest_of_component)
+            if size == math.inf:
+                raise ExportCheckError(
+                    f"once quantised, the {format} file's {name} has a NaN, or other masked places or another "
+                    "shape than the model's. Nothing was written."
+                )
+            if expected.dtype.kind == "f":
+                largest = max(largest, size)
     return largest
 
 
-def _try_out(serving: Serving, run: Runner, format: str) -> tuple[Arrays, Arrays]:
-    """Run a file on made-up inputs. Return those and its outputs, with all batches and steps joined as rows."""
-    rng = np.random.default_rng(1)
-    steps = STEPS_WITH_MEMORY if serving.plan.has_memory else 1
-    rows = _ROWS_FOR_DECISIONS // steps if serving.action_only or serving.sample else _ROWS
-    all_inputs = []
-    all_outputs = []
-    for batch in (1, 2, max(rows, rows_needed(serving.plan))):
-        outputs: Arrays = {}
-        for _ in range(steps):
-            inputs = sample_inputs(serving, rng, batch) | next_state(outputs)
-            try:
-                outputs = run(inputs)
-            except Exception as failure:  # Each runtime has its own exceptions.
-                raise ExportCheckError(
-                    f"the {format} file cannot run a batch of {batch}: {failure!s:.200} Nothing was written."
-                ) from failure
-            all_inputs.append(inputs)
-            all_outputs.append(outputs)
-    return join_rows(all_inputs), join_rows(all_outputs)
+def _checked(reference: Reference, run: Runner, format: str) -> Runner:
+    """Return `run`, held to the names of the outputs that an export has."""
+    wanted = set(reference.outputs(sample_inputs(reference.serving, np.random.default_rng(0), 1)))
+
+    def checked_run(inputs: Mapping[str, Array]) -> Arrays:
+        try:
+            outputs = run(inputs)
+        except Exception as failure:  # Each runtime has its own exceptions.
+            batch = len(next(iter(inputs.values())))
+            raise ExportCheckError(
+                f"the {format} file cannot run a batch of {batch}: {failure!s:.200} Nothing was written."
+            ) from failure
+        if unpaired := sorted(wanted ^ outputs.keys()):
+            raise ExportCheckError(
+                f"only one of the {format} file and the model gives {' and '.join(unpaired)}. Nothing was written."
+            )
+        return outputs
+
+    return checked_run
 
 
-def _within_rounding(reference: Reference, inputs: Arrays, found: Arrays, name: str) -> bool:
-    """Return whether the file's output `name` is about as near to float64 as the model's own float32 is."""
-    in_float32 = reference.in_dtype("float32").outputs_to_expect(inputs, found)[name]
-    in_float64 = reference.in_dtype("float64").outputs_to_expect(inputs, found)[name]
-    return error(in_float64, found[name]) <= ROUNDING_FACTOR * error(in_float64, in_float32) < math.inf
+def _play(
+    reference: Reference, run: Runner, observations: Observations, rng: np.random.Generator
+) -> Iterator[tuple[Arrays, Arrays]]:
+    """Yield a file's inputs and its outputs, with many steps joined as rows: as many as fit in memory with ease."""
+    stretch: list[tuple[Arrays, Arrays]] = []
+    values = 0
+    for inputs, outputs in _steps(reference, run, observations, rng):
+        if values > _VALUES_IN_A_STRETCH:
+            yield _joined(stretch)
+            stretch, values = [], 0
+        stretch.append((inputs, outputs))
+        values += sum(x.size for x in (*inputs.values(), *outputs.values()))
+    yield _joined(stretch)
+
+
+def _joined(steps: list[tuple[Arrays, Arrays]]) -> tuple[Arrays, Arrays]:
+    return join_rows([inputs for inputs, _ in steps]), join_rows([outputs for _, outputs in steps])
+
+
+def _steps(
+    reference: Reference, run: Runner, observations: Observations, rng: np.random.Generator
+) -> Iterator[tuple[Arrays, Arrays]]:
+    """Yield the inputs and the outputs of each call of a file, at several batch sizes.
+
+    With memory the file is fed its own state, until it is past its window. Half way, the last row starts anew.
+    """
+    serving = reference.serving
+    plan = serving.plan
+    steps = sequence_steps(plan, at_least=_STEPS_WITH_MEMORY) if plan.has_memory else 1
+    rows = max(math.ceil(rows_for(plan) / steps), _FEWEST_EPISODES)
+    shapes = [(steps, rows), *((min(steps, 2), batch) for batch in _SMALL_BATCHES)]
+    for steps, rows in shapes:
+        obs = observations.batch(rng, (rows * steps,), reference.weights)
+        drawn = sample_inputs(serving, rng, rows * steps, obs)
+        state: Arrays = {}
+        for step in range(steps):
+            inputs = {name: x[step::steps].copy() for name, x in drawn.items()} | state
+            # A runtime may write its next outputs over these.
+            outputs = {name: np.array(x) for name, x in run(inputs).items()}
+            yield inputs, outputs
+            state = {name: x.copy() for name, x in next_state(outputs).items()}
+            if step == steps // 2:
+                for x in state.values():
+                    x[-1] = 0

@@ -1,8 +1,9 @@
 """Compare a file's outputs with a model's."""
 
+import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,23 @@ from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.serving import Serving
 from twinrl.core.ops import Array
-from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state, sample_inputs
-from twinrl.interop.export.verification import STEPS_WITH_MEMORY
+from twinrl.interop.export.reference import TOLERANCE, Reference, sample_inputs
+from twinrl.interop.export.verification import compare_file
 from twinrl.interop.files.feeding import Feed, describe, match_inputs, run_file
 from twinrl.interop.files.opening import OpenFile, open_file
 from twinrl.models import convert
-from twinrl.parity.built_network import ACTION, derived_outputs
-from twinrl.parity.foreign import UNRELATED, row_count
-from twinrl.parity.measure import ROUNDING_FACTOR, Arrays, error
-from twinrl.parity.report import Comparison, ParityReport
-from twinrl.parity.samples import arrange, rows_needed
+from twinrl.parity.batches import check_observation_size
+from twinrl.parity.comparing import Arrays, is_masked
+from twinrl.parity.observations import Observations
+from twinrl.parity.pairing import describe_outputs, pair_outputs, refuse_unpaired
+from twinrl.parity.report import PROBABILITIES, Comparison, ParityReport
+from twinrl.parity.samples import rows_for
 
-_UNCLIPPED = "action before clipping"
+_ROWS_TO_PAIR = 64
+_SMALLEST_PROBABILITY = 1e-30
+"""A smaller one has too few digits to say anything of a temperature."""
+_HOTTEST = 1e30
+"""The temperature of probabilities that are all the same."""
 
 
 def check_file(
@@ -40,47 +46,92 @@ def check_file(
     """
     file = open_file(path)
     try:
-        return _check(
-            convert(model, backends.REFERENCE_BACKEND, dtype="float32"), file, path, observations, seed
-        )
+        twin = convert(model, backends.REFERENCE_BACKEND, dtype="float32")
+        return _FileCheck(twin, file, observations, seed).report(os.path.basename(path))
     except (InputError, RunError) as problem:
         raise type(problem)(f"{path}: {problem}") from problem.__cause__
 
 
-def _check(
-    model: BuiltModel, file: OpenFile, path: str, observations: Sequence[Any] | None, seed: int
-) -> ParityReport:
-    serving, feeds = _serving_for(model.plan, file)
-    reference = Reference(serving, model)
-    inputs = _inputs(reference, np.random.default_rng(seed), observations)
-    found = run_file(file, feeds, inputs)
-    expected = _expected(serving, model, inputs)
-    pairs = _pair_outputs(serving, expected, found)
-    renamed = {own: found[name].reshape(expected[own].shape) for name, own in pairs.items()}
-    if serving.plan.head is not None and renamed.keys() >= set(serving.action_names.values()):
-        expected |= reference.outputs_to_expect(inputs, renamed)  # It settles near ties as the file has.
+class _FileCheck:
+    """Matches a file's inputs and outputs with a model's. The arguments are those of `check_file`."""
 
-    comparisons = []
-    for name, own in pairs.items():
-        size = error(expected[own], renamed[own])
-        ok, float64_error = size <= TOLERANCE, None
-        if not ok and math.isfinite(size) and expected[own].dtype.kind == "f":
-            exact = _expected(serving, convert(model, backends.REFERENCE_BACKEND, dtype="float64"), inputs)[
-                own
-            ]
-            float64_error = error(exact, renamed[own])
-            ok = float64_error <= ROUNDING_FACTOR * error(exact, expected[own])
-        where = "" if ok else f"the output {name}"
-        cause = "" if ok else _cause(serving, file, feeds, inputs, name, expected[own])
-        quantity = own if own == name else f"{own} (its {name})"
-        pair = f"twinrl vs {os.path.basename(path)}"
-        comparisons.append(
-            Comparison(
-                pair, "its own", "evaluation", quantity, size, TOLERANCE, ok, float64_error, where, cause
-            )
+    def __init__(self, model: BuiltModel, file: OpenFile, given: Sequence[Any] | None, seed: int) -> None:
+        serving, self._feeds = _serving_for(model.plan, file)
+        check_observation_size(sum(math.prod(port.shape) for port in serving.inputs))
+        self._file = file
+        self._seed = seed
+        self._observations = Observations(serving.plan, given)
+        self._notes = [*describe(self._feeds), *self._observations.notes]
+
+        self._reference = Reference(serving, model, further_forms=True)
+        rng = np.random.default_rng(seed)
+        rows = min(rows_for(serving.plan), _ROWS_TO_PAIR)
+        inputs = sample_inputs(
+            serving, rng, rows, self._observations.batch(rng, (rows,), self._reference.weights)
         )
-    unpaired = [f"The file's output {name} has no counterpart." for name in found if name not in pairs]
-    return ParityReport(tuple(comparisons), (*describe(feeds), *unpaired))
+        found, unusable = run_file(file, self._feeds, inputs)
+        if temperature := _temperature(self._reference, inputs, found):
+            takes_mask = any(port.key == "action_mask" for port in serving.inputs)
+            self._reference = Reference(
+                Serving(model.plan, takes_mask, temperature), model, further_forms=True
+            )
+            self._notes.append(
+                f"The file's probabilities are taken to be at the temperature {temperature:.4g}."
+            )
+        expected = self._reference.results(inputs)
+        self._shapes = {name: x.shape[1:] for name, x in expected.items()}
+        self._pairs = _pair_outputs(serving, expected, found)
+        self._unpaired = [*(name for name in found if name not in self._pairs), *unusable]
+
+    def report(self, file_name: str) -> ParityReport:
+        errors = self._errors()
+        in_the_file = {own: name for name, own in self._pairs.items()}
+        scores = in_the_file.get(getattr(self._reference.serving.plan.head, "scores_key", ""))
+        is_equal = max(errors.values()) <= TOLERANCE
+        cause = "" if is_equal else self._cause()
+        comparisons = []
+        for own in sorted(errors, key=lambda own: own not in in_the_file):
+            name = in_the_file.get(own, scores)
+            quantity = own if own == name else f"{own} ({'its' if own in in_the_file else 'from its'} {name})"
+            ok = errors[own] <= TOLERANCE
+            verdict = (errors[own], TOLERANCE, ok, None, *(("", "") if ok else (f"the output {name}", cause)))
+            comparisons.append(
+                Comparison(f"twinrl vs {file_name}", "its own", "evaluation", quantity, *verdict)
+            )
+        if is_equal:
+            refuse_unpaired("the file", [f"output {name}" for name in self._unpaired], self._pairs)
+        unpaired = [f"The file's output {name} has no counterpart." for name in self._unpaired]
+        return ParityReport(tuple(comparisons), (*self._notes, *unpaired))
+
+    def _errors(self, divided: Sequence[str] = ()) -> dict[str, float]:
+        """Return the error of each output, by the model's name for it. The inputs in `divided` are divided by 255."""
+        run = functools.partial(self._run, divided)
+        return compare_file(self._reference, run, self._observations, np.random.default_rng(self._seed))
+
+    def _run(self, divided: Sequence[str], inputs: Mapping[str, Array]) -> Arrays:
+        found, _ = run_file(
+            self._file, self._feeds, {**inputs, **{key: inputs[key] / 255 for key in divided}}
+        )
+        outputs = {}
+        for name, own in self._pairs.items():
+            if name not in found or found[name].shape[1] != math.prod(self._shapes[own]):
+                raise InputError(
+                    f"its output {name} does not keep its size for each row when the batch's size changes."
+                )
+            outputs[own] = found[name].reshape(len(found[name]), *self._shapes[own])
+        return outputs
+
+    def _cause(self) -> str:
+        """Return why the file differs, if that is because it expects its pixels scaled."""
+        images = {field.name for field in self._reference.serving.plan.observations.fields if field.scaled}
+        scalable = [
+            feed.port.name
+            for feed in self._feeds
+            if feed.port.key in images and "float" in feed.declared.dtype
+        ]
+        if not scalable or max(self._errors(scalable).values()) > TOLERANCE:
+            return ""
+        return "The file agrees if its pixels are divided by 255 first. The model takes them unscaled."
 
 
 def _serving_for(plan: Plan, file: OpenFile) -> tuple[Serving, list[Feed]]:
@@ -98,90 +149,42 @@ def _serving_for(plan: Plan, file: OpenFile) -> tuple[Serving, list[Feed]]:
     return serving, match_inputs(serving.inputs, file.inputs)
 
 
-def _inputs(reference: Reference, rng: np.random.Generator, observations: Sequence[Any] | None) -> Arrays:
-    """Return rows of inputs by name. With memory they are several steps, each with the model's own state."""
-    serving = reference.serving
-    plan = serving.plan
-    rows = max(row_count(sum(math.prod(port.shape) for port in serving.inputs)), rows_needed(plan))
-    real: Arrays = {}
-    if observations is not None:
-        arrays = plan.observations.flatten(arrange(plan, observations, (rows,)))
-        by_key = {field.name: x for field, x in zip(plan.observations.fields, arrays, strict=True)}
-        real = {
-            port.name: by_key[port.key].astype(port.dtype) for port in serving.inputs if port.key in by_key
-        }
-    steps = [sample_inputs(serving, rng, rows) | real]
-    while plan.has_memory and len(steps) < STEPS_WITH_MEMORY:
-        steps.append(sample_inputs(serving, rng, rows) | real | next_state(reference.outputs(steps[-1])))
-    return join_rows(steps)
+def _temperature(reference: Reference, inputs: Arrays, found: Arrays) -> float | None:
+    """Return the temperature that best explains a Q head's `probabilities` in a file. None if they are one-hot.
 
-
-def _expected(serving: Serving, model: BuiltModel, inputs: Arrays) -> Arrays:
-    """Return everything that an output of the file may be, by name."""
-    outputs = Reference(serving, model).outputs(inputs)
-    head = serving.plan.head
-    if head is None or head.scores_key not in outputs:
-        return outputs
-    if head.are_q_values:  # Their probabilities depend on a temperature.
-        return {name: x for name, x in outputs.items() if not name.startswith("probabilities")}
-    runtime = backends.runtime(model)
-    derived = derived_outputs(serving.plan, runtime.ops, runtime.layers, outputs[head.scores_key])
-    if ACTION in derived:
-        derived[_UNCLIPPED] = derived.pop(ACTION)
-    return outputs | {name: x for name, x in derived.items() if name not in outputs}
+    A file does not state it. In a softmax, the log-probabilities rise with the Q-values by 1 over the temperature.
+    """
+    head = reference.serving.plan.head
+    name = next((name for name in found if name.startswith(PROBABILITIES)), None)
+    if head is None or not head.are_q_values or name is None:
+        return None
+    q_values = reference.results(inputs)[head.scores_key]
+    probabilities = found[name].astype(np.float64)
+    if probabilities.shape != q_values.shape:
+        return None
+    counts = (probabilities > _SMALLEST_PROBABILITY) & ~is_masked(q_values)
+    best = np.arange(len(q_values)), probabilities.argmax(axis=1)
+    with np.errstate(all="ignore"):
+        q_gaps = (q_values.astype(np.float64) - q_values[best][:, None])[counts]
+        log_gaps = np.log(probabilities / probabilities[best][:, None])[counts]
+        temperature = float(q_gaps @ q_gaps / (q_gaps @ log_gaps))
+    return min(temperature, _HOTTEST) if temperature > 0 else None
 
 
 def _pair_outputs(serving: Serving, expected: Arrays, found: Arrays) -> dict[str, str]:
     """Return, for each output of the file that has one, the model's: of that name, or else the nearest of its size."""
-    errors = {}
-    for name, x in found.items():
-        # Other writers say `action` for logits or means too.
-        is_named = name in expected and name not in serving.action_names.values()
-        if name.startswith("probabilities") and not is_named:
-            continue
-        for own in [name] if is_named else expected:
-            is_same_kind = (x.dtype.kind == "f") == (expected[own].dtype.kind == "f")
-            if x.size == expected[own].size and is_same_kind:
-                errors[name, own] = error(expected[own], x.reshape(expected[own].shape))
-
     head = serving.plan.head
-    likeliest = () if head is None else (head.scores_key, "mean")
-
-    def rank(pair: tuple[str, str]) -> tuple[bool, bool, float, bool]:
-        name, own = pair
-        size = float(np.clip(errors[pair], TOLERANCE, UNRELATED))
-        return size > TOLERANCE, name != own, size, own not in likeliest
-
-    pairs: dict[str, str] = {}
-    for name, own in sorted(errors, key=rank):
-        if name not in pairs and own not in pairs.values():
-            pairs[name] = own
+    # Other writers say `action` for logits or means too.
+    named = {name: name for name in found if name not in serving.action_names.values()}
+    pairs = pair_outputs(found, expected, named, likeliest=() if head is None else (head.scores_key, "mean"))
+    both = f"The file gives {describe_outputs(found) or 'no numbers'}. The model gives {describe_outputs(expected)}."
 
     def says_little(own: str) -> bool:
-        return own.startswith("next_state_") or (own == "value" and head is not None)
+        return own.startswith("next_state_") or (head is not None and own in ("value", "log_prob"))
 
     if all(map(says_little, pairs.values())):
-        given, wanted = (
-            ", ".join(f"{name} [?, {x.size // len(x)}]" for name, x in outputs.items()) or "no numbers"
-            for outputs in (found, expected)
-        )
-        raise InputError(
-            f"none of its outputs matches one of the model's. The file gives {given}. The model gives {wanted}."
-        )
-    return {name: pairs[name] for name in found if name in pairs}
-
-
-def _cause(
-    serving: Serving, file: OpenFile, feeds: Sequence[Feed], inputs: Arrays, name: str, expected: Array
-) -> str:
-    """Return why the file's output `name` differs, if that is because it expects its pixels scaled."""
-    images = {field.name for field in serving.plan.observations.fields if field.scaled}
-    scalable = [
-        feed.port.name for feed in feeds if feed.port.key in images and "float" in feed.declared.dtype
-    ]
-    if not scalable:
-        return ""
-    found = run_file(file, feeds, inputs | {key: inputs[key] / 255 for key in scalable})[name]
-    if error(expected, found.reshape(expected.shape)) > TOLERANCE:
-        return ""
-    return "The file agrees if its pixels are divided by 255 first. The model takes them unscaled."
+        raise InputError(f"none of its outputs matches one of the model's. {both}")
+    for port in serving.inputs:
+        if port.is_state and f"next_{port.name}" not in pairs.values():
+            raise InputError(f"it takes {port.name}, but none of its outputs gives the next one. {both}")
+    return pairs

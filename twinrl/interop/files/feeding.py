@@ -10,7 +10,7 @@ from twinrl.core.errors import InputError, RunError
 from twinrl.core.model.serving import Port
 from twinrl.core.ops import Array, Shape
 from twinrl.interop.files.opening import FileInput, OpenFile
-from twinrl.parity.measure import Arrays
+from twinrl.parity.comparing import Arrays
 
 _MAX_FIXED_BATCH = 10_000
 _IMAGE_AXES: dict[tuple[int, ...], str] = {(2, 0, 1): "channels first", (1, 2, 0): "channels last"}
@@ -113,8 +113,12 @@ def describe(feeds: Sequence[Feed]) -> list[str]:
     return notes
 
 
-def run_file(file: OpenFile, feeds: Sequence[Feed], inputs: Arrays) -> Arrays:
-    """Return, for the model's `inputs`, each output of the file that has numbers for each row, as `[B, N]`."""
+def run_file(file: OpenFile, feeds: Sequence[Feed], inputs: Arrays) -> tuple[Arrays, list[str]]:
+    """Run a file on the model's `inputs`.
+
+    Returns:
+        Each of its outputs that has numbers for each row, as `[B, N]`; and the names of the others.
+    """
     rows = len(inputs[feeds[0].port.name])
     batch = next((feed.fixed_batch for feed in feeds if feed.fixed_batch), rows)
     if batch > _MAX_FIXED_BATCH:
@@ -133,4 +137,5 @@ def run_file(file: OpenFile, feeds: Sequence[Feed], inputs: Arrays) -> Arrays:
         parts.append(
             {name: x.reshape(batch, -1) for name, x in numeric.items() if x.size and not x.size % batch}
         )
-    return {name: np.concatenate([part[name] for part in parts])[:rows] for name in parts[0]}
+    joined = {name: np.concatenate([part[name] for part in parts])[:rows] for name in parts[0]}
+    return joined, [name for name in outputs if name not in joined]

@@ -8,7 +8,7 @@ import numpy as np
 from twinrl.core.errors import FormatError, TwinRLError, import_extra
 from twinrl.core.files import read_bytes
 from twinrl.core.model.serving import Runner
-from twinrl.parity.measure import Arrays
+from twinrl.parity.comparing import Arrays
 
 MAX_BYTES = 2**31
 _LITERT_MARK = b"TFL3"

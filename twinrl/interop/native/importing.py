@@ -22,11 +22,15 @@ from twinrl.interop.native.chains import lacking
 from twinrl.interop.native.inference import infer
 from twinrl.interop.native.matching import WeightMatcher
 from twinrl.interop.native.outputs import choose_outputs
-from twinrl.models import checked_weights
+from twinrl.models import checked_weights, get_weights
+from twinrl.parity.batches import batch_for
 from twinrl.parity.built_network import BuiltNetwork
-from twinrl.parity.foreign import TOLERANCE, Pair, batch_for
+from twinrl.parity.foreign import TOLERANCE, Pair
+from twinrl.parity.samples import rows_for
 
 MAX_PARAMETERS = 250_000_000
+_ROWS_TO_FOLLOW = 64
+"""On how many rows, at most, the source is followed operation by operation."""
 _OTHER_SCALES = (0.02, 50.0)
 """The comparison is repeated with observations so many times as large, where an epsilon or a clip shows."""
 
@@ -87,7 +91,7 @@ def import_native(
     plan = Plan(written, observation_space, action_space)
     _check_plan(plan, head, has_value=value is not None)
     rng = np.random.default_rng(0)
-    batch = batch_for(plan, rng)
+    batch = batch_for(plan, rng, min(rows_for(plan), _ROWS_TO_FOLLOW))
     outputs = choose_outputs(own_network, own_value, plan, batch)
     sources = [_Source(outputs.scores, outputs.scores.node(batch), None)]
     if outputs.value is not None and (spec is None or _has_value(plan)):
@@ -112,7 +116,7 @@ def import_native(
     weights = checked_weights(shapes, plan.initial_weights() | weights | log_std_weights, "float32")
 
     model = backends.load(backend).from_plan(plan, weights)
-    notes += outputs.notes + log_std_notes + _compare(model, sources, batch, rng)
+    notes += outputs.notes + log_std_notes + _compare(model, sources, rng)
     backends.runtime(model).metadata[NOTES] = list(notes)
     return model, notes
 
@@ -206,20 +210,19 @@ def _log_std_weights(plan: Plan, log_std: object) -> tuple[dict[str, Array], lis
     return dict(zip(sizes, parts, strict=True)), []
 
 
-def _compare(
-    model: BuiltModel, sources: Sequence[_Source], batch: Batch, rng: np.random.Generator
-) -> list[str]:
+def _compare(model: BuiltModel, sources: Sequence[_Source], rng: np.random.Generator) -> list[str]:
     """Refuse `model` unless it computes what its sources do. Return notes on what was not compared, or differs."""
+    batch = batch_for(model.plan, rng, rows_for(model.plan), weights=get_weights(model))
     notes = []
     for source in sources:
         built = BuiltNetwork(model, source.network.backend)
         pair = Pair(source.network, built, batch, source.output)
-        _refuse_difference(pair, source.node, rng, always_locate=True)
+        _refuse_difference(pair, source.node, always_locate=True)
         for scale in _OTHER_SCALES:
             scaled = Pair(source.network, built, _scaled(model.plan, batch, scale), source.output)
-            _refuse_difference(scaled, source.node, rng, always_locate=False)
+            _refuse_difference(scaled, source.node, always_locate=False)
         try:
-            if not pair.compare_gradients(rng).ok:
+            if not all(comparison.ok for comparison in pair.compare_gradients(rng)):
                 notes.append(f"{source.network.name} stops or changes a gradient, and the model does not.")
         except UnsupportedError as refusal:
             notes.append(f"Gradients were not compared: {refusal}")
@@ -235,8 +238,8 @@ def _scaled(plan: Plan, batch: Batch, scale: float) -> Batch:
     return batch._replace(arrays=arrays)
 
 
-def _refuse_difference(pair: Pair, output: Node, rng: np.random.Generator, always_locate: bool) -> None:
-    size, ok = pair.output_error(rng)
+def _refuse_difference(pair: Pair, output: Node, always_locate: bool) -> None:
+    size, ok = pair.verdict.error, pair.verdict.ok
     if ok and not always_locate:
         return
     difference = pair.locate()
@@ -246,6 +249,6 @@ def _refuse_difference(pair: Pair, output: Node, rng: np.random.Generator, alway
         if node.kind == "unknown":
             raise lacking(node)
     raise InputError(
-        f"the model would differ from {pair.a.name} by {max(size, difference.error):.1e}, over the tolerance of "
+        f"the model would differ from {pair.own.name} by {max(size, difference.error):.1e}, over the tolerance of "
         f"{TOLERANCE:.0e}. The first layer that differs: {difference.where}. {difference.cause}".rstrip()
     )

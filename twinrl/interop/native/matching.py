@@ -20,8 +20,8 @@ from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.specs.places import within
 from twinrl.interop.native.chains import affine
 from twinrl.parity.built_network import BuiltNetwork
+from twinrl.parity.comparing import error
 from twinrl.parity.locating import distance, fingerprint
-from twinrl.parity.measure import error
 
 _SAME_VALUES = 1e-3
 """Loose, since it only tells layers apart. The comparison afterwards decides whether the models agree."""
@@ -195,7 +195,9 @@ class WeightMatcher:
         order = np.zeros(0, int)
         while blocks:
             start = len(order)
-            errors = [error(theirs[:, block], ours[:, start : start + len(block)]) for block in blocks]
+            errors = [
+                error(theirs[:, block], ours[:, start : start + len(block)], np.max) for block in blocks
+            ]
             if min(errors) > _SAME_VALUES:
                 return None
             order = np.concatenate([order, blocks.pop(int(np.argmin(errors)))])

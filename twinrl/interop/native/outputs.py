@@ -1,7 +1,8 @@
 """Decide which of a network's outputs are its scores, and which is its value."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ class Joined(ForeignNetwork):
 
     Args:
         network: The user's.
-        shapes: The shape of each of those outputs, by name, for a batch of the size that it will be given.
-        batch_shape: Their leading axes.
+        shapes: The shape of each of those outputs, by name, for one batch.
+        batch_shape: That batch's leading axes.
     """
 
     def __init__(self, network: ForeignNetwork, shapes: Mapping[str, Shape], batch_shape: Shape) -> None:
@@ -29,21 +30,25 @@ class Joined(ForeignNetwork):
         self.name = network.name
         self.parameter_count = network.parameter_count
         self._network = network
-        self._shapes = shapes
-        self._batch_shape = batch_shape
+        self._batch_rank = len(batch_shape)
+        self._shapes = {name: shape[self._batch_rank :] for name, shape in shapes.items()}
 
     def _join(self, arrays: Sequence[Array]) -> Array:
-        return np.concatenate([x.reshape(*self._batch_shape, -1) for x in arrays], -1)
+        return np.concatenate([x.reshape(*x.shape[: self._batch_rank], -1) for x in arrays], -1)
+
+    def with_weights(self, change: Callable[[Array], Array]) -> contextlib.AbstractContextManager[object]:
+        return self._network.with_weights(change)
 
     def _run(self, batch: Batch) -> dict[str, Array]:
         outputs = self._network.run(batch)
         return {_NAME: self._join([outputs[name] for name in self._shapes])}
 
     def _gradients(self, batch: Batch, coefficients: Mapping[str, Array]) -> list[Array]:
-        widths = [math.prod(shape[len(self._batch_shape) :]) for shape in self._shapes.values()]
+        widths = [math.prod(shape) for shape in self._shapes.values()]
         parts = np.split(coefficients[_NAME], np.cumsum(widths)[:-1], -1)
         by_name = {
-            name: x.reshape(shape) for (name, shape), x in zip(self._shapes.items(), parts, strict=True)
+            name: x.reshape(x.shape[:-1] + shape)
+            for (name, shape), x in zip(self._shapes.items(), parts, strict=True)
         }
         return self._network.gradients(batch, by_name)
 

@@ -5,21 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state, sample_inputs
-from twinrl.parity.measure import Arrays, error
-from twinrl.parity.samples import rows_needed
+from twinrl.parity.comparing import Arrays, allowed_difference
+from twinrl.parity.samples import rows_needed, sample_observations
 
 _STEPS = 4
 _DRAWS = 10
 _MARGIN = 10
-"""Another compiler and another libm round differently, so the self-test allows this many times the check's error."""
+"""Another compiler and another libm round differently, so the self-test allows this many times what the check does."""
 
 
 class Vectors(NamedTuple):
-    """An episode's inputs and outputs, each `[steps, ...]`, and how far each output of floats may be off."""
+    """An episode's inputs and outputs, each `[steps, ...]`, and how far each float among those outputs may be off."""
 
     inputs: Arrays
     outputs: Arrays
-    tolerances: dict[str, float]
+    tolerances: Arrays
 
 
 def make_vectors(reference: Reference) -> Vectors:
@@ -29,20 +29,20 @@ def make_vectors(reference: Reference) -> Vectors:
         inputs = _episode(reference, rng)
         if not reference.has_near_tie(inputs):
             break
+    rounding = reference.rounding(inputs).widest()
     outputs = reference.outputs(inputs)
-    in_float64 = reference.in_dtype("float64").outputs(inputs)
     tolerances = {}
     for name, x in outputs.items():
         if x.dtype.kind == "f":
-            scale = np.abs(x[x > np.finfo(x.dtype).min]).max(initial=1)
-            tolerances[name] = float(_MARGIN * max(TOLERANCE, error(in_float64[name], x)) * scale)
+            tolerances[name] = _MARGIN * allowed_difference(x, TOLERANCE, rounding.get(name, 0.0))
     return Vectors(inputs, outputs, tolerances)
 
 
 def _episode(reference: Reference, rng: np.random.Generator) -> Arrays:
     """Return made-up inputs `[steps, ...]`, in which each step has the state that the one before leaves."""
     steps = max(_STEPS, rows_needed(reference.serving.plan))
-    drawn = sample_inputs(reference.serving, rng, steps)
+    obs = sample_observations(reference.serving.plan, rng, (steps,), reference.weights)
+    drawn = sample_inputs(reference.serving, rng, steps, obs)
     episode = []
     state: Arrays = {}
     for step in range(steps):

@@ -1,0 +1,136 @@
+"""Near ties between actions, which two right implementations may settle in different ways."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from twinrl.core.graph.reading import keep_or_fill
+from twinrl.core.ops import Array
+from twinrl.numpy_backend.ops import NUMPY_OPS
+from twinrl.parity.comparing import Arrays
+from twinrl.parity.rounding import Rounding
+
+_SCORES_IN_A_BATCH = 1_000_000
+
+
+class Decider(NamedTuple):
+    """How a model gets from its scores to its actions.
+
+    Attributes:
+        scores_key: The name of the scores `[rows, size]` among its results.
+        decide: `decide(scores, rows)` gives all that follows from `scores [N, size]`, by name. Each row of them
+            takes its noise from the row of the batch that `rows [N]` names.
+        choices: The names of the results that are choices. Any other whole number is a rounded quantity.
+    """
+
+    scores_key: str
+    decide: Callable[[Array, Array], Arrays]
+    choices: frozenset[str]
+
+
+def choices_from_scores(found: Mapping[str, Array], decider: Decider) -> Arrays:
+    """Return the choices that a side's own scores lead to. There are none if it gives no scores."""
+    scores = found.get(decider.scores_key)
+    if scores is None:
+        return {}
+    by_row = scores.reshape(-1, scores.shape[-1])
+    with np.errstate(all="ignore"):
+        decided = decider.decide(by_row, np.arange(len(by_row)))
+    return {
+        name: x.reshape(*scores.shape[:-1], *x.shape[1:])
+        for name, x in decided.items()
+        if name in decider.choices and x.dtype.kind != "f"
+    }
+
+
+def settle_ties(expected: Arrays, found: Mapping[str, Array], decider: Decider, rounding: Rounding) -> Arrays:
+    """Return `expected`, with the decisions in `found` for each row in which the two differ by a near tie.
+
+    Two actions are nearly tied if moving each score by its rounding can turn one into the other. If any row differs
+    by more than that, nothing is settled.
+    """
+    batch_rank = expected[decider.scores_key].ndim - 1
+
+    def by_row(arrays: Mapping[str, Array], names: Iterable[str]) -> Arrays:
+        return {name: arrays[name].reshape(-1, *arrays[name].shape[batch_rank:]) for name in names}
+
+    shared = [name for name, x in found.items() if name in expected and x.shape == expected[name].shape]
+    differing = [
+        name
+        for name in shared
+        if found[name].dtype.kind != "f" and not np.array_equal(found[name], expected[name])
+    ]
+    if not differing or decider.scores_key not in rounding.widest():
+        return expected
+    (scores,) = by_row(expected, [decider.scores_key]).values()
+    (reach,) = by_row(rounding.widest(), [decider.scores_key]).values()
+    ours, theirs = by_row(expected, differing), by_row(found, differing)
+    trials = [by_row(trial, differing) for trial in rounding.decisions]
+
+    rows = sorted({int(row) for name in differing for row in np.nonzero(ours[name] != theirs[name])[0]})
+    for row in rows:
+        reached = [{name: x[[row]] for name, x in each.items()} for each in (ours, *trials)]
+        reached += _nudged_decisions(decider, scores, reach, row)
+        for name in differing:
+            values = np.concatenate([each[name] for each in reached if name in each])
+            if not _is_among(theirs[name][row], values, name in decider.choices):
+                return expected
+
+    is_tied = np.isin(np.arange(len(scores)), rows).reshape(expected[decider.scores_key].shape[:-1])
+    follow_the_decision = decider.decide(scores[:1], np.zeros(1, int))
+    return expected | {
+        name: keep_or_fill(NUMPY_OPS, found[name], is_tied, expected[name])
+        for name in shared
+        if name in follow_the_decision
+    }
+
+
+def settle_by_trials(expected: Arrays, found: Mapping[str, Array], *roundings: Rounding) -> Arrays:
+    """As `settle_ties`, for networks whose scores are not known: a whole number may differ if jitter changes it."""
+    settled = dict(expected)
+    for name, x in found.items():
+        if x.dtype.kind == "f" or np.array_equal(x, expected[name]):
+            continue
+        # Jitter in either network may reach the other's value.
+        for rounding, goal in zip(roundings, (x, expected[name]), strict=True):
+            rounding.widest()
+            for trial in rounding.decisions:
+                settled[name] = np.where(trial[name] == goal, x, settled[name])
+    return settled
+
+
+def has_near_tie(results: Arrays, decider: Decider, rounding: Rounding) -> bool:
+    """Return whether rounding could change an action that is in whole numbers, in any row of a model's `results`."""
+    scores = results[decider.scores_key]
+    reach = rounding.widest().get(decider.scores_key, np.zeros(scores.shape))
+    return any(
+        (x != results[name][row]).any()
+        for row in range(len(scores))
+        for decided in _nudged_decisions(decider, scores, reach, row)
+        for name, x in decided.items()
+    )
+
+
+def _nudged_decisions(decider: Decider, scores: Array, reach: Array, row: int) -> Iterator[Arrays]:
+    """Yield batches of the decisions in whole numbers that one row can reach.
+
+    In each decision one score is raised by its `reach`, and the others are lowered by theirs. In the last, all are
+    lowered.
+    """
+    size = scores.shape[1]
+    batch = max(_SCORES_IN_A_BATCH // size, 1)
+    for first in range(0, size + 1, batch):
+        raised = np.arange(first, min(first + batch, size + 1))
+        signs = np.where(raised[:, None] == np.arange(size), 1, -1)
+        decided = decider.decide(
+            (scores[row] + signs * reach[row]).astype(scores.dtype), np.full(len(raised), row)
+        )
+        yield {name: x for name, x in decided.items() if x.dtype.kind != "f"}
+
+
+def _is_among(found: Array, reached: Array, is_choice: bool) -> bool:
+    """Return whether each entry of `found` is among those of `reached [N, ...]`, or for a quantity between them."""
+    if is_choice:
+        return bool((reached == found).any(axis=0).all())
+    return bool(((reached.min(axis=0) <= found) & (found <= reached.max(axis=0))).all())
