@@ -12,7 +12,11 @@ import torch
 import twinrl
 from tests.golden import make  # noqa: F401  Importing it registers the models' own pieces.
 
-NAMES = ("candidates", "distributions", "joint", "layers", "routed")
+NAMES = {
+    "1": ("candidates", "distributions", "layers", "routed", "joint"),
+    "1.1": ("asymmetric", "critic", "newer_layers", "pointer", "quantiles_and_aux"),
+}[sys.argv[1]]
+"""The last also becomes a pickled policy."""
 
 if __name__ == "__main__":
     golden = Path(__file__).parent / sys.argv[1]
@@ -23,5 +27,5 @@ if __name__ == "__main__":
         torch.save(model.state_dict(), folder / f"{name}.state_dict.pt")
         twinrl.load(golden / name, "tf").save(folder / f"{name}.keras")
         (folder / f"{name}.numpy.pickle").write_bytes(pickle.dumps(twinrl.load(golden / name, "numpy")))
-    policy = twinrl.Policy(twinrl.load(golden / "joint", "numpy"))
-    (folder / "joint.policy.pickle").write_bytes(pickle.dumps(policy))
+    policy = twinrl.Policy(twinrl.load(golden / NAMES[-1], "numpy"))
+    (folder / f"{NAMES[-1]}.policy.pickle").write_bytes(pickle.dumps(policy))

@@ -1,6 +1,7 @@
 """Pickle a release's policies, with every built-in spec class: `python -m tests.golden.make_pickles VERSION`.
 
 Each entry of `policies.pickle` holds a policy's own pickle, observations, and the decision that it then took.
+Most entries that an earlier release's file has are left out.
 """
 
 import pickle
@@ -51,7 +52,7 @@ def cases():
     models["small routed"] = twinrl.build(ROUTED, VECTOR, THREE, "numpy")
     models["unread"] = with_unread_space()
     for name, model in models.items():
-        if model.spec.head is not None:
+        if model.plan.head is not None:
             yield name, model, sample_observations(model.plan, np.random.default_rng(0), (3,))
     yield "log_of_names", from_log(["coat", "hat"]), RECORDS
     offered = [{"state_features": record, "possible_actions": OFFERS} for record in RECORDS]
@@ -60,7 +61,10 @@ def cases():
 
 if __name__ == "__main__":
     stored = {}
+    earlier = [pickle.loads(file.read_bytes()) for file in Path(__file__).parent.glob("*/policies.pickle")]
     for name, model, obs in cases():
+        if any(name in policies for policies in earlier) and not name.startswith(("log_of", "small")):
+            continue
         policy = twinrl.Policy(model, seed=3)
         policy.step(obs)  # Its generator is no longer that of a new policy.
         try:

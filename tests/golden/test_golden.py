@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
@@ -32,7 +33,7 @@ def test_a_saved_model_gives_its_outputs(file, backend):
     inputs = {key.removeprefix("in:"): x for key, x in arrays.items() if key.startswith("in:")}
     found = outputs_of(twinrl.load(file.with_name(file.name.split(".")[0]), backend), inputs)
     assert found.keys() == {key for key in arrays if key.startswith("out:")}
-    assert max(error(arrays[key], x) for key, x in found.items()) < 1e-5
+    assert max(error(arrays[key], x, np.max) for key, x in found.items()) < 1e-5
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ def test_it_gives_its_outputs_and_saves_as_the_same_model(file, tmp_path):
 
     arrays = load_file(golden / f"{name}.outputs.safetensors")
     inputs = {key.removeprefix("in:"): x for key, x in arrays.items() if key.startswith("in:")}
-    assert max(error(arrays[key], x) for key, x in outputs_of(model, inputs).items()) < 1e-5
+    assert max(error(arrays[key], x, np.max) for key, x in outputs_of(model, inputs).items()) < 1e-5
 
     twinrl.save(model, tmp_path / "again")
     again = twinrl.load(tmp_path / "again", "numpy")
@@ -60,7 +60,11 @@ def test_a_pickled_policy_goes_on_acting():
     np.testing.assert_equal(policy.act(obs), expected)
 
 
-POLICIES = pickle.loads((HERE / "1/policies.pickle").read_bytes())
+POLICIES = {
+    f"{file.parent.name}-{name}": entry
+    for file in sorted(HERE.glob("*/policies.pickle"))
+    for name, entry in pickle.loads(file.read_bytes()).items()
+}
 
 
 @pytest.mark.parametrize("name", POLICIES)

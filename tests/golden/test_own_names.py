@@ -1,8 +1,9 @@
 """A user's piece keeps a name that a built-in has since been given, and no saved file mistakes one for the other.
 
-Release 1.0 wrote the files, by `write_files`. Its user had an `rms_norm` whose weight is named as twinrl's is.
+Each release wrote its files by `write_files`. Its user had an `rms_norm` whose weight is named as twinrl's is.
 """
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -12,8 +13,11 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 import twinrl
+from tests.golden.make import REPLAY, TINY, GoldenDdpg
+from twinrl.training.algorithm import ALGORITHMS
 
-GOLDEN = Path(__file__).parent / "1" / "own_names"
+HERE = Path(__file__).parent
+LOG = HERE / "1" / "log.csv"
 X = np.array([[1.0, -7.0]])
 OWN_OUTPUT, BUILT_IN_OUTPUT = 3 * X, X / 5
 PPO = {"type": "ppo", "num_envs": 1, "rollout_steps": 8, "batch_size": 8, "epochs": 1}
@@ -56,28 +60,49 @@ def train_online(out):
 
 def train_offline(out):
     config = {"model": stack("rms_norm"), "steps": 2, "batch_size": 4}
-    twinrl.offline.train(GOLDEN.parent / "log.csv", config, "torch", out, progress=False)
+    twinrl.offline.train(LOG, config, "torch", out, progress=False)
 
 
 def resume(run):
     if run.name == "online":
         return twinrl.train(resume=run, steps=16, progress=False)
-    return twinrl.offline.train(GOLDEN.parent / "log.csv", resume=run, steps=4, progress=False)
+    return twinrl.offline.train(LOG, resume=run, steps=4, progress=False)
 
 
-def write_files():
-    GOLDEN.mkdir()
-    twinrl.save(build(RmsNorm), GOLDEN / "by_class")
+class OwnTd3(GoldenDdpg):
+    pass
+
+
+def write_files_with_built_ins(folder):
+    """Release 1.1 is the first that has an `rms_norm` and a `td3` of its own. Call this before `write_files`."""
+    folder.mkdir()
+    twinrl.save(build("rms_norm"), folder / "built_in")
+    build("rms_norm", backend="tf").save(folder / "built_in.keras")
+    (folder / "built_in.pickle").write_bytes(pickle.dumps(build("rms_norm")))
+    twinrl.register_layer("wrapper", Wrapper)
+    twinrl.save(build("wrapper"), folder / "built_in_inside")
+    train_online(folder / "built_in_online")
+    twinrl.register_algorithm("td3", OwnTd3)
+    config = {"env": "Pendulum-v1", "model": TINY, "algorithm": {"type": "td3", **REPLAY}}
+    twinrl.train(config | {"steps": 24, "evaluation": False}, "torch", folder / "own_td3", progress=False)
+    twinrl.register_layer("rms_norm", RmsNorm)
+    twinrl.save(build("twinrl.rms_norm", "rms_norm"), folder / "both")
+    (folder / "by_name.pickle").write_bytes(pickle.dumps(build("rms_norm")))
+
+
+def write_files(golden):
+    golden.mkdir(exist_ok=True)
+    twinrl.save(build(RmsNorm), golden / "by_class")
     twinrl.register_layer("rms_norm", RmsNorm)
     twinrl.register_layer("wrapper", Wrapper)
-    twinrl.save(build("rms_norm"), GOLDEN / "by_name")
-    twinrl.save(build("wrapper"), GOLDEN / "inside")
-    build("rms_norm", backend="tf").save(GOLDEN / "by_name.keras")
-    train_online(GOLDEN / "online")
-    train_offline(GOLDEN / "offline")
-    config = GOLDEN / "offline" / "config.json"  # It holds the log's absolute path.
-    config.write_text(config.read_text().replace(f"{GOLDEN.parent}/", ""))
-    for litter in (*GOLDEN.rglob("events.out.*"), *GOLDEN.rglob(".lock")):
+    twinrl.save(build("rms_norm"), golden / "by_name")
+    twinrl.save(build("wrapper"), golden / "inside")
+    build("rms_norm", backend="tf").save(golden / "by_name.keras")
+    train_online(golden / "online")
+    train_offline(golden / "offline")
+    config = golden / "offline" / "config.json"  # It holds the log's absolute path.
+    config.write_text(config.read_text().replace(f"{LOG.parent}/", ""))
+    for litter in (*golden.rglob("events.out.*"), *golden.rglob(".lock")):
         litter.unlink()
 
 
@@ -97,6 +122,8 @@ def forget(monkeypatch):
 
 
 def load(path):
+    if path.suffix == ".pickle":
+        return pickle.loads(path.read_bytes())
     if path.suffix != ".keras":
         return twinrl.load(path, "numpy")
     import keras
@@ -110,21 +137,56 @@ def output(model):
     return twinrl.predict(model, X)["features"]
 
 
+@pytest.fixture(params=["1", "1.1"])
+def golden(request):
+    return HERE / request.param / "own_names"
+
+
 @pytest.mark.parametrize("name", ["by_name", "by_class", "inside", "by_name.keras"])
-def test_a_released_model_never_gets_the_built_in(name):
+def test_a_released_model_never_gets_the_built_in(name, golden):
     with pytest.raises((twinrl.SpecError, TypeError), match=REGISTER_IT):  # Keras rewraps the error.
-        load(GOLDEN / name)
+        load(golden / name)
     twinrl.register_layer("rms_norm", RmsNorm)
-    assert_allclose(output(load(GOLDEN / name)), OWN_OUTPUT)
+    assert_allclose(output(load(golden / name)), OWN_OUTPUT)
 
 
 @pytest.mark.parametrize("name", ["online", "offline"])
-def test_a_released_run_never_gets_the_built_in(name, tmp_path):
-    run = shutil.copytree(GOLDEN / name, tmp_path / name)
+def test_a_released_run_never_gets_the_built_in(name, golden, tmp_path):
+    run = shutil.copytree(golden / name, tmp_path / name)
     with pytest.raises(twinrl.SpecError, match=REGISTER_IT):
         resume(run)
     twinrl.register_layer("rms_norm", RmsNorm)
     assert type(resume(run).spec.encoder.layers[0]) is RmsNorm
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        *((f"built_in{form}", BUILT_IN_OUTPUT) for form in ("", ".keras", ".pickle", "_inside")),
+        ("by_name.pickle", OWN_OUTPUT),
+        ("both", 3 * BUILT_IN_OUTPUT),
+    ],
+)
+def test_a_released_model_keeps_its_meaning_once_the_name_is_taken(name, expected):
+    twinrl.register_layer("rms_norm", RmsNorm)
+    assert_allclose(output(load(HERE / "1.1" / "own_names" / name)), expected, rtol=1e-5)
+
+
+def test_a_released_run_keeps_the_built_in_once_the_name_is_taken(tmp_path):
+    run = shutil.copytree(HERE / "1.1" / "own_names" / "built_in_online", tmp_path / "online")
+    twinrl.register_layer("rms_norm", RmsNorm)
+    assert type(resume(run).spec.encoder.layers[0]) is not RmsNorm
+
+
+def test_a_released_run_of_a_users_algorithm_never_gets_the_built_in(tmp_path, monkeypatch):
+    for table in ("_user_classes", "_names"):
+        monkeypatch.setattr(ALGORITHMS, table, dict(getattr(ALGORITHMS, table)))
+    run = shutil.copytree(HERE / "1.1" / "own_names" / "own_td3", tmp_path / "run")
+    with pytest.raises(twinrl.SpecError, match="register_algorithm"):
+        twinrl.train(resume=run, steps=40, progress=False)
+    twinrl.register_algorithm("td3", OwnTd3)
+    twinrl.train(resume=run, steps=40, progress=False)
+    assert "offset" in (run / "checkpoint" / "state.json").read_text()
 
 
 def test_a_class_that_is_passed_directly_goes_by_its_own_name():
