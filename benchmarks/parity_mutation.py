@@ -190,9 +190,9 @@ def main():
                 version: float(in_process(tree, "--part", "time", one_thread=False))
                 for version, tree in trees.items()
             }
-            for _ in range(3)
+            for _ in range(5)
         ]
-    seconds = {version: sorted(lap[version] for lap in laps)[1] for version in VERSIONS}
+    seconds = {version: sorted(lap[version] for lap in laps)[2] for version in VERSIONS}
     return report_misses(write_report(cases, seconds, options.first_seed, options.out))
 
 

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 
+from twinrl import backends
 from twinrl.core.execution.compiling import CompileWarning
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.graph.primitives import Layers
@@ -21,22 +22,29 @@ _NOISE = "action noise"
 
 
 def act(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
-    """Return the outputs, the next state and the actions, for the first step of a few rows of `case`."""
+    """Return the outputs and the next state, for the first step of a few rows of `case`.
+
+    On every backend `Policy` chooses its action in NumPy. So on NumPy the actions are among the results too.
+    """
     plan = acting_plan(runtime.plan)
     inputs = {key: ops.tensor(x.copy()) for key, x in _first_steps(plan, case).items()}
     with runtime.exact():
-        return to_arrays(ops, _step(plan, ops, layers, inputs))
+        return to_arrays(ops, _step(plan, _chooses(runtime), ops, layers, inputs))
 
 
 def act_as_recorded(case: Case, runtime: Runtime) -> Arrays:
     """Return what `act` does, as `Policy.act` computes it: a row at a time, by replaying what the first recorded."""
     plan = acting_plan(runtime.plan)
     inputs = _first_steps(plan, case)
-    recorded = runtime.compile(functools.partial(_step, plan))
+    recorded = runtime.compile(functools.partial(_step, plan, _chooses(runtime)))
     rows = range(len(next(iter(inputs.values()))))
     with warnings.catch_warnings(action="ignore", category=CompileWarning):
         steps = [recorded({key: x[[row]] for key, x in inputs.items()}) for row in rows]
     return {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
+
+
+def _chooses(runtime: Runtime) -> bool:
+    return runtime.name == backends.REFERENCE_BACKEND and runtime.plan.head is not None
 
 
 def _first_steps(plan: Plan, case: Case) -> Arrays:
@@ -53,10 +61,10 @@ def _first_steps(plan: Plan, case: Case) -> Arrays:
     return inputs
 
 
-def _step(plan: Plan, ops: Ops, layers: Layers, inputs: Inputs) -> dict[str, Tensor]:
+def _step(plan: Plan, chooses: bool, ops: Ops, layers: Layers, inputs: Inputs) -> dict[str, Tensor]:
     inputs = dict(inputs)
     noise = inputs.pop(_NOISE, None)
     results = by_row(plan, ops, plan.forward(ops, layers, inputs, with_value=False))
-    if plan.head is None:
+    if not chooses:
         return results
     return results | decisions(plan.distribution(ops, layers, results), noise)

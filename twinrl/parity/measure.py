@@ -86,8 +86,7 @@ def gradients(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
 
 def loss_terms(case: Case, plan: Plan, ops: Ops, layers: Layers) -> Array:
     """Return numbers whose sum is the loss that `gradients` differentiates."""
-    terms = _loss_terms(plan, ops, case, _run(plan, ops, layers, case))
-    return np.concatenate([ops.to_numpy(x).ravel() for x in terms])
+    return ops.to_numpy(_loss_terms(plan, ops, case, _run(plan, ops, layers, case)))
 
 
 def trace(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
@@ -228,15 +227,14 @@ def _with_gradients(runtime: Runtime, case: Case, run: Callable[[], dict[str, Te
 
     def loss() -> Tensor:
         results.update(run())
-        first, *others = map(ops.sum, _loss_terms(runtime.plan, ops, case, results))
-        return sum(others, first)
+        return ops.sum(_loss_terms(runtime.plan, ops, case, results))
 
     by_weight = runtime.gradients(loss) or {}
     return to_arrays(ops, results or run()) | _named(GRADIENTS, by_weight)
 
 
-def _loss_terms(plan: Plan, ops: Ops, case: Case, results: Mapping[str, Tensor]) -> list[Tensor]:
-    """Return each result that is differentiable, times its random coefficients."""
+def _loss_terms(plan: Plan, ops: Ops, case: Case, results: Mapping[str, Tensor]) -> Tensor:
+    """Return each value of the results that are differentiable, times its random coefficient, in one vector."""
     if case.coefficients is None:
         draws_have_gradients = plan.head is not None and plan.head.factors.reparameterized
         case.coefficients = {}
@@ -246,12 +244,13 @@ def _loss_terms(plan: Plan, ops: Ops, case: Case, results: Mapping[str, Tensor])
             if counts and is_floating(x):
                 scales = scales_in_nats if quantity_of(name) == LOG_PROBS else component_scales
                 case.coefficients[name] = random_coefficients(name, x, scales)
-    terms = []
-    for name, coefficients in case.coefficients.items():
-        if name not in results:  # The comparison of the values reports that.
-            continue
-        x = ops.cast(results[name])
-        if not coefficients.all():  # A masked value may be infinite.
-            x = ops.where(ops.asarray(coefficients != 0, "bool"), x, 0.0)
-        terms.append(x * ops.asarray(coefficients))
-    return terms
+    # If a model lacks a result or gives it in another shape, the comparison of the values reports that.
+    shapes = {name: tuple(x.shape) for name, x in results.items()}
+    names = [name for name, x in case.coefficients.items() if shapes.get(name) == x.shape]
+    if not names:
+        return 0 * ops.cast(next(iter(results.values())))
+    coefficients = np.concatenate([case.coefficients[name].ravel() for name in names])
+    terms = ops.concat([ops.reshape(ops.cast(results[name]), (-1,)) for name in names])
+    if not coefficients.all():  # A masked value may be infinite.
+        terms = ops.where(ops.asarray(coefficients != 0, "bool"), terms, 0.0)
+    return terms * ops.asarray(coefficients)
