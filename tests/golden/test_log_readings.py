@@ -1,4 +1,4 @@
-"""A run of release 1.0 keeps the reading of its log, and its model keeps the labels that it learned."""
+"""A run of release 1.0 goes on with its own schema, and its model keeps the labels that it learned."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ import twinrl
 from tests.golden.make_log_readings import LOGS, RESUMED_STEPS, answers, estimates, resumed_weights
 
 GOLDEN = Path(__file__).parent / "1" / "log_readings"
+READ_ALIKE = ["date_labels", "other_encoding"]
 
 
 @pytest.fixture
@@ -26,8 +27,8 @@ def expected(name):
     return json.loads((GOLDEN / name / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", LOGS)
-def test_a_run_resumes_twice_with_the_reading_that_it_began_with(source):
+@pytest.mark.parametrize("name", READ_ALIKE)
+def test_a_run_whose_log_reads_alike_resumes_twice(source):
     twinrl.offline.train(source, resume="run", steps=RESUMED_STEPS - 4, backend="torch", progress=False)
     weights = resumed_weights(source, "run")
     for key, weight in load_file("resumed.safetensors").items():
@@ -35,10 +36,14 @@ def test_a_run_resumes_twice_with_the_reading_that_it_began_with(source):
 
 
 @pytest.mark.parametrize("name", LOGS)
-def test_a_model_answers_rows_and_finds_its_held_out_episodes(source, expected):
+def test_a_model_answers_rows(source, expected):
     found = answers("run")
     assert found["actions"] == expected["answers"]["actions"]
     assert_allclose(found["log_probs"], expected["answers"]["log_probs"], atol=1e-9)
+
+
+@pytest.mark.parametrize("name", READ_ALIKE)
+def test_a_model_finds_its_held_out_episodes(source, expected):
     assert estimates(source, "run", held_out=True) == pytest.approx(expected["held_out"])
 
 
@@ -47,7 +52,10 @@ def test_a_model_reads_a_log_with_its_own_labels_and_features(source, expected):
     assert estimates(source, "run", held_out=False) == pytest.approx(expected["whole"])
 
 
-@pytest.mark.parametrize("name", ["padded_labels"])
-def test_a_log_that_was_read_by_newer_rules_does_not_resume_the_run(source):
-    with pytest.raises(twinrl.TwinRLError, match="pass the log's source"):
-        resumed_weights(twinrl.offline.read_log(source), "run")
+@pytest.mark.parametrize("name", ["padded_labels", "indexed_frame"])
+def test_a_run_whose_log_now_reads_differently_needs_force(source):
+    with pytest.raises(twinrl.TwinRLError, match="--force"):
+        resumed_weights(source, "run")
+    before = twinrl.load("run", "numpy")
+    after = twinrl.offline.train(source, resume="run", steps=RESUMED_STEPS, backend="torch", force=True)
+    assert after.spec == before.spec

@@ -82,6 +82,15 @@ def test_resuming_refuses_another_log(tmp_path):
         train(columns | {"x": [1, 3]}, resume=tmp_path)
 
 
+def test_a_forced_run_goes_on_with_another_log_and_its_own_scaling(tmp_path):
+    columns = {"x": [1, 2], "action": [0, 1], "reward": [1, 0]}
+    first = train(columns, {"steps": 1}, "torch", tmp_path)
+    other = columns | {"x": [10, 30]}
+    assert train(other, resume=tmp_path, steps=2, force=True).spec == first.spec
+    train(other, resume=tmp_path, steps=3)
+    assert read_metrics(tmp_path)["loss"][0].tolist() == [1, 2, 3]
+
+
 def test_init_starts_from_saved_weights(tmp_path, log):
     first = train(log, {"steps": 5, "holdout": 0}, "torch", tmp_path)
     second = train(log, {"steps": 1, "learning_rate": 0, "seed": 1, "init": tmp_path}, "torch")

@@ -39,6 +39,9 @@ Env = Annotated[
         metavar="ID|FILE", help="A Gymnasium id, a YAML file of environment settings, or a run config."
     ),
 ]
+Force = Annotated[
+    bool, typer.Option("--force", help="Resume a run from a log even though the log now reads differently.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Imports = Annotated[
     list[str] | None,

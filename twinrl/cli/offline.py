@@ -126,6 +126,7 @@ def train(
     config: _Config = None,
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="A new folder for the run.")] = None,
     resume: Annotated[Path | None, typer.Option(metavar="RUN", help="Continue this run.")] = None,
+    force: console.Force = False,
     algorithm: Annotated[
         str | None, typer.Option(metavar="NAME", help="cql (the default), bc, iql, or any replay algorithm.")
     ] = None,
@@ -171,7 +172,7 @@ def train(
         console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")
     console.prepare(imports)
     request = training.read_request(
-        log, config, changes, out, resume, backend, parse_assignments(settings, flags)
+        log, config, changes, out, resume, backend, parse_assignments(settings, flags), force
     )
     carry_out(request, device, imports, json)
 

@@ -54,6 +54,7 @@ def train(
     resume: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Continue this run, or every run of a --seeds folder.")
     ] = None,
+    force: console.Force = False,
     backend: console.Framework = None,
     device: console.Device = None,
     imports: console.Imports = None,
@@ -67,7 +68,7 @@ def train(
 
     # What is wrong is reported before what is missing, and both before a framework takes seconds to load.
     command = _Command(
-        config, env, steps, seed, tuned, settings or [], out, resume, backend, device, imports or []
+        config, env, steps, seed, tuned, settings or [], out, resume, backend, device, imports or [], force
     )
     if resume is not None and (config is not None or env is not None or seed is not None or tuned):
         raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
@@ -95,6 +96,7 @@ class _Command(NamedTuple):
     backend: str | None
     device: str | None
     imports: list[str]
+    force: bool
 
     def arguments(self) -> list[str]:
         """Return the command line that gives these again."""
@@ -103,6 +105,7 @@ class _Command(NamedTuple):
         flags += [f"--set={text}" for text in self.settings]
         flags += [f"--import={module}" for module in self.imports]
         flags += ["--tuned"] if self.tuned else []
+        flags += ["--force"] if self.force else []
         return ["train", *([self.config] if self.config else []), *flags]
 
     def changes(self) -> dict[str, Any]:
@@ -155,7 +158,7 @@ def _train_one(command: _Command, as_json: bool) -> None:
         console.prepare(command.imports, [backend])
         if is_offline_run(resume):
             changes = {name: value for name, value in command.changes().items() if value and name != "device"}
-            request = read_request(None, None, changes, out, resume, backend, assignments)
+            request = read_request(None, None, changes, out, resume, backend, assignments, command.force)
             carry_out(request, command.device, command.imports, as_json)
             return
         config = read_saved_config(resume, assignments, **command.changes())

@@ -1,7 +1,7 @@
 """What a model keeps of the run that made it, so that evaluating it needs no settings again."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from twinrl.core.errors import FormatError, SpecError
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import Count, Fraction, Number, Options
-from twinrl.logs.action_sets import ActionSets
 from twinrl.logs.log import Log
 from twinrl.logs.options import LogOptions
+from twinrl.migrations.fingerprints import is_old_fingerprint_of
 
 METADATA_KEY = "offline_training"
 _MIN_EPISODES = 10
@@ -37,12 +37,8 @@ def provenance_of(metadata: Mapping[str, Any]) -> Provenance | None:
         raise FormatError(f"the model's record of its training is damaged: {error}") from None
 
 
-def fingerprint(log: Log, version: int) -> str:
-    """Return a hash that is the same for the same decisions, in whatever file format.
-
-    Args:
-        version: the reading version of the run or model whose fingerprint this one is compared with.
-    """
+def fingerprint(log: Log) -> str:
+    """Return a hash that is the same for the same decisions, in whatever file format."""
     digest = hashlib.sha256()
     decisions = log.decisions
     choices = log.choices
@@ -57,17 +53,14 @@ def fingerprint(log: Log, version: int) -> str:
             if table is not None:
                 digest.update(np.nan_to_num(table[states]).tobytes())
         if choices.masks is not None:
-            for array in _mask_arrays(choices.masks, states, version):
-                digest.update(array.tobytes())
+            digest.update(choices.masks.counts[states].tobytes())
+            digest.update(choices.masks.pairs(states)[1].tobytes())
     return digest.hexdigest()
 
 
-def _mask_arrays(masks: ActionSets, states: Array, version: int) -> Iterator[Array]:
-    """Release 1.0 hashes whole masks. Later versions hash only the possible actions."""
-    if version == 1:
-        yield from (masks[states[start : start + 64]] for start in range(0, len(states), 64))
-    else:
-        yield from (masks.counts[states], masks.pairs(states)[1])
+def is_fingerprint_of(log: Log, saved: str) -> bool:
+    """Return whether a run or a model that saved this fingerprint learned from the decisions of `log`."""
+    return saved == fingerprint(log) or is_old_fingerprint_of(log, saved)
 
 
 def split(episodes: int, holdout: float, seed: int) -> tuple[Array, Array]:

@@ -5,11 +5,11 @@ import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from twinrl import backends, storage
-from twinrl.core.errors import FormatError, InputError, SpecError
+from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.specs.arguments import Flag, PathName, checked
@@ -54,8 +54,8 @@ class Request:
     folder: Folder | None
     fingerprint: str | None
     """That of the log so far, if the run is resumed."""
-    reading_version: int = log_schema.READING_VERSION
-    """The version of the rules for reading the log. A resumed run keeps the one that it began with."""
+    force: bool = False
+    """Whether to resume although the log reads differently."""
 
     def saved_names(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which a resumed run's names mean what they did when it began."""
@@ -91,6 +91,7 @@ def train(
     out: PathName | None = None,
     *,
     resume: PathName | None = None,
+    force: Flag = False,
     steps: int | None = None,
     device: Any = None,
     callback: Callback | None = None,
@@ -105,6 +106,7 @@ def train(
         backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
         out: A new folder for the run. With none, nothing is written.
         resume: The folder of a run to continue.
+        force: Resume even though the log has changed, or reads differently.
         steps: The total of minibatch updates, in place of the config's.
         device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
         callback: `callback(report)` gets each row of metrics, and ends the run by returning False.
@@ -113,7 +115,9 @@ def train(
     Returns:
         The trained model, on `backend`.
     """
-    request = read_request(log, config, {} if steps is None else {"steps": steps}, out, resume, backend)
+    request = read_request(
+        log, config, {} if steps is None else {"steps": steps}, out, resume, backend, force=force
+    )
     return run(request, device, callback, progress).model
 
 
@@ -130,6 +134,7 @@ def read_request(
     resume: Folder | None,
     backend: str | None,
     assignments: Sequence[Assignment] = (),
+    force: bool = False,
 ) -> Request:
     if resume is None:
         if log is None:
@@ -154,13 +159,8 @@ def read_request(
     source = origin["path"] if log is None else log
     with RunFolder.saved_names(resume):
         settings = read_config(saved, changes, assignments)
-    version = origin.get("reading_version", 1)
-    if version not in range(1, log_schema.READING_VERSION + 1):
-        raise FormatError(
-            f"{os.fspath(resume)}: its log was read by rules of version {version!r:.20}. Upgrade twinrl."
-        )
     fingerprint = str(origin.get("fingerprint"))
-    return Request(source, settings, training_backend(backend, resume), resume, fingerprint, version)
+    return Request(source, settings, training_backend(backend, resume), resume, fingerprint, force)
 
 
 def run(
@@ -191,9 +191,16 @@ def _prepare(request: Request, device: str, workers: Workers, notes: list[str]) 
     """Read and split the log, and build the trainer. What the user should be told is added to `notes`."""
     log = _read_log(request)
     config = request.config.replace(log=log.options)
-    fingerprint = provenance.fingerprint(log, request.reading_version)
-    if request.fingerprint not in (None, fingerprint):
-        raise _other_log_error(request, log)
+    fingerprint = provenance.fingerprint(log)
+    if (
+        request.fingerprint
+        and not request.force
+        and not provenance.is_fingerprint_of(log, request.fingerprint)
+    ):
+        raise InputError(
+            f"{log.name}: this is not the log that the run started with, or it now reads differently. "
+            "To go on with it all the same, give --force (in Python, force=True)."
+        )
     notes += log.notes
 
     learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
@@ -220,45 +227,40 @@ def _origin(request: Request, log: Log, fingerprint: str) -> dict[str, Any]:
     path = None
     if isinstance(request.source, str | os.PathLike):  # Text that is not a path is a Minari dataset's id.
         path = os.path.abspath(request.source) if os.path.exists(request.source) else log.name
-    origin: dict[str, Any] = {"path": path, "fingerprint": fingerprint}
-    if request.reading_version > 1:
-        origin["reading_version"] = request.reading_version
-    return origin
-
-
-def _other_log_error(request: Request, log: Log) -> InputError:
-    advice = "Start a new run from init."
-    if isinstance(request.source, Log) and request.reading_version < log_schema.READING_VERSION:
-        advice = "The run reads its log by older rules than read_log does, so pass the log's source itself."
-    return InputError(f"{log.name}: this is not the log that the run started with. {advice}")
+    return {"path": path, "fingerprint": fingerprint}
 
 
 def _has_started(request: Request) -> bool:
     return request.fingerprint is not None and RunFolder.has_checkpoint(request.folder or "")
 
 
-def _inherited_model(request: Request) -> storage.Saved | None:
-    """The model that `init` names. A run's own model holds all that it inherited, so that one may be gone."""
-    if request.config.init is None:
-        return None
-    own = os.path.join(request.folder or "", MODEL_NAME)
-    use_own = _has_started(request) and os.path.exists(own)
-    return storage.describe(own if use_own else request.config.init.source)
+def _own_model(request: Request) -> storage.Saved | None:
+    """Return the model that a resumed run has saved. It holds the run's spec and schema."""
+    path = os.path.join(request.folder or "", MODEL_NAME)
+    return storage.describe(path) if _has_started(request) and os.path.exists(path) else None
 
 
 def _read_log(request: Request) -> Log:
-    """Read the run's log. What the run inherits from an earlier model keeps the meaning that it had there."""
-    init, inherited = request.config.init, _inherited_model(request)
-    schema = None
-    if init is not None and inherited is not None and request.reading_version > 1:
-        schema = log_schema.schema_of(inherited.metadata)
+    """Read the run's log. What the run takes from a saved model keeps the meaning that it had there."""
+    init, schema = request.config.init, None
+    if own := _own_model(request):
+        schema = log_schema.schema_of(own.metadata)
+    elif init is not None:
+        schema = log_schema.schema_of(storage.describe(init.source).metadata)
         if schema is not None and not inherits_head(init.only):
-            schema = log_schema.LogSchema(
-                version=schema.version, features=schema.features, decimal=schema.decimal
-            )
-    log = as_log(request.source, request.config.log, request.reading_version, schema)
-    # A log that the caller has read already is part of this run all the same.
-    return replace(log, schema=log.schema.replace(version=request.reading_version))
+            schema = log_schema.LogSchema(features=schema.features, decimal=schema.decimal)
+    return as_log(request.source, request.config.log, model=schema)
+
+
+def _new_schema(log: Log, config: OfflineConfig) -> log_schema.LogSchema:
+    schema = model_schema(log, config.max_candidates)
+    if log.continuous and config.algorithm.head_kind() != "q":
+        return policy_schema(log, schema, config.action_bounds)
+    if config.action_bounds:
+        raise SpecError(
+            "action_bounds: applies to a policy over continuous actions, as bc and iql learn one."
+        )
+    return schema
 
 
 def _make_trainer(
@@ -271,23 +273,21 @@ def _make_trainer(
     held_out: Log | None = None,
 ) -> LogTrainer:
     algorithm = config.full_algorithm()
-    schema = model_schema(learning, config.max_candidates)
-    if learning.continuous and algorithm.head_kind() != "q":
-        schema = policy_schema(learning, schema, config.action_bounds)
-    elif config.action_bounds:
-        raise SpecError(
-            "action_bounds: applies to a policy over continuous actions, as bc and iql learn one."
-        )
+    own = _own_model(request)
+    schema = (own and log_schema.schema_of(own.metadata)) or _new_schema(learning, config)
     algorithm.check_spaces(schema.observation_space(), schema.action_space())
     if is_warm_start(config.init):
         algorithm = algorithm.for_warm_start()
     algorithm = algorithm.for_actions(schema.action_space())
 
-    given = config.model
-    with request.saved_names():
-        if config.init is not None and (inherited := _inherited_model(request)) is not None:
-            given, schema = inherit(given, schema, inherited, config.init.only)
-        spec = model_spec(given, learning, schema, algorithm)
+    if own:
+        spec = own.plan.spec
+    else:
+        given = config.model
+        with request.saved_names():
+            if config.init is not None:
+                given, schema = inherit(given, schema, storage.describe(config.init.source), config.init.only)
+            spec = model_spec(given, learning, schema, algorithm)
     plan = plan_for(algorithm, spec, schema.observation_space(), schema.action_space())
     if schema.chooses_candidates and algorithm.networks(plan):
         raise SpecError(

@@ -20,8 +20,8 @@ from twinrl.logs.reading import as_log, with_options
 from twinrl.offline.evaluation import targets
 from twinrl.offline.evaluation.estimation import estimate
 from twinrl.offline.evaluation.results import Estimates
-from twinrl.offline.provenance import Provenance, fingerprint, provenance_of, split
-from twinrl.records.log_schema import READING_VERSION, schema_of
+from twinrl.offline.provenance import Provenance, is_fingerprint_of, provenance_of, split
+from twinrl.records.log_schema import schema_of
 
 UNIFORM = "uniform"
 
@@ -80,14 +80,8 @@ def evaluate(
     settings = _Settings(**chosen, confidence=confidence, resamples=resamples, seed=seed)
 
     base_options = provenance.log if provenance and not isinstance(log, Log) else LogOptions()
-    schema = schema_of(metadata)
-    version = READING_VERSION if schema is None else schema.version
-    if held_out and version == 1:
-        # Only the reading that the run had gives the same episodes, and so the same split.
-        whole_log = as_log(log, with_options(base_options, options), version)
-    else:
-        whole_log = as_log(log, with_options(base_options, options), model=schema)
-    scored_log, warnings = _episodes_to_score(whole_log, provenance, version, held_out)
+    whole_log = as_log(log, with_options(base_options, options), model=schema_of(metadata))
+    scored_log, warnings = _episodes_to_score(whole_log, provenance, held_out)
 
     if model is not None:
         model_target = targets.ModelTarget(scored_log, model, settings.temperature)
@@ -116,11 +110,9 @@ def _model_of(target: object) -> BuiltModel | None:
     return cast(BuiltModel, target)  # `backends.runtime` refuses anything else.
 
 
-def _episodes_to_score(
-    log: Log, provenance: Provenance | None, version: int, held_out: bool
-) -> tuple[Log, list[str]]:
+def _episodes_to_score(log: Log, provenance: Provenance | None, held_out: bool) -> tuple[Log, list[str]]:
     """Return the part of the log to use, and a warning if the model has learned from that part."""
-    if provenance is None or provenance.fingerprint != fingerprint(log, version):
+    if provenance is None or not is_fingerprint_of(log, provenance.fingerprint):
         if held_out:
             raise InputError(
                 f"{log.name}: no episodes were held out of it, since the target was not trained on it."
