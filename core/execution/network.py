@@ -27,6 +27,7 @@ from twinrl.core.learning.packing import Packing, grouped, members
 from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Shape, Tensor
+from twinrl.core.specs.places import within
 
 LayerNoise: TypeAlias = Callable[[Plan, Tensors], Tensors]
 """`noise(plan, obs)`: the random inputs of dropout and noisy layers, for one call of a model."""
@@ -171,6 +172,8 @@ class Network(Trainable):
         self.fixed_name = f"{name}.fixed"
         self.weight_names = (name, self.fixed_name) if self.fixed.size else (name,)
         """The names of the vectors that hold the models' weights."""
+        self.observing_parts = [part for part, model in models.items() if _keeps_statistics(model.plan)]
+        """The models whose preprocessors keep statistics of what a run observes."""
 
     def _weight_vectors(self) -> dict[str, Array]:
         weights: dict[str, Array] = {}
@@ -219,3 +222,12 @@ class Network(Trainable):
             return {}
         old = self.fixed.unpack(ops, vectors[self.fixed_name])
         return {self.fixed_name: self.fixed.join(ops, old | assigned)}
+
+
+def _keeps_statistics(plan: Plan) -> bool:
+    steps = (
+        primitive
+        for name, primitive in plan.primitives.items()
+        if within(name, "preprocessors") and not primitive.frozen
+    )
+    return any(parameter.statistic for primitive in steps for parameter in primitive.parameters.values())

@@ -42,6 +42,7 @@ class Updater:
     Args:
         update: `update(learner, batch)`.
         networks: What it may train, by name. `engine` holds their vectors.
+        optimizer_steps: How many steps each of those has taken. The updater adds its own.
         engine: The backend's engine.
         plan: That of the model that acts.
         fetch: The vectors to bring back after each run of updates.
@@ -51,6 +52,7 @@ class Updater:
         self,
         update: Callable[[Learner, Batch], None],
         networks: Mapping[str, Trainable],
+        optimizer_steps: dict[str, int],
         engine: Engine,
         plan: Plan,
         fetch: Sequence[str] = (),
@@ -62,7 +64,7 @@ class Updater:
         self._fetch = tuple(fetch)
         self._variants: list[_Variant] = []
         self.updates = 0
-        self.optimizer_steps = dict.fromkeys(networks, 0)
+        self.optimizer_steps = optimizer_steps
 
     def run(
         self,

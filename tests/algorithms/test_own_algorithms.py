@@ -97,9 +97,10 @@ def test_a_delayed_network_counts_its_own_steps(tmp_path):
     algorithm = {"type": "td3_bc", "policy_delay": 3, "updates": 4, **QUICK}
     config = {"env": "Pendulum-v1", "algorithm": algorithm, "model": TINY, "steps": 10, "evaluation": False}
     twinrl.train(config, "torch", tmp_path, progress=False)
-    assert RunFolder.read_checkpoint(tmp_path).state["trainer"]["optimizer_steps"] == [
-        {"model": 4, "critic": 12}
-    ]
+    assert RunFolder.read_checkpoint(tmp_path).state["trainer"]["optimizer_steps"] == {
+        "model": 4,
+        "critic": 12,
+    }
 
 
 def reads_a_value(self, learner, batch):

@@ -1,6 +1,7 @@
 """Models and runs that earlier versions saved still open, and give what they gave."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,10 +13,8 @@ from safetensors.numpy import load_file
 import twinrl
 from tests.golden.make import outputs_of, resume, serve
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
-from twinrl import storage
 from twinrl.parity.comparing import error
 from twinrl.training.algorithm import ALGORITHMS, algorithm_names
-from twinrl.training.runs import checkpoints
 
 HERE = Path(__file__).parent
 
@@ -54,8 +53,13 @@ def test_a_model_from_a_log_answers_raw_records(file):
     assert_allclose(found["log_probs"], expected["log_probs"], atol=1e-9)
 
 
-def test_the_present_formats_have_golden_files():
-    assert (HERE / str(max(storage.VERSION, checkpoints.FORMAT)) / "ppo" / "checkpoint").is_dir()
+def test_each_release_has_golden_files():
+    releases = re.findall(r"^## (\d+\.\d+)", (HERE.parents[1] / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert releases
+    for release in releases:
+        folder = HERE / release.removesuffix(".0")
+        assert any(folder.glob("*/model.json")), release
+        assert any(folder.glob("*/checkpoint/state.json")), release
 
 
 def test_every_built_in_part_and_algorithm_has_a_golden_file():

@@ -90,7 +90,7 @@ class Collector:
         self, state: Mapping[str, Any], rows: slice, steps: int, note: Callable[[str], None]
     ) -> list[int]:
         """Take up the `rows` of a `state`. Return those whose episodes did not replay."""
-        self._calls = [MethodCall(*call) for call in json.loads(state.get("calls", "[]"))]
+        self._calls = [MethodCall(*call) for call in json.loads(state["calls"])]
         fresh = self.envs.restore({"steps": steps, EPISODES_KEY: state[EPISODES_KEY][rows]}, self._calls)
         if fresh:
             note(

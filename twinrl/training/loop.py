@@ -15,6 +15,7 @@ from twinrl import backends, models
 from twinrl.core.errors import FormatError, InputError, StorageError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.envs.episode_metrics import as_number
+from twinrl.migrations.checkpoints import fit_to_networks
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
 from twinrl.training.trainer import Trainer
 
@@ -122,7 +123,8 @@ class Loop:
         try:
             self._best = checkpoint.state["best"]
             self._trainer.steps = checkpoint.step
-            self._trainer.restore(checkpoint.state["trainer"], bar.note)
+            snapshot = fit_to_networks(checkpoint.state["trainer"], self._trainer.state.networks)
+            self._trainer.restore(snapshot, bar.note)
         except KeyError as error:
             raise FormatError(f"the checkpoint is from another kind of run: it lacks {error}.") from None
         checkpoint.state.clear()  # It holds a second copy of the replay.

@@ -235,5 +235,5 @@ class ReplayTrainer(OnlineTrainer):
     def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
         super().restore(snapshot, note)
         self.replay.restore(snapshot["replay"])
-        self.explorer.restore(snapshot.get("explorer", {}))
+        self.explorer.restore(snapshot["explorer"])
         self.replay.cut(self.restarted_envs)

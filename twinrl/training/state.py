@@ -79,10 +79,12 @@ class TrainState:
         self.engine = make_engine(runtimes, workers, config.compile)
         for network in self.networks.values():
             self.engine.write(network.initial_vectors())
-        statistics = [Statistics(network, self.engine) for network in with_models]
-        self.statistics = [each for each in statistics if each.parts]
+        self.statistics = {
+            each.name: Statistics(each, self.engine) for each in with_models if each.observing_parts
+        }
         """Those of the networks whose preprocessors keep any."""
         self._updaters: list[Updater] = []
+        self._optimizer_steps = dict.fromkeys(self.networks, 0)
 
     def _build(self, plans: Mapping[str, Plan], prefix: str = "") -> dict[str, Runtime]:
         """Build further models on the policy's backend and device, each with first weights of its own."""
@@ -97,7 +99,9 @@ class TrainState:
 
     def updater(self, update: Callable[[Learner, Batch], None], fetch: tuple[str, ...] = ()) -> Updater:
         """Return an `Updater` that trains these networks. Its counts are saved with the state."""
-        self._updaters.append(Updater(update, self.networks, self.engine, self.plan, fetch))
+        self._updaters.append(
+            Updater(update, self.networks, self._optimizer_steps, self.engine, self.plan, fetch)
+        )
         return self._updaters[-1]
 
     @property
@@ -107,7 +111,7 @@ class TrainState:
     def observe(self, obs: Arrays) -> dict[str, Array]:
         """Update the preprocessors' statistics with rows of observations. Return the vectors that changed."""
         changed: dict[str, Array] = {}
-        for statistics in self.statistics:
+        for statistics in self.statistics.values():
             hold = statistics.network.hold
             if hold is None or not hold.applies_to(
                 self.updates
@@ -144,24 +148,20 @@ class TrainState:
         return {
             "vectors": vectors,
             "updates": self.updates,
-            "optimizer_steps": [updater.optimizer_steps for updater in self._updaters],
-            "statistics": [each.state() for each in self.statistics],
+            "optimizer_steps": dict(self._optimizer_steps),
+            "statistics": {name: each.state() for name, each in self.statistics.items()},
         }
 
-    def restore(self, snapshot: Mapping[str, Any], step: int) -> None:
-        """Take up a `snapshot`, which was taken at the run's `step`."""
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """Take up a `snapshot`."""
         if _shapes(snapshot["vectors"]) != _shapes(self.engine.read()):
             raise FormatError(MISMATCH)
         self.engine.write(snapshot["vectors"])
-        # Release 1.0 saved fewer counts: each of its updates stepped every network, and was one step of a log's run.
-        updates = snapshot.get("updates", step)
-        for index, updater in enumerate(self._updaters):
-            updater.updates = updates
-            saved = snapshot["optimizer_steps"][index] if "optimizer_steps" in snapshot else {}
-            updater.optimizer_steps.update({name: saved.get(name, updates) for name in self.networks})
-        if "statistics" in snapshot:  # Release 1.0 kept only the rounded values, among the vectors.
-            for statistics, exact in zip(self.statistics, snapshot["statistics"], strict=True):
-                statistics.restore(exact)
+        self._optimizer_steps.update(snapshot["optimizer_steps"])
+        for updater in self._updaters:
+            updater.updates = snapshot["updates"]
+        for name, statistics in self.statistics.items():
+            statistics.restore(snapshot["statistics"][name])
 
 
 def _optimization(settings: Algorithm | CuriosityConfig) -> Optimization:

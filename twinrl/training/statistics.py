@@ -24,7 +24,6 @@ class Statistics:
     def __init__(self, network: Network, engine: Engine) -> None:
         self.network = network
         self._engine = engine
-        self.parts = [part for part, model in network.models.items() if _keeps_statistics(model.plan)]
         self._exact: dict[str, dict[str, Array]] = {}
 
     def update(self, obs: Arrays) -> dict[str, Array]:
@@ -32,7 +31,7 @@ class Statistics:
         network = self.network
         vectors = self._engine.read(network.weight_names)
         weights = network.weights(NUMPY_OPS, vectors)
-        for part in self.parts:
+        for part in network.observing_parts:
             own = {name: x for name, x in weights[part].items() if within(name, "preprocessors")}
             before = unrounded(own, self._exact.get(part, {}))
             self._exact[part] = _observe(network.models[part].plan, before, obs)
@@ -48,15 +47,6 @@ class Statistics:
 
     def restore(self, state: Mapping[str, dict[str, Array]]) -> None:
         self._exact = dict(state)
-
-
-def _keeps_statistics(plan: Plan) -> bool:
-    steps = (
-        primitive
-        for name, primitive in plan.primitives.items()
-        if within(name, "preprocessors") and not primitive.frozen
-    )
-    return any(parameter.statistic for primitive in steps for parameter in primitive.parameters.values())
 
 
 def _observe(plan: Plan, before: Arrays, obs: Arrays) -> dict[str, Array]:

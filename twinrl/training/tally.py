@@ -59,5 +59,5 @@ class Tally:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._sums = dict(state["sums"])
         self._recent = list(state["recent"])
-        self._recent_metrics = list(state.get("recent_metrics", ()))
+        self._recent_metrics = list(state["recent_metrics"])
         self._episodes = state["episodes"]

@@ -83,5 +83,5 @@ class Trainer(ABC):
 
     def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
         """Take up a `snapshot`, once `steps` is set. `note` tells the user of what could not be restored."""
-        self.state.restore(snapshot, self.steps)
+        self.state.restore(snapshot)
         self.tally.restore(snapshot["tally"])

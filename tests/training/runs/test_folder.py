@@ -83,7 +83,8 @@ def test_only_one_trainer_holds_a_run(run):
         ("arrays.safetensors", lambda data: data[:-1] + b"\x01", "checksum"),
         ("state.json", lambda data: data[:-4], "truncated or damaged"),
         ("state.json", lambda data: data.replace(b"0.25", b"0.35"), "checksum"),
-        ("state.json", lambda data: data.replace(b'version": 1', b'version": 2'), "has format version 2"),
+        ("state.json", lambda data: data.replace(b'version": 2', b'version": 3'), "has format version 3"),
+        ("state.json", lambda data: data.replace(b'version": 2', b'version": 1'), "damaged"),
         ("state.json", lambda data: b"[]", "damaged"),
     ],
 )
@@ -97,7 +98,7 @@ def test_damage_is_detected(run, name, damage, message):
 
 def test_a_newer_run_is_named_as_such(run):
     assert json.loads((run.path / "run.json").read_text())["format"] == "twinrl-run"
-    (run.path / "run.json").write_text('{"format": "twinrl-run", "format_version": 2}')
+    (run.path / "run.json").write_text('{"format": "twinrl-run", "format_version": 3}')
     with pytest.raises(FormatError, match="Upgrade twinrl"):
         RunFolder.read_config(run.path)
 

@@ -12,8 +12,9 @@ from twinrl.core.errors import FormatError, InputTypeError
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.ops import Array
 from twinrl.core.text import decode_text
+from twinrl.migrations.checkpoints import upgrade
 
-FORMAT = 1
+FORMAT = 2
 """The version of a run's files."""
 _STATE = "state.json"
 _ARRAYS = "arrays.safetensors"
@@ -40,13 +41,18 @@ def write_checkpoint(folder: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any]:
-    """Return the content of `folder`, with its tuples as lists. Any change to either file is a `FormatError`."""
+    """Return the content of `folder` in today's format, with its tuples as lists.
+
+    Any change to either file is a `FormatError`.
+    """
     document = read_stamped(folder / _STATE, "checkpoint")
     arrays = read_arrays(folder / _ARRAYS)
     if document.get("checksum") != _checksum(document.get("content"), arrays):
         raise FormatError(f"{folder}: damaged: its content does not match its checksum.")
-    content: dict[str, Any] = _insert_arrays(document["content"], arrays)
-    return content
+    try:
+        return upgrade(_insert_arrays(document["content"], arrays), document["format_version"])
+    except (KeyError, TypeError):  # The checksum does not cover the version.
+        raise FormatError(f"{folder}: damaged: its content does not match its format version.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
