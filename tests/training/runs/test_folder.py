@@ -196,6 +196,19 @@ def test_sorted_metrics_are_cut_by_their_steps_and_lost_events_come_back(run):
     assert tensorboard_scalars(run.path) == [(1, "return", 1.5)]
 
 
+def test_a_metric_too_large_for_tensorboard_is_an_infinity(run):
+    run.log(1, {"high": 1e300, "low": -1e300, "zero": 0})
+    assert tensorboard_scalars(run.path) == [(1, "high", np.inf), (1, "low", -np.inf), (1, "zero", 0)]
+
+
+def test_writing_events_loads_no_framework_and_hides_none():
+    code = (
+        "import importlib.util, sys; from twinrl.training.runs import events; events.header();"
+        "assert not {'torch', 'tensorflow'} & set(sys.modules); assert importlib.util.find_spec('torch')"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_run_with_no_checkpoint_starts_its_metrics_again(run):
     run.log(1, {"loss": 1})
     with reopen(run) as again:
