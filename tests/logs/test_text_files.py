@@ -64,3 +64,31 @@ def test_columns_that_give_no_feature_are_noted(tmp_path):
     notes = " ".join(read_log(tmp_path / "log.csv").notes)
     assert "no name: column 2" in notes
     assert "empty: blank" in notes
+
+
+UNEVEN = 'Title\naction,note,reward,\na, "x,\ny",1\n\n  \nb,5" nail,2,,,\nc,,4,\n'
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n", "\r"])
+def test_rows_of_uneven_width_keep_their_order_and_their_lines(tmp_path, line_break):
+    def read(text):
+        (tmp_path / "log.csv").write_text(text, newline=line_break)
+        return read_log(tmp_path / "log.csv")
+
+    log = read(UNEVEN)
+    assert log.decisions.reward.tolist() == [1, 2, 4]
+    assert log.schema.features[0].categories == ('5" nail', f"x,{line_break}y")
+    assert read(UNEVEN + 'd,,"8').reward_sum == 15
+    for row, message in [
+        ("d,,much", "reward: expected a number"),
+        ("d,1", "2 cells, but the header has 3"),
+        ("d,,1,,1", "5 cells, but the header has 3"),
+        ('d,,"1\ne,,1', "a quote is left open"),
+    ]:
+        with pytest.raises(FormatError, match=f"line 9: {message}"):
+            read(UNEVEN + row)
+
+
+def test_a_cell_of_several_megabytes(tmp_path):
+    (tmp_path / "log.csv").write_text(f'note,action,reward\n"{"x" * 3_000_000}",a,1\ny,b,2\n')
+    assert read_log(tmp_path / "log.csv").reward_sum == 3

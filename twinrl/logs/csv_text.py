@@ -4,13 +4,16 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
@@ -25,8 +28,9 @@ from twinrl.logs.wording import listed
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 50
 _HEADER_WITHIN_CHARACTERS = 1 << 22
-_BATCH_CELLS = 1 << 16
 _LONGEST_CELL = 2**31 - 1
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_EMPTY_CELL = re.compile(r'\s*("\s*"\s*)?')
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,11 @@ class _Header:
     separator: str
     names: list[str]
     line: int
+
+    @cached_property
+    def named(self) -> int:
+        """The number of columns up to the last that has a name."""
+        return max(index for index, name in enumerate(self.names) if name) + 1
 
 
 def read_csv(text: str, file: str, context: ReadContext) -> Chunk:
@@ -44,9 +53,7 @@ def read_csv(text: str, file: str, context: ReadContext) -> Chunk:
     field_names = FieldNames(context)
     with _long_cells_allowed():
         header = _find_header(text, file, field_names)
-        texts, lines = _read_body(text, file, header)
-        if '"' in text and any(_holds_rows(column, header) for column in texts):
-            _refuse_stray_quotes(text, file, header)
+    texts, lines = _read_body(text, file, header)
 
     def locate(row: int) -> str:
         return f"{file}: line {lines[row]}"
@@ -76,18 +83,14 @@ def _long_cells_allowed() -> Iterator[None]:
         csv.field_size_limit(previous)
 
 
-def _reader(text: str, separator: str, strict: bool = False) -> Any:
-    # A `StringIO` would hold four bytes for each character.
-    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
-    return csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
 def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
     """Among the first rows, find the one that names the most fields. Titles and notes may stand above it."""
     best = _Header(",", [], 0)
     best_score = (False, 0, 0)
+    start = io.StringIO(text[:_HEADER_WITHIN_CHARACTERS], newline="")
     for separator in _SEPARATORS:
-        reader = _reader(text[:_HEADER_WITHIN_CHARACTERS], separator)
+        start.seek(0)
+        reader = csv.reader(start, delimiter=separator, skipinitialspace=True)
         for record in itertools.islice(reader, _HEADER_WITHIN_ROWS):
             names = [cell.strip() for cell in record]
             fields = set(map(field_names.field_of, set(names))) - {None}
@@ -105,64 +108,105 @@ def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
 
 def _read_body(text: str, file: str, header: _Header) -> tuple[list[Any], Array]:
     """Return the trimmed text of each column, and the line on which each row starts. Empty rows are skipped."""
-    width = len(header.names)
-    rows = _body_rows(text, file, header)
-    batches: list[list[Any]] = [[] for _ in range(width)]
-    lines: list[int] = []
-    while batch := list(itertools.islice(rows, _BATCH_CELLS // width + 1)):
-        lines += [line for _, line in batch]
-        cells = pa.array(list(itertools.chain.from_iterable(row for row, _ in batch)), pa.string())
-        cells = pc.utf8_trim_whitespace(cells)
-        for index, column in enumerate(batches):
-            column.append(cells.take(np.arange(index, len(cells), width)))
+    # The body starts with a line break, so that one mark or another stands before every cell.
+    body = "\n" + "".join(_LINE_BREAK.split(text, header.line)[header.line :])
+    if ' "' in body:  # To Arrow, a quote after a space is no quote.
+        body = "".join(_quoted_cells(header).split(body))
+    table, uneven = _parse_rows(body, header)
+    lines = _row_lines(body, table.num_rows + len(uneven), file, header)
+    if uneven:
+        table = _with_uneven_rows(table, uneven, lines, file, header)
 
-    columns = [plain(pa.chunked_array(column, pa.string())) for column in batches]
+    columns = [pc.utf8_trim_whitespace(plain(column)) for column in table.columns]
     columns = [pc.if_else(pc.equal(column, ""), None, column) for column in columns]
     filled = np.any([to_mask(column.is_valid()) for column in columns], axis=0)
-    return [column.filter(filled) for column in columns], np.array(lines, np.int64)[filled]
+    return [column.filter(filled) for column in columns], lines[filled]
 
 
-def _body_rows(text: str, file: str, header: _Header) -> Iterator[tuple[list[str], int]]:
-    """Yield each row below the header, as wide as the header, and the line on which it starts."""
-    width = len(header.names)
-    reader = _reader(text, header.separator)
-    line = 1
-    record: list[str] = []
-    for record in reader:
-        if line > header.line:
-            row = record if len(record) == width else _fit_to_header(record, header, f"{file}: line {line}")
-            yield row, line
-        line = reader.line_num + 1
-    if any("\n" in cell.strip() for cell in record) and text.count('"') % 2:
-        raise FormatError(f"{file}: a quote is opened in the last row and never closed.")
+def _parse_rows(text: str, header: _Header) -> tuple[Any, list[Any]]:
+    """Return a table of the rows that are as wide as the header, and Arrow's `InvalidRow` for each other one."""
+    uneven = []
+
+    def set_aside(row: Any) -> str:
+        uneven.append(row)
+        return "skip"
+
+    names = list(map(str, range(len(header.names))))
+    data = text.encode()
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        # A row must fit in a block, and only a single thread numbers the rows.
+        pyarrow.csv.ReadOptions(
+            column_names=names, block_size=min(len(data), _LONGEST_CELL), use_threads=False
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=header.separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    return table, uneven
 
 
-def _fit_to_header(record: list[str], header: _Header, place: str) -> list[str]:
-    """Pad or cut a row that differs from the header only in empty cells at its end."""
-    width = len(header.names)
-    named = max(index for index, name in enumerate(header.names) if name) + 1
-    cells = [cell.strip() for cell in record]
-    if any(cells) and (len(cells) < named or any(cells[width:])):
+def _quoted_cells(header: _Header) -> re.Pattern[str]:
+    """Matches a quoted cell. Its groups leave out only the spaces before the opening quote."""
+    return re.compile(rf'([{header.separator}\r\n]) *(?P<content>"[^"]*(?:""[^"]*)*)(?P<closing>"?)')
+
+
+def _row_lines(body: str, rows: int, file: str, header: _Header) -> Array:
+    """Return the line on which each of the body's `rows` starts. Refuse a stray quote that hides rows in a cell."""
+    lines = header.line + np.arange(_line_breaks(body) + (body[-1] not in "\r\n"))
+    if len(lines) == rows:
+        return lines
+    inside_cells: list[int] = []
+    line = header.line
+    position = 0
+    for cell in _quoted_cells(header).finditer(body):
+        content = cell["content"]
+        if "\n" not in content and "\r" not in content:
+            continue
+        line += _line_breaks(body[position : cell.start("content")])
+        position = cell.start("content")
+        inside_cells += range(line + 1, line + 1 + _line_breaks(content))
+        # Two quotes that were each left open close one another, in the middle of a cell.
+        ends_early = body[cell.end() : cell.end() + 1] not in ("", "\r", "\n", header.separator)
+        holds_rows = content.count(header.separator) >= len(header.names) - 1
+        is_stray = ends_early and holds_rows if cell["closing"] else True
+        if is_stray and _line_breaks(content[1:].strip()):
+            raise FormatError(f"{file}: line {line}: a quote is left open, and takes in later rows.")
+    return np.setdiff1d(lines, inside_cells, assume_unique=True)
+
+
+def _line_breaks(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def _with_uneven_rows(table: Any, rows: list[Any], lines: Array, file: str, header: _Header) -> Any:
+    """Fit the `rows` that `_parse_rows` set aside to the header, and put them back in their places."""
+    last_cells = list(_quoted_cells(header).finditer("\n" + rows[-1].text))
+    if last_cells and not last_cells[-1]["closing"]:  # The file's end closes a quote.
+        rows = [*rows[:-1], rows[-1]._replace(text=rows[-1].text + '"')]
+    fitted = "".join(_fit_to_header(row, header, file, lines[row.number - 1]) + "\n" for row in rows)
+    # Arrow drops a byte-order mark from the very start, so an empty row goes first.
+    table = pa.concat_tables([table, _parse_rows("\n" + fitted, header)[0][1:]])
+    positions = [row.number - 1 for row in rows]
+    return table.take(np.argsort(np.append(np.delete(np.arange(len(lines)), positions), positions)))
+
+
+def _fit_to_header(row: Any, header: _Header, file: str, line: int) -> str:
+    """Pad or cut the text of a row that differs from the header only in empty cells at its end."""
+    separator = header.separator
+    surplus = row.actual_columns - len(header.names)
+    if surplus > 0:
+        text, *must_be_empty = row.text.rsplit(separator, surplus)
+    else:
+        text = row.text + separator * -surplus
+        must_be_empty = row.text.split(separator) if row.actual_columns < header.named else []
+    if not all(map(_EMPTY_CELL.fullmatch, must_be_empty)):
         raise FormatError(
-            f"{place}: {len(cells)} cells, but the header has {named}. "
-            f"Mend the row; a cell that holds {header.separator!r} needs quotes."
+            f"{file}: line {line}: {row.actual_columns} cells, but the header has {header.named}. "
+            f"Mend the row; a cell that holds {separator!r} needs quotes."
         )
-    return (cells + [""] * width)[:width]
-
-
-def _holds_rows(column: Any, header: _Header) -> bool:
-    """Whether a cell spans lines, and has as many separators as a row."""
-    multiline = column.filter(pc.match_substring_regex(column, r"[\r\n]"))
-    most_separators = pc.max(pc.count_substring(multiline, header.separator)).as_py() or 0
-    return most_separators >= len(header.names) - 1
-
-
-def _refuse_stray_quotes(text: str, file: str, header: _Header) -> None:
-    """Two quotes that were each left open close one another, and hide the rows between them in one cell."""
-    reader = _reader(text, header.separator, strict=True)
-    line = 1
-    try:
-        for _ in reader:
-            line = reader.line_num + 1
-    except csv.Error:
-        raise FormatError(f"{file}: line {line}: a quote is left open, and takes in later rows.") from None
+    return str(text)
