@@ -2,13 +2,14 @@
 
 import json
 
+import deltalake
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
-from twinrl.core.errors import FormatError
+from twinrl.core.errors import FormatError, MissingFileError
 from twinrl.offline import read_log
 
 TABLE = pa.table(
@@ -43,46 +44,125 @@ def test_a_partition_that_is_not_read_is_noted(tmp_path):
     assert any(note.endswith("not read: city.") for note in read_log(tmp_path).notes)
 
 
-def add(name, **more):
-    return {"add": {"path": name, "partitionValues": {}, **more}}
+def write_delta(folder, reward, mode="append"):
+    deltalake.write_deltalake(folder, pa.table({"action": [0], "reward": [reward]}), mode=mode)
 
 
-def delta_table(folder, *commits):
-    """Write three files with the rewards 1, 10 and 100, and a history of `commits`."""
-    for name, reward in (("a", 1), ("b", 10), ("c", 100)):
-        pq.write_table(pa.table({"action": [0], "reward": [reward]}), folder / f"{name}.parquet")
-    (folder / "_delta_log").mkdir()
-    for version, actions in enumerate(commits):
-        (folder / "_delta_log" / f"{version:020}.json").write_text("\n".join(map(json.dumps, actions)))
-    return folder
+def commit(folder, *actions):
+    """Add a version to the history by hand."""
+    history = folder / "_delta_log"
+    version = len(list(history.glob("*.json")))
+    (history / f"{version:020}.json").write_text("\n".join(map(json.dumps, actions)))
 
 
-def test_a_delta_table_leaves_out_removed_and_uncommitted_files(tmp_path):
-    delta_table(tmp_path, [add("a.parquet")], [{"remove": {"path": "a.parquet"}}, add("b.parquet")])
-    log = read_log(tmp_path)
+def add(path, **more):
+    entry = {"path": path, "partitionValues": {}, "size": 1, "modificationTime": 0, "dataChange": True}
+    return {"add": entry | more}
+
+
+def vector(kind, place):
+    return {"storageType": kind, "pathOrInlineDv": place, "sizeInBytes": 1, "cardinality": 1}
+
+
+@pytest.mark.parametrize("name", ["table", "a table %41 #1"])
+def test_a_delta_table_leaves_out_removed_and_uncommitted_files(tmp_path, name):
+    write_delta(tmp_path / "new", 1)
+    write_delta(tmp_path / "new", 10, "overwrite")
+    folder = (tmp_path / "new").rename(tmp_path / name)
+    pq.write_table(pa.table({"action": [0], "reward": [100]}), folder / "uncommitted.parquet")
+    log = read_log(folder)
     assert log.reward_sum == 10
     assert any("does not list them: 2 files" in note for note in log.notes)
 
 
 def test_a_delta_table_starts_from_its_checkpoint(tmp_path):
-    history = delta_table(tmp_path, [], [add("c.parquet")]) / "_delta_log"
-    (history / f"{0:020}.json").unlink()
-    pq.write_table(pa.table({"add": [{"path": "b.parquet"}]}), history / f"{0:020}.checkpoint.parquet")
+    write_delta(tmp_path, 1)
+    write_delta(tmp_path, 10, "overwrite")
+    deltalake.DeltaTable(tmp_path).create_checkpoint()
+    write_delta(tmp_path, 100)
+    for version in (0, 1):
+        (tmp_path / "_delta_log" / f"{version:020}.json").unlink()
     assert read_log(tmp_path).reward_sum == 110
 
 
+def test_a_delta_table_gives_its_partitions(tmp_path):
+    deltalake.write_deltalake(tmp_path, TABLE, partition_by=["city", "floor"])
+    log = read_log(tmp_path)
+    assert [feature.categories for feature in log.schema.features] == [("Oslo", "São Paulo"), None]
+    in_order = log.decisions.state[log.decisions.reward.argsort()]
+    assert_array_equal(log.features[in_order], [[0, 1], [1, 2], [0, 3], [float("nan"), 4]])
+
+
+def test_a_delta_table_that_lacks_a_version_is_refused(tmp_path):
+    for reward in (1, 10, 100):
+        write_delta(tmp_path, reward)
+    (tmp_path / "_delta_log" / f"{1:020}.json").unlink()
+    with pytest.raises(FormatError, match="history cannot be read"):
+        read_log(tmp_path)
+
+
+FEATURES = {"readerFeatures": ["deletionVectors"], "writerFeatures": ["deletionVectors"]}
+DELETIONS = {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **FEATURES}}
+
+
 @pytest.mark.parametrize(
-    ("action", "message"),
+    ("actions", "message"),
     [
-        (add("a.parquet", deletionVector={"cardinality": 1}), "deletion vectors"),
-        ({"metaData": {"configuration": {"delta.columnMapping.mode": "name"}}}, "column mapping"),
-        (add("gone.parquet"), "gone.parquet, which is missing"),
-        ({"add": {"size": 1}}, "history is damaged"),
+        ([DELETIONS, add("a.parquet", deletionVector=vector("u", "ab" + "0:" * 10))], "deletion vectors"),
+        ([DELETIONS, add("a.parquet", deletionVector=vector("i", "inline:bytes"))], "deletion vectors"),
+        ([add("gone.parquet")], "gone.parquet, which is missing"),
+        ([{"add": {"size": 1}}], "history cannot be read"),
+        ([["add"]], "history cannot be read"),
     ],
 )
-def test_a_delta_table_that_cannot_be_read_exactly_is_refused(tmp_path, action, message):
+def test_a_delta_table_that_cannot_be_read_exactly_is_refused(tmp_path, actions, message):
+    write_delta(tmp_path, 1)
+    pq.write_table(TABLE, tmp_path / "a.parquet")
+    commit(tmp_path, *actions)
     with pytest.raises(FormatError, match=message):
-        read_log(delta_table(tmp_path, [action]))
+        read_log(tmp_path)
+
+
+def test_a_delta_table_that_only_allows_deletion_vectors_is_read(tmp_path):
+    write_delta(tmp_path, 1)
+    commit(tmp_path, DELETIONS)
+    assert read_log(tmp_path).reward_sum == 1
+
+
+def test_a_delta_table_with_column_mapping_is_refused(tmp_path):
+    deltalake.write_deltalake(tmp_path, TABLE, configuration={"delta.columnMapping.mode": "name"})
+    with pytest.raises(FormatError, match="column mapping"):
+        read_log(tmp_path)
+
+
+@pytest.fixture
+def unopened_table(tmp_path, monkeypatch):
+    """A table of one version. The test fails if `deltalake` is asked to open anything."""
+    write_delta(tmp_path, 1)
+    monkeypatch.setattr(deltalake, "DeltaTable", lambda place: pytest.fail(f"opened {place}"))
+    return tmp_path
+
+
+@pytest.mark.parametrize("place", ["store://b/a", " STORE:a", "store%3A//b/a", "//b/a", "../a", "/a"])
+@pytest.mark.parametrize("kind", ["add", "remove", "sidecar", "absolute vector", "relative vector"])
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_a_file_elsewhere_is_refused_before_the_library_sees_it(unopened_table, place, kind, in_checkpoint):
+    vectors = {"absolute vector": vector("p", place), "relative vector": vector("u", place + "0" * 20)}
+    action = {kind: {"path": place}}
+    if kind in vectors:
+        action = {"add": {"path": "a.parquet", "deletionVector": vectors[kind]}}
+    if in_checkpoint:
+        checkpoint = unopened_table / "_delta_log" / f"{0:020}.checkpoint.parquet"
+        pq.write_table(pa.Table.from_pylist([action]), checkpoint)
+    else:
+        commit(unopened_table, action)
+    with pytest.raises(FormatError, match="not a local file in its folder"):
+        read_log(unopened_table)
+
+
+def test_a_url_is_no_table(unopened_table):
+    with pytest.raises(MissingFileError):
+        read_log(unopened_table.as_uri())
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,29 @@
 """Tell which files belong to a Delta table. Its folder also keeps the files of rows that were removed."""
 
 import glob
-import json
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet
 
-from twinrl.core.errors import FormatError
+from twinrl.core.errors import FormatError, import_extra
 from twinrl.logs.context import ReadContext
 from twinrl.logs.wording import counted
+from twinrl.records.printed_values import JSON_DECODER
 
 Partitions = dict[str, str | None]
 
 _HISTORY = "_delta_log"
-_COMMIT = re.compile(r"(\d{20})\.json")
-_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint\.parquet")
+_HISTORY_FILE = re.compile(r"\d{20}.*\.(json|parquet)|_sidecars/.*\.parquet")
+_ACTIONS_ON_FILES = ("add", "remove", "cdc", "sidecar")
+_ENCODED_UUID_LENGTH = 20
 _OTHER_TABLES = {"a Hudi table": ".hoodie", "an Iceberg table": "metadata/*.metadata.json"}
 _ADVICE = "Export its current rows to plain Parquet."
 
@@ -53,45 +56,79 @@ def current_files(
 
 
 def _live_files(table: Path) -> dict[Path, Partitions]:
-    """Replay the table's history, and return the files of its latest version."""
-    added: dict[tuple[str, bool], Any] = {}
-    try:
-        for action in _history(table):
-            settings = dict((action.get("metaData") or {}).get("configuration") or {})
-            if settings.get("delta.columnMapping.mode", "none") != "none" or action.get("sidecar"):
-                raise FormatError(f"{table}: a Delta table with column mapping or sidecar files. {_ADVICE}")
-            if action.get("remove"):
-                added.pop(_identity(action["remove"]), None)
-            if action.get("add"):
-                added[_identity(action["add"])] = action["add"]
-        if any(has_deletions or ":/" in path for path, has_deletions in added):
-            raise FormatError(f"{table}: a Delta table with deletion vectors or files elsewhere. {_ADVICE}")
-        return {
-            table / unquote(file["path"]): dict(file.get("partitionValues") or {}) for file in added.values()
-        }
-    except FormatError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
-        raise FormatError(f"{table}: the Delta table's history is damaged: {error!s:.200}.") from None
+    """Return the files of the table's latest version."""
+    deltalake = import_extra("deltalake", "logs", "Reading a Delta table")
+    with tempfile.TemporaryDirectory() as copy:
+        try:
+            _copy_local_history(table, Path(copy))
+            latest = deltalake.DeltaTable(copy)
+            files = pa.table(latest.get_add_actions()).flatten()
+        except FormatError:
+            raise
+        except (deltalake.exceptions.DeltaError, OSError, ValueError, TypeError, AttributeError) as error:
+            cause = str(error).replace(copy, str(table)).partition("\n")[0].rstrip(".")
+            raise FormatError(f"{table}: the Delta table's history cannot be read: {cause:.300}.") from None
+        metadata = latest.metadata()
+
+    if metadata.configuration.get("delta.columnMapping.mode", "none") != "none":
+        raise FormatError(f"{table}: a Delta table with column mapping. {_ADVICE}")
+    if (
+        "deletion_vector.cardinality" in files.column_names
+        and files["deletion_vector.cardinality"].drop_null()
+    ):
+        raise FormatError(f"{table}: a Delta table with deletion vectors. {_ADVICE}")
+    partitions = {
+        name: files[f"partition.{name}"].cast(pa.string()).to_pylist() for name in metadata.partition_columns
+    }
+    return {
+        _local_path(table, path): {name: values[index] for name, values in partitions.items()}
+        for index, path in enumerate(files["path"].to_pylist())
+    }
 
 
-def _identity(file: dict[str, Any]) -> tuple[str, bool]:
-    return file["path"], bool(file.get("deletionVector"))
+def _copy_local_history(table: Path, copy: Path) -> None:
+    """Copy the commits and checkpoints, and refuse any that names a file outside the table's folder.
+
+    `deltalake` can fetch from a network, so it is shown only this copy, all of which has been checked.
+    """
+    for file in (table / _HISTORY).rglob("*"):
+        if file.is_file() and _HISTORY_FILE.fullmatch(file.relative_to(table / _HISTORY).as_posix()):
+            target = copy / file.relative_to(table)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+            for path in _named_paths(target):
+                _local_path(table, path)
 
 
-def _history(table: Path) -> Iterator[dict[str, Any]]:
-    """Yield the actions of the latest checkpoint, and then those of each later commit."""
-    commits = _by_version(table, _COMMIT)
-    checkpoints = _by_version(table, _CHECKPOINT)
-    start = max(checkpoints, default=-1)
-    if checkpoints:
-        yield from pyarrow.parquet.ParquetFile(checkpoints[start]).read().to_pylist()
-    for version in range(start + 1, max([0, *commits]) + 1):
-        if version not in commits:
-            raise FormatError(f"{table}: the Delta table's history lacks version {version}. {_ADVICE}")
-        yield from (json.loads(line) for line in commits[version].read_bytes().splitlines() if line.strip())
+def _named_paths(file: Path) -> Iterator[str]:
+    """Yield the path of each data file, sidecar and deletion vector in a commit or a checkpoint."""
+    if file.suffix == ".json":
+        actions = [
+            JSON_DECODER.decode(line.decode()) for line in file.read_bytes().splitlines() if line.strip()
+        ]
+    else:
+        with pyarrow.parquet.ParquetFile(file) as checkpoint:
+            columns = [f"{kind}.{key}" for kind in _ACTIONS_ON_FILES for key in ("path", "deletionVector")]
+            actions = checkpoint.read(columns).to_pylist()
+    for entry in (action.get(kind) for action in actions for kind in _ACTIONS_ON_FILES):
+        if entry is None:
+            continue
+        yield entry.get("path") or ""
+        vector: dict[str, Any] = entry.get("deletionVector") or {}
+        place = vector.get("pathOrInlineDv") or ""
+        if vector.get("storageType") == "u":  # A folder, and then the file's id.
+            yield place[:-_ENCODED_UUID_LENGTH]
+        elif vector.get("storageType") != "i":  # An inline vector is in no file.
+            yield place
 
 
-def _by_version(table: Path, name: re.Pattern[str]) -> dict[int, Path]:
-    files = (table / _HISTORY).iterdir()
-    return {int(match[1]): file for file in files if (match := name.fullmatch(file.name))}
+def _local_path(table: Path, written: str) -> Path:
+    """Return the file that the history names as `written`. Refuse a URL, or any path that leaves `table`."""
+    name = unquote(written)
+    address = urlsplit(name.strip().replace("\\", "/"))
+    path = Path(os.path.normpath(table / name))
+    if address.scheme or address.netloc or not path.is_relative_to(table):
+        raise FormatError(
+            f"{table}: the Delta table names {written!r:.200}, which is not a local file in its folder. {_ADVICE}"
+        )
+    return path
