@@ -1,12 +1,13 @@
 """What an evaluation found: as a mapping, a table, JSON values and a plot."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, Literal
 
 from twinrl.core.specs.arguments import PathName, checked
 from twinrl.core.text import printable, table
 from twinrl.logs.wording import counted
+from twinrl.offline.evaluation.plot import draw
 
 TITLES = {
     "logged": "the logging policy itself",
@@ -19,6 +20,8 @@ TITLES = {
     "fqe": "fitted Q evaluation",
 }
 Verdict = Literal["better", "worse", "unclear", "unsupported"]
+_AXIS_SPAN = 10
+"""A plot's axis reaches at most this many times as far as the steadiest estimates do."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,15 @@ class Estimates(Mapping[str, Estimate]):
     @checked
     def plot(self, path: PathName) -> None:
         """Draw the estimates and their intervals to a PNG, SVG or PDF file."""
-        from twinrl.offline.evaluation.plot import draw
-
-        draw(self, path)
+        # One estimator with a huge interval would otherwise flatten all the others.
+        steady = [abs(self[name].value) for name in ("logged", "wis", "fqe") if name in self]
+        draw(
+            {TITLES[name]: astuple(estimate) for name, estimate in self.items()},
+            limit=_AXIS_SPAN * max(*steady, 1e-9),
+            title=conclusion(self),
+            axis_label=f"discounted return per episode, with {self.confidence * 100:g}% intervals",
+            path=path,
+        )
 
 
 def conclusion(estimates: Estimates) -> str:
