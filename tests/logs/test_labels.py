@@ -7,7 +7,10 @@ import pytest
 
 import twinrl
 from twinrl.core.errors import FormatError
+from twinrl.logs.options import LogOptions
+from twinrl.logs.reading import as_log
 from twinrl.offline import read_log, train
+from twinrl.records.log_schema import LogSchema
 
 
 @pytest.fixture
@@ -32,6 +35,12 @@ def test_padded_actions_stay_apart_across_files(tmp_path):
     (tmp_path / "a.csv").write_text("action,reward\n42,1\n")
     (tmp_path / "b.csv").write_text("action,reward\n042,1\n")
     assert logged_actions(read_log(tmp_path)) == ["42", "042"]
+
+
+@pytest.mark.parametrize(("known", "read"), [((7, 42), [42, 7]), (("007", "42"), ["042", "007"])])
+def test_a_padded_action_is_a_number_only_to_a_model_of_integers(csv, known, read):
+    log = as_log(csv("action,reward", "042,1", "007,1"), LogOptions(), LogSchema(actions=known))
+    assert logged_actions(log) == read
 
 
 def test_padded_possible_actions_stay_as_written(csv):

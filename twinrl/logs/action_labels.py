@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from twinrl.logs.cells import Cells, is_list
 from twinrl.logs.context import ReadContext
 from twinrl.logs.nested_columns import has_list, shape_and_items
 from twinrl.records.log_schema import ActionForm, category_text, joint_action_name
-from twinrl.records.written_numbers import BLANKS, whole_number_label
+from twinrl.records.text_values import BLANKS, whole_number_label
 
 MAX_ACTIONS = 100_000
 WHOLE_NUMBER = re.compile(r"[-+]?\d{1,30}(\.0*)?")
@@ -38,6 +38,11 @@ class Labels:
             found == unknown, f"{{}} is not among the actions: {', '.join(list(index_of)[:20])}."
         )
         return np.asarray(found)
+
+    def without_aliases(self, aliases: Mapping[str, str], known: Collection[str]) -> "Labels":
+        """Replace each alias of one of the `known` labels with that label."""
+        texts = [aliases[t] if t not in known and aliases.get(t) in known else t for t in self.texts]
+        return Labels(self.cells, texts, self.codes)
 
 
 def read_labels(cells: Cells, form: ActionForm) -> Labels:
@@ -84,32 +89,31 @@ def respell_numbers(
         known: the actions that the options or the model name. Each stays as it is.
         written: every label in the log's columns of actions.
     """
-    texts = (
-        labels.texts if context.legacy else [t if t in known else whole_number_label(t) for t in labels.texts]
-    )
+    texts = [text if text in known else whole_number_label(text) for text in labels.texts]
     is_whole = np.array([bool(WHOLE_NUMBER.fullmatch(text)) for text in texts], bool)
     used = labels.codes[labels.codes >= 0]
     if is_whole[used].sum() <= 0.9 * len(used):
         return labels
 
     # Codes such as `042` are names, and so other names may stand beside them.
-    allows_names = not context.legacy and any(map(_ZERO_PADDED.fullmatch, texts))
-    is_known = np.array([text in known and not context.legacy for text in texts], bool)
+    allows_names = any(map(_ZERO_PADDED.fullmatch, texts))
+    is_known = np.array([text in known for text in texts], bool)
     is_blank = np.array([text.lower() in BLANKS for text in texts], bool) & ~is_known
     is_stray = ~(is_whole | is_known | is_blank | allows_names)
     labels.cells.refuse(
         np.append(is_stray, False)[labels.codes], "expected a number as in other rows, got {}."
     )
 
+    # `042` can only mean 42 where the options list the actions, or where the model's are integers.
+    means_numbers = context.options.actions or (
+        context.model and all(isinstance(action, int) for action in context.model.actions)
+    )
+
     def spelling(text: str) -> str:
-        if not WHOLE_NUMBER.fullmatch(text):
+        if text in known or not WHOLE_NUMBER.fullmatch(text):
             return text
         number = str(int(text.partition(".")[0]))
-        if context.legacy:
-            return number
-        if text in known:
-            return text
-        if number in known and (context.options.actions or context.legacy_labels):
+        if number in known and means_numbers:
             return number
         return text if _ZERO_PADDED.fullmatch(text) or number in written else number
 

@@ -69,13 +69,11 @@ class _LogBuilder:
         columns = chunk.table.column_names
         if len(set(columns)) < len(columns):
             raise FormatError(f"{chunk.file}: two columns are called {max(columns, key=columns.count)!r}.")
-        if not self._context.legacy:
-            chunk = parse_text_columns(chunk, self._context)
+        chunk = parse_text_columns(chunk, self._context)
         if chunk.file not in self._roles_by_file:
             self._roles_by_file[chunk.file] = self._assign_roles(chunk)
         roles = self._roles_by_file[chunk.file]
-        if not self._context.legacy:
-            refuse_totals(chunk, roles.fields["reward"])
+        refuse_totals(chunk, roles.fields["reward"])
 
         self._add_states(chunk, roles)
         # Copies, since the Parquet reader's buffers are several times as large as what they hold.
@@ -141,12 +139,12 @@ class _LogBuilder:
 
         choices, action_schema = read_actions(fields, has_transitions, self._typed, self._declared, context)
         schema = LogSchema(
-            version=context.version,
             features=tuple(states.features),
             images=tuple(_describe_images(key, images) for key, images in states.images.items()),
             state_field=roles[0].state_field,
             possible_field=columns.get("possible_actions"),
             decimal="," if self._has_decimal_commas else ".",
+            aliases=context.model.aliases if context.model else {},
             **action_schema,
         )
         self._check_categorical(name, schema)

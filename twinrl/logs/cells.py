@@ -11,14 +11,13 @@ import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.records.written_numbers import BLANKS, TRUTHS
+from twinrl.records.text_values import PLAIN_NUMBER, WORDS
 
 Locate = Callable[[int], str]
 """From a row's position to its place for a person, such as `log.csv: line 7`."""
 
 LARGEST = 1e38
 """Models compute in float32, which holds little more."""
-_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _UUID_BYTES = 16
 
@@ -209,11 +208,10 @@ def _parse_words(text: Any) -> ParsedNumbers:
     """Parse text that has words among its numbers. Each distinct cell is looked at once."""
     encoded = text.dictionary_encode()
     words = pc.utf8_lower(encoded.dictionary)
-    for word, number in TRUTHS.items():
-        words = pc.if_else(pc.equal(words, word), pa.scalar(str(number), words.type), words)
-    is_number = pc.match_substring_regex(words, _NUMBER)
-    invalid = pc.invert(pc.or_(is_number, pc.is_in(words, pa.array(BLANKS))))
-    numbers = pc.if_else(is_number, words, None).cast(pa.float64())
+    plain_numbers = pc.if_else(pc.match_substring_regex(words, PLAIN_NUMBER), words, None).cast(pa.float64())
+    word_numbers = pa.array(WORDS.values()).take(pc.index_in(words, pa.array(WORDS.keys())))
+    numbers = pc.coalesce(plain_numbers, word_numbers)
+    invalid = numbers.is_null()
     return ParsedNumbers(_floats(numbers.take(encoded.indices)), to_mask(invalid.take(encoded.indices)))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from twinrl.logs.options import LogOptions
-from twinrl.records.log_schema import READING_VERSION, ActionForm, ActionName, Feature, LogSchema, name_key
+from twinrl.records.log_schema import ActionForm, ActionName, Feature, LogSchema, name_key
 
 
 @dataclass(frozen=True)
@@ -26,23 +26,11 @@ class ReadContext:
     """
 
     options: LogOptions
-    version: int = READING_VERSION
-    """The version of the reading rules. A run keeps the one that it began with."""
     model: LogSchema | None = None
     """The schema of the trained model that the log is read for."""
     text_features: frozenset[str] = frozenset()
     """The features that an earlier pass over the whole log has shown to be categories."""
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def legacy(self) -> bool:
-        """Whether to read as release 1.0 does, faults included, so that its runs can resume."""
-        return self.version == 1
-
-    @property
-    def legacy_labels(self) -> bool:
-        """Whether labels must be spelled as release 1.0 spells them, for one of its runs or models."""
-        return self.legacy or (self.model is not None and self.model.version == 1)
 
     @cached_property
     def model_features(self) -> dict[str, Feature]:
@@ -51,8 +39,8 @@ class ReadContext:
 
     @cached_property
     def model_feature_keys(self) -> set[str]:
-        """The `name_key` of each of the model's state features."""
-        return set(map(name_key, self.model_features))
+        """The `name_key` of each column that the model reads as a feature of its own."""
+        return set() if self.model and self.model.state_field else set(map(name_key, self.model_features))
 
     def is_ignored(self, column: str) -> bool:
         """Return whether the option `ignore` names `column`, in any letter case or punctuation."""

@@ -7,7 +7,7 @@ from twinrl.core.ops import Array
 from twinrl.logs.cells import Cells, is_text, to_mask
 from twinrl.logs.context import ReadContext
 from twinrl.logs.names import LABEL_FIELDS, FieldNames
-from twinrl.records.written_numbers import CURRENCIES, PATTERNS, rewrites
+from twinrl.records.text_values import CURRENCIES, SHOWN_NUMBER, shown_to_plain
 
 Matches = dict[str, Array]
 """For each decimal mark, the cells that are numbers under it."""
@@ -77,8 +77,6 @@ def _without_labels(columns: list[Cells], context: ReadContext) -> dict[int, Cel
 
 
 def _known_labels(name: str, field: str | None, context: ReadContext) -> list[str]:
-    if context.legacy:
-        return []
     if field in ("action", "next_action"):
         return list(map(str, context.options.actions or (context.model.actions if context.model else ())))
     feature = context.model_features.get(name)
@@ -100,7 +98,7 @@ def _is_standard(cells: Cells) -> bool:
 
 def _matches(cells: Cells, rows: int | None = None) -> Matches:
     first_rows = cells.having(cells.values[:rows])
-    return {mark: _containing(first_rows, pattern) for mark, pattern in PATTERNS.items()}
+    return {mark: _containing(first_rows, pattern) for mark, pattern in SHOWN_NUMBER.items()}
 
 
 def _proven_marks(match: Matches) -> set[str]:
@@ -128,7 +126,6 @@ def _rewrite(cells: Cells, mark: str, match: Matches) -> object:
         cells.refuse(second_commonest, "{} is in another currency than other rows. Convert it.")
     if mark == ",":
         cells.refuse(~match[","] & match["."], "{} has a decimal point, but this file uses commas.")
-    text = cells.values
-    for pattern, replacement in rewrites(mark):
-        text = pc.replace_substring_regex(text, pattern, replacement)
-    return pc.if_else(match[mark], text, None)
+    numbers = pc.if_else(match[mark], cells.values, None).dictionary_encode()
+    texts = [shown_to_plain(number, mark) for number in numbers.dictionary.to_pylist()]
+    return pa.array(texts, pa.string()).take(numbers.indices)

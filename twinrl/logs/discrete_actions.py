@@ -49,6 +49,8 @@ def read_discrete(
     as_mask = _are_masks(lists, context)
     columns = [read_labels(cells, form) for cells in (*taken, *(items for items, _ in lists if not as_mask))]
     known = set(map(category_text, given_names or (context.model.actions if context.model else ())))
+    if context.model:
+        columns = [labels.without_aliases(context.model.aliases, known) for labels in columns]
     if not typed:
         written = {text for labels in columns for text in labels.texts}
         columns = [respell_numbers(labels, known, written, context) for labels in columns]

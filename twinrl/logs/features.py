@@ -19,7 +19,7 @@ from twinrl.logs.nested_columns import has_list, list_columns, map_columns, shap
 from twinrl.logs.rows import MAX_COLUMNS
 from twinrl.logs.wording import listed
 from twinrl.records.log_schema import Feature, category_text, feature_path, name_key
-from twinrl.records.written_numbers import known_spelling
+from twinrl.records.text_values import read_label
 
 _MIN_IMAGE_SIDE = 8
 
@@ -145,7 +145,7 @@ class FeatureReader:
 
         numbers, invalid = cells.parse()
         # Beside words, a cell such as `01234` is a label and no number.
-        padded = 0 if self._context.legacy else _count_zero_padded(cells)
+        padded = _count_zero_padded(cells)
         label_count = int(invalid.sum()) + padded
         number_count = int(np.count_nonzero(~np.isnan(numbers))) - padded
         surplus = label_count - number_count
@@ -169,7 +169,7 @@ class FeatureReader:
     def _holds_dates(self, cells: Cells) -> bool:
         kind = cells.values.type
         if pa.types.is_duration(kind):
-            return self._context.legacy
+            return False
         return pa.types.is_temporal(kind) or (is_text(kind) and holds_dates(cells))
 
     def _category_codes(self, name: str, cells: Cells) -> Array:
@@ -181,7 +181,7 @@ class FeatureReader:
         texts = list(map(category_text, encoded.dictionary.to_pylist()))
         if name in self._trained and self._context.model is not None:
             known = set(self._trained[name].categories or ())
-            texts = [known_spelling(text, known, self._context.model.decimal) for text in texts]
+            texts = [read_label(text, known, self._context.model) for text in texts]
         code_of_text = [codes.setdefault(text, len(codes)) for text in texts]
         return np.asarray(np.array([*code_of_text, np.nan])[encoded.indices.fill_null(-1).to_numpy()])
 

@@ -40,8 +40,6 @@ def find_files(path: Path, context: ReadContext) -> list[LogFile]:
         return [LogFile(path, {})]
 
     files = _log_files(path, context)
-    if context.legacy:
-        return [LogFile(file, {}) for file in files]
     files, recorded = delta_tables.current_files(path, files, context)
     partitions = [_hive_partitions(file.parent.relative_to(path)) | recorded.get(file, {}) for file in files]
     partitions = _typed(_shared_by_all(partitions, context))

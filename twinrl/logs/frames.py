@@ -23,7 +23,7 @@ def memory_table(source: Any, name: str, context: ReadContext) -> Any:
         return table_of_columns(source, name)
     if hasattr(source, "__arrow_c_stream__") and not is_pandas:
         table = pa.table(source)
-        return table if context.legacy else with_range_index(table, 0, table.num_rows)
+        return with_range_index(table, 0, table.num_rows)
     if isinstance(source, Sequence):
         builder = TableBuilder(locate_by_row(name))
         builder.extend(list(source))
@@ -72,8 +72,6 @@ def _frame_columns(frame: Any, name: str, context: ReadContext) -> dict[Any, Any
     repeated = frame.columns.duplicated()
     if repeated.any():
         raise FormatError(f"{name}: two columns are called {frame.columns[repeated.argmax()]!r}.")
-    if context.legacy:
-        return dict(frame.items())
     numbers_the_rows = frame.index.nlevels == 1 and frame.index.dtype.kind in "iu" and frame.index.is_unique
     if None in frame.index.names and not numbers_the_rows:
         context.note("The frame's index is not read where it has no name. Name it to use it as a column.")

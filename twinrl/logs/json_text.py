@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import pyarrow as pa
-
 from twinrl.core.errors import FormatError
 from twinrl.logs.chunks import Chunk
 from twinrl.logs.context import ReadContext
@@ -38,11 +36,7 @@ def read_json(text: str, file: str, context: ReadContext) -> Chunk:
             batch = []
             batch_start = end
     builder.extend(batch)
-
-    table = builder.table()
-    if context.legacy_labels and not _ARRAY_START.match(text):
-        table = pa.table([_with_timestamps(column.combine_chunks()) for column in table], table.column_names)
-    return Chunk(table, file, locate)
+    return Chunk(builder.table(), file, locate)
 
 
 def _parse_rows(text: str, file: str) -> Iterator[tuple[Any, int, int]]:
@@ -72,21 +66,3 @@ def _parse_rows(text: str, file: str) -> Iterator[tuple[Any, int, int]]:
         yield row, line, position
     if array:
         raise FormatError(f"{file}: line {line}: the array of rows is never closed. Is the file cut short?")
-
-
-def _with_timestamps(values: Any) -> Any:
-    """Release 1.0 takes ISO dates in JSON Lines for times: its label for `2024-01-31` has `00:00:00` added."""
-    if pa.types.is_struct(values.type) and values.type.num_fields:
-        children = [_with_timestamps(child) for child in values.flatten()]
-        return pa.StructArray.from_arrays(children, [f.name for f in values.type], mask=values.is_null())
-    if pa.types.is_list(values.type):
-        return pa.ListArray.from_arrays(
-            values.offsets, _with_timestamps(values.values), mask=values.is_null()
-        )
-    if pa.types.is_string(values.type):
-        for zone in (None, "UTC"):
-            try:
-                return values.cast(pa.timestamp("s", zone)).cast(pa.timestamp("s"))
-            except pa.ArrowInvalid:
-                continue
-    return values

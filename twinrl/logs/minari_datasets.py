@@ -36,7 +36,7 @@ def read_episodes(source: Any, context: ReadContext) -> Iterator[Chunk]:
     name = "the Minari dataset" if folder is None else os.fspath(source)
     try:
         dataset = source if folder is None else _open(folder)
-        declared = None if context.legacy else _declared_spaces(dataset, context)
+        declared = _declared_spaces(dataset, context)
         for episode in dataset.iterate_episodes():
             place = f"{name}: episode {episode.id}"
             table = table_of_columns(_columns(episode, context), place)

@@ -35,7 +35,7 @@ POSSIBLE_FIELDS = ("possible_actions", "possible_next_actions")
 
 # Names are compared by their `name_key`.
 _USUAL_KEYS = {field: [name_key(name) for name in names.split()] for field, names in USUAL_NAMES.items()}
-_UNKNOWN_TO_VERSION_1 = {"epsid", "epid", "terminateds", "isterminated", "truncateds", "istruncated"}
+_EPISODE_FIELDS = ("mdp_id", "terminal", "truncated")
 _KNOWN_BEFORE_THE_DECISION = ("t", "step", "timestep", "itemid")
 """A column of such a name is a feature if another column has taken its field."""
 _BOOKKEEPING = re.compile(
@@ -79,12 +79,12 @@ class FieldNames:
     def __init__(self, context: ReadContext) -> None:
         self._context = context
         self._options = context.options
-        self._unknown = set(_UNKNOWN_TO_VERSION_1)
-        if not context.legacy:
-            # A column that the model reads as a feature stays one.
-            self._unknown = {key for key in self._unknown if key in context.model_feature_keys}
+        # A column that the model reads as a feature stays one, though its name could mark episodes.
+        self._features = {
+            key for field in _EPISODE_FIELDS for key in _USUAL_KEYS[field]
+        } & context.model_feature_keys
         self._field_of_key = {
-            key: field for field, keys in _USUAL_KEYS.items() for key in keys if key not in self._unknown
+            key: field for field, keys in _USUAL_KEYS.items() for key in keys if key not in self._features
         }
         self._field_of_key |= {
             name_key(name): field for field, name in self._options.fields if name is not None
@@ -112,7 +112,7 @@ class FieldNames:
         by_key: dict[str, list[str]] = {}
         for column in columns:
             by_key.setdefault(name_key(column), []).append(column)
-        available = by_key.keys() - claimed - self._unknown
+        available = by_key.keys() - claimed - self._features
 
         for field, keys in _USUAL_KEYS.items():
             found = next((by_key[key] for key in keys if key in available), None)
@@ -163,7 +163,7 @@ class FieldNames:
         for column in columns:
             key = name_key(column)
             spellings = [f"next{key}", f"{key}next"]
-            is_own_feature = self._context.legacy or f"new{key}" in self._context.model_feature_keys
+            is_own_feature = f"new{key}" in self._context.model_feature_keys
             if key.startswith("obs") and not is_own_feature:
                 spellings.append(f"new{key}")
             if key and (found := [by_key[spelling] for spelling in spellings if spelling in by_key]):

@@ -15,7 +15,7 @@ from twinrl.logs.context import ReadContext
 from twinrl.logs.names import LABEL_FIELDS, POSSIBLE_FIELDS, STATE_FIELDS, FieldNames, is_bookkeeping
 from twinrl.logs.rows import column_of
 from twinrl.records.printed_values import ARRAY_CALL, PRINTED_VALUE, parse_printed
-from twinrl.records.written_numbers import DURATION, duration_seconds
+from twinrl.records.text_values import DURATION, duration_seconds, read_list, read_number
 
 _BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"
 _SAMPLE_ROWS = 1000
@@ -30,17 +30,10 @@ def parse_csv_column(cells: Cells, field: str | None, context: ReadContext) -> C
     """
     if context.is_ignored(cells.name) or _holds_labels(cells.name, field, context):
         return cells
-
-    def parse(cell: str) -> Any:
-        if cell[0] in "[{" or (not context.legacy and re.match(PRINTED_VALUE, cell)):
-            return parse_printed(cell, join_strings=context.legacy)
-        if field not in POSSIBLE_FIELDS:
-            raise ValueError(cell)
-        separator = r"[,;|]" if re.search(r"[,;|]", cell) else r"\s+"
-        return [item.strip() for item in re.split(separator, cell)]
-
-    if field in POSSIBLE_FIELDS or share_matching(cells.values, _BRACKETED) > 0.5:
-        return _parse_distinct(cells, parse)
+    if field in POSSIBLE_FIELDS:
+        return _parse_distinct(cells, read_list)
+    if share_matching(cells.values, _BRACKETED) > 0.5:
+        return _parse_distinct(cells, _parse_bracketed)
     return cells
 
 
@@ -53,20 +46,33 @@ def parse_text_columns(chunk: Chunk, context: ReadContext) -> Chunk:
             continue
         cells = chunk.cells(name)
         field = field_names.field_of(name)
-        if is_text(cells.values.type) and not _holds_labels(name, field, context):
-            table = table.set_column(index, name, _parse_text_column(cells, field, context).values)
+        if not is_text(cells.values.type) or _holds_labels(name, field, context):
+            continue
+        # A CSV's numbers are plain by now, whichever decimal mark it has.
+        if chunk.typed and context.model and field is None and name in context.model_features:
+            cells = _plain_numbers(cells, context.model.decimal)
+        table = table.set_column(index, name, _parse_text_column(cells, field, context).values)
     return replace(chunk, table=table)
 
 
 def _holds_labels(name: str, field: str | None, context: ReadContext) -> bool:
     """Whether a column is known to hold names, which stay as written whatever they look like."""
-    if context.legacy:
-        return False
     if field not in ("action", "next_action"):
         return field == "mdp_id" or context.is_categorical(name)
     known = context.options.actions or (context.model.actions if context.model else ())
     by_name = context.model is None or context.model.action_form == "name"
     return by_name and any(re.match(PRINTED_VALUE, str(action)) for action in known)
+
+
+def _plain_numbers(cells: Cells, decimal: str) -> Cells:
+    """Write each cell's number as programs do. Other text stays, for the reader of features to refuse."""
+    if decimal == "." and not cells.parse().invalid.any():
+        return cells
+    encoded = cells.text().dictionary_encode()
+    texts = encoded.dictionary.to_pylist()
+    numbers = (read_number(text, decimal) for text in texts)
+    written = [text if number is None else repr(number) for text, number in zip(texts, numbers, strict=True)]
+    return cells.having(pa.array(written, pa.string()).take(encoded.indices))
 
 
 def _parse_text_column(cells: Cells, field: str | None, context: ReadContext) -> Cells:
@@ -90,9 +96,15 @@ def _parse_text_column(cells: Cells, field: str | None, context: ReadContext) ->
     return cells
 
 
-def _parse_duration(cell: str) -> float | None:
+def _parse_bracketed(cell: str) -> Any:
+    if not (cell[0] in "[{" or re.match(PRINTED_VALUE, cell)):
+        raise ValueError(cell)
+    return parse_printed(cell)
+
+
+def _parse_duration(cell: str) -> float:
     seconds = duration_seconds(cell)
-    if seconds is None and cell != "NaT":
+    if seconds is None:
         raise ValueError(cell)
     return seconds
 

@@ -9,7 +9,7 @@ from twinrl.core.specs.arguments import PathName, checked
 from twinrl.logs.context import ReadContext
 from twinrl.logs.log import Log
 from twinrl.logs.options import LogOptions
-from twinrl.records.log_schema import READING_VERSION, LogSchema
+from twinrl.records.log_schema import LogSchema
 
 
 @checked
@@ -35,15 +35,12 @@ def with_options(base: LogOptions, changes: Mapping[str, Any]) -> LogOptions:
     return base.replace(**values)
 
 
-def as_log(
-    source: Any, options: LogOptions, version: int = READING_VERSION, model: LogSchema | None = None
-) -> Log:
+def as_log(source: Any, options: LogOptions, model: LogSchema | None = None) -> Log:
     """Read `source`, or return it if it is a `Log` already.
 
     Args:
         source: anything that `read_log` takes, or its result.
         options: how to read it.
-        version: the version of the reading rules.
         model: the schema of a trained model, which then decides what each column means.
     """
     if isinstance(source, Log):
@@ -56,7 +53,7 @@ def as_log(
     name = "the log"
     if isinstance(source, str | os.PathLike):
         name = source = _checked_path(source)
-    return assemble(source, name, ReadContext(options, version, model))
+    return assemble(source, name, ReadContext(options, model))
 
 
 @checked

@@ -58,16 +58,13 @@ def _read_file(path: Path, context: ReadContext) -> Iterator[Chunk]:
         with open(path, "rb") as stream:
             start = stream.peek(8)
             if start.startswith(_PARQUET_MAGIC):
-                yield from _read_parquet(file, file, context)
+                yield from _read_parquet(file, file)
                 return
             data = _read_all(_decompressed(stream, start, file), file)
         if data.startswith(_PARQUET_MAGIC):
-            yield from _read_parquet(pa.BufferReader(data), file, context)
+            yield from _read_parquet(pa.BufferReader(data), file)
             return
         text = decode_text(data)
-        if context.legacy_labels and len(text) == len(data):
-            # Release 1.0 has no Latin-1: its labels hold U+FFFD for each byte that Windows-1252 lacks.
-            text = data.decode("windows-1252", errors="replace")
         del data
         yield _read_text(text, file, context)
     except PermissionError as error:
@@ -130,14 +127,12 @@ def _read_text(text: str, file: str, context: ReadContext) -> Chunk:
     return read_csv(text, file, context)
 
 
-def _read_parquet(source: Any, file: str, context: ReadContext) -> Iterator[Chunk]:
+def _read_parquet(source: Any, file: str) -> Iterator[Chunk]:
     """Read in batches, so that the file's wide columns are never in memory whole."""
     with pyarrow.parquet.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False) as parquet:
         first_row = 0
         for batch in parquet.iter_batches(_batch_rows(parquet), use_threads=False):
-            table = pa.table(batch)
-            if not context.legacy:
-                table = with_range_index(table, first_row, parquet.metadata.num_rows)
+            table = with_range_index(pa.table(batch), first_row, parquet.metadata.num_rows)
             yield Chunk(table, file, locate_by_row(file, first_row))
             first_row += batch.num_rows
 

@@ -13,7 +13,7 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.logs.log import Log
 from twinrl.logs.wording import listed
 from twinrl.records.log_schema import UNSEEN, Feature, LogSchema, observation
-from twinrl.records.written_numbers import TRUTHS
+from twinrl.records.text_values import plain_number
 
 _SAMPLE_ROWS = 1000
 _MOST_UNSEEN = 0.1
@@ -77,11 +77,8 @@ class Recoding:
 
 def _as_number(category: str) -> float | None:
     """Return the `float32` that a log's reader makes of this text in a column of numbers, or None."""
-    try:
-        number = TRUTHS[category.lower()] if category.lower() in TRUTHS else float(category)
-    except ValueError:
-        return None
-    return float(np.float32(number)) if abs(number) <= -MISSING else None
+    number = plain_number(category)
+    return float(np.float32(number)) if number is not None and abs(number) <= -MISSING else None
 
 
 def _codes_by_number(categories: Sequence[str]) -> dict[float, list[int]]:

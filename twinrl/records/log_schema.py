@@ -7,16 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
-from pydantic import StrictBool, StrictInt, StrictStr, ValidationError
+from pydantic import Field, StrictBool, StrictInt, StrictStr, ValidationError
 
 from twinrl.core.errors import FormatError
 from twinrl.core.specs.options import Options, Size, explain
+from twinrl.migrations.log_schemas import upgrade_log_schema
 
 METADATA_KEY = "log_schema"
 UNSEEN = -1.0
 """The code of a category that the schema does not list."""
-READING_VERSION = 2
-"""The version of the rules by which a new run reads its log. Release 1.0 has version 1."""
 ActionName = StrictBool | StrictInt | StrictStr
 ActionForm = Literal["name", "one_hot", "multi_discrete", "map", "list", "number"]
 PARAMETRIC_FORMS = ("map", "list", "number")
@@ -47,8 +46,6 @@ class Image(Options):
 class LogSchema(Options):
     """The features and actions of a log, and how it writes them."""
 
-    version: int = 1
-    """The version of the rules that the log was read by. Release 1.0 does not record it."""
     features: tuple[Feature, ...] = ()
     images: tuple[Image, ...] = ()
     state_field: str | None = None
@@ -57,6 +54,8 @@ class LogSchema(Options):
     """The field that lists a record's possible actions, if there is one."""
     decimal: Literal[".", ","] = "."
     """The decimal mark of numbers that the log writes as text."""
+    aliases: dict[str, str] = Field(default_factory=dict)
+    """Other spellings of actions and categories, each with the label that it stands for."""
 
     action_form: ActionForm = "name"
     """How the log writes an action. A `map`, a `list` and a `number` describe it by features."""
@@ -119,7 +118,7 @@ def schema_of(metadata: Mapping[str, Any]) -> LogSchema | None:
     if METADATA_KEY not in metadata:
         return None
     try:
-        return LogSchema.model_validate(metadata[METADATA_KEY])
+        return LogSchema.model_validate(upgrade_log_schema(metadata[METADATA_KEY]))
     except ValidationError as error:
         raise FormatError(f"the model's record of its log is damaged: {explain(error)}") from None
 

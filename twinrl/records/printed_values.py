@@ -37,12 +37,11 @@ JSON_DECODER = json.JSONDecoder(object_pairs_hook=_map_with_unique_keys)
 """Refuses a repeated key, of which Python's own decoder would keep the last value."""
 
 
-def parse_printed(text: str, join_strings: bool = False) -> Any:
+def parse_printed(text: str) -> Any:
     """Return the lists, maps and single values that `text` spells out.
 
     Args:
         text: JSON, a Python literal, or a printed array.
-        join_strings: read `['a' 'b']` as Python does, as one string, and not as NumPy's two.
 
     Raises:
         ValueError: if `text` is none of these, or if the printer cut it short with `...`.
@@ -51,18 +50,17 @@ def parse_printed(text: str, join_strings: bool = False) -> Any:
         try:
             return JSON_DECODER.decode(text)
         except json.JSONDecodeError:
-            return _parse_python(text, join_strings)
+            return _parse_python(text)
     except (SyntaxError, RecursionError, MemoryError, TypeError) as error:
         raise ValueError(str(error)) from None
 
 
-def _parse_python(text: str, join_strings: bool) -> Any:
+def _parse_python(text: str) -> Any:
     if re.fullmatch(r"\[[-+\d\s.eE]*\]", text):
         return [float(item) for item in text[1:-1].split()]
     text = _KEYWORD_IN_BRACKETS.sub("", text)
-    if not join_strings:
-        # NumPy's `str` puts no commas between items.
-        text = _GAP_BETWEEN_ITEMS.sub(lambda match: match[1] + (", " if match[2] else ""), text)
+    # NumPy's `str` puts no commas between items.
+    text = _GAP_BETWEEN_ITEMS.sub(lambda match: match[1] + (", " if match[2] else ""), text)
     return _evaluate(ast.parse(text, mode="eval").body)
 
 

@@ -1,6 +1,7 @@
 """One raw record's features as a vector, named as a log's reader names them."""
 
 import datetime
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,9 +12,9 @@ from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import MISSING
 from twinrl.core.spaces.tree import MAX_DEPTH
-from twinrl.records.log_schema import UNSEEN, Feature, Image, category_text, feature_path, name_key
-from twinrl.records.printed_values import ARRAY_CALL, PRINTED_VALUE, parse_printed
-from twinrl.records.written_numbers import BLANKS, TRUTHS, duration_seconds, known_spelling, standard
+from twinrl.records.log_schema import UNSEEN, Feature, Image, LogSchema, feature_path, name_key
+from twinrl.records.printed_values import PRINTED_VALUE, parse_printed
+from twinrl.records.text_values import read_label, read_number
 
 
 def is_blank(value: Any) -> bool:
@@ -37,23 +38,28 @@ def index_columns(frame: Any) -> dict[Any, Any]:
     }
 
 
-def parse_if_printed(value: Any, what: str, pattern: str = PRINTED_VALUE) -> Any:
-    """Return the list, map or number that `value` spells out, if it is text that matches `pattern`."""
-    if not (isinstance(value, str) and re.match(pattern, value.strip())):
-        return value
+def _parse_if_printed(text: str, what: str) -> Any:
+    """Return the list or map that `text` spells out, or else the text itself."""
+    if not re.match(PRINTED_VALUE, text.strip()):
+        return text
     try:
-        return parse_printed(value.strip())
+        return parse_printed(text.strip())
     except ValueError:
-        raise InputError(f"{what}: expected a list or a map, got {value!r:.60}.") from None
+        raise InputError(f"{what}: expected a list or a map, got {text!r:.60}.") from None
 
 
-def _seconds_if_duration(value: Any) -> Any:
+def _number(value: Any, decimal: str) -> float | None:
+    """Return a single value as a number, or None if it is none. A duration is in seconds."""
+    if isinstance(value, str):
+        return read_number(value, decimal)
     if isinstance(value, np.timedelta64):
-        return value / np.timedelta64(1, "s")
+        return float(value / np.timedelta64(1, "s"))
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
-    seconds = duration_seconds(value.strip()) if isinstance(value, str) else None
-    return value if seconds is None else seconds
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _category_codes(feature: Feature) -> dict[str, int]:
@@ -65,28 +71,25 @@ class RecordReader:
     """Reads maps by name, and lists by name or else by position.
 
     Args:
-        features: the model's features, in the order of its vector.
-        images: the model's images.
+        schema: the model's schema.
+        features: the features of its states or of its actions, in the order of their vector.
+        images: the images beside them.
         absent: the value of a number that a record leaves out.
-        decimal: the decimal mark of numbers that come as text.
-        legacy: whether the model is of release 1.0, which takes no printed vectors and no durations.
     """
 
     def __init__(
         self,
+        schema: LogSchema,
         features: Sequence[Feature],
         images: Sequence[Image] = (),
         absent: float = MISSING,
-        decimal: str = ".",
-        legacy: bool = False,
     ) -> None:
+        self._schema = schema
         self.names = [feature.name for feature in features]
         self._images = {image.name: image for image in images}
         self._codes = [_category_codes(feature) for feature in features]
         self.numeric = not any(self._codes)
         self._absent = absent
-        self._decimal = decimal
-        self._legacy = legacy
         self._known = {*self.names, *self._images}
         self._by_key = {name_key(name): name for name in (*self.names, *self._images)}
         parents = {name[: dot.start()] for name in self._known for dot in re.finditer(r"\.", name)}
@@ -165,10 +168,10 @@ class RecordReader:
         """Yield each single value or image inside `value`, with its dotted name."""
         if depth > MAX_DEPTH:
             raise InputError(f"the record is nested more than {MAX_DEPTH} levels deep, which is the limit.")
-        if isinstance(value, str) and name in self._containers and not self._legacy:
+        if isinstance(value, str) and name in self._containers:
             is_lone_category = not name and len(self._known) == 1 and self._codes and self._codes[0]
             if not is_lone_category:
-                value = parse_if_printed(value, name or "obs")
+                value = _parse_if_printed(value, name or "obs")
         if isinstance(value, Mapping) or (is_sequence(value) and name not in self._images):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             for key, item in items:
@@ -180,25 +183,12 @@ class RecordReader:
         """Return one feature as a number: its category's code if it has `codes`, or else its own value."""
         if is_blank(value):
             return MISSING if codes else self._absent
-        if not self._legacy:
-            if codes:
-                category = known_spelling(category_text(value), codes, self._decimal)
-                return float(codes.get(category, UNSEEN))
-            value = _seconds_if_duration(parse_if_printed(value, f"{what}: {name}", ARRAY_CALL))
-        text = category_text(value)
-        if isinstance(value, str) and not (codes and text in codes):
-            text = value = category_text(standard(text, self._decimal))
         if codes:
-            return float(codes.get(text, UNSEEN))
-        if text.lower() in BLANKS:
-            return self._absent
-        try:
-            number = TRUTHS[text.lower()] if text.lower() in TRUTHS else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = np.nan
-        if not abs(number) <= -MISSING:  # A NaN fails this too.
+            return float(codes.get(read_label(value, codes, self._schema), UNSEEN))
+        number = _number(value, self._schema.decimal)
+        if number is None or abs(number) > -MISSING:
             raise InputError(f"{what}: {name}: expected a finite number, got {value!r:.60}.")
-        return number
+        return self._absent if math.isnan(number) else number
 
     def _image(self, value: Any, image: Image, what: str) -> Array:
         try:

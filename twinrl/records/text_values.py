@@ -1,56 +1,118 @@
-"""Numbers as spreadsheets show them. A log's reader and a served model read them by the same rules."""
+"""The rules from a cell's text to its value. A log's columns and a served model's rows both follow them.
 
+They work on one cell, and need no Arrow. A log's reader applies them once to each distinct cell. Only plain
+numbers and `WORDS` does it convert in bulk. Python and Arrow read the expressions here alike.
+"""
+
+import math
 import re
 from collections.abc import Container
 from decimal import Decimal
+from typing import Any
 
-TRUTHS = {
+from twinrl.records.log_schema import LogSchema, category_text
+from twinrl.records.printed_values import ARRAY_CALL, PRINTED_VALUE, parse_printed
+
+BLANKS = ("na", "n/a", "nan", "-nan", "null", "none", "#n/a", "<na>", "-")
+"""In a column of numbers these stand for a missing value. In a column of names they are names."""
+WORDS = {
     **dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), 1.0),
     **dict.fromkeys(("false", "no", "falsch", "faux", "falso", "onwaar"), 0.0),
+    **dict.fromkeys(BLANKS, math.nan),
 }
-BLANKS = ("na", "n/a", "nan", "null", "none", "#n/a", "<na>", "-")
-"""In a column of numbers these stand for a missing value. In a column of names they are names."""
-CURRENCIES = "$€£¥₹"
+"""The number that each word stands for, in any letter case."""
+PLAIN_NUMBER = r"(?i)^[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
+"""A number as programs write it."""
 DURATION = r"^(?:(-?\d{1,9}) days?,? \+?)?(\d{1,9}):(\d\d):(\d\d(?:\.\d+)?)$"
 """A duration as pandas or Python prints it: `2 days 01:30:00`, `1:30:00`."""
+CURRENCIES = "$€£¥₹"
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,30})\.\d{0,40}([eE][-+]?\d\d?)?")
 _SPACES = " \u00a0\u202f'\u2019"
 _MINUS_SIGN = "\u2212"
 _THOUSANDS = {".": ",", ",": "."}
 
 
-def _pattern(decimal: str) -> str:
+def _shown_number(decimal: str) -> str:
     """Return the expression for a number that may have groups of thousands, a currency or a percent sign."""
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{_THOUSANDS[decimal]}{_SPACES}]\d{{3}})+)"
-    digits = rf"({whole}([{decimal}]\d*)?|[{decimal}]\d+)"
-    exponent = r"([eE][-+]?\d+)?"
-    prefix = f"([{CURRENCIES}][{_SPACES}]*)?"
-    suffix = f"([{_SPACES}]?[%{CURRENCIES}])?"
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{_THOUSANDS[decimal]}{_SPACES}]\d{{3}})+)"
+    digits = rf"(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)"
+    exponent = r"(?:[eE][-+]?\d+)?"
+    prefix = f"(?:[{CURRENCIES}][{_SPACES}]*)?"
+    suffix = f"(?:[{_SPACES}]?[%{CURRENCIES}])?"
     unsigned = f"{prefix}{digits}{exponent}{suffix}"
     # Accountants write a negative number in brackets, or with the sign after it.
-    return rf"^{prefix}([-+{_MINUS_SIGN}]?{unsigned}|\({unsigned}\)|{unsigned}-)$"
+    return rf"^{prefix}(?:[-+{_MINUS_SIGN}]?{unsigned}|\({unsigned}\)|{unsigned}-)$"
 
 
-PATTERNS = {decimal: _pattern(decimal) for decimal in _THOUSANDS}
-"""For each decimal mark, what a number looks like. Python's and Arrow's expressions read these alike."""
+SHOWN_NUMBER = {decimal: _shown_number(decimal) for decimal in _THOUSANDS}
+"""For each decimal mark, a number as a spreadsheet shows it."""
+_TO_PLAIN = {
+    decimal: str.maketrans(
+        dict.fromkeys(f"{thousands}{_SPACES}{CURRENCIES})")
+        | {decimal: ".", "%": "e-2", "(": "-", _MINUS_SIGN: "-"}
+    )
+    for decimal, thousands in _THOUSANDS.items()
+}
 
 
-def rewrites(decimal: str) -> list[tuple[str, str]]:
-    """Return the `(pattern, replacement)` pairs that turn a match of `PATTERNS[decimal]` into what `float` reads."""
-    return [
-        (f"[{_THOUSANDS[decimal]}{_SPACES}{CURRENCIES}]", ""),
-        (f"[{decimal}]", "."),
-        (rf"^(?:{_MINUS_SIGN}(.*)|\((.*)\)|(.*)-)$", r"-\1\2\3"),
-        ("%", "e-2"),
-    ]
+def read_number(text: str, decimal: str) -> float | None:
+    """Return the number in a cell that is known to hold one: NaN for a blank, and None for any other text.
+
+    Args:
+        text: a number as programs or spreadsheets write it, one of `WORDS`, a duration, or `tensor(0.5)`.
+        decimal: the decimal mark.
+    """
+    text = text.strip()
+    if (number := plain_number(standard(text, decimal))) is not None:
+        return number
+    if not re.match(ARRAY_CALL, text):
+        return duration_seconds(text)
+    try:
+        value = parse_printed(text)
+    except ValueError:
+        return None
+    return math.nan if value is None else plain_number(str(value))
+
+
+def plain_number(text: str) -> float | None:
+    """Return the value of a `PLAIN_NUMBER` or of one of `WORDS`, and None for any other text."""
+    return float(text) if re.match(PLAIN_NUMBER, text) else WORDS.get(text.lower())
 
 
 def standard(text: str, decimal: str) -> str:
-    """Return `text` as `float` reads it, if it is a number under that decimal mark. Other text stays as it is."""
-    if len(text) < 100 and re.match(PATTERNS[decimal], text):
-        for pattern, replacement in rewrites(decimal):
-            text = re.sub(pattern, replacement, text)
-    return text
+    """Return a `SHOWN_NUMBER` as programs write it. Other text stays as it is."""
+    return shown_to_plain(text, decimal) if re.match(SHOWN_NUMBER[decimal], text) else text
+
+
+def shown_to_plain(number: str, decimal: str) -> str:
+    """Rewrite text that is known to be a `SHOWN_NUMBER`: `(1.200,50 €)` becomes `-1200.50`."""
+    plain = number.translate(_TO_PLAIN[decimal])
+    return f"-{plain[:-1]}" if plain[-1] == "-" else plain
+
+
+def duration_seconds(text: str) -> float | None:
+    """Return the seconds of a `DURATION`: NaN for pandas' blank one, and None for any other text."""
+    match = re.match(DURATION, text)
+    if match is None:
+        return math.nan if text == "NaT" else None
+    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    return days * 86_400 + hours * 3_600 + minutes * 60 + seconds
+
+
+def read_label(value: object, known: Container[str], schema: LogSchema) -> str:
+    """Return a category or an action as a model spells it: as written, by its alias, or as a plain number.
+
+    Args:
+        value: one cell.
+        known: the labels that the model has for this column.
+        schema: the model's schema.
+    """
+    label = category_text(value)
+    if label in known:
+        return label
+    number = standard(label, schema.decimal)
+    spellings = (schema.aliases.get(label, label), whole_number_label(number), category_text(number))
+    return next((spelling for spelling in spellings if spelling in known), label)
 
 
 def whole_number_label(text: str) -> str:
@@ -60,17 +122,13 @@ def whole_number_label(text: str) -> str:
     return text
 
 
-def known_spelling(label: str, known: Container[str], decimal: str) -> str:
-    """Return `label` as a model knows it: as written if possible, or else as a number in standard form."""
-    standardised = standard(label, decimal)
-    spellings = (label, whole_number_label(standardised), standardised)
-    return next((spelling for spelling in spellings if spelling in known), label)
+def read_list(text: str) -> Any:
+    """Return the entries of a cell of possible actions: a printed list, or names as in `a|b` or `a b`.
 
-
-def duration_seconds(text: str) -> float | None:
-    """Return the seconds of a printed duration, or None if `text` does not match `DURATION`."""
-    match = re.match(DURATION, text)
-    if match is None:
-        return None
-    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
-    return days * 86_400 + hours * 3_600 + minutes * 60 + seconds
+    Raises:
+        ValueError: if `text` starts as a printed list, but is none.
+    """
+    if text[0] in "[{" or re.match(PRINTED_VALUE, text):
+        return parse_printed(text)
+    separator = r"[,;|]" if re.search(r"[,;|]", text) else r"\s+"
+    return [item.strip() for item in re.split(separator, text)]

@@ -4,6 +4,7 @@ A model that was trained from a log takes raw records and answers as that log wr
 observation, which is an array, a number or a tuple, gets an environment's action.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -17,14 +18,8 @@ from twinrl.core.execution.runtime import Runtime
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
 from twinrl.records.log_schema import LogSchema, category_text, joint_action_name, observation, schema_of
-from twinrl.records.raw_features import (
-    RecordReader,
-    index_columns,
-    is_blank,
-    is_sequence,
-    parse_if_printed,
-)
-from twinrl.records.written_numbers import known_spelling
+from twinrl.records.raw_features import RecordReader, index_columns, is_blank, is_sequence
+from twinrl.records.text_values import plain_number, read_label, read_list
 
 
 class Translator:
@@ -97,10 +92,7 @@ class _RecordTranslator(Translator):
 
     def __init__(self, schema: LogSchema) -> None:
         self.schema = schema
-        self._legacy = schema.version == 1
-        self._reader = RecordReader(
-            schema.features, schema.images, decimal=schema.decimal, legacy=self._legacy
-        )
+        self._reader = RecordReader(schema, schema.features, schema.images)
 
     def _state(self, record: Any) -> dict[str, Any]:
         """Return the parts of the model's observation that hold a record's features and images."""
@@ -120,14 +112,15 @@ class _RecordTranslator(Translator):
         possible = record.get(self.schema.possible_field or "", record.get("possible_actions"))
         if is_blank(possible):
             return None
-        if not self._legacy:
-            possible = parse_if_printed(possible, "obs: possible actions")
+        if isinstance(possible, str):
+            with contextlib.suppress(ValueError):
+                possible = read_list(possible.strip())
         if not (is_sequence(possible) and len(possible)):
             raise InputError(f"obs: possible actions: expected a list of one or more, got {possible!r:.80}.")
         return possible
 
     def batch(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
-        records = _rows(obs, with_index=not self._legacy)
+        records = _rows(obs, with_index=True)
         given_masks = [None] * len(records) if action_mask is None else list(action_mask)
         if len(given_masks) != len(records):
             raise InputError(f"action_mask: expected {len(records)} rows, got {len(given_masks)}.")
@@ -139,7 +132,7 @@ class _RecordTranslator(Translator):
         return batch, np.stack([all_allowed if mask is None else mask for mask in masks])
 
     def actions(self, actions: Any, obs: Any) -> Any:
-        answers = list(map(self.action, actions, _rows(obs, with_index=not self._legacy)))
+        answers = list(map(self.action, actions, _rows(obs, with_index=True)))
         dtype = object if isinstance(answers[0], Mapping | str) else None
         return np.array(answers, dtype)
 
@@ -151,8 +144,7 @@ class _NamedActions(_RecordTranslator):
         super().__init__(schema)
         self._index = {category_text(name): index for index, name in enumerate(schema.actions)}
         # `042` is a name: as a number it could not be told from `42`.
-        integer = r"-?\d{1,18}" if self._legacy else r"0|-?[1-9]\d{0,17}"
-        are_integers = all(re.fullmatch(integer, text) for text in self._index)
+        are_integers = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", text) for text in self._index)
         self._integers = np.array(list(map(int, self._index))) if are_integers else None
 
     def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
@@ -175,6 +167,9 @@ class _NamedActions(_RecordTranslator):
 
     def _mask_of(self, possible: Any) -> Array:
         """Return a record's possible actions as `[actions]` booleans. One that the log never had is left out."""
+        if self.schema.possible_as_mask and len(possible) == len(self._index):
+            flags = [plain_number(entry.strip()) if isinstance(entry, str) else entry for entry in possible]
+            possible = flags if self._is_mask(flags) else possible
         if self._is_mask(possible):
             if len(possible) != len(self._index):
                 raise InputError(
@@ -182,9 +177,9 @@ class _NamedActions(_RecordTranslator):
                 )
             return np.array(possible, bool)
         one_hot_indices = {int(np.argmax(action)) for action in possible if is_sequence(action)}
-        names = {category_text(action) for action in possible if not is_sequence(action)}
-        if not self._legacy:
-            names = {known_spelling(name, self._index, self.schema.decimal) for name in names}
+        names = {
+            read_label(action, self._index, self.schema) for action in possible if not is_sequence(action)
+        }
         mask = np.array([name in names or index in one_hot_indices for name, index in self._index.items()])
         if not mask.any():
             raise InputError(f"obs: the model knows none of the possible actions {possible!r:.80}.")
@@ -251,9 +246,7 @@ class _CandidateActions(_RecordTranslator):
 
     def __init__(self, schema: LogSchema) -> None:
         super().__init__(schema)
-        self._action_reader = RecordReader(
-            schema.action_features, absent=0.0, decimal=schema.decimal, legacy=self._legacy
-        )
+        self._action_reader = RecordReader(schema, schema.action_features, absent=0.0)
         self._saved_candidates = np.array(schema.candidates, np.float32)
         is_square = len(self._saved_candidates) > 1 and len(self._saved_candidates) == len(
             schema.action_features

@@ -71,7 +71,7 @@ def _read(path: Path) -> Run:
             metrics[name] = steps[finite], values[finite]
     if not metrics:
         raise InputError(f"{path}: has logged nothing yet.")
-    # A key that a later release added is off by default, so a run that lacks it equals one that has it off.
+    # A setting that is off equals one that is left out.
     settings = _without_unset({key: value for key, value in config.items() if key not in _INCIDENTAL})
     env = config.get("env") or ""
     if isinstance(env, dict):
