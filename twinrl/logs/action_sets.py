@@ -7,6 +7,8 @@ import numpy as np
 
 from twinrl.core.ops import Array
 
+MAX_ACTIONS = 100_000
+
 
 def concatenated_ranges(starts: Array, lengths: Array) -> Array:
     """Return `range(start, start + length)` for each pair, end to end."""

@@ -1,29 +1,34 @@
 """Assemble the chunks of a source into one `Log`."""
 
 import bisect
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.actions import read_actions
-from twinrl.logs.cells import Cells, Locate, plain
-from twinrl.logs.chunks import Chunk
+from twinrl.logs.columns.cells import Cells, Locate, is_text, plain
+from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.names import STATE_FIELDS, USUAL_NAMES, ColumnRoles, FieldNames
+from twinrl.logs.columns.printed_cells import parse_text_columns
 from twinrl.logs.context import DeclaredSpaces, ReadContext
-from twinrl.logs.episodes import EpisodeBuilder, NextStates
-from twinrl.logs.features import FeatureBlock, FeatureReader, FeatureTable, MostlyTextError
+from twinrl.logs.fields.actions import read_actions
+from twinrl.logs.fields.episodes import EpisodeBuilder, NextStates
+from twinrl.logs.fields.features import FeatureBlock, FeatureReader, FeatureTable, MostlyTextError
 from twinrl.logs.log import Log
-from twinrl.logs.names import STATE_FIELDS, USUAL_NAMES, ColumnRoles, FieldNames
-from twinrl.logs.printed_cells import parse_text_columns
-from twinrl.logs.sources import read_chunks
-from twinrl.logs.totals import refuse_totals
+from twinrl.logs.sources.opening import read_chunks
 from twinrl.records.log_schema import Feature, Image, LogSchema, name_key
 
 _FEWEST_IDS = 50
 _ID_SAMPLE_ROWS = 10_000
+_TOTAL_LABEL = re.compile(
+    r"(?i)(.* )?((sub)?tota(l|ls|le|al)|sum|summe|gesamt\w*|somme|suma|average|mean|mittelwert)( .*|:)?"
+)
+_TOTAL_WITHIN_ROWS = 3
 
 
 def assemble(source: Any, name: str, context: ReadContext) -> Log:
@@ -73,7 +78,7 @@ class _LogBuilder:
         if chunk.file not in self._roles_by_file:
             self._roles_by_file[chunk.file] = self._assign_roles(chunk)
         roles = self._roles_by_file[chunk.file]
-        refuse_totals(chunk, roles.fields["reward"])
+        _refuse_totals(chunk, roles.fields["reward"])
 
         self._add_states(chunk, roles)
         # Copies, since the Parquet reader's buffers are several times as large as what they hold.
@@ -256,6 +261,38 @@ class _LogBuilder:
                     note(f"{feature.name} has categories that differ only in case; they stay apart.")
             elif len(values) > _FEWEST_IDS and _are_distinct_integers(values):
                 note(f"{feature.name} has another whole number in every row. If it is an id, use --ignore.")
+
+
+def _refuse_totals(chunk: Chunk, reward_column: str) -> None:
+    """Refuse a first or last row that is labelled like a total, and that looks like one.
+
+    The label alone proves nothing, since `total` may be a category or an action. So it must stand in no other
+    row, and the row must hold the sum of the other rewards, or leave empty a column that all others fill.
+    """
+    rows = chunk.table.num_rows
+    candidates = sorted({0, *range(max(rows - _TOTAL_WITHIN_ROWS, 0), rows)})
+    for name, column in zip(chunk.table.column_names, chunk.table.columns, strict=True):
+        if rows < 3 or not is_text(column.type):
+            continue
+        for row in candidates:
+            label = column[row].as_py()
+            if not (label and len(label) < 50 and _TOTAL_LABEL.fullmatch(label.strip())):
+                continue
+            is_unique = pc.sum(pc.equal(column, label)).as_py() == 1
+            if is_unique and (_sums_the_rest(chunk.cells(reward_column), row) or _has_lone_blank(chunk, row)):
+                raise chunk.cells(name).error(
+                    row, f"{label!r} marks a row of totals, not a decision. Remove it, and any subtotals."
+                )
+
+
+def _sums_the_rest(rewards: Cells, row: int) -> bool:
+    values = rewards.parse().numbers
+    return bool(values[row] != 0 and np.isclose(values[row], np.nansum(np.delete(values, row)), rtol=1e-3))
+
+
+def _has_lone_blank(chunk: Chunk, row: int) -> bool:
+    blank_rows = (np.flatnonzero(~chunk.cells(name).present()) for name in chunk.table.column_names)
+    return any(rows.tolist() == [row] for rows in blank_rows)
 
 
 def _describe_images(name: str, images: Array) -> Image:

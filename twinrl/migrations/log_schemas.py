@@ -20,7 +20,7 @@ def upgrade_log_schema(document: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(document, dict) or "aliases" in document:
         return document
     upgraded = dict(document)
-    aliases = {}
+    aliases: dict[str, str] = {}
     if upgraded.pop("version", 1) == 1:
         for label in _labels(document):
             spellings = (*_as_iso_times(label), *_as_latin_1(label))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from twinrl.core.errors import FormatError
-from twinrl.logs.chunks import Chunk
+from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.rows import MAX_DEPTH, TableBuilder
 from twinrl.logs.context import ReadContext
-from twinrl.logs.rows import MAX_DEPTH, TableBuilder
 from twinrl.records.printed_values import JSON_DECODER
 
 _BATCH_CHARACTERS = 1 << 19

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Cells, is_list
+from twinrl.logs.action_sets import MAX_ACTIONS
+from twinrl.logs.columns.cells import Cells, is_list
+from twinrl.logs.columns.nested_columns import has_list, shape_and_items
 from twinrl.logs.context import ReadContext
-from twinrl.logs.nested_columns import has_list, shape_and_items
 from twinrl.records.log_schema import ActionForm, category_text, joint_action_name
 from twinrl.records.text_values import BLANKS, whole_number_label
 
-MAX_ACTIONS = 100_000
 WHOLE_NUMBER = re.compile(r"[-+]?\d{1,30}(\.0*)?")
 _ZERO_PADDED = re.compile(r"[-+]?0\d+")
 

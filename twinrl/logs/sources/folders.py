@@ -11,9 +11,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from twinrl.core.errors import FormatError, MissingFileError
-from twinrl.logs import delta_tables
 from twinrl.logs.context import ReadContext
-from twinrl.logs.delta_tables import Partitions
+from twinrl.logs.sources import delta_tables
+from twinrl.logs.sources.delta_tables import Partitions
 from twinrl.logs.wording import listed
 
 _LOG_NAME = re.compile(r"(?i)^part-|\.(jsonl?|ndjson|[ct]sv|parquet|pq)(\.(gz|bz2|xz|zst|lz4|zip))?$")

@@ -4,9 +4,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Cells, is_text, to_mask
+from twinrl.logs.columns.cells import Cells, is_text, to_mask
+from twinrl.logs.columns.names import LABEL_FIELDS, FieldNames
 from twinrl.logs.context import ReadContext
-from twinrl.logs.names import LABEL_FIELDS, FieldNames
 from twinrl.records.text_values import CURRENCIES, SHOWN_NUMBER, shown_to_plain
 
 Matches = dict[str, Array]

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Cells, is_list, plain
-from twinrl.logs.rows import MAX_COLUMNS
+from twinrl.logs.columns.cells import Cells, is_list, plain
+from twinrl.logs.columns.rows import MAX_COLUMNS
 
 NamedColumns = Iterator[tuple[str, Any]]
 

@@ -9,17 +9,17 @@ import pyarrow as pa
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.action_labels import (
+from twinrl.logs.action_sets import ActionSets
+from twinrl.logs.columns.cells import Cells, ListItems, is_text
+from twinrl.logs.context import ReadContext
+from twinrl.logs.fields.action_labels import (
     WHOLE_NUMBER,
     Labels,
     read_labels,
     refuse_lookalikes,
     respell_numbers,
 )
-from twinrl.logs.action_sets import ActionSets
-from twinrl.logs.cells import Cells, ListItems, is_text
-from twinrl.logs.context import ReadContext
-from twinrl.logs.features import natural_key
+from twinrl.logs.fields.features import natural_key
 from twinrl.logs.log import Choices
 from twinrl.records.log_schema import ActionForm, ActionName, category_text, name_key
 

@@ -17,12 +17,12 @@ import pyarrow.csv
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Cells, plain, to_mask
-from twinrl.logs.chunks import Chunk
+from twinrl.logs.columns.cells import Cells, plain, to_mask
+from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.names import FieldNames
+from twinrl.logs.columns.printed_cells import parse_csv_column
 from twinrl.logs.context import ReadContext
-from twinrl.logs.decimals import standardise_numbers
-from twinrl.logs.names import FieldNames
-from twinrl.logs.printed_cells import parse_csv_column
+from twinrl.logs.sources.decimals import standardise_numbers
 from twinrl.logs.wording import listed
 
 _SEPARATORS = ",;\t|"

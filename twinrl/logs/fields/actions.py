@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from twinrl.core.preprocessors.scale_features import MISSING
-from twinrl.logs.cells import Cells, is_list, is_map, is_text
+from twinrl.logs.columns.cells import Cells, is_list, is_map, is_text
 from twinrl.logs.context import DeclaredSpaces, ReadContext
-from twinrl.logs.discrete_actions import read_discrete
-from twinrl.logs.features import FeatureReader
+from twinrl.logs.fields.discrete_actions import read_discrete
+from twinrl.logs.fields.features import FeatureReader
 from twinrl.logs.log import Choices
 from twinrl.records.log_schema import PARAMETRIC_FORMS, ActionForm
 

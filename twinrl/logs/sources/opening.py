@@ -19,13 +19,13 @@ import pyarrow.parquet
 from twinrl.core.errors import FormatError, StorageError
 from twinrl.core.files import refuse_lfs_pointer
 from twinrl.core.text import decode_text
-from twinrl.logs import minari_datasets
-from twinrl.logs.chunks import Chunk, locate_by_row
+from twinrl.logs.columns.chunks import Chunk, locate_by_row
 from twinrl.logs.context import ReadContext
-from twinrl.logs.csv_text import read_csv
-from twinrl.logs.folders import find_files, with_partitions
-from twinrl.logs.frames import memory_table, with_range_index
-from twinrl.logs.json_text import read_json
+from twinrl.logs.sources import minari_datasets
+from twinrl.logs.sources.csv_text import read_csv
+from twinrl.logs.sources.folders import find_files, with_partitions
+from twinrl.logs.sources.frames import memory_table, with_range_index
+from twinrl.logs.sources.json_text import read_json
 
 MAX_TEXT_BYTES = 2**31 - 1
 _READ_BYTES = 1 << 24

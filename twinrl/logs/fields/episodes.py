@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Cells
+from twinrl.logs.columns.cells import Cells
 from twinrl.logs.context import ReadContext
-from twinrl.logs.endings import Endings, LastDecisions
+from twinrl.logs.fields.endings import Endings, LastDecisions
+from twinrl.logs.fields.ordering import EpisodeOrder, order_by_episode_id
 from twinrl.logs.log import Choices, Decisions
-from twinrl.logs.ordering import EpisodeOrder, order_by_episode_id
 from twinrl.logs.wording import counted
 
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
-from twinrl.logs import dates
-from twinrl.logs.cells import Cells, is_text, to_mask
+from twinrl.logs.columns import dates
+from twinrl.logs.columns.cells import Cells, is_text, to_mask
 
 _ID_WIDTH = 20
 

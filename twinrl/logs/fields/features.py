@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.cells import LARGEST, Cells, is_list, is_map, is_text
+from twinrl.logs.columns.cells import LARGEST, Cells, is_list, is_map, is_text
+from twinrl.logs.columns.dates import holds_dates
+from twinrl.logs.columns.nested_columns import has_list, list_columns, map_columns, shape_and_items
+from twinrl.logs.columns.rows import MAX_COLUMNS
 from twinrl.logs.context import ReadContext
-from twinrl.logs.dates import holds_dates
-from twinrl.logs.nested_columns import has_list, list_columns, map_columns, shape_and_items
-from twinrl.logs.rows import MAX_COLUMNS
 from twinrl.logs.wording import listed
 from twinrl.records.log_schema import Feature, category_text, feature_path, name_key
 from twinrl.records.text_values import read_label

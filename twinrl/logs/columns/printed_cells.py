@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
-from twinrl.logs.cells import Cells, is_text, share_matching
-from twinrl.logs.chunks import Chunk
+from twinrl.logs.columns.cells import Cells, is_text, share_matching
+from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.names import LABEL_FIELDS, POSSIBLE_FIELDS, STATE_FIELDS, FieldNames, is_bookkeeping
+from twinrl.logs.columns.rows import column_of
 from twinrl.logs.context import ReadContext
-from twinrl.logs.names import LABEL_FIELDS, POSSIBLE_FIELDS, STATE_FIELDS, FieldNames, is_bookkeeping
-from twinrl.logs.rows import column_of
 from twinrl.records.printed_values import ARRAY_CALL, PRINTED_VALUE, parse_printed
 from twinrl.records.text_values import DURATION, duration_seconds, read_list, read_number
 

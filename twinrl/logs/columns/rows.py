@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Locate, from_numpy
+from twinrl.logs.columns.cells import Locate, from_numpy
 from twinrl.records.log_schema import category_text, feature_path
 from twinrl.records.raw_features import is_sequence
 

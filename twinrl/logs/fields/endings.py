@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Cells
+from twinrl.logs.columns.cells import Cells
 from twinrl.logs.context import ReadContext
 from twinrl.logs.log import Choices
 from twinrl.logs.wording import counted

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
-from twinrl.logs.cells import Cells, share_matching, to_mask
+from twinrl.logs.columns.cells import Cells, share_matching, to_mask
 
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from twinrl.logs.cells import Cells, Locate, plain
+from twinrl.logs.columns.cells import Cells, Locate, plain
 from twinrl.logs.context import DeclaredSpaces
 
 

@@ -1,0 +1,1 @@
+"""Turn a log's columns into its features, actions and episodes."""

@@ -1,0 +1,1 @@
+"""Turn files, folders, tables and data frames into chunks of rows."""
