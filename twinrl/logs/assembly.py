@@ -16,6 +16,7 @@ from twinrl.logs.columns.chunks import Chunk
 from twinrl.logs.columns.names import STATE_FIELDS, USUAL_NAMES, ColumnRoles, FieldNames
 from twinrl.logs.columns.printed_cells import parse_text_columns
 from twinrl.logs.context import DeclaredSpaces, ReadContext
+from twinrl.logs.fields.action_labels import appearance
 from twinrl.logs.fields.actions import read_actions
 from twinrl.logs.fields.episodes import EpisodeBuilder, NextStates
 from twinrl.logs.fields.features import FeatureBlock, FeatureReader, FeatureTable, MostlyTextError
@@ -257,8 +258,10 @@ class _LogBuilder:
         sample = states.matrix[: min(self._rows, _ID_SAMPLE_ROWS)]
         for feature, values in zip(states.features, sample.T, strict=True):
             if feature.categories is not None:
-                if len({text.casefold() for text in feature.categories}) < len(feature.categories):
-                    note(f"{feature.name} has categories that differ only in case; they stay apart.")
+                if len(set(map(appearance, feature.categories))) < len(feature.categories):
+                    note(
+                        f"{feature.name} has categories that differ only in case or punctuation; they stay apart."
+                    )
             elif len(values) > _FEWEST_IDS and _are_distinct_integers(values):
                 note(f"{feature.name} has another whole number in every row. If it is an id, use --ignore.")
 

@@ -94,3 +94,10 @@ def test_padded_numbers_alone_are_numbers_with_a_note(csv):
 def test_a_stray_word_among_numbers_is_refused(csv):
     with pytest.raises(FormatError, match="line 4: size: expected a number"):
         read_log(csv("size,action,reward", "1,a,1", "2,a,1", "big,a,1"))
+
+
+@pytest.mark.parametrize("other", ["SAN JOSE", "San Jose.", "San\u00a0Jose", "\uff33an Jose"])
+def test_categories_that_look_alike_stay_apart_with_a_note(other):
+    log = read_log({"city": ["San Jose", other], "action": [0, 1], "reward": [0, 1]})
+    assert len(log.schema.features[0].categories) == 2
+    assert any("city has categories that differ only" in note for note in log.notes)

@@ -122,11 +122,16 @@ def respell_numbers(
     return Labels(labels.cells, kept, np.append(new_codes, -1)[labels.codes])
 
 
+def appearance(label: str) -> str:
+    """Return what labels share if they differ only in case, in the width of letters or spaces, or by a full stop."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
 def refuse_lookalikes(texts: list[str], columns: list[Labels]) -> None:
     """`Send`, `send` and `send.` are more likely one action typed three ways than three actions."""
     first_spelling: dict[str, str] = {}
     for text in texts:
-        other = first_spelling.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        other = first_spelling.setdefault(appearance(text), text)
         if other == text:
             continue
         uses = [

@@ -24,6 +24,7 @@ _HISTORY = "_delta_log"
 _HISTORY_FILE = re.compile(r"\d{20}.*\.(json|parquet)|_sidecars/.*\.parquet")
 _ACTIONS_ON_FILES = ("add", "remove", "cdc", "sidecar")
 _ENCODED_UUID_LENGTH = 20
+_SIGNS_OF_DAMAGE = (OSError, ValueError, TypeError, AttributeError, RecursionError, pa.ArrowException)
 _OTHER_TABLES = {"a Hudi table": ".hoodie", "an Iceberg table": "metadata/*.metadata.json"}
 _ADVICE = "Export its current rows to plain Parquet."
 
@@ -65,7 +66,7 @@ def _live_files(table: Path) -> dict[Path, Partitions]:
             files = pa.table(latest.get_add_actions()).flatten()
         except FormatError:
             raise
-        except (deltalake.exceptions.DeltaError, OSError, ValueError, TypeError, AttributeError) as error:
+        except (deltalake.exceptions.DeltaError, *_SIGNS_OF_DAMAGE) as error:
             cause = str(error).replace(copy, str(table)).partition("\n")[0].rstrip(".")
             raise FormatError(f"{table}: the Delta table's history cannot be read: {cause:.300}.") from None
         metadata = latest.metadata()
