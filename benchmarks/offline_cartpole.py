@@ -24,10 +24,10 @@ def main() -> None:
     config = read_config(arguments.config, {"evaluate_every": None})
     log = twinrl.offline.read_log(arguments.log, **config.log.to_dict())
     print(f"logged episodes average {log.reward_sum / log.episodes:.1f}")
-    for gamma in (config.gamma, 0.0):
+    for gamma in (config.algorithm.gamma, 0.0):
         returns = []
         for seed in arguments.seeds:
-            settings = config.replace(gamma=gamma, seed=seed)
+            settings = config.replace(algorithm=config.algorithm.replace(gamma=gamma), seed=seed)
             model = twinrl.convert(
                 twinrl.offline.train(log, settings, arguments.backend, progress=False), "numpy"
             )

@@ -1,12 +1,13 @@
 """A plan as a NumPy model: the reference for the other backends, and the fastest way to act on a few rows."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from twinrl.core.execution.compiling import compile
-from twinrl.core.execution.pickling import pickled_as
+from twinrl.core.execution.pickling import MODEL_FORMAT, pickled_as
 from twinrl.core.execution.runtime import (
     BuiltModel,
     ModelFunction,
@@ -45,11 +46,12 @@ class NumpyRuntime(Runtime):
         self.layers = ArrayLayers(self.ops, weights)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"plan": self.plan, "dtype": self.dtype, "weights": self.weights, "metadata": self.metadata}
+        state = {"plan": self.plan, "dtype": self.dtype, "weights": self.weights, "metadata": self.metadata}
+        return state | {"format_version": MODEL_FORMAT}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        dtype = state["ops"].dtype if "ops" in state else state["dtype"]  # Release 1.0 stored the `ops`.
-        self._hold(state["plan"], dtype, state["weights"], state["metadata"])
+        state = importlib.import_module("twinrl.migrations.models").upgrade_state(state)
+        self._hold(state["plan"], state["dtype"], state["weights"], state["metadata"])
 
     def get_weights(self) -> dict[str, Array]:
         return {name: array.copy() for name, array in self.weights.items()}

@@ -7,12 +7,12 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from twinrl.core.model.plan import Plan
 from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import read_document
 from twinrl.envs import make_env
 from twinrl.plugins import import_module
+from twinrl.training.building import plan_model
 from twinrl.training.config import read_config
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ def load_run_config(path):
             config = read_config(path, env=env_id)
     with make_env(config.env) as env:
         if config.model is not None:
-            Plan(config.model, env.observation_space, env.action_space)
+            plan_model(config.model, config.algorithm, env.observation_space, env.action_space)
 
 
 def load_env(path):

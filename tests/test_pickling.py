@@ -16,8 +16,8 @@ from torch.nn.utils import prune
 import twinrl
 from tests.models import THREE, VECTOR, build, call, normal
 from tests.parity.catalogue import ENTRIES
-from twinrl import old_pickles
 from twinrl.core.execution import pickling
+from twinrl.migrations import old_modules
 
 ROOT = Path(__file__).parents[1]
 ENTRY_POINT = {"twinrl.restore_pickled"}
@@ -137,6 +137,6 @@ def test_a_class_from_a_later_version_is_refused():
 
 
 def test_every_spec_class_of_release_1_has_its_stable_name():
-    for names in old_pickles.RESTORED.values():
+    for names in old_modules.RESTORED.values():
         for name in names.split():
             assert name in [cls.__name__ for cls in pickling.class_named(name).__mro__]

@@ -42,7 +42,7 @@ def cut(file):
 def test_the_saved_spec_leaves_nothing_to_a_default(tmp_path):
     twinrl.save(build({}, IMAGE), tmp_path / "m")
     description = json.loads((tmp_path / "m" / "model.json").read_text())
-    assert description["format_version"] == 1
+    assert description["format_version"] == 2
     assert all(
         description["spec"]["encoder"][key]
         for key in ("filters", "padding", "channels", "hidden", "activation")
@@ -58,8 +58,8 @@ def test_the_saved_spec_leaves_nothing_to_a_default(tmp_path):
         (lambda m: (m / "weights.safetensors").unlink(), "weights.safetensors: no such file"),
         (lambda m: (m / "model.json").unlink(), "not a saved model"),
         (
-            lambda m: edit(m, lambda d: d.update(format_version=2)),
-            "format version 2, and this twinrl reads up to 1",
+            lambda m: edit(m, lambda d: d.update(format_version=3)),
+            "format version 3, and this twinrl reads up to 2",
         ),
         (lambda m: edit(m, lambda d: d.update(spec="/dev/zero")), "damaged"),
         (lambda m: edit(m, lambda d: d["spec"]["encoder"].update(activation="relu")), "damaged or edited"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from twinrl.core.errors import InputError, RunError, TwinRLError
 from twinrl.core.execution.compiling import Nest, Program, PureFunction, compile
+from twinrl.core.execution.pickling import MODEL_FORMAT
 from twinrl.core.execution.runtime import (
     BuiltModel,
     ModelFunction,
@@ -22,7 +24,7 @@ from twinrl.core.execution.runtime import (
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.registries import unclaimed_names
+from twinrl.core.model.registries import built_in_names
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.model.summary import Summary
 from twinrl.core.ops import Array, Ops, Tensor, no_autograph
@@ -249,10 +251,11 @@ class KerasModel(BuiltModel, keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         return {
+            "format_version": MODEL_FORMAT,
             "name": self.name,
             "dtype": self.twinrl_runtime.dtype,
             "spec": self.spec.to_dict(),
-            SAVED_KEY: unclaimed_names(),
+            SAVED_KEY: built_in_names(),
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "metadata": self.twinrl_runtime.metadata,
@@ -261,8 +264,9 @@ class KerasModel(BuiltModel, keras.Model):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "KerasModel":
         """Return a model with fresh weights, as `clone_model` promises, seeded from the generator that Keras uses."""
+        config = importlib.import_module("twinrl.migrations.models").upgrade_description(config)
         spaces = (space_from_json(config[key]) for key in ("observation_space", "action_space"))
-        with names_as_saved(config.get(SAVED_KEY, ())):
+        with names_as_saved(config[SAVED_KEY]):
             plan = Plan(ModelSpec(**config["spec"]), *spaces)
         model = cls(plan, config["dtype"], find_device(None), config["name"])
         model.twinrl_runtime.set_weights(plan.initial_weights(random.getrandbits(32), config["dtype"]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.execution.pickling import pickled_as
+from twinrl.core.execution.pickling import MODEL_FORMAT, pickled_as
 from twinrl.core.execution.runtime import (
     BuiltModel,
     ModelFunction,
@@ -161,6 +162,14 @@ class TorchModel(BuiltModel, nn.Module):
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
         for primitive in plan.primitives.values():
             self._attach(primitive)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"format_version": MODEL_FORMAT}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        state = importlib.import_module("twinrl.migrations.models").upgrade_state(state)
+        super().__setstate__(state)
 
     def _attach(self, primitive: primitives.Primitive) -> None:
         """Make the module of `primitive`, and put it at its path."""

@@ -11,7 +11,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 # `__init__.pyi` lists the public names. Each is imported when it is first used, so `import twinrl` is quick.
 _public_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-importlib.import_module("twinrl.old_pickles").install()
+importlib.import_module("twinrl.migrations.old_modules").install()
 
 
 def __getattr__(name: str) -> object:

@@ -4,8 +4,8 @@ import importlib
 from typing import Any
 
 from twinrl import backends
-from twinrl.core.execution import pickling
 from twinrl.core.specs.arguments import Text, checked
+from twinrl.migrations import pickles
 
 
 @checked
@@ -20,7 +20,7 @@ def restore_pickled(name: Text, *arguments: Any) -> Any:
     if dot:
         backends.load(backend)  # Importing a backend registers its classes.
     importlib.import_module("twinrl.policy")  # Likewise.
-    return pickling.restore(name, *arguments)
+    return pickles.restore(name, *arguments)
 
 
 restore_pickled.__module__ = "twinrl"  # Pickle names a function by this.

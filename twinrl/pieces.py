@@ -1,6 +1,6 @@
 """Give your own pieces the names that specs and saved models know them by.
 
-The built-in names of release 1.0 are refused. A later built-in yields its name, and is then `twinrl.NAME`.
+A piece may take the name of a built-in one, which is always reached as `twinrl.NAME`.
 """
 
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution

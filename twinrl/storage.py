@@ -20,19 +20,20 @@ from twinrl.core.errors import (
     SpecError,
     TwinRLError,
 )
+from twinrl.core.execution.pickling import MODEL_FORMAT
 from twinrl.core.execution.runtime import BackendName, BuiltModel, DeviceLike, DTypeLike, float_type
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.registries import unclaimed_names
+from twinrl.core.model.registries import built_in_names
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import PathName, checked
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
+from twinrl.migrations.models import upgrade_description
 from twinrl.models import checked_weights, portable, refuse_foreign_weights
 
 FORMAT = "twinrl-model"
-VERSION = 1
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 MAX_DESCRIPTION_BYTES = 256 << 20
@@ -65,10 +66,10 @@ def save(model: BuiltModel, path: PathName) -> None:
     checked_weights(runtime.shapes(), weights, dtype)
     description = {
         "format": FORMAT,
-        "format_version": VERSION,
+        "format_version": MODEL_FORMAT,
         "dtype": dtype,
         "spec": runtime.plan.spec.to_dict(),
-        SAVED_KEY: unclaimed_names(),
+        SAVED_KEY: built_in_names(),
         "observation_space": space_to_json(runtime.plan.observation_space),
         "action_space": space_to_json(runtime.plan.action_space),
         "metadata": runtime.metadata,
@@ -186,15 +187,17 @@ def describe(path: str | os.PathLike[str]) -> Saved:
         data = json.loads(content)
         if data["format"] != FORMAT or type(data["format_version"]) is not int or data["format_version"] < 1:
             raise FormatError("it is not the description of a twinrl model.")
-        if data["format_version"] > VERSION:
+        if data["format_version"] > MODEL_FORMAT:
             raise FormatError(
-                f"it has format version {data['format_version']}, and this twinrl reads up to {VERSION}. "
+                f"it has format version {data['format_version']}, and this twinrl reads up to {MODEL_FORMAT}. "
                 "Upgrade twinrl."
             )
+        is_intact = data["sha256"] == _description_checksum(data)
+        data = upgrade_description(data)
         spaces = [space_from_json(data[key]) for key in ("observation_space", "action_space")]
-        with names_as_saved(data.get(SAVED_KEY, ())):
+        with names_as_saved(data[SAVED_KEY]):
             plan = Plan(_resolved_spec(data["spec"]), *spaces)
-        if data["sha256"] != _description_checksum(data):
+        if not is_intact:
             raise FormatError(
                 "damaged or edited: its checksum does not match. To change a model, build the new spec and use "
                 "set_weights."

@@ -8,7 +8,7 @@ A stable name never changes once it is released. A backend's names start with it
 
 import copyreg
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from twinrl.core.distributions.choice import Choice, PerPart
@@ -18,15 +18,19 @@ from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.heads.routed import Tag
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.registries import REGISTRIES
+from twinrl.core.model.registries import REGISTRIES, built_in_names
 from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.preprocessors.scale_features import Column
-from twinrl.core.spaces.tree import Padded, Unread
+from twinrl.core.spaces.tree import Padded, Space, Unread
+from twinrl.core.specs.naming import names_as_saved
 from twinrl.core.specs.options import Options
 
 Class = TypeVar("Class", bound=type)
 Recipe = tuple[Any, ...]
 """What `__reduce__` returns: a function, its arguments, and perhaps a state."""
+
+MODEL_FORMAT = 2
+"""The version of what a model is stored as: a saved model, a `.keras` file's config, or a pickle's state."""
 
 _CLASSES: dict[str, type[Any]] = {}
 
@@ -63,7 +67,16 @@ def _call_of_entry_point(name: str, *arguments: Any) -> Recipe:
 
 def _reduce_plan(plan: Plan) -> Recipe:
     """A plan holds closures, so it is worked out anew."""
-    return _call_of_entry_point("Plan", plan.spec, plan.observation_space, plan.action_space)
+    return _call_of_entry_point(
+        "Plan", plan.spec, plan.observation_space, plan.action_space, built_in_names()
+    )
+
+
+def _make_plan(
+    spec: ModelSpec, observation_space: Space, action_space: Space, built_in: Iterable[str]
+) -> Plan:
+    with names_as_saved(built_in):
+        return Plan(spec, observation_space, action_space)
 
 
 def _reduce_choice(choice: Choice) -> Recipe:
@@ -76,30 +89,6 @@ def _make_choice(distribution: str | type[Distribution], options: Options) -> Ch
     return Choice(class_named(distribution) if isinstance(distribution, str) else distribution, options)
 
 
-class _StoredSpec(ModelSpec):
-    """A spec as it leaves a pickle. With its state it becomes a `ModelSpec` that has all of today's fields."""
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        super().__setstate__(state)
-        object.__setattr__(self, "__class__", ModelSpec)
-        _add_missing_defaults(self)
-
-
-def _add_missing_defaults(node: object) -> None:
-    """Give each part of a spec the defaults of the fields that its class has gained since it was pickled."""
-    if isinstance(node, Options | Choice | PerPart):
-        _add_missing_defaults(vars(node))
-    elif isinstance(node, Mapping):
-        _add_missing_defaults(list(node.values()))
-    elif isinstance(node, list | tuple):
-        for item in node:
-            _add_missing_defaults(item)
-
-    if isinstance(node, Options) and type(node).model_fields.keys() - vars(node).keys():
-        for field, value in vars(node.replace()).items():
-            vars(node).setdefault(field, value)
-
-
 def _register_spec_classes() -> None:
     """The stable name of a spec's class is the name of the class."""
     parts: list[type] = [cls for registry in REGISTRIES for cls in registry.builtin.values()]
@@ -108,10 +97,10 @@ def _register_spec_classes() -> None:
     for cls in (*parts, *options, *others):
         pickled_as(cls.__name__)(cls)
 
-    _CLASSES.update(Plan=Plan, Choice=Choice, ModelSpec=_StoredSpec)
+    _CLASSES.update(Plan=Plan, Choice=Choice)
     copyreg.pickle(Plan, _reduce_plan)
     copyreg.pickle(Choice, _reduce_choice)
 
 
-_MADE_FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {"Plan": Plan, "Choice": _make_choice}
+_MADE_FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {"Plan": _make_plan, "Choice": _make_choice}
 _register_spec_classes()

@@ -23,6 +23,6 @@ REGISTRIES: tuple[Registry[Any], ...] = (
 )
 
 
-def unclaimed_names() -> list[str]:
+def built_in_names() -> list[str]:
     """Return what a saved model lists, so that its names keep their meanings; see `specs/naming.py`."""
-    return sorted(name for registry in REGISTRIES for name in registry.unclaimed())
+    return sorted(name for registry in REGISTRIES for name in registry.built_in_names())

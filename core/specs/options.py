@@ -4,7 +4,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Annotated, Any, Self
 
@@ -138,15 +138,9 @@ class Options(BaseModel):
             return data
         if not isinstance(data, Mapping):
             raise ValueError(f"expected keys and values, got {data!r:.80}.")
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        clean: dict[str, Any] = {}
-        for written_key, value in data.items():
-            key = written_key if written_key in known else canonical_word(written_key)
-            if key not in known:
-                raise ValueError(f"unknown key {written_key!r}. {suggest(key, known)}")
-            if key in clean:
-                raise ValueError(f"the key {key!r} is given twice.")
-            clean[key] = value
+        known = keys_of(cls)
+        clean = spelled(data, known)
+        refuse_unknown_keys(clean, known)
         return clean
 
     @classmethod
@@ -178,5 +172,37 @@ class Options(BaseModel):
     def replace(self, **changes: object) -> Self:
         """Return a validated copy with some fields changed."""
         aliases = {name: field.alias for name, field in type(self).model_fields.items() if field.alias}
-        values = {name: getattr(self, name) for name in self.model_fields_set} | changes
-        return type(self)(**{aliases.get(name, name): value for name, value in values.items()})
+        return type(self)(
+            **written_values(self) | {aliases.get(name, name): x for name, x in changes.items()}
+        )
+
+
+def keys_of(cls: type[Options]) -> list[str]:
+    """Return the keys that a user may write for these options."""
+    return [field.alias or name for name, field in cls.model_fields.items()]
+
+
+def written_values(options: Options) -> dict[str, Any]:
+    """Return the values that were given, and not left to their defaults, by their keys."""
+    fields, given = type(options).model_fields, options.model_fields_set
+    return {field.alias or name: getattr(options, name) for name, field in fields.items() if name in given}
+
+
+def spelled(data: Mapping[Any, Any], known: Collection[str]) -> dict[str, Any]:
+    """Return `data` with each of the `known` keys spelled as the code spells it. Other keys stay as they are."""
+    clean: dict[str, Any] = {}
+    for written, value in data.items():
+        key = (
+            canonical_word(written) if written not in known and canonical_word(written) in known else written
+        )
+        if key in clean:
+            raise SpecError(f"the key {key!r} is given twice.")
+        clean[key] = value
+    return clean
+
+
+def refuse_unknown_keys(data: Mapping[Any, Any], known: Collection[str]) -> None:
+    """Raise a `SpecError` that suggests the nearest, if `data` has a key that is not among the `known`."""
+    for key in data:
+        if key not in known:
+            raise SpecError(f"unknown key {key!r}. {suggest(canonical_word(key), known)}")

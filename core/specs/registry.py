@@ -8,18 +8,25 @@ from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 from pydantic import PlainSerializer, PlainValidator
 
 from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
-from twinrl.core.specs.naming import PREFIX, RESERVED, SAVED_BUILT_INS
-from twinrl.core.specs.options import Options
+from twinrl.core.specs.naming import PREFIX, SAVED_BUILT_INS
+from twinrl.core.specs.options import Options, keys_of, spelled, written_values
 
 T = TypeVar("T")
 C = TypeVar("C", bound=type)
 Written: TypeAlias = T | type[T] | str | Mapping[str, Any]
 """A piece as a spec in Python may give it: itself, its class, its name, or `{type: name, ...}`."""
+_ONLY_BUILT_IN = ("aux output",)
 
 
 def loose(name: str) -> str:
     """Return what is left of a name when letter case and separators do not count."""
     return name.strip().lower().replace("_", "").replace("-", "").replace(" ", "")
+
+
+def _options_of(cls: Any) -> type[Options]:
+    """A distribution keeps its options in an inner class. Every other piece is its own options."""
+    options: type[Options] = getattr(cls, "Options", cls)
+    return options
 
 
 class Registry(Generic[T]):
@@ -48,8 +55,7 @@ class Registry(Generic[T]):
         """
         self.kind = kind
         self._register = register or f"register_{kind}"
-        self._is_open = kind in RESERVED  # Users have no pieces of any other kind.
-        self._reserved = frozenset([*reserved, *map(loose, RESERVED.get(kind, "").split())])
+        self._reserved = frozenset(reserved)
         self._also_suggest = tuple(also_suggest)
         self.base: type[Any] = object
         self.builtin: dict[str, type[T]] = {}
@@ -79,15 +85,12 @@ class Registry(Generic[T]):
                 f"{name}: expected a subclass of twinrl.{self.base.__name__}, got {cls!r:.100}. "
                 "To use a torch module or a Keras layer, call `scope.native` in such a subclass."
             )
-        if loose(name) in self._reserved or self.is_builtin(cls):
+        if loose(name) in self._reserved or loose(name).startswith(PREFIX) or self.is_builtin(cls):
             raise InputError(
                 f"{name!r} is taken by a built-in {self.kind}. Register a subclass under a new name."
             )
-        # A distribution keeps its options in an inner class. Every other piece is its own options.
-        options: Any = getattr(cls, "Options", cls)
-        base_options = getattr(self.base, "Options", self.base)
-        for option in options.model_fields:
-            if option == "type" or hasattr(base_options, option):
+        for option in _options_of(cls).model_fields:
+            if option == "type" or hasattr(_options_of(self.base), option):
                 raise InputError(
                     f"{cls.__name__}: twinrl needs the name {option!r} itself. Rename that option."
                 )
@@ -103,13 +106,9 @@ class Registry(Generic[T]):
         registered = [self._names[cls] for cls in self._user_classes.values()]
         return list(dict.fromkeys([*self.builtin, *registered]))
 
-    def unclaimed(self) -> list[str]:
-        """Return what a file that is saved now lists: the names that would yield, and still mean built-in pieces."""
-        yielding = [name for name in self.spellings if self._yields(name)]
-        return [self._listed_as(name) for name in yielding if self._means_builtin(name)]
-
-    def _yields(self, name: str) -> bool:
-        return self._is_open and loose(name) not in self._reserved
+    def built_in_names(self) -> list[str]:
+        """Return what a file that is saved now lists: the names that mean built-in pieces, each after its kind."""
+        return [self._listed_as(name) for name in self.spellings if self._means_builtin(name)]
 
     def _listed_as(self, name: str) -> str:
         spelling = next(each for each in self.spellings if loose(each) == loose(name))
@@ -118,8 +117,6 @@ class Registry(Generic[T]):
     def _means_builtin(self, name: str) -> bool:
         if loose(name) not in self._builtin_classes:
             return False
-        if not self._yields(name):
-            return True
         saved = SAVED_BUILT_INS.get()
         return loose(name) not in self._user_classes if saved is None else self._listed_as(name) in saved
 
@@ -130,17 +127,18 @@ class Registry(Generic[T]):
         return self._builtin_classes[key] if self._means_builtin(name) else self._user_classes.get(key)
 
     def written_name(self, cls: type[T]) -> str:
-        """Return the `type` that selects `cls`: its name, or `twinrl.NAME` for a built-in that has yielded it."""
+        """Return the `type` that selects `cls`: its name, or `twinrl.NAME` for a built-in that has lost it."""
         name = self.name_of(cls)
         return PREFIX + name if self.is_builtin(cls) and not self._means_builtin(name) else name
 
     def name_of(self, cls: type[T]) -> str:
         """Return the name of `cls`.
 
-        A class that a spec gave directly is registered now under its own name, numbered if that is taken.
+        A class that a spec gave directly is registered now under its own name, numbered if that is taken:
+        only a registration takes a name from a built-in.
         """
         if cls not in self._names:
-            taken = self._reserved.union(self._user_classes)
+            taken = self._reserved.union(self._builtin_classes, self._user_classes)
             numbered = (f"{cls.__name__}_{number}" for number in itertools.count(2))
             names = itertools.chain([cls.__name__], numbered)
             self.add(next(name for name in names if loose(name) not in taken), cls)
@@ -151,18 +149,25 @@ class Registry(Generic[T]):
         entry = value if isinstance(value, Mapping) else {"type": value}
         type_keys = [key for key in entry if isinstance(key, str) and loose(key) == "type"]
         if len(type_keys) != 1:
-            raise ValueError(f"needs one `type`. {suggest('', self.builtin)}")
+            raise SpecError(f"needs one `type`. {suggest('', self.builtin)}")
         options = dict(entry)
         chosen = options.pop(type_keys[0])
         if isinstance(chosen, type):
             self.name_of(chosen)  # Registers it, if it is new.
             return chosen, options
         if not isinstance(chosen, str):
-            raise ValueError(f"expected the {self.kind}'s name, or {{type: name, ...}}, got {chosen!r:.80}.")
+            raise SpecError(f"expected the {self.kind}'s name, or {{type: name, ...}}, got {chosen!r:.80}.")
         cls = self._find(chosen)
         if cls is None:
-            raise ValueError(self._explain_unknown(chosen))
+            raise SpecError(self._explain_unknown(chosen))
         return cls, options
+
+    def spelled_out(self, value: object) -> dict[str, Any]:
+        """Return a piece, in any form that a user may write, as `{type: class, ...}` with the code's spelling."""
+        if isinstance(value, Options) and isinstance(value, self.base):
+            return {"type": type(value), **written_values(value)}
+        cls, options = self.split(value)
+        return {"type": cls, **spelled(options, keys_of(_options_of(cls)))}
 
     def _explain_unknown(self, name: str) -> str:
         remedy = f"twinrl.{self._register}({name!r}, ...) first; on the command line, pass --import MODULE."
@@ -173,7 +178,7 @@ class Registry(Generic[T]):
             )
         suggestion = suggest(name, [*self.names(), *self._also_suggest])
         message = f"unknown {self.kind} {name!r}. {suggestion}"
-        return f"{message} If it is your own, call {remedy}" if self._is_open else message
+        return f"{message} If it is your own, call {remedy}" if self.kind not in _ONLY_BUILT_IN else message
 
 
 class Piece(Options):

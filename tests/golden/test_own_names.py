@@ -47,11 +47,11 @@ def build(*layers, backend="numpy"):
     )
 
 
-def train_online(out):
+def train_online(out, layer="rms_norm"):
     config = {
         "env": "CartPole-v1",
         "algorithm": PPO,
-        "model": stack("rms_norm"),
+        "model": stack(layer),
         "steps": 8,
         "evaluation": False,
     }
@@ -189,9 +189,10 @@ def test_a_released_run_of_a_users_algorithm_never_gets_the_built_in(tmp_path, m
     assert "offset" in (run / "checkpoint" / "state.json").read_text()
 
 
-def test_a_class_that_is_passed_directly_goes_by_its_own_name():
-    assert build(RmsNorm).spec.to_dict()["encoder"]["layers"][0]["type"] == "RmsNorm"
-    assert_allclose(output(build("RmsNorm")), OWN_OUTPUT)
+def test_a_class_that_is_passed_directly_takes_no_name_from_a_built_in():
+    assert build(RmsNorm).spec.to_dict()["encoder"]["layers"][0]["type"] == "RmsNorm_2"
+    assert_allclose(output(build("RmsNorm_2")), OWN_OUTPUT)
+    assert_allclose(output(build("rms_norm")), BUILT_IN_OUTPUT, rtol=1e-5)
 
 
 @pytest.mark.parametrize("layer", ["rms_norm", "wrapper"])
@@ -222,6 +223,28 @@ def test_one_model_may_hold_both(tmp_path, forget):
         load(tmp_path / "m")
 
 
-def test_a_name_of_release_1_is_still_refused():
+def test_any_built_in_gives_its_name_up_and_old_files_keep_it():
+    twinrl.register_layer("Layer-Norm", RmsNorm)
+    twinrl.register_layer("dense", RmsNorm)
+    assert_allclose(output(build("layer_norm")), OWN_OUTPUT)
+    assert_allclose(output(build("twinrl.layer_norm")), [[1, -1]], rtol=1e-5)
+    written = str(twinrl.load(HERE / "1" / "layers", "numpy").spec.to_dict())
+    assert "twinrl.dense" in written and "'dense'" not in written
+
+
+def test_a_name_with_the_prefix_is_refused():
     with pytest.raises(twinrl.TwinRLError, match="taken by a built-in"):
-        twinrl.register_layer("Layer-Norm", RmsNorm)
+        twinrl.register_layer("twinrl.rms_norm", RmsNorm)
+
+
+def test_a_pickle_keeps_the_names_inside_a_piece():
+    pickled = pickle.dumps(build("wrapper"))
+    twinrl.register_layer("rms_norm", RmsNorm)
+    assert_allclose(output(pickle.loads(pickled)), BUILT_IN_OUTPUT, rtol=1e-5)
+
+
+def test_a_resumed_run_keeps_the_names_inside_a_piece(tmp_path):
+    train_online(tmp_path / "online", "wrapper")
+    unchanged = resume(shutil.copytree(tmp_path / "online", tmp_path / "copy" / "online"))
+    twinrl.register_layer("rms_norm", RmsNorm)
+    np.testing.assert_equal(twinrl.get_weights(resume(tmp_path / "online")), twinrl.get_weights(unchanged))

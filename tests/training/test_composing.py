@@ -9,6 +9,7 @@ import twinrl
 from twinrl.core.specs.documents import read_mapping
 from twinrl.training import tuned
 from twinrl.training.assignments import Assignment
+from twinrl.training.building import plan_model
 from twinrl.training.composing import compose_config
 from twinrl.training.runs import read_metrics
 
@@ -21,6 +22,10 @@ OWN_SETTINGS = [
 
 def composed(source, *texts, **flags):
     return compose_config(source, [Assignment.parse(text) for text in texts], **flags)
+
+
+def spec_of(config):
+    return plan_model(config.model, config.algorithm, gym.spaces.Box(0, 1), gym.spaces.Discrete(2)).spec
 
 
 def test_a_value_is_yaml_and_a_key_reaches_through_short_forms():
@@ -41,12 +46,12 @@ def test_a_value_is_yaml_and_a_key_reaches_through_short_forms():
 
 
 def test_a_key_of_the_model_changes_the_algorithms_default_model_or_the_file(tmp_path):
-    encoder = composed("dqn", "model.encoder.hidden.1=7", env="CartPole-v1").model.encoder
+    encoder = spec_of(composed("dqn", "model.encoder.hidden.1=7", env="CartPole-v1")).encoder
     assert (encoder.hidden, encoder.activation) == ((128, 7), "relu")
 
     (tmp_path / "spec.yaml").write_text("encoder: {type: mlp, hidden: [5], activation: elu}")
     (tmp_path / "run.yaml").write_text("env: CartPole-v1\nmodel: spec.yaml")
-    encoder = composed(tmp_path / "run.yaml", "model.encoder.hidden=[9]").model.encoder
+    encoder = spec_of(composed(tmp_path / "run.yaml", "model.encoder.hidden=[9]")).encoder
     assert (encoder.hidden, encoder.activation) == ((9,), "elu")
 
 
@@ -82,7 +87,7 @@ def test_each_tasks_own_settings_train(algorithm, task):
     config = composed(algorithm, "compile=false", "evaluation=false", env=task.lower(), tuned=True)
     assert config.steps == tuned.tuned_settings(config.algorithm, f"{task}-v0")["steps"]
     model = twinrl.train(config.replace(steps=1), "torch", progress=False)
-    assert model.spec.encoder == config.model.encoder
+    assert model.spec.encoder == twinrl.ModelSpec.read(config.model).encoder
 
 
 @pytest.mark.parametrize(
@@ -105,10 +110,10 @@ def test_the_config_flags_and_assignments_go_over_tuned_settings():
     alone = composed("ppo", env="Hopper-v5", tuned=True)
     source = {"env": "Hopper-v5", "Tuned": True, "algorithm": {"type": "ppo", "Epochs": 2}}
     config = composed(source, "algorithm.learning_rate.start=0.5", "model.encoder.hidden=[3]", steps=77)
-    assert (config.steps, config.algorithm.epochs, config.model.encoder.hidden) == (77, 2, (3,))
+    assert (config.steps, config.algorithm.epochs, spec_of(config).encoder.hidden) == (77, 2, (3,))
     assert (config.algorithm.learning_rate.start, config.algorithm.learning_rate.end) == (0.5, 0)
-    assert (config.algorithm.gamma, config.model.head) == (alone.algorithm.gamma, alone.model.head)
-    assert composed(source | {"model": {}}).model.preprocessors == ()
+    assert (config.algorithm.gamma, config.model["head"]) == (alone.algorithm.gamma, alone.model["head"])
+    assert spec_of(composed(source | {"model": {}})).preprocessors == ()
     assert composed(source, "tuned=false").model is None
 
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import twinrl
 from tests.training.cases import DQN, PPO, SMALL, assert_same_run, case
 from twinrl.core.errors import InputError, TwinRLError
+from twinrl.training.building import plan_model
 from twinrl.training.config import read_config
 from twinrl.training.runs import RunFolder, read_metrics
 
@@ -65,7 +66,8 @@ def test_a_file_as_people_type_it_finds_its_spec_beside_it(tmp_path):
     config = read_config(tmp_path / "run.yaml", env="Acrobot-v1", seed=3)
     assert (config.env.id, config.steps, config.seed) == ("Acrobot-v1", 100_000, 3)
     assert config.algorithm.learning_rate.start == 0.0003
-    assert (config.model.head.type, config.model.head.dueling) == ("q", True)
+    head = plan_model(config.model, config.algorithm, gym.spaces.Box(0, 1), gym.spaces.Discrete(2)).spec.head
+    assert (head.type, head.dueling) == ("q", True)
     assert read_config(config.to_dict()) == config
 
 

@@ -29,6 +29,48 @@ def test_the_exact_id_is_saved_and_the_typed_one_still_resumes(run):
     assert RunFolder.read_checkpoint(run).step == 64
 
 
+def test_what_a_config_leaves_out_stays_as_the_run_began(tmp_path):
+    first = CONFIG | {"seed": 3, "algorithm": PPO | {"gamma": 0.5}, "log_every": 16}
+    twinrl.train(first, "torch", tmp_path)
+    saved = RunFolder.read_config(tmp_path)
+    twinrl.train({"env": "CartPole-v1", "algorithm": "ppo", "steps": 64}, resume=tmp_path)
+    assert RunFolder.read_config(tmp_path) == saved | {"steps": 64}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"env": "Pendulum-v1"},
+        {"algorithm": "dqn"},
+        {"algorithm": PPO | {"gamma": 0.5}},
+        {"model": {}},
+        {"dtype": "float64"},
+        {"init": "elsewhere"},
+    ],
+)
+def test_another_course_is_refused(run, change):
+    with pytest.raises(InputError, match=f"was started with another {next(iter(change))}"):
+        twinrl.train(CONFIG | change, resume=run)
+
+
+def test_a_run_from_a_log_resumes_by_the_same_rules(cli, tmp_path):
+    log, run = tmp_path / "log.csv", tmp_path / "run"
+    log.write_text("x,action,reward\n1,a,1\n2,b,0\n")
+    config = {"Gamma": 0.5, "steps": 1, "model": {"encoder": SMALL}}
+    twinrl.offline.train(log, config, "torch", run)
+    twinrl.offline.train(log, config, resume=run, steps=2)
+    assert cli("train", "--resume", run, "--set", "steps=3", "--set", "log_every=7")[0] == 0
+    assert RunFolder.read_checkpoint(run).step == 3
+    assert "another algorithm" in cli("offline", "train", "--resume", run, "--gamma", 0.9)[2]
+    assert "another log" in cli("offline", "train", "--resume", run, "--ignore", "x")[2]
+    with pytest.raises(InputError, match=r"Use twinrl\.offline\.train"):
+        twinrl.train(resume=run)
+
+    log.write_text("x,action,reward\n1,a,1\n2,b,5\n")
+    assert "--force" in cli("train", "--resume", run, "--steps", 4)[2]
+    assert cli("train", "--resume", run, "--steps", 4, "--force")[0] == 0
+
+
 def test_a_run_whose_checkpoint_is_gone_keeps_its_model_and_metrics(run):
     shutil.rmtree(run / "checkpoint")
     before = {file: file.read_bytes() for file in run.rglob("*.*") if file.name != ".lock"}

@@ -7,13 +7,15 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, TextIO, TypeVar
 
 import typer
 
 from twinrl.core.errors import InputError
 from twinrl.core.text import table
 from twinrl.terminal import for_stream
+
+T = TypeVar("T")
 
 Backend = Annotated[
     str | None,
@@ -186,7 +188,7 @@ def env_settings(named: str) -> Any:
     return written
 
 
-def require(value: str | None, flag: str, reason: str) -> str:
+def require(value: T | None, flag: str, reason: str) -> T:
     """Return the `value` of `flag`. If it is None, raise an `InputError` that gives the `reason` why it is needed."""
     if value is None:
         raise InputError(f"{flag} is needed: {reason}")

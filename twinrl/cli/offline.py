@@ -1,12 +1,16 @@
 """`twinrl offline`: inspect, train from, evaluate on and record logs of decisions."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from twinrl.cli import console
 from twinrl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from twinrl.offline.training import Request
+    from twinrl.training.assignments import Assignment
 
 app = typer.Typer()
 offline = typer.Typer(help="Learn from logged decisions, and evaluate on them.", no_args_is_help=True)
@@ -61,33 +65,36 @@ _Runner = Annotated[
 _Gamma = Annotated[float | None, typer.Option(metavar="X", help="The discount for each unit of time.")]
 
 
-def _log_options(context: typer.Context) -> dict[str, Any]:
-    """The `log` settings that a command's flags give."""
+def _assignments(context: typer.Context, *names: str) -> list["Assignment"]:
+    """Return what a command's flags change in a config: those for reading the log, and those `names`."""
+    from twinrl.training.assignments import Assignment
+
     flags = context.params
-    options = {name: flags[name] for name in ("time_limit", "last_row", "time_diff", "decimal")}
+    values: dict[tuple[str, ...], Any] = {(name,): flags[name] for name in names}
+    for name in ("time_limit", "last_row", "time_diff", "decimal"):
+        values["log", name] = flags[name]
     for name in ("features", "ignore", "categorical", "actions"):
-        options[name] = [item.strip() for given in flags[name] or () for item in given.split(",")] or None
-    pairs = [given.partition("=") for given in flags["field"] or ()]
-    for field, sign, _ in pairs:
+        values["log", name] = [
+            item.strip() for given in flags[name] or () for item in given.split(",")
+        ] or None
+    for given in flags["field"] or ():
+        field, sign, column = given.partition("=")
         if not sign:
             raise InputError(f"--field takes FIELD=COLUMN, as in --field reward=click, but got {field!r}.")
-    options["fields"] = {field: column for field, _, column in pairs} or None
-    return {name: value for name, value in options.items() if value is not None}
+        values["log", "fields", field] = column
+    return [Assignment(path, value) for path, value in values.items() if value is not None]
 
 
 def _settings(context: typer.Context, config: Path | None, *names: str) -> dict[str, Any]:
-    """The `log` settings and those `names`: what the flags give, over what a config writes."""
+    """Return the `log` settings and those `names`, as far as the flags or a config give them."""
+    from twinrl.core.specs.options import written_values
     from twinrl.offline.config import read_config
 
-    written, flags = read_config(config, {}), _log_options(context)
-    filed = written.log.model_dump(exclude_unset=True)
-    filed |= {name: getattr(written, name) for name in names if name in written.model_fields_set}
-    if "gamma" in names and "gamma" in written.algorithm.model_fields_set:
-        filed["gamma"] = written.algorithm.gamma
-    flags |= {name: context.params[name] for name in names if context.params[name] is not None}
-    if "fields" in filed and "fields" in flags:
-        flags["fields"] = filed["fields"] | flags["fields"]
-    return filed | flags
+    read = read_config(config, {}, _assignments(context, *names))
+    written = written_values(read.algorithm) | written_values(read)
+    return read.log.model_dump(exclude_unset=True) | {
+        name: written[name] for name in names if name in written
+    }
 
 
 def _report(result: Any, json: bool) -> None:
@@ -156,32 +163,37 @@ def train(
     json: console.Json = False,
 ) -> None:
     """Learn a policy from a log."""
-    from twinrl.offline import training
-    from twinrl.training.assignments import parse_assignments
+    from twinrl.offline.training import read_request
+    from twinrl.training.assignments import Assignment, parse_assignments
 
-    flags: dict[str, Any] = {
-        "steps": steps,
-        "seed": seed,
-        "gamma": gamma,
-        "log": _log_options(context) or None,
-    }
-    flags |= {"algorithm": algorithm, "imports": imports}
-    changes = {name: value for name, value in flags.items() if value is not None}
+    assignments = _assignments(context, "gamma")
+    if algorithm is not None:
+        assignments.append(Assignment(("algorithm", "type"), algorithm))
+    flags = {"steps": steps, "seed": seed, "imports": imports or None}
+    assignments += parse_assignments(settings, flags | {each.key: each.value for each in assignments})
     if resume is None:
-        console.require(str(log) if log else None, "LOG", "it names the log to learn from.")
-        console.require(str(out) if out else None, "--out", "it names the folder that the run is written to.")
+        console.require(log, "LOG", "it names the log to learn from.")
+        console.require(out, "--out", "it names the folder that the run is written to.")
     console.prepare(imports)
-    request = training.read_request(
-        log, config, changes, out, resume, backend, parse_assignments(settings, flags), force
-    )
-    carry_out(request, device, imports, json)
+    request = read_request(log, config, resume, force, flags, assignments)
+    carry_out(request, backend, out, resume, device, json)
 
 
-def carry_out(request: Any, device: str | None, imports: list[str] | None, json: bool) -> None:
-    from twinrl.offline import training
+def carry_out(
+    request: "Request",
+    backend: str | None,
+    out: Path | None,
+    resume: Path | None,
+    device: str | None,
+    json: bool,
+) -> None:
+    """Train from a log, and report the result."""
+    from twinrl.offline.training import run
+    from twinrl.training.starting import training_backend
 
-    console.prepare(imports, [request.backend])
-    outcome = training.run(request, device=device)
+    backend = training_backend(backend, resume)
+    console.prepare(backends=[backend])
+    outcome = run(request, backend, out, resume, device)
     if outcome.first_worker:
         _report(outcome, json)
 

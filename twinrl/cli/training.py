@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from twinrl.cli import console
+from twinrl.cli.offline import carry_out
 from twinrl.cli.seeds import parse_seeds, run_in_parallel
 from twinrl.core.errors import InputError, MissingFileError, RunError, suggest
 
@@ -127,11 +128,9 @@ def _new_config(command: _Command) -> tuple["RunConfig", str]:
     source = _source(command.config, command.imports)
     assignments = command.assignments()
     backend = training_backend(command.backend)
-    if isinstance(source, dict) and not any(each.words[0] == "env" for each in assignments):
+    if isinstance(source, dict) and not any(each.key == "env" for each in assignments):
         console.require(command.env, "--env", "it names the environment to train in, such as CartPole-v1.")
-    console.require(
-        str(command.out) if command.out else None, "--out", "it names the folder that the run is written to."
-    )
+    console.require(command.out, "--out", "it names the folder that the run is written to.")
     console.prepare(command.imports, [backend])
     flags = {"env": command.env and console.written_env(command.env), "seed": command.seed}
     return compose_config(
@@ -140,28 +139,25 @@ def _new_config(command: _Command) -> tuple["RunConfig", str]:
 
 
 def _train_one(command: _Command, as_json: bool) -> None:
-    from twinrl.cli.offline import carry_out
-    from twinrl.training.resuming import read_saved_config
-    from twinrl.training.runs import RunFolder
-    from twinrl.training.session import session
+    from twinrl.training.resuming import is_offline_run
+    from twinrl.training.session import run_config, session
     from twinrl.training.starting import training_backend
 
     out, resume = command.out, command.resume
     if resume is None:
         config, backend = _new_config(command)
     else:
-        from twinrl.offline.training import is_offline_run, read_request
-
-        RunFolder.read_config(resume)
-        assignments = command.assignments()
+        is_offline, assignments = is_offline_run(resume), command.assignments()
         backend = training_backend(command.backend, resume)
         console.prepare(command.imports, [backend])
-        if is_offline_run(resume):
-            changes = {name: value for name, value in command.changes().items() if value and name != "device"}
-            request = read_request(None, None, changes, out, resume, backend, assignments, command.force)
-            carry_out(request, command.device, command.imports, as_json)
+        if is_offline:
+            from twinrl.offline.training import read_request
+
+            flags = command.changes() | {"device": None}  # It is not part of such a config.
+            request = read_request(None, None, resume, command.force, flags, assignments)
+            carry_out(request, backend, out, resume, command.device, as_json)
             return
-        config = read_saved_config(resume, assignments, **command.changes())
+        config = run_config(None, resume, assignments, **command.changes())
     with session(config, backend, out, resume) as started:
         started.run()
         if started.trainer.workers.rank == 0:

@@ -5,11 +5,18 @@ from typing import Any
 
 import numpy as np
 
+MARK = "1.0:"
+"""Put before a fingerprint that release 1.0 may have saved, as its file is opened."""
 _STATES_AT_ONCE = 4096
 
 
-def is_old_fingerprint_of(log: Any, saved: str) -> bool:
-    """Return whether release 1.0 would have saved this fingerprint for the decisions of `log`, a `Log`."""
+def upgrade_fingerprint(saved: str, log: Any, fingerprint: str) -> str:
+    """Return `fingerprint`, which is today's of this `Log`, if `saved` is an old one of the same. Else `saved`."""
+    unmarked = saved.removeprefix(MARK)
+    return fingerprint if unmarked not in (saved, fingerprint) and unmarked == _hash(log) else unmarked
+
+
+def _hash(log: Any) -> str:
     decisions, choices = log.decisions, log.choices
     has_next = decisions.next_state >= 0
     digest = hashlib.sha256(repr([str(action) for action in log.actions]).encode())
@@ -21,4 +28,4 @@ def is_old_fingerprint_of(log: Any, saved: str) -> bool:
         for table in (log.features, *log.images.values(), choices.vectors, choices.counts, choices.masks):
             if table is not None:
                 digest.update(np.nan_to_num(table[states]).tobytes())
-    return digest.hexdigest() == saved
+    return digest.hexdigest()

@@ -21,7 +21,7 @@ _GROWTH = 1.2
 
 def may_overfit(log: Log, config: OfflineConfig) -> bool:
     """Whether `steps` was left out, and its default would go over such a log many times."""
-    algorithm = config.full_algorithm()
+    algorithm = config.algorithm
     if algorithm.head_kind() != "q":  # The trial measures the error of Q-values.
         return False
     count = len(log.decisions.reward)

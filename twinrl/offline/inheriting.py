@@ -8,9 +8,10 @@ from gymnasium import spaces
 from twinrl.core.errors import SpecError
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.preprocessors.scale_features import ScaleFeatures
-from twinrl.core.specs.places import at, within
+from twinrl.core.specs.places import within
 from twinrl.records.log_schema import Feature, LogSchema, category_text, schema_of
 from twinrl.storage import Saved
+from twinrl.training.config_files import validated_spec
 
 
 def inherits_head(only: Sequence[str] | None) -> bool:
@@ -86,8 +87,7 @@ def _implied_schema(source: Saved, schema: LogSchema) -> LogSchema:
 def _check_preprocessors(given: Mapping[str, Any], earlier: ModelSpec) -> None:
     if "preprocessors" not in given:
         return
-    with at("model"):
-        asked = ModelSpec.read({"preprocessors": given["preprocessors"]}).preprocessors
+    asked = validated_spec({"preprocessors": given["preprocessors"]}).preprocessors
     without_scaling = tuple(step for step in earlier.preprocessors if not isinstance(step, ScaleFeatures))
     if asked not in (earlier.preprocessors, without_scaling):
         raise SpecError(

@@ -1,30 +1,48 @@
-"""The schema and the spec of a model that is to learn from a log."""
+"""What a log tells of the model that is to learn from it: its schema, and some keys of its spec."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from twinrl.core.distributions.deterministic import SquashedDeterministic
+from twinrl.core.distributions.gaussian import SquashedGaussian
 from twinrl.core.encoders.stacks import Mlp, Stack
 from twinrl.core.errors import SpecError
+from twinrl.core.graph.distribution import DISTRIBUTIONS
 from twinrl.core.graph.encoder import Encoder
+from twinrl.core.graph.head import HEADS
+from twinrl.core.heads.policy import PolicyHead
+from twinrl.core.heads.q import ParametricQHead, QHead
 from twinrl.core.heads.routed import map_written_heads
-from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import Column, ScaleFeatures, ScaleFeaturesLayer
-from twinrl.core.specs.options import canonical_word
-from twinrl.core.specs.registry import loose
 from twinrl.logs.log import Log
+from twinrl.offline.config import OfflineConfig
 from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
 from twinrl.records.log_schema import Feature, LogSchema
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.config_files import with_defaults
+from twinrl.training.building import over_default_head
+from twinrl.training.config_files import validated_spec
 
 _CONTINUOUS_CANDIDATES = 32
 _SAMPLE = 100_000
 
 
-def model_schema(log: Log, max_candidates: int | None) -> LogSchema:
+def model_schema(log: Log, config: OfflineConfig) -> LogSchema:
+    """Return the schema of a new model that learns from `log`."""
+    schema = _with_candidates(log, config.max_candidates)
+    if log.continuous and config.algorithm.head_kind() != "q":
+        return _with_bounds(log, schema, config.action_bounds)
+    if config.action_bounds:
+        raise SpecError(
+            "action_bounds: applies to a policy over continuous actions, as bc and iql learn one."
+        )
+    return schema
+
+
+def _with_candidates(log: Log, max_candidates: int | None) -> LogSchema:
     """The log's schema, less its rarest categories, and with the candidates that the model falls back on."""
     schema = log.schema.replace(
         features=list(map(_commonest, log.schema.features)),
@@ -50,7 +68,7 @@ def model_schema(log: Log, max_candidates: int | None) -> LogSchema:
     return schema.replace(candidates=saved.astype(str).astype(float).tolist(), max_candidates=limit)
 
 
-def policy_schema(
+def _with_bounds(
     log: Log, schema: LogSchema, bounds: tuple[Sequence[float], Sequence[float]] | None
 ) -> LogSchema:
     """Return `schema` for a policy that gives a continuous log's actions itself, within `bounds` or the log's range."""
@@ -102,32 +120,27 @@ def _spread(actions: Array, count: int) -> Array:
     return np.asarray(actions[np.sort(np.random.default_rng(0).choice(len(actions), count, replace=False))])
 
 
-def model_spec(given: Mapping[str, Any], log: Log, schema: LogSchema, algorithm: Algorithm) -> ModelSpec:
-    """`given`, with a head that suits the log's actions, and scaling in front of its own preprocessors."""
-    head = given.get("head", {})
-    columns = (
-        infer_columns(schema.action_features, _action_features(log)) if schema.chooses_candidates else None
-    )
-    try:
-        spec = ModelSpec.read(
-            {
-                **given,
-                "head": map_written_heads(head, lambda each: _completed(each, algorithm, schema, columns)),
-            }
-        )
-    except SpecError as error:
-        raise SpecError(f"model: {error}") from None
+def written_spec(
+    given: Mapping[str, Any], log: Log, schema: LogSchema, algorithm: Algorithm
+) -> dict[str, Any]:
+    """Return the `given` keys of a spec with what only the log can tell: its scaling, and the form of its actions."""
+    spec = validated_spec({**given, "head": None})
     if spec.memory is not None:
         raise SpecError(
             "model.memory: learning from a log samples single decisions. Put history in the features."
         )
-    own = [step for step in spec.preprocessors if not isinstance(step, ScaleFeatures)]
-    if len(own) < len(spec.preprocessors):  # The spec of an earlier model, or scaling set by hand.
-        return spec
-    encoder = spec.encoder
-    if encoder is None and not schema.images:
-        encoder = algorithm.default_model(Mlp(), schema.action_space())["encoder"]
-    return spec.replace(preprocessors=(*_scaling(log, schema), *own), encoder=encoder)
+    columns = None
+    if schema.chooses_candidates:
+        columns = infer_columns(schema.action_features, _action_features(log))
+    head = map_written_heads(
+        given.get("head", {}), lambda each: _for_actions(each, algorithm, schema, columns)
+    )
+    written = {**given, "head": head}
+    if any(isinstance(step, ScaleFeatures) for step in spec.preprocessors):
+        return written  # The spec of an earlier model, or scaling set by hand.
+    if spec.encoder is None and not schema.images:
+        written["encoder"] = algorithm.default_model(Mlp(), schema.action_space())["encoder"]
+    return written | {"preprocessors": (*_scaling(log, schema), *spec.preprocessors)}
 
 
 def _scaling(log: Log, schema: LogSchema) -> list[ScaleFeatures]:
@@ -146,8 +159,8 @@ def _scaling(log: Log, schema: LogSchema) -> list[ScaleFeatures]:
     ]
 
 
-def _completed(head: Any, algorithm: Algorithm, schema: LogSchema, columns: list[Column] | None) -> Any:
-    """Return a head's spec with what the algorithm and the log's actions call for.
+def _for_actions(head: Any, algorithm: Algorithm, schema: LogSchema, columns: list[Column] | None) -> Any:
+    """Return a written head with what the log's actions call for.
 
     Args:
         head: As the user wrote it, or one route of it.
@@ -155,48 +168,44 @@ def _completed(head: Any, algorithm: Algorithm, schema: LogSchema, columns: list
         schema: The model's.
         columns: The scaling of the candidates' features, if the model chooses among candidates.
     """
-    default = algorithm.default_head()
-    if columns is not None and default["type"] == "q":
-        default["type"] = "parametric_q"
-    head = with_defaults(head, default)
-    head = (
-        {canonical_word(key): x for key, x in head.items()} if isinstance(head, Mapping) else {"type": head}
-    )
+    default = HEADS.spelled_out(algorithm.default_head())
+    if columns is not None and default["type"] is QHead:
+        default["type"] = ParametricQHead
+    head = over_default_head(head, default)
+    if not isinstance(head, dict) or not isinstance(head.get("type"), type):
+        return head  # Validation says what is wrong with it.
 
-    if loose(str(head["type"])) == ("parametricq" if columns is None else "q"):
+    if algorithm.head_kind() == "q" and head["type"] is (ParametricQHead if columns is None else QHead):
         how, wanted = ("are discrete", "q") if columns is None else ("are given by features", "parametric_q")
-        if algorithm.head_kind() == "q":
-            raise SpecError(
-                f"head: this log's actions {how}, so it needs type: {wanted}, not {head['type']}."
-            )
+        found = HEADS.name_of(head["type"])
+        raise SpecError(f"model: head: this log's actions {how}, so it needs type: {wanted}, not {found}.")
     if columns is not None:
-        return head | {
-            "candidates_key": "candidates",
-            "candidate_encoder": _scaled(head.get("candidate_encoder"), columns),
-        }
-    if schema.action_low and loose(str(head["type"])) == "policy":
-        return head | {"distribution": _bounded(head.get("distribution") or "squashed_gaussian", schema)}
+        encoder = _scaled(head.get("candidate_encoder"), columns)
+        return head | {"candidates_key": "candidates", "candidate_encoder": encoder}
+    if schema.action_low and head["type"] is PolicyHead:
+        return head | {"distribution": _bounded(head.get("distribution") or SquashedGaussian, schema)}
     return head
 
 
 def _bounded(distribution: Any, schema: LogSchema) -> Any:
     """Write the bounds into a squashed distribution, so that it keeps them when it later acts in a wider space."""
-    written = dict(distribution) if isinstance(distribution, Mapping) else {"type": distribution}
-    if not loose(str(written.get("type"))).startswith("squashed"):
-        return distribution
-    return written | {"bounds": written.get("bounds") or [schema.action_low, schema.action_high]}
+    with contextlib.suppress(SpecError):  # Validation says what is wrong with it.
+        written = DISTRIBUTIONS.spelled_out(distribution)
+        if issubclass(written["type"], SquashedGaussian | SquashedDeterministic):
+            return written | {"bounds": written.get("bounds") or [schema.action_low, schema.action_high]}
+    return distribution
 
 
 def _scaled(given: Any, columns: list[Column]) -> Stack:
     try:
         encoder = Stack(layers=()) if given is None else Encoder.choose(given)
     except ValueError as error:
-        raise SpecError(f"head.candidate_encoder: {error}") from None
+        raise SpecError(f"model: head.candidate_encoder: {error}") from None
     if isinstance(encoder, Mlp):
         encoder = Stack(layers=tuple(layer for layer, _ in encoder.dense_layers(encoder.hidden)))
     if not isinstance(encoder, Stack):
         raise SpecError(
-            "head.candidate_encoder: a log's candidates are vectors, which need an mlp or a stack."
+            "model: head.candidate_encoder: a log's candidates are vectors, which need an mlp or a stack."
         )
     if any(isinstance(layer, ScaleFeaturesLayer) for layer in encoder.layers):
         return encoder

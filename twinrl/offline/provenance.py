@@ -11,7 +11,7 @@ from twinrl.core.ops import Array
 from twinrl.core.specs.options import Count, Fraction, Number, Options
 from twinrl.logs.log import Log
 from twinrl.logs.options import LogOptions
-from twinrl.migrations.fingerprints import is_old_fingerprint_of
+from twinrl.migrations.fingerprints import upgrade_fingerprint
 
 METADATA_KEY = "offline_training"
 _MIN_EPISODES = 10
@@ -60,7 +60,8 @@ def fingerprint(log: Log) -> str:
 
 def is_fingerprint_of(log: Log, saved: str) -> bool:
     """Return whether a run or a model that saved this fingerprint learned from the decisions of `log`."""
-    return saved == fingerprint(log) or is_old_fingerprint_of(log, saved)
+    found = fingerprint(log)
+    return upgrade_fingerprint(saved, log, found) == found
 
 
 def split(episodes: int, holdout: float, seed: int) -> tuple[Array, Array]:

@@ -1,65 +1,52 @@
 """`twinrl.offline.train`: from a log, or from a run's folder, to a trained model."""
 
-import contextlib
 import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from twinrl import backends, storage
 from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.text import printable
 from twinrl.logs.log import Log
 from twinrl.logs.reading import as_log
 from twinrl.logs.wording import counted
 from twinrl.offline import provenance
-from twinrl.offline.config import ConfigSource, OfflineConfig, read_config
+from twinrl.offline.config import OfflineConfig, read_config
 from twinrl.offline.duration import choose_steps, may_overfit
 from twinrl.offline.evaluation.evaluating import evaluate
 from twinrl.offline.evaluation.results import Estimates
 from twinrl.offline.inheriting import inherit, inherits_head
-from twinrl.offline.modelling import model_schema, model_spec, policy_schema
+from twinrl.offline.modelling import model_schema, written_spec
 from twinrl.offline.trainer import LogTrainer
 from twinrl.records import log_schema
 from twinrl.training.assignments import Assignment
-from twinrl.training.building import plan_for, start_from
-from twinrl.training.config_files import with_released_start
+from twinrl.training.building import plan_model, settled, start_from
+from twinrl.training.config_files import ConfigSource, plain
 from twinrl.training.loop import Callback, Timetable
-from twinrl.training.resuming import with_present_imports
+from twinrl.training.resuming import LOG_SOURCE, Folder, has_started, resumed_config, saved_model
 from twinrl.training.runs import RunFolder
-from twinrl.training.runs.folder import MODEL_NAME
-from twinrl.training.starting import Folder, Prepared, Setting, open_session, training_backend
-from twinrl.training.warm_start import is_warm_start
+from twinrl.training.starting import Prepared, Setting, open_session, training_backend
 
-_SOURCE = "offline_source"
-"""The entry of a run's saved config that says which log it learns from."""
 _LARGE_REWARDS = 100
 _SHORTENED = (
     "Training for {:,} updates: in a trial, more fitted the noise in the rewards. `steps` overrides this."
 )
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """A run whose settings have been checked, before any slow work."""
 
     source: Any
     config: OfflineConfig
-    backend: BackendName
-    folder: Folder | None
     fingerprint: str | None
-    """That of the log so far, if the run is resumed."""
-    force: bool = False
-    """Whether to resume although the log reads differently."""
-
-    def saved_names(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which a resumed run's names mean what they did when it began."""
-        return RunFolder.saved_names(None if self.fingerprint is None else self.folder)
+    """The fingerprint that the log must have, if the run is resumed and not forced."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +89,7 @@ def train(
     Args:
         log: A path, a table, or anything else that `read_log` takes or returns. A resumed run needs it only if it
             was not a path, or has moved.
-        config: An algorithm's name, a mapping, or the path of a YAML or JSON file.
+        config: An algorithm's name, a mapping, or the path of a YAML or JSON file. A resumed run needs none.
         backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
         out: A new folder for the run. With none, nothing is written.
         resume: The folder of a run to continue.
@@ -115,66 +102,47 @@ def train(
     Returns:
         The trained model, on `backend`.
     """
-    request = read_request(
-        log, config, {} if steps is None else {"steps": steps}, out, resume, backend, force=force
-    )
-    return run(request, device, callback, progress).model
-
-
-def is_offline_run(path: Folder) -> bool:
-    """Whether the run in this folder learns from a log."""
-    return isinstance(RunFolder.read_config(path).get(_SOURCE), dict)
+    request = read_request(log, config, resume, force, {"steps": steps})
+    return run(request, training_backend(backend, resume), out, resume, device, callback, progress).model
 
 
 def read_request(
     log: Any,
-    config: ConfigSource | None,
-    changes: Mapping[str, Any],
-    out: Folder | None,
+    source: ConfigSource | None,
     resume: Folder | None,
-    backend: str | None,
+    force: bool,
+    flags: Mapping[str, Any],
     assignments: Sequence[Assignment] = (),
-    force: bool = False,
 ) -> Request:
+    """Return the log and the config of a new run or a resumed one; see `train` and `TrainingConfig.load`."""
     if resume is None:
         if log is None:
             raise InputError("train needs a log, or the folder of a run to resume.")
-        return Request(
-            log, read_config(config, changes, assignments), training_backend(backend, None), out, None
-        )
-    if (
-        config is not None
-        or {*changes, *(each.words[0] for each in assignments)} - {"steps", "imports"}
-        or (out and os.path.realpath(out) != os.path.realpath(resume))
-    ):
-        raise InputError("a resumed run keeps its settings and its folder. Only steps may change.")
-    if not is_offline_run(resume):
-        raise InputError(
-            f"{os.fspath(resume)}: this run did not learn from a log. Use twinrl train --resume."
-        )
-    saved = with_present_imports(with_released_start(RunFolder.read_config(resume)), resume)
-    origin = saved.pop(_SOURCE)
+        return Request(log, read_config(source, flags, assignments), None)
+    with RunFolder.saved_names(resume):
+        given = None if source is None else read_config(source, flags, assignments)
+    config = resumed_config(OfflineConfig, resume, given, flags, assignments)
+    origin = RunFolder.read_config(resume)[LOG_SOURCE]
     if log is None and not origin.get("path"):
         raise InputError(f"{os.fspath(resume)}: its log was not one file or folder. Pass that log again.")
-    source = origin["path"] if log is None else log
-    with RunFolder.saved_names(resume):
-        settings = read_config(saved, changes, assignments)
-    fingerprint = str(origin.get("fingerprint"))
-    return Request(source, settings, training_backend(backend, resume), resume, fingerprint, force)
+    fingerprint = None if force else str(origin.get("fingerprint"))
+    return Request(origin["path"] if log is None else log, config, fingerprint)
 
 
 def run(
-    request: Request, device: Any = None, callback: Callback | None = None, progress: bool = True
+    request: Request,
+    backend: str,
+    out: Folder | None,
+    resume: Folder | None,
+    device: Any = None,
+    callback: Callback | None = None,
+    progress: bool = True,
 ) -> TrainingResult:
     """Carry a request out. The other arguments are those of `train`."""
-    out, resume = (request.folder, None) if request.fingerprint is None else (None, request.folder)
-    setting = Setting(
-        request.backend, "cpu" if device is None else str(device), request.config.worker_timeout, out, resume
-    )
+    device = "cpu" if device is None else str(device)
+    setting = Setting(backend, device, request.config.worker_timeout, out, resume)
     notes: list[str] = []
-    with open_session(
-        setting, lambda workers, _: _prepare(request, setting.device, workers, notes)
-    ) as session:
+    with open_session(setting, lambda workers, _: _prepare(request, setting, workers, notes)) as session:
         trainer = session.trainer
         assert isinstance(trainer, LogTrainer)
         is_first_worker = trainer.workers.rank == 0
@@ -183,20 +151,16 @@ def run(
                 print(printable(note), file=sys.stderr)
         session.run(callback, progress)
         return TrainingResult(
-            trainer.state.model(), request.folder, trainer.steps, trainer.held_out, is_first_worker
+            trainer.state.model(), resume or out, trainer.steps, trainer.held_out, is_first_worker
         )
 
 
-def _prepare(request: Request, device: str, workers: Workers, notes: list[str]) -> Prepared:
+def _prepare(request: Request, setting: Setting, workers: Workers, notes: list[str]) -> Prepared:
     """Read and split the log, and build the trainer. What the user should be told is added to `notes`."""
-    log = _read_log(request)
+    log = _read_log(request, setting.resume)
     config = request.config.replace(log=log.options)
     fingerprint = provenance.fingerprint(log)
-    if (
-        request.fingerprint
-        and not request.force
-        and not provenance.is_fingerprint_of(log, request.fingerprint)
-    ):
+    if request.fingerprint and not provenance.is_fingerprint_of(log, request.fingerprint):
         raise InputError(
             f"{log.name}: this is not the log that the run started with, or it now reads differently. "
             "To go on with it all the same, give --force (in Python, force=True)."
@@ -205,7 +169,7 @@ def _prepare(request: Request, device: str, workers: Workers, notes: list[str]) 
 
     learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
     learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
-    make_trainer = functools.partial(_make_trainer, fingerprint, request, workers.device(device), workers)
+    make_trainer = functools.partial(_make_trainer, fingerprint, setting, workers)
     if may_overfit(learning, config):
         steps = choose_steps(learning, config, functools.partial(make_trainer, config), workers)
         if steps < config.steps:
@@ -217,33 +181,21 @@ def _prepare(request: Request, device: str, workers: Workers, notes: list[str]) 
     evaluate_every = None if held_out is None else config.evaluate_every
     at_start = bool(evaluate_every and config.init and config.init.warm_start)
     timetable = Timetable(config.steps, config.log_every, config.checkpoint_every, evaluate_every, at_start)
-    with request.saved_names():
-        saved = config.to_save(trainer.algorithm)
-    return Prepared(trainer, timetable, saved | {_SOURCE: _origin(request, log, fingerprint)})
+    origin = {"path": _path_of(request.source, log), "fingerprint": fingerprint}
+    return Prepared(trainer, timetable, config.to_save(trainer.algorithm) | {LOG_SOURCE: origin})
 
 
-def _origin(request: Request, log: Log, fingerprint: str) -> dict[str, Any]:
-    """Return what a run saves in order to find its log again, and to read it in the same way."""
-    path = None
-    if isinstance(request.source, str | os.PathLike):  # Text that is not a path is a Minari dataset's id.
-        path = os.path.abspath(request.source) if os.path.exists(request.source) else log.name
-    return {"path": path, "fingerprint": fingerprint}
+def _path_of(source: Any, log: Log) -> str | None:
+    """Return what finds the log again, from any working folder."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    return os.path.abspath(source) if os.path.exists(source) else log.name  # The latter is a Minari id.
 
 
-def _has_started(request: Request) -> bool:
-    return request.fingerprint is not None and RunFolder.has_checkpoint(request.folder or "")
-
-
-def _own_model(request: Request) -> storage.Saved | None:
-    """Return the model that a resumed run has saved. It holds the run's spec and schema."""
-    path = os.path.join(request.folder or "", MODEL_NAME)
-    return storage.describe(path) if _has_started(request) and os.path.exists(path) else None
-
-
-def _read_log(request: Request) -> Log:
+def _read_log(request: Request, resume: Folder | None) -> Log:
     """Read the run's log. What the run takes from a saved model keeps the meaning that it had there."""
     init, schema = request.config.init, None
-    if own := _own_model(request):
+    if own := saved_model(resume):
         schema = log_schema.schema_of(own.metadata)
     elif init is not None:
         schema = log_schema.schema_of(storage.describe(init.source).metadata)
@@ -252,49 +204,33 @@ def _read_log(request: Request) -> Log:
     return as_log(request.source, request.config.log, model=schema)
 
 
-def _new_schema(log: Log, config: OfflineConfig) -> log_schema.LogSchema:
-    schema = model_schema(log, config.max_candidates)
-    if log.continuous and config.algorithm.head_kind() != "q":
-        return policy_schema(log, schema, config.action_bounds)
-    if config.action_bounds:
-        raise SpecError(
-            "action_bounds: applies to a policy over continuous actions, as bc and iql learn one."
-        )
-    return schema
-
-
 def _make_trainer(
     fingerprint: str,
-    request: Request,
-    device: str,
+    setting: Setting,
     workers: Workers,
     config: OfflineConfig,
     learning: Log,
     held_out: Log | None = None,
 ) -> LogTrainer:
-    algorithm = config.full_algorithm()
-    own = _own_model(request)
-    schema = (own and log_schema.schema_of(own.metadata)) or _new_schema(learning, config)
-    algorithm.check_spaces(schema.observation_space(), schema.action_space())
-    if is_warm_start(config.init):
-        algorithm = algorithm.for_warm_start()
-    algorithm = algorithm.for_actions(schema.action_space())
-
+    own = saved_model(setting.resume)
+    schema = (own and log_schema.schema_of(own.metadata)) or model_schema(learning, config)
+    algorithm = settled(config.algorithm, config.init, schema.observation_space(), schema.action_space())
+    spec: dict[str, Any] | ModelSpec
     if own:
         spec = own.plan.spec
     else:
-        given = config.model
-        with request.saved_names():
-            if config.init is not None:
-                given, schema = inherit(given, schema, storage.describe(config.init.source), config.init.only)
-            spec = model_spec(given, learning, schema, algorithm)
-    plan = plan_for(algorithm, spec, schema.observation_space(), schema.action_space())
+        given = plain(config.model or {})
+        if config.init is not None:
+            given, schema = inherit(given, schema, storage.describe(config.init.source), config.init.only)
+        spec = written_spec(given, learning, schema, algorithm)
+    plan = plan_model(spec, algorithm, schema.observation_space(), schema.action_space())
     if schema.chooses_candidates and algorithm.networks(plan):
         raise SpecError(
             f"{learning.name}: lists candidates for each decision, which the further networks of {algorithm.type} "
             "cannot see. Use cql or bc."
         )
-    model = backends.load(request.backend).new_model(plan, config.seed, config.dtype, device)
+    device = workers.device(setting.device)
+    model = backends.load(setting.backend).new_model(plan, config.seed, config.dtype, device)
     settings = {name: getattr(config, name) for name in ("log", "temperature", "holdout", "seed")}
     settings["gamma"] = algorithm.gamma
     backends.runtime(model).metadata.update(
@@ -303,7 +239,7 @@ def _make_trainer(
             provenance.METADATA_KEY: provenance.Provenance(fingerprint=fingerprint, **settings).to_dict(),
         }
     )
-    if config.init is not None and not _has_started(request):
+    if config.init is not None and not has_started(setting.resume):
         start_from(model, config.init)
     return LogTrainer(config, algorithm, learning, held_out, schema, model, workers)
 

@@ -13,7 +13,7 @@ WriteOut = Callable[[tuple[str, ...], Any], Any]
 
 
 class Assignment(NamedTuple):
-    """A value for the key at `path`. Its words are as typed, since some keys are the user's own."""
+    """A value for the key at `path`. Past the first, its words are as typed, since some are the user's own."""
 
     path: tuple[str, ...]
     value: Any
@@ -30,12 +30,21 @@ class Assignment(NamedTuple):
             raise InputError(f"--set: a key is nested more than {MAX_DEPTH} levels deep, which is the limit.")
         if not value.strip():
             raise InputError(f"--set {key}: has no value. To turn a setting off, write null.")
-        return cls(path, read_value(value, f"--set {key}"))
+        return cls((canonical_word(path[0]), *path[1:]), read_value(value, f"--set {key}"))
+
+    @property
+    def key(self) -> str:
+        """The key at the config's top level."""
+        return self.path[0]
 
     @property
     def words(self) -> tuple[str, ...]:
         """The path, as the code spells keys."""
         return tuple(map(canonical_word, self.path))
+
+    def under(self, key: str) -> "Assignment":
+        """Return the same assignment one level down, under `key`."""
+        return Assignment((key, *self.path), self.value)
 
     def apply(self, config: Mapping[str, Any], write_out: WriteOut) -> dict[str, Any]:
         """Return a copy of `config` with this value in it."""
@@ -57,10 +66,10 @@ class Assignment(NamedTuple):
         if not isinstance(container, Mapping):
             raise self._refusal(depth, f"is {container!r:.80}, which has no keys. Set it as a whole")
 
-        key = word if word in container else key_of(container, canonical_word(word), default=word)
-        if self.words[depth:] == ("type",) and loose(str(container.get(key, self.value))) != loose(
-            str(self.value)
-        ):
+        spellings = (key for key in container if canonical_word(key) == canonical_word(word))
+        key = word if word in container else next(spellings, word)
+        is_a_type = self.words[depth:] == ("type",)
+        if is_a_type and loose(str(container.get(key, self.value))) != loose(str(self.value)):
             return {key: self.value}  # The other keys were options of the former type.
         return {**container, key: self._assign(container.get(key), depth + 1, write_out)}
 
@@ -72,11 +81,6 @@ def parse_assignments(texts: Iterable[str] | None, flags: Mapping[str, Any]) -> 
     """Return the values of `--set`. One is refused if its key is also among `flags`, with a value other than None."""
     assignments = [Assignment.parse(text) for text in texts or ()]
     for each in assignments:
-        if len(each.path) == 1 and flags.get(each.words[0]) is not None:
-            raise InputError(f"{each.words[0]} is given twice, by its own flag and by --set. Keep one.")
+        if len(each.path) == 1 and flags.get(each.key) is not None:
+            raise InputError(f"{each.key} is given twice, by its own flag and by --set. Keep one.")
     return assignments
-
-
-def key_of(mapping: Mapping[Any, Any], name: str, default: str | None = None) -> Any:
-    """Return the key `name` as the user has typed it. If it is not there, return `default`, or else `name`."""
-    return next((key for key in mapping if canonical_word(key) == name), default or name)

@@ -1,37 +1,54 @@
-"""The model of a run: its plan, from the config and the algorithm; and its first weights."""
+"""The model of a run: the one step that completes its spec, and its first weights."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from twinrl import backends, models, storage
 from twinrl.core.errors import SpecError, TwinRLError
 from twinrl.core.execution.runtime import BuiltModel
-from twinrl.core.graph.head import Head
+from twinrl.core.graph.head import HEADS, Head
 from twinrl.core.heads.policy import PolicyHead
+from twinrl.core.heads.routed import map_written_heads
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.naming import PREFIX
+from twinrl.core.specs.options import spelled, written_values
 from twinrl.core.specs.places import at, within
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.config import RunConfig
-from twinrl.training.config_files import Init
+from twinrl.training.config_files import Init, validated_spec
 from twinrl.training.default_model import image_preprocessors
-from twinrl.training.warm_start import only_serves_the_value
+from twinrl.training.warm_start import is_warm_start, only_serves_the_value
 
+A = TypeVar("A", bound=Algorithm)
 _HEAD_TYPES = {"policy": "policy", "actor_critic": "actor_critic", "q": "q or parametric_q"}
 """For each kind of head, the built-in types that are of it."""
 
 
-def plan_model(config: RunConfig, observation_space: Space, action_space: Space) -> Plan:
-    """Return the plan of the model that acts. One that the algorithm cannot train is refused."""
-    algorithm = config.algorithm
+def settled(algorithm: A, init: Init | None, observation_space: Space, action_space: Space) -> A:
+    """Return the algorithm with the defaults that follow from the spaces and from a warm start."""
     algorithm.check_spaces(observation_space, action_space)
-    with at("model"):
-        spec = config.model or default_spec(config, observation_space, action_space)
-    return plan_for(algorithm, spec, observation_space, action_space)
+    if is_warm_start(init):
+        algorithm = algorithm.for_warm_start()
+    return algorithm.for_actions(action_space)
 
 
-def plan_for(algorithm: Algorithm, spec: ModelSpec, observation_space: Space, action_space: Space) -> Plan:
-    """Return the plan of `spec`, completed by the algorithm. One that the algorithm cannot train is refused."""
+def plan_model(
+    written: Mapping[str, Any] | ModelSpec,
+    algorithm: Algorithm,
+    observation_space: Space,
+    action_space: Space,
+) -> Plan:
+    """Complete a spec, and return the plan of the model that acts. One that the algorithm cannot train is refused.
+
+    Args:
+        written: The keys that the config, the default model or the log has given. The algorithm supplies the head,
+            or whatever the head leaves out.
+    """
+    given = written_values(written) if isinstance(written, ModelSpec) else dict(written)
+    default = algorithm.default_head()
+    given["head"] = map_written_heads(given.get("head", {}), lambda head: over_default_head(head, default))
+    spec = validated_spec(given)
     with at("model"):
         _check_head(algorithm, spec.head)
         assert spec.head is not None
@@ -39,6 +56,20 @@ def plan_for(algorithm: Algorithm, spec: ModelSpec, observation_space: Space, ac
         plan = Plan(spec.replace(head=head), observation_space, action_space)
     algorithm.check_model(plan)
     return plan
+
+
+def over_default_head(head: Any, default: Mapping[str, Any]) -> Any:
+    """Return a written head, spelled out. If it has the `default` head's type, or none, that fills in the rest.
+
+    A `Head` is complete, and what is no head at all is left for validation to explain. Both are returned as they are.
+    """
+    filled = HEADS.spelled_out(default)
+    entry = head if isinstance(head, Mapping) else {"type": head}
+    try:
+        given = HEADS.spelled_out({"type": filled["type"]} | spelled(entry, ["type"]))
+    except SpecError:
+        return head
+    return filled | given if given["type"] is filled["type"] else given
 
 
 def _check_head(algorithm: Algorithm, head: Head | None) -> None:
@@ -50,16 +81,18 @@ def _check_head(algorithm: Algorithm, head: Head | None) -> None:
         )
 
 
-def default_spec(config: RunConfig, observation_space: Space, action_space: Space) -> ModelSpec:
+def default_spec(
+    algorithm: Algorithm, init: Init | None, observation_space: Space, action_space: Space
+) -> ModelSpec:
     """Return the algorithm's default model, with whatever `init` takes from a saved one."""
-    init = config.init
+    algorithm.check_spaces(observation_space, action_space)
     if init is not None and init.only is None:
-        return _with_head_for(config.algorithm, storage.describe(init.source).plan.spec)
+        return _with_head_for(algorithm, storage.describe(init.source).plan.spec)
 
     plain = Plan({"head": None}, observation_space, action_space)
     assert plain.spec.encoder is not None
     spec: dict[str, Any] = {"preprocessors": image_preprocessors(plain.observations)}
-    spec |= config.algorithm.default_model(plain.spec.encoder, action_space)
+    spec |= algorithm.default_model(plain.spec.encoder, action_space)
     if init is not None:
         saved = storage.describe(init.source).plan.spec
         keys = {part.partition(".")[0] for part in init.only or ()}
@@ -79,7 +112,7 @@ def _with_head_for(algorithm: Algorithm, saved: ModelSpec) -> ModelSpec:
 
     def converted(head: Head) -> Head:
         return Head.choose(
-            {"type": wanted, **{name: getattr(head, name) for name in PolicyHead.model_fields}}
+            {"type": PREFIX + wanted, **{name: getattr(head, name) for name in PolicyHead.model_fields}}
         )
 
     # In a tower of its own, a new value learns without disturbing the policy's features.

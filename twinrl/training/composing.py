@@ -2,23 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
 from twinrl.core.errors import InputError, SpecError
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import Options, canonical_word
 from twinrl.envs.making import env_maker, with_exact_id
 from twinrl.envs.vector_forms import VectorAsEnv
-from twinrl.training.assignments import Assignment, key_of
+from twinrl.training.assignments import Assignment
 from twinrl.training.building import default_spec
-from twinrl.training.config import ConfigSource, RunConfig
+from twinrl.training.config import RunConfig
+from twinrl.training.config_files import DECIDING_KEYS, ConfigSource, Draft
 from twinrl.training.tuned import has_tuned_settings, tuned_algorithms, tuned_settings
-
-_DECIDING_KEYS = ("env", "init", "imports", "tuned")
-"""With the algorithm's type, these decide which tuned settings and which default model apply."""
 
 
 class _Task(NamedTuple):
@@ -35,45 +32,31 @@ def compose_config(source: ConfigSource, assignments: Sequence[Assignment] = (),
         assignments: The values of `--set`.
         flags: Values that go over the source's. None does not count.
     """
-    data, file = RunConfig.gather(source, flags)
-    deciding = [each for each in assignments if _decides(each)]
-    for assignment in deciding:
-        data = assignment.apply(data, RunConfig.write_out)
-    if isinstance(source, str) and not file and key_of(data, "env") not in data:
+    draft = RunConfig.draft(source, flags, assignments)
+    if isinstance(source, str) and not draft.file and "env" not in draft.data:
         raise InputError(f"{source} needs an environment to train in, as in env='CartPole-v1'.")
-
-    basics = _Basics(data, file)
-    if data.get(key_of(data, "tuned")) and basics.config.tuned:
-        data = _over_tuned(data, basics)
+    basics = _Basics(draft)
+    if draft.data.get("tuned") and basics.config.tuned:
+        draft = draft._replace(data=_over_tuned(draft.data, basics))
 
     def write_out(path: tuple[str, ...], value: Any) -> Any:
         is_default_model = path == ("model",) and value is None
         return basics.default_model() if is_default_model else RunConfig.write_out(path, value)
 
-    for assignment in assignments:
-        if assignment not in deciding:
-            data = assignment.apply(data, write_out)
-    return RunConfig.check(data, file)
-
-
-def _decides(assignment: Assignment) -> bool:
-    words = assignment.words
-    return words[0] in _DECIDING_KEYS or words in (("algorithm",), ("algorithm", "type"))
+    return RunConfig.finish(draft, write_out)
 
 
 class _Basics:
     """The deciding keys of a config. They are validated, and an environment is made, only if that is needed."""
 
-    def __init__(self, data: Mapping[str, Any], file: str) -> None:
-        self._data = data
-        self._file = file
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
 
     @functools.cached_property
     def config(self) -> RunConfig:
-        kept = {key: value for key, value in self._data.items() if canonical_word(key) in _DECIDING_KEYS}
-        algorithm = _written_algorithm(self._data)
-        kept["algorithm"] = {key: value for key, value in algorithm.items() if canonical_word(key) == "type"}
-        config = RunConfig.check(kept, self._file)
+        kept = {key: value for key, value in self._draft.data.items() if key in DECIDING_KEYS}
+        kept["algorithm"] = self._draft.data["algorithm"]["type"]
+        config = RunConfig.finish(Draft(kept, self._draft.file), RunConfig.write_out)
         return config.replace(env=with_exact_id(config.env))
 
     @functools.cached_property
@@ -83,23 +66,11 @@ class _Basics:
             return _Task(env.observation_space, env.action_space, is_made_vector)
 
     def default_model(self) -> dict[str, Any]:
-        self.config.algorithm.check_spaces(self.task.observation_space, self.task.action_space)
-        return default_spec(self.config, self.task.observation_space, self.task.action_space).to_dict()
+        both = self.task.observation_space, self.task.action_space
+        return default_spec(self.config.algorithm, self.config.init, *both).to_dict()
 
 
-def _written_algorithm(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the algorithm's type, and those of its options that the user has given."""
-    algorithm = data.get(key_of(data, "algorithm"))
-    if isinstance(algorithm, Options):
-        return {
-            "type": type(algorithm),
-            **{name: getattr(algorithm, name) for name in algorithm.model_fields_set},
-        }
-    written = algorithm if isinstance(algorithm, Mapping) else RunConfig.write_out(("algorithm",), algorithm)
-    return dict(written) if isinstance(written, Mapping) else {"type": written}
-
-
-def _over_tuned(data: Mapping[str, Any], basics: _Basics) -> dict[str, Any]:
+def _over_tuned(data: dict[str, Any], basics: _Basics) -> dict[str, Any]:
     """Return the config with the tuned value of each key, and of each option of the algorithm, that it leaves out."""
     config = basics.config
     if not has_tuned_settings(config.algorithm):
@@ -111,16 +82,11 @@ def _over_tuned(data: Mapping[str, Any], basics: _Basics) -> dict[str, Any]:
     options, model = tuned.pop("algorithm"), tuned.pop("model")
     if basics.task.has_own_number_of_copies:
         options.pop("num_envs", None)
-    algorithm = _written_algorithm(data)
-    if algorithm.get(key_of(algorithm, "target_update_rate")):
+    if data["algorithm"].get("target_update_rate"):
         options.pop("target_update_every", None)  # DQN takes one of the two.
 
     observations = basics.task.observation_space
     if config.init is None and isinstance(observations, spaces.Box) and len(observations.shape) == 1:
         default = basics.default_model()
         tuned["model"] = default | model | {"head": default["head"] | model.get("head", {})}
-    return _over(tuned, {**data, key_of(data, "algorithm"): _over(options, algorithm)})
-
-
-def _over(defaults: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
-    return {key_of(written, name): value for name, value in defaults.items()} | dict(written)
+    return tuned | data | {"algorithm": options | data["algorithm"]}

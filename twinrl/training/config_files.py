@@ -1,22 +1,43 @@
-"""Read the config of a run, whether it learns from environments or from a log."""
+"""The one reader of a run's config, whether the run learns from environments or from a log."""
 
+import contextlib
 import functools
+import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from twinrl.core.errors import InputTypeError, SpecError
-from twinrl.core.specs.documents import check_limits, read_mapping
-from twinrl.core.specs.options import AnyCase, Count, OneOrMany, Options, Positive, canonical_word
-from twinrl.core.specs.registry import loose
+from twinrl.core.model.spec import ModelSpec
+from twinrl.core.specs.documents import check_limits, read_document, read_mapping
+from twinrl.core.specs.naming import PREFIX
+from twinrl.core.specs.options import (
+    AnyCase,
+    Count,
+    OneOrMany,
+    Options,
+    Positive,
+    keys_of,
+    refuse_unknown_keys,
+    spelled,
+    written_values,
+)
+from twinrl.core.specs.places import at
+from twinrl.core.specs.registry import Piece, loose
 from twinrl.plugins import import_module
-from twinrl.training.algorithm import algorithm_names
-from twinrl.training.assignments import Assignment, key_of
+from twinrl.training.algorithm import ALGORITHMS, algorithm_names
+from twinrl.training.assignments import Assignment, WriteOut
 
+DECIDING_KEYS = ("env", "init", "imports", "tuned")
+"""With the algorithm's type, these decide what the rest of a config means, and which defaults apply."""
 _KEYS_OF_SHORT_FORMS: dict[tuple[str, ...], str] = {("env",): "id", ("init",): "from"}
+_FREE_TO_CHANGE = (
+    "steps", "imports", "tuned", "device", "act_on", "worker_timeout",
+    "log_every", "checkpoint_every", "evaluate_every", "evaluation",
+)  # fmt: skip
 
 Names = Annotated[tuple[str, ...], OneOrMany]
 PathText = Annotated[
@@ -39,11 +60,63 @@ def _path_alone(value: Any) -> Any:
     return {"from": value} if isinstance(value, str | os.PathLike) else value
 
 
+def _written_spec(spec: Any) -> Any:
+    """A spec may be a file's path, or a `ModelSpec`."""
+    if isinstance(spec, str | os.PathLike):
+        spec = read_document(spec) or {}
+    if isinstance(spec, ModelSpec):
+        return written_values(spec)
+    return spelled(spec, keys_of(ModelSpec)) if isinstance(spec, Mapping) else spec
+
+
+def plain(value: Any) -> Any:
+    """Return what a user has written in Python as JSON values: a piece as its options, and a class as its name."""
+    if isinstance(value, Options):
+        return value.to_dict()
+    if isinstance(value, type) and issubclass(value, Piece):
+        return value.registry.written_name(value)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+WrittenSpec = Annotated[dict[str, Any], BeforeValidator(_written_spec), PlainSerializer(plain)]
+"""The keys of a spec that the user has given. The run completes it once it knows the spaces."""
+
+
+class _SpecInConfig(Options):
+    model: ModelSpec
+
+
+def validated_spec(written: Mapping[str, Any]) -> ModelSpec:
+    """Return the spec under a config's `model`. An error gives its place in the config."""
+    unchecked: Any = written  # `read` would apply the size limits, which a saved spec may pass.
+    return _SpecInConfig(model=unchecked).model
+
+
+class Draft(NamedTuple):
+    """A config that has been read, and is not validated yet.
+
+    Attributes:
+        data: Its keys are spelled as the code spells them, and so are those of `algorithm`, whose `type` is a class.
+        file: The name of its file, if it has one.
+        assignments: Those that are still to be applied.
+    """
+
+    data: dict[str, Any]
+    file: str
+    assignments: Sequence[Assignment] = ()
+
+
 class TrainingConfig(Options):
     """The settings that every run has, and how a config is read."""
 
     default_algorithm: ClassVar[str]
+    algorithm_keys: ClassVar[tuple[str, ...]] = ()
+    """The options of an algorithm that may stand at the top level instead."""
 
+    model: WrittenSpec | None = None
+    """Left out: that of `init`, or else the algorithm's default."""
     init: Annotated[Init | None, BeforeValidator(_path_alone)] = None
     imports: Names = ()
     seed: Count = 0
@@ -52,52 +125,67 @@ class TrainingConfig(Options):
     """Whether to spend start-up time for faster updates. A run keeps the choice, since it changes the rounding."""
     worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
 
-    def with_start_of(self, saved: "TrainingConfig") -> Self:
-        """Return this config with the warm start, or the lack of one, that a saved run began with."""
-        if self.init is None or saved.init is None:
-            return self.replace(init=saved.init)
-        return self.replace(
-            init=self.init.replace(warm_start=saved.init.warm_start, critic_updates=saved.init.critic_updates)
-        )
+    def course(self) -> dict[str, Any]:
+        """Return the settings that a resumed run must keep, as JSON values."""
+        kept = {key: value for key, value in self.to_dict().items() if key not in _FREE_TO_CHANGE}
+        if self.init is not None:
+            del kept["init"]["from"]  # That model may have moved.
+        return kept
 
     @classmethod
-    def load(cls, source: Any, overrides: Mapping[str, Any], assignments: Sequence[Assignment] = ()) -> Self:
+    def load(cls, source: Any, flags: Mapping[str, Any], assignments: Sequence[Assignment] = ()) -> Self:
         """Read and validate a config.
 
         Args:
             source: A config, a mapping, an algorithm's name, or the path of a YAML or JSON file. A path inside a
                 file is looked for beside that file first, and then from the working folder.
-            overrides: Values that go over the source's, such as a command's flags. None does not count.
+            flags: Values that go over the source's. None does not count.
             assignments: The values of `--set`, which go over those.
         """
-        data, file = cls.gather(source, overrides)
-        for assignment in assignments:
-            data = assignment.apply(data, cls.write_out)
-        return cls.check(data, file)
+        return cls.finish(cls.draft(source, flags, assignments), cls.write_out)
 
     @classmethod
-    def gather(cls, source: Any, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-        """Return the keys and values that `load` would validate; and the name of their file, if they have one."""
-        data, file = cls._as_mapping(source)
-        for name, value in overrides.items():
+    def draft(cls, source: Any, flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> Draft:
+        """The first half of `load`. It imports the modules that the config names, which register what it may use."""
+        written, file = cls._as_mapping(source)
+        known = [*keys_of(cls), *cls.algorithm_keys]
+        with naming_file(file):
+            data = spelled(written, known)
+        if file:
+            data = _with_paths_beside(Path(file).parent, data)
+        for name, value in flags.items():
             if value is not None:
-                key = key_of(data, name)
-                data[key] = cls._overridden(name, data.get(key), value)
-        return data, file
+                data[name] = cls._overridden(name, data.get(name), value)
+        for assignment in filter(_decides, assignments):
+            data = assignment.apply(data, cls.write_out)
+
+        imports = as_list(data.get("imports"))
+        data["imports"] = [import_by_name(name) if isinstance(name, str) else name for name in imports]
+        with naming_file(file):
+            refuse_unknown_keys(data, known)
+            data = cls._with_whole_algorithm(data)
+        later = [
+            each.under("algorithm") if each.key in cls.algorithm_keys else each
+            for each in assignments
+            if not _decides(each)
+        ]
+        return Draft(data, file, later)
 
     @classmethod
-    def check(cls, data: Mapping[str, Any], file: str) -> Self:
-        """Validate what `gather` has returned."""
-        try:
-            return cls._from_mapping(dict(data), Path(file).parent)
-        except SpecError as error:
-            raise SpecError(f"{file}: {error}" if file else str(error)) from None
+    def finish(cls, draft: Draft, write_out: WriteOut) -> Self:
+        """The second half of `load`: apply the other assignments, and validate."""
+        data = draft.data
+        for assignment in draft.assignments:
+            data = assignment.apply(data, write_out)
+        with naming_file(draft.file):
+            config = cls.read(data)
+            if config.model:  # Its head can only be checked once it is complete.
+                validated_spec(config.model | {"head": None})
+            return config._with_whole_paths(Path(draft.file).parent)
 
     @classmethod
     def write_out(cls, path: tuple[str, ...], value: Any) -> Any:
         """Return the keys and values that the short form at `path` stands for; or `value`, if it is none."""
-        if path == ("algorithm",) and value is None:
-            return {"type": cls.default_algorithm}
         if value is None or isinstance(value, bool):
             return {}
         if not isinstance(value, str):
@@ -107,57 +195,70 @@ class TrainingConfig(Options):
         return {_KEYS_OF_SHORT_FORMS.get(path, "type"): value}
 
     @classmethod
-    def _overridden(cls, name: str, own: Any, override: Any) -> Any:
-        """Return the value of a key that both the source and the overrides may give."""
-        if name == "imports":  # They are added, in place of any file of the same name.
-            replaced = {os.path.basename(each) for each in override}
-            return [
-                *(each for each in as_list(own) if os.path.basename(str(each)) not in replaced),
-                *override,
-            ]
-        return override
-
-    @classmethod
-    def _from_mapping(cls, data: dict[str, Any], folder: Path) -> Self:
-        """Validate the config's keys and values. `folder` holds its file.
-
-        The modules that it names are imported first, since they register what it may use.
-        """
-        key = key_of(data, "imports")
-        data[key] = [
-            import_by_name(name) if isinstance(name, str) else name for name in as_list(data.get(key))
-        ]
-        return cls.read(data)
-
-    @classmethod
-    def _as_mapping(cls, source: Any) -> tuple[dict[str, Any], str]:
+    def _as_mapping(cls, source: Any) -> tuple[Mapping[str, Any], str]:
         """Return the keys and values that the source gives; and the name of its file, if it has one."""
         if isinstance(source, cls):
-            return {name: getattr(source, name) for name in source.model_fields_set}, ""
+            return written_values(source), ""
         if isinstance(source, Mapping):
             check_limits(source, "config")
-            return dict(source), ""
+            return source, ""
         if not isinstance(source, str | os.PathLike):
             raise InputTypeError(f"config: expected a mapping or a file's path, got {type(source).__name__}.")
         if is_algorithm_name(source):
             return {"algorithm": source}, ""
-        return _with_paths_beside(Path(source).parent, read_mapping(source)), os.fspath(source)
+        return read_mapping(source), os.fspath(source)
+
+    @classmethod
+    def _overridden(cls, name: str, own: Any, flag: Any) -> Any:
+        """Return the value of a key that both the source and the flags may give."""
+        if name == "imports":  # They are added, in place of any file of the same name.
+            replaced = {os.path.basename(each) for each in flag}
+            return [*(each for each in as_list(own) if os.path.basename(str(each)) not in replaced), *flag]
+        return flag
+
+    @classmethod
+    def _with_whole_algorithm(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Return `data` with the algorithm's class, and all of its written options, under `algorithm`."""
+        importlib.import_module("twinrl.algorithms")  # It registers the built-in ones.
+        with at("algorithm"):
+            algorithm = ALGORITHMS.spelled_out(data.get("algorithm", cls.default_algorithm))
+        for name in filter(data.__contains__, cls.algorithm_keys):
+            if name not in keys_of(algorithm["type"]):
+                raise SpecError(f"{name}: {ALGORITHMS.name_of(algorithm['type'])} has no such option.")
+            if name in algorithm:
+                raise SpecError(f"{name} is given twice, at the top level and under algorithm. Keep one.")
+            algorithm[name] = data[name]
+        others = {key: value for key, value in data.items() if key not in cls.algorithm_keys}
+        return others | {"algorithm": algorithm}
+
+    def _with_whole_paths(self, folder: Path) -> Self:
+        """Return a config that works from any working folder. `folder` holds its file."""
+        if self.init is None:
+            return self
+        return self.replace(init=self.init.replace(source=os.path.abspath(self.init.source)))
+
+
+ConfigSource: TypeAlias = TrainingConfig | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def _decides(assignment: Assignment) -> bool:
+    return assignment.key in DECIDING_KEYS or assignment.words in (("algorithm",), ("algorithm", "type"))
+
+
+@contextlib.contextmanager
+def naming_file(file: str) -> Iterator[None]:
+    """Put the name of a config's file, if it has one, before any `SpecError` raised inside."""
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"{file}: {error}" if file else str(error)) from None
 
 
 def is_algorithm_name(source: object) -> bool:
     """Return whether a config's source names an algorithm. A file of that name comes first."""
-    return (
-        isinstance(source, str)
-        and loose(source) in map(loose, algorithm_names())
-        and not os.path.isfile(source)
-    )
-
-
-def with_released_start(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's saved config. One of release 1.0 has no `warm_start`, and began without one."""
-    if not isinstance(saved.get("init"), dict):
-        return saved
-    return saved | {"init": {"warm_start": False} | saved["init"]}
+    if not isinstance(source, str) or os.path.isfile(source):
+        return False
+    return loose(source).removeprefix(PREFIX) in map(loose, algorithm_names())
 
 
 def import_by_name(name: str) -> str:
@@ -167,15 +268,6 @@ def import_by_name(name: str) -> str:
         return os.path.abspath(os.path.expanduser(name))
     local = os.path.abspath(f"{name}.py")
     return local if file == local else name
-
-
-def with_defaults(head: Any, default: Mapping[str, Any]) -> Any:
-    """Return a head as the user wrote it. If it is of the `default` head's type, that fills in what it leaves out."""
-    written = head if isinstance(head, Mapping) else {"type": head}
-    written_type = written.get(key_of(written, "type"), default["type"])
-    if not isinstance(written_type, str) or loose(written_type) != loose(str(default["type"])):
-        return head
-    return {key_of(written, name): value for name, value in default.items()} | dict(written)
 
 
 def as_list(value: Any) -> list[Any]:
@@ -193,14 +285,9 @@ def beside(folder: Path, value: Any) -> Any:
 
 def _with_paths_beside(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
     find = functools.partial(beside, folder)
-    for key, value in data.items():
-        name = canonical_word(key)
-        if name == "imports" and value is not None:
-            data[key] = [find(each) if str(each).endswith(".py") else each for each in as_list(value)]
-        elif name == "init" and isinstance(value, dict):
-            data[key] = value | {
-                inner: find(path) for inner, path in value.items() if canonical_word(inner) == "from"
-            }
-        elif name in ("model", "init"):
-            data[key] = find(value)
-    return data
+    found: dict[str, Any] = {key: find(data[key]) for key in ("model", "init") if key in data}
+    if isinstance(data.get("init"), dict):
+        init = spelled(data["init"], keys_of(Init))
+        found["init"] = {key: find(value) if key == "from" else value for key, value in init.items()}
+    found["imports"] = [find(x) if str(x).endswith(".py") else x for x in as_list(data.get("imports"))]
+    return data | found

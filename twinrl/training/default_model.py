@@ -52,11 +52,11 @@ def image_preprocessors(observations: Layout) -> list[dict[str, Any]]:
             to_normalize.append(_key(field.length.path[:-1]))
         elif _has_one_range(field) and high - low <= _WIDEST_TELLING_SPAN:
             column = {"center": low, "scale": high - low}
-            preprocessors.append({"type": "scale_features", "key": _key(field.path), "columns": [column]})
+            preprocessors.append({"type": ScaleFeatures, "key": _key(field.path), "columns": [column]})
         else:
             to_normalize.append(_key(field.path))
     if to_normalize:
-        preprocessors.append({"type": "normalize", "keys": to_normalize})
+        preprocessors.append({"type": Normalize, "keys": to_normalize})
     return preprocessors
 
 

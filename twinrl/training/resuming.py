@@ -1,95 +1,104 @@
-"""The config that an online run goes on with."""
+"""What a run goes on with, whether it learns from environments or from a log: its config, and its saved model."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
-from twinrl.core.errors import InputError, MissingFileError, SpecError
-from twinrl.envs.config import FROM_METHOD
+from twinrl import storage
+from twinrl.core.errors import InputError, MissingFileError
+from twinrl.core.specs.options import Options, written_values
 from twinrl.training.assignments import Assignment
-from twinrl.training.config import RunConfig, read_config
-from twinrl.training.config_files import with_released_start
+from twinrl.training.config_files import TrainingConfig, naming_file
 from twinrl.training.runs import RunFolder
-from twinrl.training.runs.folder import CONFIG_NAME
+from twinrl.training.runs.folder import CONFIG_NAME, MODEL_NAME
+
+Folder: TypeAlias = str | os.PathLike[str]
+Config = TypeVar("Config", bound=TrainingConfig)
+
+LOG_SOURCE = "offline_source"
+"""The entry of a saved config that says which log the run learns from."""
 
 
-def read_saved_config(
-    run: str | os.PathLike[str], assignments: Sequence[Assignment] = (), **overrides: Any
-) -> RunConfig:
-    """Return the run's own config.
+def is_offline_run(run: Folder) -> bool:
+    """Return whether the run in this folder learns from a log."""
+    return isinstance(RunFolder.read_config(run).get(LOG_SOURCE), dict)
 
-    A file that it imports may have moved, if the caller has imported it from its new place.
+
+def resumed_config(
+    kind: type[Config],
+    run: Folder,
+    given: Config | None,
+    flags: Mapping[str, Any],
+    assignments: Sequence[Assignment],
+) -> Config:
+    """Return the config to resume a run with. One that would change the run's course is refused.
+
+    Whatever the caller leaves out is as the run began, whatever today's defaults are.
+
+    Args:
+        kind: The class of the config.
+        run: The run's folder.
+        given: The config, if the caller has given it again. It already holds the flags and the assignments.
+        flags: As in `TrainingConfig.load`. Likewise `assignments`.
     """
-    saved = with_present_imports(_online_config(run), run)
-    try:
-        with RunFolder.saved_names(run):
-            return read_config(saved, assignments, **overrides)
-    except SpecError as error:
-        raise SpecError(f"{Path(run) / CONFIG_NAME}: {error}") from None
+    written = _saved_values(kind, run)
+    with RunFolder.saved_names(run), naming_file(str(Path(run) / CONFIG_NAME)):
+        if given is None:
+            given = kind.load(_with_present_imports(written, run), flags, assignments)
+        saved = kind.load(written | {"imports": []}, {})
+        changes = {name: _over(getattr(saved, name), x) for name, x in written_values(given).items()}
+        if given.model is None:
+            changes.pop("model", None)
+        config = saved.replace(**changes)
+        require_same(config.course(), saved.course(), run)
+    return config
 
 
-def as_it_began(config: RunConfig, run: str | os.PathLike[str]) -> RunConfig:
-    """Return the config to resume `run` with. One that would change the run's course is refused.
-
-    What the config leaves open is as the run began, whatever today's defaults are: its masks, model and start.
-    """
-    saved = _saved_config(run, config)
-    if config.env.masks and saved.env.masks == FROM_METHOD:
-        config = config.replace(env=config.env.replace(masks=FROM_METHOD))
-    if "compile" not in config.model_fields_set:
-        config = config.replace(compile=saved.compile)
-    _require_same(("env", "seed", "dtype", "compile"), config, saved, run)
-    if config.algorithm.type != saved.algorithm.type:
-        _require_same(("algorithm",), config, saved, run)
-    return config.replace(model=config.model or saved.model).with_start_of(saved)
-
-
-def check_same_course(config: RunConfig, run: str | os.PathLike[str]) -> None:
-    """Refuse a config whose algorithm or model, with every default filled in, is not the run's."""
-    _require_same(("algorithm", "model"), config, _saved_config(run, config), run)
-
-
-def _saved_config(run: str | os.PathLike[str], given: RunConfig) -> RunConfig:
-    saved = _online_config(run)
-    if isinstance(saved["env"], dict):  # These change how an environment is made, and not what it does.
-        saved["env"] |= {key: given.env.to_dict()[key] for key in ("factory", "processes")}
-    try:
-        with RunFolder.saved_names(run):
-            return RunConfig.read(saved)
-    except SpecError as error:
-        raise SpecError(f"{os.fspath(run)}: its saved config does not fit this one: {error}") from None
-
-
-def _require_same(
-    names: Sequence[str], given: RunConfig, saved: RunConfig, run: str | os.PathLike[str]
-) -> None:
-    given_values, saved_values = given.to_dict(), saved.to_dict()
-    for name in names:
-        if given_values[name] != saved_values[name]:
+def require_same(given: Mapping[str, Any], saved: Mapping[str, Any], run: Folder) -> None:
+    """Refuse to resume `run` if one of the `given` settings is not the `saved` one."""
+    for name, value in given.items():
+        if value != saved[name]:
             raise InputError(
                 f"{os.fspath(run)}: was started with another {name}. To change it, start a new run with `init`."
             )
 
 
-def _online_config(run: str | os.PathLike[str]) -> dict[str, Any]:
-    saved = with_released_start(RunFolder.read_config(run))
-    if "env" not in saved:
-        raise InputError(
-            f"{os.fspath(run)}: its config names no env. If it learns from a log, use twinrl.offline.train."
-        )
-    return saved
+def has_started(run: Folder | None) -> bool:
+    """Return whether there is a run to resume that has a checkpoint, and so needs no first weights."""
+    return run is not None and RunFolder.has_checkpoint(run)
 
 
-def with_present_imports(saved: dict[str, Any], run: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return a run's saved config, with each file that it imports at the place where that is now."""
+def saved_model(run: Folder | None) -> storage.Saved | None:
+    """Return the description of the last model of the run to resume, if there is one."""
+    path = Path(run or "") / MODEL_NAME
+    return storage.describe(path) if has_started(run) and path.exists() else None
+
+
+def _saved_values(kind: type[TrainingConfig], run: Folder) -> dict[str, Any]:
+    is_for_logs = "log" in kind.model_fields
+    if is_offline_run(run) and not is_for_logs:
+        raise InputError(f"{os.fspath(run)}: this run learns from a log. Use twinrl.offline.train.")
+    if is_for_logs and not is_offline_run(run):
+        raise InputError(f"{os.fspath(run)}: this run did not learn from a log. Use twinrl train --resume.")
+    return {key: value for key, value in RunFolder.read_config(run).items() if key != LOG_SOURCE}
+
+
+def _over(saved: Any, given: Any) -> Any:
+    """Return a given setting. One that has options of its own keeps the saved ones that it leaves out."""
+    is_same_kind = isinstance(given, Options) and type(given) is type(saved)
+    return saved.replace(**written_values(given)) if is_same_kind else given
+
+
+def _with_present_imports(saved: dict[str, Any], run: Folder) -> dict[str, Any]:
+    """A file that the run imports may have moved, if the caller has imported it from its new place."""
     if not isinstance(saved.get("imports"), list):
         return saved
     return saved | {"imports": [_present_place(name, run) for name in saved["imports"]]}
 
 
-def _present_place(name: Any, run: str | os.PathLike[str]) -> Any:
+def _present_place(name: Any, run: Folder) -> Any:
     if not (isinstance(name, str) and name.endswith(".py")) or os.path.isfile(name):
         return name
     if file := getattr(sys.modules.get(Path(name).stem), "__file__", None):

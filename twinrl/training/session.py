@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from twinrl import backends
@@ -9,25 +10,27 @@ from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.spec import ModelSpec
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
 from twinrl.envs import describe_env, with_exact_id
-from twinrl.envs.config import FROM_METHOD
 from twinrl.envs.masks import mask_size_of
 from twinrl.envs.opening import evaluates_apart, open_environments, refuse_one_object
 from twinrl.training.algorithm import LogAlgorithm
-from twinrl.training.building import plan_model, start_from
+from twinrl.training.assignments import Assignment
+from twinrl.training.building import default_spec, plan_model, settled, start_from
 from twinrl.training.composing import compose_config
-from twinrl.training.config import ConfigSource, RunConfig
+from twinrl.training.config import RunConfig
+from twinrl.training.config_files import ConfigSource
 from twinrl.training.default_model import warn_of_unsuited_spaces
 from twinrl.training.footprint import check_memory
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.off_policy import ReplayTrainer
 from twinrl.training.on_policy import RolloutTrainer
-from twinrl.training.resuming import as_it_began, check_same_course, read_saved_config
+from twinrl.training.resuming import Folder, has_started, require_same, resumed_config, saved_model
 from twinrl.training.runs import RunFolder
-from twinrl.training.starting import Folder, Prepared, Session, Setting, open_session, training_backend
-from twinrl.training.warm_start import is_warm_start
+from twinrl.training.starting import Prepared, Session, Setting, open_session, training_backend
 
 _LEAST_TUNED_EVALUATIONS = 10
 _TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
@@ -63,18 +66,26 @@ def train(
     Returns:
         The trained model, on `backend`.
     """
-    if config is None and resume is None:
-        raise InputError("train needs a config, or the folder of a run to resume.")
     backend = training_backend(backend, resume)
-    overrides = {"env": env, "steps": steps, "device": None if device is None else str(device)}
-    settings = (
-        read_saved_config(resume or "", **overrides)
-        if config is None
-        else compose_config(config, **overrides)
+    settings = run_config(
+        config, resume, env=env, steps=steps, device=None if device is None else str(device)
     )
     with session(settings, backend, out, resume) as started:
         started.run(callback, progress)
         return started.trainer.state.model()
+
+
+def run_config(
+    source: ConfigSource | None, resume: Folder | None, assignments: Sequence[Assignment] = (), **flags: Any
+) -> RunConfig:
+    """Return the config of a new run, or of a resumed one, which needs no `source`; see `compose_config`."""
+    with RunFolder.saved_names(resume):
+        given = None if source is None else compose_config(source, assignments, **flags)
+    if resume is not None:
+        return resumed_config(RunConfig, resume, given, flags, assignments)
+    if given is None:
+        raise InputError("train needs a config, or the folder of a run to resume.")
+    return given
 
 
 def session(
@@ -91,25 +102,23 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         name = config.algorithm.type
         raise SpecError(f"{name} learns from a log. Use twinrl offline train LOG --algorithm {name}.")
     config = config.replace(env=with_exact_id(config.env))
-    if resume is not None:
-        config = as_it_began(config, resume)
 
     own = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
     envs = stack.enter_context(open_environments(config.env, own.stop - own.start, config.seed, own.start))
     config = _with_num_envs(config, envs.count * workers.size)
-    algorithm = config.algorithm.for_warm_start() if is_warm_start(config.init) else config.algorithm
-    config = config.replace(algorithm=algorithm.for_actions(envs.action_space))
-    plan = plan_model(config, envs.observation_space, envs.action_space)
+    spaces = envs.observation_space, envs.action_space
+    config = config.replace(algorithm=settled(config.algorithm, config.init, *spaces))
+    plan = _plan(config, *spaces)
     _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)
-    config = config.replace(model=plan.spec)
+    config = config.replace(model=plan.spec.to_dict())
     if resume is not None:
-        check_same_course(config, resume)
+        begun = _plan(config.replace(model=RunFolder.read_config(resume).get("model")), *spaces)
+        require_same({"model": plan.spec.to_dict()}, {"model": begun.spec.to_dict()}, resume)
 
-    # A resumed run keeps the masks that it began with, so only a new one looks for `action_masks()`.
-    envs.start(mask_size_of(plan) if resume is None else 0)
-    if envs.uses_mask_method:
-        config = config.replace(env=config.env.replace(masks=FROM_METHOD))
+    # A model that has learned without masks goes on without them.
+    own_model = saved_model(resume)
+    envs.start(mask_size_of(plan) if own_model is None or own_model.metadata.get(TAKES_MASK) else 0)
     if config.evaluation:
         refuse_one_object(envs)
 
@@ -117,14 +126,21 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         plan, config.seed, config.dtype, workers.device(config.device)
     )
     backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
-    if config.init and not (resume is not None and RunFolder.has_checkpoint(resume)):
+    if config.init and not has_started(resume):
         start_from(model, config.init)
 
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
     if resume is None and workers.rank == 0:
         warn_of_unsuited_spaces(plan)
-    with RunFolder.saved_names(resume):
-        return Prepared(trainer, _timetable(config), config.to_dict())
+    return Prepared(trainer, _timetable(config), config.to_dict())
+
+
+def _plan(config: RunConfig, observation_space: Space, action_space: Space) -> Plan:
+    spec: dict[str, Any] | ModelSpec | None = config.model
+    if spec is None:
+        with at("model"):
+            spec = default_spec(config.algorithm, config.init, observation_space, action_space)
+    return plan_model(spec, config.algorithm, observation_space, action_space)
 
 
 def _with_num_envs(config: RunConfig, count: int) -> RunConfig:

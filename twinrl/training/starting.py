@@ -3,17 +3,17 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from twinrl import backends
 from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import BackendName
 from twinrl.core.execution.workers import Workers
 from twinrl.training.loop import Callback, Loop, Timetable
+from twinrl.training.resuming import Folder
 from twinrl.training.runs import Checkpoint, RunFolder
 from twinrl.training.trainer import Trainer
 
-Folder: TypeAlias = str | os.PathLike[str]
 _SAME_FOR_ALL_WORKERS = (
     "seed",
     "steps",
@@ -67,6 +67,7 @@ def open_session(
     Args:
         setting: Where the run takes place.
         prepare: Builds the trainer, and does all that can refuse a config. It leaves what must be closed on the stack.
+            The names of pieces then mean what they did when the run began.
     """
     out, resume = setting.out, setting.resume
     if resume is not None and out is not None and os.path.realpath(out) != os.path.realpath(resume):
@@ -76,7 +77,8 @@ def open_session(
         stack.callback(workers.close)
         if out is not None and resume is None and workers.rank == 0:
             RunFolder.check_free(out)
-        trainer, timetable, config = prepare(workers, stack)
+        with RunFolder.saved_names(resume):
+            trainer, timetable, config = prepare(workers, stack)
         workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
 
         folder, checkpoint = None, None
@@ -85,25 +87,21 @@ def open_session(
         elif resume is not None:
             folder = stack.enter_context(RunFolder.open(resume, setting.backend))
             checkpoint = folder.resume()
-            _update_saved_config(folder, config, checkpoint)
+            _check_total(resume, config["steps"], checkpoint)
+            folder.write_config(config)
         elif out is not None:
             folder = stack.enter_context(RunFolder.create(out, config, setting.backend))
             checkpoint = folder.resume()
         yield Session(trainer, Loop(trainer, timetable, folder), checkpoint)
 
 
-def _update_saved_config(folder: RunFolder, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
-    saved = folder.read_config(folder.path)
-    if saved == config:
-        return
+def _check_total(run: Folder, steps: int, checkpoint: Checkpoint | None) -> None:
     # A finished run is past its `steps` by the rest of a rollout, so only a new total can be too low.
-    is_new_total = config["steps"] != saved.get("steps")
-    if checkpoint and is_new_total and config["steps"] < checkpoint.step:
+    if checkpoint and steps < checkpoint.step and steps != RunFolder.read_config(run).get("steps"):
         raise InputError(
-            f"{folder.path}: is already at step {checkpoint.step:,}. "
-            f"steps is the new total, so {config['steps']:,} is too few."
+            f"{os.fspath(run)}: is already at step {checkpoint.step:,}. "
+            f"steps is the new total, so {steps:,} is too few."
         )
-    folder.write_config(config)
 
 
 def training_backend(name: str | None, resume: Folder | None = None) -> BackendName:

@@ -48,7 +48,7 @@ def test_a_wrong_promise_of_shape_is_caught():
 @pytest.mark.parametrize(
     ("name", "cls", "message"),
     [
-        ("dense", Gain, "taken by a built-in"),
+        ("twinrl.dense", Gain, "taken by a built-in"),
         ("Swish", Gain, "taken by a built-in"),
         ("x", torch.nn.ReLU, "scope.native"),
     ],

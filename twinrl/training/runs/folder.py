@@ -1,6 +1,7 @@
 """The folder that a run writes."""
 
 import contextlib
+import importlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -17,8 +18,9 @@ from twinrl.core.errors import (
 )
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.files import clear_drafts, is_draft, replacing, set_aside_version
-from twinrl.core.model.registries import unclaimed_names
+from twinrl.core.model.registries import built_in_names
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
+from twinrl.migrations.runs import upgrade_config, upgrade_info
 from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
@@ -63,10 +65,6 @@ class RunFolder:
         with cls._locking(Path(path), backend) as run:
             cls.check_free(path)
             run.write_config(config)
-            built_in = [*ALGORITHMS.unclaimed(), *unclaimed_names()]
-            run._write_json(
-                INFO_NAME, checkpoints.stamp("run") | {"backends": [backend], SAVED_KEY: built_in}
-            )
             return run
 
     @classmethod
@@ -102,19 +100,13 @@ class RunFolder:
                     f"{Path(path)}: was killed while it replaced its config. Rename {earlier.name} to {CONFIG_NAME}."
                 )
             raise MissingFileError(f"{Path(path)!s:.300}: not a run folder: it has no {CONFIG_NAME}.")
-        RunFolder.read_backends(path)  # A newer format is named as such, and not by its unknown keys.
-        return checkpoints.read_json(file)
+        info = _read_info(Path(path))  # First, so that a newer format is named as such.
+        return upgrade_config(checkpoints.read_json(file), info)
 
     @staticmethod
     def read_backends(path: str | os.PathLike[str]) -> list[str]:
         """Return the backends that have trained the run at `path`, in order. The last is the default on resuming."""
-        file = Path(path) / INFO_NAME
-        if not os.path.exists(file):
-            return []
-        info = checkpoints.read_stamped(file, "run")
-        if not isinstance(info.get("backends"), list):
-            raise FormatError(f"{file}: damaged: it lists no backends.")
-        return [str(name) for name in info["backends"]]
+        return [str(name) for name in _read_info(Path(path))["backends"]]
 
     @staticmethod
     def saved_names(path: str | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:
@@ -122,7 +114,7 @@ class RunFolder:
 
         Read and write its config inside. For None, which stands for a new run, they keep today's meanings.
         """
-        return names_as_saved(None if path is None else _read_built_ins(Path(path)))
+        return names_as_saved(None if path is None else map(str, _read_info(Path(path))[SAVED_KEY]))
 
     @staticmethod
     def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | None:
@@ -131,8 +123,10 @@ class RunFolder:
         return Checkpoint(content["step"], content["state"]) if content else None
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        """Replace the config, as when a run is resumed with more steps."""
+        """Replace the config. A resumed run does so before it saves anything else."""
         self._write_json(CONFIG_NAME, config)
+        # `run.json` gives the config's format, so it follows.
+        self._write_info(self.read_backends(self.path) or [self._backend])
 
     @staticmethod
     def has_checkpoint(path: str | os.PathLike[str]) -> bool:
@@ -211,20 +205,29 @@ class RunFolder:
         """Add this backend to the run's list. Earlier ones stay on it only if their work is in a checkpoint."""
         earlier = self.read_backends(self.path) if self.has_checkpoint(self.path) else []
         if earlier[-1:] != [self._backend]:
-            info = {"backends": [*earlier, self._backend], SAVED_KEY: _read_built_ins(self.path)}
-            self._write_json(INFO_NAME, checkpoints.stamp("run") | info)
+            self._write_info([*earlier, self._backend])
+
+    def _write_info(self, backends: list[str]) -> None:
+        info = {"backends": backends, SAVED_KEY: _read_info(self.path)[SAVED_KEY]}
+        self._write_json(INFO_NAME, checkpoints.stamp("run") | info)
 
     def _write_json(self, name: str, document: Mapping[str, Any]) -> None:
         with replacing(self.path / name) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
-def _read_built_ins(run: Path) -> list[str]:
+def _read_info(run: Path) -> dict[str, Any]:
+    """Return the content of `run.json`. A run that has not written it yet has that of a new run."""
     file = run / INFO_NAME
-    names = checkpoints.read_stamped(file, "run").get(SAVED_KEY, []) if os.path.exists(file) else []
-    if not isinstance(names, list):
-        raise FormatError(f"{file}: damaged: {SAVED_KEY} is not a list.")
-    return [str(name) for name in names]
+    if not os.path.exists(file):
+        importlib.import_module("twinrl.algorithms")  # It registers them.
+        names = [*ALGORITHMS.built_in_names(), *built_in_names()]
+        return checkpoints.stamp("run") | {"backends": [], SAVED_KEY: names}
+    info = upgrade_info(checkpoints.read_stamped(file, "run"))
+    for key in ("backends", SAVED_KEY):
+        if not isinstance(info.get(key), list):
+            raise FormatError(f"{file}: damaged: {key} is not a list.")
+    return info
 
 
 def _read_checkpoint(run: Path) -> dict[str, Any] | None:

@@ -21,20 +21,16 @@ def tuned_algorithms() -> list[str]:
 
 def has_tuned_settings(algorithm: Algorithm) -> bool:
     """A user's algorithm has none, even if it has taken the name of a built-in one."""
-    return ALGORITHMS.is_builtin(type(algorithm)) and _name(algorithm) in tuned_algorithms()
+    return ALGORITHMS.is_builtin(type(algorithm)) and algorithm.type in tuned_algorithms()
 
 
 def tuned_settings(algorithm: Algorithm, env_id: str | None) -> dict[str, Any]:
     """Return the keys of a config for this algorithm in this environment, or its general ones for any other."""
-    file = _read(_name(algorithm))
+    file = _read(algorithm.type)
     task = (env_id or "").rpartition(":")[2].rpartition("-v")[0]
     general, own = file["general"], file["environments"].get(task, {})
     sections = {key: general.get(key, {}) | own.get(key, {}) for key in ("algorithm", "model")}
     return {**general, **own, **sections}
-
-
-def _name(algorithm: Algorithm) -> str:
-    return algorithm.type.removeprefix("twinrl.")
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 general:
   model:
-    preprocessors: [normalize]
+    preprocessors: [twinrl.normalize]
     head: {dueling: true}
   algorithm:
     batch_size: 128

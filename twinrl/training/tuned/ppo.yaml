@@ -1,6 +1,6 @@
 general:
   model:
-    preprocessors: [normalize]
+    preprocessors: [twinrl.normalize]
   algorithm:
     rollout_steps: 256
     batch_size: 128
@@ -13,7 +13,7 @@ environments:
     steps: 1000000
     compile: true
     model:
-      head: {box_distribution: {type: gaussian, log_std_init: -0.5}}
+      head: {box_distribution: {type: twinrl.gaussian, log_std_init: -0.5}}
     algorithm: &locomotion_options
       batch_size: 256
       gae_lambda: 0.95
@@ -24,7 +24,7 @@ environments:
   Hopper:
     <<: *locomotion
     model:
-      head: {box_distribution: {type: gaussian, log_std_init: 0}}
+      head: {box_distribution: {type: twinrl.gaussian, log_std_init: 0}}
     algorithm:
       <<: *locomotion_options
       gamma: 0.993
@@ -34,7 +34,7 @@ environments:
   HalfCheetah:
     <<: *locomotion
     model:
-      head: {box_distribution: {type: gaussian, log_std_init: -1}}
+      head: {box_distribution: {type: twinrl.gaussian, log_std_init: -1}}
     algorithm:
       <<: *locomotion_options
       gamma: 0.98

@@ -1,7 +1,7 @@
 general:
   model:
-    preprocessors: [normalize]
-    encoder: {type: mlp, hidden: [128, 128], activation: relu, init: fan_in_uniform}
+    preprocessors: [twinrl.normalize]
+    encoder: {type: twinrl.mlp, hidden: [128, 128], activation: relu, init: fan_in_uniform}
   algorithm:
     batch_size: 128
     train_every: 32

@@ -1,6 +1,6 @@
 general:
   model:
-    encoder: {type: mlp, hidden: [128, 128], activation: relu, init: fan_in_uniform}
+    encoder: {type: twinrl.mlp, hidden: [128, 128], activation: relu, init: fan_in_uniform}
   algorithm:
     batch_size: 128
     train_every: 32

@@ -59,13 +59,13 @@ class _Dropped:
         """Keep none of it."""
 
 
-def old_class(module: str, name: str) -> type:
+def old_class(module: str, name: str) -> Any:
     """Return what stands today for the class `name` of release 1.0's `module`."""
     path = module.removeprefix("twinrl.")
     if name in RESTORED.get(path, "").split():
-        from twinrl.core.execution.pickling import class_named
+        from twinrl.migrations import pickles
 
-        return class_named(name)
+        return pickles.old_class(name)
     if name in DROPPED.get(path, "").split():
         return _Dropped
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
