@@ -27,12 +27,12 @@ from twinrl.offline.modelling import model_schema, written_spec
 from twinrl.offline.trainer import LogTrainer
 from twinrl.records import log_schema
 from twinrl.training.assignments import Assignment
-from twinrl.training.building import plan_model, settled, start_from
+from twinrl.training.building import plan_model, settled
 from twinrl.training.config_files import ConfigSource, plain
 from twinrl.training.loop import Callback, Timetable
-from twinrl.training.resuming import LOG_SOURCE, Folder, has_started, resumed_config, saved_model
+from twinrl.training.resuming import LOG_SOURCE, Folder, resumed_config, saved_model
 from twinrl.training.runs import RunFolder
-from twinrl.training.starting import Prepared, Setting, open_session, training_backend
+from twinrl.training.starting import Prepared, Setting, first_model, open_session, training_backend
 
 _LARGE_REWARDS = 100
 _SHORTENED = (
@@ -229,8 +229,7 @@ def _make_trainer(
             f"{learning.name}: lists candidates for each decision, which the further networks of {algorithm.type} "
             "cannot see. Use cql or bc."
         )
-    device = workers.device(setting.device)
-    model = backends.load(setting.backend).new_model(plan, config.seed, config.dtype, device)
+    model = first_model(plan, config, setting, workers)
     settings = {name: getattr(config, name) for name in ("log", "temperature", "holdout", "seed")}
     settings["gamma"] = algorithm.gamma
     backends.runtime(model).metadata.update(
@@ -239,8 +238,6 @@ def _make_trainer(
             provenance.METADATA_KEY: provenance.Provenance(fingerprint=fingerprint, **settings).to_dict(),
         }
     )
-    if config.init is not None and not has_started(setting.resume):
-        start_from(model, config.init)
     return LogTrainer(config, algorithm, learning, held_out, schema, model, workers)
 
 

@@ -17,7 +17,7 @@ from twinrl.core.specs.options import spelled, written_values
 from twinrl.core.specs.places import at, within
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config_files import Init, validated_spec
-from twinrl.training.default_model import image_preprocessors
+from twinrl.training.unsuited_spaces import image_preprocessors
 from twinrl.training.warm_start import is_warm_start, only_serves_the_value
 
 A = TypeVar("A", bound=Algorithm)

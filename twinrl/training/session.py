@@ -19,18 +19,18 @@ from twinrl.envs.masks import mask_size_of
 from twinrl.envs.opening import evaluates_apart, open_environments, refuse_one_object
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.assignments import Assignment
-from twinrl.training.building import default_spec, plan_model, settled, start_from
+from twinrl.training.building import default_spec, plan_model, settled
 from twinrl.training.composing import compose_config
 from twinrl.training.config import RunConfig
 from twinrl.training.config_files import ConfigSource
-from twinrl.training.default_model import warn_of_unsuited_spaces
 from twinrl.training.footprint import check_memory
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.off_policy import ReplayTrainer
 from twinrl.training.on_policy import RolloutTrainer
-from twinrl.training.resuming import Folder, has_started, require_same, resumed_config, saved_model
+from twinrl.training.resuming import Folder, require_same, resumed_config, saved_model
 from twinrl.training.runs import RunFolder
-from twinrl.training.starting import Prepared, Session, Setting, open_session, training_backend
+from twinrl.training.starting import Prepared, Session, Setting, first_model, open_session, training_backend
+from twinrl.training.unsuited_spaces import warn_of_unsuited_spaces
 
 _LEAST_TUNED_EVALUATIONS = 10
 _TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
@@ -122,12 +122,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     if config.evaluation:
         refuse_one_object(envs)
 
-    model = backends.load(setting.backend).new_model(
-        plan, config.seed, config.dtype, workers.device(config.device)
-    )
+    model = first_model(plan, config, setting, workers)
     backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
-    if config.init and not has_started(resume):
-        start_from(model, config.init)
 
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
     if resume is None and workers.rank == 0:

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from twinrl import backends
 from twinrl.core.errors import InputError
-from twinrl.core.execution.runtime import BackendName
+from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
+from twinrl.core.model.plan import Plan
+from twinrl.training.building import start_from
+from twinrl.training.config_files import TrainingConfig
 from twinrl.training.loop import Callback, Loop, Timetable
-from twinrl.training.resuming import Folder
+from twinrl.training.resuming import Folder, has_started
 from twinrl.training.runs import Checkpoint, RunFolder
 from twinrl.training.trainer import Trainer
 
@@ -93,6 +96,15 @@ def open_session(
             folder = stack.enter_context(RunFolder.create(out, config, setting.backend))
             checkpoint = folder.resume()
         yield Session(trainer, Loop(trainer, timetable, folder), checkpoint)
+
+
+def first_model(plan: Plan, config: TrainingConfig, setting: Setting, workers: Workers) -> BuiltModel:
+    """Return the model that a run begins with. A checkpoint replaces its weights, so `init` may be gone by then."""
+    device = workers.device(setting.device)
+    model = backends.load(setting.backend).new_model(plan, config.seed, config.dtype, device)
+    if config.init is not None and not has_started(setting.resume):
+        start_from(model, config.init)
+    return model
 
 
 def _check_total(run: Folder, steps: int, checkpoint: Checkpoint | None) -> None:

@@ -4,15 +4,20 @@ import contextlib
 import importlib
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
+
 import twinrl
+from twinrl.core import file_systems
 from twinrl.core.errors import (
     FormatError,
     MissingFileError,
     OverwriteError,
+    RunError,
     StorageError,
     TwinRLError,
 )
@@ -24,7 +29,6 @@ from twinrl.migrations.runs import upgrade_config, upgrade_info
 from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
-from twinrl.training.runs.locking import LOCK_NAME, locked
 from twinrl.training.runs.metrics import Metrics
 
 CONFIG_NAME = "config.json"
@@ -32,6 +36,7 @@ INFO_NAME = "run.json"
 _CHECKPOINT = "checkpoint"
 MODEL_NAME = "model"
 _BEST = "best"
+_LOCK = ".lock"
 
 
 class RunFolder:
@@ -190,7 +195,7 @@ class RunFolder:
         lock = contextlib.ExitStack()
         with _as_storage_error(folder), contextlib.ExitStack() as on_failure:
             folder.mkdir(parents=True, exist_ok=True)
-            lock.enter_context(locked(folder))
+            lock.enter_context(_locked(folder))
             on_failure.push(lock)
             yield cls(folder, backend, lock)
             on_failure.pop_all()
@@ -235,7 +240,7 @@ def _read_checkpoint(run: Path) -> dict[str, Any] | None:
 
 
 def _is_leftover(entry: Path) -> bool:
-    return entry.name == LOCK_NAME or is_draft(entry)
+    return entry.name == _LOCK or is_draft(entry)
 
 
 @contextlib.contextmanager
@@ -246,3 +251,38 @@ def _as_storage_error(folder: Path) -> Iterator[None]:
         if isinstance(error, TwinRLError):
             raise
         raise StorageError(f"{folder!s:.300}: cannot be written: {error.strerror or error}.") from None
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock. The system frees it when a process dies.
+
+    On a file system without locks, warn and go on. A marker file in their place would outlive a killed run, and
+    then keep it from being resumed.
+    """
+    lock = filelock.FileLock(folder / _LOCK, blocking=False, thread_local=False)
+    if not _acquire(lock, folder):
+        warnings.warn(
+            f"{folder}: its file system has no locks, so make sure that only one process trains in this folder.",
+            stacklevel=1,
+        )
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _acquire(lock: filelock.BaseFileLock, folder: Path) -> bool:
+    """Take the lock. Return False if the file system does not support that."""
+    # Depending on its version, filelock takes missing support for a held lock, or falls back to a marker file.
+    if not file_systems.supports_locks(folder / _LOCK):
+        return False
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise RunError(f"{folder}: another process is training in this folder.") from None
+    except OSError as error:
+        if error.errno in file_systems.UNSUPPORTED:  # Some versions also set the lock file's permissions.
+            return False
+        raise
+    return True
