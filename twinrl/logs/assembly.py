@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.columns.cells import Cells, Locate, is_text, plain
-from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.cells import Cells, Chunk, Locate, is_text, plain
 from twinrl.logs.columns.names import STATE_FIELDS, USUAL_NAMES, ColumnRoles, FieldNames
 from twinrl.logs.columns.printed_cells import parse_text_columns
 from twinrl.logs.context import DeclaredSpaces, ReadContext

@@ -42,9 +42,18 @@ class ReadContext:
         """The `name_key` of each column that the model reads as a feature of its own."""
         return set() if self.model and self.model.state_field else set(map(name_key, self.model_features))
 
+    @cached_property
+    def _ignored_keys(self) -> set[str]:
+        return set(map(name_key, self.options.ignore))
+
+    @property
+    def known_actions(self) -> tuple[ActionName, ...]:
+        """The discrete actions that the options or else the model name, if any."""
+        return self.options.actions or (self.model.actions if self.model else ())
+
     def is_ignored(self, column: str) -> bool:
         """Return whether the option `ignore` names `column`, in any letter case or punctuation."""
-        return name_key(column) in map(name_key, self.options.ignore)
+        return name_key(column) in self._ignored_keys
 
     def is_categorical(self, column: str) -> bool:
         """Whether this column is known to hold categories."""

@@ -1,4 +1,4 @@
-"""One column of a log as an Arrow array, with the means to say where a bad cell is."""
+"""A log's columns as Arrow arrays, with the means to say where a bad cell is."""
 
 import uuid
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
+from twinrl.logs.context import DeclaredSpaces
 from twinrl.records.text_values import PLAIN_NUMBER, WORDS
 
 Locate = Callable[[int], str]
@@ -149,6 +150,12 @@ class Cells:
             ) from None
         return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
 
+    def rewritten(self, rewrite: Callable[[str], str]) -> Self:
+        """Return the cells as text, with `rewrite` applied once to each distinct one."""
+        encoded = self.text().dictionary_encode()
+        texts = list(map(rewrite, encoded.dictionary.to_pylist()))
+        return self.having(pa.array(texts, pa.string()).take(encoded.indices))
+
     def present(self) -> Array:
         """Return `[rows]` booleans: false for a null, a NaN or empty text."""
         values = self.text() if is_text(self.values.type) else self.values
@@ -202,6 +209,29 @@ class Cells:
             values = values.cast(pa.timestamp("s"))
         ticks = values.cast(pa.int64() if values.type.bit_width == 64 else pa.int32())
         return _floats(ticks) / _TICKS_PER_SECOND[values.type.unit]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one file."""
+
+    table: Any
+    """An Arrow table."""
+    file: str
+    locate: Locate
+    typed: bool = True
+    """False for CSV, where `3` may be a number or a name."""
+    decimal: str = "."
+    declared: DeclaredSpaces | None = None
+
+    def cells(self, column: str) -> Cells:
+        """Return the cells of `column`, which can name their place in the source for an error."""
+        return Cells(plain(self.table[column]), column, self.locate)
+
+
+def locate_by_row(name: str, first_row: int = 0) -> Locate:
+    """Name places by their row number, for a source that has no lines."""
+    return lambda row: f"{name}: row {first_row + row + 1}"
 
 
 def _parse_words(text: Any) -> ParsedNumbers:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.ops import Array
-from twinrl.logs.columns.cells import Cells, share_matching, to_mask
+from twinrl.logs.columns.cells import Cells, is_text, share_matching, to_mask
 
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
@@ -20,8 +20,11 @@ _SAMPLE_ROWS = 100
 
 
 def holds_dates(cells: Cells) -> bool:
-    """Whether nearly all of the first cells of a text column look like dates."""
-    return share_matching(cells.values.drop_null()[:_SAMPLE_ROWS], _DATE) > 0.9
+    """Whether a column has a type of dates, or is text of which nearly all the first cells look like dates."""
+    kind = cells.values.type
+    if is_text(kind):
+        return share_matching(cells.values.drop_null()[:_SAMPLE_ROWS], _DATE) > 0.9
+    return pa.types.is_temporal(kind) and not pa.types.is_duration(kind)
 
 
 def seconds(cells: Cells) -> Array | None:

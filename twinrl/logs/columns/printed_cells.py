@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from twinrl.core.errors import FormatError
-from twinrl.logs.columns.cells import Cells, is_text, share_matching
-from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.cells import Cells, Chunk, is_text, share_matching
 from twinrl.logs.columns.names import LABEL_FIELDS, POSSIBLE_FIELDS, STATE_FIELDS, FieldNames, is_bookkeeping
 from twinrl.logs.columns.rows import column_of
 from twinrl.logs.context import ReadContext
@@ -59,20 +58,17 @@ def _holds_labels(name: str, field: str | None, context: ReadContext) -> bool:
     """Whether a column is known to hold names, which stay as written whatever they look like."""
     if field not in ("action", "next_action"):
         return field == "mdp_id" or context.is_categorical(name)
-    known = context.options.actions or (context.model.actions if context.model else ())
     by_name = context.model is None or context.model.action_form == "name"
-    return by_name and any(re.match(PRINTED_VALUE, str(action)) for action in known)
+    return by_name and any(re.match(PRINTED_VALUE, str(action)) for action in context.known_actions)
 
 
 def _plain_numbers(cells: Cells, decimal: str) -> Cells:
     """Write each cell's number as programs do. Other text stays, for the reader of features to refuse."""
     if decimal == "." and not cells.parse().invalid.any():
         return cells
-    encoded = cells.text().dictionary_encode()
-    texts = encoded.dictionary.to_pylist()
-    numbers = (read_number(text, decimal) for text in texts)
-    written = [text if number is None else repr(number) for text, number in zip(texts, numbers, strict=True)]
-    return cells.having(pa.array(written, pa.string()).take(encoded.indices))
+    return cells.rewritten(
+        lambda text: text if (number := read_number(text, decimal)) is None else repr(number)
+    )
 
 
 def _parse_text_column(cells: Cells, field: str | None, context: ReadContext) -> Cells:

@@ -48,7 +48,7 @@ def read_discrete(
     lists = [cells.list_items() for cells in possible]
     as_mask = _are_masks(lists, context)
     columns = [read_labels(cells, form) for cells in (*taken, *(items for items, _ in lists if not as_mask))]
-    known = set(map(category_text, given_names or (context.model.actions if context.model else ())))
+    known = set(map(category_text, given_names or context.known_actions))
     if context.model:
         columns = [labels.without_aliases(context.model.aliases, known) for labels in columns]
     if not typed:

@@ -74,7 +74,6 @@ class FeatureReader:
         self._trained = {feature.name: feature for feature in trained}
         self._declared = {feature.name: feature for feature in declared}
         self._categorical = set(map(name_key, context.options.categorical))
-        self._ignore = set(map(name_key, context.options.ignore))
         self._codes: dict[str, dict[str, int] | None] = {}
         """For each feature so far, the code of each category; None for a number."""
         self._image_shapes: dict[str, tuple[int, ...]] = {}
@@ -109,7 +108,7 @@ class FeatureReader:
 
     def _features_in(self, name: str, cells: Cells) -> Iterator[tuple[str, Array]]:
         """Yield the name and values of each number, category and image inside a column."""
-        if name and name_key(name) in self._ignore:
+        if name and self._context.is_ignored(name):
             self.ignored.add(name_key(name))
             return
         if cells.values.null_count == len(cells.values):
@@ -137,7 +136,7 @@ class FeatureReader:
             return self._category_codes(name, cells)
         if trained is None and (name in self._declared or name in self._context.text_features):
             return self._category_codes(name, cells)
-        if self._holds_dates(cells):
+        if holds_dates(cells):
             self._dates.add(name)
             return None
         if self._codes.get(name) is not None:
@@ -165,12 +164,6 @@ class FeatureReader:
             self._zero_padded.add(name)
         self._codes[name] = None
         return numbers
-
-    def _holds_dates(self, cells: Cells) -> bool:
-        kind = cells.values.type
-        if pa.types.is_duration(kind):
-            return False
-        return pa.types.is_temporal(kind) or (is_text(kind) and holds_dates(cells))
 
     def _category_codes(self, name: str, cells: Cells) -> Array:
         codes = self._codes.get(name)

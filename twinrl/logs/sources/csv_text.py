@@ -17,8 +17,7 @@ import pyarrow.csv
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.columns.cells import Cells, plain, to_mask
-from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.cells import Cells, Chunk, plain, to_mask
 from twinrl.logs.columns.names import FieldNames
 from twinrl.logs.columns.printed_cells import parse_csv_column
 from twinrl.logs.context import ReadContext
@@ -28,7 +27,7 @@ from twinrl.logs.wording import listed
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 50
 _HEADER_WITHIN_CHARACTERS = 1 << 22
-_LONGEST_CELL = 2**31 - 1
+_LARGEST_BLOCK = 2**31 - 1
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _EMPTY_CELL = re.compile(r'\s*("\s*"\s*)?')
 
@@ -51,8 +50,7 @@ def read_csv(text: str, file: str, context: ReadContext) -> Chunk:
     Its cells are text, with a point as the decimal mark, or else the lists and maps that they spell out.
     """
     field_names = FieldNames(context)
-    with _long_cells_allowed():
-        header = _find_header(text, file, field_names)
+    header = _find_header(text, file, field_names)
     texts, lines = _read_body(text, file, header)
 
     def locate(row: int) -> str:
@@ -73,31 +71,26 @@ def read_csv(text: str, file: str, context: ReadContext) -> Chunk:
     return Chunk(table, file, locate, typed=False, decimal=decimal)
 
 
-@contextlib.contextmanager
-def _long_cells_allowed() -> Iterator[None]:
-    """Lift the `csv` module's limit on a cell, which an image exceeds."""
-    previous = csv.field_size_limit(_LONGEST_CELL)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(previous)
+def _first_rows(text: str, separator: str) -> Iterator[tuple[list[str], int]]:
+    """Yield the rows that could be the header, each with the line on which it ends."""
+    start = io.StringIO(text[:_HEADER_WITHIN_CHARACTERS], newline="")
+    reader = csv.reader(start, delimiter=separator, skipinitialspace=True)
+    with contextlib.suppress(csv.Error):  # A cell that is too long for this reader lies below the header.
+        for record in itertools.islice(reader, _HEADER_WITHIN_ROWS):
+            yield [cell.strip() for cell in record], reader.line_num
 
 
 def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
     """Among the first rows, find the one that names the most fields. Titles and notes may stand above it."""
     best = _Header(",", [], 0)
     best_score = (False, 0, 0)
-    start = io.StringIO(text[:_HEADER_WITHIN_CHARACTERS], newline="")
     for separator in _SEPARATORS:
-        start.seek(0)
-        reader = csv.reader(start, delimiter=separator, skipinitialspace=True)
-        for record in itertools.islice(reader, _HEADER_WITHIN_ROWS):
-            names = [cell.strip() for cell in record]
+        for names, line in _first_rows(text, separator):
             fields = set(map(field_names.field_of, set(names))) - {None}
-            filled = sum(map(bool, names)) + (reader.line_num == 1)  # The first line wins a tie.
+            filled = sum(map(bool, names)) + (line == 1)  # The first line wins a tie.
             score = ({"action", "reward"} <= fields, len(fields), filled)
             if score > best_score:
-                best = _Header(separator, names, reader.line_num)
+                best = _Header(separator, names, line)
                 best_score = score
     if best_score[-1] < 2 or len(best.names) < 2:
         raise FormatError(
@@ -137,7 +130,7 @@ def _parse_rows(text: str, header: _Header) -> tuple[Any, list[Any]]:
         pa.BufferReader(data),
         # A row must fit in a block, and only a single thread numbers the rows.
         pyarrow.csv.ReadOptions(
-            column_names=names, block_size=min(len(data), _LONGEST_CELL), use_threads=False
+            column_names=names, block_size=min(len(data), _LARGEST_BLOCK), use_threads=False
         ),
         pyarrow.csv.ParseOptions(
             delimiter=header.separator,

@@ -78,7 +78,7 @@ def _without_labels(columns: list[Cells], context: ReadContext) -> dict[int, Cel
 
 def _known_labels(name: str, field: str | None, context: ReadContext) -> list[str]:
     if field in ("action", "next_action"):
-        return list(map(str, context.options.actions or (context.model.actions if context.model else ())))
+        return list(map(str, context.known_actions))
     feature = context.model_features.get(name)
     return list(feature.categories or ()) if feature else []
 
@@ -126,6 +126,5 @@ def _rewrite(cells: Cells, mark: str, match: Matches) -> object:
         cells.refuse(second_commonest, "{} is in another currency than other rows. Convert it.")
     if mark == ",":
         cells.refuse(~match[","] & match["."], "{} has a decimal point, but this file uses commas.")
-    numbers = pc.if_else(match[mark], cells.values, None).dictionary_encode()
-    texts = [shown_to_plain(number, mark) for number in numbers.dictionary.to_pylist()]
-    return pa.array(texts, pa.string()).take(numbers.indices)
+    numbers = cells.having(pc.if_else(match[mark], cells.values, None))
+    return numbers.rewritten(lambda number: shown_to_plain(number, mark)).values

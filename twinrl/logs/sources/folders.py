@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -21,29 +20,22 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
-@dataclass(frozen=True)
-class LogFile:
-    """One file of a log, with the columns that its folders' names give."""
+def find_files(path: Path, context: ReadContext) -> dict[Path, dict[str, Any]]:
+    """Return the file at `path`, or the logs in and below that folder, in the order of their paths.
 
-    path: Path
-    partitions: Mapping[str, Any]
-    """For each partition column, the Arrow scalar that all of the file's rows share."""
-
-
-def find_files(path: Path, context: ReadContext) -> list[LogFile]:
-    """Return the file at `path`, or the logs in and below that folder, in the order of their paths."""
+    Each comes with its partitions: for each such column, the Arrow scalar that all of the file's rows share.
+    """
     if not os.path.exists(path):
         raise MissingFileError(f"{path!s:.300}: no such file or folder.")
     if above := _hive_partitions(path if path.is_dir() else path.parent):
         context.note(f"Partitions above the given path are not read as columns: {listed(above)}.")
     if not path.is_dir():
-        return [LogFile(path, {})]
+        return {path: {}}
 
     files = _log_files(path, context)
     files, recorded = delta_tables.current_files(path, files, context)
     partitions = [_hive_partitions(file.parent.relative_to(path)) | recorded.get(file, {}) for file in files]
-    partitions = _typed(_shared_by_all(partitions, context))
-    return [LogFile(*pair) for pair in zip(files, partitions, strict=True)]
+    return dict(zip(files, _typed(_shared_by_all(partitions, context)), strict=True))
 
 
 def with_partitions(table: Any, partitions: Mapping[str, Any]) -> Any:

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from twinrl.core.errors import FormatError, InputError, InputTypeError
-from twinrl.logs.columns.cells import Locate
-from twinrl.logs.columns.chunks import locate_by_row
+from twinrl.logs.columns.cells import Locate, locate_by_row
 from twinrl.logs.columns.rows import TableBuilder, column_of
 from twinrl.logs.context import ReadContext
 from twinrl.records.raw_features import index_columns

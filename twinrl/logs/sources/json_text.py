@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from twinrl.core.errors import FormatError
-from twinrl.logs.columns.chunks import Chunk
+from twinrl.logs.columns.cells import Chunk
 from twinrl.logs.columns.rows import MAX_DEPTH, TableBuilder
 from twinrl.logs.context import ReadContext
 from twinrl.records.printed_values import JSON_DECODER

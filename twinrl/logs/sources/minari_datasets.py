@@ -14,7 +14,7 @@ from gymnasium import spaces
 from twinrl.core.errors import FormatError, TwinRLError, import_extra
 from twinrl.core.files import read_bytes, refuse_lfs_pointer
 from twinrl.logs.action_sets import MAX_ACTIONS
-from twinrl.logs.columns.chunks import Chunk, locate_by_row
+from twinrl.logs.columns.cells import Chunk, locate_by_row
 from twinrl.logs.context import DeclaredSpaces, ReadContext
 from twinrl.logs.sources.frames import table_of_columns
 from twinrl.logs.wording import listed

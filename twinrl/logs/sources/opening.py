@@ -19,7 +19,7 @@ import pyarrow.parquet
 from twinrl.core.errors import FormatError, StorageError
 from twinrl.core.files import refuse_lfs_pointer
 from twinrl.core.text import decode_text
-from twinrl.logs.columns.chunks import Chunk, locate_by_row
+from twinrl.logs.columns.cells import Chunk, locate_by_row
 from twinrl.logs.context import ReadContext
 from twinrl.logs.sources import minari_datasets
 from twinrl.logs.sources.csv_text import read_csv
@@ -40,9 +40,9 @@ def read_chunks(source: Any, context: ReadContext) -> Iterator[Chunk]:
     if minari_datasets.is_dataset(source):
         yield from minari_datasets.read_episodes(source, context)
     elif isinstance(source, str | os.PathLike):
-        for file in find_files(Path(source), context):
-            for chunk in _read_file(file.path, context):
-                yield replace(chunk, table=with_partitions(chunk.table, file.partitions))
+        for file, partitions in find_files(Path(source), context).items():
+            for chunk in _read_file(file, context):
+                yield replace(chunk, table=with_partitions(chunk.table, partitions))
     elif isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
         for path in source:
             yield from read_chunks(path, context)
