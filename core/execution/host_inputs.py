@@ -10,12 +10,15 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from twinrl.core.execution.engine import Arrays, Tensors
-from twinrl.core.execution.network import Hold, Trainable
+from twinrl.core.execution.network import Trainable
 from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.packing import grouped, members
 from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Shape
+
+ValueOf: TypeAlias = Callable[[Schedule], float]
+"""Gives a schedule's present value."""
 
 
 class Upcoming(NamedTuple):
@@ -25,8 +28,7 @@ class Upcoming(NamedTuple):
     first: int
     """The number of the first."""
     rng: np.random.Generator
-    value_of: Callable[[Schedule], float]
-    """Gives a schedule's present value."""
+    value_of: ValueOf
     optimizer_steps: Mapping[str, int]
     """How many steps each network has taken so far."""
     workers: Workers
@@ -95,17 +97,14 @@ def scheduled_value(schedule: Schedule, upcoming: Upcoming) -> Arrays:
     return {"value": np.full(upcoming.count, upcoming.value_of(schedule))}
 
 
-def held_share(hold: Hold, upcoming: Upcoming) -> Arrays:
-    return {"share": np.array([hold.share(upcoming.first + index) for index in range(upcoming.count)])}
+def numbered_value(function: Callable[[int], float], upcoming: Upcoming) -> Arrays:
+    return {"value": np.array([function(upcoming.first + index) for index in range(upcoming.count)])}
 
 
 def normal_noise(shape: Shape, upcoming: Upcoming) -> Arrays:
     workers = upcoming.workers
-    return {
-        "noise": upcoming.rng.standard_normal((workers.size, upcoming.count, *shape), np.float32)[
-            workers.rank
-        ]
-    }
+    noise = upcoming.rng.standard_normal((workers.size, upcoming.count, *shape), np.float32)
+    return {"noise": noise[workers.rank]}
 
 
 def step_sizes(network: Trainable, upcoming: Upcoming) -> Arrays:

@@ -11,7 +11,7 @@ from twinrl.core.execution import host_inputs
 from twinrl.core.execution.engine import Loss, Tensors
 from twinrl.core.execution.host_inputs import Condition, Host
 from twinrl.core.execution.network import Trainable
-from twinrl.core.execution.q_learning import action_index, td_loss
+from twinrl.core.execution.q_learning import td_loss
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.heads.building import check_loss
 from twinrl.core.learning.action_scale import ActionScale, is_continuous
@@ -28,9 +28,6 @@ POLICY = "model"
 """The name of the network that acts."""
 PRIORITY = "priority"
 """The metric under which `prioritize` keeps each row's error."""
-_TARGET_RATE_WHILE_HELD = 0.05
-"""A critic sees one step further each time that its target catches up. Under a still policy it can safely hurry."""
-_ANCHOR_STRENGTH = 0.4
 
 
 class Learner:
@@ -54,21 +51,19 @@ class Learner:
         gradient: Gradient,
         host: Host,
         plan: Plan,
-        obs: Tensors,
         batch_shape: Shape,
         weight: Tensor | None,
     ) -> None:
         self.ops = ops
         self.plan = plan
         """That of the model that acts."""
+        self.vectors = dict(vectors)
         self.changes: dict[str, Tensor] = {}
         self.metrics: dict[str, Tensor] = {}
         self.stepped: list[str] = []
         self._networks = networks
-        self._vectors = dict(vectors)
         self._gradient = gradient
         self._host = host
-        self._obs = obs
         self._batch_shape = batch_shape
         self._weight = weight
         self._request_numbers = itertools.count()
@@ -76,11 +71,11 @@ class Learner:
 
     def __getitem__(self, name: str) -> Any:
         """Return a network with its present weights, in evaluation mode. Nothing here learns from its outputs."""
-        return self._bind(self._network(name), name)
+        return self.bind(name, name)
 
     def target(self, name: str) -> Any:
         """Return a network's target, in evaluation mode."""
-        return self._bind(self._network(name), self._target_name(name))
+        return self.bind(name, self._target_name(name))
 
     def minimize(
         self, name: str, loss: Callable[[Any], Tensor], log_as: str | None = None
@@ -104,29 +99,21 @@ class Learner:
                 f"{name} is minimized twice in one update. Add its losses up, and take one step."
             )
         self.stepped.append(name)
-        hold = network.hold if network.hold and self.when(network.hold.applies_to) else None
-        share = self._request(functools.partial(host_inputs.held_share, hold))["share"] if hold else 1.0
 
         def loss_and_extras(weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
-            bound = network.bind(ops, self._vectors, weights, self._layer_noise)
+            bound = network.bind(ops, self.vectors, weights, self._layer_noise)
             earlier_metrics, self.metrics = self.metrics, {}
-            value = self._as_scalar(name, loss(bound))
+            value = self.mean_loss(name, loss(bound))
             logged, self.metrics = self.metrics, earlier_metrics
-            statistics = network.changed_statistics(ops, self._vectors, bound)
+            statistics = network.changed_statistics(ops, self.vectors, bound)
             extras = {"loss": value, **grouped("logged", logged), **grouped("statistics", statistics)}
-            if hold and hold.is_anchored:  # As in TD3+BC, the pull is in proportion to the size of the loss.
-                strength = _ANCHOR_STRENGTH * (1 - share) ** 2 * ops.stop_gradient(ops.abs(value))
-                value = value + strength * self._drift(network, weights)
             return value, extras
 
         gradient, extras = self._gradient(
-            ops, loss_and_extras, network.learned.split(ops, self._vectors[name])
+            ops, loss_and_extras, network.learned.split(ops, self.vectors[name])
         )
-        changes, grad_norm = network.descend(ops, self._vectors, gradient, self._step_sizes(network))
-        if hold:
-            step = changes[name] - self._vectors[name]
-            changes[name] = self._vectors[name] + step * (share + (1 - share) * ops.asarray(hold.free))
-        self._write(changes | members("statistics", extras))
+        changes, grad_norm = network.descend(ops, self.vectors, gradient, self._step_sizes(network))
+        self.write(changes | members("statistics", extras))
 
         label = log_as or name
         prefix = "" if label == POLICY else f"{label}_"
@@ -137,10 +124,7 @@ class Learner:
     def polyak_update(self, name: str, rate: float) -> None:
         """Move a network's target towards its weights, by the share `rate`. A rate of 1 copies them."""
         target = self._target_name(name)
-        hold = self._networks[POLICY].hold
-        if hold and self.when(hold.is_still):
-            rate = max(rate, _TARGET_RATE_WHILE_HELD)
-        self._write({target: polyak_update(self._vectors[target], self._vectors[name], rate)})
+        self.write({target: polyak_update(self.vectors[target], self.vectors[name], rate)})
 
     def log(self, **metrics: Tensor) -> None:
         """Report tensors. By default, the mean of each goes into the run's metrics.
@@ -151,7 +135,7 @@ class Learner:
 
     def prioritize(self, error: Tensor) -> None:
         """Give a prioritised replay each row's error, from which it makes that row's priority."""
-        if tuple(error.shape)[:1] != self._batch_shape[:1] or len(error.shape) != len(self._batch_shape):
+        if tuple(error.shape) != self._batch_shape:
             raise InputError(
                 f"prioritize needs one error for each row, {self._batch_shape}; got {tuple(error.shape)}."
             )
@@ -160,6 +144,10 @@ class Learner:
     def value_of(self, schedule: Schedule) -> Tensor:
         """Return the present value of a scheduled setting, as a scalar."""
         return self._request(functools.partial(host_inputs.scheduled_value, schedule))["value"]
+
+    def value_at(self, function: Callable[[int], float]) -> Tensor:
+        """Return `function(number)` for this update's number, which starts at 0, as a scalar."""
+        return self._request(functools.partial(host_inputs.numbered_value, function))["value"]
 
     def action_noise(self) -> Tensor:
         """Return fresh noise for one sample from the policy in each row: the `noise=` of a distribution."""
@@ -227,18 +215,7 @@ class Learner:
         """
         if not self.plan.acting_head().are_q_values:
             raise InputError('q_loss needs a head that gives Q-values. Set head = "q" in the algorithm.')
-        action = action_index(self.ops, self.plan, batch.action)
-        return td_loss(
-            self.ops,
-            self.plan,
-            outputs,
-            action,
-            batch.reward,
-            batch.discount,
-            next_outputs,
-            next_action,
-            "huber",
-        ).loss
+        return td_loss(self.ops, self.plan, outputs, batch, next_outputs, next_action, "huber").loss
 
     def entropy(self, distribution: ActionDistribution) -> Tensor:
         """Return the policy's entropy in each row. Where it has no closed form, one sample estimates it."""
@@ -255,17 +232,37 @@ class Learner:
         constant_log_prob = ops.stop_gradient(log_prob)
         return -constant_log_prob * (1 + log_prob - constant_log_prob)
 
+    def bind(self, name: str, vector: str) -> Any:
+        """Return a network in evaluation mode, with the weights that the named vector holds."""
+        network = self._network(name)
+        return network.bind(self.ops, self.vectors, network.learned.split(self.ops, self.vectors[vector]))
+
+    def write(self, vectors: Tensors) -> None:
+        """Replace some of the flat `vectors`, by name."""
+        self.vectors.update(vectors)
+        self.changes.update(vectors)
+
+    def mean_loss(self, name: str, loss: Tensor) -> Tensor:
+        """Return the `loss` of the named network as a scalar. Rows are averaged with the batch's weights."""
+        shape = tuple(loss.shape) if hasattr(loss, "shape") else None
+        if shape == ():
+            return loss
+        if shape != self._batch_shape:
+            found = f"{loss!r:.80}" if shape is None else f"the shape {shape}"
+            raise InputError(
+                f"the loss of {name} must be a scalar, or one value for each row, {self._batch_shape}; got {found}."
+            )
+        if (
+            self.plan.has_memory and self._weight is not None
+        ):  # The loss of a sequence's filler may be infinite.
+            loss = self.ops.where(self._weight > 0, loss, 0.0)
+        return weighted_mean(self.ops, loss, self._weight)
+
     @functools.cached_property
     def _action_scale(self) -> ActionScale:
         if not is_continuous(self.plan.actions):
             raise InputError(f"this algorithm needs continuous actions, not {self.plan.action_space!s:.200}.")
         return ActionScale(self.plan.actions)
-
-    def _drift(self, policy: Trainable, weights: Sequence[Tensor]) -> Tensor:
-        """Return the mean squared distance of a policy's outputs under `weights` from those that it began with."""
-        now = policy.bind(self.ops, self._vectors, weights)(self._obs)
-        start = self._bind(policy, policy.start_name)(self._obs)
-        return self.ops.mean(squared_error(now["dist_inputs"], start["dist_inputs"]))
 
     def _network(self, name: str) -> Trainable:
         if name not in self._networks:
@@ -277,24 +274,6 @@ class Learner:
         if target is None:
             raise InputError(f"{name} has no target. Add its name to the algorithm's `targets`.")
         return target
-
-    def _bind(self, network: Trainable, vector: str) -> Any:
-        return network.bind(self.ops, self._vectors, network.learned.split(self.ops, self._vectors[vector]))
-
-    def _write(self, vectors: Tensors) -> None:
-        self._vectors.update(vectors)
-        self.changes.update(vectors)
-
-    def _as_scalar(self, name: str, loss: Tensor) -> Tensor:
-        shape = tuple(loss.shape) if hasattr(loss, "shape") else None
-        if shape == ():
-            return loss
-        if shape != self._batch_shape:
-            found = f"{loss!r:.80}" if shape is None else f"the shape {shape}"
-            raise InputError(
-                f"the loss of {name} must be a scalar, or one value for each row, {self._batch_shape}; got {found}."
-            )
-        return weighted_mean(self.ops, loss, self._weight)
 
     def _request(self, draw: host_inputs.Draw) -> Tensors:
         return self._host.inputs(f"request{next(self._request_numbers)}", draw)

@@ -6,8 +6,7 @@ For a network called `NAME`, the vectors are:
 - `NAME`: the weights that learn;
 - `NAME.fixed`: statistics and frozen weights, if there are any;
 - `NAME.first`, `NAME.second`: the optimiser's slots;
-- `NAME.target`: a lagging copy of `NAME`, if it has a target;
-- `NAME.start`: the weights that it began with, if a `Hold` anchors it to them.
+- `NAME.target`: a lagging copy of `NAME`, if it has a target.
 """
 
 from abc import ABC, abstractmethod
@@ -33,6 +32,8 @@ LayerNoise: TypeAlias = Callable[[Plan, Tensors], Tensors]
 """`noise(plan, obs)`: the random inputs of dropout and noisy layers, for one call of a model."""
 SOLE_MODEL = "model"
 """The name of the model in a network that has only one."""
+OUTPUT_ROWS = "output_rows"
+"""An input beside sequences `[B, T]`: integers that say at which of the `B * T` steps the outputs are wanted."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,13 @@ class BoundModel:
             inputs |= self.plan.head_inputs(self.ops, inputs, **head_inputs)
         if self.noise is not None:
             inputs |= self.noise(self.plan, obs)
-        return self.plan.forward(self.ops, self.layers, inputs, training=self.noise is not None)
+        rows = inputs.pop(OUTPUT_ROWS, None)
+        outputs = self.plan.forward(self.ops, self.layers, inputs, training=self.noise is not None)
+        if rows is None:
+            return outputs
+        del outputs["state"]
+        ops = self.ops
+        return {name: ops.take(ops.reshape(x, (-1, *x.shape[2:])), rows) for name, x in outputs.items()}
 
     def distribution(self, outputs: Tensors) -> ActionDistribution:
         """Return the action distribution that `outputs` stand for."""
@@ -69,28 +76,6 @@ class Optimization:
     max_grad_norm: float | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Hold:
-    """Keeps a network's weights still at the start of a run, and then lets them go by degrees."""
-
-    free: Array
-    """Shaped as the vector that learns: 1 for a weight that is never held, else 0."""
-    held_updates: int
-    release_updates: int
-    is_anchored: bool = False
-    """Whether a policy is also pulled towards its first outputs, until it has been let go."""
-
-    def is_still(self, number: int) -> bool:
-        return number < self.held_updates
-
-    def applies_to(self, number: int) -> bool:
-        return number < self.held_updates + self.release_updates
-
-    def share(self, number: int) -> float:
-        """Return how much of its step a held weight takes in the update with this number."""
-        return max(number - self.held_updates, 0) / max(self.release_updates, 1)
-
-
 class Trainable(ABC):
     """Something that `Learner.minimize` can step."""
 
@@ -98,9 +83,7 @@ class Trainable(ABC):
         self.name = name
         self.learned = learned
         self.optimization = optimization
-        self.hold: Hold | None = None
         self.target_name = f"{name}.target" if has_target else None
-        self.start_name = f"{name}.start"
         self.slot_names = {slot: f"{name}.{slot}" for slot in optimization.descent.rule.slots}
 
     def initial_vectors(self) -> dict[str, Array]:
@@ -109,8 +92,6 @@ class Trainable(ABC):
         vectors |= {name: np.zeros_like(vectors[self.name]) for name in self.slot_names.values()}
         if self.target_name:
             vectors[self.target_name] = vectors[self.name]
-        if self.hold and self.hold.is_anchored:
-            vectors[self.start_name] = vectors[self.name]
         return vectors
 
     @abstractmethod

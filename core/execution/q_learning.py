@@ -7,6 +7,7 @@ from twinrl.core.graph.transition import Transition
 from twinrl.core.heads.actions import QActions
 from twinrl.core.heads.building import check_loss
 from twinrl.core.learning import losses
+from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Ops, Tensor
 from twinrl.core.specs.options import AnyCase
@@ -43,9 +44,7 @@ def td_loss(
     ops: Ops,
     plan: Plan,
     outputs: Tensors,
-    action: Tensor,
-    reward: Tensor,
-    discount: Tensor,
+    batch: ReplayBatch,
     next_outputs: Tensors,
     next_action: Tensor,
     kind: ErrorLoss,
@@ -55,14 +54,14 @@ def td_loss(
     Args:
         plan: The model's.
         outputs: The model's at s, in training mode.
-        action: The index of a, `[...]`.
-        reward: `[...]`.
-        discount: `[...]`.
+        batch: It gives a, the reward and the discount, each `[...]`.
         next_outputs: The target network's at s'.
         next_action: The index of a', `[...]`.
         kind: The loss of the error, unless the head brings its own `q_loss`, as one with atoms or quantiles does.
     """
     head = q_head(plan)
+    action = action_index(ops, plan, batch.action)
+    reward, discount = batch.reward, batch.discount
     q = ops.pick(outputs[head.scores_key], action)
     next_q = ops.pick(next_outputs[head.scores_key], next_action)
     if "action_mask" in next_outputs:  # A state with no possible action has no future.

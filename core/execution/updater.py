@@ -1,21 +1,21 @@
 """Run an update, written against `Learner`, on any engine."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from twinrl.core.execution.blame import UpdateError, blaming
 from twinrl.core.execution.engine import Arrays, Engine, Loss, Tensors
-from twinrl.core.execution.host_inputs import Host, Performance, Rehearsal, Upcoming
+from twinrl.core.execution.host_inputs import Host, Performance, Rehearsal, Upcoming, ValueOf
 from twinrl.core.execution.learner import Gradient, Learner
 from twinrl.core.execution.network import Trainable
 from twinrl.core.learning.batches import Batch
 from twinrl.core.learning.packing import members
-from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
 
+AlgorithmUpdate: TypeAlias = Callable[[Learner, Batch], None]
 _ACTION_FIELDS = ("action", "next_action")
 _UPDATES_BETWEEN_FLUSHES = 64
 """An optimiser's moments decay for good behind a dead ReLU. Flushing changes no weight: they are far below epsilon."""
@@ -50,7 +50,7 @@ class Updater:
 
     def __init__(
         self,
-        update: Callable[[Learner, Batch], None],
+        update: AlgorithmUpdate,
         networks: Mapping[str, Trainable],
         optimizer_steps: dict[str, int],
         engine: Engine,
@@ -70,7 +70,7 @@ class Updater:
         self,
         batches: Batch,
         rng: np.random.Generator | Sequence[np.random.Generator],
-        value_of: Callable[[Schedule], float],
+        value_of: ValueOf,
     ) -> UpdateResults:
         """Apply the update to each minibatch, in order.
 
@@ -175,7 +175,6 @@ class Updater:
             gradient=gradient,
             host=host,
             plan=self._plan,
-            obs=fields["obs"],
             batch_shape=batch_shape,
             weight=fields["weight"],
         )

@@ -1,6 +1,6 @@
 """Several networks of one shape, with independent weights, that run side by side as batched products.
 
-Each weight and each activation has a leading axis of `E` members.
+Each weight has a leading axis of `E` members. So has each activation, unless there is only one member.
 """
 
 from collections.abc import Sequence
@@ -56,13 +56,17 @@ def build_ensemble(
 
     def forward(call: Call, x: Tensor) -> Tensor:
         ops = call.ops
-        x = ops.broadcast_to(x[None], (members, ops.shape(x)[0], inputs))
+        if members > 1:
+            x = ops.broadcast_to(x[None], (members, ops.shape(x)[0], inputs))
         for dense, norm, activate in blocks:
             x = dense(call, x)
             if norm is not None:
                 x = norm(call, x)
             x = activate(ops, x)
-        return ops.transpose(ops.reshape(output(call, x), (members, -1)), (1, 0))
+        x = output(call, x)
+        if members > 1:
+            return ops.transpose(ops.reshape(x, (members, -1)), (1, 0))
+        return x
 
     return forward
 
@@ -72,7 +76,15 @@ def _dense(scope: Scope, members: int, inputs: int, outputs: int, init: Initiali
     kernel = scope.weight("kernel", (members, inputs, outputs), _ForEachMember(**dict(init)))
     bias = scope.weight("bias", (members, outputs))
     scope.add_to_summary("dense", (members, outputs))
-    return lambda call, x: x @ kernel(call) + bias(call)[:, None]
+    if members > 1:
+        return lambda call, x: x @ kernel(call) + bias(call)[:, None]
+
+    def sole_member(call: Call, x: Tensor) -> Tensor:
+        """A plain layer is one operation, and so faster than a batched product and a sum."""
+        matrix = call.ops.reshape(kernel(call), (inputs, outputs))
+        return call.ops.linear(x, matrix, call.ops.reshape(bias(call), (outputs,)))
+
+    return sole_member
 
 
 def _layer_norm(scope: Scope, members: int, size: int) -> Forward:
@@ -84,6 +96,8 @@ def _layer_norm(scope: Scope, members: int, size: int) -> Forward:
     def forward(call: Call, x: Tensor) -> Tensor:
         zeros = call.ops.zeros((size,))
         standardized = call.ops.layer_norm(x, zeros + 1.0, zeros, _NORM_EPSILON)
-        return standardized * scale(call)[:, None] + offset(call)[:, None]
+        if members > 1:
+            return standardized * scale(call)[:, None] + offset(call)[:, None]
+        return standardized * scale(call) + offset(call)
 
     return forward

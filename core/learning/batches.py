@@ -35,7 +35,7 @@ class RolloutBatch(NamedTuple):
 
 
 class ReplayBatch(NamedTuple):
-    """Transitions from a replay or from a log. The leading axis is `[B]`.
+    """Transitions from a replay or from a log. The leading axes are `[B]`, or `[B, T]` with memory.
 
     Attributes:
         obs: All that a model reads, masks included. Pass it to a network as it is.
@@ -54,20 +54,6 @@ class ReplayBatch(NamedTuple):
     weight: Tensor | None = None
     next_action: Any = None
     """The action that a log took next, if the algorithm asks for it."""
-
-
-class SequenceBatch(NamedTuple):
-    """Windows `[B, T]` of a replay, for a model with memory. `obs` holds the memory at each window's start."""
-
-    obs: Observations
-    action: Any
-    reward: Tensor
-    discount: Tensor
-    next_row: Tensor
-    """Where each step's next observation is, among all `B * T` rows."""
-    learn: Tensor
-    """False for steps that only warm the memory up or give a next observation. Their values are filler."""
-    weight: Tensor
 
 
 Batch: TypeAlias = Any

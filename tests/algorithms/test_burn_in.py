@@ -39,7 +39,5 @@ def test_what_is_seen_only_in_the_burn_in_moves_the_values_and_gets_no_gradient(
     assert change[0] == 0 < change[1]
 
     q_values = before.twinrl_runtime.predict({name: x[0] for name, x in batches.obs.items()})["q_values"]
-    unbroken = (
-        np.take_along_axis(q_values, batches.action["action"][0, ..., None], -1)[..., 0] * batches.learn[0]
-    )
-    assert_allclose(values[0], unbroken[:, BURN_IN:], atol=1e-5)
+    unbroken = np.take_along_axis(q_values[:, BURN_IN:], batches.action["action"][0, ..., None], -1)[..., 0]
+    assert_allclose(values[0], unbroken, atol=1e-5)

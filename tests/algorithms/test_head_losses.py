@@ -17,7 +17,7 @@ from tests.training.cases import DQN, PPO, SMALL
 from twinrl import offline
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.q_learning import td_loss
-from twinrl.core.learning.batches import RolloutBatch
+from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.core.model.plan import Plan
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.runs import read_metrics
@@ -41,9 +41,7 @@ def loss_of_one_step(ops, head):
         ops,
         Plan({"head": head}, VECTOR, THREE),
         outputs([[9, 9], [0, 3], [7, 7]]),
-        ops.asarray([1], "int"),
-        ops.asarray([1.0]),
-        ops.asarray([0.5]),
+        ReplayBatch({}, ops.asarray([1], "int"), ops.asarray([1.0]), ops.asarray([0.5]), {}),
         outputs([[8, 8], [5, 5], [-1, 6]]),
         ops.asarray([2], "int"),
         "mse",
@@ -70,9 +68,7 @@ def test_a_value_takes_its_heads_loss(head):
     plan = Plan({"head": head}, VECTOR, THREE)
     outputs = {"value": np.zeros(1), "value_logits": np.log([[0.125, 0.125, 0.5, 0.125, 0.125]])}
     batch = RolloutBatch(**dict.fromkeys(RolloutBatch._fields) | {"returns": np.array([0.5])})
-    learner = Learner(
-        NUMPY_OPS, {}, {}, gradient=None, host=None, plan=plan, obs={}, batch_shape=(1,), weight=None
-    )
+    learner = Learner(NUMPY_OPS, {}, {}, gradient=None, host=None, plan=plan, batch_shape=(1,), weight=None)
     # The return lies a quarter of the way from the bin at 0 to that at 2.
     assert_allclose(learner.value_loss(outputs, batch), [0.75 * math.log(2) + 0.25 * math.log(8)])
     with pytest.raises(twinrl.SpecError, match=r"value_clip: .* has its own value_loss"):

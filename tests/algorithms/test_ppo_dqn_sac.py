@@ -15,26 +15,30 @@ import twinrl
 from twinrl.algorithms.cql import Cql
 from twinrl.algorithms.dqn import Dqn
 from twinrl.algorithms.ppo import Ppo
-from twinrl.algorithms.sac import Sac
-from twinrl.algorithms.sac.actions import TWINS
+from twinrl.algorithms.sac import TWINS, Sac
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.training import curiosity
+from twinrl.training.additions import curiosity
+from twinrl.training.additions.addition import Transitions
 from twinrl.training.config_files import TrainingConfig
-from twinrl.training.side_models import vector_space
 from twinrl.training.state import TrainState
 
 BARE = {"type": "mlp", "hidden": []}
 RATE, STEPS = 0.01, 3
 
 
+def vector_space(width):
+    return spaces.Box(-np.inf, np.inf, (width,))
+
+
 def train_state(algorithm, framework, spec, observations, actions, weights=None):
     model = twinrl.build(spec, observations, actions, framework)
     twinrl.set_weights(model, twinrl.get_weights(model) | (weights or {}))
-    return TrainState(algorithm, model, TrainingConfig(), Workers())
+    added = curiosity.plan_curiosity(algorithm.curiosity, model.plan) if algorithm.curiosity else None
+    return TrainState(algorithm, model, TrainingConfig(), Workers(), added)
 
 
 def write(state, name, weights, vector=None):
@@ -160,9 +164,10 @@ def test_sac_equals_stable_baselines(framework, monkeypatch):
 
     def critic_weights(critic):
         twins = zip(TWINS, critic.q_networks, strict=True)
-        return {
-            f"{twin}.head": dense(**{"head.q.hidden.0": q[0], "head.q.output": q[2]}) for twin, q in twins
+        layers = {
+            twin: dense(**{"head.critic.hidden.0": q[0], "head.critic.output": q[2]}) for twin, q in twins
         }
+        return {twin: {name: x[None] for name, x in own.items()} for twin, own in layers.items()}
 
     head = {"type": "policy", "distribution": "squashed_gaussian"}
     spec = {"encoder": {"type": "mlp", "hidden": [8], "activation": "relu"}, "head": head}
@@ -254,7 +259,7 @@ def test_the_curiosity_loss_by_hand(framework):
         },
     }
     write(state, "curiosity", weights)
-    batch = curiosity.CuriosityBatch({"obs": [[1.0]]}, {"action": [1]}, {"obs": [[5.0]]})
+    batch = Transitions({"obs": [[1.0]]}, {"action": [1]}, {"obs": [[5.0]]})
     results = run(state, functools.partial(curiosity.update, ppo.curiosity), batch, 1)
     # The features go from 2 to 10 and are predicted as 7; the action taken gets the probability 3/4.
     assert results["curiosity_loss"][0] == pytest.approx(0.8 * -math.log(0.75) + 0.2 * 4.5)

@@ -17,6 +17,7 @@ from tests.algorithms.test_ppo_dqn_sac import (
     fixed_batch,
     run,
     train_state,
+    vector_space,
     write,
 )
 from tests.training.cases import SMALL
@@ -27,7 +28,6 @@ from twinrl.algorithms.sac import Sac
 from twinrl.algorithms.td3 import Td3
 from twinrl.core.learning.batches import ReplayBatch
 from twinrl.testing import assert_algorithm
-from twinrl.training.side_models import vector_space
 
 QUICK = {"batch_size": 8, "critic": {"hidden": [8]}}
 

@@ -115,7 +115,7 @@ def test_a_step_that_only_resets_is_in_no_statistic(algorithm):
         reports = []
         run.run(reports.append, show_progress=False)
         weights = twinrl.get_weights(run.trainer.state.model())
-        assert run.trainer.reward_normalizer.state()["moments"][0] == pytest.approx(
+        assert run.trainer.snapshot()["additions"]["reward_scale"]["moments"][0] == pytest.approx(
             run.trainer.steps, abs=1e-3
         )
     (mean,) = (x for name, x in weights.items() if name.endswith("mean"))

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import twinrl
 from tests.training.cases import PPO, SMALL, assert_same_run
-from twinrl.core.execution import learner
+from twinrl.training.additions import warm_start as addition
 from twinrl.training.runs import RunFolder, read_metrics
 
 GOLDEN = Path(__file__).parents[1] / "golden/1"
@@ -118,9 +118,9 @@ def test_the_anchor_keeps_a_released_policy_nearer_to_its_start(tmp_path, monkey
         before, after = (twinrl.predict(each, np.zeros((1, 1)))["dist_inputs"] for each in (start, moved))
         return np.abs(after - before).sum()
 
-    monkeypatch.setattr(learner, "_ANCHOR_STRENGTH", 0.0)
+    monkeypatch.setattr(addition, "_ANCHOR_STRENGTH", 0.0)
     unanchored = distance_moved()
-    monkeypatch.setattr(learner, "_ANCHOR_STRENGTH", 1000.0)
+    monkeypatch.setattr(addition, "_ANCHOR_STRENGTH", 1000.0)
     assert distance_moved() < unanchored / 2
 
 

@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.execution.q_learning import ErrorLoss, action_index, q_head, td_loss
@@ -15,7 +14,6 @@ from twinrl.logs.log import Log
 from twinrl.training.algorithm import ALGORITHMS, BatchSize, LogAlgorithm, Rate
 from twinrl.training.default_model import relu_network
 
-_REPORTED = ("loss", "q", "penalty", "grad_norm")
 _DEFAULT_WEIGHT = 2.0
 _BANDIT_WEIGHT_PER_REWARD_STD = 0.1
 
@@ -56,9 +54,9 @@ class Cql(LogAlgorithm):
         ops, plan = learner.ops, learner.plan
         q_key = q_head(plan).scores_key
         learns_reward_alone = learner.when(lambda number: number < self.reward_burnin)
-        discount = batch.discount * 0.0 if learns_reward_alone else batch.discount
+        if learns_reward_alone:
+            batch = batch._replace(discount=batch.discount * 0.0)
 
-        action = action_index(ops, plan, batch.action)
         next_outputs = learner.target("model")(batch.next_obs)
         if self.target == "sarsa":
             next_action = action_index(ops, plan, batch.next_action)
@@ -69,21 +67,16 @@ class Cql(LogAlgorithm):
 
         def loss(model: BoundModel) -> Tensor:
             outputs = model(batch.obs)
-            td = td_loss(
-                ops, plan, outputs, action, batch.reward, discount, next_outputs, next_action, self.loss
-            )
+            td = td_loss(ops, plan, outputs, batch, next_outputs, next_action, self.loss)
             learner.log(q=td.q)
             if not self.conservative_weight:
                 return td.loss
-            penalty = conservative_penalty(ops, outputs[q_key], action)
+            penalty = conservative_penalty(ops, outputs[q_key], action_index(ops, plan, batch.action))
             learner.log(penalty=penalty)
             return td.loss + self.conservative_weight * penalty
 
         learner.minimize("model", loss)
         learner.polyak_update("model", 1.0 if learns_reward_alone else self.target_update_rate)
-
-    def summarize(self, metrics: Arrays, batches: ReplayBatch) -> dict[str, float]:
-        return super().summarize({name: metrics[name] for name in _REPORTED if name in metrics}, batches)
 
 
 def conservative_penalty(ops: Ops, q_values: Tensor, action: Tensor) -> Tensor:

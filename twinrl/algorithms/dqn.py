@@ -8,13 +8,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from twinrl.core.errors import SpecError
-from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
-from twinrl.core.execution.q_learning import ErrorLoss, TdLoss, action_index, q_head, td_loss
+from twinrl.core.execution.q_learning import ErrorLoss, q_head, td_loss
 from twinrl.core.graph.encoder import Encoder
-from twinrl.core.learning.batches import ReplayBatch, SequenceBatch
-from twinrl.core.learning.losses import weighted_mean
+from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.learning.schedules import ScheduledFraction
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
@@ -83,60 +81,18 @@ class Dqn(ReplayAlgorithm):
             return None
         return self.target_update_every or _DEFAULT_TARGET_UPDATE_EVERY
 
-    def update(self, learner: Learner, batch: ReplayBatch | SequenceBatch) -> None:
+    def update(self, learner: Learner, batch: ReplayBatch) -> None:
         ops, plan = learner.ops, learner.plan
-        next_outputs = self._next_outputs(learner.target("model"), batch)
-        chooser = self._next_outputs(learner["model"], batch) if self.double else next_outputs
+        next_outputs = learner.target("model")(batch.next_obs)
+        chooser = learner["model"](batch.next_obs) if self.double else next_outputs
         next_action = ops.argmax(chooser[q_head(plan).scores_key])
-        action = action_index(ops, plan, batch.action)
-        if isinstance(batch, SequenceBatch) and self.burn_in:
-            action = action[:, self.burn_in :]
-            batch = self._after_burn_in(learner["model"], batch)
 
         def loss(model: BoundModel) -> Tensor:
-            outputs = model(batch.obs)
-            td = td_loss(
-                ops, plan, outputs, action, batch.reward, batch.discount, next_outputs, next_action, self.loss
-            )
-            if isinstance(batch, SequenceBatch):
-                td = TdLoss(*(ops.where(batch.learn, rows, 0.0) for rows in td))
+            td = td_loss(ops, plan, model(batch.obs), batch, next_outputs, next_action, self.loss)
             learner.log(q=td.q)
             learner.prioritize(td.error)
-            return weighted_mean(ops, td.loss, batch.weight)
+            return td.loss
 
         learner.minimize("model", loss)
         if self.target_update_rate:
             learner.polyak_update("model", self.target_update_rate)
-
-    def _next_outputs(self, model: BoundModel, batch: ReplayBatch | SequenceBatch) -> Tensors:
-        """Return the model's outputs at each row's next observation."""
-        if isinstance(batch, ReplayBatch):
-            return model(batch.next_obs)
-        ops = model.ops
-        outputs = model(batch.obs)
-        del outputs["state"]
-        next_rows = batch.next_row[:, self.burn_in :]
-        return {name: ops.take(ops.reshape(x, (-1, *x.shape[2:])), next_rows) for name, x in outputs.items()}
-
-    def _after_burn_in(self, model: BoundModel, batch: SequenceBatch) -> SequenceBatch:
-        """Return the batch less its burn-in steps, starting from the memory that those steps lead to.
-
-        They run here, outside the loss, so that no gradient flows through them (Kapturowski et al., 2019).
-        """
-        memory = {name: x for name, x in batch.obs.items() if name.startswith("state.")}
-        timed = {name: x for name, x in batch.obs.items() if name not in memory}
-        warmed = model({name: x[:, : self.burn_in] for name, x in timed.items()} | memory)["state"]
-
-        obs = {name: x[:, self.burn_in :] for name, x in timed.items()}
-        obs |= {f"state.{key}": x for key, x in warmed.items()}
-        per_step = {
-            name: getattr(batch, name)[:, self.burn_in :]
-            for name in ("reward", "discount", "learn", "weight")
-        }
-        return batch._replace(obs=obs, **per_step)
-
-    def summarize(self, metrics: Arrays, batches: ReplayBatch | SequenceBatch) -> dict[str, float]:
-        means = super().summarize(metrics, batches)
-        if isinstance(batches, SequenceBatch):  # Only the steps that are learned from count.
-            means["q"] = float(metrics["q"].sum()) / max(int(batches.learn.sum()), 1)
-        return means

@@ -19,7 +19,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
 from twinrl.core.specs.options import NonNegative, Number, Positive
 from twinrl.training.algorithm import ALGORITHMS, LogAlgorithm, Rate
-from twinrl.training.side_models import Critic
+from twinrl.training.networks import Critic
 
 
 @ALGORITHMS.register("iql")

@@ -46,7 +46,7 @@ class Ppo(RolloutAlgorithm):
 
     def for_warm_start(self) -> Self:
         """A trained policy has much to lose from a large step, so each rollout may move it only a little."""
-        return self if "target_kl" in self.model_fields_set else self.replace(target_kl=_WARM_TARGET_KL)
+        return self.with_defaults(target_kl=_WARM_TARGET_KL)
 
     def update(self, learner: Learner, batch: RolloutBatch) -> None:
         ops = learner.ops
@@ -58,9 +58,7 @@ class Ppo(RolloutAlgorithm):
 
             log_ratio = policy.log_prob(batch.action) - batch.log_prob
             policy_loss = clipped_surrogate(ops, ops.exp(log_ratio), batch.advantage, clip_range)
-            value_loss = learner.value_loss(
-                outputs, batch, self.value_clip
-            )  # The squared error from the returns.
+            value_loss = learner.value_loss(outputs, batch, self.value_clip)
 
             learner.log(policy_loss=policy_loss, value_loss=value_loss, log_ratio=log_ratio)
             total = policy_loss + self.value_weight * value_loss

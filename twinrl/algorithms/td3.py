@@ -16,7 +16,7 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import NonNegative, Size
 from twinrl.training.algorithm import ALGORITHMS, Rate, ReplayAlgorithm
 from twinrl.training.exploration import Exploration, NoisyActions
-from twinrl.training.side_models import Critic
+from twinrl.training.networks import Critic
 
 
 @ALGORITHMS.register("td3")

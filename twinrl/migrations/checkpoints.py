@@ -4,12 +4,18 @@
 depends on that waits for `fit_to_networks`, which a run calls once it has built its networks.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from twinrl.core.execution.network import Network, Trainable
+from twinrl.core.heads.critics import CriticHead
+from twinrl.core.ops import Array
 
 _NOT_YET_FITTED = "from_format_1"
+_SAC_CRITICS = "critics"
 
 
 def upgrade(content: dict[str, Any], version: int) -> dict[str, Any]:
@@ -21,6 +27,8 @@ def upgrade(content: dict[str, Any], version: int) -> dict[str, Any]:
     # There was one table for each updater, in which the networks of the others stayed at 0.
     tables = trainer["optimizer_steps"]
     trainer["optimizer_steps"] = {name: max(table[name] for table in tables) for name in tables[0]}
+    reward_scale = trainer.pop("rewards", None)
+    trainer["additions"] = {"reward_scale": reward_scale} if reward_scale else {}
     trainer[_NOT_YET_FITTED] = True
     return content
 
@@ -51,4 +59,46 @@ def fit_to_networks(trainer: Mapping[str, Any], networks: Mapping[str, Trainable
     names = [name for name, each in networks.items() if isinstance(each, Network) and each.observing_parts]
     statistics: dict[str, Any] = {name: {} for name in names}
     statistics |= zip(names, trainer["statistics"], strict=False)
-    return {**trainer, "statistics": statistics}
+    vectors = dict(trainer["vectors"])
+
+    critics = networks.get(_SAC_CRITICS)
+    if isinstance(critics, Network) and (head := _head_of_continuous_sac(critics)):
+        for name in {critics.name, critics.target_name, *critics.slot_names.values()} & vectors.keys():
+            vectors[name] = _repack(vectors[name], critics, head)
+        if critics.name in statistics:
+            by_part = statistics[critics.name].items()
+            statistics[critics.name] = {part.removesuffix(".encoder"): values for part, values in by_part}
+    return {**trainer, "vectors": vectors, "statistics": statistics}
+
+
+def _head_of_continuous_sac(critics: Network) -> CriticHead | None:
+    """Return the head of the twins, if these are SAC's for continuous actions. A user's network is a sole model."""
+    head = critics.models["first"].plan.spec.head if "first" in critics.models else None
+    return head if isinstance(head, CriticHead) else None
+
+
+def _repack(vector: Array, critics: Network, head: CriticHead) -> Array:
+    """Return the weights of SAC's critics, or a target or an optimiser's slot for them, in today's order.
+
+    Each twin was two models: `TWIN.encoder`, and `TWIN.head`, a `q` head for one action. A vector holds its weights
+    in the sorted order of their names. That of the weights which do not learn is the same today.
+    """
+    shapes = critics.learned.shapes
+    sizes = {_earlier_name(name): math.prod(shape) for name, shape in shapes.items()}
+    if head.layer_norm and not head.hidden:  # Such a `q` head normalised its input. A `critic` head does not.
+        for twin in critics.models:
+            inputs = sizes[f"{twin}.head/head.q.output.kernel"]
+            sizes |= {f"{twin}.head/head.q.norm.{key}": inputs for key in ("offset", "scale")}
+    if sum(sizes.values()) != len(vector):  # The run refuses a checkpoint that does not fit its config.
+        return vector
+    names = sorted(sizes)
+    ends = np.cumsum([sizes[name] for name in names])
+    weights = dict(zip(names, np.split(vector, ends[:-1]), strict=True))
+    return np.concatenate([weights[_earlier_name(name)] for name in shapes])
+
+
+def _earlier_name(name: str) -> str:
+    twin, _, weight = name.partition("/")
+    if weight.startswith("head.critic."):
+        return f"{twin}.head/head.q.{weight.removeprefix('head.critic.')}"
+    return f"{twin}.encoder/{weight}"

@@ -43,12 +43,12 @@ class LogTrainer(Trainer):
         workers: Workers,
     ) -> None:
         self.algorithm = algorithm
-        super().__init__(TrainState(self.algorithm, model, config, workers), workers)
+        super().__init__(algorithm, TrainState(algorithm, model, config, workers), config.init, workers)
         self._config = config
         self._log = log
         self.held_out = held_out
         self.batches = LogBatches(log, schema, self.state.plan, self.algorithm, config.reward_scale, workers)
-        self._updater = self.state.updater(algorithm.for_log(log, config.reward_scale).update)
+        self._updater = self.make_updater(algorithm.for_log(log, config.reward_scale).update)
         self._estimate_is_supported = True
         self._observe_states()
 
@@ -69,7 +69,7 @@ class LogTrainer(Trainer):
         if self.state.statistics:
             states = _thinned(self._log.decisions.state, len(self._log.decisions.state) // _STATISTICS_ROWS)
             obs = self.batches.observations(states[None], with_taken=True)
-            self.state.observe({name: rows[0] for name, rows in obs.items()})
+            self.observe({name: rows[0] for name, rows in obs.items()})
 
     def planned_updates(self) -> int:
         return self._config.steps

@@ -51,9 +51,8 @@ class Ring:
 
         frames = {name: self._newest_frame(name, rows) for name, rows in obs.items()}
         entry_bytes = _row_bytes(frames) + _row_bytes(step) + _BOOKKEEPING_BYTES
-        self.nbytes = self.size * entry_bytes
         require_memory(
-            self.nbytes,
+            self.size * entry_bytes,
             f"a replay of {capacity:,} steps at {entry_bytes:,} bytes each",
             "Make the replay or the observations smaller.",
         )

@@ -35,7 +35,7 @@ class Actor:
     """
 
     def __init__(self, network: Network, engine: Engine, rows: int, act_on: str = "auto") -> None:
-        self._network = network
+        self.network = network
         self._engine = engine
         self._compiled: dict[NetworkFunction, Callable[[Arrays], dict[str, Array]]] = {}
         plans = [model.plan for model in network.models.values()]
@@ -68,7 +68,7 @@ class Actor:
         return outputs
 
     def _compile(self, function: NetworkFunction) -> Callable[[Arrays], dict[str, Array]]:
-        network = self._network
+        network = self.network
         if not self.in_numpy:
             return self._engine.compile_query(
                 lambda ops, vectors, inputs: function(network.bind(ops, vectors), inputs)
@@ -81,13 +81,13 @@ class Actor:
         )
 
     def _in_numpy(self, ops: Ops, weights: Mapping[str, Tensors]) -> Any:
-        return self._network.over(ops, {part: BoundLayers(ops, own) for part, own in weights.items()})
+        return self.network.over(ops, {part: BoundLayers(ops, own) for part, own in weights.items()})
 
     def _explain(self, function: NetworkFunction, inputs: Arrays) -> NoReturn:
         """Run the network step by step, which names a wrong value."""
         if not self._native:
             ops = NumpyOps(self._engine.ops.dtype)
-            weights = self._network.weights(ops, self._engine.read(self._network.weight_names))
+            weights = self.network.weights(ops, self._engine.read(self.network.weight_names))
             with np.errstate(all="ignore"):
                 function(self._in_numpy(ops, weights), inputs)
         raise RunError("the model gave a NaN: an observation is far too large, or training has diverged.")

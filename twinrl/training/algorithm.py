@@ -154,6 +154,10 @@ class Algorithm(_Base):
         """Return the algorithm with the defaults that suit a policy which is trained already."""
         return self
 
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Return the algorithm with these values for the options that its config leaves out."""
+        return self.replace(**{name: x for name, x in defaults.items() if name not in self.model_fields_set})
+
     def default_head(self) -> dict[str, Any]:
         return {"type": self.head} if isinstance(self.head, str) else dict(self.head)
 
@@ -296,7 +300,7 @@ class ReplayWindow(NamedTuple):
 class ReplayAlgorithm(Algorithm):
     """Runs `updates` gradient steps after every `train_every` environment steps, on draws from a replay.
 
-    Its `update` gets a `ReplayBatch`; or for a model with memory, a `SequenceBatch`.
+    Its `update` gets a `ReplayBatch`.
     """
 
     experience = "replay"

@@ -4,7 +4,7 @@ An `Exploration` is a setting, which an algorithm's `explore` returns. Its `star
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.engine import Arrays, Tensors
+from twinrl.core.execution.host_inputs import ValueOf
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.heads.actions import QActions
 from twinrl.core.learning.action_scale import ActionScale, is_continuous
@@ -35,8 +36,8 @@ class Run(NamedTuple):
     num_envs: int
     seed: int
     rng: np.random.Generator
-    value_of: Callable[[Schedule], float]
-    is_warm_start: bool
+    value_of: ValueOf
+    is_trained: bool = False
     """Whether the model starts out trained, so that it acts better than chance does."""
 
 
@@ -93,7 +94,7 @@ class EpsilonGreedy(Exploration):
         default = _DEFAULT_EPSILON
         if all(noisy):
             default = constant(0)
-        elif run.is_warm_start:
+        elif run.is_trained:
             default = constant(_DEFAULT_EPSILON.end)
         return _EpsilonGreedyExplorer(run, self.epsilon or default, any(noisy))
 
@@ -170,15 +171,14 @@ class _Sampler(Explorer):
 
     def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
         run = self._run
-        fields = run.plan.actions.fields
         if moment.at_random and self._scale:
             actions = self._scale.uniform(run.rng, run.num_envs)
         else:
             (noise,) = self._noise.draw(run.rng, moment.env_step, 1)
             outputs = run.actor(sample_actions, {**moment.inputs, "action_noise": noise})
             run.plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
-            actions = [outputs[f"action/{field.name}"] for field in fields]
-        return [field.clip_to_space(action) for field, action in zip(fields, actions, strict=True)], {}
+            actions = [outputs[f"action/{field.name}"] for field in run.plan.actions.fields]
+        return _in_space(run.plan, actions), {}
 
 
 class NoisyActions(Exploration):
@@ -203,9 +203,8 @@ class NoisyActions(Exploration):
     def start(self, run: Run) -> Explorer:
         if not is_continuous(run.plan.actions):
             raise SpecError(f"action noise needs continuous actions, not {run.plan.action_space!s:.200}.")
-        return _NoisyActionsExplorer(
-            run, self.std, kept_share=0.0 if self.type == "gaussian" else 1 - self.theta
-        )
+        kept_share = 0.0 if self.type == "gaussian" else 1 - self.theta
+        return _NoisyActionsExplorer(run, self.std, kept_share)
 
 
 class _NoisyActionsExplorer(Explorer):
@@ -223,21 +222,21 @@ class _NoisyActionsExplorer(Explorer):
             actions = self._scale.uniform(run.rng, run.num_envs)
         else:
             kept = np.where(moment.episode_start, 0.0, self._kept_share)[:, None]
-            self._noise = kept * self._noise + np.sqrt(1 - kept**2) * run.rng.standard_normal(
-                self._noise.shape
-            )
+            fresh = run.rng.standard_normal(self._noise.shape)
+            self._noise = kept * self._noise + np.sqrt(1 - kept**2) * fresh
             best = run.actor(_best_action, moment.inputs)["action"]
             actions = self._scale.split(best + run.value_of(self._std) * self._scale.radius * self._noise)
-        return [
-            field.clip_to_space(action)
-            for field, action in zip(run.plan.actions.fields, actions, strict=True)
-        ], {}
+        return _in_space(run.plan, actions), {}
 
     def state(self) -> dict[str, Array]:
         return {"noise": self._noise}
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self._noise = state["noise"]
+
+
+def _in_space(plan: Plan, actions: list[Array]) -> list[Array]:
+    return [field.clip_to_space(action) for field, action in zip(plan.actions.fields, actions, strict=True)]
 
 
 def _best_action(model: BoundModel, inputs: Tensors) -> Tensors:

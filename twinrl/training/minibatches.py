@@ -1,6 +1,7 @@
-"""Cut a rollout into minibatches of one shape."""
+"""Cut a rollout into minibatches of one shape, and say how many to hand the backend in one call."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
 from twinrl.training.algorithm import RolloutAlgorithm
+
+_BYTES_AT_ONCE = 32 << 20
 
 
 class Selection(NamedTuple):
@@ -94,3 +97,16 @@ class Minibatches:
         centred = values - total(values) / np.maximum(count, 1)
         variance = total(centred * centred) / np.maximum(count - 1, 1)
         return np.where(count > 1, centred / (np.sqrt(variance) + 1e-8), values)
+
+
+def updates_at_once(updates: int, rows: int, example: Iterable[Array]) -> int:
+    """Return how many minibatches to prepare together: a divisor of `updates`, so that every call has one shape.
+
+    Args:
+        updates: How many there are in all.
+        rows: How many rows each has.
+        example: Arrays whose rows are like theirs.
+    """
+    minibatch_bytes = rows * sum(array[:1].nbytes for array in example)
+    most = min(updates, max(1, _BYTES_AT_ONCE // minibatch_bytes))
+    return next(count for count in range(most, 0, -1) if updates % count == 0)

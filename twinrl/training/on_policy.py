@@ -1,5 +1,6 @@
 """Learn from rollouts: collect one, estimate its advantages, and go over it in minibatches for some epochs."""
 
+import functools
 import json
 
 import numpy as np
@@ -14,12 +15,11 @@ from twinrl.core.ops import Array
 from twinrl.envs.episode_metrics import mean_metrics
 from twinrl.envs.stepping import BatchOfEnvs
 from twinrl.training.action_noise import ActionNoise
+from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
-from twinrl.training.chunking import updates_at_once
 from twinrl.training.collector import join_rows
 from twinrl.training.config import RunConfig
-from twinrl.training.curiosity import CuriosityBatch
-from twinrl.training.minibatches import Minibatches, Selection
+from twinrl.training.minibatches import Minibatches, Selection, updates_at_once
 from twinrl.training.online import OnlineTrainer
 from twinrl.training.rollouts import Rollout, flat_rows
 
@@ -31,13 +31,14 @@ class RolloutTrainer(OnlineTrainer):
         super().__init__(config, envs, model, workers)
         assert isinstance(config.algorithm, RolloutAlgorithm)
         self.algorithm = config.algorithm
+        self.updater = self.make_updater(self.algorithm.update, self.actor.vector_names)
         length = self._sequence_length()
         self.rollout = Rollout(
             self.collector,
             self.plan,
             self.algorithm.rollout_steps,
             length,
-            keep_next_obs=bool(self.curiosity),
+            keep_next_obs=any(addition.reads_next_obs for addition in self.additions),
         )
         self._action_noise = ActionNoise(
             self.plan, self.algorithm.noise_color, self.algorithm.num_envs, config.seed
@@ -68,9 +69,12 @@ class RolloutTrainer(OnlineTrainer):
         if not all_taken.any():  # A vector environment has only reset.
             return
 
-        transitions = self._transitions_for_curiosity()
-        rewards, metrics = self._rewards(transitions, all_taken)
-        steps = self._with_advantages(rewards)
+        transitions = Transitions(*map(flat_rows, (rollout.obs, rollout.actions, rollout.next_obs)))
+        experience = self.with_additions(
+            Experience(transitions, rollout.rewards, rollout.ends, rollout.taken, {"reward": rollout.rewards})
+        )
+        metrics = {name: self._mean_over_steps(values) for name, values in experience.metrics.items()}
+        steps = self._with_advantages(self.scaled(experience.rewards))
         taken = rollout.taken.ravel()
         metrics["explained_variance"] = _explained_variance(steps.returns[taken], steps.advantage[taken])
         metrics["entropy"] = -self._mean_over_steps(steps.log_prob)
@@ -84,28 +88,6 @@ class RolloutTrainer(OnlineTrainer):
             json.dumps([rollout.episodes, rollout.episode_metrics]).encode()
         ):
             self.tally.add_episodes(*json.loads(episodes))
-
-    def _transitions_for_curiosity(self) -> CuriosityBatch | None:
-        if not self.curiosity:
-            return None
-        rollout = self.rollout
-        return self.curiosity.transitions(
-            flat_rows(rollout.obs), flat_rows(rollout.actions), flat_rows(rollout.next_obs)
-        )
-
-    def _rewards(self, transitions: CuriosityBatch | None, all_taken: Array) -> tuple[Array, Metrics]:
-        """Return the rewards `[steps, envs]` to learn from, with any bonus and at the running scale; and metrics."""
-        rewards = self.rollout.rewards
-        metrics = {"reward": self._mean_over_steps(rewards)}
-        if self.curiosity and transitions:
-            bonus = self.curiosity.bonus(transitions).reshape(rewards.shape)
-            metrics["curiosity_bonus"] = self._mean_over_steps(bonus)
-            rewards = rewards + bonus
-        if self.reward_normalizer:
-            all_rewards = join_rows(self.workers, rewards, axis=1)
-            all_ends = join_rows(self.workers, self.rollout.ends, axis=1)
-            rewards = self.reward_normalizer(all_rewards, all_ends, all_taken)[:, self.own_envs]
-        return rewards, metrics
 
     def _mean_over_steps(self, values: Array) -> float:
         of_steps = values.ravel()[self.rollout.taken.ravel()]
@@ -130,14 +112,14 @@ class RolloutTrainer(OnlineTrainer):
             weight=None,
         )
 
-    def _learn(self, steps: RolloutBatch, transitions: CuriosityBatch | None) -> Metrics:
+    def _learn(self, steps: RolloutBatch, transitions: Transitions) -> Metrics:
         selection = self._minibatches.draw(self.learning_rng).only(self.rollout.taken.ravel())
         limits = self.algorithm.epoch_limits()
         total = len(selection.rows)
         # Limits are checked between epochs, so then no call may span two.
         between_checks = self._minibatches.per_epoch if limits else total
         example = [*steps.obs.values(), *steps.action.values(), *steps[2:-1]]
-        if transitions:
+        if transitions.next_obs:
             example += [*transitions.obs.values(), *transitions.next_obs.values()]
         at_once = updates_at_once(between_checks, selection.rows[0].size, example)
 
@@ -150,9 +132,7 @@ class RolloutTrainer(OnlineTrainer):
                 break
         return mean_metrics(history)
 
-    def _update(
-        self, steps: RolloutBatch, transitions: CuriosityBatch | None, selection: Selection
-    ) -> Metrics:
+    def _update(self, steps: RolloutBatch, transitions: Transitions, selection: Selection) -> Metrics:
         """Run the updates for some minibatches."""
         rows = selection.rows
         advantage = steps.advantage.take(rows)
@@ -170,13 +150,7 @@ class RolloutTrainer(OnlineTrainer):
         logged, vectors = self.updater.run(batches, self.learning_rng, self.value_of)
         self.actor.refresh(vectors)
         metrics = self.algorithm.summarize(logged, batches)
-
-        if self.curiosity and transitions:  # It has no memory, so its rows are single steps.
-            single_steps = rows.reshape(len(rows), -1)
-            chosen = transitions.map(lambda column: column.take(single_steps, axis=0))
-            chosen = chosen._replace(weight=selection.weights.reshape(single_steps.shape))
-            metrics |= self.curiosity.learn(chosen, self.learning_rng, self.value_of)
-        return metrics
+        return metrics | self.train_additions(functools.partial(_single_steps, transitions, selection))
 
     def _is_past(self, limits: Metrics, metrics: Metrics) -> bool:
         means = self.mean_over_workers({name: metrics[name] for name in limits})
@@ -185,6 +159,13 @@ class RolloutTrainer(OnlineTrainer):
 
 def _take(columns: Arrays, rows: Array) -> dict[str, Array]:
     return {name: column.take(rows, axis=0) for name, column in columns.items()}
+
+
+def _single_steps(transitions: Transitions, selection: Selection) -> Transitions:
+    """Return the selected minibatches as `[updates, rows, ...]`, with each step of a sequence as a row."""
+    rows = selection.rows.reshape(len(selection.rows), -1)
+    obs, action, next_obs = (_take(columns, rows) for columns in transitions[:3])
+    return Transitions(obs, action, next_obs, selection.weights.reshape(rows.shape))
 
 
 def _explained_variance(returns: Array, advantages: Array) -> float:

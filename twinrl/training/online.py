@@ -1,6 +1,5 @@
 """What every run in environments has, whether it learns from rollouts or from a replay."""
 
-import functools
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -8,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from twinrl import backends
 from twinrl.core.errors import FormatError, InputError, RunError, StepError
-from twinrl.core.execution.engine import Arrays
-from twinrl.core.execution.network import Network
+from twinrl.core.execution.learner import POLICY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.schedules import Schedule
-from twinrl.envs import RewardNormalizer, evaluate
+from twinrl.core.ops import Array
+from twinrl.envs import evaluate
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
 from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs
-from twinrl.training import curiosity
-from twinrl.training.actor import Actor
+from twinrl.training.additions.addition import Experience, Transitions
+from twinrl.training.additions.curiosity import Curiosity, plan_curiosity
+from twinrl.training.additions.reward_scaling import RewardScaling
 from twinrl.training.collector import Collector
 from twinrl.training.config import RunConfig
 from twinrl.training.footprint import is_out_of_memory
@@ -33,32 +34,26 @@ class OnlineTrainer(Trainer):
 
     def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
         algorithm = config.algorithm
-        super().__init__(TrainState(algorithm, model, config, workers), workers)
+        added = (
+            plan_curiosity(algorithm.curiosity, backends.runtime(model).plan) if algorithm.curiosity else {}
+        )
+        super().__init__(
+            algorithm, TrainState(algorithm, model, config, workers, added), config.init, workers
+        )
         self.config = config
         self.plan = self.state.plan
         self.label = f"{algorithm.type} {config.env.name}"
         self.own_envs = workers.share(algorithm.num_envs, "algorithm.num_envs")
         self.collector = Collector(envs, self.plan, config.dtype)
-        self.actor = Actor(self.state.policy, self.state.engine, envs.count, config.act_on)
-        self.updater = self.state.updater(algorithm.update, self.actor.vector_names)
-        self.curiosity = self._curiosity(envs.count)
-        self.reward_normalizer = None
-        if algorithm.normalize_rewards:
-            self.reward_normalizer = RewardNormalizer(algorithm.num_envs, algorithm.gamma)
+        self.actor = self.state.actor(POLICY, envs.count, config.act_on)
+        if algorithm.curiosity:
+            self.additions.append(Curiosity(algorithm.curiosity, self.state, envs.count, config.act_on))
+        if algorithm.normalize_rewards:  # It comes last, so that it scales any bonus too.
+            self.additions.append(RewardScaling(algorithm, workers))
         self.acting_rng, self.learning_rng = np.random.default_rng(config.seed).spawn(2)
         self._unshared_calls: list[MethodCall] = []
         self.restarted_envs: list[int] = []
         """The environments whose episodes `restore` could not replay."""
-
-    def _curiosity(self, rows: int) -> curiosity.Curiosity | None:
-        config = self.config.algorithm.curiosity
-        if config is None:
-            return None
-        network = self.state.networks[curiosity.NETWORK]
-        assert isinstance(network, Network)
-        actor = Actor(network, self.state.engine, rows, self.config.act_on)
-        updater = self.state.updater(functools.partial(curiosity.update, config), actor.vector_names)
-        return curiosity.Curiosity(config, network, actor, updater)
 
     @abstractmethod
     def iterate(self) -> None:
@@ -82,14 +77,24 @@ class OnlineTrainer(Trainer):
         """Return a schedule's value at the present step."""
         return schedule.at(self.steps, self.config.steps)
 
-    def observe(self, obs: Arrays) -> None:
-        """Update the preprocessors' statistics with rows of observations."""
-        self._refresh_actors(self.state.observe(obs))
+    def with_additions(self, experience: Experience) -> Experience:
+        """Return fresh experience as it is to be stored."""
+        for addition in self.additions:
+            experience = addition.collect(experience)
+        return experience
 
-    def _refresh_actors(self, vectors: Arrays) -> None:
-        self.actor.refresh(vectors)
-        if self.curiosity:
-            self.curiosity.actor.refresh(vectors)
+    def scaled(self, rewards: Array) -> Array:
+        """Return stored rewards as an update is to get them."""
+        for addition in self.additions:
+            rewards = addition.scale(rewards)
+        return rewards
+
+    def train_additions(self, draw: Callable[[], Transitions]) -> dict[str, float]:
+        """Let the additions learn after some updates, and return their metrics. `draw` is as in `Addition.learn`."""
+        metrics: dict[str, float] = {}
+        for addition in self.additions:
+            metrics |= addition.learn(draw, self.learning_rng, self.value_of)
+        return metrics
 
     def report(self) -> dict[str, float]:
         learning_rate = self.value_of(self.config.algorithm.learning_rate)
@@ -129,17 +134,12 @@ class OnlineTrainer(Trainer):
         return super().snapshot() | {
             "generators": [rng.bit_generator.state for rng in (self.acting_rng, self.learning_rng)],
             "collector": self.collector.state(self.workers),
-            "rewards": self.reward_normalizer and self.reward_normalizer.state(),
         }
 
     def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
         super().restore(snapshot, note)
-        same_envs = len(snapshot["collector"][EPISODES_KEY]) == self.config.algorithm.num_envs
-        if not same_envs or bool(self.reward_normalizer) != bool(snapshot["rewards"]):
+        if len(snapshot["collector"][EPISODES_KEY]) != self.config.algorithm.num_envs:
             raise FormatError(MISMATCH)
-        self._refresh_actors(snapshot["vectors"])
         self.acting_rng.bit_generator.state, self.learning_rng.bit_generator.state = snapshot["generators"]
-        if self.reward_normalizer:
-            self.reward_normalizer.restore(snapshot["rewards"])
         own_steps = self.steps // self.workers.size
         self.restarted_envs = self.collector.restore(snapshot["collector"], self.own_envs, own_steps, note)

@@ -1,8 +1,7 @@
 """All that a run learns, whether from environments or from a log."""
 
-import dataclasses
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,22 +10,18 @@ from twinrl import backends
 from twinrl.core.errors import FormatError, SpecError, StepError
 from twinrl.core.execution.compiling import warn_of_plain_updates
 from twinrl.core.execution.engine import Arrays, Compilation, Engine
-from twinrl.core.execution.learner import POLICY, Learner
-from twinrl.core.execution.network import SOLE_MODEL, Network, Optimization, Scalar, Trainable
+from twinrl.core.execution.learner import POLICY
+from twinrl.core.execution.network import SOLE_MODEL, Network, Scalar, Trainable
 from twinrl.core.execution.runtime import BuiltModel, Runtime
-from twinrl.core.execution.updater import Updater
+from twinrl.core.execution.updater import AlgorithmUpdate, Updater
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph import primitives
-from twinrl.core.learning.batches import Batch
-from twinrl.core.model.plan import Plan
-from twinrl.core.ops import Array
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.training import curiosity
-from twinrl.training.algorithm import Algorithm, CuriosityConfig
+from twinrl.training.actor import Actor
+from twinrl.training.algorithm import Algorithm
 from twinrl.training.config_files import TrainingConfig
-from twinrl.training.networks import plan_networks
+from twinrl.training.networks import PlannedNetwork, optimization_of, plan_networks
 from twinrl.training.statistics import Statistics
-from twinrl.training.warm_start import hold_policy, is_warm_start
 
 MISMATCH = "the checkpoint does not fit the run's config: one of the two has been changed."
 
@@ -39,40 +34,35 @@ class TrainState:
         model: The model that acts, with its first weights.
         config: The run's. Each further network's first weights follow from its seed and the network's name.
         workers: The processes that train together. Each holds the same state.
+        added: The networks that the run's additions train, by name.
+
+    Attributes:
+        networks: All that learns, by name.
+        policy: Among those, the network that acts.
+        companions: Among those, the algorithm's further networks and scalars.
     """
 
     def __init__(
-        self, algorithm: Algorithm, model: BuiltModel, config: TrainingConfig, workers: Workers
+        self,
+        algorithm: Algorithm,
+        model: BuiltModel,
+        config: TrainingConfig,
+        workers: Workers,
+        added: Mapping[str, PlannedNetwork] | None = None,
     ) -> None:
         self._model = model
         self._runtime = backends.runtime(model)
         self._seed = config.seed
         self.plan = self._runtime.plan
 
-        optimization = _optimization(algorithm)
-        self.policy = Network(POLICY, {SOLE_MODEL: self._runtime}, optimization, POLICY in algorithm.targets)
-        self.networks: dict[str, Trainable] = {POLICY: self.policy}
-        for name, planned in plan_networks(algorithm, self.plan).items():
-            own = dataclasses.replace(optimization, learning_rate=planned.learning_rate)
-            has_target = name in algorithm.targets
-            if planned.plans:
-                seed_prefix = f"{name}." if SOLE_MODEL in planned.plans else ""
-                self.networks[name] = Network(name, self._build(planned.plans, seed_prefix), own, has_target)
-            else:  # Clipping the gradient of one number would only change its learning rate.
-                unclipped = dataclasses.replace(own, max_grad_norm=None)
-                self.networks[name] = Scalar(name, planned.start, unclipped, has_target)
-        init = config.init
-        self.is_warm_start = is_warm_start(init)
-        if init is not None and self.is_warm_start:
-            updates = algorithm.critic_updates() if init.critic_updates is None else init.critic_updates
-            hold_policy(
-                self.policy, [each for each in self.networks.values() if each is not self.policy], updates
-            )
-        if algorithm.curiosity:
-            models = self._build(curiosity.plans(algorithm.curiosity, self.plan), f"{curiosity.NETWORK}.")
-            self.networks[curiosity.NETWORK] = Network(
-                curiosity.NETWORK, models, _optimization(algorithm.curiosity)
-            )
+        has_target = POLICY in algorithm.targets
+        self.policy = Network(POLICY, {SOLE_MODEL: self._runtime}, optimization_of(algorithm), has_target)
+        self.companions = [
+            self._build(name, planned, name in algorithm.targets)
+            for name, planned in plan_networks(algorithm, self.plan).items()
+        ]
+        of_additions = [self._build(name, planned) for name, planned in (added or {}).items()]
+        self.networks = {each.name: each for each in (self.policy, *self.companions, *of_additions)}
 
         with_models = [network for network in self.networks.values() if isinstance(network, Network)]
         runtimes = [model for each in with_models for model in each.models.values()]
@@ -83,21 +73,35 @@ class TrainState:
             each.name: Statistics(each, self.engine) for each in with_models if each.observing_parts
         }
         """Those of the networks whose preprocessors keep any."""
+        self._actors: list[Actor] = []
         self._updaters: list[Updater] = []
         self._optimizer_steps = dict.fromkeys(self.networks, 0)
 
-    def _build(self, plans: Mapping[str, Plan], prefix: str = "") -> dict[str, Runtime]:
-        """Build further models on the policy's backend and device, each with first weights of its own."""
+    def _build(self, name: str, planned: PlannedNetwork, has_target: bool = False) -> Trainable:
+        """Build a further network on the policy's backend and device. Each model has first weights of its own."""
+        if not planned.plans:
+            return Scalar(name, planned.start, planned.optimization, has_target)
         main = self._runtime
-        built = {}
-        for name, plan in plans.items():
-            entropy = [self._seed, zlib.crc32(f"{prefix}{name}".encode())]
+        models = {}
+        for part, plan in planned.plans.items():
+            entropy = [self._seed, zlib.crc32(f"{planned.seed_prefix}{part}".encode())]
             seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
             model = backends.load(main.name).new_model(plan, seed, main.dtype, main.device)
-            built[name] = backends.runtime(model)
-        return built
+            models[part] = backends.runtime(model)
+        return Network(name, models, planned.optimization, has_target)
 
-    def updater(self, update: Callable[[Learner, Batch], None], fetch: tuple[str, ...] = ()) -> Updater:
+    def actor(self, name: str, rows: int, act_on: str) -> Actor:
+        """Return an `Actor` for the named network. It follows `observe` and `restore`, but not the updates."""
+        network = self.networks[name]
+        assert isinstance(network, Network)
+        self._actors.append(Actor(network, self.engine, rows, act_on))
+        return self._actors[-1]
+
+    def _refresh_actors(self, vectors: Arrays) -> None:
+        for actor in self._actors:
+            actor.refresh(vectors)
+
+    def updater(self, update: AlgorithmUpdate, fetch: tuple[str, ...] = ()) -> Updater:
         """Return an `Updater` that trains these networks. Its counts are saved with the state."""
         self._updaters.append(
             Updater(update, self.networks, self._optimizer_steps, self.engine, self.plan, fetch)
@@ -106,18 +110,13 @@ class TrainState:
 
     @property
     def updates(self) -> int:
-        return self._updaters[0].updates
+        return max(updater.updates for updater in self._updaters)
 
-    def observe(self, obs: Arrays) -> dict[str, Array]:
-        """Update the preprocessors' statistics with rows of observations. Return the vectors that changed."""
-        changed: dict[str, Array] = {}
-        for statistics in self.statistics.values():
-            hold = statistics.network.hold
-            if hold is None or not hold.applies_to(
-                self.updates
-            ):  # New statistics would move a held policy too.
-                changed |= statistics.update(obs)
-        return changed
+    def observe(self, obs: Arrays, frozen: Collection[str]) -> None:
+        """Update the preprocessors' statistics with rows of observations, except in the `frozen` networks."""
+        for name, statistics in self.statistics.items():
+            if name not in frozen:
+                self._refresh_actors(statistics.update(obs))
 
     def copy_to_targets(self) -> None:
         for name, network in self.networks.items():
@@ -157,15 +156,12 @@ class TrainState:
         if _shapes(snapshot["vectors"]) != _shapes(self.engine.read()):
             raise FormatError(MISMATCH)
         self.engine.write(snapshot["vectors"])
+        self._refresh_actors(snapshot["vectors"])
         self._optimizer_steps.update(snapshot["optimizer_steps"])
         for updater in self._updaters:
             updater.updates = snapshot["updates"]
         for name, statistics in self.statistics.items():
             statistics.restore(snapshot["statistics"][name])
-
-
-def _optimization(settings: Algorithm | CuriosityConfig) -> Optimization:
-    return Optimization(settings.optimizer.build(), settings.learning_rate, settings.max_grad_norm)
 
 
 def _shapes(vectors: Arrays) -> dict[str, tuple[int, ...]]:

@@ -6,10 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from twinrl.core.errors import InputError
+from twinrl.core.errors import FormatError, InputError
+from twinrl.core.execution.engine import Arrays
+from twinrl.core.execution.updater import AlgorithmUpdate, Updater
 from twinrl.core.execution.workers import Workers
-from twinrl.training.state import TrainState
+from twinrl.training.additions.addition import Addition
+from twinrl.training.additions.warm_start import WarmStart
+from twinrl.training.algorithm import Algorithm
+from twinrl.training.config_files import Init
+from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.tally import Tally
+from twinrl.training.warm_start import is_warm_start
 
 _UPDATES_THAT_REPAY_COMPILING = 30_000
 
@@ -25,11 +32,25 @@ class Trainer(ABC):
     score: str | None = "eval_return"
     """The metric of `evaluate` whose highest value marks the best model."""
 
-    def __init__(self, state: TrainState, workers: Workers) -> None:
+    def __init__(self, algorithm: Algorithm, state: TrainState, init: Init | None, workers: Workers) -> None:
         self.state = state
         self.workers = workers
         self.tally = Tally()
         self.steps = 0
+        self.additions: list[Addition] = []
+        if init is not None and is_warm_start(init):
+            updates = algorithm.critic_updates() if init.critic_updates is None else init.critic_updates
+            self.additions.append(WarmStart(state, updates))
+
+    def make_updater(self, update: AlgorithmUpdate, fetch: tuple[str, ...] = ()) -> Updater:
+        """Return an `Updater` for the algorithm's update, as the additions wrap it."""
+        for addition in self.additions:
+            update = addition.wrap_update(update)
+        return self.state.updater(update, fetch)
+
+    def observe(self, obs: Arrays) -> None:
+        """Update the preprocessors' statistics with rows of observations."""
+        self.state.observe(obs, [name for each in self.additions for name in each.frozen_statistics()])
 
     @abstractmethod
     def advance(self) -> None:
@@ -45,12 +66,7 @@ class Trainer(ABC):
 
     def hints(self) -> list[str]:
         """Return what a new run tells the user: how it will start, and options that would serve it."""
-        hints = []
-        if hold := self.state.policy.hold:
-            hints.append(
-                f"Warm start: the policy is held still for {hold.held_updates:,} updates while the critics learn, "
-                f"and is then freed gradually over {hold.release_updates:,} more."
-            )
+        hints = [hint for addition in self.additions for hint in addition.hints()]
         is_long = self.planned_updates() >= _UPDATES_THAT_REPAY_COMPILING
         if is_long and self.state.engine.would_gain_from_native_code() and not self.state.plan.has_memory:
             hints.append(
@@ -79,9 +95,19 @@ class Trainer(ABC):
 
     def snapshot(self) -> dict[str, Any]:
         """Return all that the run's future depends on, as arrays and JSON values."""
-        return self.state.snapshot(self.steps) | {"tally": self.tally.state()}
+        return self.state.snapshot(self.steps) | {
+            "tally": self.tally.state(),
+            "additions": self._state_of_additions(),
+        }
+
+    def _state_of_additions(self) -> dict[str, Any]:
+        return {name: entry for addition in self.additions for name, entry in addition.state().items()}
 
     def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
         """Take up a `snapshot`, once `steps` is set. `note` tells the user of what could not be restored."""
         self.state.restore(snapshot)
         self.tally.restore(snapshot["tally"])
+        if snapshot["additions"].keys() != self._state_of_additions().keys():
+            raise FormatError(MISMATCH)
+        for addition in self.additions:
+            addition.restore(snapshot["additions"])

@@ -16,7 +16,7 @@ from tests.models import IMAGE, RAW, THREE, VECTOR, build, call, normal
 from tests.parity.catalogue_towers import ENTRIES, ROBOT, SMALL
 from tests.training.cases import CURIOUS, PPO, SAC, noisy
 from twinrl.core.errors import InputError
-from twinrl.training import curiosity
+from twinrl.training.additions.curiosity import plan_curiosity
 from twinrl.training.config import read_config
 
 EXAMPLE = Path(__file__).parents[3] / "examples/training/ppo-asymmetric.yaml"
@@ -243,7 +243,7 @@ def test_sacs_critics_see_them_and_curiosity_does_not():
     algorithm = read_config({"env": "Pendulum-v1", "algorithm": SAC | {"curiosity": CURIOUS}}).algorithm
     plan = build({"head": "policy", **HIDDEN}, BODY, PAIR).plan
     assert {"obs.contacts", "obs.joints"} <= fields(algorithm.networks(plan)["critics"])
-    assert fields(curiosity.plans(algorithm.curiosity, plan)) == {"obs", "obs.joints"}
+    assert fields(plan_curiosity(algorithm.curiosity, plan)["curiosity"].plans) == {"obs", "obs.joints"}
 
 
 @pytest.mark.slow

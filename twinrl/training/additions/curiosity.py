@@ -5,50 +5,41 @@ and the action, and its error is the bonus. `inverse` predicts the action from b
 the features hold only what the agent can affect.
 """
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from twinrl.core.execution.engine import Arrays, Tensors
+from twinrl.core.execution.engine import Tensors
+from twinrl.core.execution.host_inputs import ValueOf
 from twinrl.core.execution.learner import Learner
-from twinrl.core.execution.network import BoundModel, Network
-from twinrl.core.execution.updater import Updater
+from twinrl.core.execution.network import BoundModel
 from twinrl.core.learning.losses import squared_error, weighted_mean
 from twinrl.core.learning.packing import grouped, members
-from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Tensor
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.places import at
-from twinrl.training.actor import Actor
+from twinrl.training.additions.addition import Addition, Experience, Transitions
 from twinrl.training.algorithm import CuriosityConfig
-from twinrl.training.chunking import updates_at_once
-from twinrl.training.side_models import plan_features, vector_space
+from twinrl.training.minibatches import updates_at_once
+from twinrl.training.networks import CURIOSITY, PlannedNetwork, optimization_of, plan_network
+from twinrl.training.state import TrainState
 
-NETWORK = "curiosity"
 Models = Mapping[str, BoundModel]
 _REPORTED = ("curiosity_forward_loss", "curiosity_inverse_loss", "curiosity_grad_norm")
 _WORKING_ROWS_PER_ROW = 8
 """A generous guess of the memory that one transition takes on its way through the models, in its own size."""
 
 
-class CuriosityBatch(NamedTuple):
-    """Transitions of one step."""
-
-    obs: Tensors
-    action: Any
-    next_obs: Tensors
-    weight: Tensor | None = None
-
-    def map(self, function: Callable[[Array], Array]) -> "CuriosityBatch":
-        """Return the transitions with `function` applied to each array."""
-        return CuriosityBatch(*({name: function(x) for name, x in part.items()} for part in self[:3]))
-
-
-def plans(config: CuriosityConfig, main: Plan) -> dict[str, Plan]:
-    """Return the plans of the three models, for the model that acts."""
+def plan_curiosity(config: CuriosityConfig, main: Plan) -> dict[str, PlannedNetwork]:
+    """Return the network of the three models, by its name. They see no privileged part of what `main` reads."""
     with at("algorithm", "curiosity"):
-        features = plan_features(main, main.spec.preprocessors, config.encoder, for_critic=False)
+        preprocessors = main.forward_pass.less_privileged(main.spec.preprocessors)
+        encoder = {"preprocessors": preprocessors, "encoder": config.encoder, "head": None}
+        features = plan_network(main, encoder, main.encoded.space)
         width = features.feature_size
         hidden = [
             {"type": "dense", "units": units, "activation": config.activation} for units in config.hidden
@@ -56,14 +47,19 @@ def plans(config: CuriosityConfig, main: Plan) -> dict[str, Plan]:
         output = {"type": "dense", "units": width, "init": "fan_in_uniform"}
         forward = {"encoder": {"type": "stack", "layers": [*hidden, output]}, "head": None}
         inverse = {"encoder": {"type": "stack", "layers": hidden}, "head": {"type": "policy"}}
-        return {
+        plans = {
             "features": features,
-            "forward": Plan(forward, vector_space(width + main.actions.width), main.action_space),
-            "inverse": Plan(inverse, vector_space(2 * width), main.action_space),
+            "forward": Plan(forward, _vector_space(width + main.actions.width), main.action_space),
+            "inverse": Plan(inverse, _vector_space(2 * width), main.action_space),
         }
+    return {CURIOSITY: PlannedNetwork(optimization_of(config), plans, seed_prefix=f"{CURIOSITY}.")}
 
 
-def update(config: CuriosityConfig, learner: Learner, batch: CuriosityBatch) -> None:
+def _vector_space(width: int) -> Space:
+    return spaces.Box(-np.inf, np.inf, (width,), np.float32)
+
+
+def update(config: CuriosityConfig, learner: Learner, batch: Transitions) -> None:
     """Take one step of all three models, on the paper's equation 7."""
     ops = learner.ops
 
@@ -82,7 +78,7 @@ def update(config: CuriosityConfig, learner: Learner, batch: CuriosityBatch) -> 
         learner.log(curiosity_forward_loss=forward_loss, curiosity_inverse_loss=inverse_loss)
         return (1 - config.beta) * inverse_loss + config.beta * forward_loss
 
-    learner.minimize(NETWORK, loss)
+    learner.minimize(CURIOSITY, loss)
 
 
 def _surprise(models: Models, features: Tensor, action: Any, next_features: Tensor) -> Tensor:
@@ -101,27 +97,47 @@ def _measure_surprise(models: Models, inputs: Tensors) -> Tensors:
     return {"surprise": _surprise(models, features, action, next_features)}
 
 
-class Curiosity:
-    """Gives the bonus with `actor`, and learns with `updater`, whose update is `update`."""
+class Curiosity(Addition):
+    """Adds the bonus to each reward as it is collected, and learns whenever the algorithm does.
 
-    def __init__(self, config: CuriosityConfig, network: Network, actor: Actor, updater: Updater) -> None:
-        self.actor = actor
+    Args:
+        config: The algorithm's `curiosity`.
+        state: The run's, which holds the network of `plan_curiosity`.
+        rows: How many environments this worker has.
+        act_on: As for an `Actor`.
+    """
+
+    reads_next_obs = True
+
+    def __init__(self, config: CuriosityConfig, state: TrainState, rows: int, act_on: str) -> None:
         self._eta = config.eta
-        self._plan = network.models["features"].plan
-        self._updater = updater
+        self._actor = state.actor(CURIOSITY, rows, act_on)
+        self._updater = state.updater(functools.partial(update, config), self._actor.vector_names)
+        self._observations = self._actor.network.models["features"].plan.observations.fields
+        self._actions = state.plan.actions.fields
 
-    def transitions(self, obs: Arrays, action: Arrays, next_obs: Arrays) -> CuriosityBatch:
-        """Return the part of some transitions that curiosity reads. `action` holds the fields as they were sampled."""
-        names = [field.name for field in self._plan.observations.fields]
-        return CuriosityBatch(
-            obs={name: obs[name] for name in names},
-            action={
-                field.name: field.clip_to_space(action[field.name]) for field in self._plan.actions.fields
-            },
-            next_obs={name: next_obs[name] for name in names},
+    def collect(self, experience: Experience) -> Experience:
+        bonus = self._bonus(self._as_read(experience.transitions)).reshape(experience.rewards.shape)
+        bonus *= experience.taken
+        metrics = {**experience.metrics, "curiosity_bonus": bonus}
+        return experience._replace(rewards=experience.rewards + bonus, metrics=metrics)
+
+    def learn(
+        self, draw: Callable[[], Transitions], rng: np.random.Generator, value_of: ValueOf
+    ) -> dict[str, float]:
+        metrics, vectors = self._updater.run(self._as_read(draw()), rng, value_of)
+        self._actor.refresh(vectors)
+        return {name: float(metrics[name].mean()) for name in _REPORTED}
+
+    def _as_read(self, given: Transitions) -> Transitions:
+        """Return only the observations that the models read, and the actions as the environment got them."""
+        return given._replace(
+            obs={field.name: given.obs[field.name] for field in self._observations},
+            action={field.name: field.clip_to_space(given.action[field.name]) for field in self._actions},
+            next_obs={field.name: given.next_obs[field.name] for field in self._observations},
         )
 
-    def bonus(self, transitions: CuriosityBatch) -> Array:
+    def _bonus(self, transitions: Transitions) -> Array:
         """Return the bonus `[N]` for each of `N` transitions."""
         inputs = grouped("obs", transitions.obs) | grouped("action", transitions.action)
         inputs |= grouped("next_obs", transitions.next_obs)
@@ -130,13 +146,5 @@ class Curiosity:
         surprises = []
         for start in range(0, count, size):
             chunk = {name: x[start : start + size] for name, x in inputs.items()}
-            surprises.append(self.actor(_measure_surprise, chunk)["surprise"])
+            surprises.append(self._actor(_measure_surprise, chunk)["surprise"])
         return self._eta * np.concatenate(surprises).astype(np.float64)
-
-    def learn(
-        self, batches: CuriosityBatch, rng: np.random.Generator, value_of: Callable[[Schedule], float]
-    ) -> dict[str, float]:
-        """Take one step for each minibatch of `batches [updates, rows, ...]`. Return the metrics."""
-        metrics, vectors = self._updater.run(batches, rng, value_of)
-        self.actor.refresh(vectors)
-        return {name: float(metrics[name].mean()) for name in _REPORTED}

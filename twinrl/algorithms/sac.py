@@ -1,0 +1,264 @@
+"""Soft actor-critic (Haarnoja et al., 2018), for continuous actions and for discrete ones (Christodoulou, 2019).
+
+The two differ in their critics, and in how an expectation over the policy is taken. For continuous actions, one
+reparameterised sample stands for it. For a `Discrete` action, each critic values every action, and it is an exact sum.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from twinrl.core.distributions.bounded import bounded_components, can_squash
+from twinrl.core.distributions.deterministic import Deterministic
+from twinrl.core.distributions.discrete import Categorical
+from twinrl.core.distributions.gaussian import Gaussian, SquashedGaussian
+from twinrl.core.errors import SpecError
+from twinrl.core.execution.engine import Arrays, Tensors
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.network import BoundModel
+from twinrl.core.execution.q_learning import action_index
+from twinrl.core.graph.encoder import Encoder
+from twinrl.core.graph.head import Head
+from twinrl.core.heads.policy import PolicyHead
+from twinrl.core.learning.action_scale import ActionScale
+from twinrl.core.learning.batches import ReplayBatch
+from twinrl.core.learning.losses import squared_error, td_target
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Tensor
+from twinrl.core.spaces import tree
+from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.options import Number, Positive, Size
+from twinrl.core.specs.places import at
+from twinrl.training.action_noise import NoiseColor
+from twinrl.training.algorithm import ALGORITHMS, Rate, ReplayAlgorithm
+from twinrl.training.default_model import for_each_box, relu_network
+from twinrl.training.exploration import Exploration, SampleFromPolicy
+from twinrl.training.networks import Critic, plan_network
+
+Critics = Mapping[str, BoundModel]
+TWINS = ("first", "second")
+
+_SQUASHED_GAUSSIAN = {"type": "squashed_gaussian"}
+_UNBOUNDED_GAUSSIAN = {"type": "gaussian", "log_std": "network", "max_log_std": 2.0}
+_WARM_TEMPERATURE = 0.1
+_REPORTED = (
+    "critic_loss", "actor_loss", "critic_grad_norm", "actor_grad_norm", "entropy", "temperature", "q",
+)  # fmt: skip
+
+_DISCRETE_HIDDEN = (128, 128)
+_DISCRETE_DEFAULTS = {
+    "batch_size": 128,
+    "learning_rate": 3e-3,
+    "train_every": 4,
+    "n_step": 3,
+    "target_update_rate": 0.02,
+    "temperature": 0.2,
+    "critic": Critic(hidden=_DISCRETE_HIDDEN),
+}
+_DISCRETE_TARGET_ENTROPY_SHARE = 0.5
+"""Of the entropy of a uniform choice among the allowed actions."""
+
+
+@ALGORITHMS.register("sac")
+class Sac(ReplayAlgorithm):
+    head = "policy"
+    targets = ("critics",)
+    evaluate_every = 5000
+
+    replay_size: Size = 300_000
+    critic: Critic = Critic()
+    target_update_rate: Rate = 0.005
+    """The paper's tau."""
+    temperature: Positive = 1.0
+    """The paper's alpha, at the start."""
+    learn_temperature: bool = True
+    target_entropy: Number | None = None
+    """Left out: minus the number of continuous actions, scaled to [-1, 1]; or a share of the most possible."""
+    noise_color: NoiseColor = 0.0
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        for path, leaf in () if _is_discrete(action_space) else tree.leaves(action_space):
+            if not isinstance(leaf, spaces.Box):
+                raise SpecError(
+                    "sac needs continuous actions, or one Discrete; for others use ppo or dqn. "
+                    f"{tree.dotted('action', path)} is a {leaf!s:.200}."
+                )
+
+    def for_actions(self, action_space: Space) -> Self:
+        return self.with_defaults(**_DISCRETE_DEFAULTS) if _is_discrete(action_space) else self
+
+    def for_warm_start(self) -> Self:
+        """A trained policy is not to be pushed back towards chance, so the temperature starts low."""
+        return self.with_defaults(temperature=_WARM_TEMPERATURE)
+
+    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
+        if not _is_discrete(action_space):
+            return super().default_model(encoder, action_space)
+        spec = {"encoder": relu_network(encoder, _DISCRETE_HIDDEN), "head": self.default_head()}
+        return spec | {"preprocessors": ["normalize"]} if encoder.type == "mlp" else spec
+
+    def complete_head(self, head: Head, action_space: Space) -> Head:
+        """Continuous actions get a squashed Gaussian, unless the head names a distribution or there are no bounds."""
+        is_open = isinstance(head, PolicyHead) and not (head.distribution or head.box_distribution)
+        if _is_discrete(action_space) or not is_open:
+            return head
+        distribution = for_each_box(
+            action_space, lambda box: _SQUASHED_GAUSSIAN if can_squash(box) else _UNBOUNDED_GAUSSIAN
+        )
+        return head.replace(distribution=distribution)
+
+    def check_model(self, model: Plan) -> None:
+        if _is_discrete(model.action_space):
+            _check_discrete_policy(model)
+        else:
+            _check_continuous_policy(model)
+
+    def networks(self, model: Plan) -> Mapping[str, Any]:
+        """The twins share an optimiser, but no weights: each has an encoder of its own."""
+        head = "twinrl.q" if _is_discrete(model.action_space) else "twinrl.critic"
+        with at("algorithm", "critic"):
+            critic = plan_network(model, self.critic.spec(head))
+        return {"critics": dict.fromkeys(TWINS, critic), "log_temperature": math.log(self.temperature)}
+
+    def explore(self, model: Plan) -> Exploration:
+        return SampleFromPolicy(noise_color=self.noise_color)
+
+    def update(self, learner: Learner, batch: ReplayBatch) -> None:
+        ops = learner.ops
+        temperature = ops.exp(learner["log_temperature"])
+        noise, next_noise = _action_noise(learner), _action_noise(learner)
+
+        after = _expectation(learner["model"], learner.target("critics"), batch.next_obs, next_noise)
+        target = td_target(batch.reward, batch.discount, after.q + temperature * after.entropy)
+
+        def critic_loss(critics: Critics) -> Tensor:
+            first, second = (_q_value(critics[twin], batch.obs, batch.action) for twin in TWINS)
+            loss = 0.5 * (squared_error(first, target) + squared_error(second, target))
+            learner.log(q=first)
+            learner.prioritize(ops.sqrt(loss))
+            return loss
+
+        def actor_loss(model: BoundModel) -> Tensor:
+            now = _expectation(model, learner["critics"], batch.obs, noise)
+            wanted = now.default_target_entropy if self.target_entropy is None else self.target_entropy
+            entropy = ops.mean(now.entropy)
+            learner.log(entropy=entropy, entropy_surplus=entropy - wanted)
+            return -ops.mean(now.q + temperature * now.entropy)
+
+        learner.minimize("critics", critic_loss, log_as="critic")
+        surplus = learner.minimize("model", actor_loss, log_as="actor")["entropy_surplus"]
+        if self.learn_temperature:  # The temperature rises while the entropy is below its target.
+            learner.minimize("log_temperature", lambda log_temperature: log_temperature * surplus)
+        learner.polyak_update("critics", self.target_update_rate)
+        learner.log(temperature=temperature)
+
+    def summarize(self, metrics: Arrays, batches: ReplayBatch) -> dict[str, float]:
+        return super().summarize({name: metrics[name] for name in _REPORTED}, batches)
+
+
+class _Expectation(NamedTuple):
+    """Expectations over the policy's action in each row."""
+
+    q: Tensor
+    """Of the lower of the twins' values, `[B]`."""
+    entropy: Tensor
+    """Of `-log p(action)`, `[B]`."""
+    default_target_entropy: Tensor
+    """A scalar."""
+
+
+def _is_discrete(action_space: Space) -> bool:
+    return isinstance(action_space, spaces.Discrete)
+
+
+def _action_noise(learner: Learner) -> Tensor | None:
+    return None if _is_discrete(learner.plan.action_space) else learner.action_noise()
+
+
+def _q_value(critic: BoundModel, obs: Tensors, action: Any) -> Tensor:
+    """Return Q(s, a), `[B]`."""
+    ops = critic.ops
+    if _is_discrete(critic.plan.action_space):
+        return ops.pick(critic(obs)["q_values"], action_index(ops, critic.plan, action))
+    return ops.reshape(critic(obs, action=action)["action_values"], (-1,))
+
+
+def _expectation(model: BoundModel, critics: Critics, obs: Tensors, noise: Tensor | None) -> _Expectation:
+    return _sum_over_actions(model, critics, obs) if noise is None else _sample(model, critics, obs, noise)
+
+
+def _sample(model: BoundModel, critics: Critics, obs: Tensors, noise: Tensor) -> _Expectation:
+    ops, layout = model.ops, model.plan.actions
+    action, log_prob = model.distribution(model(obs)).sample_and_log_prob(noise=noise)
+    if not _stays_in_bounds(
+        model.plan
+    ):  # The critics have only ever seen actions as the environment got them.
+        values = zip(layout.fields, layout.flatten(action), strict=True)
+        action = layout.nest([field.nearest(ops, x) for field, x in values])
+    # The density is that of the action scaled to [-1, 1], so that no setting depends on the action's units.
+    scale = ActionScale(layout)
+    return _Expectation(
+        q=ops.minimum(*(_q_value(critics[twin], obs, action) for twin in TWINS)),
+        entropy=-float(np.log(scale.radius).sum()) - log_prob,
+        default_target_entropy=-float(np.sum(~scale.fixed)),
+    )
+
+
+def _sum_over_actions(model: BoundModel, critics: Critics, obs: Tensors) -> _Expectation:
+    ops = model.ops
+    outputs = model(obs)
+    log_probs = ops.log_softmax(outputs["dist_inputs"])
+    probabilities = ops.exp(log_probs)
+    q = ops.minimum(*(critics[twin](obs)["q_values"] for twin in TWINS))
+
+    allowed = outputs.get("action_mask")
+    if allowed is None:
+        most_entropy = math.log(q.shape[-1])
+    else:  # Masked actions count for nothing. A state with no other has no future.
+        log_probs = ops.where(allowed, log_probs, 0.0)
+        q = ops.where(allowed, q, 0.0)
+        most_entropy = ops.mean(ops.log(ops.maximum(ops.sum(ops.cast(allowed), -1), 1.0)))
+    return _Expectation(
+        q=ops.sum(probabilities * q, -1),
+        entropy=-ops.sum(probabilities * log_probs, -1),
+        default_target_entropy=_DISCRETE_TARGET_ENTROPY_SHARE * most_entropy,
+    )
+
+
+def _stays_in_bounds(model: Plan) -> bool:
+    factors: Any = model.acting_head().factors.factors
+    return all(
+        factor.cls is SquashedGaussian
+        and factor.options.bounds is None
+        and bounded_components(factor.layout.space).all()
+        for factor in factors
+    )
+
+
+def _check_continuous_policy(model: Plan) -> None:
+    factors = model.acting_head().factors
+    if not factors.reparameterized:
+        raise SpecError(
+            "model.head.distribution: sac needs continuous actions whose samples have gradients, "
+            "as squashed_gaussian gives."
+        )
+    for factor in factors.factors:
+        box: Any = factor.layout.space
+        needs_squashing = factor.cls is Gaussian and box.is_bounded() and can_squash(box)
+        if factor.cls is Deterministic or needs_squashing:
+            raise SpecError(
+                "model.head.distribution: sac rewards entropy, which a deterministic policy lacks and which a "
+                "gaussian gains without end beyond the action's bounds. Use squashed_gaussian."
+            )
+
+
+def _check_discrete_policy(model: Plan) -> None:
+    (factor,) = model.acting_head().factors.factors
+    if factor.cls is not Categorical:
+        raise SpecError("model.head.distribution: for a Discrete action, sac needs a categorical.")
+    assert model.spec.head is not None
+    if any(isinstance(head, PolicyHead) and head.candidates_key for head in model.spec.head.branches()):
+        raise SpecError("model.head: sac's critics do not see candidates. Use ppo, or dqn with parametric_q.")

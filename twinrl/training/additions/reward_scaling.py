@@ -1,0 +1,33 @@
+"""Rewards at the running scale of the return: an algorithm's `normalize_rewards`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from twinrl.core.execution.workers import Workers
+from twinrl.core.ops import Array
+from twinrl.envs import RewardNormalizer
+from twinrl.training.additions.addition import Addition, Experience
+from twinrl.training.algorithm import Algorithm
+from twinrl.training.collector import join_rows
+
+
+class RewardScaling(Addition):
+    """Every worker keeps the statistics of all environments. Rewards are stored raw, and scaled when they are used."""
+
+    def __init__(self, algorithm: Algorithm, workers: Workers) -> None:
+        self._normalizer = RewardNormalizer(algorithm.num_envs, algorithm.gamma)
+        self._workers = workers
+
+    def collect(self, experience: Experience) -> Experience:
+        own = (experience.rewards, experience.ends, experience.taken)
+        self._normalizer.update(*(join_rows(self._workers, x, axis=-1) for x in own))
+        return experience
+
+    def scale(self, rewards: Array) -> Array:
+        return self._normalizer.scale(rewards)
+
+    def state(self) -> dict[str, Any]:
+        return {"reward_scale": self._normalizer.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._normalizer.restore(state["reward_scale"])
