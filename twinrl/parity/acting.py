@@ -27,8 +27,8 @@ def act(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
     On every backend `Policy` chooses its action in NumPy. So on NumPy the actions are among the results too.
     """
     plan = acting_plan(runtime.plan)
-    inputs = {key: ops.tensor(x.copy()) for key, x in _first_steps(plan, case).items()}
     with runtime.exact():
+        inputs = {key: ops.tensor(x.copy()) for key, x in _first_steps(plan, case).items()}
         return to_arrays(ops, _step(plan, _chooses(runtime), ops, layers, inputs))
 
 

@@ -64,13 +64,13 @@ def verify(reference: Reference, run: Runner, format: str) -> float:
     """
     observations = Observations(reference.serving.plan)
     errors = compare_file(reference, _checked(reference, run, format), observations, np.random.default_rng(1))
-    for name, size in errors.items():
-        if size > TOLERANCE:
-            raise ExportCheckError(
-                f"the {format} file differs from the model in {name} by {size:.1e}, "
-                f"over the tolerance of {TOLERANCE:.0e}. Nothing was written."
-            )
-    return max(errors.values())
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] > TOLERANCE:
+        raise ExportCheckError(
+            f"the {format} file differs from the model in {worst} by {errors[worst]:.1e}, "
+            f"over the tolerance of {TOLERANCE:.0e}. Nothing was written."
+        )
+    return errors[worst]
 
 
 def verify_quantized(reference: Reference, run: Runner, format: str) -> float:
