@@ -80,6 +80,13 @@ def test_saturated_units_hold():
     assert report.ok, str(report)
 
 
+def test_a_deterministic_policy_with_wide_bounds_holds():
+    spec = {"head": {"type": "policy", "distribution": "squashed_deterministic"}}
+    model = build(spec, VECTOR, spaces.Box(-1e6, 1e6, (3,)), "torch", "float32")
+    report = twinrl.check_parity(model, twinrl.convert(model, "numpy"))
+    assert (report.ok, report.notes) == (True, ()), str(report)
+
+
 @pytest.mark.parametrize("scale", [1e-7, 1, 1e7])
 @pytest.mark.parametrize(("gap", "holds"), [(2e-7, True), (9e-6, False)])
 def test_a_near_tie_may_go_either_way_and_a_wider_gap_may_not(scale, gap, holds):

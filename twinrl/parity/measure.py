@@ -41,8 +41,8 @@ class Case:
     """The keyword arguments of the model's call."""
     action_noise: Array | None
     """The noise `[rows, size]` of one sample from the distribution."""
-    actions: Any = None
-    """The actions whose log-probability is compared: a sample."""
+    actions: list[Array] | None = None
+    """Each field of the actions whose log-probability is compared: a sample."""
     coefficients: Arrays | None = None
     """By name, the factor of each value in the loss whose gradients are compared."""
 
@@ -148,11 +148,8 @@ def decider(runtime: Runtime, action_noise: Array | None = None) -> Decider:
 
 
 def to_arrays(ops: Ops, tensors: Mapping[str, Tensor]) -> Arrays:
-    """Return copies in which the highest float, which is a KL with no overlap, counts as masked."""
-    arrays = {name: np.array(ops.to_numpy(x)) for name, x in tensors.items()}
-    if (kl := arrays.get(f"{LOG_PROBS}: kl")) is not None:
-        np.negative(kl, out=kl, where=is_masked(-kl))
-    return arrays
+    """Return a copy of each tensor, as an array."""
+    return {name: np.array(ops.to_numpy(x)) for name, x in tensors.items()}
 
 
 def random_coefficients(name: str, x: Array, scales: Scales = component_scales) -> Array:
@@ -207,16 +204,22 @@ def _results(plan: Plan, ops: Ops, layers: Layers, outputs: Outputs, case: Case)
         if isinstance(part, Categorical | Bernoulli):
             results[f"{PROBABILITIES}: part {index}"] = part.probabilities()
 
+    drawn = [results[_DRAWN + field.name] for field in plan.actions.fields]
     if case.actions is None:
-        drawn = [results[_DRAWN + field.name] for field in plan.actions.fields]
-        case.actions = plan.actions.nest([ops.to_numpy(x).copy() for x in drawn])
-    in_nats = {"log_prob": distribution.log_prob(case.actions)}
+        case.actions = [ops.to_numpy(x).copy() for x in drawn]
+    # A deterministic part has no density. Another model's action, even one that differs by rounding, is impossible.
+    has_density = [bool(factor.noise) for factor in plan.head.factors.factors for _ in factor.layout.fields]
+    actions = [
+        shared if has else own for shared, own, has in zip(case.actions, drawn, has_density, strict=True)
+    ]
+    in_nats = {"log_prob": distribution.log_prob(plan.actions.nest(actions))}
     with contextlib.suppress(UnsupportedError):
         in_nats["entropy"] = distribution.entropy()
-    with contextlib.suppress(UnsupportedError):
+    if all(has_density):
         scores = outputs[plan.head.scores_key]
         halved = ops.where(scores <= ops.lowest, ops.lowest, 0.5 * scores)
-        in_nats["kl"] = distribution.kl(plan.distribution(ops, layers, {plan.head.scores_key: halved}))
+        with contextlib.suppress(UnsupportedError):
+            in_nats["kl"] = distribution.kl(plan.distribution(ops, layers, {plan.head.scores_key: halved}))
     return results | _named(LOG_PROBS, in_nats)
 
 

@@ -186,7 +186,8 @@ class TwinCheck:
         is_float32 = _coarser_dtype(a, b) == "float32"
         verdict = decisive = _compare_gradients(a, b, allow_rounding=not is_float32)
         float64_error = None
-        if verdict.wrong and is_float32 and math.isfinite(verdict.error):
+        is_settled = not verdict.wrong and verdict.errors.keys() >= a.gradients.keys()
+        if not is_settled and is_float32 and math.isfinite(verdict.error):
             if _have_the_same_weights(a, b) and a.is_as_built and b.is_as_built:
                 decisive = _compare_gradients(a.in_float64, b.in_float64, allow_rounding=True)
                 float64_error = decisive.error
