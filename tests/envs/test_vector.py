@@ -136,6 +136,16 @@ def test_an_evaluation_plays_the_episodes_of_a_plain_environment(mode, copies):
     assert evaluate(model, env, episodes=2, max_steps=3).unfinished == 2
 
 
+@pytest.mark.parametrize("masks", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_an_evaluation_counts_the_illegal_actions_of_a_plain_environment(mode, masks):
+    env = gym.make_vec("Taxi", 3, "sync", vector_kwargs={"autoreset_mode": mode}, max_episode_steps=9)
+    model = twinrl.build(SMALL, env.single_observation_space, env.single_action_space, backend="numpy")
+    plain = evaluate(model, {"id": "Taxi", "options": {"max_episode_steps": 9}, "masks": masks}, episodes=4)
+    assert (plain.illegal_actions == 0) == masks
+    assert evaluate(model, {"factory": lambda: env, "masks": masks}, episodes=4) == plain
+
+
 @pytest.mark.slow
 def test_the_native_form_trains_is_saved_and_resumes_with_fresh_episodes(framework, tmp_path, capsys):
     env = {"id": "CartPole-v1", "vector": "Native"}

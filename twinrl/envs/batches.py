@@ -54,11 +54,9 @@ def checked_copy(space: Space, batch: Any, count: int) -> Any:
     try:
         own = _checked(space, copy_value(batch), "observation")
     except (KeyError, IndexError):
-        raise InputError(f"gave an observation that lacks a part of its space, {space!s:.200}") from None
-    except ValueError as error:
-        raise InputError(f"gave bad data: {error}") from None
+        raise ValueError(f"observation lacks a part of its space, {space!s:.200}") from None
     if isinstance(space, _ARRAY_SPACES) and len(own) != count:
-        raise InputError(f"gave {len(own)} observations for {count} copies. Each step must step them all")
+        raise ValueError(f"{len(own)} observations for {count} copies. Each step must step them all")
     return own
 
 
@@ -131,18 +129,28 @@ def _check_finite(array: Array, name: str) -> None:
         raise ValueError(f"{name} holds {'a NaN' if np.isnan(array).any() else 'an infinity'}")
 
 
-def unstack(space: Space, batch: Any) -> list[Any]:
-    """Split a batch of actions `[B, ...]` into `B` members of `space`: in its number type, and within its bounds."""
+def unstack(space: Space, batch: Any, count: int | None = None) -> list[Any]:
+    """Split a batch of actions `[B, ...]` into `B` members of `space`: in its number type, and within its bounds.
+
+    If a `count` is given, any other `B` is refused.
+    """
+    rows = _rows(space, batch)
+    if count is not None and len(rows) != count:
+        raise InputError(f"expected {count} actions, one for each environment, got {len(rows)}.")
+    return rows
+
+
+def _rows(space: Space, batch: Any) -> list[Any]:
     if isinstance(space, spaces.Discrete):
         return list(np.array(batch, dtype=space.dtype))
     if isinstance(space, spaces.Box):
         rows = copy_of_actions(space, batch)
         return [rows[row, ...] for row in range(len(rows))]
     if isinstance(space, spaces.Dict):
-        columns = [unstack(part, batch[key]) for key, part in space.items()]
+        columns = [_rows(part, batch[key]) for key, part in space.items()]
         return [dict(zip(space.keys(), row, strict=True)) for row in zip(*columns, strict=True)]
     if isinstance(space, spaces.Tuple):
-        return list(zip(*(unstack(part, batch[i]) for i, part in enumerate(space)), strict=True))
+        return list(zip(*(_rows(part, batch[i]) for i, part in enumerate(space)), strict=True))
     return list(np.array(batch, dtype=space.dtype))
 
 

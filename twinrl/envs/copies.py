@@ -1,195 +1,120 @@
-"""Plain copies of an environment, stepped as one."""
+"""What `Environments` needs from the copies that it steps. Each form of environment gives this, and nothing more."""
 
-import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import hashlib
+import inspect
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from twinrl.core.errors import FormatError, InputError, RunError, StepError
 from twinrl.core.ops import Array
-from twinrl.envs import batches
+from twinrl.core.spaces.tree import Space
+from twinrl.envs import isolation
 from twinrl.envs.calls import MethodCall
-from twinrl.envs.config import EnvConfig
-from twinrl.envs.episode_metrics import episode_metrics
-from twinrl.envs.group import EnvFailure, EnvGroup, EpisodeEnd, GroupStep
-from twinrl.envs.making import Env, env_maker
-from twinrl.envs.processes import ProcessEnvGroup
-from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs, Step
+from twinrl.envs.frames import Stacking
+from twinrl.envs.masks import MaskedEnv
+
+FIRST_TRAINING_SEED = 1 << 30
+# An error in one of these comes from unpacking what an environment returned.
+_CALLERS = (str(Path(__file__).with_name("group.py")), isolation.__file__, inspect.getfile(MaskedEnv))
 
 
-class Environments(BatchOfEnvs):
-    """Copies of an environment, stepped together. Each resets by itself, in the step that ends its episode.
+class EnvFailure(Exception):
+    """An environment has failed. The arguments are its number or None, and the rest of a sentence about it."""
 
-        with Environments("CartPole-v1", count=8, seed=0) as envs:
-            step = envs.step(act(envs.observations, envs.masks, envs.starts))
 
-    Args:
-        config: An id, a factory, a mapping or an `EnvConfig`.
-        count: How many copies to run.
-        seed: An episode's seed follows from this, its copy's number and its own, and not from `processes`.
-        first: The first copy's number, so that data-parallel workers can each take a share of the copies.
-        start: If false, one copy is made in each process, and only the spaces are known until `start` is called.
-        first_copy: One that has been made already, in this process.
+class Stacked(NamedTuple):
+    """Observations that are a batch already, in the place of a list with one for each copy."""
+
+    batch: Any
+
+
+class EpisodeEnd(NamedTuple):
+    """An episode that ended in environment `number`."""
+
+    number: int
+    obs: Any
+    """Its final observation. None if the copy still shows that one, since it has not begun another episode."""
+    mask: Any
+    """Its final mask, if it gave one."""
+    terminated: bool
+    episode_return: float
+    length: int
+    info: dict[str, Any]
+    """The entries of the last `info` that are reported."""
+
+
+class Outcome(NamedTuple):
+    """What some copies gave, unchecked. Each has one entry in `observations` and `masks`: what to act on next."""
+
+    observations: list[Any] | Stacked
+    masks: list[Any]
+    rewards: Sequence[float] | Array = ()
+    endings: Sequence[EpisodeEnd] = ()
+    only_reset: Array | None = None
+    """Booleans: the copies that ignored their action, and only began an episode. None if there are none."""
+
+
+class Restored(NamedTuple):
+    """What the copies show after `restore`; whether each replayed its episode; and whether each is at a start."""
+
+    outcome: Outcome
+    replayed: list[bool]
+    starts: list[bool]
+
+
+class Copies(Protocol):
+    """Some copies of one environment. What any of them raises comes out as an `EnvFailure`.
+
+    Attributes:
+        count: How many there are.
+        why_fresh: Why `restore` may have to begin fresh episodes, as the end of a sentence about them.
     """
 
-    why_fresh = "did not replay from their seeds"
+    count: int
+    why_fresh: str
 
-    def __init__(
-        self,
-        config: Any,
-        count: int,
-        seed: int,
-        first: int = 0,
-        start: bool = True,
-        first_copy: Env | None = None,
-    ) -> None:
-        self.config = EnvConfig.of(config)
-        self.count = count
-        self._first = first
-        make = env_maker(self.config)
-        numbers = range(first, first + count)
-        self._group: EnvGroup | ProcessEnvGroup
-        if self.config.processes:
-            processes = min(count, self.config.processes)
-            self._group = ProcessEnvGroup(make, self.config.masks, seed, numbers, processes)
-        else:
-            self._group = EnvGroup(make, self.config.masks, seed, numbers, first_copy)
-        with contextlib.ExitStack() as on_failure, self._explaining_failures():
-            on_failure.callback(self.close)
-            self.observation_space, self.action_space, self.stacking = self._group.describe()
-            self._stack_observations = batches.Stacker(self.observation_space)
-            if start:
-                self.start()
-            on_failure.pop_all()
+    def describe(self) -> tuple[Space, Space, Stacking | None]:
+        """Return the observation space, the action space, and how frames are stacked."""
 
-    def start(self, mask_size: int | None = None) -> None:
-        """Make the remaining copies, and reset all of them."""
-        with self._explaining_failures():
-            result = self._group.start(mask_size, self.config.info_keys)
-            self.uses_mask_method = self._group.uses_mask_method()
-            self._mask_shape = None
-            if self.config.masks and result.masks[0] is not None:
-                self._mask_shape = self._checked(batches.stack_masks, result.masks[:1]).shape[1:]
-            self._observe(result)
-        self.starts = np.ones(self.count, dtype=bool)
+    def start(self, mask_size: int | None) -> Outcome:
+        """Begin each copy's first episode of training. `mask_size` is as in `Environments.start`."""
 
-    def step(self, actions: Any) -> Step:
-        rows = batches.unstack(self.action_space, actions)
-        if len(rows) != self.count:
-            raise InputError(f"expected {self.count} actions, one for each environment, got {len(rows)}.")
-        self.steps += self.count
-        try:  # Not `_explaining_failures`, which would cost time on every step.
-            result = self._group.step(rows)
-            rewards = self._rewards(result.rewards)
-            self._observe(result)
-            self.starts = np.zeros(self.count, dtype=bool)
-            terminated = self.starts.copy()
-            truncated = self.starts.copy()
-            step = Step(self.observations, self.masks, rewards, terminated, truncated, [])
-            return self._with_endings(step, result) if result.endings else step
-        except EnvFailure as failure:
-            raise self._explain(failure) from failure.__cause__
+    def uses_mask_method(self) -> bool:
+        """Return whether the masks come from `action_masks()`."""
+
+    def step(self, actions: Any) -> Outcome:
+        """Give each copy its row of a batch of actions."""
 
     def call(self, call: MethodCall) -> list[Any]:
-        with self._explaining_failures():
-            results = self._group.call(call)
-            for result in results:
-                if isinstance(result, EnvFailure):
-                    raise result
-        return results
+        """Return each copy's result. A failure is returned as the last, so that the copies live on."""
 
-    def snapshot(self) -> dict[str, Any]:
-        """Return each current episode's number and actions, as arrays and JSON values for a checkpoint."""
-        with self._explaining_failures():
-            return {"steps": self.steps, EPISODES_KEY: self._group.snapshot()}
+    def snapshot(self) -> list[dict[str, Any]]:
+        """Return what each copy needs to take up its present episode again."""
 
-    def restore(self, snapshot: dict[str, Any], calls: Sequence[MethodCall] = ()) -> list[int]:
-        """Replay each episode from its seed."""
-        saved = snapshot[EPISODES_KEY]
-        if len(saved) != self.count:
-            raise FormatError(
-                f"the checkpoint holds {len(saved)} environments, but the run has {self.count}."
-            )
-        self.steps = snapshot["steps"]
-        with self._explaining_failures():
-            replayed = np.array(self._group.restore(saved, calls, self.steps_per_copy))
-            self._observe(self._group.current())
-        had_just_started = np.array([episode["actions"] is None for episode in saved])
-        self.starts = ~replayed | had_just_started
-        return [int(row) for row in np.flatnonzero(~replayed)]
+    def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> Restored:
+        """Take up the episodes of a `snapshot` at each copy's step `time`, and repeat the `calls` up to then."""
 
     def close(self) -> None:
-        self._group.close()
+        """Close every copy, whatever any of them raises."""
 
-    def _observe(self, result: GroupStep) -> None:
-        self.observations = self._checked(self._stack_observations, result.observations)
-        self.masks = None if self._mask_shape is None else self._checked(self._stack_masks, result.masks)
-        if self.masks is None and self.config.masks and result.masks[0] is not None:
-            raise EnvFailure(
-                self._first,
-                "gave info['action_mask'], but not at its first reset. Give it there too, or set masks: false",
-            )
 
-    def _with_endings(self, step: Step, result: GroupStep) -> Step:
-        """Return `step` with the flags, final observation and final mask of each episode that ended."""
-        next_obs = result.observations
-        next_masks = result.masks
-        for ending in result.endings:
-            row = ending.number - self._first
-            next_obs[row] = ending.obs
-            if self._mask_shape is not None:
-                next_masks[row] = (
-                    np.ones(self._mask_shape, dtype=bool) if ending.mask is None else ending.mask
-                )
-            step.terminated[row] = ending.terminated
-            step.truncated[row] = not ending.terminated
-            step.episodes.append((ending.episode_return, ending.length))
-            self.starts[row] = True
-        masks = None if self._mask_shape is None else self._checked(self._stack_masks, next_masks)
-        observations = self._checked(self._stack_observations, next_obs)
-        metrics = [self._metrics(ending) for ending in result.endings]
-        return step._replace(next_obs=observations, next_masks=masks, episode_metrics=metrics)
+def episode_seed(seed: int, number: int, episode: int) -> int:
+    """Return the seed of an episode of environment `number`, in a run that has the given `seed`.
 
-    def _metrics(self, ending: EpisodeEnd) -> dict[str, float]:
-        try:
-            return episode_metrics(ending.info, self.config.info_keys)
-        except InputError as error:
-            raise EnvFailure(ending.number, str(error)) from None
+    It lies from 2**30 up to 2**31, so that no training episode is also an evaluation episode.
+    """
+    digest = hashlib.blake2b(f"{seed} {number} {episode}".encode(), digest_size=4).digest()
+    return FIRST_TRAINING_SEED + int.from_bytes(digest, "little") % FIRST_TRAINING_SEED
 
-    def _rewards(self, rewards: list[float]) -> Array:
-        if not math.isfinite(sum(rewards)):
-            for row, reward in enumerate(rewards):
-                if not math.isfinite(reward):
-                    raise EnvFailure(self._first + row, f"gave the reward {reward}".replace("nan", "NaN"))
-        return self._clipped(np.array(rewards))
 
-    def _stack_masks(self, items: Sequence[Any]) -> Array:
-        masks = None if any(item is None for item in items) else batches.stack_masks(items)
-        if masks is None or masks.shape[1:] != self._mask_shape:
-            raise ValueError("info['action_mask'] is missing, or has another shape than at first")
-        return masks
-
-    def _checked(self, stack: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> Any:
-        """Return `stack(items)`. If that fails, stack each item alone to name the environment at fault."""
-        try:
-            return stack(items)
-        except ValueError:
-            for row, item in enumerate(items):
-                try:
-                    stack([item])
-                except ValueError as error:
-                    raise EnvFailure(self._first + row, f"gave bad data: {error}") from None
-            raise
-
-    @contextlib.contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except EnvFailure as failure:
-            raise self._explain(failure) from failure.__cause__
-
-    def _explain(self, failure: EnvFailure) -> RunError:
-        number, cause = failure.args
-        return StepError(f"step {self.steps:,}: {self.config.name} (copy {number}) {cause.rstrip('.')}.")
+def describe_error(error: Exception) -> str:
+    """Say what was raised and where, since the command line shows no traceback and an `assert` has no message."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    said = f": {str(error).rstrip('.')}" if str(error) else ""
+    if frame.filename in _CALLERS and not isinstance(error, MemoryError):
+        return (
+            f"does not follow Gymnasium's interface{said}. reset must return (observation, info), and step "
+            "(observation, reward, terminated, truncated, info), with one number as the reward"
+        )
+    return f"raised {type(error).__name__}{said} (at {Path(frame.filename).name}, line {frame.lineno})"

@@ -1,4 +1,4 @@
-"""Run whole episodes in one environment. Evaluating, recording and sampling observations all use this loop."""
+"""Run whole episodes in one environment. Recording, sampling observations and trying a file use this loop."""
 
 import contextlib
 import math
@@ -45,7 +45,6 @@ class EpisodeRunner:
 
     def __init__(self, env: MaskedEnv, config: EnvConfig) -> None:
         self.env = env
-        self.info_keys = config.info_keys
         self._use_masks = bool(config.masks)
         self._reward_clip = config.reward_clip or math.inf
         self._steps = 0

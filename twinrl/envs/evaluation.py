@@ -18,13 +18,14 @@ from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import Count, NonNegative, Size
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.episode_metrics import mean_metrics
-from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner
-from twinrl.envs.making import make_env
+from twinrl.envs.episodes import MAX_STEPS
+from twinrl.envs.group import EnvGroup
+from twinrl.envs.making import env_maker
 from twinrl.envs.masks import MaskedEnv
 from twinrl.envs.saved import saved_env
-from twinrl.envs.scoring import EpisodeScore, Player, score_episode, score_first_episodes
-from twinrl.envs.vector import VectorEnvironments
-from twinrl.envs.vector_forms import VectorAsEnv, VectorEnv
+from twinrl.envs.scoring import EpisodeScore, Scorer
+from twinrl.envs.vector import VectorCopies
+from twinrl.envs.vector_forms import VectorAsEnv
 from twinrl.envs.video import recording
 from twinrl.policy import Policy
 from twinrl.records.translating import translator
@@ -37,7 +38,7 @@ class Evaluation:
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     illegal_actions: int
-    """How many Discrete actions went against the environment's mask. A vector environment's are not counted."""
+    """How many Discrete actions went against the environment's mask."""
     unfinished: int
     """How many episodes were stopped at `max_steps`."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
@@ -100,21 +101,24 @@ def evaluate(
     policy = Policy(model, seed=seed, temperature=temperature)
 
     with contextlib.ExitStack() as stack:
-        environment = stack.enter_context(make_env(config, "rgb_array" if video else None))
+        make = env_maker(config, "rgb_array" if video else None)
+        group = stack.enter_context(
+            contextlib.closing(EnvGroup(make, config.masks, config.info_keys, seed, [0]))
+        )
+        environment = group.first_env
         _check_actions(model_runtime, environment.action_space, config)
         environment.fit_masks_to(model_runtime)
-        player = Player(policy, deterministic, max_steps or max(MAX_STEPS, _time_limit(environment)))
+        add_frame = stack.enter_context(recording(environment, video)) if video else lambda: None
 
         made = environment.unwrapped
+        copies: EnvGroup | VectorCopies = group
         if isinstance(made, VectorAsEnv) and made.vector.num_envs > 1 and not video:
-            scores = _score_vector(made.vector, config, player, seed, episodes)
-        else:
-            add_frame = stack.enter_context(recording(environment, video)) if video else lambda: None
-            runner = EpisodeRunner(environment, config)
-            scores = []
-            for episode_seed in range(seed, seed + episodes):
-                with runner.locating_errors(f"evaluation in {config.name}, seed {episode_seed}"):
-                    scores.append(score_episode(runner, player, episode_seed, add_frame))
+            copies = VectorCopies(made.vector, config.info_keys, seed)
+        steps = max_steps or max(MAX_STEPS, _time_limit(environment))
+        scorer = Scorer(copies, config, policy, deterministic, steps)
+        scores: list[EpisodeScore] = []
+        while len(scores) < episodes:
+            scores += scorer.score(seed + len(scores), min(copies.count, episodes - len(scores)), add_frame)
 
     if trained_with_masks and not any(score.had_masks for score in scores):
         _warn_of_missing_masks(config)
@@ -125,17 +129,6 @@ def evaluate(
         unfinished=sum(not score.finished for score in scores),
         metrics=mean_metrics(score.metrics for score in scores),
     )
-
-
-def _score_vector(
-    env: VectorEnv, config: EnvConfig, player: Player, seed: int, episodes: int
-) -> list[EpisodeScore]:
-    envs = VectorEnvironments(env, config.replace(reward_clip=None), seed)
-    scores: list[EpisodeScore] = []
-    while len(scores) < episodes:
-        count = min(envs.count, episodes - len(scores))
-        scores += score_first_episodes(envs, player, seed + len(scores), count, config.reward_clip)
-    return scores
 
 
 def _time_limit(env: MaskedEnv) -> int:

@@ -1,21 +1,19 @@
-"""The environments of one process: stepping them, seeding each episode, and replaying it."""
+"""Plain environments in this process: stepping them, seeding each episode, and replaying it."""
 
 import collections
 import contextlib
 import hashlib
-import inspect
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from twinrl.core.errors import InputError
 from twinrl.core.spaces.tree import Space
-from twinrl.envs import batches, isolation
+from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import MaskSource
+from twinrl.envs.copies import EnvFailure, EpisodeEnd, Outcome, Restored, describe_error, episode_seed
 from twinrl.envs.episode_metrics import wanted_entries
 from twinrl.envs.frames import FrameStack, Stacking
 from twinrl.envs.making import Env, refuse_running_statistics
@@ -23,87 +21,26 @@ from twinrl.envs.masks import MASK_KEY, MaskedEnv
 
 MAX_REPLAYED_STEPS = 200_000
 """A longer episode is not kept for a checkpoint, and so begins afresh on resuming."""
-FIRST_TRAINING_SEED = 1 << 30
-# An error in one of these comes from unpacking what an environment returned.
-_CALLERS = (__file__, isolation.__file__, inspect.getfile(MaskedEnv))
-
-
-class EnvFailure(Exception):
-    """An environment has failed. The arguments are its number, and the rest of a sentence about it."""
-
-
-class EpisodeEnd(NamedTuple):
-    """An episode that ended in environment `number`, with its final observation and mask."""
-
-    number: int
-    obs: Any
-    mask: Any
-    terminated: bool
-    episode_return: float
-    length: int
-    info: dict[str, Any]
-    """The entries of the last `info` that are reported."""
-
-
-class GroupStep(NamedTuple):
-    """What a group's environments gave: one entry each, after any reset. `endings` lists the episodes that ended."""
-
-    observations: list[Any]
-    masks: list[Any]
-    rewards: list[float]
-    endings: list[EpisodeEnd]
-
-
-def episode_seed(seed: int, number: int, episode: int) -> int:
-    """Return the seed of an episode of environment `number`, in a run that has the given `seed`.
-
-    It lies from 2**30 up to 2**31, so that no training episode is also an evaluation episode.
-    """
-    digest = hashlib.blake2b(f"{seed} {number} {episode}".encode(), digest_size=4).digest()
-    return FIRST_TRAINING_SEED + int.from_bytes(digest, "little") % FIRST_TRAINING_SEED
-
-
-def describe_error(error: Exception) -> str:
-    """Say what was raised and where, since the command line shows no traceback and an `assert` has no message."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    said = f": {str(error).rstrip('.')}" if str(error) else ""
-    if frame.filename in _CALLERS and not isinstance(error, MemoryError):
-        return (
-            f"does not follow Gymnasium's interface{said}. reset must return (observation, info), and step "
-            "(observation, reward, terminated, truncated, info), with one number as the reward"
-        )
-    return f"raised {type(error).__name__}{said} (at {Path(frame.filename).name}, line {frame.lineno})"
 
 
 class _TrackedEnv:
     """One environment, with the record of its episode so far from which that episode can be replayed."""
 
-    __slots__ = (
-        "actions",
-        "env",
-        "episode",
-        "episode_return",
-        "info_keys",
-        "length",
-        "mask",
-        "number",
-        "obs",
-        "seed",
-    )
-
-    def __init__(self, env: MaskedEnv, seed: int, number: int) -> None:
+    def __init__(self, env: MaskedEnv, seed: int, number: int, info_keys: Sequence[str]) -> None:
         self.env = env
         self.seed = seed
         self.number = number
-        self.episode = 0
-        self.info_keys: Sequence[str] = ()
+        self.info_keys = info_keys
 
-    def reset(self, episode: int) -> None:
+    def reset(self, episode: int | None, seed: int | None = None) -> None:
+        """Begin the run's `episode`. With None, begin one from `seed`, after which no other follows."""
         self.episode = episode
         self.episode_return = 0.0
         self.length = 0
         self.actions: list[Any] = []
-        self.obs, info = self.env.reset(seed=episode_seed(self.seed, self.number, episode))
+        if episode is not None:
+            seed = episode_seed(self.seed, self.number, episode)
+        self.obs, info = self.env.reset(seed=seed)
         self.mask = info.get(MASK_KEY)
 
     def step(self, action: Any, endings: list[EpisodeEnd]) -> float:
@@ -115,8 +52,10 @@ class _TrackedEnv:
         self.length += 1
         if terminated or truncated:
             score = (self.episode_return, self.length, wanted_entries(info, self.info_keys))
-            endings.append(EpisodeEnd(self.number, self.obs, self.mask, bool(terminated), *score))
-            self.reset(self.episode + 1)
+            final_obs = None if self.episode is None else self.obs
+            endings.append(EpisodeEnd(self.number, final_obs, self.mask, bool(terminated), *score))
+            if self.episode is not None:
+                self.reset(self.episode + 1)
         elif self.length <= MAX_REPLAYED_STEPS:
             self.actions.append(action)
         return value
@@ -169,73 +108,84 @@ class _TrackedEnv:
 
 
 class EnvGroup:
-    """Several environments in this process. What one of them raises comes out as an `EnvFailure`.
+    """The `Copies` of a plain environment, in this process. Each resets in the step that ends its episode.
 
     Only the first is made at once, so that a run can be refused on its spaces before `start` makes the rest.
 
     Args:
         make: Returns a fresh environment.
-        masks: Where masks come from, as in `EnvConfig`.
+        masks: Where masks come from, and `info_keys` what is reported, as in `EnvConfig`.
         seed: The run's seed.
         numbers: Each environment's number within the whole run.
         first_copy: The first environment, if it has been made already.
     """
 
+    why_fresh = "did not replay from their seeds"
+
     def __init__(
         self,
         make: Callable[[], Env],
         masks: MaskSource,
+        info_keys: Sequence[str],
         seed: int,
         numbers: Sequence[int],
         first_copy: Env | None = None,
     ) -> None:
+        self.count = len(numbers)
         self._make = make
+        self._info_keys = info_keys
         self._masks = masks
         self._seed = seed
         self._numbers = numbers
         self._envs: list[_TrackedEnv] = []
         self._add_env(numbers[0], make() if first_copy is None else first_copy)
+        self._action_space = self.first_env.action_space
+
+    @property
+    def first_env(self) -> MaskedEnv:
+        return self._envs[0].env
 
     def describe(self) -> tuple[Space, Space, Stacking | None]:
-        """Return the observation space, the action space, and how frames are stacked."""
-        env = self._envs[0].env.env
-        refuse_running_statistics(env)
+        env = self.first_env.env
         stacking = env.stacking if isinstance(env, FrameStack) else None
         return env.observation_space, env.action_space, stacking
 
-    def start(self, mask_size: int | None, info_keys: Sequence[str] = ()) -> GroupStep:
-        """Make the other environments, and begin each one's first episode.
-
-        Args:
-            mask_size: As in `MaskedEnv`. None leaves it to the action space.
-            info_keys: As in `EnvConfig`.
-        """
+    def start(self, mask_size: int | None) -> Outcome:
+        """Make the other environments, and begin each one's first episode."""
+        refuse_running_statistics(self.first_env)
         for number in self._numbers[1:]:
             self._add_env(number, self._make())
         if len({id(tracked.env.unwrapped) for tracked in self._envs}) < len(self._envs):
             raise EnvFailure(self._numbers[-1], "is the same object as another: make a fresh one each time")
         for tracked in self._envs:
-            tracked.info_keys = info_keys
             if mask_size is not None:
                 tracked.env.mask_size = mask_size
         self._each(lambda tracked, _: tracked.reset(0))
-        return self.current()
+        return self._current()
+
+    def reset(self, seed: int) -> Outcome:
+        """Begin one episode in each copy, from `seed`, `seed + 1` and so on. No other follows it."""
+        self._each(lambda tracked, row: tracked.reset(None, seed + row))
+        return self._current()
 
     def uses_mask_method(self) -> bool:
-        """Return whether the masks come from `action_masks()`."""
-        return bool(self._envs[0].env.uses_method)
+        return bool(self.first_env.uses_method)
+
+    def own_masks(self) -> list[Any]:
+        """Return each copy's present mask, whether or not masks are in use."""
+        return [tracked.env.method_mask() if tracked.mask is None else tracked.mask for tracked in self._envs]
 
     def _add_env(self, number: int, env: Env) -> None:
-        self._envs.append(_TrackedEnv(MaskedEnv(env, self._masks), self._seed, number))
+        self._envs.append(_TrackedEnv(MaskedEnv(env, self._masks), self._seed, number, self._info_keys))
 
-    def current(self) -> GroupStep:
-        """Return the present observations and masks, with no rewards or endings."""
-        observations = [tracked.obs for tracked in self._envs]
-        masks = [tracked.mask for tracked in self._envs]
-        return GroupStep(observations, masks, rewards=[], endings=[])
+    def _current(self) -> Outcome:
+        return Outcome([tracked.obs for tracked in self._envs], [tracked.mask for tracked in self._envs])
 
-    def step(self, actions: Sequence[Any]) -> GroupStep:
-        """Give each environment its action. One whose episode ends is reset at once."""
+    def step(self, actions: Any) -> Outcome:
+        return self.step_each(batches.unstack(self._action_space, actions, self.count))
+
+    def step_each(self, actions: Sequence[Any]) -> Outcome:
+        """As `step`, for a list with one member of the action space for each copy."""
         endings: list[EpisodeEnd] = []
         observations = []
         masks = []
@@ -250,10 +200,9 @@ class EnvGroup:
             if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in batches.leaves(action)):
                 cause += " (its action holds a NaN)"
             raise EnvFailure(tracked.number, cause) from error
-        return GroupStep(observations, masks, rewards, endings)
+        return Outcome(observations, masks, rewards, endings)
 
     def call(self, call: MethodCall) -> list[Any]:
-        """Return each environment's result. A failure is returned as the last, so that a child process lives on."""
         results: list[Any] = []
         for tracked in self._envs:
             try:
@@ -264,15 +213,14 @@ class EnvGroup:
         return results
 
     def snapshot(self) -> list[dict[str, Any]]:
-        """Return what each environment needs to replay its present episode."""
         return self._each(lambda tracked, _: tracked.snapshot())
 
-    def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> list[bool]:
-        """Replay the episodes of a `snapshot`, as in `_TrackedEnv.restore`. Return which reached the same point."""
-        return self._each(lambda tracked, row: tracked.restore(saved[row], calls, time))
+    def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> Restored:
+        """Replay each episode from its seed."""
+        replayed = self._each(lambda tracked, row: tracked.restore(saved[row], calls, time))
+        return Restored(self._current(), replayed, [tracked.length == 0 for tracked in self._envs])
 
     def close(self) -> None:
-        """Close every environment, whatever any of them raises."""
         for tracked in self._envs:
             # A failure to close must not hide the error that ended the run.
             with contextlib.suppress(Exception):

@@ -19,10 +19,12 @@ import numpy as np
 
 from twinrl.core.errors import InputError, TwinRLError
 from twinrl.core.spaces.tree import Space
+from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import MaskSource
+from twinrl.envs.copies import EnvFailure, Outcome, Restored
 from twinrl.envs.frames import Stacking
-from twinrl.envs.group import EnvFailure, EnvGroup, GroupStep
+from twinrl.envs.group import EnvGroup
 from twinrl.envs.making import Env
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
@@ -70,11 +72,20 @@ class _EnvProcess:
 
 
 class ProcessEnvGroup:
-    """Has the arguments, methods and results of `EnvGroup`, with the environments shared among `processes`."""
+    """The `Copies` of an `EnvGroup` with these arguments, shared among that many `processes`."""
+
+    why_fresh = EnvGroup.why_fresh
 
     def __init__(
-        self, make: Callable[[], Env], masks: MaskSource, seed: int, numbers: Sequence[int], processes: int
+        self,
+        make: Callable[[], Env],
+        masks: MaskSource,
+        info_keys: Sequence[str],
+        seed: int,
+        numbers: Sequence[int],
+        processes: int,
     ) -> None:
+        self.count = len(numbers)
         try:
             recipe = cloudpickle.dumps(make)
         except Exception as error:
@@ -83,29 +94,27 @@ class ProcessEnvGroup:
             ) from error
         self._children = [_EnvProcess(share.tolist()) for share in np.array_split(numbers, processes)]
         for child in self._children:
-            child.send((recipe, masks, seed, child.numbers))
+            child.send((recipe, masks, info_keys, seed, child.numbers))
 
     def describe(self) -> tuple[Space, Space, Stacking | None]:
-        observation_space, action_space, stacking = self._call("describe")[0]
-        return observation_space, action_space, stacking
+        observation_space, self._action_space, stacking = self._call("describe")[0]
+        return observation_space, self._action_space, stacking
 
-    def start(self, mask_size: int | None, info_keys: Sequence[str] = ()) -> GroupStep:
-        return _join(self._call("start", shared=(mask_size, info_keys)))
+    def start(self, mask_size: int | None) -> Outcome:
+        return _join(self._call("start", shared=(mask_size,)))
 
     def uses_mask_method(self) -> bool:
         return bool(self._call("uses_mask_method")[0])
 
-    def current(self) -> GroupStep:
-        return _join(self._call("current"))
-
-    def step(self, actions: Sequence[Any]) -> GroupStep:
-        return _join(self._call("step", actions))
+    def step(self, actions: Any) -> Outcome:
+        return _join(self._call("step_each", batches.unstack(self._action_space, actions, self.count)))
 
     def snapshot(self) -> list[dict[str, Any]]:
         return list(chain.from_iterable(self._call("snapshot")))
 
-    def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> list[bool]:
-        return list(chain.from_iterable(self._call("restore", saved, shared=(calls, time))))
+    def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> Restored:
+        outcomes, replayed, starts = zip(*self._call("restore", saved, shared=(calls, time)), strict=True)
+        return Restored(_join(outcomes), list(chain(*replayed)), list(chain(*starts)))
 
     def call(self, call: MethodCall) -> list[Any]:
         return list(chain.from_iterable(self._call("call", shared=(call,))))
@@ -131,10 +140,12 @@ class ProcessEnvGroup:
         return [child.receive() for child in self._children]
 
 
-def _join(shares: list[GroupStep]) -> GroupStep:
+def _join(shares: Sequence[Outcome]) -> Outcome:
     """Concatenate the children's results, field by field."""
-    fields = zip(*shares, strict=True)
-    return GroupStep(*(list(chain.from_iterable(field)) for field in fields))
+    observations, masks, rewards, endings, _ = zip(*shares, strict=True)
+    return Outcome(
+        list(chain(*observations)), list(chain(*masks)), list(chain(*rewards)), list(chain(*endings))
+    )
 
 
 def _write(pipe: IO[bytes], message: Any, dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
@@ -152,9 +163,9 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What an environment prints must stay out of the pipe.
     with contextlib.suppress(EOFError, BrokenPipeError), replies:
-        recipe, masks, seed, numbers = pickle.load(requests)
+        recipe, *settings = pickle.load(requests)
         try:
-            with contextlib.closing(EnvGroup(cloudpickle.loads(recipe), masks, seed, numbers)) as group:
+            with contextlib.closing(EnvGroup(cloudpickle.loads(recipe), *settings)) as group:
                 while True:
                     method, arguments = pickle.load(requests)
                     # Spaces, and what a method returns, may hold functions, which only cloudpickle can send.
