@@ -51,7 +51,7 @@ class TfBackend(Backend):
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {
-            "litert": ExportFormat(export.write_litert, export.open_litert, quantizing.quantize_litert),
+            "litert": ExportFormat(export.write_litert, quantize=quantizing.quantize_litert),
             "savedmodel": ExportFormat(export.write_savedmodel, export.open_savedmodel),
         }
 

@@ -108,10 +108,3 @@ def write_litert(source: ExportSource, path: Path, optimizations: Sequence[tf.li
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         converter.optimizations = list(optimizations)
         path.write_bytes(converter.convert())
-
-
-def open_litert(path: Path) -> Runner:
-    """Load a LiteRT file in its interpreter, as a function from named arrays to named arrays."""
-    interpreter = import_extra("ai_edge_litert.interpreter", "litert", "running LiteRT").Interpreter
-    signature = interpreter(model_content=path.read_bytes()).get_signature_runner()
-    return lambda inputs: dict(signature(**inputs))

@@ -54,7 +54,7 @@ class TorchBackend(Backend):
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         return {
-            "onnx": ExportFormat(export.write_onnx, export.open_onnx, quantizing.quantize_onnx),
+            "onnx": ExportFormat(export.write_onnx, quantize=quantizing.quantize_onnx),
             "torch": ExportFormat(export.write_torch, export.open_torch),
         }
 

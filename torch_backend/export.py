@@ -141,14 +141,3 @@ def write_onnx(source: ExportSource, path: Path) -> None:
     for node in graph.all_nodes():  # Their metadata would hold this machine's paths.
         node.metadata_props.clear()
     exported.save(path, external_data=False)
-
-
-def open_onnx(path: Path) -> Runner:
-    """Load an ONNX file in ONNX Runtime, as a function from named arrays to named arrays."""
-    onnxruntime = import_extra("onnxruntime", "onnx", "running ONNX")
-    options = onnxruntime.SessionOptions()
-    # Its idle threads would keep the cores busy while the model takes its turn.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(None, dict(inputs)), strict=True))

@@ -41,8 +41,8 @@ class ExportFormat(NamedTuple):
 
     write: Callable[[ExportSource, Path], None]
     """Write the file, or the folder, at a path where there is nothing yet."""
-    open: Callable[[Path], Runner]
-    """Load a written file in the format's own runtime."""
+    open: Callable[[Path], Runner] | None = None
+    """Load a written file in the framework. None for a format whose runtime needs no framework."""
     quantize: Callable[[ExportSource, Path, Quantization], None] | None = None
     """Replace a written file by one with smaller weights. None if the format has no such form."""
 

@@ -1,5 +1,6 @@
 """The spec of a whole model."""
 
+import importlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
@@ -13,7 +14,6 @@ from twinrl.core.graph.preprocessor import Preprocessor, PreprocessorSpec
 from twinrl.core.heads.policy import ActorCriticHead
 from twinrl.core.model import built_in  # noqa: F401  Importing it registers the built-in parts.
 from twinrl.core.model.aux_outputs import AuxOutput, AuxSpecs
-from twinrl.core.model.rllib_config import translate
 from twinrl.core.spaces.tree import Key
 from twinrl.core.specs.options import Options, canonical_word
 from twinrl.core.specs.registry import Written
@@ -121,7 +121,9 @@ class ModelSpec(Options):
         Keys left out take RLlib's defaults.
         A key that would change the network and cannot be honoured is an error; one that would not is a warning.
         """
-        return cls.read(translate(config))
+        # By name, since `core` imports nothing of the importers.
+        translation = importlib.import_module("twinrl.interop.rllib.model_config")
+        return cls.read(translation.translate(config))
 
 
 SpecSource: TypeAlias = ModelSpec | Mapping[str, Any] | str | os.PathLike[str]

@@ -4,6 +4,7 @@ from twinrl import backends
 from twinrl.interop.export.c.interface import Interface
 from twinrl.interop.export.c.running import CProgram
 from twinrl.interop.export.formats import FORMATS
+from twinrl.interop.files.opening import open_export
 
 STRICT_GCC = ["gcc", "-Wall", "-Wextra", "-Werror"]
 
@@ -12,4 +13,5 @@ def open_export(done, flags=("-O0",)):
     """A function from named arrays to named arrays. C is built as C99 with `flags`, and any warning is an error."""
     if done.format == "c":
         return CProgram(done.path, Interface(done.path.name, done.inputs, done.outputs), STRICT_GCC, flags)
-    return backends.load(FORMATS[done.format]).export_formats()[done.format].open(done.path)
+    load = backends.load(FORMATS[done.format]).export_formats()[done.format].open
+    return load(done.path) if load else open_export(done.path, done.format)

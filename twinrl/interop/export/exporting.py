@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 import warnings
@@ -28,6 +29,7 @@ from twinrl.interop.export.c.writing import write_c
 from twinrl.interop.export.formats import FORMATS, FormatName, check_request, format_name
 from twinrl.interop.export.reference import Reference, sample_inputs
 from twinrl.interop.export.verification import ExportCheckError, verify, verify_quantized
+from twinrl.interop.files.opening import open_export
 from twinrl.models import convert
 from twinrl.parity.comparing import VALUE_TOLERANCE
 from twinrl.parity.observations import Observations
@@ -148,9 +150,10 @@ def _export_file(
 ) -> tuple[Export, Runner]:
     """Write one of a backend's own formats at `draft`, and check it. A quantised file is checked before and after."""
     writer = backends.load(FORMATS[format]).export_formats()[format]
+    load = writer.open or functools.partial(open_export, format=format)
     with _naming_what_is_lacking(format):
         writer.write(source, draft)
-        run = writer.open(draft)
+        run = load(draft)
         outputs = run(source.example)
     error = verify(reference, run, format)
     done = Export(target, format, error, ports_of(source.example), ports_of(dict(sorted(outputs.items()))))
@@ -161,7 +164,7 @@ def _export_file(
     size_before = _size(draft)
     with _naming_what_is_lacking(f"{format} in {quantize}"):
         writer.quantize(source, draft, quantize)
-        run = writer.open(draft)
+        run = load(draft)
     error = verify_quantized(reference, run, format)
     has_large_kernel = any(x.ndim > 1 and x.size >= SMALLEST_QUANTIZED for x in source.weights.values())
     notes = () if has_large_kernel else (_NOTHING_QUANTIZED,)

@@ -50,10 +50,18 @@ def open_file(path: str) -> OpenFile:
         raise FormatError(f"{path}: {runtime} cannot load it: {error!s:.300}") from error
 
 
+def open_export(path: Path, format: str) -> Runner:
+    """Load the `onnx` or `litert` file that an export has written. The runtime's errors are the caller's to explain."""
+    return (_open_litert(path.read_bytes()) if format == "litert" else _open_onnx(path)).run
+
+
 def _open_onnx(path: Path) -> OpenFile:
     """It is opened by its path, since its weights may lie in a second file beside it."""
     onnxruntime = import_extra("onnxruntime", "onnx", "running ONNX")
-    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    # Its idle threads would keep the cores busy while the model takes its turn.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     inputs = []
     for declared in session.get_inputs():
         shape = tuple(size if isinstance(size, int) else None for size in declared.shape)
