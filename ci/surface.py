@@ -1,8 +1,9 @@
-"""Add to tests/surface.txt, the list of what is public. A test fails when a line of it no longer holds."""
+"""Add to tests/surface.txt, the list of the names that the manual shows. A test fails when one of them has gone."""
 
 import dataclasses
 import inspect
 import json
+import re
 import typing
 from pathlib import Path
 
@@ -180,6 +181,15 @@ def documents():
         yield from keys(f"twinrl.exploration.{name}", getattr(twinrl.exploration, name))
     yield from keys("config", RunConfig)
     yield from keys("offline config", OfflineConfig)
+    yield from (f"offline config.{key}" for key in OfflineConfig.algorithm_keys)
+
+
+def shown_in_the_manual(lines):
+    """Leave out each name of a spec or config that no page has, such as another spelling that is accepted too."""
+    docs = FILE.parents[1] / "docs"
+    pages = [*docs.glob("guides/*.md"), *docs.glob("reference/*.md"), docs / "tutorial.md"]
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in pages)))
+    return [line for line in lines if re.findall(r"\w+", line.partition("=")[0])[-1] in words]
 
 
 def flags(name, command):
@@ -192,7 +202,11 @@ def flags(name, command):
 
 
 def surface():
-    lines = [*documents(), *live_objects(), *flags("command twinrl", typer.main.get_command(app))]
+    lines = [
+        *shown_in_the_manual(documents()),
+        *live_objects(),
+        *flags("command twinrl", typer.main.get_command(app)),
+    ]
     for module in (
         twinrl,
         twinrl.offline,

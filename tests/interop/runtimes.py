@@ -4,7 +4,7 @@ from twinrl import backends
 from twinrl.interop.export.c.interface import Interface
 from twinrl.interop.export.c.running import CProgram
 from twinrl.interop.export.formats import FORMATS
-from twinrl.interop.files.opening import open_export
+from twinrl.interop.files import opening
 
 STRICT_GCC = ["gcc", "-Wall", "-Wextra", "-Werror"]
 
@@ -14,4 +14,4 @@ def open_export(done, flags=("-O0",)):
     if done.format == "c":
         return CProgram(done.path, Interface(done.path.name, done.inputs, done.outputs), STRICT_GCC, flags)
     load = backends.load(FORMATS[done.format]).export_formats()[done.format].open
-    return load(done.path) if load else open_export(done.path, done.format)
+    return load(done.path) if load else opening.open_export(done.path, done.format)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -12,7 +12,7 @@ from twinrl import backends
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.foreign.graph import Node, Place
-from twinrl.core.foreign.network import Batch
+from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.graph import primitives
 from twinrl.core.graph.primitives import Layers, Primitive
 from twinrl.core.graph.reading import keep_or_fill
@@ -287,3 +287,7 @@ def _pool_settings(pool: MaxPool | AvgPool, shape: Shape) -> dict[str, object]:
     if len(shape) == 3:
         settings["padding"] = margins(shape, pool.kernel, stride, pool.padding)
     return settings
+
+
+Network: TypeAlias = ForeignNetwork | BuiltNetwork
+"""Either side of a comparison with a user's own network."""

@@ -1,9 +1,8 @@
 """Compare two networks of which one or both are a user's own: their outputs, and their inputs' gradients."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,29 +12,25 @@ from twinrl.core.foreign.graph import in_order
 from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.ops import Array
 from twinrl.parity.batches import batch_for, stacked
-from twinrl.parity.built_network import ACTION, BuiltNetwork
+from twinrl.parity.built_network import ACTION, BuiltNetwork, Network
 from twinrl.parity.comparing import (
-    GRADIENT_TOLERANCE,
     VALUE_TOLERANCE,
     Arrays,
     Verdict,
     check_float_type,
     compare,
-    component_scales,
 )
+from twinrl.parity.input_gradients import InputGradients
 from twinrl.parity.locating import Difference, Run, locate
 from twinrl.parity.measure import random_coefficients
 from twinrl.parity.observations import Observations
 from twinrl.parity.pairing import describe_outputs, pair_outputs, refuse_unpaired
 from twinrl.parity.report import GRADIENTS, OUTPUTS, Comparison, ParityReport
-from twinrl.parity.rounding import Rounding, of_both_sides, rounding_of_network
+from twinrl.parity.rounding import of_both_sides, rounding_of_network
 from twinrl.parity.samples import rows_for
 from twinrl.parity.ties import choices_from_scores, settle_by_trials, settle_ties
 
-Network: TypeAlias = ForeignNetwork | BuiltNetwork
-
 TOLERANCE = VALUE_TOLERANCE["float32"]
-_GRADIENT_TRIALS = 3
 _ROWS_TO_LOCATE = 64
 """Following each operation takes far more memory than running it, so it is done on the rows that differ most."""
 
@@ -194,22 +189,13 @@ class Pair:
     def compare_gradients(self, rng: np.random.Generator) -> list[Comparison]:
         """Compare the gradients of a random sum of the outputs, with respect to the observations.
 
-        On a kink, such as a ReLU at 0 or a tie in a maximum, two right gradients may differ. So a row that misses
-        is tried again close by, and counts only if it always misses.
-
         Returns:
             One comparison; or none, if every input is an index and so has no gradient.
         """
-        gradients = _InputGradients(self.own, self.other, self.batch, self._coefficients())
+        gradients = InputGradients(self.own, self.other, self.batch, self._coefficients())
         if not gradients.exist:
             return []
-        row_errors = gradients.errors_by_row(self.batch)
-        for _ in range(_GRADIENT_TRIALS):
-            if row_errors.max() > gradients.tolerance:
-                row_errors = np.minimum(row_errors, gradients.errors_by_row(gradients.nearby(rng)))
-        if row_errors.max() > gradients.tolerance:
-            row_errors = np.minimum(row_errors, gradients.errors_by_row(self.batch, allow_rounding=True))
-        size = float(row_errors.max())
+        size = gradients.error(rng)
         difference = Difference(
             "the gradient with respect to the input",
             "The outputs agree, so one network stops a gradient or has a gradient of its own.",
@@ -236,66 +222,6 @@ class Pair:
         return Comparison(
             self._title, "their own", "evaluation", quantity, size, tolerance, ok, None, where, cause
         )
-
-
-class _InputGradients:
-    """The gradients of one loss of two networks, with respect to the observations.
-
-    The loss has no units, and each gradient is multiplied by the size of its input. So the result has none either.
-    """
-
-    tolerance = GRADIENT_TOLERANCE["float32"]
-
-    def __init__(
-        self, own: ForeignNetwork, other: Network, batch: Batch, coefficients: tuple[Arrays, Arrays]
-    ) -> None:
-        self._sides = list(zip((own, other), coefficients, strict=True))
-        self._batch = batch
-        # An index has no gradient, whatever a network's arithmetic on it may give.
-        self._is_real = (
-            other.real_valued() if isinstance(other, BuiltNetwork) else [np.True_] * len(batch.arrays)
-        )
-        self.exist = any(is_real.any() for is_real in self._is_real)
-        sizes = [np.abs(x).max(axis=0) for x in batch.arrays]
-        self._units = [
-            np.where(size > 0, size, 1) * is_real for size, is_real in zip(sizes, self._is_real, strict=True)
-        ]
-
-    def nearby(self, rng: np.random.Generator) -> Batch:
-        """Return a batch in which each real number has moved a little."""
-        arrays = [
-            (x + rng.uniform(0, 1e-3, x.shape) * unit).astype(np.float32)
-            for x, unit in zip(self._batch.arrays, self._units, strict=True)
-        ]
-        return self._batch._replace(arrays=arrays)
-
-    def errors_by_row(self, batch: Batch, allow_rounding: bool = False) -> Array:
-        """Return the largest error `[rows]` in each row's gradient."""
-        sides = []
-        for network, coefficients in self._sides:
-            gradients = self._in_units(network.gradients(batch, coefficients))
-            sides.append((gradients, self._rounding(network, batch, coefficients)))
-        (found, _), (expected, _) = sides
-        rounding = of_both_sides(*sides) if allow_rounding else ()
-        verdict = compare(expected, found, self.tolerance, rounding, _scales_of_input_gradients)
-        by_input = [x.reshape(len(x), -1).max(axis=1) for x in verdict.errors.values()]
-        return np.asarray(np.max(by_input, axis=0))
-
-    def _in_units(self, gradients: Sequence[Array]) -> Arrays:
-        pairs = zip(gradients, self._units, strict=True)
-        return {str(index): np.where(unit > 0, x, 0) * unit for index, (x, unit) in enumerate(pairs)}
-
-    def _rounding(self, network: Network, batch: Batch, coefficients: Arrays) -> Rounding:
-        if isinstance(network, BuiltNetwork):
-            return Rounding(map(self._in_units, network.jittered_gradients(batch, coefficients)))
-        return rounding_of_network(
-            network, batch, lambda moved: self._in_units(network.gradients(moved, coefficients))
-        )
-
-
-def _scales_of_input_gradients(sizes: Array) -> Array:
-    """If a row's inputs together move the loss by 1, each has at least this share. A flat slope has fewer digits."""
-    return np.asarray(np.maximum(component_scales(sizes), 1 / math.sqrt(sizes.size / len(sizes))))
 
 
 def _recorded(title: str, network: ForeignNetwork, batch: Batch, outputs: Sequence[str]) -> Run:

@@ -1,9 +1,10 @@
 """Compare a file's outputs with a model's."""
 
+import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ from twinrl.parity.report import PROBABILITIES, Comparison, ParityReport
 from twinrl.parity.samples import rows_for
 
 _ROWS_TO_PAIR = 64
+_BESIDE_THE_POLICY = ("value", "log_prob", "log_std", "std")
+"""A file that gives only these says nothing of its actions."""
 _SMALLEST_PROBABILITY = 1e-30
 """A smaller one has too few digits to say anything of a temperature."""
 _HOTTEST = 1e30
@@ -85,23 +88,30 @@ class _FileCheck:
 
     def report(self, file_name: str) -> ParityReport:
         errors = self._errors()
-        in_the_file = {own: name for name, own in self._pairs.items()}
-        scores = in_the_file.get(getattr(self._reference.serving.plan.head, "scores_key", ""))
         is_equal = max(errors.values()) <= TOLERANCE
         cause = "" if is_equal else self._cause()
         comparisons = []
-        for own in sorted(errors, key=lambda own: own not in in_the_file):
-            name = in_the_file.get(own, scores)
-            quantity = own if own == name else f"{own} ({'its' if own in in_the_file else 'from its'} {name})"
-            ok = errors[own] <= TOLERANCE
-            verdict = (errors[own], TOLERANCE, ok, None, *(("", "") if ok else (f"the output {name}", cause)))
-            comparisons.append(
-                Comparison(f"twinrl vs {file_name}", "its own", "evaluation", quantity, *verdict)
+        for own, (name, quantity) in self._rows(errors).items():
+            row = Comparison(
+                f"twinrl vs {file_name}", "its own", "evaluation", quantity, errors[own], TOLERANCE, ok=True
             )
+            if errors[own] > TOLERANCE:
+                row = dataclasses.replace(row, ok=False, where=f"the output {name}", cause=cause)
+            comparisons.append(row)
         if is_equal:
             refuse_unpaired("the file", [f"output {name}" for name in self._unpaired], self._pairs)
         unpaired = [f"The file's output {name} has no counterpart." for name in self._unpaired]
         return ParityReport(tuple(comparisons), (*self._notes, *unpaired))
+
+    def _rows(self, compared: Iterable[str]) -> dict[str, tuple[str, str]]:
+        """Return, for each result that was `compared`, the file's output behind it and what the report calls it."""
+        rows = {
+            own: (name, own if own == name else f"{own} (its {name})") for name, own in self._pairs.items()
+        }
+        for choice in [own for own in compared if own not in rows]:
+            scores, _ = rows[self._reference.serving.plan.acting_head().scores_key]
+            rows[choice] = scores, f"{choice} (from its {scores})"
+        return rows
 
     def _errors(self, divided: Sequence[str] = ()) -> dict[str, float]:
         """Return the error of each output, by the model's name for it. The inputs in `divided` are divided by 255."""
@@ -180,7 +190,7 @@ def _pair_outputs(serving: Serving, expected: Arrays, found: Arrays) -> dict[str
     both = f"The file gives {describe_outputs(found) or 'no numbers'}. The model gives {describe_outputs(expected)}."
 
     def says_little(own: str) -> bool:
-        return own.startswith("next_state_") or (head is not None and own in ("value", "log_prob"))
+        return own.startswith("next_state_") or (head is not None and own in _BESIDE_THE_POLICY)
 
     if all(map(says_little, pairs.values())):
         raise InputError(f"none of its outputs matches one of the model's. {both}")
