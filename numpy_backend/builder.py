@@ -1,6 +1,5 @@
 """A plan as a NumPy model: the reference for the other backends, and the fastest way to act on a few rows."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +20,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.model.summary import Summary
 from twinrl.core.ops import Array, Tensor
 from twinrl.core.specs.arguments import flag
+from twinrl.migrations.models import upgrade_state
 from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.layers import ArrayLayers
 from twinrl.numpy_backend.ops import NumpyOps
@@ -50,7 +50,7 @@ class NumpyRuntime(Runtime):
         return state | {"format_version": MODEL_FORMAT}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        state = importlib.import_module("twinrl.migrations.models").upgrade_state(state)
+        state = upgrade_state(state)
         self._hold(state["plan"], state["dtype"], state["weights"], state["metadata"])
 
     def get_weights(self) -> dict[str, Array]:

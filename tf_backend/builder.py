@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -24,13 +23,13 @@ from twinrl.core.execution.runtime import (
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.registries import built_in_names
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.model.summary import Summary
 from twinrl.core.ops import Array, Ops, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import flag
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
+from twinrl.migrations.models import upgrade_description
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.devices import find_device, full_precision_on, is_default
 from twinrl.tf_backend.layers import FunctionalLayers, NativeLayers, Slot, make_layers, slots
@@ -254,8 +253,7 @@ class KerasModel(BuiltModel, keras.Model):
             "format_version": MODEL_FORMAT,
             "name": self.name,
             "dtype": self.twinrl_runtime.dtype,
-            "spec": self.spec.to_dict(),
-            SAVED_KEY: built_in_names(),
+            **self.plan.saved_spec(),
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "metadata": self.twinrl_runtime.metadata,
@@ -264,7 +262,7 @@ class KerasModel(BuiltModel, keras.Model):
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "KerasModel":
         """Return a model with fresh weights, as `clone_model` promises, seeded from the generator that Keras uses."""
-        config = importlib.import_module("twinrl.migrations.models").upgrade_description(config)
+        config = upgrade_description(config)
         spaces = (space_from_json(config[key]) for key in ("observation_space", "action_space"))
         with names_as_saved(config[SAVED_KEY]):
             plan = Plan(ModelSpec(**config["spec"]), *spaces)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -26,6 +25,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.specs.arguments import flag
 from twinrl.core.text import printable
+from twinrl.migrations.models import upgrade_state
 from twinrl.torch_backend import compat
 from twinrl.torch_backend.layers import (
     FunctionalLayers,
@@ -168,7 +168,7 @@ class TorchModel(BuiltModel, nn.Module):
         return state | {"format_version": MODEL_FORMAT}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        state = importlib.import_module("twinrl.migrations.models").upgrade_state(state)
+        state = upgrade_state(state)
         super().__setstate__(state)
 
     def _attach(self, primitive: primitives.Primitive) -> None:

@@ -24,7 +24,6 @@ from twinrl.core.execution.pickling import MODEL_FORMAT
 from twinrl.core.execution.runtime import BackendName, BuiltModel, DeviceLike, DTypeLike, float_type
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.registries import built_in_names
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
 from twinrl.core.spaces.serial import space_from_json, space_to_json
@@ -68,8 +67,7 @@ def save(model: BuiltModel, path: PathName) -> None:
         "format": FORMAT,
         "format_version": MODEL_FORMAT,
         "dtype": dtype,
-        "spec": runtime.plan.spec.to_dict(),
-        SAVED_KEY: built_in_names(),
+        **runtime.plan.saved_spec(),
         "observation_space": space_to_json(runtime.plan.observation_space),
         "action_space": space_to_json(runtime.plan.action_space),
         "metadata": runtime.metadata,
@@ -78,7 +76,9 @@ def save(model: BuiltModel, path: PathName) -> None:
     text = json.dumps(
         {**description, "sha256": _description_checksum(description)}, indent=1, allow_nan=False
     )
-    if _plain_values(_resolved_spec(description["spec"])) != _plain_values(runtime.plan.spec):
+    with names_as_saved(runtime.plan.built_in):
+        read_back = _resolved_spec(description["spec"])
+    if _plain_values(read_back) != _plain_values(runtime.plan.spec):
         raise SpecError(
             "the options of a piece would not read back from JSON as they are. Give each an exact type, "
             "such as dict[int, float]."

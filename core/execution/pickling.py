@@ -18,7 +18,7 @@ from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.heads.routed import Tag
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.registries import REGISTRIES, built_in_names
+from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.preprocessors.scale_features import Column
 from twinrl.core.spaces.tree import Padded, Space, Unread
@@ -67,9 +67,7 @@ def _call_of_entry_point(name: str, *arguments: Any) -> Recipe:
 
 def _reduce_plan(plan: Plan) -> Recipe:
     """A plan holds closures, so it is worked out anew."""
-    return _call_of_entry_point(
-        "Plan", plan.spec, plan.observation_space, plan.action_space, built_in_names()
-    )
+    return _call_of_entry_point("Plan", plan.spec, plan.observation_space, plan.action_space, plan.built_in)
 
 
 def _make_plan(

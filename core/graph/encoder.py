@@ -95,12 +95,12 @@ def resolve_encoder(encoder: Encoder | None, space: Space, inner: bool = False) 
 
 def _default_encoder(space: Space, hidden: tuple[int, ...]) -> Encoder:
     if is_image(space):
-        return Encoder.choose("cnn")
+        return Encoder.choose("twinrl.cnn")
     if isinstance(space, spaces.Sequence):
-        return Encoder.choose({"type": "set", "hidden": hidden})
+        return Encoder.choose({"type": "twinrl.set", "hidden": hidden})
     if any(is_image(leaf) or isinstance(leaf, spaces.Sequence) for _, leaf in tree.leaves(space)):
-        return Encoder.choose({"type": "multi_input", "hidden": hidden})
-    return Encoder.choose({"type": "mlp", "hidden": hidden})
+        return Encoder.choose({"type": "twinrl.multi_input", "hidden": hidden})
+    return Encoder.choose({"type": "twinrl.mlp", "hidden": hidden})
 
 
 def build_encoder(scope: Scope, encoder: Encoder, space: Space) -> BuiltEncoder:

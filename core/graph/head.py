@@ -166,7 +166,7 @@ HEADS.base = Head
 def _choose_head(entry: object) -> Head:
     """A head that names no type is an actor-critic."""
     if isinstance(entry, dict) and not any(loose(str(key)) == "type" for key in entry):
-        return Head.choose({"type": "actor_critic", **entry})
+        return Head.choose({"type": "twinrl.actor_critic", **entry})
     return Head.choose(entry)
 
 

@@ -44,7 +44,7 @@ LAYERS.base = Layer
 def _choose_layer(entry: object) -> Layer:
     """An activation's name is a layer too: `relu`, or `{type: relu}`."""
     if activation := activation_in(entry):
-        return Layer.choose({"type": "activation", "activation": activation})
+        return Layer.choose({"type": "twinrl.activation", "activation": activation})
     return Layer.choose(entry)
 
 

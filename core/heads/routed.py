@@ -20,7 +20,6 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Key, Space
 from twinrl.core.specs.options import Integer, Options, canonical_word
 from twinrl.core.specs.places import at
-from twinrl.core.specs.registry import loose
 
 
 class TagLocation(NamedTuple):
@@ -58,7 +57,7 @@ def map_written_heads(head: Any, change: Callable[[Any], Any]) -> Any:
     A run fills in what the user may leave out, such as the type, in this way.
     """
     keys = {canonical_word(key): key for key in head} if isinstance(head, Mapping) else {}
-    if "type" not in keys or loose(str(head[keys["type"]])) != "routed":
+    if "type" not in keys or not HEADS.selects(head[keys["type"]], RoutedHead):
         return change(head)
     routes = head.get(keys.get("routes"))
     if isinstance(routes, Mapping):

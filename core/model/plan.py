@@ -19,10 +19,12 @@ from twinrl.core.graph.primitives import Layers, Native
 from twinrl.core.graph.scope import PartBuilders, Scope
 from twinrl.core.model.forward_pass import ForwardPass, Outputs
 from twinrl.core.model.inputs import Inputs, gather_extra, gather_memory, gather_noise, gather_observation
+from twinrl.core.model.registries import built_in_names
 from twinrl.core.model.spec import ModelSpec, SpecSource
 from twinrl.core.ops import Array, Nest, Ops, Shape, Tensor, no_autograph
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import checked
+from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
 from twinrl.core.specs.options import Count
 
 _PART_BUILDERS = PartBuilders(stack=build_written_stack, encoder=build_written_encoder)
@@ -33,6 +35,7 @@ class Plan:
 
     Attributes:
         spec: The spec, with every option that follows from the spaces filled in.
+        built_in: The names that meant twinrl's own parts when it was made. Whatever stores it keeps them.
         observations: The layout of the observation's parts that the model reads.
         encoded: The layout of those that the encoder sees, before any preprocessor.
         critic_view: The layout of what a critic reads: `encoded`, and the privileged parts.
@@ -72,6 +75,7 @@ class Plan:
         self.action_space = action_space
         self.forward_pass = forward_pass
         self.spec = forward_pass.spec
+        self.built_in = built_in_names()
         self.observations = forward_pass.observations
         self.encoded = forward_pass.encoded
         self.critic_view = forward_pass.critic_view
@@ -97,6 +101,11 @@ class Plan:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Plan":
         return self
+
+    def saved_spec(self) -> dict[str, Any]:
+        """Return the entries in which a file keeps the spec: its values, and what its names mean."""
+        with names_as_saved(self.built_in):
+            return {"spec": self.spec.to_dict(), SAVED_KEY: self.built_in}
 
     def acting_head(self) -> Actions:
         """Return `head`, or raise an `InputError` for a model that has none."""

@@ -14,6 +14,7 @@ from twinrl.core.graph.preprocessor import Preprocessor, PreprocessorSpec
 from twinrl.core.heads.policy import ActorCriticHead
 from twinrl.core.model import built_in  # noqa: F401  Importing it registers the built-in parts.
 from twinrl.core.model.aux_outputs import AuxOutput, AuxSpecs
+from twinrl.core.model.registries import only_built_ins
 from twinrl.core.spaces.tree import Key
 from twinrl.core.specs.options import Options, canonical_word
 from twinrl.core.specs.registry import Written
@@ -123,7 +124,8 @@ class ModelSpec(Options):
         """
         # By name, since `core` imports nothing of the importers.
         translation = importlib.import_module("twinrl.interop.rllib.model_config")
-        return cls.read(translation.translate(config))
+        with only_built_ins():
+            return cls.read(translation.translate(config))
 
 
 SpecSource: TypeAlias = ModelSpec | Mapping[str, Any] | str | os.PathLike[str]

@@ -126,6 +126,10 @@ class Registry(Generic[T]):
             return self._builtin_classes[key.removeprefix(PREFIX)]
         return self._builtin_classes[key] if self._means_builtin(name) else self._user_classes.get(key)
 
+    def selects(self, written: object, cls: type[T]) -> bool:
+        """Return whether this `type`, a name or a class, stands for `cls`."""
+        return (self._find(written) if isinstance(written, str) else written) is cls
+
     def written_name(self, cls: type[T]) -> str:
         """Return the `type` that selects `cls`: its name, or `twinrl.NAME` for a built-in that has lost it."""
         name = self.name_of(cls)

@@ -248,3 +248,16 @@ def test_a_resumed_run_keeps_the_names_inside_a_piece(tmp_path):
     unchanged = resume(shutil.copytree(tmp_path / "online", tmp_path / "copy" / "online"))
     twinrl.register_layer("rms_norm", RmsNorm)
     np.testing.assert_equal(twinrl.get_weights(resume(tmp_path / "online")), twinrl.get_weights(unchanged))
+
+
+@pytest.mark.parametrize("name", ["again", "again.keras", "again.pickle"])
+def test_a_model_that_is_stored_again_keeps_the_names_inside_a_piece(name, tmp_path):
+    twinrl.register_layer("rms_norm", RmsNorm)
+    model = twinrl.load(HERE / "1.1/own_names/built_in_inside", "tf" if "keras" in name else "numpy")
+    if name == "again":
+        twinrl.save(model, tmp_path / name)
+    elif name == "again.keras":
+        model.save(tmp_path / name)
+    else:
+        (tmp_path / name).write_bytes(pickle.dumps(model))
+    assert_allclose(output(load(tmp_path / name)), BUILT_IN_OUTPUT, rtol=1e-5)

@@ -6,6 +6,7 @@ from typing import Any
 from twinrl import backends
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.registries import only_built_ins
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
 from twinrl.models import checked_weights
@@ -30,7 +31,8 @@ def plan_imported(
     spec: Mapping[str, Any], weights: Mapping[str, Array], observation_space: Space, action_space: Space
 ) -> tuple[Plan, dict[str, Array]]:
     """Return the plan of `spec`, and `weights` in float32, once their names and shapes are seen to fit it."""
-    plan = Plan(spec, observation_space, action_space)
+    with only_built_ins():
+        plan = Plan(spec, observation_space, action_space)
     shapes = {name: parameter.shape for name, parameter in plan.parameters.items()}
     return plan, checked_weights(shapes, weights, "float32")
 

@@ -11,6 +11,7 @@ from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.foreign.graph import Node, in_order
 from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.registries import only_built_ins
 from twinrl.core.model.spec import ModelSpec, SpecSource
 from twinrl.core.ops import Array
 from twinrl.core.spaces.layout import numbers
@@ -86,7 +87,11 @@ def import_native(
 
     # Until the spec is inferred, a plan with no layers says what the spaces need.
     head_type = head if value is None else "actor_critic"
-    bare = {"encoder": {"type": "stack", "layers": []}, "head": head_type, "mask_key": None}
+    bare = {
+        "encoder": {"type": "twinrl.stack", "layers": []},
+        "head": f"twinrl.{head_type}",
+        "mask_key": None,
+    }
     written = bare if spec is None else _with_head(ModelSpec.read(spec), head, has_value=value is not None)
     plan = Plan(written, observation_space, action_space)
     _check_plan(plan, head, has_value=value is not None)
@@ -106,7 +111,8 @@ def import_native(
     if spec is None:
         _check_score_count(plan, own_network.name, scores)
         inferred = infer(scores, value_node, plan.observations, head)
-        plan = Plan(inferred.spec | _no_mask(plan), observation_space, action_space)
+        with only_built_ins():
+            plan = Plan(inferred.spec | _no_mask(plan), observation_space, action_space)
         weights, notes = inferred.weights, inferred.notes
     else:
         weights, left_out = WeightMatcher(plan, batch, scores, value_node).match()
@@ -138,7 +144,7 @@ def _with_head(spec: ModelSpec, head: str, has_value: bool) -> ModelSpec:
     """A spec that names no head gets the one that the other arguments ask for."""
     if "head" in spec.model_fields_set or has_value:
         return spec
-    return spec.replace(head=head)
+    return spec.replace(head=f"twinrl.{head}")
 
 
 def _no_mask(plan: Plan) -> dict[str, None]:
