@@ -14,7 +14,7 @@ _INNERMOST_BOUND = 0.99
 
 @ALGORITHMS.register("bc")
 class Bc(LogAlgorithm):
-    head = "policy"
+    head = "twinrl.policy"
 
     def update(self, learner: Learner, batch: ReplayBatch) -> None:
         learner.minimize("model", lambda model: imitation_loss(learner, model, batch))

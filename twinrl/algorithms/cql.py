@@ -20,7 +20,7 @@ _BANDIT_WEIGHT_PER_REWARD_STD = 0.1
 
 @ALGORITHMS.register("cql")
 class Cql(LogAlgorithm):
-    head = "q"
+    head = "twinrl.q"
     targets = ("model",)
 
     batch_size: BatchSize = 128

@@ -36,7 +36,7 @@ _DEFAULT_TARGET_UPDATE_EVERY = 500
 
 @ALGORITHMS.register("dqn")
 class Dqn(ReplayAlgorithm):
-    head = "q"
+    head = "twinrl.q"
     targets = ("model",)
 
     batch_size: BatchSize = 64
@@ -61,7 +61,7 @@ class Dqn(ReplayAlgorithm):
         return self
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        return {"encoder": relu_network(encoder, hidden=(128, 128)), "head": {"type": "q"}}
+        return {"encoder": relu_network(encoder, hidden=(128, 128)), "head": {"type": "twinrl.q"}}
 
     def check_model(self, model: Plan) -> None:
         for name in ("sequence_length", "burn_in"):

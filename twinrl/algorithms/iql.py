@@ -24,7 +24,7 @@ from twinrl.training.networks import Critic
 
 @ALGORITHMS.register("iql")
 class Iql(LogAlgorithm):
-    head = "policy"
+    head = "twinrl.policy"
     targets = ("critic",)
 
     critic: Critic = Critic(hidden=(128, 128))

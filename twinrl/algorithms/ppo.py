@@ -30,7 +30,7 @@ _WARM_TARGET_KL = 0.005
 
 @ALGORITHMS.register("ppo")
 class Ppo(RolloutAlgorithm):
-    head = "actor_critic"
+    head = "twinrl.actor_critic"
 
     epochs: Epochs = 10
     clip_range: Scheduled = constant(0.2)

@@ -41,8 +41,8 @@ from twinrl.training.networks import Critic, plan_network
 Critics = Mapping[str, BoundModel]
 TWINS = ("first", "second")
 
-_SQUASHED_GAUSSIAN = {"type": "squashed_gaussian"}
-_UNBOUNDED_GAUSSIAN = {"type": "gaussian", "log_std": "network", "max_log_std": 2.0}
+_SQUASHED_GAUSSIAN = {"type": "twinrl.squashed_gaussian"}
+_UNBOUNDED_GAUSSIAN = {"type": "twinrl.gaussian", "log_std": "network", "max_log_std": 2.0}
 _WARM_TEMPERATURE = 0.1
 _REPORTED = (
     "critic_loss", "actor_loss", "critic_grad_norm", "actor_grad_norm", "entropy", "temperature", "q",
@@ -64,7 +64,7 @@ _DISCRETE_TARGET_ENTROPY_SHARE = 0.5
 
 @ALGORITHMS.register("sac")
 class Sac(ReplayAlgorithm):
-    head = "policy"
+    head = "twinrl.policy"
     targets = ("critics",)
     evaluate_every = 5000
 
@@ -98,7 +98,7 @@ class Sac(ReplayAlgorithm):
         if not _is_discrete(action_space):
             return super().default_model(encoder, action_space)
         spec = {"encoder": relu_network(encoder, _DISCRETE_HIDDEN), "head": self.default_head()}
-        return spec | {"preprocessors": ["normalize"]} if encoder.type == "mlp" else spec
+        return spec | {"preprocessors": ["twinrl.normalize"]} if encoder.type == "mlp" else spec
 
     def complete_head(self, head: Head, action_space: Space) -> Head:
         """Continuous actions get a squashed Gaussian, unless the head names a distribution or there are no bounds."""

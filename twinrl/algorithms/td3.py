@@ -22,7 +22,7 @@ from twinrl.training.networks import Critic
 @ALGORITHMS.register("td3")
 class Td3(ReplayAlgorithm):
     head: ClassVar[str | Mapping[str, Any]] = {
-        "type": "policy",
+        "type": "twinrl.policy",
         "distribution": "twinrl.squashed_deterministic",
     }
     targets = ("model", "critic")

@@ -56,7 +56,7 @@ _RUNS_OWN_METRICS = frozenset({
 _CRITIC_ROLLOUTS = 5
 _CRITIC_UPDATES = 3000
 # A wider start piles the draws up at the bounds, and the best action then overshoots for a long time.
-_SQUASHED_GAUSSIAN = {"type": "squashed_gaussian", "log_std": "free", "log_std_init": -0.5}
+_SQUASHED_GAUSSIAN = {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": -0.5}
 
 
 class CuriosityConfig(Options):
@@ -111,7 +111,7 @@ class Algorithm(_Base):
 
     registry = ALGORITHMS
     experience: ClassVar[Literal["rollout", "replay"]]
-    head: ClassVar[str | Mapping[str, Any]] = "policy"
+    head: ClassVar[str | Mapping[str, Any]] = "twinrl.policy"
     targets: ClassVar[tuple[str, ...]] = ()
     evaluate_every: ClassVar[int] = 10_000
     """Environment steps between evaluations, unless the config says otherwise."""
@@ -240,7 +240,7 @@ class RolloutAlgorithm(Algorithm):
     """
 
     experience = "rollout"
-    head = "actor_critic"
+    head = "twinrl.actor_critic"
     evaluate_every = 50_000
 
     num_envs: NumEnvs = 8

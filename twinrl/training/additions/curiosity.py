@@ -42,11 +42,12 @@ def plan_curiosity(config: CuriosityConfig, main: Plan) -> dict[str, PlannedNetw
         features = plan_network(main, encoder, main.encoded.space)
         width = features.feature_size
         hidden = [
-            {"type": "dense", "units": units, "activation": config.activation} for units in config.hidden
+            {"type": "twinrl.dense", "units": units, "activation": config.activation}
+            for units in config.hidden
         ]
-        output = {"type": "dense", "units": width, "init": "fan_in_uniform"}
-        forward = {"encoder": {"type": "stack", "layers": [*hidden, output]}, "head": None}
-        inverse = {"encoder": {"type": "stack", "layers": hidden}, "head": {"type": "policy"}}
+        output = {"type": "twinrl.dense", "units": width, "init": "fan_in_uniform"}
+        forward = {"encoder": {"type": "twinrl.stack", "layers": [*hidden, output]}, "head": None}
+        inverse = {"encoder": {"type": "twinrl.stack", "layers": hidden}, "head": {"type": "twinrl.policy"}}
         plans = {
             "features": features,
             "forward": Plan(forward, _vector_space(width + main.actions.width), main.action_space),
