@@ -208,7 +208,7 @@ def register_algorithm(name: str, cls: type[Algorithm]) -> None:
     """Let a config select `cls` with `algorithm: {type: name}`, and the command line with `twinrl train NAME`.
 
     Args:
-        name: Any but `ppo`, `dqn` and `sac`. Registering it again replaces the class.
+        name: What configs call it. Registering it again replaces the class.
         cls: A subclass of `twinrl.Algorithm` that sets `experience`.
     """
     _register_built_ins()
