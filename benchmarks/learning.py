@@ -44,7 +44,7 @@ def run_job(job: Job) -> dict[str, Any]:
     """Train, or go on from a checkpoint, and then play the final episodes."""
     import twinrl
     from twinrl.envs import evaluate
-    from twinrl.training.config import read_config
+    from twinrl.training.config.online import read_config
     from twinrl.training.runs import read_metrics
     from twinrl.training.runs.curves import thin
 

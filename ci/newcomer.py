@@ -50,7 +50,7 @@ def twinrl(*arguments):
 
 
 def use_base():
-    for name in ("py.typed", "spec.schema.json", "training/tuned/ppo.yaml"):
+    for name in ("py.typed", "spec.schema.json", "training/config/tuned/ppo.yaml"):
         assert (importlib.resources.files("twinrl") / name).is_file(), name
     for command in ("", "train", "export", "offline", "offline evaluate", "import sb3"):
         assert "Usage: twinrl" in run("twinrl", *command.split(), "--help").stdout

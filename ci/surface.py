@@ -45,7 +45,7 @@ from twinrl.training.algorithm import (
     ReplayAlgorithm,
     RolloutAlgorithm,
 )
-from twinrl.training.config import RunConfig
+from twinrl.training.config.online import RunConfig
 from twinrl.training.loop import Report
 
 FILE = Path(__file__).parents[1] / "tests" / "surface.txt"

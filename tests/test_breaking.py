@@ -18,7 +18,7 @@ import pytest
 import twinrl
 from tests.parity.catalogue import ENTRIES
 from twinrl.core.model.plan import Plan
-from twinrl.training.config import read_config
+from twinrl.training.config.online import read_config
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests" / "golden" / "1"

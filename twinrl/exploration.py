@@ -1,5 +1,5 @@
 """The ways in which a replay algorithm can explore. An algorithm's `explore` returns one."""
 
-from twinrl.training.exploration import EpsilonGreedy, NoisyActions, SampleFromPolicy
+from twinrl.training.experience.exploration import EpsilonGreedy, NoisyActions, SampleFromPolicy
 
 __all__ = ["EpsilonGreedy", "NoisyActions", "SampleFromPolicy"]

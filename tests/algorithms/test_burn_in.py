@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import twinrl
 from tests.training.cases import noisy
-from twinrl.training.config import read_config
+from twinrl.training.config.online import read_config
 from twinrl.training.session import session
 
 BURN_IN = 2

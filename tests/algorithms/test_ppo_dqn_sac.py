@@ -23,7 +23,7 @@ from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.additions import curiosity
 from twinrl.training.additions.addition import Transitions
-from twinrl.training.config_files import TrainingConfig
+from twinrl.training.config.reading import TrainingConfig
 from twinrl.training.state import TrainState
 
 BARE = {"type": "mlp", "hidden": []}

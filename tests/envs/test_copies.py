@@ -2,11 +2,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector.utils import batch_space
-from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from numpy.testing import assert_array_equal, assert_equal
 
 from tests.envs.probes import Counter, Nested
 from twinrl.core.errors import InputError, RunError
-from twinrl.envs import Environments, RewardNormalizer, batches, group
+from twinrl.envs import Environments, batches, group
 from twinrl.training.runs.checkpoints import read_checkpoint, write_checkpoint
 
 
@@ -156,17 +156,3 @@ def test_values_that_a_cast_would_change_are_refused():
         batches.Stacker(gym.spaces.Discrete(3))([1.5])
     with pytest.raises(ValueError, match=r"observation\.rest\[1\] holds a NaN"):
         batches.Stacker(Nested().observation_space)([{"at": np.zeros(2), "rest": (0, (np.array([np.nan]),))}])
-
-
-def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
-    rewards, ended = np.array([[1.0], [2.0], [4.0]]), np.array([[False], [True], [False]])
-    at_once, one_by_one = RewardNormalizer(1, gamma=0.5), RewardNormalizer(1, gamma=0.5)
-    scaled = at_once(rewards, ended)
-    assert_allclose(scaled, rewards / np.std([1, 2.5, 4]), rtol=1e-3)
-    assert rewards.ravel().tolist() == [1, 2, 4]
-    for row in range(3):
-        resumed = RewardNormalizer(1, gamma=0.5)
-        resumed.restore(one_by_one.state())
-        last, one_by_one = resumed(rewards[row], ended[row]), resumed
-    assert_allclose(last, scaled[-1], rtol=1e-12)
-    assert at_once.scale(np.array([-1e9])) == -10

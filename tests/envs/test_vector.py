@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 import twinrl
 from twinrl.envs import evaluate
-from twinrl.training.config import read_config
+from twinrl.training.config.online import read_config
 from twinrl.training.runs import read_metrics
 from twinrl.training.session import session
 

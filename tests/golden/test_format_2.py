@@ -13,8 +13,8 @@ from tests.golden.make import resume
 from twinrl.envs import EnvConfig
 from twinrl.migrations.models import upgrade_description
 from twinrl.offline.config import OfflineConfig
-from twinrl.training.config import RunConfig
-from twinrl.training.resuming import LOG_SOURCE
+from twinrl.training.config.online import RunConfig
+from twinrl.training.config.resuming import LOG_SOURCE
 from twinrl.training.runs import RunFolder, checkpoints
 
 HERE = Path(__file__).parent

@@ -105,7 +105,7 @@ def test_a_failure_in_the_evaluation_or_the_callback_keeps_the_training(unbroken
     def refuse(*_, **__):
         raise RunError("only one simulator can run")
 
-    monkeypatch.setattr("twinrl.training.online.evaluate", refuse)
+    monkeypatch.setattr("twinrl.training.trainers.online.evaluate", refuse)
     with pytest.raises(RunError, match="only one simulator"):
         twinrl.train(faulty() | {"evaluation": {"every": 32}}, "torch", tmp_path)
     assert RunFolder.read_checkpoint(tmp_path).step == 32

@@ -28,7 +28,7 @@ from twinrl.training.algorithm import (
     ReplayWindow,
 )
 from twinrl.training.default_model import relu_network
-from twinrl.training.exploration import EpsilonGreedy, Exploration
+from twinrl.training.experience.exploration import EpsilonGreedy, Exploration
 
 # A saved run holds null for this default, so it can never change.
 _DEFAULT_TARGET_UPDATE_EVERY = 500

@@ -9,7 +9,7 @@ The paper's Algorithm 1, in this file's option names:
             for each minibatch of `batch_size` steps:
                 take a gradient step on the paper's equation 9: `Ppo.update`
 
-Every algorithm that learns from rollouts shares the loops, so they are in `training/on_policy.py`.
+Every algorithm that learns from rollouts shares the loops, so they are in `training/trainers/on_policy.py`.
 """
 
 from typing import Self

@@ -32,10 +32,10 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Number, Positive, Size
 from twinrl.core.specs.places import at
-from twinrl.training.action_noise import NoiseColor
 from twinrl.training.algorithm import ALGORITHMS, Rate, ReplayAlgorithm
 from twinrl.training.default_model import for_each_box, relu_network
-from twinrl.training.exploration import Exploration, SampleFromPolicy
+from twinrl.training.experience.action_noise import NoiseColor
+from twinrl.training.experience.exploration import Exploration, SampleFromPolicy
 from twinrl.training.networks import Critic, plan_network
 
 Critics = Mapping[str, BoundModel]

@@ -15,7 +15,7 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import NonNegative, Size
 from twinrl.training.algorithm import ALGORITHMS, Rate, ReplayAlgorithm
-from twinrl.training.exploration import Exploration, NoisyActions
+from twinrl.training.experience.exploration import Exploration, NoisyActions
 from twinrl.training.networks import Critic
 
 

@@ -182,7 +182,7 @@ def env_settings(named: str) -> Any:
 
     written = written_env(named)
     if isinstance(written, Mapping) and "env" in map(canonical_word, written):
-        from twinrl.training.config import read_config
+        from twinrl.training.config.online import read_config
 
         return read_config(named).env
     return written

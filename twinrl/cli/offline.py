@@ -10,7 +10,7 @@ from twinrl.core.errors import InputError
 
 if TYPE_CHECKING:
     from twinrl.offline.training import Request
-    from twinrl.training.assignments import Assignment
+    from twinrl.training.config.assignments import Assignment
 
 app = typer.Typer()
 offline = typer.Typer(help="Learn from logged decisions, and evaluate on them.", no_args_is_help=True)
@@ -67,7 +67,7 @@ _Gamma = Annotated[float | None, typer.Option(metavar="X", help="The discount fo
 
 def _assignments(context: typer.Context, *names: str) -> list["Assignment"]:
     """Return what a command's flags change in a config: those for reading the log, and those `names`."""
-    from twinrl.training.assignments import Assignment
+    from twinrl.training.config.assignments import Assignment
 
     flags = context.params
     values: dict[tuple[str, ...], Any] = {(name,): flags[name] for name in names}
@@ -164,7 +164,7 @@ def train(
 ) -> None:
     """Learn a policy from a log."""
     from twinrl.offline.training import read_request
-    from twinrl.training.assignments import Assignment, parse_assignments
+    from twinrl.training.config.assignments import Assignment, parse_assignments
 
     assignments = _assignments(context, "gamma")
     if algorithm is not None:

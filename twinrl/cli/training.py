@@ -12,8 +12,8 @@ from twinrl.cli.seeds import parse_seeds, run_in_parallel
 from twinrl.core.errors import InputError, MissingFileError, RunError, suggest
 
 if TYPE_CHECKING:
-    from twinrl.training.assignments import Assignment
-    from twinrl.training.config import RunConfig
+    from twinrl.training.config.assignments import Assignment
+    from twinrl.training.config.online import RunConfig
 
 app = typer.Typer()
 
@@ -114,7 +114,7 @@ class _Command(NamedTuple):
         return {"steps": self.steps, "device": self.device, "imports": self.imports or None}
 
     def assignments(self) -> list["Assignment"]:
-        from twinrl.training.assignments import parse_assignments
+        from twinrl.training.config.assignments import parse_assignments
 
         flags = {"env": self.env, "seed": self.seed, "tuned": self.tuned or None}
         return parse_assignments(self.settings, self.changes() | flags)
@@ -122,7 +122,7 @@ class _Command(NamedTuple):
 
 def _new_config(command: _Command) -> tuple["RunConfig", str]:
     """Return the config of a new run, and its backend, which is then loaded."""
-    from twinrl.training.composing import compose_config
+    from twinrl.training.setup.composing import compose_config
     from twinrl.training.starting import training_backend
 
     source = _source(command.config, command.imports)
@@ -139,7 +139,7 @@ def _new_config(command: _Command) -> tuple["RunConfig", str]:
 
 
 def _train_one(command: _Command, as_json: bool) -> None:
-    from twinrl.training.resuming import is_offline_run
+    from twinrl.training.config.resuming import is_offline_run
     from twinrl.training.session import run_config, session
     from twinrl.training.starting import training_backend
 
@@ -234,7 +234,7 @@ def _source(config: str | None, imports: list[str] | None) -> dict[str, str] | s
     """The config that an algorithm's name stands for, or the path of a config file that can be read."""
     from twinrl.core.specs.documents import read_mapping
     from twinrl.training.algorithm import algorithm_names
-    from twinrl.training.config_files import is_algorithm_name
+    from twinrl.training.config.reading import is_algorithm_name
 
     console.prepare(imports)  # They may register algorithms.
     online = algorithm_names(online_only=True)

@@ -4,7 +4,6 @@ from twinrl.envs.config import EnvConfig
 from twinrl.envs.evaluation import Evaluation, evaluate
 from twinrl.envs.frames import Stacking
 from twinrl.envs.making import make_env, with_exact_id
-from twinrl.envs.rewards import RewardNormalizer
 from twinrl.envs.saved import describe_env, model_env, saved_env
 from twinrl.envs.stepping import Environments, Step
 
@@ -12,7 +11,6 @@ __all__ = [
     "EnvConfig",
     "Environments",
     "Evaluation",
-    "RewardNormalizer",
     "Stacking",
     "Step",
     "describe_env",

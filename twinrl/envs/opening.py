@@ -8,10 +8,6 @@ from twinrl.envs.vector import VectorCopies
 from twinrl.envs.vector_forms import Lent, VectorAsEnv, innermost
 
 
-def open_environments(config: EnvConfig, count: int, seed: int, first: int = 0) -> Environments:
-    return Environments(config, count, seed, first, start=False)
-
-
 def evaluation_env(config: EnvConfig) -> EnvConfig:
     """Return the environment in which a run evaluates: if it can be, one apart from those that it trains in."""
     factory = config.factory.like_it() if isinstance(config.factory, Lent) else None

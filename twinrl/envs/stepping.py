@@ -292,9 +292,6 @@ class Environments:
         return StepError(f"step {self.steps:,}: {self.config.name}{copy} {cause.rstrip('.')}.")
 
 
-BatchOfEnvs = Environments
-
-
 def _make_copies(config: EnvConfig, count: int, seed: int, first: int) -> Copies:
     make = env_maker(config, copies=count)
     numbers = range(first, first + count)

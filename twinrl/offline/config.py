@@ -9,8 +9,8 @@ from twinrl.core.specs.options import NonNegative, Number, Positive, Size
 from twinrl.core.specs.registry import AsDict, chosen_by
 from twinrl.logs.options import LogOptions
 from twinrl.training.algorithm import ENVIRONMENT_OPTIONS, ReplayAlgorithm, choose_algorithm
-from twinrl.training.assignments import Assignment
-from twinrl.training.config_files import ConfigSource, TrainingConfig, WrittenSpec, as_list
+from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.reading import ConfigSource, TrainingConfig, WrittenSpec, as_list
 
 Bounds = Annotated[tuple[Number, ...], BeforeValidator(as_list)]
 """One number for all components of an action, or one for each."""

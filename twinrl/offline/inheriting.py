@@ -11,7 +11,7 @@ from twinrl.core.preprocessors.scale_features import ScaleFeatures
 from twinrl.core.specs.places import within
 from twinrl.records.log_schema import Feature, LogSchema, category_text, schema_of
 from twinrl.storage import Saved
-from twinrl.training.config_files import validated_spec
+from twinrl.training.config.reading import validated_spec
 
 
 def inherits_head(only: Sequence[str] | None) -> bool:

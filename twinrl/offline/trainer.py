@@ -18,7 +18,7 @@ from twinrl.offline.evaluation.targets import ModelTarget
 from twinrl.records.log_schema import LogSchema
 from twinrl.training.algorithm import ReplayAlgorithm
 from twinrl.training.state import TrainState
-from twinrl.training.trainer import Trainer
+from twinrl.training.trainers.trainer import Trainer
 
 _MOST_UPDATES_AT_ONCE = 50
 _MOST_VALUES_AT_ONCE = 1 << 23

@@ -26,12 +26,12 @@ from twinrl.offline.inheriting import inherit, inherits_head
 from twinrl.offline.modelling import model_schema, written_spec
 from twinrl.offline.trainer import LogTrainer
 from twinrl.records import log_schema
-from twinrl.training.assignments import Assignment
-from twinrl.training.building import plan_model, settled
-from twinrl.training.config_files import ConfigSource, plain
+from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.reading import ConfigSource, plain
+from twinrl.training.config.resuming import LOG_SOURCE, Folder, resumed_config, saved_model
 from twinrl.training.loop import Callback, Timetable
-from twinrl.training.resuming import LOG_SOURCE, Folder, resumed_config, saved_model
 from twinrl.training.runs import RunFolder
+from twinrl.training.setup.building import plan_model, settled
 from twinrl.training.starting import Prepared, Setting, first_model, open_session, training_backend
 
 _LARGE_REWARDS = 100

@@ -35,9 +35,9 @@ from twinrl.core.specs.options import (
 )
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
 from twinrl.logs.log import Log
-from twinrl.training.action_noise import NoiseColor
 from twinrl.training.default_model import explores, for_each_box, relu_network
-from twinrl.training.exploration import EpsilonGreedy, Exploration, NoisyActions, SampleFromPolicy
+from twinrl.training.experience.action_noise import NoiseColor
+from twinrl.training.experience.exploration import EpsilonGreedy, Exploration, NoisyActions, SampleFromPolicy
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
 Repeats = Annotated[Size, Field(le=1_000_000)]

@@ -17,7 +17,7 @@ from twinrl.core.execution.runtime import BuiltModel
 from twinrl.envs.episode_metrics import as_number
 from twinrl.migrations.checkpoints import fit_to_networks
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
-from twinrl.training.trainer import Trainer
+from twinrl.training.trainers.trainer import Trainer
 
 
 def _no_environments(*_: Any, **__: Any) -> list[Any]:

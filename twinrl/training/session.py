@@ -14,23 +14,23 @@ from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
-from twinrl.envs import describe_env, with_exact_id
+from twinrl.envs import Environments, describe_env, with_exact_id
 from twinrl.envs.masks import mask_size_of
-from twinrl.envs.opening import evaluates_apart, open_environments, refuse_one_object
+from twinrl.envs.opening import evaluates_apart, refuse_one_object
 from twinrl.training.algorithm import LogAlgorithm
-from twinrl.training.assignments import Assignment
-from twinrl.training.building import default_spec, plan_model, settled
-from twinrl.training.composing import compose_config
-from twinrl.training.config import RunConfig
-from twinrl.training.config_files import ConfigSource
-from twinrl.training.footprint import check_memory
+from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.online import RunConfig
+from twinrl.training.config.reading import ConfigSource
+from twinrl.training.config.resuming import Folder, require_same, resumed_config, saved_model
 from twinrl.training.loop import Callback, Timetable
-from twinrl.training.off_policy import ReplayTrainer
-from twinrl.training.on_policy import RolloutTrainer
-from twinrl.training.resuming import Folder, require_same, resumed_config, saved_model
 from twinrl.training.runs import RunFolder
+from twinrl.training.setup.building import default_spec, plan_model, settled
+from twinrl.training.setup.composing import compose_config
+from twinrl.training.setup.footprint import check_memory
+from twinrl.training.setup.unsuited_spaces import warn_of_unsuited_spaces
 from twinrl.training.starting import Prepared, Session, Setting, first_model, open_session, training_backend
-from twinrl.training.unsuited_spaces import warn_of_unsuited_spaces
+from twinrl.training.trainers.off_policy import ReplayTrainer
+from twinrl.training.trainers.on_policy import RolloutTrainer
 
 _LEAST_TUNED_EVALUATIONS = 10
 _TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
@@ -104,7 +104,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     config = config.replace(env=with_exact_id(config.env))
 
     own = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
-    envs = stack.enter_context(open_environments(config.env, own.stop - own.start, config.seed, own.start))
+    envs = Environments(config.env, own.stop - own.start, config.seed, own.start, start=False)
+    stack.enter_context(envs)
     config = _with_num_envs(config, envs.count * workers.size)
     spaces = envs.observation_space, envs.action_space
     config = config.replace(algorithm=settled(config.algorithm, config.init, *spaces))

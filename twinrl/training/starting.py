@@ -10,12 +10,12 @@ from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
-from twinrl.training.building import start_from
-from twinrl.training.config_files import TrainingConfig
+from twinrl.training.config.reading import TrainingConfig
+from twinrl.training.config.resuming import Folder, has_started
 from twinrl.training.loop import Callback, Loop, Timetable
-from twinrl.training.resuming import Folder, has_started
 from twinrl.training.runs import Checkpoint, RunFolder
-from twinrl.training.trainer import Trainer
+from twinrl.training.setup.building import start_from
+from twinrl.training.trainers.trainer import Trainer
 
 _SAME_FOR_ALL_WORKERS = (
     "seed",

@@ -17,11 +17,11 @@ from twinrl.core.execution.updater import AlgorithmUpdate, Updater
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph import primitives
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.training.actor import Actor
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.config_files import TrainingConfig
+from twinrl.training.config.reading import TrainingConfig
+from twinrl.training.experience.actor import Actor
+from twinrl.training.experience.statistics import Statistics
 from twinrl.training.networks import PlannedNetwork, optimization_of, plan_networks
-from twinrl.training.statistics import Statistics
 
 MISMATCH = "the checkpoint does not fit the run's config: one of the two has been changed."
 

@@ -17,7 +17,7 @@ from tests.parity.catalogue_towers import ENTRIES, ROBOT, SMALL
 from tests.training.cases import CURIOUS, PPO, SAC, noisy
 from twinrl.core.errors import InputError
 from twinrl.training.additions.curiosity import plan_curiosity
-from twinrl.training.config import read_config
+from twinrl.training.config.online import read_config
 
 EXAMPLE = Path(__file__).parents[3] / "examples/training/ppo-asymmetric.yaml"
 PAIR = spaces.Box(-9, 9, (2,))

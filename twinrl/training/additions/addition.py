@@ -9,7 +9,7 @@ from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.host_inputs import ValueOf
 from twinrl.core.execution.updater import AlgorithmUpdate
 from twinrl.core.ops import Array, Tensor
-from twinrl.training.exploration import Explorer, Run
+from twinrl.training.experience.exploration import Explorer, Run
 
 
 class Transitions(NamedTuple):

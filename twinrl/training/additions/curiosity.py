@@ -24,7 +24,7 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.places import at
 from twinrl.training.additions.addition import Addition, Experience, Transitions
 from twinrl.training.algorithm import CuriosityConfig
-from twinrl.training.minibatches import updates_at_once
+from twinrl.training.experience.minibatches import updates_at_once
 from twinrl.training.networks import CURIOSITY, PlannedNetwork, optimization_of, plan_network
 from twinrl.training.state import TrainState
 

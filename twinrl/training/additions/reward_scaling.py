@@ -5,10 +5,10 @@ from typing import Any
 
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
-from twinrl.envs import RewardNormalizer
 from twinrl.training.additions.addition import Addition, Experience
+from twinrl.training.additions.reward_normalizer import RewardNormalizer
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.collector import join_rows
+from twinrl.training.experience.collector import join_rows
 
 
 class RewardScaling(Addition):

@@ -21,10 +21,10 @@ from twinrl.core.learning.batches import Batch
 from twinrl.core.learning.losses import squared_error
 from twinrl.core.learning.packing import grouped, members
 from twinrl.core.ops import Array, Tensor
+from twinrl.core.specs.places import within
 from twinrl.training.additions.addition import Addition
-from twinrl.training.exploration import Explorer, Moment, Run
+from twinrl.training.experience.exploration import Explorer, Moment, Run
 from twinrl.training.state import TrainState
-from twinrl.training.warm_start import only_serves_the_value
 
 _FIRST_WEIGHTS = f"{POLICY}.start"
 """The vector that an anchored policy is pulled towards."""
@@ -33,6 +33,11 @@ _ANCHOR_STRENGTH = 0.4
 _SHARE_OF_RANDOM_STEPS = 0.2
 _TARGET_RATE_WHILE_HELD = 0.05
 """A critic sees one step further each time that its target catches up. Under a still policy it can safely hurry."""
+
+
+def only_serves_the_value(name: str) -> bool:
+    """Return whether the policy's weight of this name has no say in its actions."""
+    return within(name, "value_tower") or (within(name, "head") and "value" in name.split("."))
 
 
 class WarmStart(Addition):

@@ -15,10 +15,10 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.naming import PREFIX
 from twinrl.core.specs.options import spelled, written_values
 from twinrl.core.specs.places import at, within
+from twinrl.training.additions.warm_start import only_serves_the_value
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.config_files import Init, validated_spec
-from twinrl.training.unsuited_spaces import image_preprocessors
-from twinrl.training.warm_start import is_warm_start, only_serves_the_value
+from twinrl.training.config.reading import Init, validated_spec
+from twinrl.training.setup.unsuited_spaces import image_preprocessors
 
 A = TypeVar("A", bound=Algorithm)
 _HEAD_TYPES = {"policy": "policy", "actor_critic": "actor_critic", "q": "q or parametric_q"}
@@ -28,7 +28,7 @@ _HEAD_TYPES = {"policy": "policy", "actor_critic": "actor_critic", "q": "q or pa
 def settled(algorithm: A, init: Init | None, observation_space: Space, action_space: Space) -> A:
     """Return the algorithm with the defaults that follow from the spaces and from a warm start."""
     algorithm.check_spaces(observation_space, action_space)
-    if is_warm_start(init):
+    if init is not None and init.is_warm_start:
         algorithm = algorithm.for_warm_start()
     return algorithm.for_actions(action_space)
 

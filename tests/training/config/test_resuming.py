@@ -10,7 +10,7 @@ from numpy.testing import assert_equal
 import twinrl
 from tests.training.cases import PPO, SMALL
 from twinrl.core.errors import FormatError, InputError, MissingFileError
-from twinrl.training.config import read_config
+from twinrl.training.config.online import read_config
 from twinrl.training.runs import RunFolder
 from twinrl.training.session import session
 

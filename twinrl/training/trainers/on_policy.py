@@ -13,21 +13,21 @@ from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.learning.losses import generalized_advantages
 from twinrl.core.ops import Array
 from twinrl.envs.episode_metrics import mean_metrics
-from twinrl.envs.stepping import BatchOfEnvs
-from twinrl.training.action_noise import ActionNoise
+from twinrl.envs.stepping import Environments
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
-from twinrl.training.collector import join_rows
-from twinrl.training.config import RunConfig
-from twinrl.training.minibatches import Minibatches, Selection, updates_at_once
-from twinrl.training.online import OnlineTrainer
-from twinrl.training.rollouts import Rollout, flat_rows
+from twinrl.training.config.online import RunConfig
+from twinrl.training.experience.action_noise import ActionNoise
+from twinrl.training.experience.collector import join_rows
+from twinrl.training.experience.minibatches import Minibatches, Selection, updates_at_once
+from twinrl.training.experience.rollouts import Rollout, flat_rows
+from twinrl.training.trainers.online import OnlineTrainer
 
 Metrics = dict[str, float]
 
 
 class RolloutTrainer(OnlineTrainer):
-    def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
+    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
         super().__init__(config, envs, model, workers)
         assert isinstance(config.algorithm, RolloutAlgorithm)
         self.algorithm = config.algorithm
@@ -43,7 +43,15 @@ class RolloutTrainer(OnlineTrainer):
         self._action_noise = ActionNoise(
             self.plan, self.algorithm.noise_color, self.algorithm.num_envs, config.seed
         )
-        self._minibatches = Minibatches(self.algorithm, length, self.plan.has_memory, workers)
+        self._minibatches = Minibatches(
+            length,
+            self.plan.has_memory,
+            workers,
+            num_envs=self.algorithm.num_envs,
+            rollout_steps=self.algorithm.rollout_steps,
+            epochs=self.algorithm.epochs,
+            batch_size=self.algorithm.batch_size,
+        )
 
     def _sequence_length(self) -> int:
         algorithm = self.algorithm

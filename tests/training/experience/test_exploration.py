@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import twinrl
-from twinrl.training.action_noise import colored_noise
+from twinrl.training.experience.action_noise import colored_noise
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2])

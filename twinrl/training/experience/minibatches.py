@@ -8,7 +8,6 @@ import numpy as np
 
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
-from twinrl.training.algorithm import RolloutAlgorithm
 
 _BYTES_AT_ONCE = 32 << 20
 
@@ -47,18 +46,30 @@ class Minibatches:
 
     Each epoch takes one sequence from every environment before a second from any. A minibatch that holds a
     multiple of `num_envs` sequences is thus the same however many workers share it.
+
+    `num_envs`, `rollout_steps`, `epochs` and `batch_size` are the algorithm's options, for all workers together.
     """
 
-    def __init__(self, algorithm: RolloutAlgorithm, length: int, has_memory: bool, workers: Workers) -> None:
+    def __init__(
+        self,
+        length: int,
+        has_memory: bool,
+        workers: Workers,
+        *,
+        num_envs: int,
+        rollout_steps: int,
+        epochs: int,
+        batch_size: int,
+    ) -> None:
         self._length = length
         self._has_memory = has_memory
         self._workers = workers
-        self._own_envs = workers.share(algorithm.num_envs, "algorithm.num_envs")
-        sequences_per_env = algorithm.rollout_steps // length
-        self._shape = (algorithm.epochs, sequences_per_env, algorithm.num_envs)
+        self._own_envs = workers.share(num_envs, "algorithm.num_envs")
+        sequences_per_env = rollout_steps // length
+        self._shape = (epochs, sequences_per_env, num_envs)
 
-        total = sequences_per_env * algorithm.num_envs
-        size = min(algorithm.batch_size // length, total)
+        total = sequences_per_env * num_envs
+        size = min(batch_size // length, total)
         own = workers.share(size, "the sequences in a minibatch" if has_memory else "algorithm.batch_size")
         self._own_size = own.stop - own.start
         self.per_epoch = math.ceil(total / size)
@@ -66,7 +77,7 @@ class Minibatches:
         # A last, short minibatch is filled up with rows of weight 0.
         is_real = np.arange(self.per_epoch * self._own_size) < total // workers.size
         is_real = is_real.reshape(self.per_epoch, self._own_size)
-        self._weights = np.tile(is_real / is_real.sum(1, keepdims=True), (algorithm.epochs, 1))
+        self._weights = np.tile(is_real / is_real.sum(1, keepdims=True), (epochs, 1))
         if has_memory:
             self._weights = np.repeat(self._weights[..., None] / length, length, -1)
 

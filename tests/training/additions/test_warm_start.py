@@ -15,7 +15,7 @@ from tests.training.cases import PPO, SMALL, assert_same_run
 from twinrl.training.additions import warm_start as addition
 from twinrl.training.runs import RunFolder, read_metrics
 
-GOLDEN = Path(__file__).parents[1] / "golden/1"
+GOLDEN = Path(__file__).parents[2] / "golden/1"
 SAC = {"type": "sac", "learning_starts": 16, "batch_size": 8, "critic": {"hidden": [4]}}
 SQUASHED = {"type": "policy", "distribution": "squashed_gaussian"}
 

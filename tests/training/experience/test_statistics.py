@@ -7,7 +7,7 @@ from numpy.testing import assert_equal
 
 import twinrl
 from tests.training.cases import DQN, SMALL, assert_same_run, noisy
-from twinrl.training.config import read_config
+from twinrl.training.config.online import read_config
 from twinrl.training.runs import RunFolder
 from twinrl.training.session import session
 

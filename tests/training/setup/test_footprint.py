@@ -9,7 +9,7 @@ from tests.training.cases import PPO
 from tests.training.toy_envs import Noisy
 from twinrl.core.errors import RunError, SpecError
 from twinrl.replay import budget
-from twinrl.training.on_policy import RolloutTrainer
+from twinrl.training.trainers.on_policy import RolloutTrainer
 
 FRAME, VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (3,))
 

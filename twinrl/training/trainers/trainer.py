@@ -13,10 +13,9 @@ from twinrl.core.execution.workers import Workers
 from twinrl.training.additions.addition import Addition
 from twinrl.training.additions.warm_start import WarmStart
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.config_files import Init
+from twinrl.training.config.reading import Init
 from twinrl.training.state import MISMATCH, TrainState
-from twinrl.training.tally import Tally
-from twinrl.training.warm_start import is_warm_start
+from twinrl.training.trainers.tally import Tally
 
 _UPDATES_THAT_REPAY_COMPILING = 30_000
 
@@ -38,7 +37,7 @@ class Trainer(ABC):
         self.tally = Tally()
         self.steps = 0
         self.additions: list[Addition] = []
-        if init is not None and is_warm_start(init):
+        if init is not None and init.is_warm_start:
             updates = algorithm.critic_updates() if init.critic_updates is None else init.critic_updates
             self.additions.append(WarmStart(state, updates))
 

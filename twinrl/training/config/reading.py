@@ -25,11 +25,11 @@ from twinrl.core.specs.options import (
     spelled,
     written_values,
 )
-from twinrl.core.specs.places import at
+from twinrl.core.specs.places import at, within
 from twinrl.core.specs.registry import Piece, loose
 from twinrl.plugins import import_module
 from twinrl.training.algorithm import ALGORITHMS, algorithm_names
-from twinrl.training.assignments import Assignment, WriteOut
+from twinrl.training.config.assignments import Assignment, WriteOut
 
 DECIDING_KEYS = ("env", "init", "imports", "tuned")
 """With the algorithm's type, these decide what the rest of a config means, and which defaults apply."""
@@ -54,6 +54,13 @@ class Init(Options):
     """Whether to protect the saved policy: evaluate it first, act with it at once, and let new critics learn first."""
     critic_updates: Count | None = None
     """How many updates new critics get before the policy moves. Left out, it depends on the algorithm."""
+
+    @property
+    def is_warm_start(self) -> bool:
+        """Whether the run protects its first policy. It must take enough to act well: an encoder and a head."""
+        if not self.warm_start or self.only is None:
+            return self.warm_start
+        return all(any(within(part, whole) for part in self.only) for whole in ("encoder", "head"))
 
 
 def _path_alone(value: Any) -> Any:

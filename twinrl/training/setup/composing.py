@@ -11,11 +11,11 @@ from twinrl.core.errors import InputError, SpecError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs.making import env_maker, with_exact_id
 from twinrl.envs.vector_forms import VectorAsEnv
-from twinrl.training.assignments import Assignment
-from twinrl.training.building import default_spec
-from twinrl.training.config import RunConfig
-from twinrl.training.config_files import DECIDING_KEYS, ConfigSource, Draft
-from twinrl.training.tuned import has_tuned_settings, tuned_algorithms, tuned_settings
+from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.online import RunConfig
+from twinrl.training.config.reading import DECIDING_KEYS, ConfigSource, Draft
+from twinrl.training.config.tuned import has_tuned_settings, tuned_algorithms, tuned_settings
+from twinrl.training.setup.building import default_spec
 
 
 class _Task(NamedTuple):

@@ -11,7 +11,7 @@ from twinrl.core.graph.primitives import Weight
 from twinrl.core.model.plan import Plan
 from twinrl.replay.budget import require_memory
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, Algorithm, ReplayAlgorithm, RolloutAlgorithm
-from twinrl.training.config import RunConfig
+from twinrl.training.config.online import RunConfig
 from twinrl.training.networks import plan_networks
 
 _ROLLOUT_BOOKKEEPING_BYTES = 64  # A step's reward, values, flags and action.

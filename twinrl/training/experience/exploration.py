@@ -21,8 +21,8 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import AnyCase, Number, Options
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.training.action_noise import ActionNoise, NoiseColor
-from twinrl.training.actor import Actor, flat_outputs, sample_actions
+from twinrl.training.experience.action_noise import ActionNoise, NoiseColor
+from twinrl.training.experience.actor import Actor, flat_outputs, sample_actions
 
 # A saved run holds null for this default, so it can never change.
 _DEFAULT_EPSILON = Schedule(start=1, end=0.05, steps=10_000)

@@ -13,7 +13,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.envs import Step
 from twinrl.envs.calls import MethodCall
-from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs
+from twinrl.envs.stepping import EPISODES_KEY, Environments
 from twinrl.numpy_backend.ops import NUMPY_OPS
 
 
@@ -25,7 +25,7 @@ class Collector:
         memory: The model's state before that observation, likewise.
     """
 
-    def __init__(self, envs: BatchOfEnvs, plan: Plan, dtype: str) -> None:
+    def __init__(self, envs: Environments, plan: Plan, dtype: str) -> None:
         self.envs = envs
         self._calls: list[MethodCall] = []
         self._plan = plan

@@ -7,11 +7,11 @@ import pytest
 
 import twinrl
 from twinrl.core.specs.documents import read_mapping
-from twinrl.training import tuned
-from twinrl.training.assignments import Assignment
-from twinrl.training.building import plan_model
-from twinrl.training.composing import compose_config
+from twinrl.training.config import tuned
+from twinrl.training.config.assignments import Assignment
 from twinrl.training.runs import read_metrics
+from twinrl.training.setup.building import plan_model
+from twinrl.training.setup.composing import compose_config
 
 OWN_SETTINGS = [
     (algorithm, task)

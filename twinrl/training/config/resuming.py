@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 from twinrl import storage
 from twinrl.core.errors import InputError, MissingFileError
 from twinrl.core.specs.options import Options, written_values
-from twinrl.training.assignments import Assignment
-from twinrl.training.config_files import TrainingConfig, naming_file
+from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.reading import TrainingConfig, naming_file
 from twinrl.training.runs import RunFolder
 from twinrl.training.runs.folder import CONFIG_NAME, MODEL_NAME
 

@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 import twinrl
 from tests.training.cases import DQN, PPO, SMALL, assert_same_run, case
 from twinrl.core.errors import InputError, TwinRLError
-from twinrl.training.building import plan_model
-from twinrl.training.config import read_config
+from twinrl.training.config.online import read_config
 from twinrl.training.runs import RunFolder, read_metrics
+from twinrl.training.setup.building import plan_model
 
 SHORT = {"env": "CartPole-v1", "algorithm": PPO, "steps": 32, "evaluation": None}
 

@@ -16,22 +16,22 @@ from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.learning.packing import members
 from twinrl.core.ops import Array
 from twinrl.core.specs.places import at
-from twinrl.envs.stepping import BatchOfEnvs
+from twinrl.envs.stepping import Environments
 from twinrl.replay import Replay
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.algorithm import ReplayAlgorithm
-from twinrl.training.burn_in import less_filler, window_batches, with_burn_in
-from twinrl.training.config import RunConfig
-from twinrl.training.exploration import Explorer, Moment, Run
-from twinrl.training.minibatches import updates_at_once
-from twinrl.training.online import OnlineTrainer
+from twinrl.training.config.online import RunConfig
+from twinrl.training.experience.burn_in import less_filler, window_batches, with_burn_in
+from twinrl.training.experience.exploration import Explorer, Moment, Run
+from twinrl.training.experience.minibatches import updates_at_once
+from twinrl.training.trainers.online import OnlineTrainer
 
 _MOST_STEPS_AT_ONCE = 256
 """With a large `train_every`, the loop still gets its turn to log after this many steps of each environment."""
 
 
 class ReplayTrainer(OnlineTrainer):
-    def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
+    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
         if workers.size > 1:
             raise SpecError(
                 f"{config.algorithm.type} trains in one process. "

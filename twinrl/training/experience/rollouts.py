@@ -10,8 +10,8 @@ from twinrl.core.learning.packing import members
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.training.actor import Actor, NetworkFunction, sample_actions
-from twinrl.training.collector import Collector
+from twinrl.training.experience.actor import Actor, NetworkFunction, sample_actions
+from twinrl.training.experience.collector import Collector
 
 _sample_without_value = functools.partial(sample_actions, with_value=False)
 

@@ -9,8 +9,8 @@ from pydantic import Field
 from twinrl.core.specs.options import AnyCase, Count, Options, Size, Switch, keys_of, spelled
 from twinrl.envs import EnvConfig, with_exact_id
 from twinrl.training.algorithm import AlgorithmSpec
-from twinrl.training.assignments import Assignment
-from twinrl.training.config_files import ConfigSource, TrainingConfig, beside, import_by_name
+from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.reading import ConfigSource, TrainingConfig, beside, import_by_name
 
 
 class EvaluationConfig(Options):

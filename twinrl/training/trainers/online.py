@@ -17,22 +17,22 @@ from twinrl.core.ops import Array
 from twinrl.envs import evaluate
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
-from twinrl.envs.stepping import EPISODES_KEY, BatchOfEnvs
+from twinrl.envs.stepping import EPISODES_KEY, Environments
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.additions.curiosity import Curiosity, plan_curiosity
 from twinrl.training.additions.reward_scaling import RewardScaling
-from twinrl.training.collector import Collector
-from twinrl.training.config import RunConfig
-from twinrl.training.footprint import is_out_of_memory
+from twinrl.training.config.online import RunConfig
+from twinrl.training.config.tuned import has_tuned_settings
+from twinrl.training.experience.collector import Collector
+from twinrl.training.setup.footprint import is_out_of_memory
 from twinrl.training.state import MISMATCH, TrainState
-from twinrl.training.trainer import Trainer
-from twinrl.training.tuned import has_tuned_settings
+from twinrl.training.trainers.trainer import Trainer
 
 
 class OnlineTrainer(Trainer):
     """`envs` are this worker's share. Every worker holds the same weights and generators."""
 
-    def __init__(self, config: RunConfig, envs: BatchOfEnvs, model: BuiltModel, workers: Workers) -> None:
+    def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
         algorithm = config.algorithm
         added = (
             plan_curiosity(algorithm.curiosity, backends.runtime(model).plan) if algorithm.curiosity else {}

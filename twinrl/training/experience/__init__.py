@@ -1,0 +1,1 @@
+"""Acting in environments, exploring, and keeping what followed until a run learns from it."""

@@ -1,0 +1,1 @@
+"""What the loop drives: a trainer feeds an algorithm from rollouts or from a replay."""
