@@ -14,6 +14,8 @@ from twinrl.models import checked_weights
 NOTES = "import_notes"
 """The key of an imported model's metadata that lists what was assumed or not carried over."""
 NO_OPTIMISER = "The optimiser and the training settings are not carried over."
+NO_TARGET = "The target network and epsilon-greedy exploration are not carried over."
+NO_CRITICS = "The critics and the temperature are not carried over."
 
 
 def describe_environment(env: Any) -> tuple[tuple[Space, Space] | None, dict[str, Any]]:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array
+from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.registry import loose
 from twinrl.interop import damage, pickles
@@ -40,6 +41,24 @@ def read_array(value: object) -> Array:
     np.lib.format.read_magic(stream)
     shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
     return np.frombuffer(stream.read(), dtype).reshape(shape, order="F" if is_fortran else "C")
+
+
+def check_start(name: str, leaf: Space, library: str) -> None:
+    """Refuse a discrete `leaf` whose choices do not count from 0, as those of `library` always do."""
+    if np.any(getattr(leaf, "start", 0)):
+        raise UnsupportedError(
+            f"{name}: {leaf!s:.200} does not start at 0. {library} ignores `start` and twinrl does not, "
+            "so the model would act differently."
+        )
+
+
+def have_same_bounds(saved: Space, given: Space) -> bool:
+    """Return whether each `Box` has the same bounds in two spaces whose parts have the same shapes."""
+    return all(
+        np.allclose(own.low, other.low) and np.allclose(own.high, other.high)
+        for (_, own), (_, other) in zip(tree.leaves(saved), tree.leaves(given), strict=True)
+        if isinstance(own, spaces.Box) and isinstance(other, spaces.Box)
+    )
 
 
 class _Reader:

@@ -1,11 +1,10 @@
 """Another library's weights, each of which must be used or left behind on purpose."""
 
-import math
-
 import numpy as np
 
 from twinrl.core.errors import FormatError, UnsupportedError
-from twinrl.core.ops import Array, Shape
+from twinrl.core.ops import Array
+from twinrl.interop.parts import Linear
 
 
 class SourceWeights:
@@ -36,6 +35,10 @@ class SourceWeights:
         if self._unused:
             raise UnsupportedError(f"the weight {min(self._unused)} belongs to no layer that twinrl knows.")
 
+    def layer(self, name: str) -> Linear:
+        """Take the `torch.nn.Linear` or `Conv2d` called `name`."""
+        return Linear.from_torch(self.take(f"{name}.weight"), self.take(f"{name}.bias"))
+
     def lstm_layers(self, name: str) -> list[dict[str, Array]]:
         """Take the `torch.nn.LSTM` called `name`. Return the canonical weights of each of its layers."""
         layers: list[dict[str, Array]] = []
@@ -49,19 +52,3 @@ class SourceWeights:
                     bias = bias + self.take(bias_name)
             layers.append({"kernel": kernel, "recurrent_kernel": recurrent_kernel, "bias": bias})
         return layers
-
-
-def reorder(kernel: Array, input_order: Array | None) -> Array:
-    """Return `kernel`, `[inputs, outputs]`, with its rows in `input_order`, `[inputs]`. None keeps the order."""
-    if input_order is None:
-        return kernel
-    if len(input_order) != len(kernel):
-        raise FormatError(
-            f"a layer takes {len(kernel)} features, but the observation space gives {len(input_order)}."
-        )
-    return np.asarray(kernel[input_order])
-
-
-def channels_last_order(shape: Shape) -> Array:
-    """Return the flat indices of a `(channels, height, width)` image, in the order of its channels-last form."""
-    return np.arange(math.prod(shape)).reshape(shape).transpose(1, 2, 0).ravel()

@@ -10,21 +10,17 @@ from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
+from twinrl.interop.parts import Linear
 from twinrl.interop.rllib.config import Config
 from twinrl.interop.rllib.observations import outline
-from twinrl.interop.rllib.parts import Linear
+from twinrl.interop.saved_spaces import check_start, have_same_bounds
 
 _NO_LIMIT = 1e30
 
 
 def check_fit(saved: Space, given: Space) -> None:
     """Raise an `InputError` unless a policy for `saved` actions can act in an environment's `given` ones."""
-    fits = outline(saved) == outline(given) and all(
-        np.allclose(own.low, other.low) and np.allclose(own.high, other.high)
-        for (_, own), (_, other) in zip(tree.leaves(saved), tree.leaves(given), strict=True)
-        if isinstance(own, spaces.Box) and isinstance(other, spaces.Box)
-    )
-    if not fits:
+    if outline(saved) != outline(given) or not have_same_bounds(saved, given):
         raise InputError(
             f"the policy acts in {saved!s:.200}, but the environment takes {given!s:.200}. "
             "Wrap it as in training, or leave --env out."
@@ -54,11 +50,7 @@ class Actions:
         self._normalizes_by_default = normalizes_by_default
         self.space = original
         for path, leaf in tree.leaves(original):
-            if np.any(getattr(leaf, "start", 0)):
-                raise UnsupportedError(
-                    f"{tree.dotted('action', path)}: {leaf!s:.200} does not start at 0. RLlib ignores `start` "
-                    "and twinrl does not, so the model would act differently."
-                )
+            check_start(tree.dotted("action", path), leaf, "RLlib")
             if _is_integer_box(leaf):
                 self.space = tree.put(self.space, path, self._as_choices(leaf))
 

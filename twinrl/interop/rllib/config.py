@@ -11,18 +11,13 @@ from twinrl.core.specs.documents import check_limits
 from twinrl.core.specs.registry import loose
 from twinrl.interop.pickles import Record
 from twinrl.interop.rllib.files import fields
+from twinrl.interop.rllib.model_config import DEFAULTS
 from twinrl.interop.saved_spaces import read_array
 
 _CUSTOM = {
     "custom_model": "model",
     "custom_action_dist": "action distribution",
     "custom_preprocessor": "preprocessor",
-}
-_ACTIVATIONS = {
-    "fcnet_activation": "tanh",
-    "conv_activation": "relu",
-    "post_fcnet_activation": "relu",
-    "head_fcnet_activation": "relu",
 }
 
 
@@ -41,7 +36,7 @@ class Config:
         self._run = run
         self._model = dict(model or {})
         self._holds_model = model is not None
-        self._defaults: dict[str, Any] = {}
+        self._defaults = DEFAULTS | {"head_fcnet_activation": "relu"}  # Only the new API stack has that.
         self.notes: list[str] = []
 
     def with_model(self, changes: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Config":
@@ -73,15 +68,19 @@ class Config:
     def run_section(self, key: str) -> dict[str, Any]:
         return fields((self._run or {}).get(key))
 
-    def run_or_assumed(self, key: str, default: Any) -> Any:
-        """As `run`, for a setting that the weights do not show. With no config, the default is noted."""
+    def run_or_assumed(self, key: str, default: Any = None) -> Any:
+        """As `run`, for a setting that the weights do not show. With no config, the default is noted.
+
+        Give a `default` only where it depends on the checkpoint. Otherwise it is RLlib's.
+        """
+        default = self._defaults[key] if default is None else default
         if self._run is None:
             self._assume(key, default)
         return self.run(key, default)
 
-    def model_or_assumed(self, key: str, default: Any) -> Any:
+    def model_or_assumed(self, key: str, default: Any = None) -> Any:
         """As `run_or_assumed`, for a setting of the model."""
-        default = self._defaults.get(key, default)
+        default = self._defaults[key] if default is None else default
         if not self._holds_model and key not in self._model:
             self._assume(key, default)
         return self.model(key, default)
@@ -94,7 +93,7 @@ class Config:
 
     def activation(self, key: str, is_tensorflow: bool = False) -> str:
         """Return twinrl's name for the activation in the model's setting `key`."""
-        written = self.model_or_assumed(key, _ACTIVATIONS[key])
+        written = self.model_or_assumed(key)
         # A class or a function is stored by its dotted name, or in JSON as `<class 'torch.nn.ReLU'>`.
         name = loose(re.sub(r"^.*\.|'>$", "", str(written)))
         if name not in SPELLINGS or (is_tensorflow and name == "leakyrelu"):
@@ -111,6 +110,18 @@ class Config:
         written = self.model(key)
         if written is not None and written != found:
             raise contradiction(key, written, found)
+
+
+def q_options(config: Config, outputs: int, actions: int, is_in_model_config: bool = False) -> dict[str, Any]:
+    """Return a Q head's `num_atoms`, which its number of `outputs` shows, and the range of its atoms."""
+    atoms = max(outputs // actions, 1)
+    setting = config.model_or_assumed if is_in_model_config else config.run_or_assumed
+    written = config.model("num_atoms") if is_in_model_config else config.run("num_atoms")
+    if written not in (None, atoms):
+        raise contradiction("num_atoms", written, f"{outputs} outputs for {actions} actions")
+    if atoms == 1:
+        return {}
+    return {"num_atoms": atoms, "v_min": setting("v_min"), "v_max": setting("v_max")}
 
 
 def contradiction(key: str, written: object, found: object) -> FormatError:

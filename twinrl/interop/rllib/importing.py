@@ -12,6 +12,7 @@ from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import PathName, Text, checked
 from twinrl.interop.imported import NO_OPTIMISER, build_imported, describe_environment, plan_imported
+from twinrl.interop.parts import under
 from twinrl.interop.rllib import actions, observations
 from twinrl.interop.rllib.checkpoints import SavedPolicy, read_policy
 from twinrl.interop.rllib.config import Config
@@ -21,7 +22,6 @@ from twinrl.interop.rllib.keras_weights import ListedWeights, NamedWeights
 from twinrl.interop.rllib.new_stack import ModuleImporter, is_new_stack
 from twinrl.interop.rllib.old_models import OldModels
 from twinrl.interop.rllib.old_stack import PolicyImporter
-from twinrl.interop.rllib.parts import under
 from twinrl.interop.rllib.torch_models import TorchModels
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array, Shape
+from twinrl.interop.parts import Linear, Weights
 from twinrl.interop.rllib.config import Config
 from twinrl.interop.rllib.keras_weights import KerasWeights
 from twinrl.interop.rllib.old_models import (
@@ -18,9 +19,8 @@ from twinrl.interop.rllib.old_models import (
     Request,
     check_hiddens,
 )
-from twinrl.interop.rllib.parts import Linear, Weights, conv_filters
+from twinrl.interop.rllib.stacks import conv_filters
 
-_DEFAULT_HIDDENS = [256, 256]
 _ARRAYS_PER_BLOCK = 27
 _INNER_KINDS = ("cnn", "one_hot", "flatten")
 _WEIGHTLESS = ""
@@ -87,7 +87,7 @@ class KerasModels(OldModels):
         if self._weights.are_named and not request.name and not self._has_further_models:
             named = next(number for number in itertools.count() if not self._weights.has(f"fc_{number + 1}"))
             return named + is_resized
-        hiddens = config.model_or_assumed("fcnet_hiddens", _DEFAULT_HIDDENS)
+        hiddens = config.model_or_assumed("fcnet_hiddens")
         return len(hiddens or ()) + len(config.model("post_fcnet_hiddens") or ())
 
     def _is_separate(self, config: Config, first_layer: str) -> bool:
@@ -187,7 +187,7 @@ class KerasModels(OldModels):
         return self._next_layer(), self._next_layer()
 
     def q_streams(self, config: Config, actions: int) -> QStreams:
-        depth = len(config.run_or_assumed("hiddens", [256]) or ())
+        depth = len(config.run_or_assumed("hiddens") or ())
         is_noisy = bool(config.run("noisy"))
         advantages = self._q_stream(depth, is_noisy) if depth or is_noisy else []
         is_dueling = config.run("dueling", self._weights.has_more_layers())

@@ -71,7 +71,8 @@ _DQN_DEFAULTS: dict[str, Any] = {
     "v_max": 10.0,
     "add_layer_norm": False,
 }
-_DEFAULTS = _MODEL_DEFAULTS | _DQN_DEFAULTS
+DEFAULTS = _MODEL_DEFAULTS | _DQN_DEFAULTS
+"""What RLlib takes for a key that a config leaves out."""
 _NEW_STACK_KEYS = (
     r"(head_fcnet|fusionnet|fcnet_kernel|lstm_kernel)_\w+|\w+_initializer_kwargs|fcnet_use_layernorm"
 )
@@ -121,7 +122,7 @@ class _Config:
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
-        default = _DEFAULTS[key]
+        default = DEFAULTS[key]
         value = self.given.get(key, default)
         if isinstance(default, bool) and value not in (True, False, None):
             raise SpecError(f"RLlib config: {key}: expected True or False, got {value!r}.")
@@ -153,10 +154,10 @@ class _Config:
         for key, value in self.given.items():
             if re.fullmatch(_NEW_STACK_KEYS, str(key)):
                 refused.append(f"{key} is a key of RLlib's new API stack, which is not translated.")
-            elif key not in _DEFAULTS:
-                hint = f" {suggest(key, _DEFAULTS)}" if closest(key, _DEFAULTS) else ""
+            elif key not in DEFAULTS:
+                hint = f" {suggest(key, DEFAULTS)}" if closest(key, DEFAULTS) else ""
                 refused.append(f"{key} is not a key of a model config.{hint}")
-            elif key not in self.read and value != _DEFAULTS[key]:
+            elif key not in self.read and value != DEFAULTS[key]:
                 reason = next((why for pattern, why in _HARMLESS.items() if re.match(pattern, key)), None)
                 if reason is None:
                     refused.append(f"{key}: {value!r} cannot be honoured.")

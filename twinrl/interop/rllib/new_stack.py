@@ -8,20 +8,13 @@ from gymnasium import spaces
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
+from twinrl.interop.imported import NO_CRITICS, NO_TARGET
+from twinrl.interop.parts import Linear, Part, Tower, assemble, hidden_sizes, stream, with_lstm
 from twinrl.interop.rllib.actions import Actions
-from twinrl.interop.rllib.config import Config
-from twinrl.interop.rllib.parts import (
-    Linear,
-    Part,
-    Stack,
-    Tower,
-    assemble,
-    hidden_sizes,
-    q_options,
-    stream,
-    under,
-)
-from twinrl.interop.source_weights import SourceWeights, reorder
+from twinrl.interop.rllib.config import Config, q_options
+from twinrl.interop.rllib.model_config import DEFAULTS
+from twinrl.interop.rllib.stacks import Stack
+from twinrl.interop.source_weights import SourceWeights
 
 _NORM_EPSILON = 1e-3
 _LEFT_BEHIND = ("_old_", "old_", "_target_", "target_", "qf", "vf.log_std_clip", "af.log_std_clip")
@@ -72,7 +65,7 @@ class ModuleImporter:
         is_shared = self._weights.has("encoder.encoder.")
         tower = self._tower("encoder.encoder" if is_shared else "encoder.actor_encoder")
         head = self._policy_head(tower)
-        limit = self._config.model("log_std_clip_param", 20.0)
+        limit = self._config.model("log_std_clip_param", DEFAULTS["log_std_clip_param"])
         if self._weights.has("pi.log_std_clip_param_const"):
             limit = self._weights.take("pi.log_std_clip_param_const").item()
         head.spec["distribution"] = self._actions.gaussian("policy.log_std" in head.weights, limit)
@@ -91,7 +84,7 @@ class ModuleImporter:
         head = self._policy_head(tower)
         self._weights.drop("pi.log_std_clip")
         head.spec["distribution"] = self._actions.squashed_gaussian(squash_mode=False)
-        self._config.note("The critics and the temperature are not carried over.")
+        self._config.note(NO_CRITICS)
         if head.spec["distribution"]:
             self._config.note(
                 "As in RLlib's new API stack, the deterministic action is the clipped mean, with no tanh. "
@@ -106,14 +99,13 @@ class ModuleImporter:
         options = q_options(self._config, advantages[-1].size, count, is_in_model_config=True)
         spec = {"type": "q", **self._hidden_options(advantages), **options}
         weights = stream("q", advantages, tower)
-        if (
-            "num_atoms" in options
-        ):  # Its one state value is added to every atom's logit, so the softmax cancels it.
+        if "num_atoms" in options:
+            # Its one state value is added to every atom's logit, so the softmax cancels it.
             self._weights.drop("vf.")
         elif self._weights.has("vf.net."):
             spec["dueling"] = True
             weights |= stream("value", self._mlp("vf.net.mlp"), tower)
-        self._config.note("The target network and epsilon-greedy exploration are not carried over.")
+        self._config.note(NO_TARGET)
         return assemble(tower, Part(spec, weights))
 
     def _policy_head(self, tower: Tower) -> Part:
@@ -138,14 +130,7 @@ class ModuleImporter:
         lstm = self._weights.lstm_layers(f"{name}.lstm")
         self._config.check("use_lstm", bool(lstm))
         encoder = self._encoder(f"{name}.tokenizer" if lstm else name).finished()
-        if not lstm:
-            return Tower(encoder)
-        lstm[0]["kernel"] = reorder(lstm[0]["kernel"], encoder.order)
-        weights: dict[str, Array] = {}
-        for index, layer in enumerate(lstm):
-            weights |= under(f"layers.{index}", layer)
-        spec = {"type": "lstm", "size": len(lstm[0]["recurrent_kernel"]), "layers": len(lstm)}
-        return Tower(encoder, Part(spec, weights))
+        return with_lstm(encoder, lstm)
 
     def _encoder(self, name: str) -> Stack:
         config = self._config

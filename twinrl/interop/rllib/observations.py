@@ -9,10 +9,10 @@ from twinrl.core.errors import FormatError, InputError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Path, Space
+from twinrl.interop.parts import Part
 from twinrl.interop.pickles import Record
 from twinrl.interop.rllib.config import Config
 from twinrl.interop.rllib.connectors import Filter, Moments
-from twinrl.interop.rllib.parts import Part
 from twinrl.interop.saved_spaces import read_space
 
 _STD_OFFSET = 1e-6

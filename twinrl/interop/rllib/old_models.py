@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from twinrl.core.ops import Array, Shape
+from twinrl.interop.parts import Encoder, Linear, Weights, under
 from twinrl.interop.rllib.config import Config
-from twinrl.interop.rllib.parts import Encoder, Linear, Stack, Weights, under
+from twinrl.interop.rllib.stacks import Stack
 
 
 class Body(NamedTuple):

@@ -10,20 +10,11 @@ from twinrl.core.errors import FormatError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Path, Space
+from twinrl.interop.imported import NO_CRITICS, NO_TARGET
+from twinrl.interop.parts import Encoder, Linear, Part, Tower, assemble, hidden_sizes, join, stream, under
 from twinrl.interop.rllib.actions import Actions
-from twinrl.interop.rllib.config import Config, contradiction
+from twinrl.interop.rllib.config import Config, contradiction, q_options
 from twinrl.interop.rllib.old_models import Body, OldModels, Request
-from twinrl.interop.rllib.parts import (
-    Encoder,
-    Linear,
-    Part,
-    Tower,
-    assemble,
-    hidden_sizes,
-    q_options,
-    stream,
-    under,
-)
 
 _SAC_ACTOR = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu", "post_fcnet_hiddens": []}
 """SAC's actor has these defaults, whatever the config's `model` says."""
@@ -81,7 +72,7 @@ class PolicyImporter:
             head.spec["distribution"] = self._actions.squashed_gaussian(squash_mode=True)
         else:
             head.spec["distribution"] = self._actions.gaussian(body.log_std is not None, log_std_limit=None)
-        config.note("The critics and the temperature are not carried over.")
+        config.note(NO_CRITICS)
         return assemble(tower, head)
 
     def _dqn(self) -> Part:
@@ -89,7 +80,7 @@ class PolicyImporter:
         if self._models.memory_type(config):
             raise UnsupportedError("a Q network with memory cannot be imported from the old API stack.")
         # Under DQN's own hidden layers, the model ends in an activation.
-        has_hiddens = bool(config.run_or_assumed("hiddens", [256]))
+        has_hiddens = bool(config.run_or_assumed("hiddens"))
         body = self._body(
             config.with_model({"no_final_linear": True}) if has_hiddens else config, has_outputs=True
         )
@@ -111,7 +102,7 @@ class PolicyImporter:
         if advantages[0].sigmas:
             spec["noisy"] = True
             config.note("Noisy layers use their means in evaluation. RLlib adds their noise there too.")
-        config.note("The target network and epsilon-greedy exploration are not carried over.")
+        config.note(NO_TARGET)
         weights = stream("q", advantages, tower) | (stream("value", value, tower) if value else {})
         return assemble(tower, Part(spec, weights))
 
@@ -198,7 +189,7 @@ class PolicyImporter:
             "heads": heads,
             "head_size": head_size,
             "mlp_size": blocks[0].mlp_in.size,
-            "window": config.model_or_assumed("attention_memory_inference", 50),
+            "window": config.model_or_assumed("attention_memory_inference"),
             "norm_epsilon": self._models.norm_epsilon,
             "zero_padding": True,
         }
@@ -264,21 +255,9 @@ def _inner_name(index: int, leaf: Space) -> str:
 def _join(space: Space, branches: dict[Path, Encoder], path: Path = ()) -> Encoder:
     """Return the `multi_input` encoder of the part of the space at `path`, from those of its leaves."""
     parts = tree.children(space)
-    if parts is None and path:
-        return branches[path]
     if parts is None:
-        inner = {"obs": branches[()]}
-    else:
-        inner = {
-            str(key): _join(part, branches, (*path, key)) for key, part in parts if any(tree.leaves(part))
-        }
-    weights: dict[str, Array] = {}
-    order: list[int] = []
-    for key, encoder in inner.items():
-        weights |= under(tree.dotted("inputs", (key,)), encoder.weights)
-        order += (len(order) + encoder.order).tolist()
-    spec = {"type": "multi_input", "inputs": {key: encoder.spec for key, encoder in inner.items()}}
-    return Encoder(spec, weights, np.array(order))
+        return branches[path] if path else join({"obs": branches[()]})
+    return join({key: _join(part, branches, (*path, key)) for key, part in parts if any(tree.leaves(part))})
 
 
 def _followed_by(joined: Encoder, dense: Encoder) -> Encoder:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from twinrl.core.ops import Array, Shape
+from twinrl.interop.parts import Linear, Weights, channels_last_order
 from twinrl.interop.rllib.config import Config
 from twinrl.interop.rllib.old_models import (
     AttentionBlock,
@@ -15,8 +16,7 @@ from twinrl.interop.rllib.old_models import (
     Request,
     check_hiddens,
 )
-from twinrl.interop.rllib.parts import Linear, Weights
-from twinrl.interop.source_weights import SourceWeights, channels_last_order
+from twinrl.interop.source_weights import SourceWeights
 
 
 class TorchModels(OldModels):

@@ -8,6 +8,7 @@ from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.interop import pickles
 from twinrl.interop.imported import NO_OPTIMISER, build_imported, describe_environment, plan_imported
+from twinrl.interop.parts import Part
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3.archive import Archive, reading
 from twinrl.interop.sb3.normalizer import read_vecnormalize
@@ -15,7 +16,7 @@ from twinrl.interop.sb3.policies import PolicyImporter
 from twinrl.interop.sb3.spaces import agent_spaces, as_predicted, with_channels_last
 
 _CHANNELS_FIRST = "Images are taken channels first. If yours have them last, pass --env or --channels-last."
-_Import = Callable[[PolicyImporter], dict[str, Any]]
+_Import = Callable[[PolicyImporter], Part]
 _FAMILIES: list[tuple[str, str, _Import]] = [
     (
         "stable_baselines3.common.policies",
@@ -72,8 +73,8 @@ def import_sb3(
         action_space, notes = as_predicted(spaces.actions, maskable)
         settings = pickles.mapping(archive.setting("policy_kwargs") or {})
         importer = PolicyImporter(archive.weights, settings, spaces._replace(actions=action_space))
-        spec = _POLICIES[policy_class](importer)
-        weights = importer.transfer.finished()
+        spec, weights = _POLICIES[policy_class](importer)
+        importer.weights.check_all_used()
     if vecnormalize is not None:
         spec["preprocessors"], statistics = read_vecnormalize(vecnormalize, spaces)
         weights |= statistics

@@ -10,7 +10,7 @@ from twinrl.core.errors import FormatError, InputError, UnsupportedError
 from twinrl.core.ops import Shape
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
-from twinrl.interop.saved_spaces import read_space
+from twinrl.interop.saved_spaces import check_start, have_same_bounds, read_space
 from twinrl.interop.sb3.archive import Archive, reading
 
 
@@ -74,11 +74,7 @@ def _check_fit(saved: Space, actions: Space, env_spaces: tuple[Space, Space], no
         _outline(space, with_pixels) for space in either_layout
     ]
     actions_fit = _outline(actions, False) == _outline(env_actions, False)
-    if actions_fit and isinstance(actions, spaces.Box) and isinstance(env_actions, spaces.Box):
-        actions_fit = np.allclose(actions.low, env_actions.low) and np.allclose(
-            actions.high, env_actions.high
-        )
-    if not (observations_fit and actions_fit):
+    if not (observations_fit and actions_fit and have_same_bounds(actions, env_actions)):
         raise InputError(
             f"the agent takes {saved!s:.200} and acts in {actions!s:.200}, but the environment has "
             f"{env_observations!s:.200} and {env_actions!s:.200}. Wrap it as in training, or leave --env out."
@@ -95,11 +91,7 @@ def _saved_space(archive: Archive, key: str, fallback: Space | None) -> Space:
             raise FormatError(f"{error} Pass --env to supply the spaces.") from None
         space = fallback
     for _, leaf in tree.leaves(space):
-        if np.any(getattr(leaf, "start", 0)):
-            raise UnsupportedError(
-                f"{key}: {leaf!s:.200} does not start at 0. Stable-Baselines3 ignores `start` and twinrl "
-                "does not, so the model would act differently."
-            )
+        check_start(key, leaf, "Stable-Baselines3")
     return space
 
 
