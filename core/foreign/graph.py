@@ -20,7 +20,6 @@ become `move` nodes around the layer.
 | `unknown` | | anything else; `operation` says what |
 """
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -126,26 +125,6 @@ def axis_moved(node: Node, source: int, destination: int) -> Node:
 
 def reshaped(node: Node, shape: Sequence[int]) -> Node:
     return rearranged(node, lambda x: x.reshape(shape))
-
-
-def along_axes(x: Node, axes: Sequence[int], result: Array, make: Callable[[Node, Array], Node]) -> Node:
-    """Return the node of a layer that reads its features or channels along `axes` of `x`, and gives them there.
-
-    Args:
-        x: The layer's input, in the framework's layout.
-        axes: They are moved to the end, and merged.
-        result: The layer's output, in the framework's layout.
-        make: Returns the layer's own node, from its input and its output with the features last.
-    """
-    last = list(range(-len(axes), 0))
-
-    def features_last(array: Array) -> Array:
-        moved = np.moveaxis(array, axes, last)
-        return moved.reshape(*moved.shape[: last[0]], math.prod(moved.shape[last[0] :]))
-
-    layer = make(rearranged(x, features_last), features_last(result))
-    unmerged = np.moveaxis(result, axes, last).shape
-    return rearranged(layer, lambda array: np.moveaxis(array.reshape(unmerged), last, axes))
 
 
 def in_order(outputs: Iterable[Node], leaves: Sequence[str] = ()) -> list[Node]:

@@ -1,9 +1,12 @@
 """One call that a backend has seen a network make, and the nodes that it may turn out to be."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from twinrl.core.foreign.graph import Node, Place, along_axes
+import numpy as np
+
+from twinrl.core.foreign.graph import Node, Place, rearranged
 from twinrl.core.ops import Array
 
 
@@ -38,12 +41,20 @@ class Operation:
     def along(
         self, axes: Sequence[int], kind: str, weights: dict[str, Array] | None = None, **settings: object
     ) -> Node:
-        """Return it as a layer whose features or channels are at `axes`."""
+        """Return it as a layer that reads its features or channels along `axes`, and gives them there.
 
-        def make(x: Node, value: Array) -> Node:
-            return Node(kind, value, (x,), self.place, self.name, settings, weights or {})
+        Around the layer's own node, those axes are moved to the end and merged, and then put back.
+        """
+        last = list(range(-len(axes), 0))
 
-        return along_axes(self.x, axes, self.value, make)
+        def features_last(array: Array) -> Array:
+            moved = np.moveaxis(array, axes, last)
+            return moved.reshape(*moved.shape[: last[0]], math.prod(moved.shape[last[0] :]))
+
+        x = rearranged(self.x, features_last)
+        layer = Node(kind, features_last(self.value), (x,), self.place, self.name, settings, weights or {})
+        unmerged = np.moveaxis(self.value, axes, last).shape
+        return rearranged(layer, lambda array: np.moveaxis(array.reshape(unmerged), last, axes))
 
     def pointwise(self, function: str, *operands: Node) -> Node:
         return Node("pointwise", self.value, operands, self.place, self.name, {"function": function})
