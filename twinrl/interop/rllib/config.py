@@ -65,6 +65,10 @@ class Config:
         """Return a setting of the model, as plain values."""
         return _plain(key, self._model.get(key, default))
 
+    def model_or_default(self, key: str) -> Any:
+        """As `model`, with RLlib's default for a setting that is left out."""
+        return self.model(key, self._defaults[key])
+
     def run_section(self, key: str) -> dict[str, Any]:
         return fields((self._run or {}).get(key))
 

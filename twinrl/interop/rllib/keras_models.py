@@ -155,7 +155,7 @@ class KerasModels(OldModels):
 
     def gtrxl(self, config: Config) -> tuple[Linear, list[AttentionBlock]]:
         take = self._weights.take_next
-        layers = config.model("attention_num_transformer_units", 1)
+        layers = config.model_or_default("attention_num_transformer_units")
         if not self._weights.are_named and len(self._weights.left()) < layers * _ARRAYS_PER_BLOCK:
             raise UnsupportedError(
                 "use_attention: with framework tf2, RLlib saves only some of GTrXL's weights, so the checkpoint "

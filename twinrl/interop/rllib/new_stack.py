@@ -12,7 +12,6 @@ from twinrl.interop.imported import NO_CRITICS, NO_TARGET
 from twinrl.interop.parts import Linear, Part, Tower, assemble, hidden_sizes, stream, with_lstm
 from twinrl.interop.rllib.actions import Actions
 from twinrl.interop.rllib.config import Config, q_options
-from twinrl.interop.rllib.model_config import DEFAULTS
 from twinrl.interop.rllib.stacks import Stack
 from twinrl.interop.source_weights import SourceWeights
 
@@ -65,7 +64,7 @@ class ModuleImporter:
         is_shared = self._weights.has("encoder.encoder.")
         tower = self._tower("encoder.encoder" if is_shared else "encoder.actor_encoder")
         head = self._policy_head(tower)
-        limit = self._config.model("log_std_clip_param", DEFAULTS["log_std_clip_param"])
+        limit = self._config.model_or_default("log_std_clip_param")
         if self._weights.has("pi.log_std_clip_param_const"):
             limit = self._weights.take("pi.log_std_clip_param_const").item()
         head.spec["distribution"] = self._actions.gaussian("policy.log_std" in head.weights, limit)

@@ -152,7 +152,7 @@ class PolicyImporter:
             branches[name] = body.encoder
         joined = _join(self._observation_space, {path: branches[name] for name, (path, _) in leaves.items()})
 
-        activation = config.model("post_fcnet_activation", "relu")
+        activation = config.model_or_default("post_fcnet_activation")
         after = {"fcnet_hiddens": config.model("post_fcnet_hiddens") or [], "fcnet_activation": activation}
         request = Request(
             inner_config.with_model(after), joined.order, has_outputs=False, name="post_fc_stack"
@@ -178,8 +178,8 @@ class PolicyImporter:
 
     def _gtrxl(self, config: Config, encoder: Encoder) -> Part:
         first, blocks = self._models.gtrxl(config)
-        actions = config.model("attention_use_n_prev_actions", 0)
-        rewards = config.model("attention_use_n_prev_rewards", 0)
+        actions = config.model_or_default("attention_use_n_prev_actions")
+        rewards = config.model_or_default("attention_use_n_prev_rewards")
         history, first = self._with_history(first, encoder, actions, rewards)
         heads, head_size = blocks[0].content_bias.shape
         spec = {
