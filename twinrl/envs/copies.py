@@ -80,9 +80,6 @@ class Copies(Protocol):
     def start(self, mask_size: int | None) -> Outcome:
         """Begin each copy's first episode of training. `mask_size` is as in `Environments.start`."""
 
-    def uses_mask_method(self) -> bool:
-        """Return whether the masks come from `action_masks()`."""
-
     def step(self, actions: Any) -> Outcome:
         """Give each copy its row of a batch of actions."""
 

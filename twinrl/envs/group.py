@@ -12,7 +12,6 @@ from twinrl.core.errors import InputError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
-from twinrl.envs.config import MaskSource
 from twinrl.envs.copies import EnvFailure, EpisodeEnd, Outcome, Restored, describe_error, episode_seed
 from twinrl.envs.episode_metrics import wanted_entries
 from twinrl.envs.frames import FrameStack, Stacking
@@ -125,7 +124,7 @@ class EnvGroup:
     def __init__(
         self,
         make: Callable[[], Env],
-        masks: MaskSource,
+        masks: bool,
         info_keys: Sequence[str],
         seed: int,
         numbers: Sequence[int],
@@ -167,9 +166,6 @@ class EnvGroup:
         """Begin one episode in each copy, from `seed`, `seed + 1` and so on. No other follows it."""
         self._each(lambda tracked, row: tracked.reset(None, seed + row))
         return self._current()
-
-    def uses_mask_method(self) -> bool:
-        return bool(self.first_env.uses_method)
 
     def own_masks(self) -> list[Any]:
         """Return each copy's present mask, whether or not masks are in use."""

@@ -8,13 +8,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import TAKES_MASK, Runtime
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.envs import batches
-from twinrl.envs.config import FROM_METHOD, MaskSource
 from twinrl.envs.isolation import Isolated, copy_value
 
 MASK_KEY = "action_mask"
@@ -24,27 +22,24 @@ MASK_METHOD = "action_masks"
 class MaskedEnv(Isolated):
     """An isolated environment whose `info["action_mask"]` is a copy of its mask, from either source.
 
-    With `masks: true` the source is chosen at the first reset: `info` if it holds a mask, or else the method,
+    With `use_masks` the source is chosen at the first reset: `info` if it holds a mask, or else the method,
     if that gives `mask_size` flags.
 
     Attributes:
         mask_size: How many flags a mask from the method must have. Set it before the first reset; with 0 the
-            method is left alone, unless the config says `masks: method`.
-        uses_method: Whether the masks come from the method. None until that has been chosen.
+            method is left alone.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], source: MaskSource) -> None:
+    def __init__(self, env: gym.Env[Any, Any], use_masks: bool) -> None:
         super().__init__(env)
         self._method = _find_method(env)
-        if source == FROM_METHOD and self._method is None:
-            raise InputError(f"masks: {FROM_METHOD} needs an environment with the method {MASK_METHOD}().")
         self.mask_size = _count_choices(env.action_space)
-        self.uses_method: bool | None = None if source is True else source == FROM_METHOD
+        self._uses_method: bool | None = None if use_masks else False  # None until the first reset.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         obs, info = super().reset(seed=seed, options=options)
-        if self.uses_method is None:
-            self.uses_method = info.get(MASK_KEY) is None and self._method_fits()
+        if self._uses_method is None:
+            self._uses_method = info.get(MASK_KEY) is None and self._method_fits()
         return obs, self._with_mask(info, terminated=False)
 
     def step(self, action: Any) -> Any:
@@ -65,7 +60,7 @@ class MaskedEnv(Isolated):
         return None if mask is None else np.concatenate([*batches.leaves(mask)], axis=None)
 
     def _with_mask(self, info: dict[str, Any], terminated: bool) -> dict[str, Any]:
-        if self.uses_method:
+        if self._uses_method:
             # sb3-contrib never asks for the mask of a terminal state, so the method may not expect that.
             return {**info, MASK_KEY: None if terminated else self.method_mask()}
         mask = info.get(MASK_KEY)

@@ -21,7 +21,6 @@ from twinrl.core.errors import InputError, TwinRLError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
-from twinrl.envs.config import MaskSource
 from twinrl.envs.copies import EnvFailure, Outcome, Restored
 from twinrl.envs.frames import Stacking
 from twinrl.envs.group import EnvGroup
@@ -79,7 +78,7 @@ class ProcessEnvGroup:
     def __init__(
         self,
         make: Callable[[], Env],
-        masks: MaskSource,
+        masks: bool,
         info_keys: Sequence[str],
         seed: int,
         numbers: Sequence[int],
@@ -102,9 +101,6 @@ class ProcessEnvGroup:
 
     def start(self, mask_size: int | None) -> Outcome:
         return _join(self._call("start", shared=(mask_size,)))
-
-    def uses_mask_method(self) -> bool:
-        return bool(self._call("uses_mask_method")[0])
 
     def step(self, actions: Any) -> Outcome:
         return _join(self._call("step_each", batches.unstack(self._action_space, actions, self.count)))

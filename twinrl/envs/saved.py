@@ -27,13 +27,6 @@ def describe_env(config: EnvConfig) -> dict[str, Any]:
     """Return the entries by which a trained model's metadata records its environment."""
     described = config.to_dict()
     del described["processes"]
-    for key in (
-        "vector",
-        "info_keys",
-    ):  # Left out unless they are used, so that release 1.0 can read the rest.
-        if not described[key]:
-            del described[key]
-    described["masks"] = bool(config.masks)  # Another environment may give its masks in the other way.
     return {KEY: described}
 
 

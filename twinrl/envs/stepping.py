@@ -68,7 +68,6 @@ class Environments:
         starts: `[count]` booleans: the rows that begin an episode.
         steps: The number of actions that all copies together have been given.
         stacking: How frames are stacked, for a replay that stores each once.
-        uses_mask_method: Whether the masks come from `action_masks()`.
         why_fresh: As in `Copies`.
     """
 
@@ -86,7 +85,6 @@ class Environments:
         self.count = self.copies.count
         self.why_fresh = self.copies.why_fresh
         self.steps = 0
-        self.uses_mask_method = False
         self._first = first
         with contextlib.ExitStack() as on_failure, self._explaining_failures():
             on_failure.callback(self.close)
@@ -109,7 +107,6 @@ class Environments:
         """
         with self._explaining_failures():
             self.begin(self.copies.start(mask_size if self.config.masks else 0))
-            self.uses_mask_method = self.copies.uses_mask_method()
 
     def begin(self, outcome: Outcome) -> None:
         """Take up the episodes that the copies have just begun. Their masks decide whether there are any."""

@@ -85,9 +85,6 @@ class VectorCopies:
             self._masks = self._rows(info, MASK_KEY)
         return Outcome(Stacked(obs), self._masks)
 
-    def uses_mask_method(self) -> bool:
-        return False
-
     def own_masks(self) -> list[Any]:
         """Return each copy's present mask, whether or not masks are in use."""
         return self._masks
