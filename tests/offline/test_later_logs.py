@@ -3,10 +3,13 @@
 import itertools
 
 import pytest
+from numpy.testing import assert_equal
 
 import twinrl
+from twinrl.backends import runtime
 from twinrl.core.errors import FormatError
 from twinrl.offline import evaluate, read_log, train
+from twinrl.records.log_schema import METADATA_KEY
 
 QUICK = {"steps": 100, "learning_rate": 0.01, "holdout": 0}
 BEST = {"SW1A": "coat", "N1": "hat", "01234": "coat", "05555": "hat"}
@@ -50,6 +53,17 @@ def test_a_served_row_with_such_a_postcode(run):
 def test_a_run_that_starts_from_the_model_reads_as_it_does(run, later):
     model = train(later, {"steps": 1, "init": {"from": str(run)}}, "torch")
     assert evaluate(later, model, resamples=20)["is"].value == pytest.approx(1)
+
+
+def test_a_run_that_takes_only_the_encoder_keeps_the_other_spellings_of_its_categories(run, tmp_path):
+    source = twinrl.load(run, "numpy")
+    runtime(source).metadata[METADATA_KEY]["aliases"] = {"Islington": "N1"}
+    twinrl.save(source, tmp_path / "source")
+    config = {"steps": 1, "init": {"from": str(tmp_path / "source"), "only": ["encoder"]}}
+    log = write_log(tmp_path / "log.csv", ["SW1A", "N1"])
+    expected = twinrl.get_weights(train(log, config, "torch"))
+    log.write_text(log.read_text().replace("N1", "Islington"))
+    assert_equal(twinrl.get_weights(train(log, config, "torch")), expected)
 
 
 def test_unknown_categories_are_warned_of(run, tmp_path):

@@ -200,7 +200,9 @@ def _read_log(request: Request, resume: Folder | None) -> Log:
     elif init is not None:
         schema = log_schema.schema_of(storage.describe(init.source).metadata)
         if schema is not None and not inherits_head(init.only):
-            schema = log_schema.LogSchema(features=schema.features, decimal=schema.decimal)
+            schema = log_schema.LogSchema(
+                features=schema.features, decimal=schema.decimal, aliases=schema.aliases
+            )
     return as_log(request.source, request.config.log, model=schema)
 
 
