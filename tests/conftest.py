@@ -55,6 +55,18 @@ def ops(backend):
 
 
 @pytest.fixture
+def own_registries(monkeypatch):
+    """Undo whatever the test registers. A class that is registered again would keep its new name for later tests."""
+    from twinrl.core.model.registries import REGISTRIES
+    from twinrl.training.algorithm import ALGORITHMS
+
+    importlib.import_module("twinrl.algorithms")  # The built-in ones register only once, and must stay.
+    for registry in (*REGISTRIES, ALGORITHMS):
+        for table in ("_user_classes", "_names"):
+            monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
+
+
+@pytest.fixture
 def cli(capfd):
     """Run a command line in this process: `status, out, err = cli("summary", path)`."""
     from twinrl.cli.main import run

@@ -16,6 +16,7 @@ from twinrl.algorithms.cql import Cql
 from twinrl.algorithms.dqn import Dqn
 from twinrl.algorithms.ppo import Ppo
 from twinrl.algorithms.sac import TWINS, Sac
+from twinrl.backends import runtime
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph.action_distribution import ActionDistribution
@@ -292,3 +293,18 @@ def test_a_sampled_entropy_has_the_exact_one_as_its_mean_and_gradient(
     assert np.abs(exact[1:]).max() > 0.1
     assert sampled != exact
     assert_allclose(sampled, exact, atol=0.02)
+
+
+def test_sacs_critic_with_no_hidden_layer_normalises_the_features_and_the_scaled_action(
+    backend, own_registries
+):
+    observations, actions = vector_space(1), spaces.Box(0, 10, (1,))
+    policy = twinrl.build({"head": "policy"}, observations, actions, "numpy")
+    sac = Sac(critic={"encoder": BARE, "hidden": [], "layer_norm": True})
+    spec = sac.networks(runtime(policy).plan)["critics"]["first"].spec
+    critic = twinrl.build(spec, observations, actions, backend)
+    output = {"head.critic.output.kernel": np.array([[2.0], [5.0]]), "head.critic.output.bias": np.ones(1)}
+    twinrl.set_weights(critic, twinrl.get_weights(critic) | output)
+    # The action 5 is 0 once scaled. The norm makes (-1, 1) of the input (-3, 0), and (1, -1) of (3, 0).
+    outputs = twinrl.predict(critic, np.float32([[-3], [3]]), action=np.float32([[5], [5]]))
+    assert_allclose(outputs["action_values"], [[4], [-2]], rtol=1e-4)

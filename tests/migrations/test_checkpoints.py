@@ -38,8 +38,8 @@ def repacked(critic, vector):
             [9, 1, 2, 3, 4, 19, 11, 12, 13, 14],
             [1, 2, 3, 4, 9, 11, 12, 13, 14, 19],
         ),
-        # Each twin had the offset and the scale of a norm on its three inputs.
-        ({"layer_norm": True}, [*[0] * 6, 1, 2, 3, 4, *[0] * 6, 5, 6, 7, 8], [1, 2, 3, 4, 5, 6, 7, 8]),
+        # Each twin had the offset and the scale of a norm on its three inputs, which stay.
+        ({"layer_norm": True}, list(range(20)), list(range(20))),
         # It does not fit the config, which is for the run to refuse.
         ({}, [1, 2, 3], [1, 2, 3]),
     ],

@@ -20,8 +20,12 @@ from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.execution.q_learning import action_index
+from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import Encoder
-from twinrl.core.graph.head import Head
+from twinrl.core.graph.head import Head, HeadContext, HeadForward, HeadInputs
+from twinrl.core.graph.initializers import FAN_IN
+from twinrl.core.graph.scope import Scope
+from twinrl.core.heads.critics import CriticHead
 from twinrl.core.heads.policy import PolicyHead
 from twinrl.core.learning.action_scale import ActionScale
 from twinrl.core.learning.batches import ReplayBatch
@@ -29,6 +33,7 @@ from twinrl.core.learning.losses import squared_error, td_target
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Number, Positive, Size
 from twinrl.core.specs.places import at
@@ -44,6 +49,7 @@ TWINS = ("first", "second")
 _SQUASHED_GAUSSIAN = {"type": "twinrl.squashed_gaussian"}
 _UNBOUNDED_GAUSSIAN = {"type": "twinrl.gaussian", "log_std": "network", "max_log_std": 2.0}
 _WARM_TEMPERATURE = 0.1
+_NORM_EPSILON = 1e-5
 _REPORTED = (
     "critic_loss", "actor_loss", "critic_grad_norm", "actor_grad_norm", "entropy", "temperature", "q",
 )  # fmt: skip
@@ -60,6 +66,25 @@ _DISCRETE_DEFAULTS = {
 }
 _DISCRETE_TARGET_ENTROPY_SHARE = 0.5
 """Of the entropy of a uniform choice among the allowed actions."""
+
+
+class _NormalizedLinearCritic(CriticHead):
+    """A critic with `layer_norm` and no `hidden` layers. It normalises its input, as a `q` head would."""
+
+    def build(self, scope: Scope, context: HeadContext) -> HeadForward:
+        actions = Layout(context.action_space, "action")
+        scale = ActionScale(actions)
+        width = context.feature_size + actions.width
+        scope = scope.child("critic")
+        norm = scope.layer_norm("norm", width, _NORM_EPSILON)
+        output = scope.dense("output", width, 1, FAN_IN)
+
+        def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
+            ops = call.ops
+            action = scale.to_unit(ops, actions.encode(ops, inputs.extra["action"], scale=False))
+            return {"action_values": output(call, norm(call, ops.concat([inputs.features, action])))}
+
+        return forward
 
 
 @ALGORITHMS.register("sac")
@@ -118,7 +143,11 @@ class Sac(ReplayAlgorithm):
 
     def networks(self, model: Plan) -> Mapping[str, Any]:
         """The twins share an optimiser, but no weights: each has an encoder of its own."""
-        head = "twinrl.q" if _is_discrete(model.action_space) else "twinrl.critic"
+        head: str | type[Head] = "twinrl.critic"
+        if _is_discrete(model.action_space):
+            head = "twinrl.q"
+        elif self.critic.layer_norm and not self.critic.hidden:
+            head = _NormalizedLinearCritic
         with at("algorithm", "critic"):
             critic = plan_network(model, self.critic.spec(head))
         return {"critics": dict.fromkeys(TWINS, critic), "log_temperature": math.log(self.temperature)}

@@ -62,22 +62,21 @@ def fit_to_networks(trainer: Mapping[str, Any], networks: Mapping[str, Trainable
     vectors = dict(trainer["vectors"])
 
     critics = networks.get(_SAC_CRITICS)
-    if isinstance(critics, Network) and (head := _head_of_continuous_sac(critics)):
+    if isinstance(critics, Network) and _are_continuous_twins(critics):
         for name in {critics.name, critics.target_name, *critics.slot_names.values()} & vectors.keys():
-            vectors[name] = _repack(vectors[name], critics, head)
+            vectors[name] = _repack(vectors[name], critics)
         if critics.name in statistics:
             by_part = statistics[critics.name].items()
             statistics[critics.name] = {part.removesuffix(".encoder"): values for part, values in by_part}
     return {**trainer, "vectors": vectors, "statistics": statistics}
 
 
-def _head_of_continuous_sac(critics: Network) -> CriticHead | None:
-    """Return the head of the twins, if these are SAC's for continuous actions. A user's network is a sole model."""
-    head = critics.models["first"].plan.spec.head if "first" in critics.models else None
-    return head if isinstance(head, CriticHead) else None
+def _are_continuous_twins(critics: Network) -> bool:
+    """Return whether these are SAC's for continuous actions. A user's network is a sole model."""
+    return "first" in critics.models and isinstance(critics.models["first"].plan.spec.head, CriticHead)
 
 
-def _repack(vector: Array, critics: Network, head: CriticHead) -> Array:
+def _repack(vector: Array, critics: Network) -> Array:
     """Return the weights of SAC's critics, or a target or an optimiser's slot for them, in today's order.
 
     Each twin was two models: `TWIN.encoder`, and `TWIN.head`, a `q` head for one action. A vector holds its weights
@@ -85,10 +84,6 @@ def _repack(vector: Array, critics: Network, head: CriticHead) -> Array:
     """
     shapes = critics.learned.shapes
     sizes = {_earlier_name(name): math.prod(shape) for name, shape in shapes.items()}
-    if head.layer_norm and not head.hidden:  # Such a `q` head normalised its input. A `critic` head does not.
-        for twin in critics.models:
-            inputs = sizes[f"{twin}.head/head.q.output.kernel"]
-            sizes |= {f"{twin}.head/head.q.norm.{key}": inputs for key in ("offset", "scale")}
     if sum(sizes.values()) != len(vector):  # The run refuses a checkpoint that does not fit its config.
         return vector
     names = sorted(sizes)

@@ -10,6 +10,7 @@ from twinrl.core.execution.learner import POLICY
 from twinrl.core.execution.network import SOLE_MODEL, Optimization
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.encoder import EncoderSpec
+from twinrl.core.graph.head import Head
 from twinrl.core.graph.preprocessor import PreprocessorSpec
 from twinrl.core.learning.schedules import Scheduled
 from twinrl.core.model.plan import Plan
@@ -33,7 +34,7 @@ class Critic(Options):
     activation: Activation = "relu"
     layer_norm: bool = False
 
-    def spec(self, head_type: str, **head_options: Any) -> dict[str, Any]:
+    def spec(self, head_type: str | type[Head], **head_options: Any) -> dict[str, Any]:
         """Return the spec of a network with these layers, and a head of the given type."""
         layers = {"hidden": self.hidden, "activation": self.activation, "layer_norm": self.layer_norm}
         spec = {"encoder": self.encoder, "head": {"type": head_type, **layers, **head_options}}
