@@ -174,3 +174,11 @@ def test_a_run_from_a_log_takes_assignments(cli, tmp_path):
         500,
     )
     assert "given twice" in cli("offline", "train", log, *flags, "--set", "steps=3")[2]
+
+
+@pytest.mark.parametrize("model", ["{head: {hiden: 3}}", "{head: qq}", "{encoder: {type: mlp, hiden: 3}}"])
+def test_a_mistake_in_the_model_names_the_configs_file(model, tmp_path):
+    file = tmp_path / "run.yaml"
+    file.write_text(f"env: CartPole-v1\nmodel: {model}")
+    with pytest.raises(twinrl.SpecError, match=r"run\.yaml: model\.(head|encoder): unknown"):
+        twinrl.train(file, "torch")

@@ -45,10 +45,7 @@ def plan_model(
         written: The keys that the config, the default model or the log has given. The algorithm supplies the head,
             or whatever the head leaves out.
     """
-    given = written_values(written) if isinstance(written, ModelSpec) else dict(written)
-    default = algorithm.default_head()
-    given["head"] = map_written_heads(given.get("head", {}), lambda head: over_default_head(head, default))
-    spec = validated_spec(given)
+    spec = spec_with_head(written, algorithm)
     with at("model"):
         _check_head(algorithm, spec.head)
         assert spec.head is not None
@@ -56,6 +53,14 @@ def plan_model(
         plan = Plan(spec.replace(head=head), observation_space, action_space)
     algorithm.check_model(plan)
     return plan
+
+
+def spec_with_head(written: Mapping[str, Any] | ModelSpec, algorithm: Algorithm) -> ModelSpec:
+    """Return the validated spec, in which the algorithm's default head fills in what the written one leaves out."""
+    given = written_values(written) if isinstance(written, ModelSpec) else dict(written)
+    default = algorithm.default_head()
+    given["head"] = map_written_heads(given.get("head", {}), lambda head: over_default_head(head, default))
+    return validated_spec(given)
 
 
 def over_default_head(head: Any, default: Mapping[str, Any]) -> Any:

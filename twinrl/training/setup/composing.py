@@ -13,9 +13,9 @@ from twinrl.envs.making import env_maker, with_exact_id
 from twinrl.envs.vector_forms import VectorAsEnv
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
-from twinrl.training.config.reading import DECIDING_KEYS, ConfigSource, Draft
+from twinrl.training.config.reading import DECIDING_KEYS, ConfigSource, Draft, naming_file
 from twinrl.training.config.tuned import has_tuned_settings, tuned_algorithms, tuned_settings
-from twinrl.training.setup.building import default_spec
+from twinrl.training.setup.building import default_spec, spec_with_head
 
 
 class _Task(NamedTuple):
@@ -43,7 +43,11 @@ def compose_config(source: ConfigSource, assignments: Sequence[Assignment] = (),
         is_default_model = path == ("model",) and value is None
         return basics.default_model() if is_default_model else RunConfig.write_out(path, value)
 
-    return RunConfig.finish(draft, write_out)
+    config = RunConfig.finish(draft, write_out)
+    if config.model:
+        with naming_file(draft.file):  # The run checks the head too, but no longer knows the file.
+            spec_with_head(config.model, config.algorithm)
+    return config
 
 
 class _Basics:
