@@ -102,6 +102,7 @@ def test_every_public_function_is_tried():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("own_registries")
 @pytest.mark.parametrize("name", calls())
 def test_an_odd_argument_gives_a_result_or_a_clear_error(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,6 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.specs.documents import read_document
 from twinrl.envs import make_env
@@ -54,10 +53,8 @@ def test_a_config_loads(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["full_gaussian", "autoregressive", "inside_sb3", "min_gru"])
-def test_examples_that_check_themselves(name, capsys, monkeypatch):
+def test_examples_that_check_themselves(name, capsys, own_registries):
     # Run as a script, an example registers classes of `__main__`, which other tests must not get.
-    for registry in REGISTRIES:
-        monkeypatch.setattr(registry, "_user_classes", dict(registry._user_classes))
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
     assert not stop.value.code

@@ -16,8 +16,8 @@ SPECS = sorted((Path(__file__).parents[1] / "examples" / "specs").glob("*.yaml")
 
 def test_nothing_public_has_gone_and_nothing_is_public_by_accident():
     promised, present = set(surface.FILE.read_text().splitlines()), surface.surface()
-    assert not promised - present, "programs rely on these; put them back"
-    assert not present - promised, "if these are meant to be public for good, run: python -m ci.surface"
+    assert not promised - present, "programs rely on these; put them back, or see 'Keep the two promises'"
+    assert not present - promised, "if these are meant to be public, run: python -m ci.surface"
 
 
 def test_the_schema_is_current():

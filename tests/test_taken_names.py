@@ -14,11 +14,9 @@ PPO = {"type": "ppo", "num_envs": 1, "rollout_steps": 8, "batch_size": 8, "curio
 
 
 @pytest.fixture(autouse=True)
-def take_every_name(monkeypatch):
+def take_every_name(own_registries):
     """The pieces have no `build`, so using one fails."""
     for registry in REGISTRIES:
-        for table in ("_user_classes", "_names"):
-            monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
         for name in registry.spellings:
             registry.add(name, type("Unusable", (registry.base,), {"__module__": __name__}))
 

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose
 
 import twinrl
 from tests.golden.make import REPLAY, TINY, GoldenDdpg
-from twinrl.training.algorithm import ALGORITHMS
 
 HERE = Path(__file__).parent
 LOG = HERE / "1" / "log.csv"
@@ -178,9 +177,7 @@ def test_a_released_run_keeps_the_built_in_once_the_name_is_taken(tmp_path):
     assert type(resume(run).spec.encoder.layers[0]) is not RmsNorm
 
 
-def test_a_released_run_of_a_users_algorithm_never_gets_the_built_in(tmp_path, monkeypatch):
-    for table in ("_user_classes", "_names"):
-        monkeypatch.setattr(ALGORITHMS, table, dict(getattr(ALGORITHMS, table)))
+def test_a_released_run_of_a_users_algorithm_never_gets_the_built_in(tmp_path, own_registries):
     run = shutil.copytree(HERE / "1.1" / "own_names" / "own_td3", tmp_path / "run")
     with pytest.raises(twinrl.SpecError, match="register_algorithm"):
         twinrl.train(resume=run, steps=40, progress=False)
