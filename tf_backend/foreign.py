@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.foreign.graph import Node
-from twinrl.core.foreign.network import Batch, ForeignNetwork, low_precision, named_outputs, not_built
+from twinrl.core.foreign.network import Batch, ForeignNetwork, RoundingErrors, low_precision, not_built
 from twinrl.core.ops import Array, Tensor
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.foreign_graph import record
@@ -57,12 +57,12 @@ class KerasNetwork(ForeignNetwork):
 
     def _call(self, batch: Batch, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         mode = {"training": False} if self.function is self.model else {}
-        return named_outputs(self.function(batch.nest(tensors), **mode), tf.is_tensor)
+        return self._outputs_in(self.function(batch.nest(tensors), **mode), tf.is_tensor)
 
-    def with_weights(self, change: Callable[[Array], Array]) -> contextlib.AbstractContextManager[object]:
+    def jittered(self, errors: RoundingErrors) -> contextlib.AbstractContextManager[object]:
         weights = [x for x in self.model.weights if isinstance(x, keras.Variable) and "float" in x.dtype]
         scope: contextlib.AbstractContextManager[object] = keras.StatelessScope(
-            [(x, change(x.numpy())) for x in weights]
+            [(x, errors.jitter(x.numpy())) for x in weights]
         )
         return scope
 

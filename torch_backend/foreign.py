@@ -4,13 +4,15 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.foreign.graph import Node
-from twinrl.core.foreign.network import Batch, ForeignNetwork, low_precision, named_outputs, not_built
+from twinrl.core.foreign.network import Batch, ForeignNetwork, RoundingErrors, low_precision, not_built
 from twinrl.core.ops import Array, Tensor
 from twinrl.torch_backend import compat
 from twinrl.torch_backend.foreign_graph import Recorder, to_array
@@ -35,6 +37,42 @@ def input_gradients(loss: Callable[[Sequence[Tensor]], Tensor], inputs: Sequence
         if not value.requires_grad:
             return [to_array(torch.zeros_like(x)) for x in leaves]
         return [to_array(x) for x in torch.autograd.grad(value, leaves, materialize_grads=True)]
+
+
+class _JitteredFunctions(torch.overrides.TorchFunctionMode):
+    """Adds to the results of torch's functions the errors that some framework's own form of them has."""
+
+    _RELATIVE = ("add", "radd", "sub", "rsub", "exp", "tanh")
+    _WORKED_OUT_BESIDE_1 = ("sigmoid", "softplus", "erf", "log", "log_softmax", "log_sigmoid")
+    _BESIDE_1_IF_NEGATIVE = ("elu", "selu", "celu")
+    _INPUT_TIMES_SUCH_A_RESULT = ("gelu", "silu", "mish")
+
+    def __init__(self, errors: RoundingErrors) -> None:
+        super().__init__()
+        self._errors = errors
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        y = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "").strip("_")
+        if not (torch.is_tensor(y) and y.is_floating_point()):
+            return y
+        if name in self._RELATIVE:
+            values = to_array(y)
+            with np.errstate(invalid="ignore"):  # A masked value may be infinite.
+                return y + y.new_tensor(np.nan_to_num(self._errors.jitter(values) - values))
+        if name in self._WORKED_OUT_BESIDE_1:
+            size = 0.25
+        elif name == "logsumexp":
+            size = 0.25 + y.detach().abs()
+        elif name in self._BESIDE_1_IF_NEGATIVE:
+            size = 0.25 * (y < 0)
+        elif name in self._INPUT_TIMES_SUCH_A_RESULT and args:
+            size = 0.25 * args[0].detach()
+        else:
+            return y
+        return y + size * y.new_tensor(self._errors.noise(to_array(y)))
 
 
 class TorchNetwork(ForeignNetwork):
@@ -62,17 +100,18 @@ class TorchNetwork(ForeignNetwork):
         return [torch.tensor(x, **self._like) for x in batch.arrays]
 
     def _call(self, batch: Batch, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        return named_outputs(self.function(batch.nest(tensors)), torch.is_tensor)
+        return self._outputs_in(self.function(batch.nest(tensors)), torch.is_tensor)
 
     @contextlib.contextmanager
-    def with_weights(self, change: Callable[[Array], Array]) -> Iterator[None]:
+    def jittered(self, errors: RoundingErrors) -> Iterator[None]:
         """Each weight points to other data for a while, so its own is never written to."""
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         originals = [(x, x.data) for x in tensors if x.dtype == self._like["dtype"]]
         try:
             for x, data in originals:
-                x.data = data.new_tensor(change(to_array(data)))
-            yield
+                x.data = data.new_tensor(errors.jitter(to_array(data)))
+            with _JitteredFunctions(errors):
+                yield
         finally:
             for x, data in originals:
                 x.data = data

@@ -176,6 +176,7 @@ class Recorder:
         self.lowest = ops.lowest
         self.source = _Source()
         self.every_symbol: list[Symbol] = []
+        self.input_names: set[str] = set()
         self._steps: list[_Step] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -228,6 +229,8 @@ class Recorder:
         for each in changed:
             if each._name in self.source.constants:
                 raise _overwritten(where, "a weight")
+            if each._name in self.input_names:
+                raise _overwritten(where, "the caller's input")
             each._overwritten_at = where
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -282,6 +285,7 @@ class RecordingCompiler:
     def __call__(self, function: PureFunction, example: Inputs) -> Program:
         recorder: Any = Recorder(self._ops)
         inputs = recorder.symbols(example)
+        recorder.input_names = _names_in(inputs)
         try:
             outputs = function(recorder, recorder.variables(self._weights), inputs)
         except (NotImplementedError, TypeError, AttributeError, ValueError) as error:

@@ -1,9 +1,10 @@
 """What twinrl needs from a network that it did not build, whichever framework that is in."""
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from twinrl.core.errors import InputError, TwinRLError, UnsupportedError
 from twinrl.core.foreign.graph import Node
@@ -25,20 +26,32 @@ class Batch(NamedTuple):
     nest: Callable[[Sequence[Tensor]], Nest]
 
 
+class RoundingErrors(Protocol):
+    """Draws random errors of the size that rounding in float32 has."""
+
+    def jitter(self, x: Array) -> Array:
+        """Return `x` with relative errors."""
+
+    def noise(self, like: Array) -> Array:
+        """Return the errors of numbers near 1, in the shape of `like`."""
+
+
 class ForeignNetwork(ABC):
     """A user's own network. Every method runs it in evaluation mode and full precision, and leaves it as it was.
 
-    Its outputs go by the names that `named_outputs` gives.
+    Its outputs go by the names that `named_parts` gives.
 
     Attributes:
         backend: The name of its framework's backend.
         name: The name of its class.
         parameter_count: The number of values in its weights.
+        other_outputs: What its last call gave besides tensors, such as a distribution, as a message names it.
     """
 
     backend: str
     name: str
     parameter_count: int
+    other_outputs: Sequence[str] = ()
 
     def run(self, batch: Batch) -> dict[str, Array]:
         """Return its outputs."""
@@ -62,8 +75,16 @@ class ForeignNetwork(ABC):
         return outputs
 
     @abstractmethod
-    def with_weights(self, change: Callable[[Array], Array]) -> contextlib.AbstractContextManager[object]:
-        """Return a context in which it runs on what `change` makes of each weight that holds floats."""
+    def jittered(self, errors: RoundingErrors) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which its weights have `errors`, and so do its operations where those can be reached."""
+
+    def _outputs_in(self, result: object, is_tensor: Callable[[object], bool]) -> dict[str, Tensor]:
+        """Return the tensors in what it gave, and keep the rest as `other_outputs`."""
+        parts = named_parts(result)
+        self.other_outputs = [
+            f"{name}, a {type(x).__name__}," for name, x in parts.items() if not is_tensor(x)
+        ]
+        return {name: x for name, x in parts.items() if is_tensor(x)}
 
     @abstractmethod
     def _run(self, batch: Batch) -> dict[str, Array]: ...
@@ -87,18 +108,23 @@ class ForeignNetwork(ABC):
         return " ".join(str(error).split())
 
 
-def named_outputs(
-    result: object, is_tensor: Callable[[object], bool], name: str = "output"
-) -> dict[str, Tensor]:
-    """Return the tensors in what a network gave: `output`, or as in `output[0]` and `output[value]`."""
-    if is_tensor(result):
-        return {name: result}
+def named_parts(result: object, name: str = "output") -> dict[str, object]:
+    """Return all that a network gave, but for a None: as `output`, or as in `output[0]` and `output[value]`."""
+    if dataclasses.is_dataclass(result):
+        result = vars(result)
+    elif hasattr(result, "_asdict"):
+        result = result._asdict()
     if not isinstance(result, Mapping | tuple | list):
-        return {}
-    outputs: dict[str, Tensor] = {}
+        return {} if result is None else {name: result}
+    parts: dict[str, object] = {}
     for key, part in result.items() if isinstance(result, Mapping) else enumerate(result):
-        outputs |= named_outputs(part, is_tensor, f"{name}[{key}]")
-    return outputs
+        parts |= named_parts(part, f"{name}[{key}]")
+    return parts
+
+
+def named_outputs(result: object, is_tensor: Callable[[object], bool]) -> dict[str, Tensor]:
+    """Return the tensors among the `named_parts` of `result`."""
+    return {name: part for name, part in named_parts(result).items() if is_tensor(part)}
 
 
 def check_operation_count(count: int) -> None:

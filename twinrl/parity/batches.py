@@ -12,11 +12,9 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Nest, Tensor
 from twinrl.core.spaces.layout import numbers
 from twinrl.parity.observations import Observations, evenly_chosen
-from twinrl.parity.samples import call_batch_shape, row_count
+from twinrl.parity.samples import FEWEST_ROWS, call_batch_shape, row_count
 
 MAX_OBSERVATION_VALUES = 10_000_000
-_FEWEST_ROWS = 3
-"""With one row, a network that squeezes its outputs would lose its batch axis."""
 
 
 def check_observation_size(values: int) -> None:
@@ -54,8 +52,8 @@ def stacked(observations: Sequence[Any] | None) -> Batch:
     first = _leaves(evenly_chosen(observations, 1)[0])
     values = sum(x.size for x in first)
     check_observation_size(values)
-    rows = [_leaves(each) for each in evenly_chosen(observations, row_count(values))]
-    rows *= math.ceil(_FEWEST_ROWS / len(rows))
+    rows = [_leaves(each) for each in evenly_chosen(observations, row_count(values, len(observations)))]
+    rows *= math.ceil(FEWEST_ROWS / len(rows))
     if any([x.shape for x in row] != [x.shape for x in first] for row in rows):
         raise InputError("observations: they differ in their shapes, so they do not make one batch.")
     arrays = [np.stack(column).astype(np.float32) for column in zip(*rows, strict=True)]

@@ -24,13 +24,12 @@ from twinrl.core.ops import Array, Ops, Shape, Tensor, same_padding
 from twinrl.models import convert
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.parity.comparing import Arrays
-from twinrl.parity.measure import to_arrays
+from twinrl.parity.measure import inside_the_space, to_arrays
+from twinrl.parity.pairing import UNCLIPPED
 from twinrl.parity.report import LOG_PROBS, PROBABILITIES
 from twinrl.parity.rounding import JitteredOps, Rounding, jittered_runs, rounding_of_values
 from twinrl.parity.samples import accepted_values
 from twinrl.parity.ties import Decider
-
-ACTION = "action"
 
 
 def derived_outputs(plan: Plan, ops: Ops, layers: Layers, scores: Tensor) -> dict[str, Tensor]:
@@ -53,7 +52,11 @@ def derived_outputs(plan: Plan, ops: Ops, layers: Layers, scores: Tensor) -> dic
     with contextlib.suppress(UnsupportedError):
         distribution = plan.distribution(ops, layers, {head.scores_key: scores})
         best = distribution.mode()
-        derived |= dict(zip(field_names(plan.actions).values(), plan.actions.flatten(best), strict=True))
+        derived |= dict(
+            zip(field_names(plan.actions).values(), inside_the_space(distribution, best), strict=True)
+        )
+        if isinstance(plan.action_space, spaces.Box):
+            derived[UNCLIPPED] = best
         derived["log_prob"] = distribution.log_prob(best)
     return derived
 
@@ -99,9 +102,9 @@ class BuiltNetwork:
                 f"the model also takes {further}, but a network of your own is given only observations."
             )
 
-    def steps(self, batch: Batch) -> int:
-        """Return how many steps each row of `batch` holds."""
-        return batch.arrays[0].shape[1] if self.plan.has_memory else 1
+    def batch_shape(self, batch: Batch) -> Shape:
+        """Return the leading axes of `batch`: `(B,)`, or with memory `(B, T)`."""
+        return batch.arrays[0].shape[: 2 if self.plan.has_memory else 1]
 
     def _outputs(
         self, batch: Batch, tensors: Sequence[Tensor], ops: Ops, layers: Layers

@@ -19,7 +19,7 @@ from twinrl.parity.foreign import check_foreign
 from twinrl.parity.measure import Case
 from twinrl.parity.observations import Observations
 from twinrl.parity.report import ParityReport
-from twinrl.parity.samples import call_batch_shape, random_weights, rows_for, sample_call
+from twinrl.parity.samples import call_batch_shape, random_weights, sample_call
 from twinrl.parity.twins import TwinCheck, copy_of
 
 
@@ -88,7 +88,7 @@ def _check(
     own_weights = get_weights(models[0])
     checks = []
     for training in (False, True):
-        batch_shape = call_batch_shape(plan, rows_for(plan) if many_rows and not training else 0)
+        batch_shape = call_batch_shape(plan, source.rows if many_rows and not training else 0)
         call = sample_call(plan, rng, training, source.batch(rng, batch_shape, own_weights), batch_shape)
         noise = None if plan.head is None else plan.draw_action_noise(rng, (math.prod(batch_shape),))
         check = TwinCheck(models, Case(call, noise), weights)

@@ -1,4 +1,4 @@
-"""The one rule by which two sets of numbers are judged equal. Every check and every importer uses it.
+"""The one rule by which two sets of numbers are judged equal. Every check uses it, that of an import too.
 
 A value's *error* is its difference from the expected value, as a share of its *scale*. The scale comes from the
 value's own component, so the error does not depend on the units of that component or of any other. Where rounding

@@ -16,7 +16,7 @@ from twinrl.core.ops import Array, Tensor
 from twinrl.models import convert
 from twinrl.numpy_backend.ops import NumpyOps
 from twinrl.parity.comparing import VALUE_TOLERANCE, Verdict, error, scale_of, weight_scales
-from twinrl.parity.measure import Case, loss_terms, measure, quantity_of, values
+from twinrl.parity.measure import Case, loss_terms, measure, quantity_of, steadied, values
 from twinrl.parity.report import GRADIENTS
 from twinrl.parity.rounding import Rounding, jittered_runs
 
@@ -109,10 +109,9 @@ def _with_steady_loss(runtime: Runtime, case: Case) -> Case:
     assert case.coefficients is not None
     runs = jittered_runs(runtime, functools.partial(values, case))
     rounding = Rounding(itertools.islice(runs, 1 + _TRIALS)).widest()
-    coefficients = {}
-    for name, x in case.coefficients.items():
-        excess = np.abs(x) * rounding.get(name, 0) / _STEADY
-        coefficients[name] = (x / np.maximum(excess, 1)).astype(np.float32)
+    coefficients = {
+        name: steadied(x, rounding.get(name, 0.0), _STEADY) for name, x in case.coefficients.items()
+    }
     return dataclasses.replace(case, coefficients=coefficients)
 
 

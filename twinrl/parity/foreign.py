@@ -1,7 +1,8 @@
 """Compare two networks of which one or both are a user's own: their outputs, and their inputs' gradients."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,8 @@ from twinrl import backends
 from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.foreign.graph import in_order
 from twinrl.core.foreign.network import Batch, ForeignNetwork
-from twinrl.core.ops import Array
 from twinrl.parity.batches import batch_for, stacked
-from twinrl.parity.built_network import ACTION, BuiltNetwork, Network
+from twinrl.parity.built_network import BuiltNetwork, Network
 from twinrl.parity.comparing import (
     VALUE_TOLERANCE,
     Arrays,
@@ -22,13 +22,18 @@ from twinrl.parity.comparing import (
 )
 from twinrl.parity.input_gradients import InputGradients
 from twinrl.parity.locating import Difference, Run, locate
-from twinrl.parity.measure import random_coefficients
+from twinrl.parity.measure import random_coefficients, steadied
 from twinrl.parity.observations import Observations
-from twinrl.parity.pairing import describe_outputs, pair_outputs, refuse_unpaired
+from twinrl.parity.pairing import (
+    BESIDE_THE_POLICY,
+    describe_outputs,
+    meanings_of,
+    pair_outputs,
+    refuse_unpaired,
+)
 from twinrl.parity.report import GRADIENTS, OUTPUTS, Comparison, ParityReport
-from twinrl.parity.rounding import of_both_sides, rounding_of_network
-from twinrl.parity.samples import rows_for
-from twinrl.parity.ties import choices_from_scores, settle_by_trials, settle_ties
+from twinrl.parity.rounding import Rounding, Side, of_both_sides, rounding_of_network
+from twinrl.parity.ties import best_entries, choices_from_scores, settle_by_trials, settle_ties
 
 TOLERANCE = VALUE_TOLERANCE["float32"]
 _ROWS_TO_LOCATE = 64
@@ -48,10 +53,11 @@ def check_foreign(
     else:
         source = Observations(built.plan, observations)
         weights = backends.runtime(built.model).get_weights()
-        batch = batch_for(built.plan, rng, rows_for(built.plan), source, weights)
+        batch = batch_for(built.plan, rng, source.rows, source, weights)
         notes += source.notes
     pair = Pair(a, b, batch)
     comparisons = pair.compare_outputs()
+    notes += pair.describe_pairs()
     for network, names in pair.unpaired.items():
         if all(comparison.ok for comparison in comparisons):
             refuse_unpaired(network, names, pair.outputs)
@@ -99,24 +105,34 @@ class Pair:
         self.own: ForeignNetwork = own
         self.other: Network = other
         self._own_name, self._other_name = names[::-1] if isinstance(a, BuiltNetwork) else names
-        self._found = own.run(batch)
+        self._given = own.run(batch)
+        self._found = self._for_each_row(self._given)
         self._expected = self.other.run(batch)
         self.outputs = self._pair_outputs(wanted)
-        self.unpaired = {self._own_name: [name for name in self._found if name not in self.outputs]}
-        if isinstance(self.other, ForeignNetwork):
+        self.unpaired = {self._own_name: [*sorted(self._found.keys() - self.outputs), *own.other_outputs]}
+        if isinstance(other, ForeignNetwork):
             paired = self.outputs.values()
-            self.unpaired[self._other_name] = [name for name in self._expected if name not in paired]
+            self.unpaired[self._other_name] = [*sorted(self._expected.keys() - paired), *other.other_outputs]
+
+    def _for_each_row(self, outputs: Arrays) -> Arrays:
+        """Beside a built model, repeat each output that is the same for all rows, such as a free `log_std`."""
+        if not isinstance(self.other, BuiltNetwork):
+            return outputs
+        batch_shape = self.other.batch_shape(self.batch)
+        return {
+            name: x if batch_shape[0] in x.shape[:2] else np.broadcast_to(x.ravel(), (*batch_shape, x.size))
+            for name, x in outputs.items()
+        }
 
     def _pair_outputs(self, wanted: str | None) -> dict[str, str]:
         found, expected = self._found, self._expected
+        named: dict[str, tuple[str, ...]]
         if isinstance(self.other, ForeignNetwork):
-            named = {name: name for name in found if name in expected} or dict(
-                zip(found, expected, strict=False)
-            )
+            named = {name: (name,) for name in found if name in expected}
+            others = ([name for name in side if name not in named] for side in (found, expected))
+            named |= {name: (theirs,) for name, theirs in zip(*others, strict=False)}
         else:
-            keys = {name: name.removesuffix("]").rpartition("[")[2] for name in found}
-            # Networks say `action` for logits or means too.
-            named = {name: key for name, key in keys.items() if key != ACTION}
+            named = {name: meanings_of(_key_in(name)) for name in found}
             expected = expected if wanted is None else {wanted: expected[wanted]}
         pairs = pair_outputs(found, expected, named)
         if not pairs:
@@ -126,33 +142,54 @@ class Pair:
             )
         return pairs
 
-    def _renamed(self, own_results: Mapping[str, Array]) -> Arrays:
-        """Return arrays that belong to the outputs of `own`, by the names and in the shapes of their counterparts."""
-        return {
-            theirs: own_results[name].reshape(self._expected[theirs].shape)
+    def describe_pairs(self) -> list[str]:
+        """Return a sentence on each pair that values decided among several, and on a policy that was left out."""
+        if not isinstance(self.other, BuiltNetwork):
+            return []
+        notes = [
+            f"{self._own_name}'s {name} is taken to be the model's {theirs}."
             for name, theirs in self.outputs.items()
-            if name in own_results
+            if len(self.outputs) > 1 and theirs not in meanings_of(_key_in(name))
+        ]
+        if self.other.plan.head is not None and set(self.outputs.values()) <= set(BESIDE_THE_POLICY):
+            notes.append(
+                f"Not checked: the model's actions, since {self._own_name} gives nothing that decides them."
+            )
+        return notes
+
+    def _renamed(self, own_results: Arrays) -> Arrays:
+        """Return the outputs of `own`, by the names and in the shapes of their counterparts."""
+        results = self._for_each_row(own_results)
+        return {
+            theirs: results[name].reshape(self._expected[theirs].shape)
+            for name, theirs in self.outputs.items()
         }
 
     @functools.cached_property
+    def _roundings(self) -> tuple[Rounding, Rounding]:
+        """Those of the outputs of `own` and of `other`, both by the latter's names."""
+        own = rounding_of_network(self.own, self.batch, lambda batch: self._renamed(self.own.run(batch)))
+        if isinstance(self.other, BuiltNetwork):
+            return own, self.other.rounding(self.batch)
+        return own, rounding_of_network(self.other, self.batch, self.other.run)
+
+    @functools.cached_property
     def verdict(self) -> Verdict:
-        """That on the outputs. Beside a built model it also covers the actions that each side's scores lead to."""
-        found = self._renamed(self._found)
-        own_rounding = rounding_of_network(
-            self.own, self.batch, lambda batch: self._renamed(self.own.run(batch))
-        )
+        """That on the outputs, and on the choices that each side's scores lead to."""
+        found = self._renamed(self._given)
+        own_rounding, rounding = self._roundings
+        expected = self._expected
         if isinstance(self.other, ForeignNetwork):
-            rounding = rounding_of_network(self.other, self.batch, self.other.run)
-            expected = settle_by_trials(self._expected, found, rounding, own_rounding)
-        else:
-            rounding = self.other.rounding(self.batch)
-            expected = self._expected
-            if self.other.plan.head is not None:
-                decider = self.other.decider()
-                found = choices_from_scores(found, decider) | found
-                expected = settle_ties(expected, found, decider, rounding)
+            expected = settle_by_trials(expected, found, rounding, own_rounding)
+            best_expected, best_found = best_entries(expected, found, rounding, own_rounding)
+            expected, found = expected | best_expected, found | best_found
+        elif self.other.plan.head is not None:
+            decider = self.other.decider()
+            found = choices_from_scores(found, decider) | found
+            expected = settle_ties(expected, found, decider, rounding)
         expected = {name: expected[name] for name in found}
-        return compare(expected, found, TOLERANCE, of_both_sides((expected, rounding), (found, own_rounding)))
+        other = Side(expected, rounding, is_trusted=isinstance(self.other, BuiltNetwork))
+        return compare(expected, found, TOLERANCE, of_both_sides(Side(found, own_rounding), other))
 
     def compare_outputs(self) -> list[Comparison]:
         """Return one comparison; and a second, if the outputs hide a layer that surely differs."""
@@ -172,7 +209,9 @@ class Pair:
         for x in self.verdict.errors.values():
             if x.shape[:1] == (rows,):
                 errors = np.maximum(errors, x.reshape(rows, -1).max(axis=1))
-        steps = self.other.steps(self.batch) if isinstance(self.other, BuiltNetwork) else 1
+        steps = (
+            math.prod(self.other.batch_shape(self.batch)[1:]) if isinstance(self.other, BuiltNetwork) else 1
+        )
         worst = np.sort(np.argsort(-errors, kind="stable")[: max(_ROWS_TO_LOCATE // steps, 3)])
         batch = self.batch._replace(arrays=[x[worst] for x in self.batch.arrays])
         try:
@@ -196,6 +235,9 @@ class Pair:
         if not gradients.exist:
             return []
         size = gradients.error(rng)
+        if size > gradients.tolerance:  # An output with few digits has a slope with as few.
+            coefficients = self._coefficients([rounding.widest() for rounding in self._roundings])
+            size = min(size, InputGradients(self.own, self.other, self.batch, coefficients).error(rng))
         difference = Difference(
             "the gradient with respect to the input",
             "The outputs agree, so one network stops a gradient or has a gradient of its own.",
@@ -204,13 +246,20 @@ class Pair:
             self._comparison(GRADIENTS, size, gradients.tolerance, size <= gradients.tolerance, difference)
         ]
 
-    def _coefficients(self) -> tuple[Arrays, Arrays]:
-        """Return the factor of each value in the loss, by the names of the outputs of `own` and of `other`."""
+    def _coefficients(self, roundings: Sequence[Arrays] = ()) -> tuple[Arrays, Arrays]:
+        """Return the factor of each value in the loss, by the names of the outputs of `own` and of `other`.
+
+        A value counts for less if one of the `roundings` is more than the tolerance allows it.
+        """
         for_own, for_other = {}, {}
         for name, theirs in self.outputs.items():
-            if self._expected[theirs].dtype.kind == "f":
-                for_other[theirs] = random_coefficients(name, self._expected[theirs])
-                for_own[name] = for_other[theirs].reshape(self._found[name].shape)
+            x = self._expected[theirs]
+            if x.dtype.kind != "f" or x.size != self._given[name].size:
+                continue
+            for_other[theirs] = random_coefficients(name, x)
+            for rounding in roundings:
+                for_other[theirs] = steadied(for_other[theirs], rounding.get(theirs, 0.0), TOLERANCE)
+            for_own[name] = for_other[theirs].reshape(self._given[name].shape)
         if not for_own:
             raise UnsupportedError("no output holds floats.")
         return for_own, for_other
@@ -224,9 +273,14 @@ class Pair:
         )
 
 
+def _key_in(name: str) -> str:
+    """Return `value` for `output[value]`."""
+    return name.removesuffix("]").rpartition("[")[2]
+
+
 def _recorded(title: str, network: ForeignNetwork, batch: Batch, outputs: Sequence[str]) -> Run:
     nodes = network.record(batch)
-    return Run(title, in_order(nodes[name] for name in outputs))
+    return Run(title, in_order(nodes[name] for name in outputs if nodes[name].kind != "constant"))
 
 
 def _distinct_names(a: Network, b: Network) -> tuple[str, str]:

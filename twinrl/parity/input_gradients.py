@@ -9,7 +9,7 @@ from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.ops import Array
 from twinrl.parity.built_network import BuiltNetwork, Network
 from twinrl.parity.comparing import GRADIENT_TOLERANCE, Arrays, compare, component_scales
-from twinrl.parity.rounding import Rounding, of_both_sides, rounding_of_network
+from twinrl.parity.rounding import Rounding, Side, of_both_sides, rounding_of_network
 
 _POINTS_NEARBY = 3
 
@@ -72,10 +72,11 @@ class InputGradients:
         sides = []
         for network, coefficients in self._sides:
             gradients = self._in_units(network.gradients(batch, coefficients))
-            sides.append((gradients, self._rounding(network, batch, coefficients)))
-        (found, _), (expected, _) = sides
-        rounding = of_both_sides(*sides) if allow_rounding else ()
-        verdict = compare(expected, found, self.tolerance, rounding, _scales_of_input_gradients)
+            rounding = self._rounding(network, batch, coefficients)
+            sides.append(Side(gradients, rounding, is_trusted=isinstance(network, BuiltNetwork)))
+        own, other = sides
+        explained = of_both_sides(own, other) if allow_rounding else ()
+        verdict = compare(other.values, own.values, self.tolerance, explained, _scales_of_input_gradients)
         by_input = [x.reshape(len(x), -1).max(axis=1) for x in verdict.errors.values()]
         return np.asarray(np.max(by_input, axis=0))
 

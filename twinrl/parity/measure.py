@@ -21,7 +21,7 @@ from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
-from twinrl.core.ops import Array, Ops, Tensor, is_floating
+from twinrl.core.ops import Array, Nest, Ops, Tensor, is_floating
 from twinrl.parity.comparing import Arrays, Scales, component_scales, is_masked, scale_of, scales_in_nats
 from twinrl.parity.report import ACTIONS, GRADIENTS, LOG_PROBS, OUTPUTS, PROBABILITIES, STATISTICS
 from twinrl.parity.ties import Decider
@@ -117,13 +117,22 @@ def by_row(plan: Plan, ops: Ops, outputs: Outputs) -> dict[str, Tensor]:
     return flat | {f"state[{key}]": x for key, x in outputs.get("state", {}).items()}
 
 
+def inside_the_space(distribution: ActionDistribution, action: Nest) -> list[Tensor]:
+    """Return each field of an `action` of the distribution as a user gets it: a `Box` is brought within its bounds."""
+    layout = distribution.layout
+    fields = zip(layout.fields, layout.flatten(action), strict=True)
+    return [
+        x if field.discrete or field.binary else field.nearest(distribution.ops, x) for field, x in fields
+    ]
+
+
 def decisions(distribution: ActionDistribution, noise: Tensor) -> dict[str, Tensor]:
     """Return the best action, the one that is drawn with `noise`, and the log-probability of that."""
     layout = distribution.layout
     sample, log_prob = distribution.sample_and_log_prob(noise=noise)
     actions = {_DRAWN: sample}
     with contextlib.suppress(UnsupportedError):
-        actions[_BEST] = distribution.mode()
+        actions[_BEST] = layout.nest(inside_the_space(distribution, distribution.mode()))
     results = {_DRAWN_LOG_PROB: log_prob}
     for kind, action in actions.items():
         results |= {
@@ -161,6 +170,12 @@ def random_coefficients(name: str, x: Array, scales: Scales = component_scales) 
     normal = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(x.shape)
     coefficients = normal / np.where(scale > 0, np.maximum(scale, _SMALLEST_SCALE), 1)
     return np.where(is_masked(x), 0, coefficients).astype(np.float32)
+
+
+def steadied(coefficients: Array, rounding: Array | float, most: float) -> Array:
+    """Return `coefficients`, each so small that its term of the loss rounds by `most` at most."""
+    excess = np.abs(coefficients) * rounding / most
+    return np.asarray(coefficients / np.maximum(excess, 1), np.float32)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 from twinrl.core.errors import InputError
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Nest, Shape
+from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import numbers
 from twinrl.parity.comparing import Arrays
 from twinrl.parity.samples import (
@@ -44,6 +45,7 @@ class Observations:
         given: The user's single observations. None stands for made-up ones.
 
     Attributes:
+        rows: How many rows the largest batch should have.
         notes: A sentence on each part of the model that the batches do not reach.
     """
 
@@ -57,10 +59,17 @@ class Observations:
                 f"No sequence runs past the memory's window, since {MAX_STEPS:,} steps is the limit."
             )
         if given is None:
+            self.rows = rows_for(plan)
+            self.notes += [
+                f"Not checked: {field.name} has more values than the {self.rows:,} rows can take."
+                for field in _choice_fields(plan)
+                if field.counts[0] > self.rows
+            ]
             return
         values_in_a_row = sum(math.prod(field.shape) for field in plan.observations.fields)
         most_read = max(min(_MOST_VALUES_READ // values_in_a_row, _MOST_ROWS_READ), rows_for(plan))
         self._given = _as_columns(plan, evenly_chosen(given, most_read))
+        self.rows = rows_for(plan, wanted=len(next(iter(self._given.values()))))
         for unreached, reaches in _parts(plan, self._given):
             if reaches.any():
                 self._telling_rows.append(int(reaches.argmax()))
@@ -95,6 +104,12 @@ def _as_columns(plan: Plan, observations: Sequence[Any]) -> Arrays:
     }
 
 
+def _choice_fields(plan: Plan) -> list[Field]:
+    """Return the fields that hold one choice, but for the tags of routes and the lengths of sequences."""
+    others = {name for name, _ in accepted_values(plan)} | {field.name for field in length_fields(plan)}
+    return [x for x in plan.observations.fields if x.discrete and not x.shape and x.name not in others]
+
+
 def _parts(plan: Plan, columns: Arrays) -> Iterator[tuple[str, Array]]:
     """Yield what it takes to reach each part of the model, and booleans `[rows]` for the observations that do it."""
     for (name, position), tags in accepted_values(plan).items():
@@ -109,6 +124,10 @@ def _parts(plan: Plan, columns: Arrays) -> Iterator[tuple[str, Array]]:
             yield f"leaves {sequence} empty", lengths == 0
         if not lengths.any():
             yield f"has an item in {sequence}, so the layers that read one never count", lengths > 0
+    for field in _choice_fields(plan):
+        if unseen := field.counts[0] - len(np.unique(columns[field.name])):
+            nowhere = np.zeros(len(columns[field.name]), bool)
+            yield f"holds {unseen:,} of the {field.counts[0]:,} values of {field.name}", nowhere
     for field in plan.forward_pass.mask_fields:
         allowed = columns[field.name].reshape(len(columns[field.name]), -1) != 0
         yield f"masks an action by {field.name}", ~allowed.all(1)

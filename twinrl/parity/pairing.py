@@ -7,7 +7,22 @@ import numpy as np
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.parity.comparing import compare
+from twinrl.parity.report import LOG_PROBS, PROBABILITIES
 
+UNCLIPPED = "action before clipping"
+BESIDE_THE_POLICY = ("value", "log_prob", "log_std", "std")
+"""The results of a model that say nothing of its best action."""
+_MEANINGS = {
+    **dict.fromkeys(("logits", "action_logits"), ("dist_inputs", LOG_PROBS, "logits")),
+    **dict.fromkeys(("probs", "action_probs"), (PROBABILITIES,)),
+    **dict.fromkeys(("mu", "loc", "means"), ("mean", UNCLIPPED, "action")),
+    **dict.fromkeys(("logstd", "log_sigma"), ("log_std",)),
+    **dict.fromkeys(("sigma", "stddev"), ("std",)),
+    **dict.fromkeys(("v", "vf", "values", "state_value"), ("value",)),
+    "actions": ("action",),
+    "q": ("q_values",),
+}
+"""What the usual names of outputs stand for."""
 _UNRELATED = 0.1
 """Among errors of this size and more, the least says nothing about which output was meant."""
 
@@ -19,10 +34,15 @@ def fits(a: Array, b: Array) -> bool:
     )
 
 
+def meanings_of(name: str) -> tuple[str, ...]:
+    """Return the results of a built model that an output called `name` may stand for."""
+    return (name, *_MEANINGS.get(name.lower(), ()))
+
+
 def pair_outputs(
     found: Mapping[str, Array],
     expected: Mapping[str, Array],
-    named: Mapping[str, str],
+    named: Mapping[str, Sequence[str]],
     likeliest: Collection[str] = (),
 ) -> dict[str, str]:
     """Return, for each of the outputs `found` that has one, the name of its counterpart among those `expected`.
@@ -30,17 +50,17 @@ def pair_outputs(
     Args:
         found: The outputs to pair.
         expected: All that they may be.
-        named: The counterparts that names or positions give. If one `fits`, values never overrule it. Each other
-            output is paired with the nearest that fits.
+        named: The counterparts that an output's name or position allows. If any of them `fits`, values never
+            overrule that. Each other output is paired with the nearest that fits.
         likeliest: The names in `expected` to prefer, where the values do not decide.
     """
-    fixed = {name: own for name, own in named.items() if own in expected and fits(expected[own], found[name])}
+    fitting = {name: [own for own in expected if fits(expected[own], x)] for name, x in found.items()}
+    bound = {name: [own for own in fitting[name] if own in named.get(name, ())] for name in found}
+    taken = {allowed[0] for allowed in bound.values() if len(allowed) == 1}
     distances = {}
     for name, x in found.items():
-        allowed = [fixed[name]] if name in fixed else [own for own in expected if own not in fixed.values()]
-        for own in allowed:
-            if fits(expected[own], x):
-                distances[name, own] = _distance(expected[own], x)
+        for own in bound[name] or [own for own in fitting[name] if own not in taken]:
+            distances[name, own] = _distance(expected[own], x)
 
     def rank(pair: tuple[str, str]) -> tuple[float, bool, bool]:
         name, own = pair
@@ -73,6 +93,6 @@ def refuse_unpaired(owner: str, unpaired: Sequence[str], compared: Collection[st
     """
     if unpaired:
         raise InputError(
-            f"{owner}'s {' and '.join(unpaired)} cannot be paired with any output of the other side, so parity "
+            f"{owner}'s {' and '.join(unpaired)} cannot be paired with a tensor that the other side gives, so parity "
             f"cannot be shown. The rest agrees: {', '.join(compared)}. Check a form that gives only those."
         )

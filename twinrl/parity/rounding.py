@@ -7,7 +7,7 @@ No formula says that for every network: a sum may cancel, and a norm may magnify
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from twinrl.core.graph.primitives import Layers, Native, Primitive
 from twinrl.core.ops import Array, Ops, Tensor, is_floating
 from twinrl.models import convert
 from twinrl.numpy_backend.ops import NumpyOps
-from twinrl.parity.comparing import VALUE_TOLERANCE, Arrays, compare, is_masked
+from twinrl.parity.comparing import VALUE_TOLERANCE, Arrays, compare, is_masked, largest_of_component
 
 Computation: TypeAlias = Callable[[Runtime, Ops, Layers], Arrays]
 """`computation(runtime, ops, layers)`: some results of a model, on inputs that are fixed."""
@@ -31,6 +31,9 @@ _JITTER = 1 / 20
 """The largest relative error that jitter adds, as a share of the tolerance. In float32 it is four last places."""
 _LARGEST_INDEX = 2.0**16
 _MOST_FROM_ONE_SIDE = 1e-3
+"""The most that the less steady of two networks may round, as a share of a component's largest value."""
+_RESIDUE = 1e-3
+"""A value that shrinks to this share in float64 is what rounding has left of a zero."""
 _LOST = 0.1
 """A value whose float32 result has an error of this size is lost in rounding."""
 
@@ -116,8 +119,10 @@ def rounding_of_values(model: BuiltModel, computation: Computation, dtype: str) 
 
 
 def _is_lost(exact: Array, rounded: Array) -> bool:
+    """A score that is zero but for rounding has lost nothing."""
     errors = compare({"": exact}, {"": rounded}, _LOST).errors[""]
-    return bool(2 * np.count_nonzero(errors > _LOST) > np.count_nonzero(errors))
+    is_lost = (errors > _LOST) & (np.abs(exact) > _RESIDUE * np.abs(rounded))
+    return bool(2 * np.count_nonzero(is_lost) > np.count_nonzero(errors))
 
 
 def jittered_runs(runtime: Runtime, computation: Computation, like: Layers | None = None) -> Iterator[Arrays]:
@@ -136,7 +141,7 @@ def jittered_runs(runtime: Runtime, computation: Computation, like: Layers | Non
 
 
 def rounding_of_network(network: ForeignNetwork, batch: Batch, run: Callable[[Batch], Arrays]) -> Rounding:
-    """Return the rounding of what `run` computes with a user's own network. Its weights and inputs get the jitter.
+    """Return the rounding of what `run` computes with a user's own network.
 
     A network that gives other results each time is random, and that is no rounding.
     """
@@ -147,32 +152,41 @@ def rounding_of_network(network: ForeignNetwork, batch: Batch, run: Callable[[Ba
             return
         yield plain
         for trial in range(TRIALS):
-            jitter = JitteredOps(NumpyOps("float32"), np.random.default_rng(trial)).jitter
-            with network.with_weights(jitter):
-                results = run(batch._replace(arrays=[jitter(x) for x in batch.arrays]))
+            errors = JitteredOps(NumpyOps("float32"), np.random.default_rng(trial))
+            with network.jittered(errors):
+                results = run(batch._replace(arrays=[errors.jitter(x) for x in batch.arrays]))
             yield results
 
     return Rounding(runs())
 
 
-def of_both_sides(a: tuple[Arrays, Rounding], b: tuple[Arrays, Rounding]) -> Iterator[Arrays]:
+class Side(NamedTuple):
+    """One network's results and their rounding. That of a built model `is_trusted`, since it is never lost in it."""
+
+    values: Arrays
+    rounding: Rounding
+    is_trusted: bool = False
+
+
+def of_both_sides(own: Side, other: Side) -> Iterator[Arrays]:
     """Yield ever wider estimates of the difference that rounding explains between two networks' results.
 
     Each may round in its own way. But a network that has lost its digits must not pass for a steady one. So the
     rounding of the less steady counts only up to a point, unless both values are zero but for rounding.
     """
-    (values_a, rounding_a), (values_b, rounding_b) = a, b
-    explained_a: Arrays = {}
-    explained_b: Arrays = {}
-    for newer_a, newer_b in itertools.zip_longest(rounding_a, rounding_b):
-        explained_a, explained_b = newer_a or explained_a, newer_b or explained_b
+    of_own: Arrays = {}
+    of_other: Arrays = {}
+    for wider_own, wider_other in itertools.zip_longest(own.rounding, other.rounding):
+        of_own, of_other = wider_own or of_own, wider_other or of_other
         explained = {}
-        for name in explained_a.keys() & explained_b.keys() & values_a.keys():
-            size_a, size_b = np.abs(values_a[name]), np.abs(values_b[name])
-            less, more = np.sort([explained_a[name], explained_b[name]], axis=0)
-            are_zero = (size_a <= explained_a[name]) & (size_b <= explained_b[name])
-            one_sided = np.minimum(more, _MOST_FROM_ONE_SIDE * np.maximum(size_a, size_b))
-            explained[name] = np.where(are_zero, more, np.maximum(less, one_sided))
+        for name in of_own.keys() & of_other.keys() & own.values.keys():
+            sizes = [np.atleast_1d(np.abs(side.values[name], dtype=np.float64)) for side in (own, other)]
+            less, more = np.sort([of_own[name], of_other[name]], axis=0)
+            largest = np.minimum(*map(largest_of_component, sizes))
+            one_sided = np.minimum(more, _MOST_FROM_ONE_SIDE * largest)
+            are_zero = (sizes[0] <= of_own[name]) & (sizes[1] <= of_other[name])
+            in_full = of_other[name] if other.is_trusted else less
+            explained[name] = np.where(are_zero, more, np.maximum(in_full, one_sided))
         yield explained
 
 

@@ -19,20 +19,22 @@ from twinrl.parity.units import in_own_units
 
 MAX_STEPS = 1024
 """The longest sequence on which a memory is checked."""
+FEWEST_ROWS = 3
+"""With one row, a network that squeezes its outputs would lose its batch axis."""
 _SEQUENCE_STEPS = 12
 _STEPS_PAST_THE_WINDOW = 3
-_FEWEST_ROWS = 3
 _FEW_ROWS = 8
-_MOST_ROWS = 1024
+_USUAL_ROWS = 1024
 _VALUES_IN_A_BATCH = 1_000_000
 
 
 def sample_field(field: Field, rng: np.random.Generator, batch_shape: Shape) -> Array:
     """Return values `[*batch_shape, *field.shape]` within the bounds, and of an ordinary size where those are wide."""
     shape = (*batch_shape, *field.shape)
-    if field.discrete and field.size == 1 and field.counts[0] <= math.prod(shape):
+    if field.discrete and field.size == 1:
         # Each choice may have weights of its own, as in an embedding.
-        return _each_in_turn(field.low.item() + np.arange(field.counts[0]), rng, shape).astype(field.dtype)
+        choices = rng.choice(field.counts[0], min(field.counts[0], math.prod(shape)), replace=False)
+        return _each_in_turn(field.low.item() + choices, rng, shape).astype(field.dtype)
     if field.discrete or field.binary or field.dtype.itemsize == 1:
         low, high = field.low.astype(np.int64), field.high.astype(np.int64)
         return np.asarray(rng.integers(low, high, shape, endpoint=True), field.dtype)
@@ -83,20 +85,26 @@ def rows_needed(plan: Plan) -> int:
     return max([2 if length_fields(plan) else 1, *map(len, accepted_values(plan).values())])
 
 
-def row_count(values_in_a_row: int) -> int:
+def row_count(values_in_a_row: int, wanted: int = 0) -> int:
     """Return on how many rows a check runs, if each takes that many values.
 
-    A fault may show in few rows, as in a unit that is seldom active. So a small model gets many.
+    A fault may show in few rows, as in a unit that is seldom active. So a small model gets many, and as many as are
+    `wanted` if it can.
     """
-    return int(np.clip(_VALUES_IN_A_BATCH // max(values_in_a_row, 1), _FEWEST_ROWS, _MOST_ROWS))
+    affordable = _VALUES_IN_A_BATCH // max(values_in_a_row, 1)
+    return max(min(affordable, max(_USUAL_ROWS, wanted)), FEWEST_ROWS)
 
 
-def rows_for(plan: Plan) -> int:
-    """Return on how many rows a check runs a model. With memory, each step of each sequence is a row."""
-    observed = sum(math.prod(field.shape) for field in plan.observations.fields)
+def rows_for(plan: Plan, wanted: int = 0) -> int:
+    """Return the `row_count` of a model. With memory, each step of each sequence is a row."""
+    fields = plan.observations.fields
+    observed = sum(math.prod(field.shape) for field in fields)
     items = max((field.compact_high for field in length_fields(plan)), default=1)
     computed = sum(math.prod(row.shape) for row in plan.summary)
-    return max(row_count(observed + items * computed), rows_needed(plan))
+    choices = max((count for field in fields for count in field.counts), default=0)
+    # Without an embedding, each choice is a column of its own.
+    one_hot = 0 if any(each.kind == "embedding" for each in plan.primitives.values()) else choices
+    return max(row_count(observed + one_hot + items * computed, max(wanted, choices)), rows_needed(plan))
 
 
 def memory_window(plan: Plan) -> int:

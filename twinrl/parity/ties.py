@@ -12,6 +12,7 @@ from twinrl.parity.comparing import Arrays
 from twinrl.parity.rounding import Rounding
 
 _SCORES_IN_A_BATCH = 1_000_000
+_LAST_PLACES = 4 * float(np.finfo(np.float32).eps)
 
 
 class Decider(NamedTuple):
@@ -98,6 +99,24 @@ def settle_by_trials(expected: Arrays, found: Mapping[str, Array], *roundings: R
             for trial in rounding.decisions:
                 settled[name] = np.where(trial[name] == goal, x, settled[name])
     return settled
+
+
+def best_entries(expected: Arrays, found: Mapping[str, Array], *roundings: Rounding) -> tuple[Arrays, Arrays]:
+    """Return where each row of each output is largest, on the `expected` side and on the `found` one.
+
+    That is the action, if the output holds scores. Where the two are nearly tied, both get the latter.
+    """
+    best_expected, best_found = {}, {}
+    for name, x in found.items():
+        if x.dtype.kind != "f" or x.ndim < 2 or np.array_equal(x.argmax(-1), expected[name].argmax(-1)):
+            continue
+        scores, chosen = expected[name].astype(np.float64), x.argmax(-1)
+        gap = scores.max(-1) - np.take_along_axis(scores, chosen[..., None], -1)[..., 0]
+        reach = sum(np.max(each.widest().get(name, np.zeros(x.shape)), -1) for each in roundings)
+        is_tie = gap <= reach + _LAST_PLACES * np.abs(scores.max(-1))
+        best_found[f"the best of {name}"] = chosen
+        best_expected[f"the best of {name}"] = np.where(is_tie, chosen, scores.argmax(-1))
+    return best_expected, best_found
 
 
 def has_near_tie(results: Arrays, decider: Decider, rounding: Rounding) -> bool:

@@ -221,7 +221,7 @@ class TwinCheck:
         cause: str = "",
         float64_error: float | None = None,
     ) -> None:
-        """Add a row. It fails if it says `where` the models differ."""
+        """Add a row. `where` says where the models differ, and is empty if they agree."""
         sizes = verdict.error, verdict.tolerance
         self.comparisons.append(
             Comparison(

@@ -17,6 +17,7 @@ from twinrl.core.spaces.field import Field
 
 _WIDEST_RANGE = 1e8
 """Bounds that lie further apart only stand for infinity."""
+_FURTHEST_OUTLIER = 30.0
 _SHARE_MISSING = 0.1
 
 
@@ -37,9 +38,14 @@ def in_own_units(
         within_bounds = rng.uniform(
             np.where(is_bounded, low, 0), np.where(is_bounded, high, 0), rows[1::2].shape
         )
-        drawn = np.where(is_bounded, within_bounds, rows[1::2])
+        drawn = np.where(is_bounded, within_bounds, field.filler + _with_outliers(rng, rows[1::2].shape))
     rows[1::2] = field.clip_to_space(drawn)
     return rows.reshape(ordinary.shape)
+
+
+def _with_outliers(rng: np.random.Generator, shape: Shape) -> Array:
+    """Return numbers near 0, of which one in a hundred is beyond 10. Those reach a clip."""
+    return np.clip(rng.standard_t(2, shape), -_FURTHEST_OUTLIER, _FURTHEST_OUTLIER)
 
 
 def _as_preprocessed(
@@ -50,7 +56,7 @@ def _as_preprocessed(
         name = ".".join(["preprocessors", str(index), *map(str, field.path)])
         if isinstance(step, Normalize) and np.shape(weights.get(f"{name}.mean", [[]])) == field.leaf_shape:
             deviation = np.sqrt(np.abs(weights[f"{name}.variance"]) + step.epsilon)
-            return np.asarray(np.nan_to_num(weights[f"{name}.mean"] + deviation * rng.standard_normal(shape)))
+            return np.asarray(np.nan_to_num(weights[f"{name}.mean"] + deviation * _with_outliers(rng, shape)))
         is_scaled_by_column = isinstance(step, ScaleFeatures) and (len(step.columns),) == field.leaf_shape
         if isinstance(step, ScaleFeatures) and is_scaled_by_column and _reads(plan, step, field):
             return np.stack([_sample_column(column, rng, shape[:-1]) for column in step.columns], -1)
@@ -64,7 +70,7 @@ def _reads(plan: Plan, step: ScaleFeatures, field: Field) -> bool:
 
 def _sample_column(column: Column, rng: np.random.Generator, shape: Shape) -> Array:
     """Return raw values of one feature: numbers, each of its levels and codes, and missing ones."""
-    values = column.center + column.scale * rng.standard_normal(shape)
+    values = column.center + column.scale * _with_outliers(rng, shape)
     if column.kind == "skewed":
         values = np.sign(values) * column.unit * np.expm1(np.minimum(np.abs(values), np.log(_WIDEST_RANGE)))
     if levels := [*column.levels, *range(column.codes)]:

@@ -32,7 +32,6 @@ from twinrl.interop.export.verification import ExportCheckError, verify, verify_
 from twinrl.interop.files.opening import open_export
 from twinrl.models import convert
 from twinrl.parity.comparing import VALUE_TOLERANCE
-from twinrl.parity.observations import Observations
 
 _NOTHING_QUANTIZED = (
     f"nothing was quantised, so the file is still float32. Only kernels of {SMALLEST_QUANTIZED:,} entries or more "
@@ -122,7 +121,6 @@ def export(
     serving = Serving(runtime.plan, takes_mask, temperature, action_only=action_only, sample=sample)
     compares_actions = env is not None or (quantize is not None and runtime.plan.head is not None)
     env_config, notes = _choose_env(model, env) if compares_actions else (None, ())
-    notes += tuple(Observations(serving.plan).notes)
 
     twin = convert(model, FORMATS[format], dtype="float32")
     reference = Reference(serving, model if runtime.dtype in VALUE_TOLERANCE else twin)

@@ -11,9 +11,9 @@ from twinrl.core.graph.factors import Factors
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.serving import Serving
-from twinrl.core.ops import Array, Nest, Ops, Tensor, is_floating
+from twinrl.core.ops import Array, Nest, Ops, Tensor
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.parity.built_network import ACTION, derived_outputs
+from twinrl.parity.built_network import derived_outputs
 from twinrl.parity.comparing import VALUE_TOLERANCE, Arrays
 from twinrl.parity.measure import to_arrays
 from twinrl.parity.rounding import Rounding, rounding_of_values
@@ -21,7 +21,6 @@ from twinrl.parity.samples import sample_field, sample_mask, sample_observations
 from twinrl.parity.ties import Decider, has_near_tie
 
 TOLERANCE = VALUE_TOLERANCE["float32"]
-UNCLIPPED = "action before clipping"
 
 
 def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int, obs: Nest = None) -> Arrays:
@@ -136,8 +135,6 @@ class Reference:
             results = self.serving.all_outputs(ops, layers, _tensors(ops, inputs))
             if self._further_forms and plan.head is not None:
                 derived = derived_outputs(plan, ops, layers, results[plan.head.scores_key])
-                if ACTION in derived and is_floating(derived[ACTION]):
-                    derived[UNCLIPPED] = derived[ACTION]
                 results |= {name: x for name, x in derived.items() if name not in results}
             return to_arrays(ops, results)
 

@@ -11,7 +11,7 @@ from twinrl.core.ops import Array
 from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state, sample_inputs
 from twinrl.parity.comparing import Arrays, compare, error, largest_of_component
 from twinrl.parity.observations import Observations
-from twinrl.parity.samples import rows_for, sequence_steps
+from twinrl.parity.samples import sequence_steps
 from twinrl.parity.ties import choices_from_scores, settle_ties
 
 _STEPS_WITH_MEMORY = 64
@@ -146,7 +146,7 @@ def _steps(
     serving = reference.serving
     plan = serving.plan
     steps = sequence_steps(plan, at_least=_STEPS_WITH_MEMORY) if plan.has_memory else 1
-    rows = max(math.ceil(rows_for(plan) / steps), _FEWEST_EPISODES)
+    rows = max(math.ceil(observations.rows / steps), _FEWEST_EPISODES)
     shapes = [(steps, rows), *((min(steps, 2), batch) for batch in _SMALL_BATCHES)]
     for steps, rows in shapes:
         obs = observations.batch(rng, (rows * steps,), reference.weights)

@@ -23,17 +23,19 @@ from twinrl.models import convert
 from twinrl.parity.batches import check_observation_size
 from twinrl.parity.comparing import Arrays, is_masked
 from twinrl.parity.observations import Observations
-from twinrl.parity.pairing import describe_outputs, pair_outputs, refuse_unpaired
+from twinrl.parity.pairing import (
+    BESIDE_THE_POLICY,
+    describe_outputs,
+    meanings_of,
+    pair_outputs,
+    refuse_unpaired,
+)
 from twinrl.parity.report import PROBABILITIES, Comparison, ParityReport
 from twinrl.parity.samples import rows_for
 
 _ROWS_TO_PAIR = 64
-_BESIDE_THE_POLICY = ("value", "log_prob", "log_std", "std")
-"""A file that gives only these says nothing of its actions."""
 _SMALLEST_PROBABILITY = 1e-30
 """A smaller one has too few digits to say anything of a temperature."""
-_HOTTEST = 1e30
-"""The temperature of probabilities that are all the same."""
 
 
 def check_file(
@@ -178,19 +180,22 @@ def _temperature(reference: Reference, inputs: Arrays, found: Arrays) -> float |
         q_gaps = (q_values.astype(np.float64) - q_values[best][:, None])[counts]
         log_gaps = np.log(probabilities / probabilities[best][:, None])[counts]
         temperature = float(q_gaps @ q_gaps / (q_gaps @ log_gaps))
-    return min(temperature, _HOTTEST) if temperature > 0 else None
+    if temperature == math.inf:
+        raise InputError(
+            f"its output {name} is the same for every action, so it cannot be held against Q-values."
+        )
+    return temperature if temperature > 0 else None
 
 
 def _pair_outputs(serving: Serving, expected: Arrays, found: Arrays) -> dict[str, str]:
     """Return, for each output of the file that has one, the model's: of that name, or else the nearest of its size."""
     head = serving.plan.head
-    # Other writers say `action` for logits or means too.
-    named = {name: name for name in found if name not in serving.action_names.values()}
+    named = {name: meanings_of(name) for name in found}
     pairs = pair_outputs(found, expected, named, likeliest=() if head is None else (head.scores_key, "mean"))
     both = f"The file gives {describe_outputs(found) or 'no numbers'}. The model gives {describe_outputs(expected)}."
 
     def says_little(own: str) -> bool:
-        return own.startswith("next_state_") or (head is not None and own in _BESIDE_THE_POLICY)
+        return own.startswith("next_state_") or (head is not None and own in BESIDE_THE_POLICY)
 
     if all(map(says_little, pairs.values())):
         raise InputError(f"none of its outputs matches one of the model's. {both}")

@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.foreign.graph import Node, Place, move, positions
-from twinrl.core.foreign.network import Batch, ForeignNetwork
+from twinrl.core.foreign.network import Batch, ForeignNetwork, RoundingErrors
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Shape
 
@@ -36,8 +36,8 @@ class Joined(ForeignNetwork):
     def _join(self, arrays: Sequence[Array]) -> Array:
         return np.concatenate([x.reshape(*x.shape[: self._batch_rank], -1) for x in arrays], -1)
 
-    def with_weights(self, change: Callable[[Array], Array]) -> contextlib.AbstractContextManager[object]:
-        return self._network.with_weights(change)
+    def jittered(self, errors: RoundingErrors) -> contextlib.AbstractContextManager[object]:
+        return self._network.jittered(errors)
 
     def _run(self, batch: Batch) -> dict[str, Array]:
         outputs = self._network.run(batch)
