@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from twinrl.core.execution.backend import Backend, ExportFormat
 from twinrl.core.execution.engine import Compilation
-from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type, parse_device
+from twinrl.core.execution.runtime import DeviceLike, parse_device
 from twinrl.core.execution.workers import Workers
 from twinrl.core.foreign.network import ForeignNetwork
 from twinrl.core.model.plan import Plan
@@ -24,16 +24,8 @@ class TfBackend(Backend):
         if parse_device(device)[0] == "cpu":
             hide_gpus()
 
-    def from_plan(
-        self,
-        plan: Plan,
-        weights: Mapping[str, Array],
-        dtype: DTypeLike = "float32",
-        device: DeviceLike = None,
-    ) -> KerasModel:
-        model = KerasModel(plan, float_type(dtype), find_device(device))
-        model.twinrl_runtime.set_weights(weights)
-        return model
+    def make_model(self, plan: Plan, dtype: str, device: DeviceLike) -> KerasModel:
+        return KerasModel(plan, dtype, find_device(device))
 
     def foreign_network(self, network: object) -> ForeignNetwork | None:
         return foreign.wrap(network)

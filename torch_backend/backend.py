@@ -6,7 +6,7 @@ import torch
 
 from twinrl.core.execution.backend import Backend, ExportFormat
 from twinrl.core.execution.engine import Compilation
-from twinrl.core.execution.runtime import DeviceLike, DTypeLike, float_type
+from twinrl.core.execution.runtime import DeviceLike
 from twinrl.core.execution.workers import Workers
 from twinrl.core.foreign.network import ForeignNetwork
 from twinrl.core.model.plan import Plan
@@ -20,22 +20,11 @@ from twinrl.torch_backend.ops import FLOATS
 
 
 class TorchBackend(Backend):
-    def start(self, device: DeviceLike = "auto") -> None:
-        """torch needs nothing beyond its import."""
-
-    def from_plan(
-        self,
-        plan: Plan,
-        weights: Mapping[str, Array],
-        dtype: DTypeLike = "float32",
-        device: DeviceLike = None,
-    ) -> TorchModel:
+    def make_model(self, plan: Plan, dtype: str, device: DeviceLike) -> TorchModel:
         torch_device = find_device(device)
-        torch_dtype = FLOATS[float_type(dtype)]
         with torch.device("cpu"):  # Whatever the default device is.
             model = TorchModel(plan)
-        model.to(torch_device, torch_dtype).eval()
-        model.twinrl_runtime.set_weights(weights)
+        model.to(torch_device, FLOATS[dtype]).eval()
         return model
 
     def foreign_network(self, network: object) -> ForeignNetwork | None:

@@ -1,8 +1,9 @@
-"""What a backend supplies. Everything outside the backends reaches a framework through this protocol."""
+"""What a backend supplies. Everything outside the backends reaches a framework through this class."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from twinrl.core.execution.engine import Compilation, Engine
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Runtime, float_type
@@ -47,11 +48,15 @@ class ExportFormat(NamedTuple):
     """Replace a written file by one with smaller weights. None if the format has no such form."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
     """One framework. Each backend's `backend.py` holds its one instance, as `BACKEND`."""
 
-    def start(self, device: DeviceLike = "auto") -> None:
+    def start(self, device: DeviceLike = "auto") -> None:  # noqa: B027  Most frameworks need nothing.
         """Prepare a process of twinrl's own for work on `device`. It may change the framework's settings."""
+
+    @abstractmethod
+    def make_model(self, plan: Plan, dtype: str, device: DeviceLike) -> BuiltModel:
+        """Return the native model of `plan`, in evaluation mode. Its weights have yet to be set."""
 
     def from_plan(
         self,
@@ -67,6 +72,9 @@ class Backend(Protocol):
             dtype: As in `build`.
             device: As in `build`.
         """
+        model = self.make_model(plan, float_type(dtype), device)
+        model.twinrl_runtime.set_weights(weights)
+        return model
 
     def foreign_network(self, network: object) -> ForeignNetwork | None:
         """Return a user's own network as twinrl runs it; or None, if it is not of this framework."""
@@ -85,7 +93,9 @@ class Backend(Protocol):
             timeout: How many seconds an exchange between the workers may take.
             device: Where the run trains. Workers on the CPU leave the GPUs alone.
         """
+        return Workers()
 
+    @abstractmethod
     def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> Engine:
         """Return what holds a run's weights on `device`, takes gradients and compiles the updates.
 
@@ -98,6 +108,7 @@ class Backend(Protocol):
 
     def export_formats(self) -> Mapping[str, ExportFormat]:
         """Return the formats that this backend writes, by name."""
+        return {}
 
     def build(
         self,
@@ -128,5 +139,5 @@ class Backend(Protocol):
         runtime = model.twinrl_runtime
         with runtime.exact():
             plan.forward_pass.check_towers(runtime.ops, runtime.layers)
-            plan.check_head(runtime.ops, runtime.layers)
+            plan.forward_pass.check_head(runtime.ops, runtime.layers)
         return model

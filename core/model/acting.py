@@ -10,7 +10,8 @@ def acting_plan(plan: Plan) -> Plan:
     With privileged parts it takes neither those nor the value tower's state, and so gives no `value`. Without
     any, it is `plan` itself.
     """
-    return plan if plan.forward_pass.policy_view is plan.observations else _with_the_policys_inputs(plan)
+    reads_everything = plan.forward_pass.parts.policy_view is plan.observations
+    return plan if reads_everything else _with_the_policys_inputs(plan)
 
 
 def action_only_plan(plan: Plan) -> Plan:
@@ -24,7 +25,7 @@ def action_only_plan(plan: Plan) -> Plan:
 def _with_the_policys_inputs(plan: Plan) -> Plan:
     """Return a copy of `plan` that takes only what the policy's tower reads."""
     acting = _copy(plan)
-    acting.observations = plan.forward_pass.policy_view
+    acting.observations = plan.forward_pass.parts.policy_view
     acting.state_shapes = policy_state(plan.state_shapes)
     memory = plan.spec.memory
     acting.prev_actions = 0 if memory is None else memory.prev_actions

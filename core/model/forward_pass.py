@@ -13,12 +13,11 @@ from twinrl.core.graph.preprocessor import Preprocessor
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
-from twinrl.core.graph.timeline import Timeline
+from twinrl.core.graph.timeline import Timeline, read_state, read_timeline
 from twinrl.core.heads.building import build_head, is_value_output, plan_actions, plan_extra_inputs, try_head
 from twinrl.core.model.aux_outputs import build_aux_outputs
 from twinrl.core.model.inputs import extra_key, missing_extra
 from twinrl.core.model.observations import check_mask, split_observation, warn_of_unused_mask
-from twinrl.core.model.sequences import read_state, read_timeline
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.model.tensor_names import field_names, state_name
 from twinrl.core.model.towers import Towers, policy_state
@@ -41,13 +40,10 @@ class ForwardPass:
 
     Attributes:
         spec: The spec, with every option that follows from the spaces filled in.
-        observations: The parts of the observation that the model reads.
-        policy_view: Those of them that acting needs: all but the privileged ones.
-        encoded: Those of them that the encoder sees, before any preprocessor.
-        critic_view: Those of them that a critic sees: `encoded`, and the privileged ones.
-        mask_fields: Those of them that hold the action mask.
+        parts: The observation, divided by its use.
+        mask_fields: Its fields that hold the action mask.
         actions: The action space's fields.
-        feature_size: The width of the features that reach the head.
+        towers: What turns the observation into the features that reach the head.
         head: How the head's outputs become actions. None for a model that does not act.
         extra_inputs: The layout of each further argument that the head takes, by its name.
     """
@@ -57,23 +53,14 @@ class ForwardPass:
         self.actions = Layout(action_space, "action")
         if not self.actions.fields:
             raise SpecError("the action space has no leaves.")
-        parts = split_observation(spec, observation_space, self.actions)
-        self.observations = parts.read
-        self.policy_view = parts.policy_view
-        self.encoded = parts.encoded
-        self.critic_view = parts.critic_view
+        self.parts = parts = split_observation(spec, observation_space, self.actions)
         self.mask_fields = parts.mask_fields
-        self._is_privileged = parts.is_privileged
         self._privileged_fields = parts.privileged_fields()
 
         with at("head"):
-            head = None if spec.head is None else spec.head.resolve(self.policy_view.space, self.actions)
-        self._towers = towers = Towers(scope, spec.replace(head=head), parts, self.actions)
+            head = None if spec.head is None else spec.head.resolve(parts.policy_view.space, self.actions)
+        self.towers = towers = Towers(scope, spec.replace(head=head), parts, self.actions)
         self.spec = towers.spec
-        self.has_memory = towers.has_memory
-        self.prev_actions = towers.prev_actions
-        self.prev_rewards = towers.prev_rewards
-        self.feature_size = towers.feature_size
         self._state_shapes = scope.declarations.state
 
         self.head: Actions | None = None
@@ -82,13 +69,13 @@ class ForwardPass:
         if head is not None:
             with at("head"):
                 self._build_head(scope.child("head"), head)
-        self._aux = build_aux_outputs(scope, spec.aux, self.feature_size, self._names_in_use())
+        self._aux = build_aux_outputs(scope, spec.aux, towers.feature_size, self._names_in_use())
 
         if spec.mask_key is not None:
             rule = None if self.head is None else self.head.mask
-            check_mask(self.observations, spec.mask_key, self.mask_fields, rule)
+            check_mask(parts.read, spec.mask_key, self.mask_fields, rule)
         elif self.head is not None and "mask_key" not in spec.model_fields_set:
-            warn_of_unused_mask(self.encoded, self.head.mask)
+            warn_of_unused_mask(parts.encoded, self.head.mask)
 
         # Acting cannot skip a value tower that has a state to carry, nor one that feeds the Q-values.
         self._always_needs_value = towers.value_has_memory or (
@@ -99,9 +86,9 @@ class ForwardPass:
         self.head = plan_actions(scope, head, self.actions)
         self.extra_inputs = plan_extra_inputs(head, self.actions)
         context = HeadContext(
-            feature_size=self.feature_size,
-            value_feature_size=self._towers.value_feature_size,
-            observation_space=self.policy_view.space,
+            feature_size=self.towers.feature_size,
+            value_feature_size=self.towers.value_feature_size,
+            observation_space=self.parts.policy_view.space,
             action_space=self.actions.space,
             actions=self.head,
             has_memory=self.spec.memory is not None,
@@ -116,7 +103,7 @@ class ForwardPass:
             if head is None
             else {name for each in head.branches() for name in each.output_names()}
         )
-        for layout in (self.observations, self.actions, *self.extra_inputs.values()):
+        for layout in (self.parts.read, self.actions, *self.extra_inputs.values()):
             names.update(field_names(layout).values())
         names.update(f"prev_{name}" for name in (*field_names(self.actions).values(), "reward"))
         return names | set(map(state_name, self._state_shapes))
@@ -130,28 +117,27 @@ class ForwardPass:
 
     def less_privileged(self, preprocessors: Sequence[Preprocessor]) -> list[Preprocessor]:
         """Return `preprocessors` as they apply to `encoded`, for another model that sees only that."""
-        steps = [step.less_privileged(self._is_privileged) for step in preprocessors]
+        steps = [step.less_privileged(self.parts.is_privileged) for step in preprocessors]
         return [step for step in steps if step is not None]
 
     def batch_shape(self, ops: Ops, inputs: Mapping[str, Tensor]) -> BatchShape:
         """Return the leading axes of `inputs`: `(B,)`, or with memory `(B, T)`. A call is made with these."""
-        shape = ops.shape(inputs[self.policy_view.fields[0].name])
-        return shape[:2] if self.has_memory else shape[:1]
+        shape = ops.shape(inputs[self.parts.policy_view.fields[0].name])
+        return shape[:2] if self.towers.has_memory else shape[:1]
 
     def __call__(self, call: Call) -> Outputs:
         """Return the model's outputs by name, each with the call's leading axes. With memory, also `state`."""
-        timeline = None
-        if self.has_memory:
-            call, timeline = self._start_sequences(call)
+        call, timeline = self._start(call)
         fields = self._read_observation(call)
         can_give_value = self._has_whole_observation(call)
         with_value = can_give_value and (call.with_value or self._always_needs_value)
-        features, value_features = self._towers(call, fields, timeline, with_value)
+        features, value_features = self.towers(call, fields, timeline, with_value)
 
         if self._head_forward is None:
             outputs = {"features": features}
         else:
-            raw_obs = self.policy_view.nest([fields[field.name] for field in self.policy_view.fields])
+            view = self.parts.policy_view
+            raw_obs = view.nest([fields[field.name] for field in view.fields])
             head_inputs = HeadInputs(features, value_features, raw_obs, self._read_extra_inputs(call))
             outputs = self._apply_masks(call, self._head_forward(call, head_inputs), fields)
         if not can_give_value:
@@ -167,34 +153,29 @@ class ForwardPass:
 
     def run_preprocessors(self, call: Call) -> None:
         """Run the preprocessors alone on the call's observations, for the sake of their statistics."""
-        if self.has_memory:
-            call, _ = self._start_sequences(call)
-        self._towers.run_preprocessors(call, self._read_observation(call))
+        call, _ = self._start(call)
+        self.towers.run_preprocessors(call, self._read_observation(call))
 
     def check_inputs(self, call: Call) -> None:
         """Read every input but the mask and the noise, and refuse any wrong value. No layer runs."""
-        timeline = None
-        if self.has_memory:
-            call, timeline = self._start_sequences(call)
+        call, timeline = self._start(call)
         self._read_observation(call)
         self._read_extra_inputs(call)
         if timeline is not None:
-            self._towers.check_history(call, timeline, self._has_whole_observation(call))
+            self.towers.check_history(call, timeline, self._has_whole_observation(call))
 
     def check_towers(self, ops: Ops, layers: Layers) -> None:
         """Run the towers once if a memory is a user's own, or if a piece might look for a privileged part."""
-        if not (self._towers.has_users_memory or self._privileged_fields):
+        if not (self.towers.has_users_memory or self._privileged_fields):
             return
         # Every row counts as padding, so that no value is refused, and each is replaced by a harmless one.
-        batch_shape = (_TRIAL_ROWS, 1) if self.has_memory else (_TRIAL_ROWS,)
-        fields = (*self.observations.fields, *self.actions.fields)
+        batch_shape = (_TRIAL_ROWS, 1) if self.towers.has_memory else (_TRIAL_ROWS,)
+        fields = (*self.parts.read.fields, *self.actions.fields)
         inputs = {field.name: ops.zeros((*batch_shape, *field.shape)) for field in fields}
         inputs |= {"prev_reward": ops.zeros(batch_shape), "lengths": ops.zeros((_TRIAL_ROWS,), "int")}
         call = Call(ops, layers, False, inputs, batch_shape, valid=ops.zeros((_TRIAL_ROWS,), "bool"))
-        timeline = None
-        if self.has_memory:
-            call, timeline = self._start_sequences(call)
-        self._towers.try_out(call, self._read_observation(call), timeline)
+        call, timeline = self._start(call)
+        self.towers.try_out(call, self._read_observation(call), timeline)
 
     def check_head(self, ops: Ops, layers: Layers) -> None:
         """Run a user's own head once, so that it is held to its outputs before anything relies on them."""
@@ -209,15 +190,17 @@ class ForwardPass:
             return layout.nest(list(read_fields(call, layout, zeros, call.valid).values()))
 
         inputs = HeadInputs(
-            features=ops.zeros((_TRIAL_ROWS, self.feature_size)),
-            value_features=ops.zeros((_TRIAL_ROWS, self._towers.value_feature_size)),
-            obs=made_up(self.policy_view),
+            features=ops.zeros((_TRIAL_ROWS, self.towers.feature_size)),
+            value_features=ops.zeros((_TRIAL_ROWS, self.towers.value_feature_size)),
+            obs=made_up(self.parts.policy_view),
             extra={name: made_up(layout) for name, layout in self.extra_inputs.items()},
         )
         try_head(head, self._head_forward, call, inputs)
 
-    def _start_sequences(self, call: Call) -> tuple[Call, Timeline]:
-        """Read the timeline and the state. The returned call knows which rows are padding."""
+    def _start(self, call: Call) -> tuple[Call, Timeline | None]:
+        """With memory, read the timeline and the state. The returned call knows which rows are padding."""
+        if not self.towers.has_memory:
+            return call, None
         timeline = read_timeline(call)
         if timeline.valid is not None:
             call = call.with_rows(call.batch_shape, call.ops.reshape(timeline.valid, (-1,)))
@@ -228,11 +211,11 @@ class ForwardPass:
         return call, timeline
 
     def _to_rows(self, call: Call, x: Tensor) -> Tensor:
-        return call.ops.reshape(x, (-1, *x.shape[2:])) if self.has_memory else x
+        return call.ops.reshape(x, (-1, *x.shape[2:])) if self.towers.has_memory else x
 
     def _read_observation(self, call: Call) -> dict[str, Tensor]:
         """Return each field of the observation by name, checked, as `[N, *shape]`."""
-        layout = self.observations if self._has_whole_observation(call) else self.policy_view
+        layout = self.parts.read if self._has_whole_observation(call) else self.parts.policy_view
         rows = [self._to_rows(call, call.inputs[field.name]) for field in layout.fields]
         return read_fields(call, layout, rows, call.valid)
 

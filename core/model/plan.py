@@ -76,11 +76,11 @@ class Plan:
         self.forward_pass = forward_pass
         self.spec = forward_pass.spec
         self.built_in = built_in_names()
-        self.observations = forward_pass.observations
-        self.encoded = forward_pass.encoded
-        self.critic_view = forward_pass.critic_view
+        self.observations = forward_pass.parts.read
+        self.encoded = forward_pass.parts.encoded
+        self.critic_view = forward_pass.parts.critic_view
         self.actions = forward_pass.actions
-        self.feature_size = forward_pass.feature_size
+        self.feature_size = forward_pass.towers.feature_size
         self.head = forward_pass.head
         self.extra_inputs = forward_pass.extra_inputs
 
@@ -95,9 +95,9 @@ class Plan:
         }
         self.native = [name for name, primitive in self.primitives.items() if isinstance(primitive, Native)]
 
-        self.has_memory = forward_pass.has_memory
-        self.prev_actions = forward_pass.prev_actions
-        self.prev_rewards = forward_pass.prev_rewards
+        self.has_memory = forward_pass.towers.has_memory
+        self.prev_actions = forward_pass.towers.prev_actions
+        self.prev_rewards = forward_pass.towers.prev_rewards
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Plan":
         return self
@@ -232,10 +232,6 @@ class Plan:
         batch_shape = self.forward_pass.batch_shape(ops, inputs)
         call = Call(ops, layers, inputs=inputs, batch_shape=batch_shape, updating=True, finite=True)
         self.forward_pass.run_preprocessors(call)
-
-    def check_head(self, ops: Ops, layers: Layers) -> None:
-        """Run a user's own head once, on made-up rows, and raise a `SpecError` if its outputs are wrong."""
-        self.forward_pass.check_head(ops, layers)
 
     def check_finite(self, ops: Ops, inputs: Inputs) -> None:
         """Raise an `InputError` that names the first NaN or infinity that the model would read from `inputs`."""

@@ -4,22 +4,69 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+import gymnasium
+
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import Encoder, build_encoder, resolve_encoder
 from twinrl.core.graph.memory import MEMORIES, Memory
+from twinrl.core.graph.preprocessor import Preprocessor
 from twinrl.core.graph.reading import keep_or_fill
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline
 from twinrl.core.memory.history import History
 from twinrl.core.model.observations import ObservationParts, value_encoder
-from twinrl.core.model.preprocessing import Preprocessing
 from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.ops import Nest, Shape, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.places import at, within
+from twinrl.core.specs.registry import check_built
+
+
+class Preprocessing:
+    """Picks a view out of the observation's fields, and runs preprocessors on it.
+
+    A value tower that sees privileged parts has a second one, so that no preprocessor can carry those parts over
+    to the policy, whatever it computes.
+
+    Args:
+        scope: The model's.
+        steps: In the spec's order. None stands for one that does not apply to this view.
+        view: The parts to preprocess.
+        under: The keys under each preprocessor's place at which its weights are named.
+
+    Attributes:
+        space: The space of what it gives.
+    """
+
+    def __init__(
+        self, scope: Scope, steps: Sequence[Preprocessor | None], view: Layout, under: Sequence[str] = ()
+    ) -> None:
+        self._view = view
+        self._forwards = []
+        self.space = view.space
+        for index, step in enumerate(steps):
+            if step is None:
+                continue
+            with at("preprocessors", index):
+                built = step.build(scope.child("preprocessors", index, *under), self.space)
+                forward, self.space = check_built(step, built, "the space of what it gives", _as_space)
+            self._forwards.append(forward)
+
+    def __call__(self, call: Call, fields: Mapping[str, Tensor]) -> Nest:
+        """Return the view, nested as `space` is, from the observation's `fields` by name."""
+        obs = self._view.nest([fields[field.name] for field in self._view.fields])
+        for forward in self._forwards:
+            obs = forward(call, obs)
+        return obs
+
+
+def _as_space(space: object) -> Space:
+    if not isinstance(space, gymnasium.Space):
+        raise TypeError
+    return space
 
 
 class Tower:
