@@ -31,10 +31,9 @@ from twinrl.core.specs.arguments import flag
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
 from twinrl.migrations.models import upgrade_description
 from twinrl.tf_backend import compat
-from twinrl.tf_backend.devices import find_device, full_precision_on, is_default
+from twinrl.tf_backend.devices import exactly_on, find_device, full_precision_on, is_default
 from twinrl.tf_backend.layers import FunctionalLayers, NativeLayers, Slot, make_layers, slots
 from twinrl.tf_backend.ops import TfOps
-from twinrl.tf_backend.precision import full_precision
 
 
 class TfRuntime(Runtime):
@@ -141,10 +140,8 @@ class TfRuntime(Runtime):
             for (name, slot), gradient in zip(trainable.items(), gradients, strict=True)
         }
 
-    @contextlib.contextmanager
-    def exact(self) -> Iterator[None]:
-        with tf.device(self.device), full_precision():
-            yield
+    def exact(self) -> contextlib.AbstractContextManager[None]:
+        return exactly_on(self.device)
 
 
 def _tensor_spec(name: str, example: Array, open_axes: int) -> tf.TensorSpec:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -56,14 +55,8 @@ def full_precision_on(device: str) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if device == CPU else full_precision()
 
 
-def exactly_on(device: str) -> contextlib.AbstractContextManager[Any]:
-    """Return the context for calling a graph, which runs on the device of the call, whatever device its nodes name."""
-    context: contextlib.AbstractContextManager[Any]
-    context = tf.device(device) if device == CPU else _on_gpu(device)  # A CPU has no TF32.
-    return context
-
-
 @contextlib.contextmanager
-def _on_gpu(device: str) -> Iterator[None]:
+def exactly_on(device: str) -> Iterator[None]:
+    """Compute on `device`, with no TF32. A graph runs on the device of its call, whatever device its nodes name."""
     with tf.device(device), full_precision():
         yield

@@ -1,6 +1,5 @@
 """The primitives as Keras layers, and their weights to and from the canonical form."""
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -94,21 +93,33 @@ class GroupNormalization(keras.layers.GroupNormalization):
         return primitives.group_norm(TfOps(x.dtype.name), x, scale, offset, self.groups, self.epsilon)
 
 
-class _Unbuilt(NamedTuple):
-    layer: keras.Layer
-    input_shape: tuple[int | None, ...]
-    """After the batch axis."""
-
-
-def _weight(primitive: primitives.Weight, **settings: str) -> _Unbuilt:
-    return _Unbuilt(Weight(primitive, **settings), ())
-
-
-def _dense(primitive: primitives.Dense, **settings: str) -> _Unbuilt:
-    layer = keras.layers.Dense(
-        primitive.outputs, use_bias=primitive.bias, kernel_initializer="zeros", **settings
-    )
-    return _Unbuilt(layer, (primitive.inputs,))
+def _unbuilt_layer(primitive: primitives.Primitive, **settings: str) -> tuple[keras.Layer, tuple[Any, ...]]:
+    """Return the Keras layer of `primitive`, and the shape of its input after the batch axis."""
+    match primitive:
+        case primitives.Weight():
+            return Weight(primitive, **settings), ()
+        case primitives.Dense(inputs=inputs, outputs=outputs, bias=bias):
+            layer = keras.layers.Dense(outputs, use_bias=bias, kernel_initializer="zeros", **settings)
+            return layer, (inputs,)
+        case primitives.Conv():
+            return _conv(keras.layers.Conv2D, primitive, **settings), primitive.image
+        case primitives.Conv1d():
+            return _conv(keras.layers.Conv1D, primitive, **settings), primitive.series
+        case primitives.LayerNorm(size=size, epsilon=epsilon):
+            return LayerNormalization(epsilon=epsilon, **settings), (size,)
+        case primitives.RmsNorm(shape=shape, epsilon=epsilon):
+            return RMSNormalization(epsilon=epsilon, **settings), shape
+        case primitives.GroupNorm(shape=shape, groups=groups, epsilon=epsilon):
+            return GroupNormalization(groups, epsilon=epsilon, **settings), shape
+        case primitives.BatchNorm(size=size, epsilon=epsilon, momentum=momentum):
+            return BatchNormalization(momentum=1 - momentum, epsilon=epsilon, **settings), (size,)
+        case primitives.Embedding(count=count, size=size):
+            return keras.layers.Embedding(count, size, embeddings_initializer="zeros", **settings), ()
+        case primitives.Lstm(inputs=inputs, size=size):
+            return _recurrent(keras.layers.LSTM, size, unit_forget_bias=False, **settings), (None, inputs)
+        case primitives.Gru(inputs=inputs, size=size):
+            return _recurrent(keras.layers.GRU, size, reset_after=True, **settings), (None, inputs)
+    raise TypeError(f"no Keras layer stands for a {primitive.kind}.")
 
 
 def _conv(
@@ -126,43 +137,9 @@ def _conv(
     )
 
 
-def _conv2d(primitive: primitives.Conv, **settings: str) -> _Unbuilt:
-    return _Unbuilt(_conv(keras.layers.Conv2D, primitive, **settings), primitive.image)
-
-
-def _conv1d(primitive: primitives.Conv1d, **settings: str) -> _Unbuilt:
-    return _Unbuilt(_conv(keras.layers.Conv1D, primitive, **settings), primitive.series)
-
-
-def _layer_norm(primitive: primitives.LayerNorm, **settings: str) -> _Unbuilt:
-    return _Unbuilt(LayerNormalization(epsilon=primitive.epsilon, **settings), (primitive.size,))
-
-
-def _rms_norm(primitive: primitives.RmsNorm, **settings: str) -> _Unbuilt:
-    return _Unbuilt(RMSNormalization(epsilon=primitive.epsilon, **settings), primitive.shape)
-
-
-def _group_norm(primitive: primitives.GroupNorm, **settings: str) -> _Unbuilt:
-    return _Unbuilt(
-        GroupNormalization(primitive.groups, epsilon=primitive.epsilon, **settings), primitive.shape
-    )
-
-
-def _batch_norm(primitive: primitives.BatchNorm, **settings: str) -> _Unbuilt:
-    layer = BatchNormalization(momentum=1 - primitive.momentum, epsilon=primitive.epsilon, **settings)
-    return _Unbuilt(layer, (primitive.size,))
-
-
-def _embedding(primitive: primitives.Embedding, **settings: str) -> _Unbuilt:
-    layer = keras.layers.Embedding(
-        primitive.count, primitive.size, embeddings_initializer="zeros", **settings
-    )
-    return _Unbuilt(layer, ())
-
-
-def _recurrent(cls: type[keras.Layer], primitive: primitives.Recurrent, **settings: object) -> _Unbuilt:
+def _recurrent(cls: type[keras.Layer], size: int, **settings: object) -> keras.Layer:
     layer = cls(
-        primitive.size,
+        size,
         return_sequences=True,
         return_state=True,
         kernel_initializer="zeros",
@@ -173,22 +150,8 @@ def _recurrent(cls: type[keras.Layer], primitive: primitives.Recurrent, **settin
     # Their random state serves dropout, which is off.
     compat.drop_seed_generators(layer)
     compat.drop_seed_generators(layer.cell)
-    return _Unbuilt(layer, (None, primitive.inputs))
+    return layer
 
-
-_LAYERS: dict[str, Callable[..., _Unbuilt]] = {
-    "weight": _weight,
-    "dense": _dense,
-    "conv2d": _conv2d,
-    "conv1d": _conv1d,
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "group_norm": _group_norm,
-    "batch_norm": _batch_norm,
-    "embedding": _embedding,
-    "lstm": functools.partial(_recurrent, keras.layers.LSTM, unit_forget_bias=False),
-    "gru": functools.partial(_recurrent, keras.layers.GRU, reset_after=True),
-}
 
 # For each kind of primitive, the slot of each weight of its layer.
 SLOTS: dict[str, Callable[[keras.Layer], dict[str, Slot]]] = {
@@ -243,7 +206,7 @@ def _make_layer(primitive: primitives.Primitive, name: str, dtype: str) -> keras
         if not layer.built:
             layer(tf.zeros((1, *primitive.shape), dtype))
     else:
-        layer, shape = _LAYERS[primitive.kind](primitive, name=name, dtype=dtype)
+        layer, shape = _unbuilt_layer(primitive, name=name, dtype=dtype)
         layer.build((None, *shape))
     if primitive.frozen:
         layer.trainable = False
@@ -306,7 +269,7 @@ class FunctionalLayers(BoundLayers):
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
         if isinstance(primitive, primitives.Native):
             return self._apply_native(primitive, *inputs)
-        return primitive.compute(self.ops, self.weights_of(primitive), *inputs)
+        return super().apply(primitive, *inputs)
 
     def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
         layer = self.layers[primitive.name]
