@@ -212,9 +212,8 @@ def make_module(primitive: primitives.Primitive) -> nn.Module:
     if isinstance(primitive, primitives.Native):
         module = make(primitive)
     else:
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # A draw that is thrown away must not advance the user's generator.
+        # A draw that is thrown away must not advance the user's generator.
+        with torch.random.fork_rng(devices=[]):
             module = make(primitive)
     if primitive.frozen:
         module.requires_grad_(False)
@@ -376,9 +375,8 @@ class FunctionalLayers(BoundLayers):
         tensors = {}
         for own in native_weights(primitive, module):
             tensor = self.weights[own.name].to(own.tensor.dtype)
-            if training and not isinstance(
-                own.tensor, nn.Parameter
-            ):  # The module may change a buffer in place.
+            # The module may change a buffer in place.
+            if training and not isinstance(own.tensor, nn.Parameter):
                 tensor = tensor.detach().clone()
                 self.assigned[own.name] = tensor
             tensors[own.slot.attribute] = tensor

@@ -71,7 +71,8 @@ class Squashing(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _squashing(action: Field, bounds: Bounds | None) -> Squashing:
+def squashing_of(action: Field, bounds: Bounds | None) -> Squashing:
+    """Return how a `Box` of actions is squashed into `bounds`, or with None into its own."""
     assert isinstance(action.space, spaces.Box)
     box = squashing_box(action.space, bounds)
     field = Field("action", action.path, box)
@@ -98,7 +99,7 @@ class Squashed(Distribution):
 
     @property
     def _box(self) -> Squashing:
-        return _squashing(self.layout.fields[0], self.options.bounds)
+        return squashing_of(self.layout.fields[0], self.options.bounds)
 
     def _fill_components(self, components: Array | None, replacement: Tensor | float, x: Tensor) -> Tensor:
         """Return `x [N, ...]` with `replacement` in the marked components."""

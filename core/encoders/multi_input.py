@@ -1,12 +1,11 @@
 """The `multi_input` encoder, for a `Dict` or a `Tuple`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
 from twinrl.core.encoders.joined import JoinedEncoder
-from twinrl.core.encoders.sharing import build_shared_encoder
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import (
@@ -15,11 +14,13 @@ from twinrl.core.graph.encoder import (
     BuiltEncoder,
     Encoder,
     ObservationUse,
+    build_encoder,
     resolve_encoder,
 )
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Nest, Tensor
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import canonical_word, text_keys
 from twinrl.core.specs.places import at
@@ -149,7 +150,7 @@ class MultiInput(JoinedEncoder):
             name = group[0]  # A group's weights are named after its first part.
             _, part = parts[name]
             with at("inputs", name):
-                encode, size = build_shared_encoder(
+                encode, size = _build_for_group(
                     scope.child("inputs", name), self.inputs[name], part, len(group)
                 )
             for member in group[1:]:
@@ -168,6 +169,38 @@ class MultiInput(JoinedEncoder):
             return hidden(call, call.ops.concat([features[name] for name in paths]))
 
         return forward, output_size
+
+
+def _build_for_group(
+    scope: Scope, encoder: Encoder, space: Space, count: int
+) -> tuple[Callable[[Call, Sequence[Nest]], list[Tensor]], int]:
+    """Build `encoder` for `count` parts that each have `space`, and return it with its number of features.
+
+    The parts go through it as one batch of `N * count` rows. So each gets noise of its own, and a batch norm
+    takes its statistics from all of them, once.
+
+    Returns:
+        `forward(call, parts)`, which gives `[N, features]` for each part, and that number of features.
+    """
+    encode, size = build_encoder(scope.child(repeat=count), encoder, space)
+    if count == 1:
+        return lambda call, parts: [encode(call, parts[0])], size
+    layout = Layout(space)
+
+    def forward(call: Call, parts: Sequence[Nest]) -> list[Tensor]:
+        ops = call.ops
+        columns = zip(*map(layout.flatten, parts), strict=True)
+        rows = [
+            ops.reshape(ops.stack(column, axis=1), (-1, *field.shape))
+            for field, column in zip(layout.fields, columns, strict=True)
+        ]
+        valid = None
+        if call.valid is not None:
+            valid = ops.reshape(ops.stack([ops.cast(call.valid)] * count, axis=1), (-1,)) > 0
+        features = encode(call.with_rows(call.batch_shape, valid), layout.nest(rows))
+        return ops.split(ops.reshape(features, (-1, count * size)), [size] * count)
+
+    return forward, size
 
 
 def _shared_encoder(group: tuple[str, ...], written: Mapping[str, Encoder]) -> dict[str, Encoder]:

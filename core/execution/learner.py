@@ -252,9 +252,8 @@ class Learner:
             raise InputError(
                 f"the loss of {name} must be a scalar, or one value for each row, {self._batch_shape}; got {found}."
             )
-        if (
-            self.plan.has_memory and self._weight is not None
-        ):  # The loss of a sequence's filler may be infinite.
+        # The loss of a sequence's filler may be infinite.
+        if self.plan.has_memory and self._weight is not None:
             loss = self.ops.where(self._weight > 0, loss, 0.0)
         return weighted_mean(self.ops, loss, self._weight)
 

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, NamedTuple, TypeAlias
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.activations import ACTIVATIONS, SPELLINGS, activation_in
 from twinrl.core.graph.call import Call, Forward
+from twinrl.core.graph.reading import shapes_match
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Shape, Tensor
 from twinrl.core.specs.options import Options, as_shape
@@ -108,10 +109,7 @@ def build_written_stack(scope: Scope, layers: Sequence[object], shape: Shape) ->
 def check_output(call: Call, x: Tensor, promised: Shape, name: str) -> Tensor:
     """Return the output `x` of a user's part in the model's float type, if its rows have the `promised` shape."""
     given = tuple(x.shape)[1:]
-    matches = len(given) == len(promised) and all(
-        size is None or size == wanted for size, wanted in zip(given, promised, strict=True)
-    )
-    if not matches:
+    if not shapes_match(given, promised):
         raise SpecError(f"{name}: `build` promised rows of shape {promised}, but `forward` gave {given}.")
     return call.ops.cast(x)
 

@@ -142,6 +142,7 @@ class Scope:
         *,
         norm_epsilon: float = 1e-5,
         norm_last: bool = False,
+        make_norm: Callable[["Scope", str, int, float], Forward] = layer_norm,
     ) -> tuple[Forward, int]:
         """Declare the layers of a spec's `hidden:` list, and return them with their output size.
 
@@ -154,12 +155,13 @@ class Scope:
             dense: Declares one layer, for another kind than the plain one.
             norm_epsilon: The layer norm's.
             norm_last: Whether the layer norm comes after the activation instead.
+            make_norm: Declares one layer norm, for another kind than the plain one.
         """
         scope = self.child("hidden")
         blocks = []
         for index, size in enumerate(sizes):
             linear = dense(scope, str(index), inputs, size, init)
-            norm = scope.child(index).layer_norm("norm", size, norm_epsilon) if layer_norm else None
+            norm = make_norm(scope.child(index), "norm", size, norm_epsilon) if layer_norm else None
             blocks.append((linear, norm, scope.activation(activation)))
             inputs = size
 

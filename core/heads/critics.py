@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 from gymnasium import spaces
 
-from twinrl.core.distributions.bounded import bounded_components
+from twinrl.core.distributions.squashing import squashing_of
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs
@@ -73,10 +73,9 @@ def _action_encoder(field: Field) -> Callable[[Ops, Tensor], Tensor]:
     """
     if not isinstance(field.space, spaces.Box):
         return field.encode
-    is_bounded = bounded_components(field.space)
-    fixed_value = np.where(field.low == field.high, field.low, 0.0)
-    centre = compact(np.where(is_bounded, field.centre, fixed_value).ravel())
-    radius = compact(np.where(is_bounded, field.radius, 1.0).ravel())
+    box = squashing_of(field, None)
+    centre = compact(np.ravel(box.centre))
+    radius = compact(np.ravel(box.radius))
 
     def encode(ops: Ops, action: Tensor) -> Tensor:
         return (field.encode(ops, action, scale=False) - constant(ops, centre)) / constant(ops, radius)

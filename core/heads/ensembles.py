@@ -3,6 +3,7 @@
 Each weight has a leading axis of `E` members. So has each activation, unless there is only one member.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,8 +12,6 @@ from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Array, Shape, Tensor
-
-_NORM_EPSILON = 1e-5
 
 
 class _ForEachMember(Initializer):
@@ -44,26 +43,16 @@ def build_ensemble(
         layer_norm: Whether a layer norm comes between each hidden layer and its activation.
         init: The initialiser of one member's kernels.
     """
-    blocks = []
-    width = inputs
-    for index, size in enumerate(hidden):
-        layer_scope = scope.child("hidden", index)
-        dense = _dense(layer_scope, members, width, size, init)
-        norm = _layer_norm(layer_scope.child("norm"), members, size) if layer_norm else None
-        blocks.append((dense, norm, scope.activation(activation)))
-        width = size
-    output = _dense(scope.child("output"), members, width, 1, init)
+    dense = functools.partial(_dense, members)
+    make_norm = functools.partial(_layer_norm, members)
+    body, width = scope.hidden(inputs, hidden, activation, init, layer_norm, dense, make_norm=make_norm)
+    output = dense(scope, "output", width, 1, init)
 
     def forward(call: Call, x: Tensor) -> Tensor:
         ops = call.ops
         if members > 1:
             x = ops.broadcast_to(x[None], (members, ops.shape(x)[0], inputs))
-        for dense, norm, activate in blocks:
-            x = dense(call, x)
-            if norm is not None:
-                x = norm(call, x)
-            x = activate(ops, x)
-        x = output(call, x)
+        x = output(call, body(call, x))
         if members > 1:
             return ops.transpose(ops.reshape(x, (members, -1)), (1, 0))
         return x
@@ -71,8 +60,9 @@ def build_ensemble(
     return forward
 
 
-def _dense(scope: Scope, members: int, inputs: int, outputs: int, init: Initializer) -> Forward:
+def _dense(members: int, scope: Scope, name: str, inputs: int, outputs: int, init: Initializer) -> Forward:
     """Declare a linear layer from `[E, N, inputs]` to `[E, N, outputs]`."""
+    scope = scope.child(name)
     kernel = scope.weight("kernel", (members, inputs, outputs), _ForEachMember(**dict(init)))
     bias = scope.weight("bias", (members, outputs))
     scope.add_to_summary("dense", (members, outputs))
@@ -87,15 +77,16 @@ def _dense(scope: Scope, members: int, inputs: int, outputs: int, init: Initiali
     return sole_member
 
 
-def _layer_norm(scope: Scope, members: int, size: int) -> Forward:
+def _layer_norm(members: int, scope: Scope, name: str, size: int, epsilon: float) -> Forward:
     """Declare a layer norm over the last axis of `[E, N, size]`."""
+    scope = scope.child(name)
     scale = scope.weight("scale", (members, size), 1.0)
     offset = scope.weight("offset", (members, size))
     scope.add_to_summary("layer_norm", (members, size))
 
     def forward(call: Call, x: Tensor) -> Tensor:
         zeros = call.ops.zeros((size,))
-        standardized = call.ops.layer_norm(x, zeros + 1.0, zeros, _NORM_EPSILON)
+        standardized = call.ops.layer_norm(x, zeros + 1.0, zeros, epsilon)
         if members > 1:
             return standardized * scale(call)[:, None] + offset(call)[:, None]
         return standardized * scale(call) + offset(call)

@@ -97,9 +97,8 @@ class Field:
     def _measure_box(self) -> None:
         self._float_low = np.asarray(self.low, np.float64)
         self._float_high = np.asarray(self.high, np.float64)
-        with np.errstate(
-            all="ignore"
-        ):  # Infinite bounds give NaNs here, and only bounded components are used.
+        # Infinite bounds give NaNs here, and only bounded components are used.
+        with np.errstate(all="ignore"):
             radius = (self._float_high - self.low) / 2
             self.centre = compact(self.low + radius)
             self.radius = compact(radius)
