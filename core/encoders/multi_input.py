@@ -5,7 +5,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
-from twinrl.core.encoders.joined import JoinedEncoder
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import (
@@ -13,6 +12,7 @@ from twinrl.core.graph.encoder import (
     IGNORE,
     BuiltEncoder,
     Encoder,
+    JoinedEncoder,
     ObservationUse,
     build_encoder,
     resolve_encoder,

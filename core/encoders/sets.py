@@ -7,7 +7,6 @@ from gymnasium import spaces
 from pydantic import Field
 
 from twinrl.core.encoders.attention import Attention
-from twinrl.core.encoders.joined import JoinedEncoder
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import (
@@ -15,6 +14,7 @@ from twinrl.core.graph.encoder import (
     BuiltEncoder,
     Encoder,
     EncoderSpec,
+    JoinedEncoder,
     ObservationUse,
     build_encoder,
     resolve_encoder,

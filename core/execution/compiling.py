@@ -7,7 +7,7 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from twinrl.core.ops import Ops, Tensor
 
@@ -18,17 +18,12 @@ PureFunction: TypeAlias = Callable[[Ops, Nest, Inputs], Nest]
 """`function(ops, weights, inputs)`. It computes with `ops` alone, and never reads a tensor's values."""
 Program: TypeAlias = Callable[[Inputs], Any]
 """A pure function, compiled for inputs of certain names, shapes and types."""
+Compiler: TypeAlias = Callable[[PureFunction, Inputs], Program]
+"""`compiler(function, example)`: a program for inputs like `example`. It supplies the `ops` and the `weights`."""
 
 
 class CompileWarning(UserWarning):
     """A function could not be compiled. It runs step by step, with the same results but more slowly."""
-
-
-class Compiler(Protocol):
-    """A backend's way to compile. It supplies the `ops` and the present `weights` of each call."""
-
-    def __call__(self, function: PureFunction, example: Inputs) -> Program:
-        """Return `function` as a program for inputs like `example`."""
 
 
 def describe_failure(error: Exception) -> str:

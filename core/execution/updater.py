@@ -1,15 +1,18 @@
-"""Run an update, written against `Learner`, on any engine."""
+"""Run an update, written against `Learner`, on any engine. A mistake in it is reported at the user's own line."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from twinrl.core.execution.blame import UpdateError, blaming
+from twinrl.core.errors import StepError, TwinRLError
 from twinrl.core.execution.engine import Arrays, Engine, Loss, Tensors
 from twinrl.core.execution.host_inputs import Host, Performance, Rehearsal, Upcoming, ValueOf
 from twinrl.core.execution.learner import Gradient, Learner
 from twinrl.core.execution.network import Trainable
+from twinrl.core.execution.recorder import ValueReadError
 from twinrl.core.learning.batches import Batch
 from twinrl.core.learning.packing import members
 from twinrl.core.model.plan import Plan
@@ -19,6 +22,15 @@ AlgorithmUpdate: TypeAlias = Callable[[Learner, Batch], None]
 _ACTION_FIELDS = ("action", "next_action")
 _UPDATES_BETWEEN_FLUSHES = 64
 """An optimiser's moments decay for good behind a dead ReLU. Flushing changes no weight: they are far below epsilon."""
+_INSIDE_A_MODEL = ("twinrl.core.model", "twinrl.core.distributions")
+_MUST_COMPILE = (
+    "An update is compiled, so it cannot read a tensor's value. Compute with ops, choose between tensors "
+    "with ops.where, and report them with learner.log."
+)
+
+
+class UpdateError(StepError):
+    """A mistake in an algorithm's `update`. Its message has the line, in place of a step."""
 
 
 class UpdateResults(NamedTuple):
@@ -179,7 +191,7 @@ class Updater:
             weight=fields["weight"],
         )
         heads = self._plan.spec.head.branches() if self._plan.spec.head else ()
-        with blaming([self._update, *map(type, heads)], while_compiling=isinstance(host, Performance)):
+        with _blaming([self._update, *map(type, heads)], while_compiling=isinstance(host, Performance)):
             self._update(learner, batch_type(**fields))
         return learner
 
@@ -188,6 +200,37 @@ class Updater:
         return layout.nest(
             [ops.cast(by_name[f.name], "int" if f.discrete else "float") for f in layout.fields]
         )
+
+
+@contextlib.contextmanager
+def _blaming(suspects: Iterable[object], while_compiling: bool) -> Iterator[None]:
+    """Turn an error inside a user's code into one that names the line.
+
+    Args:
+        suspects: The functions and classes that the block runs, such as an update and a head with its own loss.
+        while_compiling: Whether the update has already run eagerly, so that only compiling it can fail.
+    """
+    try:
+        yield
+    except Exception as error:
+        modules = {getattr(each, "__module__", "twinrl") for each in suspects}
+        users_modules = {name for name in modules if name.partition(".")[0] != "twinrl"}
+        steps = [
+            (frame.f_globals.get("__name__", ""), f"{frame.f_code.co_filename}, line {line}")
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        users_lines = [place for module, place in steps if module in users_modules]
+        # A piece of the model that reads values is allowed: it makes the update run step by step.
+        is_inside_a_model = any(module.startswith(_INSIDE_A_MODEL) for module, _ in steps)
+        if not users_lines or (is_inside_a_model and isinstance(error, ValueReadError)):
+            raise
+        raise UpdateError(f"{users_lines[-1]}: {_cause(error, while_compiling)}") from error
+
+
+def _cause(error: Exception, while_compiling: bool) -> str:
+    if isinstance(error, TwinRLError) and not isinstance(error, ValueReadError):
+        return str(error)
+    return _MUST_COMPILE if while_compiling else f"{type(error).__name__}: {error}"
 
 
 def _no_gradient(ops: Ops, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:

@@ -7,14 +7,16 @@ from typing import Annotated, TypeAlias
 from gymnasium import spaces
 
 from twinrl.core.errors import SpecError
+from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call, Forward
+from twinrl.core.graph.initializers import HIDDEN, Init
 from twinrl.core.graph.layer import check_output
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Nest, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.images import is_image
 from twinrl.core.spaces.tree import Path, Space
-from twinrl.core.specs.options import Options
+from twinrl.core.specs.options import Options, Sizes
 from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, chosen_by
 
 BuiltEncoder: TypeAlias = tuple[Forward, int]
@@ -81,6 +83,19 @@ class Encoder(Piece):
 
 ENCODERS.base = Encoder
 EncoderSpec = Annotated[Encoder, chosen_by(Encoder.choose), AsDict]
+
+
+class JoinedEncoder(Encoder):
+    """An encoder that ends in optional dense layers, after it has joined the features of its parts."""
+
+    hidden: Sizes = ()
+    activation: Activation = "relu"
+    layer_norm: bool = False
+    init: Init = HIDDEN
+
+    def build_hidden(self, scope: Scope, inputs: int) -> BuiltEncoder:
+        """Declare the `hidden` layers for joined features `[N, inputs]`, and return them with their output size."""
+        return scope.hidden(inputs, self.hidden, self.activation, self.init, self.layer_norm)
 
 
 def resolve_encoder(encoder: Encoder | None, space: Space, inner: bool = False) -> Encoder:

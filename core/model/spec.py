@@ -12,7 +12,6 @@ from twinrl.core.graph.head import Head, HeadSpec
 from twinrl.core.graph.memory import Memory, MemorySpec
 from twinrl.core.graph.preprocessor import Preprocessor, PreprocessorSpec
 from twinrl.core.heads.policy import ActorCriticHead
-from twinrl.core.model import built_in  # noqa: F401  Importing it registers the built-in parts.
 from twinrl.core.model.aux_outputs import AuxOutput, AuxSpecs
 from twinrl.core.model.registries import only_built_ins
 from twinrl.core.spaces.tree import Key
