@@ -1,5 +1,7 @@
 """Models that a check could mistake for equal, and equal ones that it could mistake for different."""
 
+import collections
+import dataclasses
 import json
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.distributions import Categorical
 
 import twinrl
 from tests.interop.native.networks import Function
@@ -15,6 +18,9 @@ from twinrl import backends
 
 LEGAL = spaces.Dict(state=VECTOR, legal=spaces.MultiBinary(3), task=spaces.Discrete(2))
 VECTORS = list(np.random.default_rng(0).standard_normal((32, 4)))
+
+Outputs = collections.namedtuple("Outputs", ["mu", "v"])
+OutputFields = dataclasses.make_dataclass("OutputFields", ["mu", "v"])
 
 
 class OwnMask(twinrl.Head):
@@ -179,6 +185,20 @@ def test_a_change_in_place_that_acting_would_not_see_is_refused():
     assert "an operator in place" in str(report)
 
 
+def test_a_change_to_the_callers_observation_is_refused():
+    class ChangesItsInput(twinrl.Layer):
+        def build(self, scope, shape):
+            def forward(call, x):
+                x += 1
+                return x
+
+            return forward, shape
+
+    model = twinrl.build(stack(ChangesItsInput), VECTOR, THREE, "numpy")
+    with pytest.raises(twinrl.TwinRLError, match="the caller's input"):
+        twinrl.Policy(model).act(np.zeros(4, np.float32))
+
+
 @pytest.mark.parametrize("backend", ["numpy", "tf"])
 def test_a_recorded_form_that_differs_fails(backend):
     model = twinrl.build(stack(DiffersWhenRecorded), VECTOR, THREE, backend)
@@ -215,6 +235,60 @@ def test_a_named_output_is_never_paired_by_its_values():
 
     assert twinrl.check_parity(model, network("features", "x")).ok
     assert not twinrl.check_parity(model, network("x", "features")).ok
+
+
+def linear_policy(actions, gain=1.0):
+    """A model with no hidden layer, and its policy's and its value's layers as functions."""
+    model = build({"encoder": RAW}, VECTOR, actions, dtype="float32")
+    model = changed(model, {"head.policy.output.kernel": gain})
+    weights = {name: torch.tensor(x) for name, x in twinrl.get_weights(model).items()}
+
+    def layer(name):
+        return lambda x: x @ weights[f"head.{name}.output.kernel"] + weights[f"head.{name}.output.bias"]
+
+    return model, layer("policy"), layer("value")
+
+
+@pytest.mark.parametrize("container", [dict, Outputs, OutputFields])
+def test_outputs_with_the_usual_names_are_held_to_their_meaning(container):
+    model, policy, value = linear_policy(spaces.Box(-1, 1, (1,)))
+    right = Function(lambda self, x: container(mu=policy(x), v=value(x)))
+    swapped = Function(lambda self, x: container(mu=value(x), v=policy(x)))
+    assert (twinrl.check_parity(model, right).ok, twinrl.check_parity(model, swapped).ok) == (True, False)
+
+
+def test_an_action_that_leaves_the_space_is_not_the_models():
+    model, policy, _ = linear_policy(spaces.Box(-1, 1, (2,)), gain=10)
+    assert twinrl.check_parity(model, Function(lambda self, x: {"action": policy(x).clamp(-1, 1)})).ok
+    assert not twinrl.check_parity(model, Function(lambda self, x: {"action": policy(x)})).ok
+
+
+def test_the_report_says_if_the_actions_were_not_compared():
+    model, _, value = linear_policy(THREE)
+    (note,) = twinrl.check_parity(model, Function(lambda self, x: value(x))).notes
+    assert note.startswith("Not checked: the model's actions")
+
+
+def test_an_output_that_is_no_tensor_is_refused_by_name():
+    model, policy, value = linear_policy(THREE)
+    network = Function(lambda self, x: (Categorical(logits=-policy(x)), value(x)))
+    with pytest.raises(twinrl.TwinRLError, match=r"output\[0\], a Categorical, cannot be paired"):
+        twinrl.check_parity(model, network)
+
+
+def test_two_ways_to_normalise_large_logits_agree():
+    model, policy, _ = linear_policy(spaces.Discrete(2), gain=20)
+    by_sum = Function(lambda self, x: Categorical(logits=policy(x)).logits)
+    assert twinrl.check_parity(model, by_sum).ok
+    assert twinrl.check_parity(
+        Function(lambda self, x: policy(x).log_softmax(-1)), by_sum, observations=VECTORS
+    ).ok
+
+
+def test_two_networks_whose_close_scores_lead_to_other_actions_fail():
+    a = Function(lambda self, x: 0 * x[:, :2] + torch.tensor([1000.009, 1000]))
+    b = Function(lambda self, x: 0 * x[:, :2] + torch.tensor([1000, 1000.009]))
+    assert "lead to different actions" in str(twinrl.check_parity(a, b, observations=VECTORS))
 
 
 def test_an_output_with_no_counterpart_is_refused_by_name():

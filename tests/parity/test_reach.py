@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 import twinrl
 from tests.models import RAW, THREE, VECTOR, build
+from twinrl.parity.observations import Observations
 from twinrl.parity.samples import call_batch_shape, sample_call, sample_observations
 
 TASKS = spaces.Dict(items=spaces.Sequence(VECTOR), legal=spaces.MultiBinary(3), task=spaces.Discrete(40))
@@ -54,6 +55,16 @@ def test_a_fault_in_one_row_of_an_embedding_is_found():
         model, "encoder.layers.0.table", lambda x: x * np.where(np.arange(900) == 577, -1, 1)[:, None]
     )
     assert twinrl.check_parity(model, twin).first_difference == "encoder.layers.0"
+
+
+def test_each_value_of_a_large_discrete_space_gets_a_row():
+    spec = {"encoder": {"type": "stack", "layers": [{"type": "embedding", "size": 2}]}}
+    model = build(spec, spaces.Discrete(5000), dtype="float32")
+    source = Observations(model.plan)
+    assert len(np.unique(source.batch(np.random.default_rng(0), (source.rows,), None))) == 5000
+    assert Observations(model.plan, [1, 2]).notes == [
+        "Not checked: no observation holds 4,998 of the 5,000 values of obs."
+    ]
 
 
 def test_observations_are_drawn_in_the_units_of_a_normaliser():

@@ -27,6 +27,7 @@ from tests.interop.rllib.checkpoints import (
 )
 from twinrl.core.errors import FormatError, InputError, UnsupportedError
 from twinrl.interop import damage
+from twinrl.interop.rllib import actions, observations
 
 POLICY = layers(4, 5, 5, 2)
 VALUE = layers(4, 5, 5, 1, seed=1)
@@ -189,6 +190,13 @@ def test_parts_that_are_not_rllibs_own_are_refused_by_name(tmp_path):
     saving.pipeline(module_pickle(tmp_path / "c"), ["ray.rllib.connectors.env_to_module.FrameStacking"])
     with pytest.raises(UnsupportedError, match="FrameStacking"):
         imported(tmp_path / "c")
+
+
+@pytest.mark.parametrize("check_fit", [observations.check_fit, actions.check_fit])
+def test_choices_in_another_order_do_not_fit(check_fit):
+    check_fit(spaces.MultiDiscrete([2, 3]), spaces.MultiDiscrete([2, 3]))
+    with pytest.raises(InputError, match=r"MultiDiscrete\(\[2 3\]\)"):
+        check_fit(spaces.MultiDiscrete([2, 3]), spaces.MultiDiscrete([3, 2]))
 
 
 def test_an_environment_must_fit(tmp_path):

@@ -41,7 +41,10 @@ def unwrap_space(saved: object) -> Space | None:
 
 def outline(space: Space) -> object:
     """Return what a network depends on: the place, the kind, the shape and the choices of each part."""
-    return [(path, type(leaf), leaf.shape, spaces.flatdim(leaf)) for path, leaf in tree.leaves(space)]
+    return [
+        (path, type(leaf), leaf.shape, spaces.flatdim(leaf), np.ravel(getattr(leaf, "nvec", ())).tolist())
+        for path, leaf in tree.leaves(space)
+    ]
 
 
 def check_fit(saved: Space, given: Space) -> None:
