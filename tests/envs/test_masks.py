@@ -92,23 +92,19 @@ def test_masks_of_another_size_are_left_out_with_a_warning():
         twinrl.train(config(Misfit), "torch")
 
 
-def test_method_is_a_spelling_of_true(tmp_path):
-    twinrl.train(config({"factory": MaskedDoors, "masks": "method"}), "torch", tmp_path)
-    assert RunFolder.read_config(tmp_path)["env"]["masks"] is True
-    assert_array_equal(read_metrics(tmp_path)["reward"][1], 1)
-
-
-def test_a_model_that_learned_without_masks_is_evaluated_without_the_method():
-    model = twinrl.train(config(Doors), "torch")
-    result = twinrl.evaluate(model, {"factory": MaskedDoors, "masks": "method"}, episodes=1)
-    assert result.illegal_actions == 20 - result.returns[0] > 0
-
-    class InInfo(MaskedDoors):
+def test_the_method_can_be_chosen_over_a_mask_in_info():
+    class Both(MaskedDoors):
         def reset(self, **arguments):
-            return super().reset(**arguments)[0], {"action_mask": self.action_masks()}
+            return super().reset(**arguments)[0], {"action_mask": np.ones(4)}
 
         def step(self, action):
-            *outcome, _ = super().step(action)
-            return *outcome, {"action_mask": np.arange(4) == self.open}
+            return *super().step(action)[:4], {"action_mask": np.ones(4)}
 
-    assert twinrl.evaluate(model, InInfo, episodes=1).returns == (20,)
+    model = twinrl.build({}, Doors.observation_space, Doors.action_space, "numpy")
+    assert twinrl.evaluate(model, Both, episodes=1).returns < (20,)
+    assert twinrl.evaluate(model, {"factory": Both, "masks": "method"}, episodes=1).returns == (20,)
+
+
+def test_insisting_on_a_missing_method_is_refused():
+    with pytest.raises(twinrl.TwinRLError, match=r"needs an environment with the method action_masks\(\)"):
+        twinrl.train(config({"factory": Doors, "masks": "method"}), "torch")

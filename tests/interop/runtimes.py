@@ -1,10 +1,10 @@
 """Load what `twinrl.export` wrote, in its own runtime."""
 
 from twinrl import backends
+from twinrl.interop import opening
 from twinrl.interop.export.c.interface import Interface
 from twinrl.interop.export.c.running import CProgram
 from twinrl.interop.export.formats import FORMATS
-from twinrl.interop.files import opening
 
 STRICT_GCC = ["gcc", "-Wall", "-Wextra", "-Werror"]
 

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self, TypeAlias
 
 import gymnasium as gym
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     JsonValue,
     field_serializer,
@@ -18,6 +17,9 @@ from pydantic import (
 from twinrl.core.errors import SpecError
 from twinrl.core.specs.options import AnyCase, Count, OneOrMany, Options, Positive, Size, Switch
 from twinrl.envs.vector_forms import Lent
+
+FROM_METHOD: Final = "method"
+MaskSource: TypeAlias = bool | Literal["method"]
 
 # Their running statistics would be lost on resume and missing at inference.
 STATEFUL_WRAPPERS = {
@@ -41,10 +43,6 @@ def _all_finite(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 Arguments = Annotated[dict[str, JsonValue], AfterValidator(_all_finite)]
-
-
-def _method_means_true(masks: Any) -> Any:
-    return True if masks == "method" else masks
 
 
 class WrapperConfig(Options):
@@ -98,8 +96,8 @@ class EnvConfig(Options):
     atari: Annotated[AtariConfig | None, Switch] = None
     wrappers: tuple[WrapperConfig, ...] = ()
     frame_stack: Annotated[Size, Field(le=256)] = 1
-    masks: Annotated[bool, BeforeValidator(_method_means_true)] = True
-    """Whether `info["action_mask"]`, or else `action_masks()`, is used."""
+    masks: MaskSource = True
+    """Whether `info["action_mask"]`, or else `action_masks()`, is used. `method` insists on the latter."""
     reward_clip: Positive | None = None
     """The agent sees rewards clipped to plus or minus this. Reported returns are never clipped."""
     info_keys: Annotated[tuple[str, ...], OneOrMany] = ()
@@ -131,6 +129,8 @@ class EnvConfig(Options):
         for name, remedy in _NOT_FOR_VECTORS.items():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise SpecError(f"{name} does not apply to a vector environment. {remedy}")
+        if self.masks == FROM_METHOD:
+            raise SpecError("a vector environment gives masks in info['action_mask'], and not by a method.")
 
     @field_serializer("factory")
     def _factory_name(self, factory: object) -> str | None:

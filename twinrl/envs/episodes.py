@@ -45,7 +45,7 @@ class EpisodeRunner:
 
     def __init__(self, env: MaskedEnv, config: EnvConfig) -> None:
         self.env = env
-        self._use_masks = config.masks
+        self._use_masks = bool(config.masks)
         self._reward_clip = config.reward_clip or math.inf
         self._steps = 0
 

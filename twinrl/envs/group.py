@@ -12,6 +12,7 @@ from twinrl.core.errors import InputError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
+from twinrl.envs.config import MaskSource
 from twinrl.envs.copies import EnvFailure, EpisodeEnd, Outcome, Restored, describe_error, episode_seed
 from twinrl.envs.episode_metrics import wanted_entries
 from twinrl.envs.frames import FrameStack, Stacking
@@ -124,7 +125,7 @@ class EnvGroup:
     def __init__(
         self,
         make: Callable[[], Env],
-        masks: bool,
+        masks: MaskSource,
         info_keys: Sequence[str],
         seed: int,
         numbers: Sequence[int],

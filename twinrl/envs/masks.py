@@ -8,11 +8,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import TAKES_MASK, Runtime
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.envs import batches
+from twinrl.envs.config import FROM_METHOD, MaskSource
 from twinrl.envs.isolation import Isolated, copy_value
 
 MASK_KEY = "action_mask"
@@ -22,19 +24,21 @@ MASK_METHOD = "action_masks"
 class MaskedEnv(Isolated):
     """An isolated environment whose `info["action_mask"]` is a copy of its mask, from either source.
 
-    With `use_masks` the source is chosen at the first reset: `info` if it holds a mask, or else the method,
+    With `masks: true` the source is chosen at the first reset: `info` if it holds a mask, or else the method,
     if that gives `mask_size` flags.
 
     Attributes:
         mask_size: How many flags a mask from the method must have. Set it before the first reset; with 0 the
-            method is left alone.
+            method is left alone, unless the config says `masks: method`.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], use_masks: bool) -> None:
+    def __init__(self, env: gym.Env[Any, Any], source: MaskSource) -> None:
         super().__init__(env)
         self._method = _find_method(env)
+        if source == FROM_METHOD and self._method is None:
+            raise InputError(f"masks: {FROM_METHOD} needs an environment with the method {MASK_METHOD}().")
         self.mask_size = _count_choices(env.action_space)
-        self._uses_method: bool | None = None if use_masks else False  # None until the first reset.
+        self._uses_method: bool | None = None if source is True else source == FROM_METHOD
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         obs, info = super().reset(seed=seed, options=options)

@@ -21,6 +21,7 @@ from twinrl.core.errors import InputError, TwinRLError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
+from twinrl.envs.config import MaskSource
 from twinrl.envs.copies import EnvFailure, Outcome, Restored
 from twinrl.envs.frames import Stacking
 from twinrl.envs.group import EnvGroup
@@ -78,7 +79,7 @@ class ProcessEnvGroup:
     def __init__(
         self,
         make: Callable[[], Env],
-        masks: bool,
+        masks: MaskSource,
         info_keys: Sequence[str],
         seed: int,
         numbers: Sequence[int],

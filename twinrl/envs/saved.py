@@ -27,6 +27,7 @@ def describe_env(config: EnvConfig) -> dict[str, Any]:
     """Return the entries by which a trained model's metadata records its environment."""
     described = config.to_dict()
     del described["processes"]
+    described["masks"] = bool(config.masks)  # Another environment may give its masks in the other way.
     return {KEY: described}
 
 

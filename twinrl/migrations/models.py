@@ -30,11 +30,8 @@ def upgrade_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def upgrade_env(env: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the saved config of an environment with every key. It no longer says where its masks come from."""
-    upgraded = {"vector": None, "info_keys": [], "processes": 0, **env}
-    if env.get("masks") == "method":
-        upgraded["masks"] = True
-    return upgraded
+    """Return the saved config of an environment with every key."""
+    return {"vector": None, "info_keys": [], "processes": 0, **env}
 
 
 def _is_current(model: Mapping[str, Any]) -> bool:

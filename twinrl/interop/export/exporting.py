@@ -29,7 +29,7 @@ from twinrl.interop.export.c.writing import write_c
 from twinrl.interop.export.formats import FORMATS, FormatName, check_request, format_name
 from twinrl.interop.export.reference import Reference, sample_inputs
 from twinrl.interop.export.verification import ExportCheckError, verify, verify_quantized
-from twinrl.interop.files.opening import open_export
+from twinrl.interop.opening import open_export
 from twinrl.models import convert
 from twinrl.parity.comparing import VALUE_TOLERANCE
 

@@ -18,7 +18,7 @@ from twinrl.core.ops import Array
 from twinrl.interop.export.reference import TOLERANCE, Reference, sample_inputs
 from twinrl.interop.export.verification import compare_file
 from twinrl.interop.files.feeding import Feed, describe, match_inputs, run_file
-from twinrl.interop.files.opening import OpenFile, open_file
+from twinrl.interop.opening import OpenFile, open_file
 from twinrl.models import convert
 from twinrl.parity.batches import check_observation_size
 from twinrl.parity.comparing import Arrays, is_masked

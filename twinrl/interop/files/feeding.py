@@ -9,7 +9,7 @@ import numpy as np
 from twinrl.core.errors import InputError, RunError
 from twinrl.core.model.serving import Port
 from twinrl.core.ops import Array, Shape
-from twinrl.interop.files.opening import FileInput, OpenFile
+from twinrl.interop.opening import FileInput, OpenFile
 from twinrl.parity.comparing import Arrays
 
 _MAX_FIXED_BATCH = 10_000
