@@ -129,7 +129,10 @@ def test_a_large_output_does_not_hide_the_one_beside_it(large, small):
 @pytest.mark.slow
 def test_a_routed_head_with_a_fill_holds_against_finite_differences():
     head = {"type": "routed", "tag": {"key": "task"}, "routes": ["own_mask"] * 2}
-    model = build({"head": head, "mask_key": None}, LEGAL, backend="torch", dtype="float32")
+    spec = {"head": head, "mask_key": None, "value_tower": "separate"}
+    model = build(spec, LEGAL, backend="torch", dtype="float32")
+    # The value tower's gradients are then so small that a sum with the fill would lose them.
+    model = changed(model, {"head.routes.0.value.kernel": 1e-3, "head.routes.1.value.kernel": 1e-3})
     report = twinrl.check_parity(model, twinrl.convert(model, "numpy"))
     assert (report.ok, report.notes) == (True, ()), str(report)
     assert "torch vs finite differences" in str(report)
