@@ -170,8 +170,11 @@ class _Gap(NamedTuple):
     def between(cls, expected: Array | None, found: Array | None, scales: Scales) -> "_Gap":
         if expected is None or found is None or expected.shape != found.shape:
             return cls(np.array([np.inf]))
+        differs = expected != found
         if expected.dtype.kind != "f" or found.dtype.kind != "f":
-            return cls(np.asarray(expected != found, np.float64))
+            return cls(np.asarray(differs, np.float64))
+        if not differs.any() and not np.isposinf(expected).any():
+            return cls(np.zeros(expected.shape))
         masked = is_masked(expected), is_masked(found)
         with np.errstate(all="ignore"):
             distance = np.abs(np.subtract(expected, found, dtype=np.float64))
