@@ -58,7 +58,7 @@ def _copy_action(space: spaces.Space[Any], action: Any) -> Any:
         return np.array(action, space.dtype)
     if isinstance(space, spaces.Box):
         # Stable-Baselines3 hands floats to a Box of whole numbers, and a cast would cut them short.
-        return np.array(action, space.dtype if np.issubdtype(space.dtype, np.floating) else None)
+        return np.array(action, space.dtype if space.low.dtype.kind == "f" else None)
     if isinstance(space, spaces.Dict) and isinstance(action, Mapping):
         return {key: _copy_action(space[key], part) for key, part in action.items()}
     if isinstance(space, spaces.Tuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -252,7 +253,8 @@ class Environments:
 
     def _rewards(self, given: Sequence[float] | Array) -> Array:
         rewards = np.asarray(given)
-        if np.count_nonzero(np.isfinite(rewards)) < self.count:
+        # Python's sum is the quickest test of a few numbers, but large ones can overflow it.
+        if not math.isfinite(sum(rewards.tolist())) and not np.isfinite(rewards).all():
             row = int(np.isfinite(rewards).argmin())
             raise EnvFailure(self._first + row, f"gave the reward {rewards[row]}".replace("nan", "NaN"))
         limit = self.config.reward_clip

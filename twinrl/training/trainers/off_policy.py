@@ -97,8 +97,9 @@ class ReplayTrainer(OnlineTrainer):
         steps = self.steps - before
         if not steps:  # A vector environment has only reset.
             return
-        means = {name: total / steps for name, total in totals.items()}
-        self.tally.add(means, self.steps, weight=steps / self._steps_at_once)
+        if totals:
+            means = {name: total / steps for name, total in totals.items()}
+            self.tally.add(means, self.steps, weight=steps / self._steps_at_once)
         if self.state.statistics:
             self.observe({name: np.concatenate([obs[name] for obs in observed]) for name in observed[0]})
 
