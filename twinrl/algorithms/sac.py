@@ -222,9 +222,8 @@ def _expectation(model: BoundModel, critics: Critics, obs: Tensors, noise: Tenso
 def _sample(model: BoundModel, critics: Critics, obs: Tensors, noise: Tensor) -> _Expectation:
     ops, layout = model.ops, model.plan.actions
     action, log_prob = model.distribution(model(obs)).sample_and_log_prob(noise=noise)
-    if not _stays_in_bounds(
-        model.plan
-    ):  # The critics have only ever seen actions as the environment got them.
+    if not _stays_in_bounds(model.plan):
+        # The critics have only ever seen actions as the environment got them.
         values = zip(layout.fields, layout.flatten(action), strict=True)
         action = layout.nest([field.nearest(ops, x) for field, x in values])
     # The density is that of the action scaled to [-1, 1], so that no setting depends on the action's units.

@@ -33,8 +33,12 @@ def evenly_chosen(observations: Sequence[Any], count: int) -> list[Any]:
         raise InputError(
             f"observations: expected a list of one or more observations, got {observations!r:.80}."
         )
-    indices = np.linspace(0, len(observations) - 1, min(count, len(observations)))
-    return [observations[index] for index in indices.round().astype(int)]
+    return [observations[index] for index in _even_indices(len(observations), count)]
+
+
+def _even_indices(length: int, count: int) -> Array:
+    """Return at most `count` indices below `length`, evenly spaced from the first to the last."""
+    return np.linspace(0, length - 1, min(count, length)).round().astype(int)
 
 
 class Observations:
@@ -87,7 +91,7 @@ class Observations:
             return sample_observations(self._plan, rng, batch_shape, weights)
         count = math.prod(batch_shape)
         available = len(next(iter(self._given.values())))
-        rows = np.resize(np.linspace(0, available - 1, min(count, available)).round().astype(int), count)
+        rows = np.resize(_even_indices(available, count), count)
         if available > count:  # The rows that reach each part must not be left out.
             telling = list(dict.fromkeys(self._telling_rows))[:count]
             rows[: len(telling)] = telling

@@ -1,6 +1,6 @@
 """Near ties between actions, which two right implementations may settle in different ways."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -51,40 +51,60 @@ def settle_ties(expected: Arrays, found: Mapping[str, Array], decider: Decider, 
     Two actions are nearly tied if moving each score by its rounding can turn one into the other. If any row differs
     by more than that, nothing is settled.
     """
-    batch_rank = expected[decider.scores_key].ndim - 1
-
-    def by_row(arrays: Mapping[str, Array], names: Iterable[str]) -> Arrays:
-        return {name: arrays[name].reshape(-1, *arrays[name].shape[batch_rank:]) for name in names}
-
     shared = [name for name, x in found.items() if name in expected and x.shape == expected[name].shape]
-    differing = [
-        name
+    differing = {
+        name: found[name]
         for name in shared
         if found[name].dtype.kind != "f" and not np.array_equal(found[name], expected[name])
-    ]
+    }
     if not differing or decider.scores_key not in rounding.widest():
         return expected
-    (scores,) = by_row(expected, [decider.scores_key]).values()
-    (reach,) = by_row(rounding.widest(), [decider.scores_key]).values()
-    ours, theirs = by_row(expected, differing), by_row(found, differing)
-    trials = [by_row(trial, differing) for trial in rounding.decisions]
+    is_tied = _tied_rows(expected, differing, decider, rounding)
+    if is_tied is None:
+        return expected
 
-    rows = sorted({int(row) for name in differing for row in np.nonzero(ours[name] != theirs[name])[0]})
-    for row in rows:
-        reached = [{name: x[[row]] for name, x in each.items()} for each in (ours, *trials)]
-        reached += _nudged_decisions(decider, scores, reach, row)
-        for name in differing:
-            values = np.concatenate([each[name] for each in reached if name in each])
-            if not _is_among(theirs[name][row], values, name in decider.choices):
-                return expected
-
-    is_tied = np.isin(np.arange(len(scores)), rows).reshape(expected[decider.scores_key].shape[:-1])
-    follow_the_decision = decider.decide(scores[:1], np.zeros(1, int))
+    # What follows from the action, such as its log-probability, is settled with it. One row shows the names.
+    scores = expected[decider.scores_key]
+    decided = decider.decide(scores.reshape(-1, scores.shape[-1])[:1], np.zeros(1, int))
     return expected | {
         name: keep_or_fill(NUMPY_OPS, found[name], is_tied, expected[name])
         for name in shared
-        if name in follow_the_decision
+        if name in decided
     }
+
+
+def _tied_rows(expected: Arrays, differing: Arrays, decider: Decider, rounding: Rounding) -> Array | None:
+    """Return booleans `[B]` or `[B, T]` for the rows whose actions differ, or None if one of them is no near tie.
+
+    Args:
+        expected: All the results of the model.
+        differing: The other side's results in whole numbers that are not the `expected` ones.
+    """
+    batch_shape = expected[decider.scores_key].shape[:-1]
+
+    def by_row(x: Array) -> Array:
+        return x.reshape(-1, *x.shape[len(batch_shape) :])
+
+    scores = by_row(expected[decider.scores_key])
+    reach = by_row(rounding.widest()[decider.scores_key])
+    found = {name: by_row(x) for name, x in differing.items()}
+    plain_run, *trials = (
+        {name: by_row(run[name]) for name in found} for run in (expected, *rounding.decisions)
+    )
+
+    is_different = np.zeros(len(scores), bool)
+    for name, x in found.items():
+        is_different |= (x != plain_run[name]).reshape(len(scores), -1).any(axis=1)
+
+    for row in np.flatnonzero(is_different).tolist():
+        # The model can reach the actions that it took in any run, and those of its nudged scores.
+        reachable = [{name: x[[row]] for name, x in run.items()} for run in (plain_run, *trials)]
+        reachable += _nudged_decisions(decider, scores, reach, row)
+        for name, x in found.items():
+            actions = np.concatenate([each[name] for each in reachable if name in each])
+            if not _is_among(x[row], actions, name in decider.choices):
+                return None
+    return is_different.reshape(batch_shape)
 
 
 def settle_by_trials(expected: Arrays, found: Mapping[str, Array], *roundings: Rounding) -> Arrays:
