@@ -160,7 +160,10 @@ def joint_action(ops: Ops, field: Field, index: Tensor) -> Tensor:
 
 @DISTRIBUTIONS.register("bernoulli")
 class Bernoulli(Distribution):
-    """An independent bit for each component of a `MultiBinary`."""
+    """An independent bit for each component of a `MultiBinary`.
+
+    A mask fixes a bit at 0 with the logit `ops.lowest`, and at 1 with its opposite.
+    """
 
     per_leaf = True
 
@@ -173,20 +176,37 @@ class Bernoulli(Distribution):
     def noise(cls, space: spaces.MultiBinary, options: specs.Options) -> NoiseShapes:
         return {"uniform": ("uniform", space.shape)}
 
+    def _is_fixed(self) -> Tensor:
+        return self.ops.abs(self.params["logits"]) >= -self.ops.lowest
+
+    def _free_logits(self) -> Tensor:
+        """Return the logits, with 0 for a fixed bit. Not every runtime's sigmoid and softplus reach their limits."""
+        return self.ops.where(self._is_fixed(), 0.0, self.params["logits"])
+
     def probabilities(self) -> Tensor:
         """Return the probability of a 1 for each bit, `[N, *shape]`."""
-        return self.ops.sigmoid(self.params["logits"])
+        ops = self.ops
+        return ops.where(
+            self._is_fixed(), ops.cast(self.params["logits"] > 0), ops.sigmoid(self._free_logits())
+        )
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
-        return self.ops.cast(noise["uniform"] < self.probabilities(), "int")
+        drawn = self.ops.cast(noise["uniform"] < self.ops.sigmoid(self.params["logits"]), "int")
+        return self.ops.where(self._is_fixed(), self.mode(), drawn)
 
     def mode(self) -> Tensor:
         return self.ops.cast(self.params["logits"] > 0, "int")
 
     def _cross_entropy(self, p: Tensor) -> Tensor:
         """Return `-E[log_prob]`, `[N]`, for bits that are 1 with the probabilities `p [N, *shape]`."""
-        logits = self.params["logits"]
-        return self.total(p * self.ops.softplus(-logits) + (1 - p) * self.ops.softplus(logits))
+        ops = self.ops
+        logits = self._free_logits()
+        is_fixed = self._is_fixed()
+        terms = p * ops.softplus(-logits) + (1 - p) * ops.softplus(logits)
+        on_masked_value = ops.where(is_fixed, ops.where(self.params["logits"] > 0, 1 - p, p), 0.0)
+        return ops.where(
+            self.total(on_masked_value) > 0, -ops.lowest, self.total(ops.where(is_fixed, 0.0, terms))
+        )
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return -self._cross_entropy(self.ops.cast(actions))

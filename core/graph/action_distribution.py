@@ -189,7 +189,7 @@ class ActionDistribution(Distribution):
         has_choice = self._rows_with_a_choice()
         if has_choice is not None:
             for index, field in enumerate(self.layout.fields):
-                if field.discrete:
+                if field.discrete or field.binary:
                     no_action = constant(self.ops, field.compact_low - 1, "int")
                     values[index] = keep_or_fill(self.ops, values[index], has_choice, no_action)
         return self.layout.nest(values)

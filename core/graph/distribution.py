@@ -44,7 +44,7 @@ class Distribution:
     reparameterized: ClassVar[bool] = False
     """Whether a draw is differentiable in the parameters, as SAC needs."""
     masked_parameter: ClassVar[str | None] = None
-    """The parameter that action masks apply to: one logit for each choice of the space's discrete leaves."""
+    """The parameter that action masks apply to: one logit for each discrete choice, and one for each bit."""
     per_leaf: ClassVar[bool] = False
     """Whether each leaf of a nested space gets an instance of its own, in place of one for the whole."""
 

@@ -7,8 +7,10 @@ import numpy as np
 
 from twinrl.core.errors import SpecError, suggest
 from twinrl.core.graph.distribution import Distribution, Free
+from twinrl.core.graph.masks import MaskRule
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Array, Shape
+from twinrl.core.ops import Array, Ops, Shape, Tensor
+from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.core.specs.options import Options, as_shape
@@ -64,6 +66,86 @@ class Factor:
                 raise SpecError(f"{cls.__name__}.noise: unknown kind {kind!r}. {suggest(kind, _SAMPLERS)}")
 
         self.nets = dict(cls.networks(scope.child("distribution", *path), space, options))
+
+    def masked_fields(self) -> list[Field]:
+        """Return the fields whose logits make up the `masked_parameter`: one for each choice, or for each bit."""
+        name = self.cls.masked_parameter
+        if name is None:
+            return []
+        logits = math.prod(self.shapes.get(name, (0,)))
+        discrete = [field for field in self.layout.fields if field.discrete]
+        with_bits = [field for field in self.layout.fields if field.discrete or field.binary]
+        if logits == sum(field.width for field in with_bits):
+            return with_bits
+        choices = sum(field.width for field in discrete)
+        if choices and logits != choices:
+            raise SpecError(
+                f"{self.cls.__name__}.masked_parameter must name a parameter of {choices} logits."
+            )
+        return discrete
+
+
+class LogitMask:
+    """Applies action masks to the parameters of a product of `factors`.
+
+    A masked choice gets the logit `ops.lowest`. So does a bit that must be 0. One that must be 1 gets its opposite.
+
+    Attributes:
+        rule: The form of a mask.
+    """
+
+    def __init__(self, factors: Sequence[Factor]) -> None:
+        refusal = ""
+        self._sizes: list[int] = []
+        self._fields: list[Field | None] = []
+        """For each of `_sizes`, the field whose logits those columns are. None where no mask applies."""
+        for factor in factors:
+            masked = factor.masked_fields()
+            if not masked and any(field.discrete for field in factor.layout.fields):
+                refusal = f"{factor.cls.__name__} names no `masked_parameter`"
+            for name, shape in factor.shapes.items():
+                if masked and name == factor.cls.masked_parameter:
+                    self._sizes += [field.width for field in masked]
+                    self._fields += masked
+                else:
+                    self._sizes.append(math.prod(shape))
+                    self._fields.append(None)
+
+        # A factor's fields have their paths within its own part of the space.
+        placed = [
+            Field("action", (*factor.path, *field.path), field.space)
+            for factor in factors
+            for field in factor.masked_fields()
+        ]
+        if not placed and any(field.binary for factor in factors for field in factor.layout.fields):
+            refusal = refusal or "its distribution names no `masked_parameter` with one logit for each bit"
+        self.rule = MaskRule.over(placed, refusal)
+        self._flag_counts = [sum(counts) for counts in self.rule.leaves.values()]
+        self._has_only_choices = all(field is not None and field.discrete for field in self._fields)
+
+    def apply(self, ops: Ops, scores: Tensor, mask: Tensor) -> Tensor:
+        """Return `scores [..., size]` under the booleans `mask [..., rule.size]`."""
+        if self._has_only_choices:
+            return ops.where(mask, scores, ops.lowest)
+        flags = iter(ops.split(mask, self._flag_counts))
+        columns = []
+        for values, field in zip(ops.split(scores, self._sizes), self._fields, strict=True):
+            if field is None:
+                columns.append(values)
+            elif field.binary:
+                columns.append(_masked_bits(ops, values, next(flags)))
+            else:
+                columns.append(ops.where(next(flags), values, ops.lowest))
+        return ops.concat(columns)
+
+
+def _masked_bits(ops: Ops, logits: Tensor, flags: Tensor) -> Tensor:
+    """Return `logits [..., bits]` under `flags [..., 2 * bits]`: for each bit, whether it may be 0, and 1."""
+    may_be_zero, may_be_one = (
+        ops.take(flags, ops.asarray(np.arange(value, flags.shape[-1], 2), "int"), axis=len(flags.shape) - 1)
+        for value in (0, 1)
+    )
+    return ops.where(may_be_one, ops.where(may_be_zero, logits, -ops.lowest), ops.lowest)
 
 
 class Factors:

@@ -1,10 +1,13 @@
-"""Action masks: one flag for each choice of each `Discrete` or `MultiDiscrete` component, in order."""
+"""Action masks: one flag for each choice of each discrete component, in order.
+
+A bit of a `MultiBinary` is a component with the two choices 0 and 1, as in sb3-contrib.
+"""
 
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from twinrl.core.errors import InputError
@@ -12,6 +15,7 @@ from twinrl.core.graph.call import Call, row_name
 from twinrl.core.graph.reading import as_tensor, keep_or_fill, shapes_match
 from twinrl.core.ops import BatchShape, Nest, Ops, Tensor, is_boolean
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.tree import Path
 
 
@@ -29,16 +33,35 @@ class MaskRule:
         leaves: By the path of each discrete leaf of the action space, how many choices its components have.
         counts: Those numbers for all components, in order.
         size: How many flags a whole mask holds.
+        sizes: The sizes that a flat mask may have. Beside other discrete leaves, it may leave out all the bits.
         refusal: Why this model takes no mask. It is empty if the model takes one.
     """
 
-    def __init__(self, leaves: Mapping[Path, Sequence[int]], refusal: str = "") -> None:
+    def __init__(
+        self, leaves: Mapping[Path, Sequence[int]], refusal: str = "", binary: Collection[Path] = ()
+    ) -> None:
+        """`binary` says which of the `leaves` are a `MultiBinary`."""
         self.leaves = {path: tuple(counts) for path, counts in leaves.items() if counts}
         self.counts = tuple(count for counts in self.leaves.values() for count in counts)
         self.size = sum(self.counts)
+        self._binary = frozenset(binary)
+        without_bits = self.size - sum(sum(self.leaves[path]) for path in binary)
+        self.sizes = (self.size, without_bits) if 0 < without_bits < self.size else (self.size,)
         if not refusal and not self.size:
-            refusal = "the action space has no Discrete or MultiDiscrete part"
+            refusal = "the action space has no Discrete, MultiDiscrete or MultiBinary part"
         self.refusal = refusal
+
+    @classmethod
+    def over(cls, fields: Iterable[Field], refusal: str = "") -> "MaskRule":
+        """Return the rule for these fields of an action space."""
+        by_path = {field.path: field for field in fields}
+        leaves = {path: (2,) * each.size if each.binary else each.counts for path, each in by_path.items()}
+        return cls(leaves, refusal, [path for path, field in by_path.items() if field.binary])
+
+    def describe(self) -> str:
+        """Return how many flags a mask holds, for an error."""
+        for_bits = ", two for each bit of a MultiBinary" if self._binary else ""
+        return f"{self.size} flags{for_bits}"
 
     def parts(self, mask: Nest, batch_rank: int) -> list[MaskPart]:
         """Return the arrays of `mask`, in the order of the flags.
@@ -48,10 +71,11 @@ class MaskRule:
             batch_rank: How many leading axes each array has.
         """
         if not _is_nested(mask, batch_rank):
-            return [MaskPart(mask, self.size)]
+            given_size = math.prod(_shape(mask)[batch_rank:]) if len(self.sizes) > 1 else self.size
+            return [MaskPart(mask, given_size if given_size in self.sizes else self.size)]
         parts = []
         for path, counts in self.leaves.items():
-            leaf_mask = tree.get(mask, path, "action_mask")
+            leaf_mask = self._leaf_mask(mask, path)
             arrays = _arrays(leaf_mask, batch_rank)
             if len(arrays) not in (1, len(counts)) or isinstance(leaf_mask, Mapping):
                 raise InputError(
@@ -65,9 +89,32 @@ class MaskRule:
         given = sum(array is not None for array in _arrays(mask, batch_rank))
         if used != given:
             raise InputError(
-                "action_mask: has a part that is not a Discrete or MultiDiscrete of the action space."
+                "action_mask: has a part that is not a Discrete, MultiDiscrete or MultiBinary of the action space."
             )
         return parts
+
+    def _leaf_mask(self, mask: Nest, path: Path) -> Nest:
+        try:
+            return tree.get(mask, path, "action_mask")
+        except InputError:
+            if path in self._binary and len(self.sizes) > 1:
+                return None
+            raise
+
+    def _widened(self, ops: Ops, mask: Tensor) -> Tensor:
+        """Return a flat `mask` that may leave out the bits as `[..., size]`, with each such bit free."""
+        if len(self.sizes) == 1 or mask.shape[-1] == self.size:
+            return mask
+        widths = {path: sum(counts) for path, counts in self.leaves.items()}
+        given_widths = [width for path, width in widths.items() if path not in self._binary]
+        given = iter(ops.split(ops.cast(mask), given_widths))
+        leading = ops.shape(mask)[:-1]
+        return ops.concat(
+            [
+                ops.zeros((*leading, n)) + 1 if path in self._binary else next(given)
+                for path, n in widths.items()
+            ]
+        )
 
     def gather(self, ops: Ops, mask: Nest, batch_shape: BatchShape) -> Tensor:
         """Return a caller's mask as one tensor `[*batch_shape, size]`. Its shape is checked, but not its values.
@@ -78,12 +125,13 @@ class MaskRule:
             raise InputError(f"action_mask: this model takes none: {self.refusal}.")
         tensors = [_gather_part(ops, part, batch_shape) for part in self.parts(mask, len(batch_shape))]
         if len(tensors) == 1:
-            return tensors[0]
+            return self._widened(ops, tensors[0])
         return ops.concat([ops.cast(flags) for flags in tensors])
 
     def read(self, call: Call, mask: Tensor, name: str) -> Tensor:
         """Return `mask [N, size]` as booleans, and refuse any value but 0 and 1. Padding allows everything."""
         ops = call.ops
+        mask = self._widened(ops, mask)
         if is_boolean(mask):
             return keep_or_fill(ops, mask, call.valid, True)
         mask = keep_or_fill(ops, ops.cast(mask), call.valid, 1.0)
@@ -138,6 +186,13 @@ def _arrays(mask: Nest, batch_rank: int) -> list[Tensor]:
         return [mask]
     items = mask.values() if isinstance(mask, Mapping) else mask
     return [array for item in items for array in _arrays(item, batch_rank)]
+
+
+def _shape(value: Nest) -> tuple[int, ...]:
+    """Return the shape of a tensor, or of nested lists."""
+    if isinstance(value, (list, tuple)):
+        return (len(value), *_shape(value[0])) if value else (0,)
+    return tuple(getattr(value, "shape", ()))
 
 
 def _rank(value: Nest) -> int:

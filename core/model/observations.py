@@ -186,21 +186,21 @@ def check_mask(read: Layout, key: Key, fields: Sequence[Field], rule: MaskRule |
             raise SpecError(
                 f"a mask of several parts must be nested as the action space is. {error}"
             ) from None
-        for field, width in parts:
-            size = 0 if field is None else field.size
-            if size != width:
+        sizes = [0 if field is None else field.size for field, _ in parts]
+        for size, (field, width) in zip(sizes, parts, strict=True):
+            if size != width and (field is not None or sum(sizes) not in rule.sizes):
                 raise SpecError(f"a part of it holds {size} flags, for {width} choices.")
 
 
 def warn_of_unused_mask(encoded: Layout, rule: MaskRule) -> None:
     """Warn of each field that the encoder sees and that has the name and the size of an action mask.
 
-    Such a model would train with no error, and go on choosing masked actions.
+    A run fills in the `mask_key`. A model that is built by hand is taken as written, so it chooses masked actions.
     """
     if rule.refusal:
         return
     for field in encoded.fields:
-        if field.path and field.size == rule.size and _MASK_NAME.search(str(field.path[-1])):
+        if field.path and field.size in rule.sizes and _MASK_NAME.search(str(field.path[-1])):
             warnings.warn(
                 f"{field.name} looks like an action mask, but is read as features. To apply it, give the model "
                 f"mask_key: {'.'.join(map(str, field.path))}. If it is not one, say mask_key: null.",

@@ -108,3 +108,39 @@ def test_the_method_can_be_chosen_over_a_mask_in_info():
 def test_insisting_on_a_missing_method_is_refused():
     with pytest.raises(twinrl.TwinRLError, match=r"needs an environment with the method action_masks\(\)"):
         twinrl.train(config({"factory": Doors, "masks": "method"}), "torch")
+
+
+BOARD, FLAGS = spaces.Box(-1, 1, (3,)), spaces.MultiBinary(4)
+
+
+@pytest.mark.parametrize(
+    ("parts", "key"),
+    [
+        ({"action_mask": FLAGS}, "action_mask"),
+        ({"legalMoves": spaces.Box(0, 1, (2, 2))}, "legalMoves"),
+        ({"agent": spaces.Dict(mask=FLAGS)}, "agent.mask"),
+        ({"action_mask": FLAGS, "avail_actions": spaces.Box(-9, 9, (4, 2))}, "action_mask"),
+        ({"entity_mask": spaces.MultiBinary(7), "mask": spaces.Box(0, 1, (8, 8)), "doors": FLAGS}, None),
+    ],
+)
+def test_a_mask_inside_the_observation_is_found_by_its_name(parts, key):
+    from twinrl.envs.masks import mask_key_of
+
+    assert mask_key_of(spaces.Dict(board=BOARD, **parts), spaces.Discrete(4)) == key
+
+
+@pytest.mark.parametrize(
+    ("parts", "actions", "message"),
+    [
+        ({"action_mask": FLAGS}, spaces.Discrete(5), "a mask for these actions has 5 flags"),
+        ({"mask": FLAGS}, spaces.MultiBinary(4), "8 flags, two for each bit"),
+        ({"action_mask": FLAGS}, BOARD, "the action space has no Discrete"),
+        ({"illegal_actions": FLAGS}, spaces.Discrete(4), "illegal_actions may be an action mask"),
+        ({"mask": FLAGS, "legal": FLAGS}, spaces.Discrete(4), "several parts .* legal, mask"),
+    ],
+)
+def test_a_doubtful_mask_inside_the_observation_is_refused(parts, actions, message):
+    from twinrl.envs.masks import mask_key_of
+
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        mask_key_of(spaces.Dict(board=BOARD, **parts), actions)

@@ -1,24 +1,37 @@
 """Where action masks come from: `info["action_mask"]`, or the method `action_masks()` of sb3-contrib."""
 
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.errors import InputError
+from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.runtime import TAKES_MASK, Runtime
+from twinrl.core.graph.masks import MaskRule
+from twinrl.core.model.observations import check_mask
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.layout import Layout
+from twinrl.core.spaces.tree import Path, Space
 from twinrl.envs import batches
 from twinrl.envs.config import FROM_METHOD, MaskSource
 from twinrl.envs.isolation import Isolated, copy_value
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
+
+# These match a key in lower case, with nothing but its letters.
+_ALLOWED = "(legal|valid|avail|available|allowed|possible)"
+_ACTIONS = "(action|move|act)s?"
+_CALLED_A_MASK = re.compile(f"{_ALLOWED}?{_ACTIONS}masks?|{_ALLOWED}masks?")
+_USUAL_NAME = re.compile(f"{_CALLED_A_MASK.pattern}|{_ALLOWED}{_ACTIONS}|masks?|legal")
+_HINT_OF_A_MASK = re.compile(f"mask|legal|{_ALLOWED}.*{_ACTIONS}")
+_IF_NO_MASK = "If it is no action mask, give the model mask_key: null."
 
 
 class MaskedEnv(Isolated):
@@ -89,6 +102,72 @@ def mask_size_of(plan: Plan) -> int:
     return 0 if rule.refusal else rule.size
 
 
+def mask_key_of(observation_space: Space, action_space: Space) -> str | None:
+    """Return the `mask_key` of the part of the observation that is the action mask, or None if no part is.
+
+    Raises:
+        SpecError: If a part is called a mask but does not fit the actions, or if it is unclear which part is one.
+    """
+    rule = MaskRule.over(Layout(action_space, "action").fields)
+    masks = []
+    doubts = []
+    for path, part in _named_parts(observation_space):
+        name = re.sub("[^a-z]", "", path[-1].lower())
+        if not _HINT_OF_A_MASK.search(name):
+            continue
+        key = ".".join(map(str, path))
+        misfit = _misfit(part, rule)
+        if _USUAL_NAME.fullmatch(name) and not misfit:
+            masks.append(key)
+        elif misfit and (
+            _CALLED_A_MASK.fullmatch(name) or (_USUAL_NAME.fullmatch(name) and _is_flags(part, rule))
+        ):
+            doubts.append(f"the observation's part {key} is named as an action mask, but {misfit}")
+        elif not misfit and _is_flags(part, rule):
+            doubts.append(
+                f"the observation's part {key} may be an action mask. If it has 1 for each allowed action, give "
+                f"the model mask_key: {key}"
+            )
+    if len(masks) > 1:
+        raise SpecError(
+            f"the observation has several parts that may be the action mask: {', '.join(masks)}. "
+            "Name one as the model's mask_key, or give it mask_key: null."
+        )
+    if doubts and not masks:
+        raise SpecError(f"{doubts[0]}. {_IF_NO_MASK}")
+    return masks[0] if masks else None
+
+
+def _named_parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    """Yield each part whose key is text, at any depth. A part under a mask's usual name is not looked into."""
+    for key, part in tree.children(space) or ():
+        if isinstance(key, str):
+            yield (*path, key), part
+        if not _CALLED_A_MASK.fullmatch(re.sub("[^a-z]", "", str(key).lower())):
+            yield from _named_parts(part, (*path, key))
+
+
+def _misfit(part: Space, rule: MaskRule) -> str:
+    """Return why `part` cannot be a mask of this form, as the end of a sentence. It is empty if it can."""
+    if rule.refusal:
+        return rule.refusal
+    try:
+        layout = Layout(spaces.Tuple([part]))
+        check_mask(layout, 0, layout.fields, rule)
+    except SpecError:
+        return f"is {part!s:.120}, and a mask for these actions has {rule.describe()}"
+    return ""
+
+
+def _is_flags(part: Space, rule: MaskRule) -> bool:
+    """Return whether `part` is one row of zeros and ones, beside actions that can be masked."""
+    if rule.refusal or len(part.shape or ()) != 1:
+        return False
+    if isinstance(part, spaces.Box):
+        return bool((part.low == 0).all() and (part.high == 1).all())
+    return isinstance(part, spaces.MultiBinary)
+
+
 def _find_method(env: gym.Env[Any, Any]) -> Callable[[], Any] | None:
     """Return `action_masks` of the outermost wrapper that has it, or of the environment."""
     method = env.get_wrapper_attr(MASK_METHOD) if env.has_wrapper_attr(MASK_METHOD) else None
@@ -96,7 +175,7 @@ def _find_method(env: gym.Env[Any, Any]) -> Callable[[], Any] | None:
 
 
 def _count_choices(action_space: spaces.Space[Any]) -> int:
-    """Return the number of choices in all `Discrete` and `MultiDiscrete` parts together."""
+    """Return the number of flags in a mask for these actions."""
     total = 0
     for _, leaf in tree.leaves(action_space):
         if isinstance(leaf, spaces.Discrete):

@@ -75,8 +75,13 @@ def scales_in_nats(sizes: Array) -> Array:
 
 
 def is_masked(x: Array) -> Array:
-    """Return booleans: true where `x` holds the lowest float or minus infinity, which stand for a masked choice."""
-    return np.asarray(x <= np.finfo(x.dtype).min / 2) if x.dtype.kind == "f" else np.zeros(x.shape, bool)
+    """Return booleans: true where `x` holds the lowest float or minus infinity, which stand for a masked choice.
+
+    So does the highest finite float, which is the logit of a bit that must be 1.
+    """
+    if x.dtype.kind != "f":
+        return np.zeros(x.shape, bool)
+    return np.asarray((np.abs(x) >= np.finfo(x.dtype).max / 2) & (x != np.inf))
 
 
 def scale_of(x: Array, scales: Scales = component_scales) -> Array:
@@ -178,7 +183,9 @@ class _Gap(NamedTuple):
         masked = is_masked(expected), is_masked(found)
         with np.errstate(all="ignore"):
             distance = np.abs(np.subtract(expected, found, dtype=np.float64))
-        distance = np.where(masked[0] & masked[1], 0, distance)
+        distance = np.where(
+            masked[0] & masked[1], np.where((expected > 0) == (found > 0), 0, np.inf), distance
+        )
         distance = np.where((masked[0] != masked[1]) | np.isnan(distance), np.inf, distance)
         if not distance.any():
             return cls(distance)

@@ -232,7 +232,7 @@ def _results(plan: Plan, ops: Ops, layers: Layers, outputs: Outputs, case: Case)
         in_nats["entropy"] = distribution.entropy()
     if all(has_density):
         scores = outputs[plan.head.scores_key]
-        halved = ops.where(scores <= ops.lowest, ops.lowest, 0.5 * scores)
+        halved = ops.where(ops.abs(scores) >= -ops.lowest, scores, 0.5 * scores)
         with contextlib.suppress(UnsupportedError):
             in_nats["kl"] = distribution.kl(plan.distribution(ops, layers, {plan.head.scores_key: halved}))
     return results | _named(LOG_PROBS, in_nats)

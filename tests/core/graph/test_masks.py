@@ -62,7 +62,7 @@ def test_a_nested_mask_mirrors_the_action_space(backend):
     [
         ({"a": [1, 0], "B": [1] * 5}, "with the key 'b'"),
         ({"a": [1, 0], "b": ([1, 1, 1], [1, 1])}, "expected 2 flags"),
-        ({"a": [1, 0], "b": [1] * 5, "d": [1]}, "not a Discrete or MultiDiscrete"),
+        ({"a": [1, 0], "b": [1] * 5, "d": [1]}, "not a Discrete, MultiDiscrete or MultiBinary"),
     ],
 )
 def test_a_mask_nested_another_way_is_refused(mask, message):
