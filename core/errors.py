@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from twinrl.core.secrets import hidden
 from twinrl.core.text import printable
 
 _MAX_LISTED = 30
@@ -17,11 +18,11 @@ class TwinRLError(Exception):
     """Base of every error that a user can cause.
 
     A message often quotes a user's file, so its control characters are spelled out: printing the error
-    cannot send an escape sequence to a terminal.
+    cannot send an escape sequence to a terminal. The secrets of a config are left out.
     """
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(printable(hidden(arg)) if isinstance(arg, str) else arg for arg in args))
 
 
 class SpecError(TwinRLError, ValueError):

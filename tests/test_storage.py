@@ -169,3 +169,19 @@ def test_a_folder_of_seeds_points_to_one_of_its_runs(tmp_path):
     twinrl.save(build({}), tmp_path / "seed-3" / "model")
     with pytest.raises(twinrl.TwinRLError, match=r"one run for each seed.*seed-3"):
         twinrl.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "model.json"])
+def test_a_users_file_with_the_name_of_ours_is_not_replaced(tmp_path, name):
+    (tmp_path / name).write_text("head: q  # mine")
+    with pytest.raises(FileExistsError, match=f"holds {name}"):
+        twinrl.save(build({}), tmp_path)
+
+
+def test_a_runs_own_model_is_replaced_only_by_force(saved):
+    best = saved.rename(saved.with_name("best"))
+    (best.parent / "run.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="force=True"):
+        twinrl.save(build({"head": "q"}), best)
+    twinrl.save(build({"head": "q"}), best, force=True)
+    assert twinrl.load(best, "numpy").spec.head.type == "q"

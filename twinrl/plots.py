@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from twinrl.core.errors import InputError, OverwriteError, import_extra
+from twinrl.core.errors import InputError, import_extra
+from twinrl.core.seals import check_picture_path
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -13,6 +14,5 @@ def prepare_plot(path: str | os.PathLike[str]) -> ModuleType:
     """Refuse a plot that could not be written, and return matplotlib. Call it before the work that is plotted."""
     if Path(path).suffix.lower() not in _SUFFIXES:
         raise InputError(f"{os.fspath(path)}: a plot's name must end in one of {', '.join(_SUFFIXES)}.")
-    if os.path.isdir(path):
-        raise OverwriteError(f"{os.fspath(path)}: is a folder. Name a file for the plot.")
+    check_picture_path(path, "plot")
     return import_extra("matplotlib", "plots", "A plot")

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from twinrl import backends
+from twinrl.core import secrets
 from twinrl.core.errors import (
     FormatError,
     InputError,
@@ -27,7 +28,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
 from twinrl.core.spaces.serial import space_from_json, space_to_json
-from twinrl.core.specs.arguments import PathName, checked
+from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
 from twinrl.migrations.models import upgrade_description
 from twinrl.models import checked_weights, portable, refuse_foreign_weights
@@ -35,6 +36,11 @@ from twinrl.models import checked_weights, portable, refuse_foreign_weights
 FORMAT = "twinrl-model"
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
+ENVIRONMENT = "environment"
+"""The entry of a model's metadata that holds the config of its environment."""
+RUN_INFO = "run.json"
+"""The file that marks the folder of a run."""
+_MODELS_OF_A_RUN = ("model", "best")
 MAX_DESCRIPTION_BYTES = 256 << 20
 _DAMAGE_ERRORS = (
     ValueError,
@@ -50,12 +56,13 @@ _DAMAGE_ERRORS = (
 
 
 @checked
-def save(model: BuiltModel, path: PathName) -> None:
+def save(model: BuiltModel, path: PathName, *, force: Flag = False) -> None:
     """Write a model, whole or not at all, so that `load` opens it on any backend.
 
     Args:
         model: A built model.
         path: The folder to write. Only an earlier saved model, or an empty folder, is ever replaced.
+        force: Also replace the last or the best model of a run, or a model that is damaged beyond recognition.
     """
     runtime = backends.runtime(model)
     folder = Path(path)
@@ -70,9 +77,10 @@ def save(model: BuiltModel, path: PathName) -> None:
         **runtime.plan.saved_spec(),
         "observation_space": space_to_json(runtime.plan.observation_space),
         "action_space": space_to_json(runtime.plan.action_space),
-        "metadata": runtime.metadata,
+        "metadata": _shareable(runtime.metadata),
         "weights_sha256": _weights_checksum(weights),
     }
+    refuse_secrets({"spec": description["spec"]})
     text = json.dumps(
         {**description, "sha256": _description_checksum(description)}, indent=1, allow_nan=False
     )
@@ -83,11 +91,25 @@ def save(model: BuiltModel, path: PathName) -> None:
             "the options of a piece would not read back from JSON as they are. Give each an exact type, "
             "such as dict[int, float]."
         )
-    _check_replaceable(folder)
+    _check_replaceable(folder, force)
     with replacing(folder) as draft:
         draft.mkdir()
         (draft / DESCRIPTION).write_text(text, encoding="utf-8")
         write_arrays(draft / WEIGHTS, weights)
+
+
+def _shareable(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the metadata with no secret in the record of the environment."""
+    return {key: secrets.without_secrets(x) if key == ENVIRONMENT else x for key, x in metadata.items()}
+
+
+def refuse_secrets(values: Mapping[str, Any]) -> None:
+    """Raise `SpecError` if options that are about to be saved hold a secret."""
+    for place in secrets.find_secrets(values, surely=True):
+        raise SpecError(
+            f"{'.'.join(place)}: is a secret, and options are saved to files that people share. Take this option "
+            "out, and read an environment variable where the secret is used."
+        )
 
 
 def _resolved_spec(data: Any) -> ModelSpec:
@@ -122,23 +144,23 @@ def _description_checksum(description: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def _is_foreign(file: Path) -> bool:
-    """Return whether `file` is valid JSON of another kind, such as a spec. A damaged description is not."""
+def _is_description(file: Path) -> bool:
+    """Return whether `file` describes a saved model, even if it is damaged. A user's spec of that name does not."""
     try:
-        data = json.loads(read_bytes(file, MAX_DESCRIPTION_BYTES))
-    except (ValueError, RecursionError, MissingFileError):
+        content = read_bytes(file, MAX_DESCRIPTION_BYTES)
+    except (FormatError, MissingFileError):
         return False
-    return not (isinstance(data, dict) and (data.get("format") == FORMAT or "weights_sha256" in data))
+    return not content or f'"{FORMAT}"'.encode() in content or b'"weights_sha256"' in content
 
 
-def _check_replaceable(folder: Path) -> None:
+def _check_replaceable(folder: Path, force: bool) -> None:
     if not os.path.exists(folder):
         return
     if not folder.is_dir():
         raise OverwriteError(f"{folder}: is a file, and a saved model is a folder. Choose another path.")
-    ours = {WEIGHTS, ".DS_Store"}
-    if not _is_foreign(folder / DESCRIPTION):
-        ours.add(DESCRIPTION)
+    ours = {".DS_Store"}
+    if force or _is_description(folder / DESCRIPTION):
+        ours |= {DESCRIPTION, WEIGHTS}
     if others := sorted(set(os.listdir(folder)) - ours):
         raise OverwriteError(
             f"{folder}: holds {others[0]}, which saving there would delete. Choose another path."
@@ -146,6 +168,11 @@ def _check_replaceable(folder: Path) -> None:
     if folder.resolve() == Path.cwd().resolve():
         raise OverwriteError(
             f"{folder}: is the working folder, which saving would replace. Name a folder inside it."
+        )
+    place = folder.resolve()
+    if not force and place.name in _MODELS_OF_A_RUN and (place.parent / RUN_INFO).exists():
+        raise OverwriteError(
+            f"{folder}: is a model that a run has saved. To replace it, give --force (in Python, force=True)."
         )
 
 

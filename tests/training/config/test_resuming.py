@@ -1,8 +1,10 @@
 """A run's folder, and the files that it imports, after people have moved and tidied them."""
 
+import errno
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from numpy.testing import assert_equal
@@ -140,3 +142,18 @@ def test_a_model_that_a_callback_keeps_stays_as_it_was():
     assert_equal(twinrl.get_weights(kept[1][1]), twinrl.get_weights(last))
     with pytest.raises(InputError, match="step 32 is gone"):
         kept[0][0].model()
+
+
+@pytest.mark.parametrize("again", [{"resume": "run"}, {"config": CONFIG, "out": "run"}])
+def test_a_disk_that_fills_as_a_run_begins_leaves_a_folder_to_resume_or_reuse(tmp_path, monkeypatch, again):
+    def full_at_run_json(path, *arguments, write=Path.write_text, **keywords):
+        if path.name.startswith(".run."):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, *arguments, **keywords)
+
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(twinrl.TwinRLError, match="No space left"):
+        patch.setattr(Path, "write_text", full_at_run_json)
+        twinrl.train(CONFIG, "torch", "run")
+    twinrl.train(backend="torch", **again)
+    assert RunFolder.read_checkpoint("run").step == 32

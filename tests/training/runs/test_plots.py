@@ -62,3 +62,15 @@ def test_bad_input_writes_nothing(arguments, message, cli, tmp_path, monkeypatch
     assert message in error
     assert not (tmp_path / "a.png").exists()
     assert (tmp_path / "run" / "metrics.csv").read_text() == before
+
+
+@pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
+def test_only_an_earlier_unedited_plot_is_replaced(cli, tmp_path, suffix):
+    with RunFolder.create(tmp_path / "run", {}, "torch") as run:
+        run.log(1, {"return": 1})
+    file = tmp_path / f"figure.{suffix}"
+    plot = ("plot", tmp_path / "run", "--out", file)
+    assert (cli(*plot)[0], cli(*plot)[0]) == (0, 0)
+    file.write_bytes(edited := b" " + file.read_bytes())
+    assert "not an earlier, unedited plot" in cli(*plot)[2]
+    assert file.read_bytes() == edited

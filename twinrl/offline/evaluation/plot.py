@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from twinrl.core.files import replacing
+from twinrl.core.seals import replacing_picture
 from twinrl.plots import prepare_plot
 
 
@@ -42,5 +42,5 @@ def draw(
     axes.set_xlabel(axis_label)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, size="medium")
-    with replacing(path) as draft:
+    with replacing_picture(path, "plot") as draft:
         figure.savefig(draft)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from twinrl.core.files import replacing
 from twinrl.core.ops import Array
+from twinrl.core.seals import replacing_picture
 from twinrl.core.text import printable
 from twinrl.plots import prepare_plot
 
@@ -61,7 +61,7 @@ def draw_curves(panels: Sequence[Panel], out: str | os.PathLike[str]) -> None:
         figure = Figure(figsize=(4.4 * columns * scale, 3 * rows * scale), dpi=110, layout="constrained")
         for index, panel in enumerate(panels, start=1):
             _draw_panel(figure.add_subplot(rows, columns, index), panel, labels)
-        with replacing(out) as draft:
+        with replacing_picture(out, "plot") as draft:
             figure.savefig(draft)
 
 

@@ -26,13 +26,14 @@ from twinrl.core.files import clear_drafts, is_draft, replacing, set_aside_versi
 from twinrl.core.model.registries import built_in_names
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
 from twinrl.migrations.runs import upgrade_config, upgrade_info
+from twinrl.storage import RUN_INFO
 from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
 from twinrl.training.runs.metrics import Metrics
 
 CONFIG_NAME = "config.json"
-INFO_NAME = "run.json"
+INFO_NAME = RUN_INFO
 _CHECKPOINT = "checkpoint"
 MODEL_NAME = "model"
 _BEST = "best"
@@ -90,6 +91,8 @@ class RunFolder:
         """Raise `OverwriteError` if `path` holds anything. `create` does too; call this to refuse before slow work."""
         folder = Path(path)
         with _as_storage_error(folder):
+            if _never_began(folder):
+                return
             if (folder / CONFIG_NAME).exists():
                 raise OverwriteError(f"{folder}: already holds a run. Resume it, or choose another folder.")
             if folder.exists() and (not folder.is_dir() or not all(map(_is_leftover, folder.iterdir()))):
@@ -172,11 +175,11 @@ class RunFolder:
 
     def save_model(self, model: BuiltModel) -> None:
         """Replace `RUN/model`."""
-        twinrl.save(model, self.path / MODEL_NAME)
+        twinrl.save(model, self.path / MODEL_NAME, force=True)
 
     def save_best(self, model: BuiltModel) -> None:
         """Replace `RUN/best`."""
-        twinrl.save(model, self.path / _BEST)
+        twinrl.save(model, self.path / _BEST, force=True)
 
     def close(self) -> None:
         """Release the lock."""
@@ -237,6 +240,11 @@ def _read_info(run: Path) -> dict[str, Any]:
 
 def _read_checkpoint(run: Path) -> dict[str, Any] | None:
     return checkpoints.read_checkpoint(run / _CHECKPOINT) if RunFolder.has_checkpoint(run) else None
+
+
+def _never_began(folder: Path) -> bool:
+    """Return whether a run wrote its config here and no more, as when the disk fills. The lock shows whose it is."""
+    return folder.is_dir() and {x.name for x in folder.iterdir() if not is_draft(x)} == {_LOCK, CONFIG_NAME}
 
 
 def _is_leftover(entry: Path) -> bool:
