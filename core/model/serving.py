@@ -157,13 +157,13 @@ class Serving:
 
         outputs = plan.forward(ops, layers, inputs, with_value=self._with_value)
         state = outputs.pop("state", {})
-        outputs.pop("action_mask", None)
         if plan.has_memory:
             outputs = {key: x[:, 0] for key, x in outputs.items()}
+        mask = outputs.pop("action_mask", None)
 
-        actions = (
-            {} if plan.head is None else self.decide(ops, layers, outputs[plan.head.scores_key], tensors)
-        )
+        actions = {}
+        if plan.head is not None:
+            actions = self.decide(ops, layers, outputs[plan.head.scores_key], tensors, mask)
         next_state = {
             f"next_{port.name}": state[port.key.removeprefix(_STATE_PREFIX)]
             for port in self.inputs
@@ -172,13 +172,19 @@ class Serving:
         return actions | outputs | next_state
 
     def decide(
-        self, ops: Ops, layers: Layers, scores: Tensor, tensors: Mapping[str, Tensor]
+        self,
+        ops: Ops,
+        layers: Layers,
+        scores: Tensor,
+        tensors: Mapping[str, Tensor],
+        mask: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Return the actions for the head's `scores [B, size]`, and discrete ones' probabilities.
 
         With `sample` they are drawn with the noise among `tensors`, and come with their `log_prob`.
 
-        A row with a wrong input, or with no action left to choose, gets NaN, or one below the lowest action.
+        `mask` is the one that the scores were masked with. A row with a wrong input, or with no action left to choose,
+        gets NaN, or one below the lowest action.
         """
         plan = self.plan
         outputs = {plan.acting_head().scores_key: scores}
@@ -186,6 +192,8 @@ class Serving:
         noise = {name: ops.clip(tensors[name], -_NOISE_LIMIT, _NOISE_LIMIT) for name in self.noise}
 
         row_ok = _all_finite(ops, ops.concat([scores, *noise.values()], axis=1))
+        if mask is not None:
+            row_ok = row_ok & plan.acting_head().returned_mask.allows_an_action(ops, mask)
         for part in distribution.parts:
             if isinstance(part, Categorical):
                 row_ok = row_ok & ~part.has_no_choice()
