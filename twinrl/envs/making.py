@@ -24,6 +24,7 @@ from twinrl.core.errors import (
 from twinrl.envs.config import STATEFUL_WRAPPERS, EnvConfig, WrapperConfig
 from twinrl.envs.frames import FrameStack
 from twinrl.envs.masks import MaskedEnv
+from twinrl.envs.variables import with_values
 from twinrl.envs.vector_forms import VectorAsEnv, VectorEnv, layers
 from twinrl.envs.wrappers import apply_wrapper, named_functions, needs_frames
 from twinrl.plugins import import_module
@@ -54,6 +55,7 @@ def env_maker(config: EnvConfig, render_mode: str | None = None, copies: int = 1
     Every name is resolved now, so the function needs no registry and can be sent to another process.
     A vector environment comes inside a `VectorAsEnv`. With `vector: native`, it has `copies` copies.
     """
+    config = with_values(config)
     options: dict[str, Any] = dict(config.options)
     if config.id is None:
         factory = config.factory if callable(config.factory) else _find(config.name, "factory")

@@ -10,9 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from twinrl.core.errors import InputError, OverwriteError, import_extra
-from twinrl.core.files import replacing
+from twinrl.core.errors import InputError, import_extra
 from twinrl.core.ops import Array
+from twinrl.core.seals import replacing_picture
 from twinrl.envs.making import Env
 
 # Players expect yuv420p, which needs even sides.
@@ -29,12 +29,10 @@ def recording(env: Env, path: str | os.PathLike[str]) -> Iterator[Callable[[], N
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS:
         raise InputError(f"{os.fspath(path)}: a video's name must end in one of {', '.join(_WRITERS)}.")
-    if Path(path).is_dir():
-        raise OverwriteError(f"{os.fspath(path)}: is a folder. Name a file for the video.")
     if env.render_mode != "rgb_array" or "rgb_array" not in env.metadata.get("render_modes", ()):
         raise InputError("a video needs an environment that renders with render_mode='rgb_array'.")
     ffmpeg = import_extra("imageio_ffmpeg", "video", "A video").get_ffmpeg_exe()
-    with replacing(path) as draft, tempfile.TemporaryFile() as messages:
+    with replacing_picture(path, "video") as draft, tempfile.TemporaryFile() as messages:
         fps = env.metadata.get("render_fps") or 30
         encoder = _Encoder(ffmpeg, fps, [*_WRITERS[suffix].split(), str(draft)], messages)
         try:
