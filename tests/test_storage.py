@@ -84,7 +84,7 @@ def test_damage_is_named(saved, damage, message):
 
 def test_loading_never_imports_what_a_file_names(saved):
     edit(saved, lambda d: d["spec"].update(encoder={"type": "tabnanny"}))
-    with pytest.raises(twinrl.SpecError, match=r"twinrl.register_model\('tabnanny'"):
+    with pytest.raises(twinrl.SpecError, match=r"twinrl.register_encoder\('tabnanny'"):
         twinrl.load(saved, "numpy")
     assert "tabnanny" not in sys.modules
 

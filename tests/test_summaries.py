@@ -78,3 +78,9 @@ def test_a_users_names_stay_text():
     summary = twinrl.summary(build({"encoder": {"type": "stack", "layers": [Odd]}}))
     assert any("<b>odd</b> & \\x1b[31m" in text for text in texts_in(summary))
     assert "\x1b" not in str(summary)
+
+
+def test_a_noisy_layers_activation_is_on_its_own_row():
+    model = build({"head": {"type": "q", "hidden": [5], "noisy": True, "activation": "elu"}})
+    rows = twinrl.summary(model).to_dict()["layers"]
+    assert [row["name"] for row in rows if row["activation"] == "elu"] == ["head.q.hidden.0"]

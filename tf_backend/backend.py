@@ -13,8 +13,8 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.tf_backend import export, foreign, quantizing
 from twinrl.tf_backend import workers as group
-from twinrl.tf_backend.builder import KerasModel
-from twinrl.tf_backend.devices import find_device, hide_gpus
+from twinrl.tf_backend.builder import TwinRLModel
+from twinrl.tf_backend.devices import find_device, hide_gpus, reserve_no_memory
 from twinrl.tf_backend.engine import TfEngine
 
 
@@ -23,9 +23,10 @@ class TfBackend(Backend):
         tf.config.list_physical_devices("GPU")  # The first look for GPUs is noisy, so it is taken now.
         if parse_device(device)[0] == "cpu":
             hide_gpus()
+        reserve_no_memory()  # The runs of several seeds share a GPU.
 
-    def make_model(self, plan: Plan, dtype: str, device: DeviceLike) -> KerasModel:
-        return KerasModel(plan, dtype, find_device(device))
+    def make_model(self, plan: Plan, dtype: str, device: DeviceLike) -> TwinRLModel:
+        return TwinRLModel(plan, dtype, find_device(device))
 
     def foreign_network(self, network: object) -> ForeignNetwork | None:
         return foreign.wrap(network)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from twinrl.core.errors import InputError, RunError, TwinRLError
+from twinrl.core.errors import InputError, RunError, TwinRLError, UnsupportedError
 from twinrl.core.execution.compiling import Nest, Program, PureFunction, compile
 from twinrl.core.execution.pickling import MODEL_FORMAT
 from twinrl.core.execution.runtime import (
@@ -29,15 +29,18 @@ from twinrl.core.ops import Array, Ops, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import flag
 from twinrl.core.specs.naming import SAVED_KEY, names_as_saved
-from twinrl.migrations.models import upgrade_description
+from twinrl.migrations.models import upgrade_keras_config
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.devices import exactly_on, find_device, full_precision_on, is_default
 from twinrl.tf_backend.layers import FunctionalLayers, NativeLayers, Slot, make_layers, slots
+from twinrl.tf_backend.masking import masks_in, run_masked
 from twinrl.tf_backend.ops import TfOps
+from twinrl.tf_backend.settings import set_training_settings, training_settings
 
 
 class TfRuntime(Runtime):
     name = "tf"
+    layers: NativeLayers
 
     def __init__(self, plan: Plan, dtype: str, device: str) -> None:
         self.plan = plan
@@ -49,7 +52,13 @@ class TfRuntime(Runtime):
         self.layers = NativeLayers(self.ops, self.keras_layers)
         self._graphs: dict[Hashable, Program] = {}
 
+    def refuse_edits(self) -> None:
+        """Refuse a model whose layers no longer compute what its spec says."""
+        for primitive in self.plan.primitives.values():
+            self.layers.refuse_edits(primitive)
+
     def _slots(self) -> Iterator[tuple[str, Slot]]:
+        self.refuse_edits()
         for primitive in self.plan.primitives.values():
             yield from slots(primitive, self.keras_layers[primitive.name])
 
@@ -171,8 +180,20 @@ def _is_symbolic(nest: Nest) -> bool:
     return isinstance(nest, keras.KerasTensor)
 
 
-@keras.saving.register_keras_serializable(package="twinrl")
-class KerasModel(BuiltModel, keras.Model):
+def _for_checkpoints(layers: Mapping[str, keras.Layer]) -> tf.train.Checkpoint:
+    """Return an object through which a checkpoint reaches every layer. It does not look inside a Keras list."""
+    return tf.train.Checkpoint(
+        **{
+            f"{name}_{index}": inner
+            for name, layer in layers.items()
+            for index, inner in enumerate(compat.layers_within(layer))
+        }
+    )
+
+
+# A `.keras` file finds the class by the first name, and an `.h5` file by the class's own.
+@keras.saving.register_keras_serializable(package="twinrl", name="KerasModel")
+class TwinRLModel(BuiltModel, keras.Model):
     """A model with one Keras layer for each primitive, named after it: `model.get_layer("encoder_layers_0")`."""
 
     def __init__(self, plan: Plan, dtype: str, device: str, name: str = "twinrl") -> None:
@@ -187,9 +208,25 @@ class KerasModel(BuiltModel, keras.Model):
         self.twinrl_runtime = TfRuntime(plan, dtype, device)
         # A `.keras` file stores the weights under the name of this attribute, so the name must stay.
         self.leaves = list(self.twinrl_runtime.keras_layers.values())
+        self.checkpointed = _for_checkpoints(self.twinrl_runtime.keras_layers)
         self.built = True
+        leading_axes = (None, None) if plan.has_memory else (None,)
+        shapes = [(*leading_axes, *field.shape) for field in plan.observations.fields]
+        compat.declare_input_shapes(self, plan.observations.nest(shapes))
         # `fit` and `predict` would compile for the default device, and XLA cannot reach weights on another.
         self.supports_jit = is_default(device)
+
+    @property
+    def dtype_policy(self) -> keras.DTypePolicy:
+        return super().dtype_policy
+
+    @dtype_policy.setter
+    def dtype_policy(self, value: object) -> None:
+        if keras.dtype_policies.get(value) != self.dtype_policy:
+            raise UnsupportedError(
+                "dtype_policy: a twinrl model keeps the float type that it was built with. For another, use "
+                "twinrl.convert(model, 'tf', dtype=...). For mixed precision, set the policy of its layers."
+            )
 
     @no_autograph
     def __call__(
@@ -219,7 +256,9 @@ class KerasModel(BuiltModel, keras.Model):
         with _original_errors(), runtime.ops.on_device():
             # Keras cannot look through every nest that Gymnasium makes, so `call` gets a flat dict of tensors.
             inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
-            return super().__call__(inputs, gathered=True, **mode)
+            run = functools.partial(super().__call__, gathered=True, **mode)
+            masks = masks_in(obs)
+            return run_masked(self.plan, run, inputs, masks) if masks else run(inputs)
 
     def _add_to_graph(self, obs: Any, arguments: dict[str, Any]) -> Any:
         """Record a call on `keras.Input`s. The functional model later repeats it with tensors in their places."""
@@ -245,7 +284,16 @@ class KerasModel(BuiltModel, keras.Model):
     def __str__(self) -> str:
         return repr(self)
 
+    def save(self, *arguments: Any, **keywords: Any) -> None:
+        self.twinrl_runtime.refuse_edits()  # Keras empties the file before it asks for the config.
+        super().save(*arguments, **keywords)
+
+    def get_build_config(self) -> None:
+        """It is built from the start."""
+
     def get_config(self) -> dict[str, Any]:
+        self.twinrl_runtime.refuse_edits()
+        layers = self.twinrl_runtime.keras_layers
         return {
             "format_version": MODEL_FORMAT,
             "name": self.name,
@@ -254,16 +302,25 @@ class KerasModel(BuiltModel, keras.Model):
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "metadata": self.twinrl_runtime.metadata,
+            "trainable": self.trainable,
+            "training_settings": {name: training_settings(layer) for name, layer in layers.items()},
         }
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "KerasModel":
+    def from_config(cls, config: Mapping[str, Any]) -> "TwinRLModel":
         """Return a model with fresh weights, as `clone_model` promises, seeded from the generator that Keras uses."""
-        config = upgrade_description(config)
+        config = upgrade_keras_config(config)
         spaces = (space_from_json(config[key]) for key in ("observation_space", "action_space"))
         with names_as_saved(config[SAVED_KEY]):
             plan = Plan(ModelSpec(**config["spec"]), *spaces)
         model = cls(plan, config["dtype"], find_device(None), config["name"])
+        if not config["trainable"]:
+            model.trainable = False
+        for name, settings in config["training_settings"].items():
+            set_training_settings(model.twinrl_runtime.keras_layers[name], settings)
         model.twinrl_runtime.set_weights(plan.initial_weights(random.getrandbits(32), config["dtype"]))
         model.twinrl_runtime.metadata.update(config["metadata"])
         return model
+
+
+keras.saving.get_custom_objects()[TwinRLModel.__name__] = TwinRLModel

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import masking
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core
@@ -79,3 +80,19 @@ def symbolic_call(layer: keras.Layer, *arguments: Any, **keywords: Any) -> Any:
 def layers_within(layer: keras.Layer) -> list[keras.Layer]:
     """Return `layer`, and every layer inside it at any depth."""
     return list(layer._flatten_layers())
+
+
+def seed_states(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the state of each random generator in `layer`, at any depth: two whole numbers."""
+    return [generator.state for inner in layer._flatten_layers() for generator in inner._seed_generators]
+
+
+def declare_input_shapes(model: keras.Model, shapes: object) -> None:
+    """Give a model the record of a first call, from which Keras and TensorFlow make an export's signature."""
+    model._build_shapes_dict = {"obs": shapes}
+    model._called = True
+
+
+# The mask that a layer such as `Masking` attaches to a tensor.
+get_mask: Callable[[object], Tensor | None] = masking.get_keras_mask
+set_mask: Callable[[Tensor, Tensor], None] = masking.set_keras_mask

@@ -22,15 +22,16 @@ def find_device(device: DeviceLike) -> str:
         )
     if kind != "cpu" and gpus:
         return f"/GPU:{index}"
-    _reserve_no_memory(gpus)
+    reserve_no_memory()
     return CPU
 
 
-def _reserve_no_memory(gpus: list[tf.config.PhysicalDevice]) -> None:
+def reserve_no_memory() -> None:
     """TensorFlow's first operation reserves the memory of every GPU, even if it runs on the CPU.
 
-    With memory growth it takes only what is used, and the GPUs stay at hand for later models.
+    With memory growth it takes only what is used, and leaves the rest to later models and other processes.
     """
+    gpus = tf.config.get_visible_devices("GPU")
     if any(tf.config.get_logical_device_configuration(gpu) for gpu in gpus):
         return  # The user has set limits.
     with contextlib.suppress(RuntimeError):  # TensorFlow has started, so the choice has been made.

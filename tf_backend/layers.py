@@ -13,6 +13,7 @@ from twinrl.core.graph.call import BoundLayers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.tf_backend import compat
 from twinrl.tf_backend.ops import TfOps
+from twinrl.tf_backend.settings import refuse_edits, spec_settings
 
 
 class Slot(NamedTuple):
@@ -215,12 +216,23 @@ def _make_layer(primitive: primitives.Primitive, name: str, dtype: str) -> keras
 
 def slots(primitive: primitives.Primitive, layer: keras.Layer) -> Iterator[tuple[str, Slot]]:
     """Yield the canonical name and the slot of each weight of `primitive`, which `layer` runs."""
-    is_altered = getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False)
-    if primitive.names and is_altered:
+    if primitive.names and getattr(layer, "lora_enabled", False):
         raise primitives.altered(primitive)
     for key, slot in SLOTS[primitive.kind](layer).items():
         if slot.variable is not None:
             yield primitive.canonical(key), slot
+
+
+def _seeded_states(layer: keras.Layer, seed: Tensor | None) -> list[tuple[keras.Variable, Tensor]]:
+    """Return a new state for each random generator of a native piece. `seed` is as `primitives.Native` gives it."""
+    if seed is None:
+        return []
+    whole = tf.cast(tf.cast(seed[0], tf.float32) * 2**24, tf.int32)
+    # The second number counts the draws, so each generator starts far from the others.
+    return [
+        (state, tf.cast(tf.stack([whole, index << 16]), state.dtype))
+        for index, state in enumerate(compat.seed_states(layer))
+    ]
 
 
 class NativeLayers:
@@ -229,6 +241,12 @@ class NativeLayers:
     def __init__(self, ops: Ops, layers: Mapping[str, keras.Layer]) -> None:
         self.ops = ops
         self.layers = layers
+        self._as_built = {name: spec_settings(layer) for name, layer in layers.items()}
+
+    def refuse_edits(self, primitive: primitives.Primitive) -> None:
+        """Refuse a primitive whose layer no longer computes what the spec says."""
+        if not isinstance(primitive, primitives.Native):
+            refuse_edits(primitive, self.layers[primitive.name], self._as_built[primitive.name])
 
     def _slots(self, primitive: primitives.Primitive) -> dict[str, Slot]:
         return SLOTS[primitive.kind](self.layers[primitive.name])
@@ -238,14 +256,23 @@ class NativeLayers:
         x = inputs[0]
         if isinstance(primitive, primitives.Recurrent):
             # Keras's loop cannot reset inside a sequence, so a masked scan runs on its cell's variables.
+            self.refuse_edits(primitive)
             weights = {key: slot.read() for key, slot in self._slots(primitive).items()}
             return primitive.compute(self.ops, weights, *inputs)
         if isinstance(primitive, primitives.Native):
-            return self.ops.cast(layer(x, training=inputs[1]))
+            _, training, seed = inputs
+            for state, value in _seeded_states(layer, seed):
+                state.assign(value)
+            return self.ops.cast(layer(x, training=training))
         if len(x.shape) > 2 and isinstance(primitive, primitives.LayerNorm):  # It was built for rows.
             rows = tf.reshape(x, (-1, primitive.size))
-            return self.ops.reshape(layer(rows), self.ops.shape(x))
-        return layer(*inputs)
+            return self.ops.reshape(self.ops.cast(layer(rows)), self.ops.shape(x))
+        return self.ops.cast(layer(*inputs))  # The user may have given the layer another `dtype_policy`.
+
+    def next_momentum(self, norm: primitives.BatchNorm) -> float:
+        """Keras's `momentum` is the weight of the old statistics."""
+        momentum: float = self.layers[norm.name].momentum
+        return 1 - momentum
 
     def read(self, primitive: primitives.Primitive, key: str) -> Tensor:
         return self.ops.asarray(self._slots(primitive)[key].variable.value)
@@ -271,13 +298,15 @@ class FunctionalLayers(BoundLayers):
             return self._apply_native(primitive, *inputs)
         return super().apply(primitive, *inputs)
 
-    def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
+    def _apply_native(
+        self, primitive: primitives.Native, x: Tensor, training: bool, seed: Tensor | None
+    ) -> Tensor:
         layer = self.layers[primitive.name]
         variables = {name: slot.variable for name, slot in slots(primitive, layer)}
         values = [
             (variable, tf.cast(self.weights[name], variable.dtype)) for name, variable in variables.items()
         ]
-        with keras.StatelessScope(values) as scope:
+        with keras.StatelessScope(values + _seeded_states(layer, seed)) as scope:
             y = layer(x, training=training)
         for name, variable in variables.items():
             if training and not variable.trainable:

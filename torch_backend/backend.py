@@ -1,6 +1,8 @@
 """The PyTorch backend."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -14,7 +16,7 @@ from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.torch_backend import export, foreign, quantizing
 from twinrl.torch_backend import workers as group
 from twinrl.torch_backend.builder import TorchModel
-from twinrl.torch_backend.devices import find_device
+from twinrl.torch_backend.devices import find_device, seeded_on
 from twinrl.torch_backend.engine import TorchEngine
 from twinrl.torch_backend.ops import FLOATS
 
@@ -26,6 +28,11 @@ class TorchBackend(Backend):
             model = TorchModel(plan)
         model.to(torch_device, FLOATS[dtype]).eval()
         return model
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        with super().seeded(seed), seeded_on(torch.device("cpu"), random.getrandbits(63)):
+            yield
 
     def foreign_network(self, network: object) -> ForeignNetwork | None:
         return foreign.wrap(network)

@@ -32,6 +32,7 @@ from twinrl.torch_backend.layers import (
     NativeLayers,
     NativeWeight,
     Slot,
+    has_part_in_training_mode,
     make_module,
     module_at,
     module_path,
@@ -207,7 +208,7 @@ class TorchModel(BuiltModel, nn.Module):
 
         Args:
             obs: Nested as the space is, with the leading axes `[B]`, or `[B, T]` if the model has memory.
-            training: Whether to run in training mode. None follows `.train()` and `.eval()`.
+            training: Whether to run in training mode. None follows each module's `.train()` and `.eval()`.
             action_mask: True for each allowed action, `[B, A]` or `[B, T, A]`.
             noise: The random draws of training mode: a NumPy generator, or what `twinrl.draw_noise` gives.
             memory: Any of `state`, `episode_start`, `lengths`, `prev_action` and `prev_reward`; and the
@@ -215,5 +216,7 @@ class TorchModel(BuiltModel, nn.Module):
         """
         ops = _ops_of(self)
         inputs = self.plan.gather(ops, obs, action_mask=action_mask, noise=noise, **memory)
-        mode = self.training if training is None else flag("training", training)
-        return self.plan.forward(ops, NativeLayers(ops, self), inputs, mode)
+        if training is not None:
+            return self.plan.forward(ops, NativeLayers(ops, self), inputs, flag("training", training))
+        any_trains = self.training or has_part_in_training_mode(self)
+        return self.plan.forward(ops, NativeLayers(ops, self, modules_decide=True), inputs, any_trains)

@@ -49,11 +49,6 @@ def gradients(value: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def refresh_recurrent_weights(module: nn.RNNBase) -> None:
-    """Let an `LSTM` or a `GRU` notice that one of its weights has been replaced."""
-    module._init_flat_weights()
-
-
 def recurrent_kernel(is_lstm: bool) -> Callable[..., Any]:
     """Return the fused function behind `nn.LSTM` or `nn.GRU`, which takes its weights as arguments."""
     kernel: Callable[..., Any] = torch.lstm if is_lstm else torch.gru
@@ -84,6 +79,24 @@ def weight_from_hook(module: nn.Module, name: str) -> Tensor | None:
 # The public `fp32_precision` attributes cannot reach every level in every version.
 get_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
 set_precision: Callable[[str, str, str], None] = torch._C._set_fp32_precision_setter
+
+
+@contextlib.contextmanager
+def cudnn_flag_says_no_tf32() -> Iterator[None]:
+    """Let `torch.backends.cudnn.allow_tf32` read False. It raises where the levels of `fp32_precision` disagree with it.
+
+    The flag itself is left alone: writing it ends cuDNN's following the general level, and nothing can undo that.
+    """
+    stand_ins = [
+        (type(torch.backends.cudnn), "allow_tf32", property(lambda _: False, lambda _, value: None)),
+        (torch._C, "_get_cudnn_allow_tf32", lambda: False),  # These two serve `cudnn.flags`.
+        (torch._C, "_set_cudnn_allow_tf32", lambda value: None),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in stand_ins:
+            stack.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, stand_in)
+        yield
 
 
 @contextlib.contextmanager

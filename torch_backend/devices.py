@@ -1,5 +1,8 @@
 """Choose torch's device."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from twinrl.core.errors import RunError
@@ -13,3 +16,13 @@ def find_device(device: DeviceLike) -> str:
     if kind == "gpu" and index >= gpu_count:
         raise RunError(f"device {device}: torch sees {gpu_count} GPUs. Use cpu, or auto to fall back to it.")
     return f"cuda:{index}" if gpu_count else "cpu"
+
+
+@contextlib.contextmanager
+def seeded_on(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the generators of the CPU and of `device`, and restore them afterwards."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(seed)
+        yield

@@ -1,5 +1,6 @@
 """The primitives as torch modules, and their weights to and from the canonical form."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
+from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import BoundLayers
-from twinrl.core.ops import Carry, Ops, Tensor, same_padding
+from twinrl.core.ops import Carry, Ops, Pair, Tensor, same_padding
 from twinrl.torch_backend import compat
+from twinrl.torch_backend.devices import seeded_on
 from twinrl.torch_backend.ops import TorchOps, channels_first, channels_last
 from twinrl.torch_backend.recurrence import run_fused
 
@@ -73,15 +76,22 @@ class Weight(nn.Module):
         return self.weight
 
 
+def _image_padding(conv: primitives.Conv) -> list[Pair]:
+    """Return the rows of padding above and below, and the columns to the left and right."""
+    sides = zip(conv.image, conv.size, conv.stride, strict=False)
+    return [same_padding(*side) if conv.same else (0, 0) for side in sides]
+
+
+def _series_padding(conv: primitives.Conv1d) -> Pair:
+    return same_padding(conv.series[0], conv.size, conv.stride) if conv.same else (0, 0)
+
+
 @pickled_as("torch.Conv2d")
 class Conv2d(nn.Conv2d):
     """Takes and gives images with their channels last."""
 
     def __init__(self, primitive: primitives.Conv) -> None:
-        top = bottom = left = right = 0
-        if primitive.same:
-            top, bottom = same_padding(primitive.image[0], primitive.size[0], primitive.stride[0])
-            left, right = same_padding(primitive.image[1], primitive.size[1], primitive.stride[1])
+        (top, bottom), (left, right) = _image_padding(primitive)
         super().__init__(
             primitive.image[2],
             primitive.channels,
@@ -105,8 +115,8 @@ class Conv1d(nn.Conv1d):
     """Takes and gives series with their channels last."""
 
     def __init__(self, primitive: primitives.Conv1d) -> None:
-        length, channels = primitive.series
-        before, after = same_padding(length, primitive.size, primitive.stride) if primitive.same else (0, 0)
+        _, channels = primitive.series
+        before, after = _series_padding(primitive)
         super().__init__(
             channels, primitive.channels, primitive.size, primitive.stride, before, bias=primitive.bias
         )
@@ -156,18 +166,35 @@ class _Recurrent(nn.RNNBase):
         return run_fused(weights, x, state, start, valid)
 
 
+class _NoSecondBiasError(UnsupportedError, AttributeError):
+    def __init__(self) -> None:
+        super().__init__("a twinrl LSTM has one bias, as in Keras. Use bias_ih_l0 in place of bias_hh_l0.")
+
+
 @pickled_as("torch.LSTM")
 class LSTM(_Recurrent, nn.LSTM):
+    """Has one bias. With two that learn, their sum would move twice as fast as it does in Keras."""
+
     def __init__(self, primitive: primitives.Lstm) -> None:
-        super().__init__(primitive.inputs, primitive.size, batch_first=True)
-        # With two biases that learn, their sum would move twice as fast as it does in Keras.
-        del self.bias_hh_l0
-        self.register_buffer("bias_hh_l0", torch.zeros(4 * primitive.size), persistent=False)
-        compat.refresh_recurrent_weights(self)
+        super().__init__(primitive.inputs, primitive.size, bias=False, batch_first=True)
+        self.bias = True
+        self.bias_ih_l0 = nn.Parameter(torch.zeros(4 * primitive.size))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "bias_hh_l0":
+            raise _NoSecondBiasError
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "bias_hh_l0":
+            raise _NoSecondBiasError
+        super().__setattr__(name, value)
 
     def second_bias(self) -> Tensor:
-        """Return fresh zeros, since no `state_dict` restores the buffer after `to_empty`."""
         return torch.zeros_like(self.bias_ih_l0)
+
+    def flatten_parameters(self) -> None:
+        """Do nothing: cuDNN's one block of weights has a place for each of two biases."""
 
 
 @pickled_as("torch.GRU")
@@ -191,7 +218,7 @@ _MODULES: dict[str, Callable[[Any], nn.Module]] = {
     "native": lambda primitive: primitive.make("torch"),
 }
 # A module that the user swaps in has canonical weights only if it is still of this class.
-_BASE_CLASSES = {
+_BASE_CLASSES: dict[str, type | tuple[type, ...]] = {
     "weight": Weight,
     "dense": nn.Linear,
     "conv2d": nn.Conv2d,
@@ -199,11 +226,43 @@ _BASE_CLASSES = {
     "layer_norm": nn.LayerNorm,
     "rms_norm": nn.RMSNorm,
     "group_norm": nn.GroupNorm,
-    "batch_norm": nn.BatchNorm1d,
+    "batch_norm": (nn.BatchNorm1d, nn.SyncBatchNorm),
     "embedding": nn.Embedding,
     "lstm": nn.LSTM,
     "gru": nn.GRU,
 }
+
+
+def _planned_settings(primitive: primitives.Primitive) -> dict[str, object]:
+    """Return the attributes of a primitive's module that change its output, each with the value that the spec gives."""
+    plain_conv = {"groups": 1, "padding_mode": "zeros"}
+    match primitive:
+        case primitives.Conv():
+            (top, _), (left, _) = _image_padding(primitive)
+            return plain_conv | {
+                "stride": tuple(primitive.stride),
+                "padding": (top, left),
+                "dilation": (1, 1),
+            }
+        case primitives.Conv1d():
+            before, _ = _series_padding(primitive)
+            return plain_conv | {"stride": (primitive.stride,), "padding": (before,), "dilation": (1,)}
+        case primitives.GroupNorm():
+            return {"eps": primitive.epsilon, "num_groups": primitive.groups}
+        case primitives.LayerNorm() | primitives.RmsNorm() | primitives.BatchNorm():
+            return {"eps": primitive.epsilon}
+        case primitives.Embedding():
+            return {"max_norm": None}
+    return {}
+
+
+def _refuse_edits(primitive: primitives.Primitive, module: nn.Module) -> None:
+    for setting, planned in _planned_settings(primitive).items():
+        if getattr(module, setting) != planned:
+            raise primitives.edited(primitive.name, setting)
+    can_have_bias = "bias" in SLOTS[primitive.kind]
+    if can_have_bias and "bias" not in primitive.names and module.bias is not None:
+        raise primitives.edited(primitive.name, "bias")
 
 
 def make_module(primitive: primitives.Primitive) -> nn.Module:
@@ -252,6 +311,7 @@ def native_weights(primitive: primitives.Primitive, module: nn.Module) -> Iterat
         return
     if not isinstance(module, _BASE_CLASSES[primitive.kind]):
         raise primitives.altered(primitive)
+    _refuse_edits(primitive, module)
     for key, name in primitive.names.items():
         slot = SLOTS[primitive.kind][key]
         tensor = compat.parameters(module).get(slot.attribute, compat.buffers(module).get(slot.attribute))
@@ -273,7 +333,7 @@ def _computed_weight(module: nn.Module, attribute: str) -> Tensor | None:
 
 def _in_mode(module: nn.Module, training: bool, run: Callable[[], Tensor]) -> Tensor:
     """Call `run` with `module` in the given mode, and then restore the mode of each module inside it."""
-    if module.training == training:
+    if module.training if training else not any(inner.training for inner in module.modules()):
         return run()
     modes = [(inner, inner.training) for inner in module.modules()]
     module.train(training)
@@ -284,12 +344,35 @@ def _in_mode(module: nn.Module, training: bool, run: Callable[[], Tensor]) -> Te
             inner.training = mode
 
 
-class NativeLayers:
-    """Runs each primitive through the model's own module."""
+def has_part_in_training_mode(model: nn.Module) -> bool:
+    """Return whether any of the model's modules is in training mode, but for the recurrent ones, which have none."""
+    for name, path in model.module_paths.items():
+        module = model
+        for part in path[:-1] if name in model.recurrent_parameters else path:  # Dynamo cannot look at those.
+            module = compat.submodules(module)[part]
+            if module.training:
+                return True
+    return False
 
-    def __init__(self, ops: TorchOps, model: nn.Module) -> None:
+
+def _drawing_from(seed: Tensor | None, ops: Ops) -> contextlib.AbstractContextManager[None]:
+    """Return the context in which a native piece makes its random draws. `seed` is as `primitives.Native` gives it."""
+    if seed is None or not ops.has_values():
+        return contextlib.nullcontext()
+    return seeded_on(seed.device, int(seed.item() * 2**24))
+
+
+class NativeLayers:
+    """Runs each primitive through the model's own module.
+
+    Args:
+        modules_decide: Whether each module's own mode counts, even in a model that is in evaluation mode.
+    """
+
+    def __init__(self, ops: TorchOps, model: nn.Module, modules_decide: bool = False) -> None:
         self.ops = ops
         self.model = model
+        self._modules_decide = modules_decide
 
     def apply(self, primitive: primitives.Primitive, *inputs: Any) -> Any:
         if isinstance(primitive, primitives.Recurrent) and not self.ops.has_values():
@@ -297,9 +380,29 @@ class NativeLayers:
             return primitive.compute(self.ops, self._recurrent_weights(primitive), *inputs)
         module = module_at(self.model, primitive)
         if isinstance(primitive, primitives.Native):
-            x, training = inputs
-            return _in_mode(module, training, lambda: module(x))
+            x, training, seed = inputs
+            with _drawing_from(seed, self.ops):
+                if self._modules_decide and not primitive.frozen:
+                    return module(x)
+                return _in_mode(module, training, lambda: module(x))
+        if isinstance(primitive, primitives.BatchNorm) and not isinstance(module, BatchNorm):
+            return _in_mode(
+                module, False, lambda: module(inputs[0])
+            )  # `next_momentum` refuses training mode.
         return module(*inputs)
+
+    def next_momentum(self, norm: primitives.BatchNorm) -> Tensor | float:
+        """Count a batch. As in torch, a `momentum` of None gives all batches the same weight."""
+        module = module_at(self.model, norm)
+        if not isinstance(module, BatchNorm) or module.running_mean is None:
+            raise UnsupportedError(
+                f"{norm.name} has been replaced by a {type(module).__name__}, or has lost its running statistics, so "
+                "it cannot run in training mode. Keep it as it was built, or use layer_norm or group_norm in the spec."
+            )
+        if not module.track_running_stats:
+            return 0.0
+        module.num_batches_tracked.add_(1)
+        return 1 / self.ops.cast(module.num_batches_tracked) if module.momentum is None else module.momentum
 
     def _recurrent_weights(self, primitive: primitives.Recurrent) -> dict[str, Tensor]:
         # Dynamo refuses to look at an RNN module, so the model keeps a reference to its table of parameters.
@@ -326,13 +429,13 @@ class NativeLayers:
             self.read(primitive, key).copy_(value)
 
     def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
-        """Return whether `path` is in evaluation mode inside a model in training mode.
+        """Return whether `path` is in evaluation mode, in a call in which other parts may be in training mode.
 
         That is so after `model.train()` and then `model.encoder.eval()`. A layer with no module of its own, such
         as dropout, follows the module around it.
         """
         module = self.model
-        if not module.training:
+        if not (module.training or self._modules_decide):
             return False
         for part in module_path(path):
             if part not in compat.submodules(module):
@@ -370,7 +473,9 @@ class FunctionalLayers(BoundLayers):
             return self._apply_native(primitive, *inputs)
         return primitive.compute(self.ops, self.weights_of(primitive), *inputs)
 
-    def _apply_native(self, primitive: primitives.Native, x: Tensor, training: bool) -> Tensor:
+    def _apply_native(
+        self, primitive: primitives.Native, x: Tensor, training: bool, seed: Tensor | None
+    ) -> Tensor:
         module = module_at(self.model, primitive)
         tensors = {}
         for own in native_weights(primitive, module):
@@ -380,6 +485,7 @@ class FunctionalLayers(BoundLayers):
                 tensor = tensor.detach().clone()
                 self.assigned[own.name] = tensor
             tensors[own.slot.attribute] = tensor
-        return _in_mode(
-            module, training, lambda: torch.func.functional_call(module, tensors, (x,), tie_weights=False)
-        )
+        with _drawing_from(seed, self.ops):
+            return _in_mode(
+                module, training, lambda: torch.func.functional_call(module, tensors, (x,), tie_weights=False)
+            )

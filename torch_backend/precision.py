@@ -38,6 +38,8 @@ def _overridden(device_type: str, library: str, autocast: bool) -> Iterator[None
     # differs does have its own value, so writing that back leaves the inheritance as it was.
     levels = [("generic", "all"), (library, "all"), *((library, kernel) for kernel in _KERNELS)]
     with _SETTINGS_LOCK, contextlib.ExitStack() as stack:
+        stack.enter_context(compat.cudnn_flag_says_no_tf32())
+        _override_matmul_flag(stack)
         for level in levels:
             before = compat.get_precision(*level)
             if before != "ieee":
@@ -46,3 +48,17 @@ def _overridden(device_type: str, library: str, autocast: bool) -> Iterator[None
         if autocast:
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
+
+
+def _override_matmul_flag(stack: contextlib.ExitStack) -> None:
+    """Set the older flag for matrix products too. Reading it raises while it disagrees with the levels."""
+    try:
+        before = torch.get_float32_matmul_precision()
+    except RuntimeError:  # The user has set only the levels, so the flag is at "highest".
+        return
+    if before == "highest":
+        return
+    for library in ("cuda", "mkldnn"):  # Writing the flag writes these levels.
+        stack.callback(compat.set_precision, library, "matmul", compat.get_precision(library, "matmul"))
+    stack.callback(torch.set_float32_matmul_precision, before)
+    torch.set_float32_matmul_precision("highest")

@@ -1,7 +1,10 @@
 """Data-parallel workers on `torch.distributed`, as `torchrun` starts them."""
 
 import datetime
+import ipaddress
 import os
+import socket
+from typing import Any
 
 import torch
 from torch import distributed
@@ -33,6 +36,7 @@ class TorchWorkers(Workers):
         self._libraries = dict(entry.split(":") for entry in distributed.get_backend_config().split(","))
         self._cpu_group: distributed.ProcessGroup | None = None
         if owned or "cpu" not in self._libraries:
+            _stay_on_loopback()
             self._cpu_group = distributed.new_group(backend="gloo", timeout=timeout)
 
     def sum(self, array: Array) -> Array:
@@ -84,6 +88,38 @@ def _local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
+def _meet_on_loopback() -> bool:
+    address = os.environ.get("MASTER_ADDR", "")
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def _stay_on_loopback() -> None:
+    """If all workers are on this machine, let Gloo and NCCL listen only there, unless the user has named an interface."""
+    is_all_here = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE", "")
+    if is_all_here or _meet_on_loopback():
+        for name in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def _loopback_store(timeout: datetime.timedelta) -> dict[str, Any]:
+    """Return the arguments with which workers meet at a store that listens only on loopback, as torch's own does not.
+
+    They are empty if the workers meet elsewhere, or if `torchrun` holds the store.
+    """
+    if not _meet_on_loopback() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return {}
+    address = os.environ["MASTER_ADDR"]
+    port, rank, size = (int(os.environ[name]) for name in ("MASTER_PORT", "RANK", "WORLD_SIZE"))
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, port), family=family).detach() if rank == 0 else None
+    store = distributed.TCPStore(address, port, size, rank == 0, timeout, master_listen_fd=listener)
+    return {"store": store, "rank": rank, "world_size": size}
+
+
 def join(timeout: float, device: str = "auto") -> Workers:
     """Return the group that this process belongs to: the caller's, the one that `torchrun` describes, or none.
 
@@ -99,7 +135,8 @@ def join(timeout: float, device: str = "auto") -> Workers:
     on_gpu = parse_device(device)[0] != "cpu" and torch.cuda.is_available()
     libraries = "cpu:gloo,cuda:nccl" if on_gpu and distributed.is_nccl_available() else "gloo"
     try:
-        distributed.init_process_group(libraries, timeout=duration)
+        _stay_on_loopback()
+        distributed.init_process_group(libraries, timeout=duration, **_loopback_store(duration))
         return TorchWorkers(owned=True, timeout=duration)
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, KeyError, OSError) as error:
         raise RunError(f"WORLD_SIZE is set, but the workers did not meet: {error}") from None

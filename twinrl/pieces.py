@@ -52,7 +52,7 @@ def register_memory(name: str, cls: type[Memory]) -> None:
     MEMORIES.add(name, cls)
 
 
-def register_model(name: str, cls: type[Encoder]) -> None:
+def register_encoder(name: str, cls: type[Encoder]) -> None:
     """Let a spec select `cls` wherever it takes an encoder.
 
     Args:
@@ -62,7 +62,7 @@ def register_model(name: str, cls: type[Encoder]) -> None:
     ENCODERS.add(name, cls)
 
 
-register_encoder = register_model
+register_model = register_encoder
 
 
 def register_preprocessor(name: str, cls: type[Preprocessor]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
-from twinrl.core.errors import SpecError
+from twinrl.core.errors import SpecError, suggest
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import (
     ENCODERS,
@@ -89,7 +89,7 @@ class MultiInput(JoinedEncoder):
                 written[name] = encoder
             else:
                 with at("inputs", name):
-                    key, _ = tree.find_child(space, name)
+                    key = _seen_key(space, name)
                 written[str(key)] = encoder
 
         for name in written:
@@ -121,7 +121,7 @@ class MultiInput(JoinedEncoder):
         for member in group:
             if member in ignored:
                 raise SpecError(f"{member!r} is ignored, so it has no encoder to share.")
-            name = str(tree.find_child(space, member)[0])
+            name = str(_seen_key(space, member))
             if name not in parts:
                 raise SpecError(f"the encoder does not see {member!r}: it is a mask or the candidates.")
             if name in (*already_shared, *names):
@@ -210,6 +210,16 @@ def _shared_encoder(group: tuple[str, ...], written: Mapping[str, Encoder]) -> d
         if written[name] != written[given[0]]:
             raise SpecError(f"inputs gives {given[0]!r} and {name!r} different encoders. Give it under one.")
     return dict.fromkeys(group, written[given[0]]) if given else {}
+
+
+def _seen_key(space: Space, name: str) -> object:
+    """Return the key of the part `name` in what an encoder sees, which may be less than the whole observation."""
+    if tree.children(space) is None or _has_child(space, name):
+        return tree.find_child(space, name)[0]
+    raise SpecError(
+        f"the encoder does not see a part {name!r}. {suggest(name, _parts(space))} The candidates, the action mask "
+        "and privileged parts never reach it. The head's `candidate_encoder` encodes the candidates."
+    )
 
 
 def _has_child(space: Space, name: str) -> bool:

@@ -1,9 +1,13 @@
 """What a backend supplies. Everything outside the backends reaches a framework through this class."""
 
+import contextlib
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from twinrl.core.execution.engine import Compilation, Engine
 from twinrl.core.execution.runtime import BuiltModel, DeviceLike, DTypeLike, Runtime, float_type
@@ -76,6 +80,21 @@ class Backend(ABC):
         model.twinrl_runtime.set_weights(weights)
         return model
 
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed the global generators that a native piece draws its first weights from, and restore them afterwards.
+
+        Keras's initialisers take their seeds from Python's.
+        """
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(random.getrandbits(32))
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
     def foreign_network(self, network: object) -> ForeignNetwork | None:
         """Return a user's own network as twinrl runs it; or None, if it is not of this framework."""
         return None
@@ -135,7 +154,8 @@ class Backend(ABC):
     def new_model(self, plan: Plan, seed: int | None, dtype: DTypeLike, device: DeviceLike) -> BuiltModel:
         """Return the model of `plan` with its initial weights, once the user's own parts have been tried."""
         weights = plan.initial_weights(seed, float_type(dtype))
-        model = self.from_plan(plan, weights, dtype, device)
+        with self.seeded(seed) if plan.native and seed is not None else contextlib.nullcontext():
+            model = self.from_plan(plan, weights, dtype, device)
         runtime = model.twinrl_runtime
         with runtime.exact():
             plan.forward_pass.check_towers(runtime.ops, runtime.layers)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from twinrl.core.errors import InputError
-from twinrl.core.graph.primitives import Layers, Primitive
+from twinrl.core.graph.primitives import BatchNorm, Layers, Primitive
 from twinrl.core.ops import BatchShape, Dim, Ops, Tensor
 
 
@@ -37,6 +37,9 @@ class BoundLayers:
 
     def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         return False
+
+    def next_momentum(self, norm: BatchNorm) -> Tensor | float:
+        return norm.momentum
 
 
 class Call:
@@ -81,11 +84,12 @@ class Call:
         self._with_value = with_value
         self._batch_shape = batch_shape
         self._valid = valid
+        self._path: tuple[str, ...] = ()
 
     @property
     def training(self) -> bool:
-        """Whether the model is in training mode."""
-        return self._training
+        """Whether the part that has been given this call is in training mode."""
+        return self.trains(self._path)
 
     @property
     def updating(self) -> bool:
@@ -137,6 +141,15 @@ class Call:
         )
         call.state = self.state
         call.bad_rows = self.bad_rows
+        call._path = self._path
+        return call
+
+    def for_part(self, path: tuple[str, ...]) -> "Call":
+        """Return the call for a user's own part at `path`, whose mode may differ from the model's."""
+        if not self._training:
+            return self
+        call = self.with_rows(self._batch_shape, self._valid)
+        call._path = path
         return call
 
     def trains(self, path: tuple[str, ...]) -> bool:

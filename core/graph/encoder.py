@@ -22,7 +22,7 @@ from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, cho
 BuiltEncoder: TypeAlias = tuple[Forward, int]
 """`forward(call, obs)`, which gives `[N, features]`, and that number of features."""
 IGNORE = "ignore"
-ENCODERS: Registry["Encoder"] = Registry("encoder", "register_model", reserved=[IGNORE])
+ENCODERS: Registry["Encoder"] = Registry("encoder", reserved=[IGNORE])
 _DEFAULT_HIDDEN = (64, 64)
 
 
@@ -129,7 +129,7 @@ def build_encoder(scope: Scope, encoder: Encoder, space: Space) -> BuiltEncoder:
     scope.add_to_summary(encoder.type, (size,))
 
     def checked_forward(call: Call, obs: Nest) -> Tensor:
-        features = check_output(call, forward(call, obs), (size,), name)
+        features = check_output(call, forward(call.for_part(scope.path), obs), (size,), name)
         call.record(name, features)
         return features
 

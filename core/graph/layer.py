@@ -56,6 +56,7 @@ class _Step(NamedTuple):
     """A built layer. `promised_shape` is what a user's own layer is held to, and None for a built-in one."""
 
     forward: Forward
+    path: tuple[str, ...]
     output_name: str
     promised_shape: Shape | None
 
@@ -83,13 +84,14 @@ def build_stack(
         if all(row.name != layer_scope.name for row in scope.declarations.summary[first_row:]):
             layer_scope.add_to_summary(layer.type, shape)
         promised_shape = None if LAYERS.is_builtin(type(layer)) else shape
-        steps.append(_Step(layer_forward, f"{layer_scope.name} (output)", promised_shape))
+        steps.append(_Step(layer_forward, layer_scope.path, f"{layer_scope.name} (output)", promised_shape))
 
     def forward(call: Call, x: Tensor) -> Tensor:
-        for layer_forward, output_name, promised_shape in steps:
-            x = layer_forward(call, x)
-            if promised_shape is not None:
-                x = check_output(call, x, promised_shape, output_name)
+        for layer_forward, path, output_name, promised_shape in steps:
+            if promised_shape is None:
+                x = layer_forward(call, x)
+            else:
+                x = check_output(call, layer_forward(call.for_part(path), x), promised_shape, output_name)
             if call.trace is not None:
                 call.trace[output_name] = x
         return x

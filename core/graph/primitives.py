@@ -54,11 +54,15 @@ class Layers(Protocol):
     def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         """Return whether the user has taken the part at `path` out of training mode, as by `module.eval()`."""
 
+    def next_momentum(self, norm: "BatchNorm") -> Tensor | float:
+        """Return the next batch's weight in the running statistics, which the user may set on a native layer."""
+
 
 class Caller(Protocol):
     """What a primitive needs from the `Call` that runs it."""
 
     layers: Layers
+    inputs: Mapping[str, Tensor]
     trace: dict[str, Tensor] | None
 
     def trains(self, path: tuple[str, ...]) -> bool: ...
@@ -394,6 +398,9 @@ class Gru(Recurrent):
 class Native(Primitive):
     """A user's own framework module. Its weights keep their own names and layout, so the plan lists none.
 
+    Its inputs are `x`, whether it is in training mode, and the seed of its own random draws: a uniform number `[1]`,
+    or None to leave them to the framework's generator.
+
     Attributes:
         shape: The shape of one row of its input.
         factories: By backend, a function that makes a new module.
@@ -423,7 +430,8 @@ class Native(Primitive):
 
     def __call__(self, call: Caller, *inputs: Tensor) -> Tensor:
         training = call.trains(self.path) and not self.frozen
-        return super().__call__(call, inputs[0], training)
+        seed = call.inputs.get(f"noise.{self.name}") if training else None
+        return super().__call__(call, inputs[0], training, seed)
 
 
 def altered(primitive: Primitive) -> UnsupportedError:
@@ -431,6 +439,15 @@ def altered(primitive: Primitive) -> UnsupportedError:
     return UnsupportedError(
         f"{primitive.name} has been quantised, adapted or replaced, so its weights have no canonical form. "
         "Save, convert or export the model before that step."
+    )
+
+
+def edited(name: str, setting: str) -> UnsupportedError:
+    """Return the error for a native layer whose `setting` is no longer what the spec says."""
+    return UnsupportedError(
+        f"{name}: its `{setting}` has been changed, and the spec does not say so, so a saved or converted model "
+        "would compute something else. Set it back, or build a model from a spec that has the change, and give "
+        "that the weights."
     )
 
 

@@ -84,7 +84,8 @@ class Scope:
         """Return the activation `name`, and show it in the summary as following the layer that was declared last."""
         rows = self.declarations.summary
         if name != "linear":
-            rows[-1] = rows[-1]._replace(activation=name)
+            index = _last_layer(rows)
+            rows[index] = rows[index]._replace(activation=name)
         return ACTIVATIONS[name]
 
     @checked
@@ -208,7 +209,9 @@ class Scope:
         factories = {backend: make for backend, make in given.items() if make is not None}
         if not factories or not all(map(_is_factory, factories.values())):
             raise SpecError(f"{name}: pass a function that makes a new module, as in torch=lambda: Net().")
-        return self.child(name).add(primitives.Native(shape, factories), ())
+        piece = self.child(name).add(primitives.Native(shape, factories), ())
+        self.declarations.noise[piece.name] = NoiseInput("uniform", (1,), per_row=False)
+        return piece
 
     @checked
     def noise(
@@ -254,6 +257,14 @@ class Scope:
         key = self.child(name).name
         self.declarations.state[key] = shape
         return key
+
+
+def _last_layer(rows: Sequence[SummaryRow]) -> int:
+    """Return the index of the last row, or of its layer if it is one of that layer's further weights."""
+    for index in reversed(range(len(rows))):
+        if rows[index].kind != "weight":
+            return index if within(rows[-1].name, rows[index].name) else -1
+    return -1
 
 
 def _is_factory(make: object) -> bool:

@@ -43,6 +43,7 @@ class ScannedStep:
         _check_state(self._shapes)
         _check_layers(scope)
         self._name = scope.name
+        self._path = scope.path
         self._size = size
         self._state_keys = [scope.state(name, shape) for name, shape in self._shapes.items()]
         self._noise = {
@@ -55,6 +56,7 @@ class ScannedStep:
     def __call__(self, call: Call, x: Tensor, timeline: Timeline) -> Tensor:
         """Return `[B, T, size]` for `x [B, T, inputs]`, and put the last state in `call.state`."""
         ops = call.ops
+        call = call.for_part(self._path)
         noise_of_call, noise_by_step = self._draw_noise(call)
         sequences = {"x": x, **noise_by_step}
         if timeline.start is not None:

@@ -67,7 +67,7 @@ class BatchNorm(Layer):
             moments = None
             if call.trains(norm.path) and not norm.frozen:
                 batch = _batch_statistics(ops, ops.reshape(x, (-1, pixels, channels)), call.valid)
-                rate = norm.momentum * batch.has_rows
+                rate = call.layers.next_momentum(norm) * batch.has_rows
                 for key, value in (("mean", batch.mean), ("variance", batch.variance)):
                     running = call.layers.read(norm, key)
                     call.layers.assign(norm, key, running + rate * (value - running))

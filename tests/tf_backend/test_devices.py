@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import twinrl
 from tests.models import THREE, VECTOR
+from twinrl import backends
 from twinrl.tf_backend import export, workers
 
 
@@ -85,3 +86,13 @@ def test_tf32_is_off_while_a_savedmodel_is_checked(monkeypatch, tmp_path):
     twinrl.export(twinrl.build({}, VECTOR, THREE, "numpy"), tmp_path / "saved", "savedmodel")
     assert set(allowed) == {False}
     assert tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@pytest.mark.parametrize("device", ["gpu", "auto"])
+def test_a_process_of_twinrls_own_takes_gpu_memory_only_as_it_needs_it(device, monkeypatch):
+    growing = {}
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["first", "second"])
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda gpu: None)
+    monkeypatch.setattr(tf.config.experimental, "set_memory_growth", growing.__setitem__)
+    backends.load("tf").start(device)
+    assert growing == {"first": True, "second": True}

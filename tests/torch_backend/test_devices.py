@@ -121,3 +121,38 @@ def test_predict_ignores_autocast():
     expected = twinrl.predict(model, obs)
     with torch.autocast("cpu"):
         np.testing.assert_equal(twinrl.predict(model, obs), expected)
+
+
+FLAGS_CHECK = """
+import torch
+from twinrl.torch_backend.precision import full_precision
+
+def flags():
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return cudnn.allow_tf32, cuda.matmul.allow_tf32, torch.get_float32_matmul_precision()
+
+def levels():
+    return [torch._C._get_fp32_precision_getter("cuda", kernel) for kernel in ("matmul", "conv", "rnn")]
+
+def under_the_general_level():
+    torch.backends.fp32_precision = "ieee"
+    found = levels()
+    torch.backends.fp32_precision = "none"
+    return found
+
+for precision in (None, "high"):
+    if precision:
+        torch.set_float32_matmul_precision(precision)
+    before = flags(), levels(), under_the_general_level()
+    with full_precision("cuda"):
+        assert flags() == (False, False, "highest") and levels() == ["ieee"] * 3
+        with torch.backends.cudnn.flags(enabled=False):
+            assert levels() == ["ieee"] * 3
+    assert (flags(), levels(), under_the_general_level()) == before
+"""
+
+
+@pytest.mark.slow
+def test_inside_full_precision_the_older_flags_can_be_read(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FLAGS_CHECK], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

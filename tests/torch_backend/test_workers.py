@@ -1,5 +1,7 @@
 """How torch's workers join a process group, share GPUs, and leave."""
 
+import re
+import sys
 import types
 
 import pytest
@@ -73,3 +75,27 @@ def test_two_workers_on_one_gpu_are_told_so(monkeypatch):
         group.device("gpu")
     monkeypatch.setattr(group, "exchange", lambda message: [b"B", message])
     assert group.device("gpu") == "gpu:0"
+
+
+LIST_LISTENERS = """
+import os, socket, twinrl.backends
+from pathlib import Path
+
+os.environ.pop("GLOO_SOCKET_IFNAME")
+group = twinrl.backends.load("torch").join_workers(60, "cpu")
+own = {os.readlink(link) for link in Path("/proc/self/fd").iterdir() if link.is_symlink()}
+for table in Path("/proc/self/net").glob("tcp*"):
+    for _, address, _, state, *_, inode in (line.split()[:10] for line in table.read_text().splitlines()[1:]):
+        if state == "0A" and f"socket:[{inode}]" in own:
+            print("listens on", address.partition(":")[0])
+group.exchange(b"")
+group.close()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's table of sockets")
+def test_workers_on_one_machine_listen_on_loopback_only():
+    with cluster("torch", "-P", "-c", LIST_LISTENERS) as processes:
+        addresses = re.findall(r"listens on (\w+)", "".join(finish(processes)))
+    assert set(addresses) == {"0100007F"}  # 127.0.0.1

@@ -19,6 +19,13 @@ def upgrade_description(description: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
+def upgrade_keras_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the config in a `.keras` file in today's format. Format 1 did not say which layers were frozen."""
+    if _is_current(config):
+        return config
+    return {**upgrade_description(config), "trainable": True, "training_settings": {}}
+
+
 def upgrade_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the state of a pickled torch model, or of a NumPy model's runtime, in today's format."""
     if _is_current(state):

@@ -81,6 +81,9 @@ class _Watched:
     def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         return self._layers.is_in_eval_mode(path)
 
+    def next_momentum(self, norm: primitives.BatchNorm) -> Tensor | float:
+        return self._layers.next_momentum(norm)
+
 
 class BuiltNetwork:
     """Runs a built model as a `ForeignNetwork` runs. With memory, each sequence starts an episode.

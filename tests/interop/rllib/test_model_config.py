@@ -146,7 +146,7 @@ def test_initialisers_by_either_frameworks_name():
         ({"dim": np.array([1, 2])}, "dim"),
         ({"use_lstm": True, "use_attention": True}, "cannot both"),
         ({"use_attention": True, "attention_memory_training": 10}, "one window"),
-        ({"custom_model": "nowhere"}, "register_model"),
+        ({"custom_model": "nowhere"}, "register_encoder"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(config, message):
