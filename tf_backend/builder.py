@@ -25,6 +25,7 @@ from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.model.summary import Summary
+from twinrl.core.model.tensor_names import state_name
 from twinrl.core.ops import Array, Ops, Tensor, no_autograph
 from twinrl.core.spaces.serial import space_from_json, space_to_json
 from twinrl.core.specs.arguments import flag
@@ -180,6 +181,26 @@ def _is_symbolic(nest: Nest) -> bool:
     return isinstance(nest, keras.KerasTensor)
 
 
+def _input_shapes(plan: Plan) -> Nest:
+    leading_axes = (None, None) if plan.has_memory else (None,)
+    return plan.observations.nest([(*leading_axes, *field.shape) for field in plan.observations.fields])
+
+
+class _WithFlatState(keras.Model):
+    """A model with memory, whose outputs hold the state's entries side by side. A signature cannot be nested."""
+
+    def __init__(self, model: "TwinRLModel") -> None:
+        super().__init__(name=model.name, dtype=model.dtype, autocast=False)
+        self.model = model
+        self.built = True
+        compat.declare_input_shapes(self, _input_shapes(model.plan))
+
+    def call(self, obs: Any, **arguments: Any) -> Outputs:
+        outputs: Outputs = self.model(obs, **arguments)
+        state = outputs.pop("state")
+        return outputs | {f"next_{state_name(key)}": x for key, x in state.items()}
+
+
 def _for_checkpoints(layers: Mapping[str, keras.Layer]) -> tf.train.Checkpoint:
     """Return an object through which a checkpoint reaches every layer. It does not look inside a Keras list."""
     return tf.train.Checkpoint(
@@ -210,9 +231,7 @@ class TwinRLModel(BuiltModel, keras.Model):
         self.leaves = list(self.twinrl_runtime.keras_layers.values())
         self.checkpointed = _for_checkpoints(self.twinrl_runtime.keras_layers)
         self.built = True
-        leading_axes = (None, None) if plan.has_memory else (None,)
-        shapes = [(*leading_axes, *field.shape) for field in plan.observations.fields]
-        compat.declare_input_shapes(self, plan.observations.nest(shapes))
+        compat.declare_input_shapes(self, _input_shapes(plan))
         # `fit` and `predict` would compile for the default device, and XLA cannot reach weights on another.
         self.supports_jit = is_default(device)
 
@@ -287,6 +306,10 @@ class TwinRLModel(BuiltModel, keras.Model):
     def save(self, *arguments: Any, **keywords: Any) -> None:
         self.twinrl_runtime.refuse_edits()  # Keras empties the file before it asks for the config.
         super().save(*arguments, **keywords)
+
+    def export(self, *arguments: Any, **keywords: Any) -> None:
+        exported = _WithFlatState(self) if self.plan.has_memory else super()
+        exported.export(*arguments, **keywords)
 
     def get_build_config(self) -> None:
         """It is built from the start."""

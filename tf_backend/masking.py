@@ -37,7 +37,7 @@ def run_masked(plan: Plan, run: Callable[[Inputs], Outputs], inputs: Inputs, mas
     if not plan.has_memory or any(len(mask.shape) != 2 for mask in masks):
         raise InputError(
             "obs carries a Keras mask, which only a model with memory can follow, and only with one flag for each "
-            "step. Remove the masking layer. Mark padded steps with lengths=, and padded items with a Sequence's length."
+            "step. Remove the masking layer. Mark padded steps with lengths=, and pad items as a Sequence."
         )
     is_real = functools.reduce(tf.logical_or, [tf.cast(mask, tf.bool) for mask in masks])
     if "lengths" in inputs:

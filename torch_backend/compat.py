@@ -83,7 +83,7 @@ set_precision: Callable[[str, str, str], None] = torch._C._set_fp32_precision_se
 
 @contextlib.contextmanager
 def cudnn_flag_says_no_tf32() -> Iterator[None]:
-    """Let `torch.backends.cudnn.allow_tf32` read False. It raises where the levels of `fp32_precision` disagree with it.
+    """Let `torch.backends.cudnn.allow_tf32` read False. It raises where `fp32_precision` disagrees with it.
 
     The flag itself is left alone: writing it ends cuDNN's following the general level, and nothing can undo that.
     """

@@ -34,17 +34,20 @@ def _is_reduced(library: str) -> bool:
 
 @contextlib.contextmanager
 def _overridden(device_type: str, library: str, autocast: bool) -> Iterator[None]:
-    # A level that has no value of its own reads as the level above. Going from the top down, a level that still
-    # differs does have its own value, so writing that back leaves the inheritance as it was.
-    levels = [("generic", "all"), (library, "all"), *((library, kernel) for kernel in _KERNELS)]
     with _SETTINGS_LOCK, contextlib.ExitStack() as stack:
         stack.enter_context(compat.cudnn_flag_says_no_tf32())
         _override_matmul_flag(stack)
-        for level in levels:
-            before = compat.get_precision(*level)
+        # A level that has no value of its own reads as the level above. Each is read once those above it are
+        # cleared, so writing it back leaves the inheritance as it was.
+        for general in ("generic", "cuda", "mkldnn"):
+            stack.callback(compat.set_precision, general, "all", compat.get_precision(general, "all"))
+            compat.set_precision(general, "all", "none")
+        compat.set_precision("generic", "all", "ieee")
+        for kernel in _KERNELS:
+            before = compat.get_precision(library, kernel)
             if before != "ieee":
-                compat.set_precision(*level, "ieee")
-                stack.callback(compat.set_precision, *level, before)
+                compat.set_precision(library, kernel, "ieee")
+                stack.callback(compat.set_precision, library, kernel, before)
         if autocast:
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield

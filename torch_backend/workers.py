@@ -97,7 +97,7 @@ def _meet_on_loopback() -> bool:
 
 
 def _stay_on_loopback() -> None:
-    """If all workers are on this machine, let Gloo and NCCL listen only there, unless the user has named an interface."""
+    """If all workers are on this machine, let Gloo and NCCL listen only there, unless the user names an interface."""
     is_all_here = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE", "")
     if is_all_here or _meet_on_loopback():
         for name in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:

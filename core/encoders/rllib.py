@@ -1,6 +1,5 @@
 """The encoder that RLlib's catalogue picks for a space. It resolves to ordinary encoders."""
 
-import warnings
 from typing import Any
 
 from gymnasium import spaces
@@ -60,14 +59,13 @@ class RllibEncoder(Encoder):
     conv_init: Init = Initializer(type="glorot_uniform")
     post_fcnet_hiddens: Sizes = ()
     post_fcnet_activation: Activation | None = None
-    """Left out, it is relu; but right after `fcnet_hiddens` RLlib goes on with their activation."""
+    """Left out, it is relu. Right after `fcnet_hiddens`, RLlib ignores it and goes on with their activation."""
     post_fcnet_init: Init = Initializer(type="normc")
 
     def with_output_size(self, size: int) -> Encoder:
         return _NoFinalLinear(**dict(self), outputs=size)
 
     def resolve(self, space: Space) -> Encoder:
-        self._warn_of_unused_options(space)
         if not _has_branches(space):
             return _stack(self._layers(space), space).resolve(space)
         joined = self._branch(space).replace(
@@ -77,27 +75,10 @@ class RllibEncoder(Encoder):
         )
         return joined.resolve(space)
 
-    def _warn_of_unused_options(self, space: Space) -> None:
-        ranks = {box_rank(leaf) for _, leaf in tree.leaves(space)}
-        for prefix, is_used in (("conv_", 3 in ranks), ("fcnet_", ranks != {3})):
-            for key, field in RllibEncoder.model_fields.items():
-                if key.startswith(prefix) and not is_used and getattr(self, key) != field.default:
-                    reason = "RLlib gives convolutions to a Box of rank 3, and dense layers to the rest"
-                    warnings.warn(
-                        f"RLlib config: {key} does not apply to this space: {reason}.", stacklevel=2
-                    )
-
     def _layers(self, space: Space) -> list[Layer]:
         """Return the layers for a space with no branches: the body, then `post_fcnet_hiddens`."""
         follows_fcnet = box_rank(space) < 2 and self.fcnet_hiddens
-        rllib_activation = self.fcnet_activation if follows_fcnet else None
-        activation = self.post_fcnet_activation or rllib_activation or "relu"
-        if self.post_fcnet_hiddens and rllib_activation not in (None, activation):
-            warnings.warn(
-                f"RLlib config: post_fcnet_hiddens get {activation}, as post_fcnet_activation says. RLlib ignores "
-                f"that key for this space: set it to {rllib_activation} for the network that it builds.",
-                stacklevel=2,
-            )
+        activation = self.fcnet_activation if follows_fcnet else self.post_fcnet_activation or "relu"
         return self._body(space) + _dense(self.post_fcnet_hiddens, activation, self.post_fcnet_init)
 
     def _branch(self, space: Space) -> Encoder:

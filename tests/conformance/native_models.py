@@ -79,7 +79,7 @@ def check(case, ours, plain):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
     if case.leaves_the_spec:
-        with pytest.raises(twinrl.TwinRLError, match="has been (changed|quantised)"):
+        with pytest.raises(twinrl.TwinRLError, match=r"has been (changed|quantised)"):
             twinrl.convert(ours.model, "numpy")
         return
     own, converted = (

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 importers = typer.Typer(help="Import a model from another library.", no_args_is_help=True)
 app.add_typer(importers, name="import")
+Force = Annotated[bool, typer.Option("--force", help="Replace a model that is already at --out.")]
 
 
 @importers.command()
@@ -21,12 +22,13 @@ def sb3(
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
     vecnormalize: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The saved VecNormalize, if the agent was trained under one."),
+        typer.Option(metavar="FILE", help="The saved VecNormalize, if it does not lie beside the agent."),
     ] = None,
     env: console.Env = None,
     channels_last: Annotated[
         bool, typer.Option("--channels-last", help="Take images as [height, width, channels].")
     ] = False,
+    force: Force = False,
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
@@ -37,6 +39,7 @@ def sb3(
     from twinrl import backends
     from twinrl.interop.sb3.importing import import_sb3
 
+    _refuse_to_replace(out, force)
     console.prepare(imports)
     with console.quiet():
         settings = None if env is None else console.env_settings(env)
@@ -60,6 +63,11 @@ def rllib(
     policy: Annotated[
         str | None, typer.Option(metavar="NAME", help="The policy to import, if there are several.")
     ] = None,
+    assume_defaults: Annotated[
+        bool,
+        typer.Option("--assume-defaults", help="Take RLlib's defaults for what the checkpoint does not say."),
+    ] = False,
+    force: Force = False,
     imports: console.Imports = None,
     json: console.Json = False,
 ) -> None:
@@ -70,11 +78,25 @@ def rllib(
     from twinrl import backends
     from twinrl.interop.rllib.importing import import_rllib
 
+    _refuse_to_replace(out, force)
     console.prepare(imports)
     with console.quiet():
         settings = None if env is None else console.env_settings(env)
-        model, notes = import_rllib(path, settings, policy, backends.REFERENCE_BACKEND)
+        model, notes = import_rllib(
+            path, settings, policy, backends.REFERENCE_BACKEND, assume_defaults=assume_defaults
+        )
     _save_and_report(model, notes, out, json)
+
+
+def _refuse_to_replace(out: Path, force: bool) -> None:
+    """Saving itself refuses any other content, with or without `force`."""
+    from twinrl.core.errors import OverwriteError
+    from twinrl.storage import DESCRIPTION, WEIGHTS
+
+    if not force and any((out / name).exists() for name in (DESCRIPTION, WEIGHTS)):
+        raise OverwriteError(
+            f"{out}: holds a model already. Choose another path, or pass --force to replace it."
+        )
 
 
 def _save_and_report(model: "BuiltModel", notes: list[str], out: Path, json: bool) -> None:

@@ -29,6 +29,11 @@ class _StoredTensor(NamedTuple):
     strides: Shape
 
 
+def is_torch_file(content: bytes) -> bool:
+    """Return whether `content` starts as either of `torch.save`'s formats does."""
+    return content.startswith(b"PK") or _TORCH_MAGIC.to_bytes(10, "little") in content[:32]
+
+
 def read_state_dict(content: bytes) -> dict[str, Array]:
     """Return the arrays of a `state_dict` that `torch.save` wrote, in either of its formats."""
     saved, read_storage = (

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.foreign.network import Batch
@@ -42,7 +43,17 @@ def batch_for(
     check_observation_size(sum(math.prod(field.shape) for field in layout.fields))
     shape = call_batch_shape(plan, rows)
     obs = (source or Observations(plan)).batch(rng, shape, weights)
-    return Batch([np.asarray(x, np.float32) for x in layout.flatten(obs, len(shape))], layout.nest)
+    arrays = [np.asarray(x, np.float32) for x in layout.flatten(obs, len(shape))]
+    return Batch(arrays, lambda tensors: _in_own_order(plan.observation_space, layout.nest(tensors)))
+
+
+def _in_own_order(space: spaces.Space[Any], nest: Nest) -> Nest:
+    """Order each dict as its space is, and so as an environment's are: a network may join its `values()`."""
+    if isinstance(space, spaces.Dict) and isinstance(nest, Mapping):
+        return {key: _in_own_order(part, nest[key]) for key, part in space.items() if key in nest}
+    if isinstance(space, spaces.Tuple) and isinstance(nest, tuple):
+        return tuple(map(_in_own_order, space, nest))
+    return nest
 
 
 def stacked(observations: Sequence[Any] | None) -> Batch:

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from twinrl import backends
+from twinrl.core.distributions.gaussian import NormalOptions
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.foreign.graph import Node, Place
@@ -46,6 +47,12 @@ def derived_outputs(plan: Plan, ops: Ops, layers: Layers, scores: Tensor) -> dic
         derived["logits and means"] = ops.concat(computed)
     if "log_std" in derived:
         derived["std"] = ops.exp(derived["log_std"])
+    options = factors.factors[0].options
+    if "log_std" in derived and isinstance(options, NormalOptions) and options.log_std == "network":
+        clipped = ops.clip(derived["log_std"], options.min_log_std, options.max_log_std)
+        derived["means and clipped log-stds"] = ops.concat([derived["mean"], clipped])
+    if all(field.binary for field in plan.actions.fields) and scores.shape[-1] == plan.actions.width:
+        derived["probabilities of 1"] = ops.sigmoid(scores)
     if isinstance(plan.action_space, spaces.Discrete):
         derived[PROBABILITIES] = ops.softmax(scores)
         derived[LOG_PROBS] = ops.log_softmax(scores)

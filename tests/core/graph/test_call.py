@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import twinrl
+from twinrl.core.graph.call import BoundLayers
 from twinrl.numpy_backend.ops import NUMPY_OPS
 
 OPTIONS = {"training": True, "updating": True, "exploring": True, "finite": True, "with_value": False}
@@ -14,7 +15,7 @@ def test_a_part_cannot_change_the_call(name):
 
 
 def test_a_call_for_other_rows_is_the_same_pass():
-    call = twinrl.Call(NUMPY_OPS, None, batch_shape=(2,), trace={}, **OPTIONS)
+    call = twinrl.Call(NUMPY_OPS, BoundLayers(NUMPY_OPS, {}), batch_shape=(2,), trace={}, **OPTIONS)
     inner = call.with_rows((2,), valid=np.array([True, False]))
     inner.state["h"] = 1.0
     inner.record("layer", 2.0)

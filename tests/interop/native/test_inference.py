@@ -275,7 +275,7 @@ def test_a_second_output_is_the_value():
     assert_allclose(twinrl.predict(model, obs)["value"], network(torch.tensor(obs))[1].detach(), atol=1e-5)
 
 
-def test_outputs_in_parts_are_joined_and_a_log_std_is_not_taken_for_a_value():
+def test_outputs_in_parts_are_joined():
     def parts(first, second):
         return Function(lambda self, x: (self.a(x), self.b(x)), b=nn.Linear(6, second), a=nn.Linear(6, first))
 
@@ -283,8 +283,6 @@ def test_outputs_in_parts_are_joined_and_a_log_std_is_not_taken_for_a_value():
     model, _ = twinrl.import_native(network, VECTOR, spaces.MultiBinary(3), backend="numpy")
     expected = torch.cat(network(torch.tensor(obs)), 1).detach()
     assert_allclose(twinrl.predict(model, obs)["dist_inputs"], expected, atol=1e-5)
-    model, notes = twinrl.import_native(parts(1, 1), VECTOR, spaces.Box(-1, 1, (1,)), log_std=0)
-    assert (model.spec.head.type, notes) == ("policy", ["Function's output[1] is not carried over."])
 
 
 def test_a_layer_that_runs_twice_is_noted():

@@ -150,9 +150,10 @@ def test_a_normaliser_gets_the_sources_statistics():
         "preprocessors": {"type": "normalize", "clip": None},
         "encoder": {"type": "mlp", "activation": "elu"},
     }
-    model, notes = imported(actor, VECTOR, spec)
+    model, _ = imported(actor, VECTOR, spec)
     assert_allclose(twinrl.predict(model, obs)["dist_inputs"], output(actor, obs), atol=1e-5)
-    assert "freeze: [preprocessors]" in notes[0]
+    twinrl.update_statistics(model, obs)  # As training does.
+    assert_allclose(twinrl.predict(model, obs)["dist_inputs"], output(actor, obs), atol=1e-3)
 
 
 def clipped():

@@ -113,6 +113,12 @@ def module_pt(root):
     return root
 
 
+def module_pt_that_is_a_pickle(root):
+    module_pt(root)
+    saving.write(next(root.rglob("module_state.pt")), MODULE)
+    return root
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -124,10 +130,11 @@ def module_pt(root):
         module_of_tensors,
         module_msgpack,
         module_pt,
+        module_pt_that_is_a_pickle,
     ],
 )
 def test_each_layout_gives_the_policy_and_the_value(tmp_path, layout):
-    model, _ = imported(layout(tmp_path), env="CartPole-v1")
+    model, _ = imported(layout(tmp_path), env="CartPole-v1", assume_defaults=True)
     outputs = twinrl.predict(model, ROWS)
     assert_allclose(outputs["dist_inputs"], run(POLICY, ROWS), atol=1e-5)
     assert_allclose(outputs["value"], run(VALUE, ROWS)[:, 0], atol=1e-5)
@@ -153,11 +160,14 @@ def test_one_of_several_policies_is_picked_by_name(tmp_path):
     assert_allclose(twinrl.predict(model, ROWS)["dist_inputs"], run(POLICY, ROWS), atol=1e-5)
 
 
-def test_an_early_checkpoint_asks_for_spaces_and_lists_its_activation_as_assumed(tmp_path):
+def test_an_early_checkpoint_asks_for_its_spaces_and_its_config(tmp_path, cli):
     file = one_file(tmp_path)
     with pytest.raises(InputError, match="Pass --env"):
         imported(file)
-    assert "Assumed fcnet_activation: tanh" in imported(file, env="CartPole-v1")[1][0]
+    command = ["import", "rllib", file, "--env", "CartPole-v1", "--out", tmp_path / "model"]
+    status, _, error = cli(*command)
+    assert status != 0 and "--assume-defaults" in error and not (tmp_path / "model").exists()
+    assert "Assumed that fcnet_activation was tanh" in cli(*command, "--assume-defaults")[1]
 
     (tmp_path / "params.json").write_bytes(b'\xef\xbb\xbf{"model": {"fcnet_activation": "ReLU"}}')
     model, notes = imported(file, env="CartPole-v1")
@@ -249,3 +259,26 @@ def test_the_command_loads_no_framework(tmp_path):
     assert json.loads(done.stdout)["notes"]
     found = twinrl.predict(twinrl.load(tmp_path / "model", "numpy"), ROWS)["dist_inputs"]
     assert_allclose(found, run(POLICY, ROWS), atol=1e-5)
+
+
+def test_an_import_replaces_a_model_only_by_force(tmp_path, cli):
+    command = [
+        "import",
+        "rllib",
+        policy_folder(tmp_path / "checkpoint", torch_dense(POLICY)),
+        "--out",
+        tmp_path / "best",
+    ]
+    twinrl.save(twinrl.build({}, OBS, TWO, "numpy"), tmp_path / "best")
+    before = (tmp_path / "best/weights.safetensors").read_bytes()
+    status, _, error = cli(*command)
+    assert status != 0 and "--force" in error
+    assert (tmp_path / "best/weights.safetensors").read_bytes() == before
+    assert cli(*command, "--force")[0] == 0
+    found = twinrl.predict(twinrl.load(tmp_path / "best", "numpy"), ROWS)["dist_inputs"]
+    assert_allclose(found, run(POLICY, ROWS), atol=1e-5)
+
+
+def test_a_module_with_no_connectors_beside_it_needs_the_assumption(tmp_path):
+    with pytest.raises(InputError, match="no connector changed the observations"):
+        imported(module_pickle(tmp_path))

@@ -44,8 +44,7 @@ def test_post_fcnet_layers_get_the_activation_that_rllib_gives_them():
 
     assert (last(VECTOR), last(THREE), last(VECTOR, fcnet_hiddens=[])) == ("tanh", "tanh", "relu")
     assert last(spaces.Box(0, 1, (3, 4))) == "relu"
-    with pytest.warns(UserWarning, match="set it to tanh"):
-        assert last(VECTOR, post_fcnet_activation="relu") == "relu"
+    assert last(VECTOR, post_fcnet_activation="relu") == "tanh"
 
 
 def test_nested_observations_with_an_image_get_a_branch_each():
@@ -67,10 +66,8 @@ def test_no_final_linear_gives_the_last_layer_the_outputs_size():
 
 
 def test_memory():
-    with pytest.warns(UserWarning, match="the value gets its own encoder and memory"):
-        spec = ModelSpec.from_rllib(
-            {"use_lstm": True, "lstm_use_prev_action": True, "vf_share_layers": False}
-        )
+    spec = ModelSpec.from_rllib({"use_lstm": True, "lstm_use_prev_action": True, "vf_share_layers": False})
+    assert spec.value_tower == "shared"  # RLlib's value reads the policy's memory, whatever that key says.
     assert spec.head.output_init.type == spec.head.value_init.type == "glorot_uniform"
     assert (spec.memory.type, spec.memory.size, spec.memory.prev_actions, spec.memory.prev_rewards) == (
         "lstm",
@@ -154,16 +151,14 @@ def test_what_cannot_be_honoured_is_refused(config, message):
         ModelSpec.from_rllib(config)
 
 
-def test_what_does_not_change_the_network_is_a_warning():
-    with pytest.warns(UserWarning, match="max_seq_len"):
-        ModelSpec.from_rllib({"max_seq_len": 64, "dim": 84})
+@pytest.mark.filterwarnings("error")
+def test_a_key_that_would_not_change_rllibs_network_changes_nothing():
+    assert ModelSpec.from_rllib({"max_seq_len": 64, "dim": 84}) == ModelSpec.from_rllib({})
+    assert built({"conv_filters": [[4, 3, 1]]}).spec == built({}).spec
+    assert built({"fcnet_hiddens": [7]}, FRAMES).spec == built({}, FRAMES).spec
 
 
-def test_keys_for_another_kind_of_space_are_reported_and_a_flag_is_not_text():
-    with pytest.warns(UserWarning, match="conv_filters does not apply"):
-        built({"conv_filters": [[4, 3, 1]]})
-    with pytest.warns(UserWarning, match="fcnet_hiddens does not apply"):
-        built({"fcnet_hiddens": [7]}, FRAMES)
+def test_a_flag_is_not_text():
     with pytest.raises(SpecError, match="use_lstm: expected True or False"):
         ModelSpec.from_rllib({"use_lstm": "false"})
 

@@ -1,5 +1,7 @@
 """Imported models against forward passes written by hand."""
 
+from collections import OrderedDict
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -87,13 +89,13 @@ def test_a_filter_is_found_in_each_of_its_three_homes(tmp_path):
     assert_gives(imported(tmp_path / "c"), ROWS, dist_inputs=run(network, FILTERED.clip(-10, 10)))
 
 
-def test_a_filter_that_has_seen_nothing_is_left_out_with_a_note(tmp_path):
+def test_a_filter_that_has_seen_nothing_is_left_out_only_on_request(tmp_path):
     network = layers(4, 3, 2)
     empty = filter_connector(count=0, mean=np.zeros(4), squared_deviations=np.zeros(4))
-    model, notes = twinrl.import_rllib(
-        policy_folder(tmp_path, torch_dense(network), connector_configs=empty), backend="numpy"
-    )
-    assert "has seen nothing" in notes[0]
+    policy_folder(tmp_path, torch_dense(network), connector_configs=empty)
+    with pytest.raises(twinrl.InputError, match="the filter has seen nothing"):
+        twinrl.import_rllib(tmp_path, backend="numpy")
+    model = imported(tmp_path, assume_defaults=True)
     assert_gives(model, ROWS, dist_inputs=run(network, ROWS))
 
 
@@ -324,9 +326,9 @@ def test_with_no_config_each_algorithms_own_activation_is_assumed(tmp_path):
     )
     for weights, activation in ((sac, "relu"), (dqn, "tanh")):
         file = saving.single_file(tmp_path, {"default_policy": weights})
-        model, notes = twinrl.import_rllib(file, "CartPole-v1", backend="numpy")
+        model, notes = twinrl.import_rllib(file, "CartPole-v1", backend="numpy", assume_defaults=True)
         assert model.spec.encoder.layers[0].activation == activation
-        assert any(f"Assumed fcnet_activation: {activation}" in note for note in notes)
+        assert any(f"Assumed that fcnet_activation was {activation}" in note for note in notes)
 
 
 def test_a_policy_for_whole_numbers_plays_in_its_environment(tmp_path):
@@ -342,3 +344,53 @@ def test_a_policy_for_whole_numbers_plays_in_its_environment(tmp_path):
 
     model = imported(policy_folder(tmp_path, torch_dense(layers(4, 3, 6)), actions=Counting.action_space))
     assert twinrl.evaluate(model, Counting, episodes=1).mean_return == best_action(model, ROWS[:1]).sum()
+
+
+class Gives(gym.Env):
+    def __init__(self, space, make_observation=lambda obs: obs):
+        self.observation_space, self.action_space = space, saving.TWO
+        self.make_observation = make_observation
+
+    def reset(self, *, seed=None, options=None):
+        return self.make_observation(self.observation_space.sample()), {}
+
+
+PAIR = spaces.Box(-3, 3, (2,))
+POSITION_AND_GOAL = spaces.Dict([("position", PAIR), ("goal", PAIR)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "order"), [(dict, ["goal", "position"]), (OrderedDict, ["position", "goal"])]
+)
+def test_the_environment_decides_the_order_of_a_dicts_parts(tmp_path, kind, order):
+    network = layers(4, 3, 2)
+    policy_folder(tmp_path, torch_dense(network), obs=POSITION_AND_GOAL)
+    model = imported(tmp_path, env=lambda: Gives(POSITION_AND_GOAL, kind))
+    obs = {"position": ROWS[:, :2], "goal": ROWS[:, 2:]}
+    assert_gives(model, obs, dist_inputs=run(network, np.hstack([obs[key] for key in order])))
+
+
+def test_with_no_environment_a_dict_whose_order_matters_is_refused(tmp_path):
+    policy_folder(tmp_path, torch_dense(layers(4, 3, 2)), obs=POSITION_AND_GOAL)
+    with pytest.raises(twinrl.InputError, match=r"position, goal in that order.*Pass --env"):
+        imported(tmp_path)
+
+
+@pytest.mark.parametrize("clipping", [{"clip_rewards": True}, {"clip_rewards": 2.0}, {"env": "ALE/Pong-v5"}])
+def test_a_memory_that_was_fed_clipped_rewards_is_refused(tmp_path, clipping):
+    weights = {f"lstm.{name}": x.numpy() for name, x in torch.nn.LSTM(3 + 1, 4).state_dict().items()}
+    names = ("_hidden_layers.0", "_logits_branch", "_value_branch")
+    weights |= torch_named(
+        {f"{name}._model.0": layers(4, size)[0] for name, size in zip(names, (3, 2, 1), strict=True)}
+    )
+    config = {"model": {"use_lstm": True, "lstm_use_prev_reward": True}}
+    assert imported(policy_folder(tmp_path, weights, config)).spec.memory.prev_rewards == 1
+    with pytest.raises(twinrl.UnsupportedError, match="clip_rewards"):
+        imported(policy_folder(tmp_path, weights, config | clipping))
+
+
+def test_an_early_checkpoint_on_a_box_that_rllib_takes_for_atari_ram_is_refused(tmp_path):
+    file = saving.single_file(tmp_path, {"default_policy": torch_dense(layers(128, 3, 2))})
+    (tmp_path / "params.json").write_text('{"model": {}}')
+    with pytest.raises(twinrl.UnsupportedError, match="AtariRamPreprocessor"):
+        imported(file, env=lambda: Gives(spaces.Box(-1, 1, (128,))))

@@ -27,6 +27,7 @@ from twinrl.interop.pickles import array, read_pickle
 FRAME = spaces.Box(0, 255, (40, 44, 3), np.uint8)
 WIDE = spaces.Box(np.float32([-2, 0]), np.float32([2, 5]))
 MIXED = spaces.Dict([("z", VECTOR), ("frame", FRAME), ("a", THREE), ("m", spaces.MultiDiscrete([2, 3]))])
+WARM = spaces.Box(20, 30, (2,))
 SMALL = {"net_arch": [6, 5]}
 
 
@@ -146,7 +147,6 @@ def test_vecnormalize(tmp_path, space, keys):
     agent, file = agent_file(tmp_path, A2C, "MultiInputPolicy" if keys else "MlpPolicy", env)
     agent.learn(20).save(file)
     env.save(tmp_path / "stats.pkl")
-    assert any("--vecnormalize" in note for note in twinrl.import_sb3(file, backend="numpy")[1])
     model, _ = twinrl.import_sb3(file, vecnormalize=tmp_path / "stats.pkl", backend="numpy")
     expected = agent.predict(env.normalize_obs(batch_of(space)), deterministic=True)[0]
     assert_allclose(
@@ -184,11 +184,55 @@ def test_statistics_that_cannot_apply_are_refused(tmp_path):
     ("algorithm", "policy", "settings"),
     [(SAC, "MlpPolicy", SMALL), (RecurrentPPO, "MlpLstmPolicy", {**LSTM, "enable_critic_lstm": False})],
 )
-def test_forgotten_statistics_are_mentioned_for_every_algorithm(tmp_path, algorithm, policy, settings):
-    env = VecNormalize(DummyVecEnv([lambda: Blank(VECTOR, WIDE)]))
+def test_an_agent_is_refused_without_the_statistics_that_it_needs(tmp_path, algorithm, policy, settings):
+    env = VecNormalize(DummyVecEnv([lambda: Blank(WARM, WIDE)]))
     agent, file = agent_file(tmp_path, algorithm, policy, env, settings)
     agent.learn(0).save(file)
-    assert any("--vecnormalize" in note for note in twinrl.import_sb3(file, backend="numpy")[1])
+    with pytest.raises(twinrl.InputError, match="--vecnormalize"):
+        twinrl.import_sb3(file, backend="numpy")
+
+
+def test_an_off_policy_agent_that_needs_no_statistics_imports(tmp_path):
+    agent, file = agent_file(tmp_path, SAC, "MlpPolicy", Blank(WARM, WIDE))
+    agent.learn(3).save(file)
+    assert twinrl.import_sb3(file, backend="numpy")[0].spec.preprocessors == ()
+
+
+@pytest.mark.parametrize(
+    ("agent_name", "statistics_name", "is_among_others"),
+    [
+        ("agent.zip", "stats.pkl", False),
+        ("agent.zip", "agent.vecnormalize.pkl", True),
+        ("agent.zip", "agent/vecnormalize.pkl", True),
+        ("model_20_steps.zip", "model_vecnormalize_20_steps.pkl", True),
+    ],
+)
+def test_statistics_beside_an_agent_are_found(tmp_path, agent_name, statistics_name, is_among_others):
+    env = VecNormalize(DummyVecEnv([lambda: Blank(WARM, WIDE)]))
+    agent, _ = agent_file(tmp_path, A2C, "MlpPolicy", env)
+    folder = tmp_path / "run"
+    (folder / statistics_name).parent.mkdir(parents=True)
+    agent.learn(5).save(folder / agent_name)
+    if is_among_others:
+        agent.save(folder / "other.zip")
+        env.save(folder / "vecnormalize.pkl")  # Nothing says whose that is.
+        with pytest.raises(twinrl.InputError, match="--vecnormalize"):
+            twinrl.import_sb3(folder / agent_name, backend="numpy")
+    env.save(folder / statistics_name)
+    model, _ = twinrl.import_sb3(folder / agent_name, backend="numpy")
+    expected = agent.predict(env.normalize_obs(batch_of(WARM)), deterministic=True)[0]
+    assert_allclose(twinrl.Policy(model).step(batch_of(WARM), deterministic=True).action, expected, atol=1e-4)
+
+
+def test_an_import_replaces_a_model_only_by_force(tmp_path, cli):
+    _, file = agent_file(tmp_path, A2C, "MlpPolicy", Blank(VECTOR, WIDE))
+    command = ["import", "sb3", file, "--out", tmp_path / "best"]
+    twinrl.save(twinrl.build({}, VECTOR, THREE, "numpy"), tmp_path / "best")
+    status, _, error = cli(*command)
+    assert status != 0 and "--force" in error
+    assert twinrl.load(tmp_path / "best", "numpy").action_space == THREE
+    assert cli(*command, "--force")[0] == 0
+    assert twinrl.load(tmp_path / "best", "numpy").action_space == WIDE
 
 
 @pytest.mark.parametrize(

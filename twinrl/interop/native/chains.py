@@ -28,6 +28,7 @@ from twinrl.interop.native.activations import shortest
 from twinrl.interop.native.steps import Step, block_of
 
 GIVE_A_SPEC = "Give spec=, and only the weights are matched."
+CLIPS = ("clip", "maximum", "minimum")
 _READS_INDICES = ("embedding", "one_hot")
 _NORMS = {"layer_norm": LayerNorm, "rms_norm": RmsNorm, "batch_norm": BatchNorm}
 
@@ -325,8 +326,8 @@ class ChainReader:
         if x.layout.size != node.value.size or (x.layout == ZERO).any():
             raise lacking(node, " that repeats or pads values")
         x = x._replace(layout=x.layout.reshape(node.shape))
-        if function in ("clip", "maximum", "minimum"):
-            return x.then(Step(_clip(node)))
+        if function in CLIPS:
+            return x.then(Step(clip_layer(node)))
         gain, shift = affine(node) or (None, None)
         if gain is None or shift is None:
             raise lacking(node)
@@ -378,7 +379,8 @@ def _residual(node: Node, skipped: Chain, through: Chain) -> Chain:
     return skipped.then(Step(block_of(inner), inner=inner))
 
 
-def _clip(node: Node) -> Clip:
+def clip_layer(node: Node) -> Clip:
+    """Return the layer for a node whose function is one of `CLIPS`."""
     bounds: Sequence[Array] = [each.value for each in node.inputs if each.kind == "constant"]
     if any(np.ptp(bound) > 0 for bound in bounds if bound.size > 1):
         raise lacking(node, " with a bound for each value")

@@ -1,11 +1,12 @@
 """Turn a user's own torch module or Keras model into a twinrl model, and prove that it computes the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.distributions.gaussian import NormalOptions
 from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.foreign.graph import Node, in_order
@@ -19,7 +20,7 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import checked
 from twinrl.core.specs.options import AnyCase
 from twinrl.interop.imported import NOTES
-from twinrl.interop.native.chains import lacking
+from twinrl.interop.native.chains import CLIPS, clip_layer, lacking
 from twinrl.interop.native.inference import infer
 from twinrl.interop.native.matching import WeightMatcher
 from twinrl.interop.native.outputs import choose_outputs
@@ -98,23 +99,24 @@ def import_native(
     rng = np.random.default_rng(0)
     batch = batch_for(plan, rng, min(rows_for(plan), _ROWS_TO_FOLLOW))
     outputs = choose_outputs(own_network, own_value, plan, batch)
+    lost = [f"{own_network.name}'s {name} is not carried over." for name in outputs.left_over]
     sources = [_Source(outputs.scores, outputs.scores.node(batch), None)]
     if outputs.value is not None and (spec is None or _has_value(plan)):
         sources.append(_Source(outputs.value, outputs.value.node(batch), "value"))
     elif outputs.value is not None:
-        outputs.notes.append(
-            f"{own_network.name}'s value is not carried over, since the spec's head has none."
-        )
+        lost.append(f"{own_network.name}'s value is not carried over, since the spec's head has none.")
     scores = sources[0].node
     value_node = sources[1].node if sources[1:] else None
 
     if spec is None:
         _check_score_count(plan, own_network.name, scores)
-        inferred = infer(scores, value_node, plan.observations, head)
+        _refuse_a_learned_spread(plan, own_network, outputs.left_over, batch)
+        inferred = infer(scores, value_node, plan.observations, plan.actions, head)
         with only_built_ins():
             plan = Plan(inferred.spec | _no_mask(plan), observation_space, action_space)
         weights, notes = inferred.weights, inferred.notes
     else:
+        plan = _with_the_sources_clamp(plan, scores)
         weights, left_out = WeightMatcher(plan, batch, scores, value_node).match()
         notes = _left_out_notes(left_out)
     log_std_weights, log_std_notes = _log_std_weights(plan, log_std)
@@ -122,7 +124,7 @@ def import_native(
     weights = checked_weights(shapes, plan.initial_weights() | weights | log_std_weights, "float32")
 
     model = backends.load(backend).from_plan(plan, weights)
-    notes += outputs.notes + log_std_notes + _compare(model, sources, rng)
+    notes += lost + log_std_notes + _compare(model, sources, rng)
     backends.runtime(model).metadata[NOTES] = list(notes)
     return model, notes
 
@@ -177,21 +179,52 @@ def _check_score_count(plan: Plan, network: str, scores: Node) -> None:
         )
 
 
+def _refuse_a_learned_spread(
+    plan: Plan, network: ForeignNetwork, left_over: Mapping[str, int], batch: Batch
+) -> None:
+    """An actor whose log-std depends on the observation is often SAC's, whose actions are not its means."""
+    sizes = [field.size for field in plan.actions.fields if not (field.discrete or field.binary)]
+    for name, width in left_over.items():
+        if width in (*sizes, sum(sizes)) and np.ptp(network.run(batch)[name], axis=0).any():
+            raise InputError(
+                f"{network.name}'s {name} may be a log-std, and nothing shows whether the actions are squashed. Give "
+                "spec=, with the distribution squashed_gaussian as in SAC, or {type: gaussian, log_std: network}. If "
+                "it is the value, return it under the key `value`."
+            )
+
+
+def _with_the_sources_clamp(plan: Plan, scores: Node) -> Plan:
+    """Give a Gaussian the bounds to which the source clamps its log-std, where the spec leaves them at their defaults."""
+    clamps = [node for node in scores.inputs if node.settings.get("function") in CLIPS]
+    factors = [] if plan.head is None else plan.head.factors.factors
+    if len(clamps) != 1 or len(factors) != 1 or not isinstance(options := factors[0].options, NormalOptions):
+        return plan
+    last_half = scores.value[..., scores.shape[-1] // 2 :]
+    if options.log_std == "free" or not np.array_equal(last_half, clamps[0].value):
+        return plan
+    clip = clip_layer(clamps[0])
+    bounds = {
+        key: bound
+        for key, bound in (("min_log_std", clip.low), ("max_log_std", clip.high))
+        if bound is not None
+    }
+    for key, bound in bounds.items():
+        if getattr(options, key) not in (bound, type(options).model_fields[key].default):
+            raise InputError(f"spec: {key} is {getattr(options, key):g}, but the source clamps at {bound:g}.")
+    spec = plan.spec.to_dict()
+    spec["head"]["distribution"] |= bounds
+    return Plan(spec, plan.observation_space, plan.action_space)
+
+
 def _is_log_std(name: str) -> bool:
     return name.startswith("head.policy.") and name.endswith(".log_std")
 
 
 def _left_out_notes(left_out: Sequence[str]) -> list[str]:
-    names = [name for name in left_out if not _is_log_std(name) and not name.endswith(".count")]
-    notes = []
-    if names:
-        notes.append(f"The source has nothing for {', '.join(names)}: they have their initial values.")
-    if any(name.endswith(".count") for name in left_out):
-        notes.append(
-            "The normaliser has counted no observations, so training would replace its statistics. To keep them, "
-            "add freeze: [preprocessors]."
-        )
-    return notes
+    names = [name for name in left_out if not _is_log_std(name)]
+    return (
+        [f"The source has nothing for {', '.join(names)}: they have their initial values."] if names else []
+    )
 
 
 def _log_std_weights(plan: Plan, log_std: object) -> tuple[dict[str, Array], list[str]]:

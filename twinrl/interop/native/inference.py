@@ -1,5 +1,6 @@
 """Infer a whole spec, with its weights, from the graphs of a network and its value."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from twinrl.core.encoders.stacks import Stack
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.foreign.graph import Node, in_order
 from twinrl.core.foreign.simplifying import unmoved
-from twinrl.core.layers.basic import Dense, Embedding, Reshape
+from twinrl.core.layers.basic import Activate, Dense, Embedding, Reshape
 from twinrl.core.layers.pointwise import Rescale
 from twinrl.core.ops import Array
 from twinrl.core.spaces.images import ChannelsAt
@@ -36,13 +37,14 @@ class Inferred(NamedTuple):
     notes: list[str]
 
 
-def infer(scores: Node, value: Node | None, observations: Layout, head: str) -> Inferred:
+def infer(scores: Node, value: Node | None, observations: Layout, actions: Layout, head: str) -> Inferred:
     """Return the model that computes `scores`, and `value` if that is given.
 
     Args:
         scores: The logits, means or Q-values.
         value: The state's value.
         observations: What the graphs' inputs are.
+        actions: What the scores are for.
         head: `policy` or `q`.
     """
     notes = []
@@ -56,6 +58,9 @@ def infer(scores: Node, value: Node | None, observations: Layout, head: str) -> 
     outputs = [scores] if value is None else [scores, value]
     name_activations(outputs)
     channels, chains = _read_chains(outputs, observations, rows)
+    if head == "policy" and (logits := _before_a_sigmoid(chains[0], actions)) is not None:
+        notes.append(_NO_SOFTMAX.format("sigmoid"))
+        chains[0] = logits
     if any(_repeats_a_layer(chain) for chain in chains):
         notes.append(_REPEATED)
     writer = _Writer(observations, channels, head)
@@ -64,6 +69,21 @@ def infer(scores: Node, value: Node | None, observations: Layout, head: str) -> 
     else:
         writer.write_with_value(*chains)
     return Inferred(writer.spec, writer.weights, notes + writer.notes)
+
+
+def _before_a_sigmoid(steps: Sequence[Step], actions: Layout) -> list[Step] | None:
+    """Return the steps to the logits, if `steps` end in the probabilities of binary actions."""
+    is_binary = [field.binary for field in actions.fields]
+    if not (any(is_binary) and steps and getattr(steps[-1].layer, "activation", None) == "sigmoid"):
+        return None
+    if not all(is_binary):
+        raise UnsupportedError(
+            "the network ends in a sigmoid, and only some of the actions are binary. Let it give logits for those."
+        )
+    *body, last = steps
+    if isinstance(last.layer, Activate):
+        return body
+    return [*body, dataclasses.replace(last, layer=last.layer.replace(activation="linear"))]
 
 
 def _repeats_a_layer(steps: Sequence[Step]) -> bool:

@@ -26,6 +26,8 @@ from twinrl.parity.locating import distance, fingerprint
 _SAME_VALUES = 1e-3
 """Loose, since it only tells layers apart. The comparison afterwards decides whether the models agree."""
 _MAX_TRIES = 200
+_SETTLED_COUNT = 1e6
+"""How many observations a source's statistics count for, so that training goes on from them."""
 _ALONG_FEATURES = ("dense", "lstm", "gru", "layer_norm", "rms_norm", "batch_norm")
 _KEEPS_ITS_PLACES = ("pointwise", "dropout", "layer_norm", "rms_norm", "batch_norm", "group_norm")
 _VALUE_PARTS = ("value_tower", "head.value")
@@ -213,6 +215,7 @@ class WeightMatcher:
                     gain, shift = self._input_scaling(position)
                     weights[f"{name}.mean"] = (-shift / gain).reshape(field.leaf_shape)
                     weights[f"{name}.variance"] = (1 / gain**2 - step.epsilon).reshape(field.leaf_shape)
+                    weights[f"{name}.count"] = np.asarray(_SETTLED_COUNT)
         return weights
 
     def _input_scaling(self, position: int) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from twinrl.core.foreign.graph import Node, Place, move, positions
 from twinrl.core.foreign.network import Batch, ForeignNetwork, RoundingErrors
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Shape
+from twinrl.interop.native import naming
 
 _NAME = "output"
 
@@ -68,11 +69,11 @@ class Joined(ForeignNetwork):
 
 
 class Outputs(NamedTuple):
-    """A source's scores, its value if it has one, and notes on the outputs that are neither."""
+    """A source's scores, its value if it has one, and the width of each output that is neither."""
 
     scores: Joined
     value: Joined | None
-    notes: list[str]
+    left_over: dict[str, int]
 
 
 def choose_outputs(
@@ -81,33 +82,34 @@ def choose_outputs(
     """Return what `network`, and `value` if that is given, give for the head of `plan`."""
     batch_shape = batch.arrays[0].shape[: 2 if plan.has_memory else 1]
     shapes = _float_outputs(network, batch, batch_shape)
-    widths = {name: math.prod(shape[len(batch_shape) :]) for name, shape in shapes.items()}
-    named_value = next((name for name in shapes if "value" in name.lower() and widths[name] == 1), None)
-    candidates = [name for name in shapes if name != named_value] or list(shapes)
-
-    # The scores may come in parts, such as the logits of each component, or means and then log-stds.
-    wanted = None if plan.head is None else sum(plan.head.factors.computed_sizes)
-    totals = np.cumsum([widths[name] for name in candidates]).tolist()
-    score_names = candidates[: totals.index(wanted) + 1 if wanted in totals else 1]
+    widths = _widths(shapes, batch_shape)
+    score_names = naming.score_names(network.name, widths, None if plan.head is None else plan.head.factors)
+    wanted = sum(widths[name] for name in score_names)
     scores = Joined(network, {name: shapes[name] for name in score_names}, batch_shape)
     others = [name for name in shapes if name not in score_names]
 
     joined_value = None
     if value is not None:
-        name, shape = next(iter(_float_outputs(value, batch, batch_shape).items()))
+        given = _float_outputs(value, batch, batch_shape)
+        name = naming.named_value(_widths(given, batch_shape)) or next(iter(given))
+        shape = given[name]
         if math.prod(shape) != math.prod(batch_shape):
             raise InputError(f"value: expected one number for each observation, got the shape {shape}.")
         joined_value = Joined(value, {name: shape}, batch_shape)
     elif plan.head is not None and not plan.head.are_q_values:
-        singles = [name for name in others if widths[name] == 1]
+        singles = [name for name in others if widths[name] == 1 and not naming.word(name)]
         # Beside one mean, an unnamed number may as well be its log-std.
         is_clear = len(singles) == 1 and (wanted != 1 or shapes[singles[0]] != shapes[score_names[0]])
-        value_name = named_value if named_value in others else singles[0] if is_clear else None
+        named_value = naming.named_value({name: widths[name] for name in others})
+        value_name = named_value or (singles[0] if is_clear else None)
         if value_name is not None:
             joined_value = Joined(network, {value_name: shapes[value_name]}, batch_shape)
             others.remove(value_name)
-    notes = [f"{network.name}'s {name} is not carried over." for name in others]
-    return Outputs(scores, joined_value, notes)
+    return Outputs(scores, joined_value, {name: widths[name] for name in others})
+
+
+def _widths(shapes: Mapping[str, Shape], batch_shape: Shape) -> dict[str, int]:
+    return {name: math.prod(shape[len(batch_shape) :]) for name, shape in shapes.items()}
 
 
 def _float_outputs(network: ForeignNetwork, batch: Batch, batch_shape: Shape) -> dict[str, Shape]:

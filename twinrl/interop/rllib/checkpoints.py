@@ -41,6 +41,7 @@ class SavedPolicy:
         observation_space: What the environment gave, as it was saved. None if it was not.
         action_space: Likewise.
         pipeline: What happened to observations and actions outside the network.
+        shows_preprocessor: Whether `observation_space` would show that a preprocessor changed the values.
     """
 
     weights: dict[str, Array] | list[Array]
@@ -48,6 +49,7 @@ class SavedPolicy:
     observation_space: object
     action_space: object
     pipeline: Pipeline
+    shows_preprocessor: bool = True
 
 
 def read_policy(path: Path, name: str | None) -> SavedPolicy:
@@ -148,7 +150,9 @@ def _from_single_file(file: Path, wanted: str | None) -> SavedPolicy:
             config, {}, fields(worker.get("filters")).get(name), is_early=is_bare
         )
         weights = read_weights(_bare_weights(state) if is_bare else fields(state)["weights"])
-        return SavedPolicy(weights, config, observation_space, action_space, pipeline)
+        return SavedPolicy(
+            weights, config, observation_space, action_space, pipeline, shows_preprocessor=False
+        )
 
 
 def _bare_weights(state: object) -> object:

@@ -29,7 +29,8 @@ class Config:
         model: The model's settings. None if the checkpoint holds none.
 
     Attributes:
-        notes: What has been assumed so far, and what is not carried over.
+        assumptions: What the checkpoint does not say, and the import has had to take for granted so far.
+        notes: What is not carried over.
     """
 
     def __init__(self, run: Mapping[str, Any] | None, model: Mapping[str, Any] | None) -> None:
@@ -37,10 +38,11 @@ class Config:
         self._model = dict(model or {})
         self._holds_model = model is not None
         self._defaults = DEFAULTS | {"head_fcnet_activation": "relu"}  # Only the new API stack has that.
+        self.assumptions: list[str] = []
         self.notes: list[str] = []
 
     def with_model(self, changes: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Config":
-        """Return this config with some of the model's settings changed. The two share their notes.
+        """Return this config with some of the model's settings changed. The two share their two lists.
 
         Args:
             changes: The settings that differ.
@@ -56,6 +58,11 @@ class Config:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def assume(self, text: str) -> None:
+        """Record a guess that may change the actions. `text` completes the words "Assumed that"."""
+        if text not in self.assumptions:
+            self.assumptions.append(text)
 
     def run(self, key: str, default: Any = None) -> Any:
         """Return a setting of the algorithm, as plain values."""
@@ -73,27 +80,21 @@ class Config:
         return fields((self._run or {}).get(key))
 
     def run_or_assumed(self, key: str, default: Any = None) -> Any:
-        """As `run`, for a setting that the weights do not show. With no config, the default is noted.
+        """As `run`, for a setting that the weights do not show. With no config, the default is assumed.
 
         Give a `default` only where it depends on the checkpoint. Otherwise it is RLlib's.
         """
         default = self._defaults[key] if default is None else default
         if self._run is None:
-            self._assume(key, default)
+            self.assume(f"{key} was {default}, RLlib's default")
         return self.run(key, default)
 
     def model_or_assumed(self, key: str, default: Any = None) -> Any:
         """As `run_or_assumed`, for a setting of the model."""
         default = self._defaults[key] if default is None else default
         if not self._holds_model and key not in self._model:
-            self._assume(key, default)
+            self.assume(f"{key} was {default}, RLlib's default")
         return self.model(key, default)
-
-    def _assume(self, key: str, value: object) -> None:
-        self.note(
-            f"Assumed {key}: {value}, RLlib's default, since the checkpoint holds no config. "
-            "If it was another, put the run's params.json beside the checkpoint."
-        )
 
     def activation(self, key: str, is_tensorflow: bool = False) -> str:
         """Return twinrl's name for the activation in the model's setting `key`."""

@@ -50,12 +50,13 @@ class Pipeline(NamedTuple):
 
     Attributes:
         filter: The observation filter, if there is one.
-        keeps_dict_order: Whether a `Dict` is flattened in its own order. Otherwise its keys are sorted.
+        has_preprocessor: Whether the old stack's preprocessor flattens the observation. Anything else sorts a
+            `Dict`'s keys.
         normalizes_actions_by_default: What `normalize_actions` is if the config does not say.
     """
 
     filter: Filter | None
-    keeps_dict_order: bool
+    has_preprocessor: bool
     normalizes_actions_by_default: bool = True
 
 
@@ -89,8 +90,8 @@ def of_old_stack(
         )
     # Where a checkpoint has both kinds, one of them was never fed.
     fullest = max(filters, key=lambda each: each.samples, default=None)
-    keeps_dict_order = not config.run("_disable_preprocessor_api")
-    return Pipeline(fullest, keeps_dict_order, normalizes_actions_by_default=not is_early)
+    has_preprocessor = not config.run("_disable_preprocessor_api")
+    return Pipeline(fullest, has_preprocessor, normalizes_actions_by_default=not is_early)
 
 
 def of_new_stack(config: Config, checkpoint: Path | None, module: str) -> tuple[Pipeline, object]:
@@ -101,8 +102,8 @@ def of_new_stack(config: Config, checkpoint: Path | None, module: str) -> tuple[
             raise UnsupportedError(
                 "the run had connectors of its own, and the checkpoint does not hold them."
             )
-        config.note("Assumed that no connector changed the observations, since the checkpoint holds none.")
-        return Pipeline(None, keeps_dict_order=False), None
+        config.assume("no connector changed the observations, though the checkpoint has no env_runner folder")
+        return Pipeline(None, has_preprocessor=False), None
 
     env_space, names = _connectors(runner / "env_to_module_connector")
     for name in [*names, *_connectors(runner / "module_to_env_connector")[1]]:
@@ -125,7 +126,7 @@ def of_new_stack(config: Config, checkpoint: Path | None, module: str) -> tuple[
         raise UnsupportedError(f"each agent has a MeanStdFilter of its own, and none is called {module}.")
     saved_filter = by_agent.get(module, next(iter(by_agent.values()), None))
 
-    pipeline = Pipeline(saved_filter and _read_filter(fields(saved_filter)), keeps_dict_order=False)
+    pipeline = Pipeline(saved_filter and _read_filter(fields(saved_filter)), has_preprocessor=False)
     is_flattened = any(name.endswith(".FlattenObservations") for name in names)
     has_several_agents = any(name.endswith(".AgentToModuleMapping") for name in names)
     return pipeline, env_space if is_flattened and not has_several_agents else None

@@ -26,13 +26,13 @@ def find_state(folder: Path, stem: str) -> Path | None:
 
 
 def read_file(file: Path) -> dict[Any, Any]:
-    """Return the dict that a file holds. Its suffix gives the format, and any other is a pickle."""
+    """Return the dict that a file holds. RLlib has written pickles as `.pt`, so there the content tells the format."""
     is_json = file.suffix == ".json"
     content = read_bytes(file, damage.MAX_SETTINGS_BYTES if is_json else damage.MAX_FILE_BYTES)
     with reading(file):
         if is_json:
             return fields(json.loads(content))
-        if file.suffix == ".pt":
+        if torch_files.is_torch_file(content):
             return torch_files.read_state_dict(content)
         if file.suffix in (".msgpack", ".msgpck"):
             return fields(msgpack.unpackb(content, strict_map_key=False, object_hook=_unpack_array))

@@ -9,8 +9,9 @@ from twinrl.core.errors import FormatError, InputError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
+from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.arguments import PathName, Text, checked
+from twinrl.core.specs.arguments import Flag, PathName, Text, checked
 from twinrl.interop.imported import NO_OPTIMISER, build_imported, describe_environment, plan_imported
 from twinrl.interop.parts import under
 from twinrl.interop.rllib import actions, observations
@@ -27,15 +28,22 @@ from twinrl.interop.rllib.torch_models import TorchModels
 
 @checked
 def import_rllib(
-    path: PathName, env: Any = None, policy: Text | None = None, backend: BackendName | None = None
+    path: PathName,
+    env: Any = None,
+    policy: Text | None = None,
+    backend: BackendName | None = None,
+    *,
+    assume_defaults: Flag = False,
 ) -> tuple[BuiltModel, list[str]]:
     """Import a policy from an RLlib checkpoint. It needs no Ray, and no pickle's code is run.
 
     Args:
         path: A checkpoint, a policy's folder, or a Tune trial, whose last checkpoint is read.
-        env: An id, a factory or a run config's `env`. It supplies the spaces that an early checkpoint lacks.
+        env: An id, a factory or a run config's `env`. It supplies the spaces that an early checkpoint lacks,
+            and the order of a `Dict` observation's parts.
         policy: Which policy, if there are several.
         backend: The backend to build on.
+        assume_defaults: Take RLlib's defaults for what the checkpoint does not say. Otherwise that is refused.
 
     Returns:
         The model, and notes on what was assumed or not carried over.
@@ -44,20 +52,41 @@ def import_rllib(
     env_spaces, metadata = describe_environment(env)
     with reading(path):
         saved.config.refuse_custom_parts()
-        spaces = _spaces(saved, env_spaces)
+        observation_space, as_trained, action_space = _spaces(saved, env_spaces)
+        has_preprocessor = saved.pipeline.has_preprocessor
+        if has_preprocessor and not saved.shows_preprocessor:
+            observations.refuse_atari_shapes(as_trained)
+    example = _first_observation(env) if env is not None and tree.children(as_trained) else None
+    with reading(path):
+        columns = observations.flat_columns(as_trained, has_preprocessor, example)
         try:
-            plan, weights = _translate(saved, saved.config, *spaces)
+            plan, weights = _translate(saved, saved.config, observation_space, columns, action_space)
         except FormatError as error:
             if not isinstance(saved.weights, list):
                 raise
             # Nothing but their shapes shows whether unnamed weights have a value tower, and configs mislead.
             flipped = saved.config.with_model({"vf_share_layers": not saved.config.model("vf_share_layers")})
             try:
-                plan, weights = _translate(saved, flipped, *spaces)
+                plan, weights = _translate(saved, flipped, observation_space, columns, action_space)
             except FormatError:
                 raise error from None
-    notes = [*saved.config.notes, NO_OPTIMISER]
+    assumptions = saved.config.assumptions
+    if assumptions and not assume_defaults:
+        raise InputError(
+            f"{path}: the checkpoint does not show how the policy acts. The import would have to assume that "
+            f"{'; and that '.join(assumptions)}. Give the whole checkpoint, with the run's params.json beside it. "
+            "If the assumption is right, pass --assume-defaults (in Python, assume_defaults=True)."
+        )
+    notes = [*(f"Assumed that {each}." for each in assumptions), *saved.config.notes, NO_OPTIMISER]
     return build_imported(plan, weights, backend, notes, metadata), notes
+
+
+def _first_observation(env: Any) -> object:
+    """Return an observation just as the environment gives it, in its own kinds of dict."""
+    from twinrl.envs.making import EnvConfig, env_maker
+
+    with env_maker(EnvConfig.of(env))() as environment:
+        return environment.reset(seed=0)[0]
 
 
 def _spaces(saved: SavedPolicy, env_spaces: tuple[Space, Space] | None) -> tuple[Space, Space, Space]:
@@ -80,9 +109,12 @@ def _spaces(saved: SavedPolicy, env_spaces: tuple[Space, Space] | None) -> tuple
 
 
 def _translate(
-    saved: SavedPolicy, config: Config, observation_space: Space, as_trained: Space, action_space: Space
+    saved: SavedPolicy,
+    config: Config,
+    observation_space: Space,
+    columns: dict[tree.Path, Array],
+    action_space: Space,
 ) -> tuple[Plan, dict[str, Array]]:
-    columns = observations.flat_columns(as_trained, saved.pipeline.keeps_dict_order)
     order = np.concatenate(list(columns.values()))
     acting = actions.Actions(action_space, config, saved.pipeline.normalizes_actions_by_default)
     if isinstance(saved.weights, dict) and is_new_stack(saved.weights):

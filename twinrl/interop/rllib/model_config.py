@@ -1,7 +1,6 @@
 """Translate an RLlib model config into a spec."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,22 +77,15 @@ _NEW_STACK_KEYS = (
 )
 _ALIASES = {"q_hiddens": "hiddens", "use_noisy": "noisy"}
 # Where one of these is set and not read, the network is still the one that RLlib would build.
-_HARMLESS = {
-    "max_seq_len": "it is a setting of training, not of the model",
-    "always_check_shapes": "twinrl always checks shapes",
-    "_disable_": "twinrl never flattens a space",
-    "lstm_(cell|use)": "use_lstm is off",
-    "attention_": "use_attention is off",
-    "custom_model_config|custom_options": "there is no custom_model",
-    "free_log_std|log_std_clip_param": "the head has no Gaussian of twinrl's own",
-    "vf_share_layers": "a Q head has no separate value network",
-    "no_final_linear": "in RLlib too, memory or DQN's hidden layers bring their own output layer",
-}
-_NEVER_MATTER = ("_use_default_native_models",)
-"""It only picked between two implementations of the same network."""
-_OWN_MEMORY = (
-    "RLlib config: vf_share_layers is False, so the value gets its own encoder and memory. RLlib's old API stack "
-    "ignores that key when there is memory: set it to True for the network that it builds."
+_HARMLESS = (
+    "max_seq_len",  # A setting of training.
+    "always_check_shapes|_disable_",  # twinrl always checks shapes, and never flattens a space.
+    "_use_default_native_models",  # It picked between two implementations of one network.
+    "lstm_(cell|use)|attention_",  # That memory is off.
+    "custom_model_config|custom_options",  # There is no custom model.
+    "free_log_std|log_std_clip_param",  # The head has no Gaussian of twinrl's own.
+    "vf_share_layers",  # A Q head has no separate value network.
+    "no_final_linear",  # Memory, or DQN's hidden layers, bring their own output layer.
 )
 
 
@@ -148,8 +140,8 @@ class _Config:
             )
         return {key: {"type": words, **settings}}
 
-    def report_unread(self) -> None:
-        """Warn of each key that was set and not read if it is harmless, and refuse the others."""
+    def refuse_unread(self) -> None:
+        """Refuse each key that was set and not read, unless it would not change RLlib's network either."""
         refused = []
         for key, value in self.given.items():
             if re.fullmatch(_NEW_STACK_KEYS, str(key)):
@@ -157,12 +149,8 @@ class _Config:
             elif key not in DEFAULTS:
                 hint = f" {suggest(key, DEFAULTS)}" if closest(key, DEFAULTS) else ""
                 refused.append(f"{key} is not a key of a model config.{hint}")
-            elif key not in self.read and value != DEFAULTS[key]:
-                reason = next((why for pattern, why in _HARMLESS.items() if re.match(pattern, key)), None)
-                if reason is None:
-                    refused.append(f"{key}: {value!r} cannot be honoured.")
-                else:
-                    warnings.warn(f"RLlib config: {key} is not carried over: {reason}.", stacklevel=4)
+            elif key not in self.read and value != DEFAULTS[key] and not re.match("|".join(_HARMLESS), key):
+                refused.append(f"{key}: {value!r} cannot be honoured.")
         if refused:
             raise SpecError(f"RLlib config: {' '.join(refused)} Remove what you can do without.")
 
@@ -177,17 +165,16 @@ def translate(source: Mapping[str, Any]) -> dict[str, Any]:
         spec["head"] = _q_head(config)
     else:
         spec["head"] = _actor_critic(config, spec["memory"] is not None)
-        spec["value_tower"] = "shared" if config["vf_share_layers"] else "separate"
-    if spec["memory"] is not None and spec.get("value_tower") == "separate":
-        warnings.warn(_OWN_MEMORY, stacklevel=3)
+        # RLlib's value always reads the memory, whatever `vf_share_layers` says.
+        is_shared = config["vf_share_layers"] or spec["memory"] is not None
+        spec["value_tower"] = "shared" if is_shared else "separate"
     if spec["memory"] is None and not spec["head"].get("hidden") and config["no_final_linear"]:
         spec["head"]["output_layer"] = False
     if config["custom_preprocessor"] is not None:
         spec["preprocessors"] = [config["custom_preprocessor"]]
-    config.read.update(_NEVER_MATTER)
     if config.given.get("lstm_use_prev_action_reward") is False:  # That was its default, before -1.
         config.read.add("lstm_use_prev_action_reward")
-    config.report_unread()
+    config.refuse_unread()
     return spec
 
 

@@ -1,10 +1,13 @@
 """A policy's observation space, the order in which RLlib flattens it, and its filter as a preprocessor."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.encoders.rllib import box_rank
 from twinrl.core.errors import FormatError, InputError, UnsupportedError
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
@@ -27,16 +30,22 @@ def unwrap_space(saved: object) -> Space | None:
     outer = saved.state if isinstance(saved, Record) else saved
     if isinstance(outer, dict) and outer.get("original_space") is not None:
         original = unwrap_space(outer["original_space"])
-        for _, leaf in tree.leaves(original) if original is not None else ():
-            if isinstance(leaf, spaces.Box) and leaf.shape in _ATARI_PREPROCESSORS:
-                raise UnsupportedError(
-                    f"RLlib put a Box of shape {leaf.shape} through its {_ATARI_PREPROCESSORS[leaf.shape]}, "
-                    "which twinrl lacks."
-                )
+        if original is not None:
+            refuse_atari_shapes(original)
         return original
     if isinstance(outer, dict) and isinstance(outer.get("space"), dict):
         return read_space(outer["space"])
     return read_space(saved)
+
+
+def refuse_atari_shapes(space: Space) -> None:
+    """Refuse a space that has been through RLlib's preprocessor, if that takes a part of it for Atari's."""
+    for _, leaf in tree.leaves(space):
+        if isinstance(leaf, spaces.Box) and leaf.shape in _ATARI_PREPROCESSORS:
+            raise UnsupportedError(
+                f"RLlib put a Box of shape {leaf.shape} through its {_ATARI_PREPROCESSORS[leaf.shape]}, "
+                "which twinrl lacks."
+            )
 
 
 def outline(space: Space) -> object:
@@ -57,31 +66,83 @@ def check_fit(saved: Space, given: Space) -> None:
         )
 
 
-def _leaves_in_own_order(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves_in_own_order(part, (*path, key))
-    else:
+def _as_flattened(space: Space, example: object, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    """Yield the leaves of `space` in the order in which the old stack's preprocessor writes them.
+
+    Args:
+        example: An observation as the environment gives it, or None if there is no environment.
+    """
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
         yield path, space
+        return
+    parts: Any = space.spaces
+    given: Any = example
+    for key in _key_order(space, example, path) if isinstance(space, spaces.Dict) else range(len(space)):
+        yield from _as_flattened(parts[key], None if example is None else given[key], (*path, key))
 
 
-def flat_columns(space: Space, keeps_dict_order: bool) -> dict[Path, Array]:
-    """Return the columns that each part has in RLlib's flat observation. The parts come in twinrl's order."""
+def _key_order(space: spaces.Dict, example: object, path: Path) -> list[Any]:
+    """RLlib takes an `OrderedDict` as it comes and sorts any other, but encodes by the space's own order."""
+    own = list(space.keys())
+    in_order = tree.sorted_keys(own)
+    can_be_sorted = all(
+        _encoding(space[a]) == _encoding(space[b]) for a, b in zip(own, in_order, strict=True)
+    )
+    if isinstance(example, OrderedDict):
+        return list(example)
+    if (
+        own == in_order or not can_be_sorted
+    ):  # Where sorting fails, the run can only have had the space's order.
+        return own
+    if example is None:
+        raise InputError(
+            f"{tree.dotted('obs', path)}: RLlib reads {', '.join(map(str, own)):.200} in that order if the "
+            "environment gives an OrderedDict, and sorted otherwise. Pass --env, which shows which it was."
+        )
+    return list(in_order)
+
+
+def _encoding(space: Space) -> list[tuple[bool, int]]:
+    """Return, for each leaf, whether RLlib makes it one-hot, and its width."""
+    return [
+        (isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete), spaces.flatdim(leaf))
+        for _, leaf in tree.leaves(space)
+    ]
+
+
+def flat_columns(space: Space, has_preprocessor: bool, example: object) -> dict[Path, Array]:
+    """Return the columns that each part has in RLlib's flat observation. The parts come in twinrl's order.
+
+    Args:
+        has_preprocessor: As in `Pipeline`.
+        example: An observation as the environment gives it, or None if there is no environment.
+    """
     columns = {}
     start = 0
-    for path, leaf in _leaves_in_own_order(space) if keeps_dict_order else tree.leaves(space):
+    for path, leaf in _as_flattened(space, example) if has_preprocessor else tree.leaves(space):
         columns[path] = start + np.arange(spaces.flatdim(leaf))
         start += len(columns[path])
+    has_branches = any(box_rank(leaf) > 1 for _, leaf in tree.leaves(space))
+    if has_preprocessor and has_branches and list(columns) != list(_paths_in_own_order(space)):
+        raise UnsupportedError(
+            "the environment's observations have another order than its Dict space, so RLlib gave some parts to the "
+            "networks of others. Such a model cannot be imported."
+        )
     return {path: columns[path] for path, _ in tree.leaves(space)}
+
+
+def _paths_in_own_order(space: Space, path: Path = ()) -> Iterator[Path]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _paths_in_own_order(part, (*path, key))
+    else:
+        yield path
 
 
 def import_filter(saved: Filter, space: Space, columns: dict[Path, Array], config: Config) -> Part | None:
     """Return the `normalize` preprocessor that equals a filter. `columns` is as from `flat_columns`."""
     if not saved.samples:
-        config.note(
-            "The observation filter has seen nothing, so it holds no statistics. Assumed that observations were "
-            "not normalised. If they were, the model acts wrongly, as it would in RLlib."
-        )
+        config.assume("observations were not normalised, since the filter has seen nothing")
         return None
     leaves = dict(tree.leaves(space))
     moments_by_path = _moments_by_path(saved, leaves, columns)

@@ -1,5 +1,6 @@
 """The policies of RLlib's old API stack, as a spec and canonical weights."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -205,6 +206,10 @@ class PolicyImporter:
 
         RLlib gives them oldest first, and twinrl newest first.
         """
+        if rewards and _clips_rewards(self._config):
+            raise UnsupportedError(
+                "clip_rewards: RLlib fed this memory clipped rewards, and twinrl would feed it the environment's own."
+            )
         features = len(encoder.order)
         action = self._actions.previous() if actions else Linear.identity(0)
         if len(first.kernel) != features + actions * action.size + rewards:
@@ -226,6 +231,16 @@ class PolicyImporter:
             "scale_actions": bool(actions) and self._actions.scales_previous(),
         }
         return options, Linear(kernel, bias)
+
+
+def _clips_rewards(config: Config) -> bool:
+    """Left out, `clip_rewards` is on for Atari."""
+    written = config.run("clip_rewards")
+    if written is not None:
+        return bool(written)
+    return config.run("_is_atari") is True or bool(
+        re.search("ALE/|NoFrameskip|Deterministic-v", str(config.run("env")))
+    )
 
 
 def _policy_head(tower: Tower, body: Body) -> Part:

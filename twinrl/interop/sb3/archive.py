@@ -6,6 +6,7 @@ import io
 import json
 import os
 import zipfile
+from pathlib import Path
 from typing import Any
 
 from twinrl.core.errors import FormatError
@@ -30,6 +31,7 @@ class Archive:
         with_suffix = f"{os.fspath(path)}.zip"
         if not os.path.isfile(path) and os.path.isfile(with_suffix):
             path = with_suffix
+        self.path = Path(path)
         content = read_bytes(path, damage.MAX_FILE_BYTES)
         with reading(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
             self._settings = dict(json.loads(_member(archive, "data", damage.MAX_SETTINGS_BYTES)))

@@ -1,17 +1,19 @@
 """Import an agent that Stable-Baselines3 or sb3-contrib saved."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from twinrl.core.errors import UnsupportedError
+from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.interop import pickles
 from twinrl.interop.imported import NO_OPTIMISER, build_imported, describe_environment, plan_imported
 from twinrl.interop.parts import Part
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3.archive import Archive, reading
-from twinrl.interop.sb3.normalizer import read_vecnormalize
+from twinrl.interop.sb3.normalizer import find_beside, is_out_of_bounds, read_vecnormalize
 from twinrl.interop.sb3.policies import PolicyImporter
 from twinrl.interop.sb3.spaces import agent_spaces, as_predicted, with_channels_last
 
@@ -55,7 +57,8 @@ def import_sb3(
 
     Args:
         path: The agent's `.zip`.
-        vecnormalize: The file of the `VecNormalize` that it was trained under, if there was one.
+        vecnormalize: The file of the `VecNormalize` that it was trained under. Left out, it is looked for beside
+            the agent.
         env: An id, a factory or a run config's `env`. It supplies any space that the file does not state readably.
         channels_last: Take images as `[height, width, channels]`. Otherwise they are taken as `env` gives them,
             or else as the file has them, channels first.
@@ -69,7 +72,13 @@ def import_sb3(
     with reading(path):
         policy_class = _policy_class(archive)
         maskable = ".maskable." in policy_class
+        vecnormalize = vecnormalize or find_beside(archive.path)
         spaces = agent_spaces(archive, env_spaces, channels_last, normalised=bool(vecnormalize))
+        if vecnormalize is None and _needs_vecnormalize(archive, policy_class, spaces.saved):
+            raise InputError(
+                "the agent was trained under VecNormalize, and would act wrongly without its statistics. Give that "
+                f"file with --vecnormalize, or put it beside the agent as {archive.path.stem}.vecnormalize.pkl."
+            )
         action_space, notes = as_predicted(spaces.actions, maskable)
         settings = pickles.mapping(archive.setting("policy_kwargs") or {})
         importer = PolicyImporter(archive.weights, settings, spaces._replace(actions=action_space))
@@ -78,10 +87,13 @@ def import_sb3(
     if vecnormalize is not None:
         spec["preprocessors"], statistics = read_vecnormalize(vecnormalize, spaces)
         weights |= statistics
+        notes.append(
+            f"Read {Path(vecnormalize).name}. Its scaling of rewards is not carried over, so values are in its units."
+        )
     with reading(path):
         plan, weights = plan_imported(spec, weights, spaces.observations, action_space)
 
-    notes += [NO_OPTIMISER, *importer.notes, *_vecnormalize_notes(archive, policy_class, vecnormalize)]
+    notes += [NO_OPTIMISER, *importer.notes]
     takes_channels_first = with_channels_last(spaces.saved) != spaces.saved
     if takes_channels_first and env_spaces is None and not channels_last:
         notes.append(_CHANNELS_FIRST)
@@ -99,14 +111,10 @@ def _policy_class(archive: Archive) -> str:
     return policy.name
 
 
-def _vecnormalize_notes(archive: Archive, policy_class: str, vecnormalize: object) -> list[str]:
-    if vecnormalize is not None:
-        return ["VecNormalize's scaling of rewards is not carried over; values are in its scaled units."]
+def _needs_vecnormalize(archive: Archive, policy_class: str, space: Space) -> bool:
+    """Return whether the agent's file shows that it was trained under a `VecNormalize`."""
     if not archive.has("_last_original_obs"):
-        return []
-    # Only VecNormalize sets that in an on-policy agent, but the others always do.
-    if _POLICIES[policy_class] is PolicyImporter.actor_critic:
-        cause = "This agent was trained under VecNormalize, so"
-    else:
-        cause = "If it was trained under VecNormalize,"
-    return [f"{cause} it will act wrongly without that file (--vecnormalize)."]
+        return False
+    if _POLICIES[policy_class] is PolicyImporter.actor_critic:  # In these, only a VecNormalize sets that.
+        return True
+    return archive.has("_last_obs") and is_out_of_bounds(archive.setting("_last_obs"), space)

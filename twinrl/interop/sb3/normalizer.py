@@ -2,7 +2,11 @@
 
 import math
 import os
+import re
+from pathlib import Path
 from typing import Any
+
+from gymnasium.spaces import Box
 
 from twinrl.core.errors import FormatError, InputError, UnsupportedError
 from twinrl.core.files import read_bytes
@@ -15,6 +19,48 @@ from twinrl.interop.sb3.archive import reading
 from twinrl.interop.sb3.spaces import AgentSpaces, is_pixels
 
 _CLASS = "stable_baselines3.common.vec_env.vec_normalize.VecNormalize"
+
+
+def find_beside(agent: Path) -> Path | None:
+    """Return the `VecNormalize` file that can only be this agent's: one named after it, or one beside it alone."""
+    folder, stem = agent.parent, agent.stem
+    named_after_it = [
+        f"{stem}.vecnormalize.pkl",
+        f"{stem}_vecnormalize.pkl",
+        f"{stem}/vecnormalize.pkl",  # RL Zoo's.
+        re.sub(r"(_\d+_steps)?$", r"_vecnormalize\1.pkl", stem, count=1),  # `CheckpointCallback`'s.
+    ]
+    for name in named_after_it:
+        if (folder / name).is_file():
+            return folder / name
+    if any(other.name != agent.name for other in folder.glob("*.zip")):
+        return None
+    found = [file for file in folder.glob("*.pkl") if _holds_a_vecnormalize(file)]
+    if len(found) > 1:
+        raise InputError(
+            f"{found[0].name} and {found[1].name} both lie beside it. Pick one with --vecnormalize."
+        )
+    return found[0] if found else None
+
+
+def _holds_a_vecnormalize(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return b"VecNormalize" in stream.read(100)  # A pickle starts with its class's name.
+
+
+def is_out_of_bounds(batch: object, space: tree.Space) -> bool:
+    """Return whether a pickled batch of observations lies far outside `space`, as only a normalised one does."""
+    for path, leaf in tree.leaves(space):
+        if isinstance(leaf, Box) and leaf.dtype.kind == "f":
+            x = pickles.array(pickles.mapping(batch)[path[0]] if path else batch)
+            margin = 0.1 * (
+                leaf.high.astype(float) - leaf.low
+            )  # Some environments overstep their bounds a little.
+            if ((x < leaf.low - margin) | (x > leaf.high + margin)).any():
+                return True
+    return False
 
 
 def read_vecnormalize(
