@@ -275,7 +275,7 @@ class TwinRLModel(BuiltModel, keras.Model):
         with _original_errors(), runtime.ops.on_device():
             # Keras cannot look through every nest that Gymnasium makes, so `call` gets a flat dict of tensors.
             inputs = self.plan.gather(runtime.ops, obs, action_mask=action_mask, noise=noise, **memory)
-            run = functools.partial(super().__call__, gathered=True, **mode)
+            run = functools.partial(keras.Model.__call__, self, gathered=True, **mode)
             masks = masks_in(obs)
             return run_masked(self.plan, run, inputs, masks) if masks else run(inputs)
 
@@ -308,8 +308,7 @@ class TwinRLModel(BuiltModel, keras.Model):
         super().save(*arguments, **keywords)
 
     def export(self, *arguments: Any, **keywords: Any) -> None:
-        exported = _WithFlatState(self) if self.plan.has_memory else super()
-        exported.export(*arguments, **keywords)
+        keras.Model.export(_WithFlatState(self) if self.plan.has_memory else self, *arguments, **keywords)
 
     def get_build_config(self) -> None:
         """It is built from the start."""

@@ -50,7 +50,7 @@ def sb3(
             channels_last=channels_last,
             backend=backends.REFERENCE_BACKEND,
         )
-    _save_and_report(model, notes, out, json)
+    _save_and_report(model, notes, out, force, json)
 
 
 @importers.command()
@@ -85,7 +85,7 @@ def rllib(
         model, notes = import_rllib(
             path, settings, policy, backends.REFERENCE_BACKEND, assume_defaults=assume_defaults
         )
-    _save_and_report(model, notes, out, json)
+    _save_and_report(model, notes, out, force, json)
 
 
 def _refuse_to_replace(out: Path, force: bool) -> None:
@@ -99,10 +99,10 @@ def _refuse_to_replace(out: Path, force: bool) -> None:
         )
 
 
-def _save_and_report(model: "BuiltModel", notes: list[str], out: Path, json: bool) -> None:
+def _save_and_report(model: "BuiltModel", notes: list[str], out: Path, force: bool, json: bool) -> None:
     from twinrl.storage import save
 
-    save(model, out)
+    save(model, out, force=force)
     if json:
         console.say_json({"ok": True, "path": out, "notes": notes, "spec": model.spec.to_dict()})
     else:

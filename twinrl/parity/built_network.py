@@ -46,11 +46,11 @@ def derived_outputs(plan: Plan, ops: Ops, layers: Layers, scores: Tensor) -> dic
     elif 0 < len(computed) < len(columns):
         derived["logits and means"] = ops.concat(computed)
     if "log_std" in derived:
-        derived["std"] = ops.exp(derived["log_std"])
-    options = factors.factors[0].options
-    if "log_std" in derived and isinstance(options, NormalOptions) and options.log_std == "network":
-        clipped = ops.clip(derived["log_std"], options.min_log_std, options.max_log_std)
-        derived["means and clipped log-stds"] = ops.concat([derived["mean"], clipped])
+        log_std, options = derived["log_std"], factors.factors[0].options
+        if isinstance(options, NormalOptions) and options.log_std == "network":
+            log_std = ops.clip(log_std, options.min_log_std, options.max_log_std)
+            derived["means and clipped log-stds"] = ops.concat([derived["mean"], log_std])
+        derived["std"] = ops.exp(log_std)
     if all(field.binary for field in plan.actions.fields) and scores.shape[-1] == plan.actions.width:
         derived["probabilities of 1"] = ops.sigmoid(scores)
     if isinstance(plan.action_space, spaces.Discrete):

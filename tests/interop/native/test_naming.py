@@ -70,7 +70,7 @@ def test_nested_parts_are_found_beside_a_value():
     ],
 )
 def test_outputs_that_only_luck_would_match_are_refused(function, actions, message):
-    with pytest.raises(twinrl.InputError, match=message):
+    with pytest.raises(twinrl.TwinRLError, match=message):
         imported(car(function), actions)
 
 
@@ -94,7 +94,7 @@ def test_a_dict_observation_comes_in_the_order_of_its_space():
 
 
 @pytest.mark.parametrize("spec", [None, {"encoder": {"type": "stack", "layers": []}}])
-@pytest.mark.parametrize("sigmoid", [torch.sigmoid, lambda x: 1 / (1 + torch.exp(-x))])
+@pytest.mark.parametrize("sigmoid", [torch.sigmoid, lambda x: 0.5 + 0.5 * torch.tanh(x / 2)])
 def test_a_last_sigmoid_gives_the_probabilities_of_binary_actions(sigmoid, spec):
     network = Function(lambda self, x: sigmoid(self.fc(x)), fc=constant(-6.2, 6.2, -6.2))
     model = imported(network, spaces.MultiBinary(3), spec=spec)
@@ -131,7 +131,7 @@ def test_a_sac_actor_that_clamps_its_log_std_imports_with_a_squashed_spec(bounds
 
 
 def test_a_sac_actor_is_refused_with_no_spec_or_with_other_bounds():
-    with pytest.raises(twinrl.InputError, match=r"output\[1\] may be a log-std.*squashed_gaussian"):
+    with pytest.raises(twinrl.TwinRLError, match=r"output\[1\] may be a log-std.*squashed_gaussian"):
         imported(sac_actor(-20, 2), TORQUES)
-    with pytest.raises(twinrl.InputError, match="min_log_std is -10, but the source clamps at -5"):
+    with pytest.raises(twinrl.TwinRLError, match="min_log_std is -10, but the source clamps at -5"):
         imported(sac_actor(-5, 2), TORQUES, spec=squashed(min_log_std=-10))

@@ -134,7 +134,7 @@ def module_pt_that_is_a_pickle(root):
     ],
 )
 def test_each_layout_gives_the_policy_and_the_value(tmp_path, layout):
-    model, _ = imported(layout(tmp_path), env="CartPole-v1", assume_defaults=True)
+    model, _ = imported(layout(tmp_path), env="CartPole-v1", assume_defaults=layout is one_file)
     outputs = twinrl.predict(model, ROWS)
     assert_allclose(outputs["dist_inputs"], run(POLICY, ROWS), atol=1e-5)
     assert_allclose(outputs["value"], run(VALUE, ROWS)[:, 0], atol=1e-5)
@@ -277,8 +277,3 @@ def test_an_import_replaces_a_model_only_by_force(tmp_path, cli):
     assert cli(*command, "--force")[0] == 0
     found = twinrl.predict(twinrl.load(tmp_path / "best", "numpy"), ROWS)["dist_inputs"]
     assert_allclose(found, run(POLICY, ROWS), atol=1e-5)
-
-
-def test_a_module_with_no_connectors_beside_it_needs_the_assumption(tmp_path):
-    with pytest.raises(InputError, match="no connector changed the observations"):
-        imported(module_pickle(tmp_path))

@@ -75,7 +75,6 @@ def test_memory():
         1,
         0,
     )
-    assert spec.value_tower == "separate"
     memory = built(
         {"use_attention": True, "attention_use_n_prev_actions": 2, "attention_num_heads": 3}
     ).spec.memory

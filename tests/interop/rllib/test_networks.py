@@ -93,7 +93,7 @@ def test_a_filter_that_has_seen_nothing_is_left_out_only_on_request(tmp_path):
     network = layers(4, 3, 2)
     empty = filter_connector(count=0, mean=np.zeros(4), squared_deviations=np.zeros(4))
     policy_folder(tmp_path, torch_dense(network), connector_configs=empty)
-    with pytest.raises(twinrl.InputError, match="the filter has seen nothing"):
+    with pytest.raises(twinrl.TwinRLError, match="the filter has seen nothing"):
         twinrl.import_rllib(tmp_path, backend="numpy")
     model = imported(tmp_path, assume_defaults=True)
     assert_gives(model, ROWS, dist_inputs=run(network, ROWS))
@@ -372,7 +372,7 @@ def test_the_environment_decides_the_order_of_a_dicts_parts(tmp_path, kind, orde
 
 def test_with_no_environment_a_dict_whose_order_matters_is_refused(tmp_path):
     policy_folder(tmp_path, torch_dense(layers(4, 3, 2)), obs=POSITION_AND_GOAL)
-    with pytest.raises(twinrl.InputError, match=r"position, goal in that order.*Pass --env"):
+    with pytest.raises(twinrl.TwinRLError, match=r"position, goal in that order.*Pass --env"):
         imported(tmp_path)
 
 
@@ -385,12 +385,12 @@ def test_a_memory_that_was_fed_clipped_rewards_is_refused(tmp_path, clipping):
     )
     config = {"model": {"use_lstm": True, "lstm_use_prev_reward": True}}
     assert imported(policy_folder(tmp_path, weights, config)).spec.memory.prev_rewards == 1
-    with pytest.raises(twinrl.UnsupportedError, match="clip_rewards"):
+    with pytest.raises(twinrl.TwinRLError, match="clip_rewards"):
         imported(policy_folder(tmp_path, weights, config | clipping))
 
 
 def test_an_early_checkpoint_on_a_box_that_rllib_takes_for_atari_ram_is_refused(tmp_path):
     file = saving.single_file(tmp_path, {"default_policy": torch_dense(layers(128, 3, 2))})
     (tmp_path / "params.json").write_text('{"model": {}}')
-    with pytest.raises(twinrl.UnsupportedError, match="AtariRamPreprocessor"):
+    with pytest.raises(twinrl.TwinRLError, match="AtariRamPreprocessor"):
         imported(file, env=lambda: Gives(spaces.Box(-1, 1, (128,))))

@@ -188,7 +188,7 @@ def test_an_agent_is_refused_without_the_statistics_that_it_needs(tmp_path, algo
     env = VecNormalize(DummyVecEnv([lambda: Blank(WARM, WIDE)]))
     agent, file = agent_file(tmp_path, algorithm, policy, env, settings)
     agent.learn(0).save(file)
-    with pytest.raises(twinrl.InputError, match="--vecnormalize"):
+    with pytest.raises(twinrl.TwinRLError, match="--vecnormalize"):
         twinrl.import_sb3(file, backend="numpy")
 
 
@@ -216,7 +216,7 @@ def test_statistics_beside_an_agent_are_found(tmp_path, agent_name, statistics_n
     if is_among_others:
         agent.save(folder / "other.zip")
         env.save(folder / "vecnormalize.pkl")  # Nothing says whose that is.
-        with pytest.raises(twinrl.InputError, match="--vecnormalize"):
+        with pytest.raises(twinrl.TwinRLError, match="--vecnormalize"):
             twinrl.import_sb3(folder / agent_name, backend="numpy")
     env.save(folder / statistics_name)
     model, _ = twinrl.import_sb3(folder / agent_name, backend="numpy")

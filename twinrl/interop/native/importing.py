@@ -1,12 +1,11 @@
 """Turn a user's own torch module or Keras model into a twinrl model, and prove that it computes the same."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.distributions.gaussian import NormalOptions
 from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.foreign.graph import Node, in_order
@@ -20,10 +19,11 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import checked
 from twinrl.core.specs.options import AnyCase
 from twinrl.interop.imported import NOTES
-from twinrl.interop.native.chains import CLIPS, clip_layer, lacking
+from twinrl.interop.native.chains import lacking
 from twinrl.interop.native.inference import infer
 from twinrl.interop.native.matching import WeightMatcher
 from twinrl.interop.native.outputs import choose_outputs
+from twinrl.interop.native.spread import move_clamp_to_spec, refuse_a_learned_spread
 from twinrl.models import checked_weights, get_weights
 from twinrl.parity.batches import batch_for
 from twinrl.parity.built_network import BuiltNetwork
@@ -110,13 +110,13 @@ def import_native(
 
     if spec is None:
         _check_score_count(plan, own_network.name, scores)
-        _refuse_a_learned_spread(plan, own_network, outputs.left_over, batch)
+        refuse_a_learned_spread(plan, own_network, outputs.left_over, batch)
         inferred = infer(scores, value_node, plan.observations, plan.actions, head)
         with only_built_ins():
             plan = Plan(inferred.spec | _no_mask(plan), observation_space, action_space)
         weights, notes = inferred.weights, inferred.notes
     else:
-        plan = _with_the_sources_clamp(plan, scores)
+        plan, scores = move_clamp_to_spec(plan, scores)
         weights, left_out = WeightMatcher(plan, batch, scores, value_node).match()
         notes = _left_out_notes(left_out)
     log_std_weights, log_std_notes = _log_std_weights(plan, log_std)
@@ -177,43 +177,6 @@ def _check_score_count(plan: Plan, network: str, scores: Node) -> None:
             f"{network} gives {given} numbers for each observation, but {plan.action_space!s:.200} needs {wanted} "
             f"{what}. If it also gives log-stds, atoms or quantiles, say so with spec=."
         )
-
-
-def _refuse_a_learned_spread(
-    plan: Plan, network: ForeignNetwork, left_over: Mapping[str, int], batch: Batch
-) -> None:
-    """An actor whose log-std depends on the observation is often SAC's, whose actions are not its means."""
-    sizes = [field.size for field in plan.actions.fields if not (field.discrete or field.binary)]
-    for name, width in left_over.items():
-        if width in (*sizes, sum(sizes)) and np.ptp(network.run(batch)[name], axis=0).any():
-            raise InputError(
-                f"{network.name}'s {name} may be a log-std, and nothing shows whether the actions are squashed. Give "
-                "spec=, with the distribution squashed_gaussian as in SAC, or {type: gaussian, log_std: network}. If "
-                "it is the value, return it under the key `value`."
-            )
-
-
-def _with_the_sources_clamp(plan: Plan, scores: Node) -> Plan:
-    """Give a Gaussian the bounds to which the source clamps its log-std, where the spec leaves them at their defaults."""
-    clamps = [node for node in scores.inputs if node.settings.get("function") in CLIPS]
-    factors = [] if plan.head is None else plan.head.factors.factors
-    if len(clamps) != 1 or len(factors) != 1 or not isinstance(options := factors[0].options, NormalOptions):
-        return plan
-    last_half = scores.value[..., scores.shape[-1] // 2 :]
-    if options.log_std == "free" or not np.array_equal(last_half, clamps[0].value):
-        return plan
-    clip = clip_layer(clamps[0])
-    bounds = {
-        key: bound
-        for key, bound in (("min_log_std", clip.low), ("max_log_std", clip.high))
-        if bound is not None
-    }
-    for key, bound in bounds.items():
-        if getattr(options, key) not in (bound, type(options).model_fields[key].default):
-            raise InputError(f"spec: {key} is {getattr(options, key):g}, but the source clamps at {bound:g}.")
-    spec = plan.spec.to_dict()
-    spec["head"]["distribution"] |= bounds
-    return Plan(spec, plan.observation_space, plan.action_space)
 
 
 def _is_log_std(name: str) -> bool:

@@ -102,7 +102,8 @@ def of_new_stack(config: Config, checkpoint: Path | None, module: str) -> tuple[
             raise UnsupportedError(
                 "the run had connectors of its own, and the checkpoint does not hold them."
             )
-        config.assume("no connector changed the observations, though the checkpoint has no env_runner folder")
+        if not config.run("env"):  # The run's own config would have shown any.
+            config.note("A module holds no connectors, so the model takes observations as the module did.")
         return Pipeline(None, has_preprocessor=False), None
 
     env_space, names = _connectors(runner / "env_to_module_connector")

@@ -1,5 +1,6 @@
 """`twinrl.import_rllib`."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +84,10 @@ def import_rllib(
 
 def _first_observation(env: Any) -> object:
     """Return an observation just as the environment gives it, in its own kinds of dict."""
-    from twinrl.envs.making import EnvConfig, env_maker
+    from twinrl.envs import EnvConfig
+    from twinrl.envs.making import env_maker
 
-    with env_maker(EnvConfig.of(env))() as environment:
+    with contextlib.closing(env_maker(EnvConfig.of(env))()) as environment:
         return environment.reset(seed=0)[0]
 
 
