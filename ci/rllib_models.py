@@ -366,7 +366,7 @@ def check_new_stack(folder, uses_msgpack, observation_space, action_space, modul
 def compare(folder, played, expected, best, action_space, normalizes_actions):
     """Import `folder`, and compare its outputs and best actions over an episode with RLlib's."""
     observations, actions, rewards = played
-    model, _ = twinrl.import_rllib(folder, backend="numpy")
+    model, _ = twinrl.import_rllib(folder, backend="numpy", assume_defaults=True)
 
     def to_env(action):
         return (

@@ -146,7 +146,8 @@ def test_sacs_settings_are_its_policy_models_and_only_the_old_stack_squashes_the
     new = imported(
         saving.module_folder(
             tmp_path / "new", module(network, "pi_encoder"), {"fcnet_activation": "swish"}, actions=WIDE
-        )
+        ),
+        assume_defaults=True,
     )
     assert_allclose(best_action(new, ROWS), [0, 2.5] + mean.clip(-1, 1) * [2, 2.5], atol=1e-5)
 
