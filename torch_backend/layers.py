@@ -162,6 +162,10 @@ class _Recurrent(nn.RNNBase):
     def forward(
         self, x: Tensor, state: Carry, start: Tensor | None, valid: Tensor | None
     ) -> tuple[Tensor, Carry]:
+        if not self.batch_first:
+            raise UnsupportedError(
+                "batch_first: a twinrl model always takes [batch, time]. Transpose its inputs."
+            )
         weights = (self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.second_bias())
         return run_fused(weights, x, state, start, valid)
 

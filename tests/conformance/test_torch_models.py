@@ -211,6 +211,7 @@ CASES = {
     "dilation and padding": Case(
         after(set_on(nn.Conv2d, dilation=(2, 2), padding=(1, 1))), "conv", leaves_the_spec=True
     ),
+    "batch_first": Case(after(set_on(nn.LSTM, batch_first=False)), "lstm", refusal="always takes"),
     "no bias": Case(after(set_on(nn.Linear, bias=None)), leaves_the_spec=True),
     # Changed layers
     "a write to bias_ih_l0": Case(after(fill_bias("bias_ih_l0")), "lstm"),
@@ -261,3 +262,19 @@ def test_a_piece_of_ones_own_has_the_mode_of_its_own_module(own_registries):
     assert pieces_in_training() == 2
     second.eval()
     assert pieces_in_training() == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_follows_other_episode_starts_than_its_examples():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = make_ours("lstm", 0)
+
+        def forward(self, x, starts):
+            return self.model(x, episode_start=starts)["features"]
+
+    wrapper, x = Wrapper(), torch.ones(2, 3, 4)
+    traced = torch.jit.trace(wrapper, (x, torch.zeros(2, 3, dtype=torch.bool)))
+    starts = torch.tensor([[False, True, False], [False, False, True]])
+    torch.testing.assert_close(traced(x, starts), wrapper(x, starts))

@@ -134,7 +134,8 @@ def module_pt_that_is_a_pickle(root):
     ],
 )
 def test_each_layout_gives_the_policy_and_the_value(tmp_path, layout):
-    model, _ = imported(layout(tmp_path), env="CartPole-v1", assume_defaults=layout is one_file)
+    (tmp_path / "params.json").write_text('{"model": {}}')
+    model, _ = imported(layout(tmp_path), env="CartPole-v1")
     outputs = twinrl.predict(model, ROWS)
     assert_allclose(outputs["dist_inputs"], run(POLICY, ROWS), atol=1e-5)
     assert_allclose(outputs["value"], run(VALUE, ROWS)[:, 0], atol=1e-5)

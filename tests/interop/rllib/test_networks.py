@@ -377,6 +377,12 @@ def test_with_no_environment_a_dict_whose_order_matters_is_refused(tmp_path):
         imported(tmp_path)
 
 
+def test_a_policy_on_flat_observations_is_not_given_a_dict_in_a_guessed_order(tmp_path):
+    policy_folder(tmp_path, torch_dense(layers(4, 3, 2)))
+    with pytest.raises(twinrl.TwinRLError, match="Wrap it as in training, or leave --env out"):
+        imported(tmp_path, env=lambda: Gives(POSITION_AND_GOAL))
+
+
 @pytest.mark.parametrize("clipping", [{"clip_rewards": True}, {"clip_rewards": 2.0}, {"env": "ALE/Pong-v5"}])
 def test_a_memory_that_was_fed_clipped_rewards_is_refused(tmp_path, clipping):
     weights = {f"lstm.{name}": x.numpy() for name, x in torch.nn.LSTM(3 + 1, 4).state_dict().items()}

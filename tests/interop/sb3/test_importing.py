@@ -192,8 +192,12 @@ def test_an_agent_is_refused_without_the_statistics_that_it_needs(tmp_path, algo
         twinrl.import_sb3(file, backend="numpy")
 
 
-def test_an_off_policy_agent_that_needs_no_statistics_imports(tmp_path):
-    agent, file = agent_file(tmp_path, SAC, "MlpPolicy", Blank(WARM, WIDE))
+@pytest.mark.parametrize("shift", [0, 100])
+def test_an_off_policy_agent_that_needs_no_statistics_imports_even_if_its_bounds_are_wrong(tmp_path, shift):
+    env = gym.wrappers.TransformObservation(
+        Blank(WARM, WIDE), lambda x: {"x": x + shift}, spaces.Dict(x=WARM)
+    )
+    agent, file = agent_file(tmp_path, SAC, "MultiInputPolicy", env)
     agent.learn(3).save(file)
     assert twinrl.import_sb3(file, backend="numpy")[0].spec.preprocessors == ()
 

@@ -58,7 +58,11 @@ def outline(space: Space) -> object:
 
 def check_fit(saved: Space, given: Space) -> None:
     """Raise an `InputError` unless a policy for `saved` observations can read an environment's `given` ones."""
-    is_its_flat_form = isinstance(saved, spaces.Box) and saved.shape == (spaces.flatdim(given),)
+    # Whatever flattened a `Dict` may have kept its order or sorted it, so the two must be the same.
+    has_one_order = list(_paths_in_own_order(given)) == [path for path, _ in tree.leaves(given)]
+    is_its_flat_form = (
+        has_one_order and isinstance(saved, spaces.Box) and saved.shape == (spaces.flatdim(given),)
+    )
     if outline(saved) != outline(given) and not is_its_flat_form:
         raise InputError(
             f"the policy takes {saved!s:.200}, but the environment gives {given!s:.200}. "

@@ -117,4 +117,9 @@ def _needs_vecnormalize(archive: Archive, policy_class: str, space: Space) -> bo
         return False
     if _POLICIES[policy_class] is PolicyImporter.actor_critic:  # In these, only a VecNormalize sets that.
         return True
-    return archive.has("_last_obs") and is_out_of_bounds(archive.setting("_last_obs"), space)
+    # The others always set it, and the two observations differ by a step if by nothing else.
+    seen, original = (
+        archive.has(key) and is_out_of_bounds(archive.setting(key), space)
+        for key in ("_last_obs", "_last_original_obs")
+    )
+    return seen and not original

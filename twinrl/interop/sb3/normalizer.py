@@ -51,7 +51,7 @@ def _holds_a_vecnormalize(file: Path) -> bool:
 
 
 def is_out_of_bounds(batch: object, space: tree.Space) -> bool:
-    """Return whether a pickled batch of observations lies far outside `space`, as only a normalised one does."""
+    """Return whether a pickled batch of observations lies well outside `space`, as a normalised one may."""
     for path, leaf in tree.leaves(space):
         if isinstance(leaf, Box) and leaf.dtype.kind == "f":
             x = pickles.array(pickles.mapping(batch)[path[0]] if path else batch)
