@@ -216,7 +216,8 @@ def _make_layer(primitive: primitives.Primitive, name: str, dtype: str) -> keras
 
 def slots(primitive: primitives.Primitive, layer: keras.Layer) -> Iterator[tuple[str, Slot]]:
     """Yield the canonical name and the slot of each weight of `primitive`, which `layer` runs."""
-    if primitive.names and getattr(layer, "lora_enabled", False):
+    is_altered = layer.quantization_mode or getattr(layer, "lora_enabled", False)
+    if primitive.names and is_altered:
         raise primitives.altered(primitive)
     for key, slot in SLOTS[primitive.kind](layer).items():
         if slot.variable is not None:

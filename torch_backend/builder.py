@@ -37,6 +37,7 @@ from twinrl.torch_backend.layers import (
     module_at,
     module_path,
     native_weights,
+    refuse_edits,
 )
 from twinrl.torch_backend.ops import FLOATS, TorchOps
 from twinrl.torch_backend.precision import full_precision
@@ -68,6 +69,10 @@ class TorchRuntime(Runtime):
     def _weights(self) -> Iterator[NativeWeight]:
         for primitive in self.plan.primitives.values():
             yield from native_weights(primitive, module_at(self.model, primitive))
+
+    def refuse_edits(self) -> None:
+        for primitive in self.plan.primitives.values():
+            refuse_edits(primitive, module_at(self.model, primitive))
 
     def _canonical_array(self, tensor: Tensor, slot: Slot) -> Array:
         if tensor.is_meta:

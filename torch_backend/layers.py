@@ -260,7 +260,10 @@ def _planned_settings(primitive: primitives.Primitive) -> dict[str, object]:
     return {}
 
 
-def _refuse_edits(primitive: primitives.Primitive, module: nn.Module) -> None:
+def refuse_edits(primitive: primitives.Primitive, module: nn.Module) -> None:
+    """Refuse a module that no longer computes what the spec says of `primitive`."""
+    if not isinstance(module, _BASE_CLASSES.get(primitive.kind, nn.Module)):
+        raise primitives.altered(primitive)
     for setting, planned in _planned_settings(primitive).items():
         if getattr(module, setting) != planned:
             raise primitives.edited(primitive.name, setting)
@@ -315,7 +318,6 @@ def native_weights(primitive: primitives.Primitive, module: nn.Module) -> Iterat
         return
     if not isinstance(module, _BASE_CLASSES[primitive.kind]):
         raise primitives.altered(primitive)
-    _refuse_edits(primitive, module)
     for key, name in primitive.names.items():
         slot = SLOTS[primitive.kind][key]
         tensor = compat.parameters(module).get(slot.attribute, compat.buffers(module).get(slot.attribute))

@@ -286,6 +286,14 @@ def convert(
         dtype: The twin's float type. The default is the model's.
         device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
     """
+    backends.runtime(model).refuse_edits()
+    return rebuild(model, backend, dtype=dtype, device=device)
+
+
+def rebuild(
+    model: BuiltModel, backend: str, *, dtype: DTypeLike = None, device: DeviceLike = None
+) -> BuiltModel:
+    """As `convert`, from the spec and the weights alone. A check holds a model whose layers were edited to that."""
     source = backends.runtime(model)
     if dtype is None:
         dtype = portable(source.dtype)

@@ -78,6 +78,9 @@ class Runtime(ABC):
         It may answer a wrong value with NaN, in place of an error.
         """
 
+    def refuse_edits(self) -> None:  # noqa: B027  NumPy's layers have no settings.
+        """Refuse a model whose native layers have other settings than its spec, before the spec stands in for them."""
+
     def explain(self, inputs: Inputs) -> None:
         """Run eagerly, which raises for the wrong value that a graph answered with NaN."""
         with self.exact():

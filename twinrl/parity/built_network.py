@@ -22,7 +22,7 @@ from twinrl.core.layers.series import Conv1d
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.tensor_names import field_names
 from twinrl.core.ops import Array, Ops, Shape, Tensor, same_padding
-from twinrl.models import convert
+from twinrl.models import rebuild
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.parity.comparing import Arrays
 from twinrl.parity.measure import inside_the_space, to_arrays
@@ -179,7 +179,7 @@ class BuiltNetwork:
     def _with_gradients(self) -> Runtime:
         runtime = backends.runtime(self.model)
         if runtime.name == backends.REFERENCE_BACKEND:
-            return backends.runtime(convert(self.model, self._framework))
+            return backends.runtime(rebuild(self.model, self._framework))
         return runtime
 
     def gradients(self, batch: Batch, coefficients: Mapping[str, Array]) -> list[Array]:
@@ -191,7 +191,7 @@ class BuiltNetwork:
         """Yield the `gradients` of a plain run in float32, and then those of trials with jitter."""
         runtime = self._with_gradients
         if runtime.dtype != "float32":
-            runtime = backends.runtime(convert(self.model, runtime.name, dtype="float32"))
+            runtime = backends.runtime(rebuild(self.model, runtime.name, dtype="float32"))
         for run in jittered_runs(runtime, functools.partial(self._gradients, batch, coefficients)):
             yield list(run.values())
 

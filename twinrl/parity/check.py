@@ -13,7 +13,7 @@ from twinrl.core.graph.primitives import has_no_twin
 from twinrl.core.model.plan import Plan
 from twinrl.core.specs.arguments import checked
 from twinrl.core.specs.options import Count
-from twinrl.models import convert, get_weights, set_weights
+from twinrl.models import get_weights, rebuild, set_weights
 from twinrl.parity.comparing import check_float_type
 from twinrl.parity.foreign import check_foreign
 from twinrl.parity.measure import Case
@@ -56,7 +56,7 @@ def check_parity(
     if twin is not None:
         checks = _check([model, twin], "their own", source, rng, many_rows=True, other_forms=True)
     else:
-        twins = [convert(model, name) for name in backends.installed() if name != runtime.name]
+        twins = [rebuild(model, name) for name in backends.installed() if name != runtime.name]
         checks = _check([model, *twins], "its own", source, rng, many_rows=True, other_forms=False)
         # One check of the other forms is enough, and random weights hide the fewest faults.
         copies = [copy_of(model, runtime.dtype), *twins]

@@ -13,7 +13,7 @@ from twinrl import backends
 from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.ops import Array, Tensor
-from twinrl.models import convert
+from twinrl.models import rebuild
 from twinrl.numpy_backend.ops import NumpyOps
 from twinrl.parity.comparing import VALUE_TOLERANCE, Verdict, error, scale_of, weight_scales
 from twinrl.parity.measure import Case, loss_terms, measure, quantity_of, steadied, values
@@ -73,7 +73,7 @@ def compare_with_differences(
         case: What the loss is computed on. A model has run on it.
         tolerance: That of the gradients' own float type.
     """
-    runtime = backends.runtime(convert(reference, backends.REFERENCE_BACKEND, dtype="float64"))
+    runtime = backends.runtime(rebuild(reference, backends.REFERENCE_BACKEND, dtype="float64"))
     case = _with_steady_loss(runtime, case)
     gradients = {name: x for name, x in measure(model, case).items() if quantity_of(name) == GRADIENTS}
     weights = runtime.get_weights()

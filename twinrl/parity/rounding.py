@@ -17,7 +17,7 @@ from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Layers, Native, Primitive
 from twinrl.core.ops import Array, Ops, Tensor, is_floating
-from twinrl.models import convert
+from twinrl.models import rebuild
 from twinrl.numpy_backend.ops import NumpyOps
 from twinrl.parity.comparing import VALUE_TOLERANCE, Arrays, compare, is_masked, largest_of_component
 
@@ -102,7 +102,7 @@ def rounding_of_values(model: BuiltModel, computation: Computation, dtype: str) 
     def twin(dtype: str) -> Runtime:
         runtime = backends.runtime(model)
         backend = runtime.name if runtime.plan.native else backends.REFERENCE_BACKEND
-        return backends.runtime(convert(model, backend, dtype=dtype))
+        return backends.runtime(rebuild(model, backend, dtype=dtype))
 
     def runs() -> Iterator[Arrays]:
         trials = jittered_runs(twin(dtype), computation, like=backends.runtime(model).layers)

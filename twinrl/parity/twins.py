@@ -13,7 +13,7 @@ from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.ops import Ops
 from twinrl.core.specs.places import within
-from twinrl.models import convert, get_weights, set_weights
+from twinrl.models import get_weights, rebuild, set_weights
 from twinrl.parity import measure
 from twinrl.parity.acting import act, act_as_recorded
 from twinrl.parity.comparing import (
@@ -39,7 +39,7 @@ _SCALES = {LOG_PROBS: scales_in_nats, STATISTICS: weight_scales, GRADIENTS: weig
 def copy_of(model: BuiltModel, dtype: str) -> BuiltModel:
     """Return a new model with the same weights, and with nothing else that has been done to `model`."""
     runtime = backends.runtime(model)
-    return convert(model, runtime.name, dtype=dtype, device=runtime.device_for_copies)
+    return rebuild(model, runtime.name, dtype=dtype, device=runtime.device_for_copies)
 
 
 class _Subject:
