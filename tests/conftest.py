@@ -2,12 +2,18 @@ import gc
 import importlib
 import os
 import sys
+import tempfile
 
 # One thread each: pytest-xdist already fills the cores.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
     os.environ.setdefault(name, "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+# What the tests trust must not get into the record in the user's own folder.
+SETTINGS_FOLDER = tempfile.TemporaryDirectory(prefix="twinrl-settings-")
+os.environ["XDG_CONFIG_HOME"] = os.environ["APPDATA"] = SETTINGS_FOLDER.name
+if sys.platform == "darwin":
+    os.environ["HOME"] = SETTINGS_FOLDER.name
 
 import pytest  # noqa: E402
 

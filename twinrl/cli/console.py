@@ -44,6 +44,9 @@ Env = Annotated[
 Force = Annotated[
     bool, typer.Option("--force", help="Resume a run from a log even though the log now reads differently.")
 ]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="With --resume, run the code that someone else's run names.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Imports = Annotated[
     list[str] | None,
@@ -176,15 +179,18 @@ def written_env(named: str) -> Any:
     return read_document(named) if named.lower().endswith((".yaml", ".yml", ".json")) else named
 
 
-def env_settings(named: str) -> Any:
-    """Return the environment that `--env` names, to play in. A whole run config stands for its `env`."""
+def env_settings(named: str, imports: Sequence[str] | None = None) -> Any:
+    """Return the environment that `--env` names, to play in.
+
+    A whole run config stands for its `env`. Each of `imports` takes the place of its file of that name.
+    """
     from twinrl.core.specs.options import canonical_word
 
     written = written_env(named)
     if isinstance(written, Mapping) and "env" in map(canonical_word, written):
         from twinrl.training.config.online import read_config
 
-        return read_config(named).env
+        return read_config(named, imports=imports or None).env
     return written
 
 

@@ -133,6 +133,7 @@ def train(
     config: _Config = None,
     out: Annotated[Path | None, typer.Option(metavar="RUN", help="A new folder for the run.")] = None,
     resume: Annotated[Path | None, typer.Option(metavar="RUN", help="Continue this run.")] = None,
+    trust: console.Trust = False,
     force: console.Force = False,
     algorithm: Annotated[
         str | None, typer.Option(metavar="NAME", help="cql (the default), bc, iql, or any replay algorithm.")
@@ -175,7 +176,7 @@ def train(
         console.require(log, "LOG", "it names the log to learn from.")
         console.require(out, "--out", "it names the folder that the run is written to.")
     console.prepare(imports)
-    request = read_request(log, config, resume, force, flags, assignments)
+    request = read_request(log, config, resume, force, flags, assignments, trust)
     carry_out(request, backend, out, resume, device, json)
 
 
@@ -284,7 +285,12 @@ def record(
     console.prepare(imports, [backend or REFERENCE_BACKEND])
     policy = None if model is None else twinrl.load(model, backend=resolve(backend or REFERENCE_BACKEND))
     twinrl.offline.record(
-        policy, env and console.env_settings(env), out, episodes=episodes, seed=seed, temperature=temperature
+        policy,
+        env and console.env_settings(env, imports),
+        out,
+        episodes=episodes,
+        seed=seed,
+        temperature=temperature,
     )
     if json:
         console.say_json({"out": out, "episodes": episodes})

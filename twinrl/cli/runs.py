@@ -65,7 +65,7 @@ def evaluate(
     console.prepare(imports, [backend], device)
     result = environments.evaluate(
         twinrl.load(model, backend=backends.resolve(backend), device=device),
-        console.env_settings(env) if env else env,
+        console.env_settings(env, imports) if env else env,
         episodes=episodes,
         seed=seed,
         deterministic=False if sample else None,
@@ -109,8 +109,8 @@ def compare(
 ) -> None:
     """Compare the results of runs in a table.
 
-    Runs that differ only in their seed share a row. It shows their mean, its bootstrap interval, and the settings
-    that differ from the other rows.
+    Runs that differ only in their seed share a row. It shows the mean of those that have finished, its 95% interval,
+    and the settings that differ from the other rows.
     """
     from twinrl.training.runs.comparison import compare_runs
 
@@ -127,6 +127,7 @@ def as_json_row(experiment: "Experiment") -> dict[str, Any]:
         "runs": [run.path for run in experiment.runs],
         "seeds": [run.seed for run in experiment.runs],
         "steps": experiment.steps,
+        "unfinished": [run.path for run in experiment.unfinished],
         "backends": experiment.backends,
         "metrics": {name: result._asdict() for name, result in experiment.results.items()},
         "settings": experiment.settings,
@@ -145,13 +146,16 @@ def say_experiments(experiments: Sequence["Experiment"]) -> None:
         steps = " to ".join(f"{count:,}" for count in sorted({min(each.steps), max(each.steps)}))
         results = [_result_text(each.results[name]) if name in each.results else "" for name in metrics]
         settings = [describe_settings(each.settings, _SETTINGS_IN_A_ROW)] if has_settings else []
-        rows.append([each.name, len(each.runs), steps, ", ".join(each.backends), *results, *settings])
+        finished = len(each.runs) - len(each.unfinished)
+        seeds = f"{finished} of {len(each.runs)}" if each.unfinished else finished
+        rows.append([each.name, seeds, steps, ", ".join(each.backends), *results, *settings])
     console.say_table([*header, "settings"] if has_settings else header, rows)
     if any(len(each.runs) > 1 for each in experiments):
+        console.say("\nEach is the mean of the runs' last values, with a 95% interval over their seeds.")
+    for run in (run for each in experiments for run in each.unfinished):
         console.say(
-            "\nEach is the mean of the runs' last values, with a 95% bootstrap interval over their seeds."
+            f"{run.path} is unfinished, at step {run.steps:,} of {run.settings['steps']:,}, and is left out."
         )
-        console.say("With fewer than about ten seeds, such an interval is too narrow.")
 
 
 def _result_text(result: "MeanOverSeeds") -> str:

@@ -44,7 +44,8 @@ def parse_seeds(text: str) -> list[int]:
 def run_in_parallel(arguments: Mapping[int, Sequence[str]]) -> dict[int, Outcome]:
     """Run `twinrl ARGUMENTS --json` for each seed. Each line that one prints is passed on, after its seed.
 
-    Ctrl-C and SIGTERM let the runs that have begun write a checkpoint, and start no others.
+    Ctrl-C and SIGTERM let the runs that have begun write a checkpoint, and start no others. They also write one if
+    this process is killed.
     """
     from twinrl.training.runs import Interrupts
 
@@ -55,20 +56,24 @@ def run_in_parallel(arguments: Mapping[int, Sequence[str]]) -> dict[int, Outcome
     def run(seed: int) -> Outcome:
         if interrupts.requested:
             return Outcome(1, None)
-        command = [sys.executable, "-P", "-m", "twinrl", *arguments[seed], "--json"]
-        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [sys.executable, "-P", "-m", "twinrl.cli.seed_process", *arguments[seed], "--json"]
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with subprocess.Popen(command, env=environment, **pipes) as process, ThreadPoolExecutor(2) as readers:
-            assert process.stdout is not None and process.stderr is not None
+            assert process.stdin is not None and process.stdout is not None and process.stderr is not None
             readers.submit(_pass_on, process.stderr, f"seed {seed}: ")
             printed = readers.submit(process.stdout.read)
             while process.poll() is None and not interrupts.requested:
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
-            process.terminate()
+            process.stdin.close()
             status = process.wait()
         return Outcome(status, None if status else json.loads(printed.result()))
 
     with Interrupts() as interrupts, ThreadPoolExecutor(at_once) as pool:
-        return dict(zip(arguments, pool.map(run, arguments), strict=True))
+        runs = {seed: pool.submit(run, seed) for seed in arguments}
+        # On Windows, Ctrl-C does not reach a thread that waits for a result.
+        while not all(each.done() for each in runs.values()):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        return {seed: each.result() for seed, each in runs.items()}
 
 
 def _pass_on(lines: IO[bytes], prefix: str) -> None:

@@ -55,6 +55,7 @@ def train(
     resume: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Continue this run, or every run of a --seeds folder.")
     ] = None,
+    trust: console.Trust = False,
     force: console.Force = False,
     backend: console.Framework = None,
     device: console.Device = None,
@@ -69,7 +70,19 @@ def train(
 
     # What is wrong is reported before what is missing, and both before a framework takes seconds to load.
     command = _Command(
-        config, env, steps, seed, tuned, settings or [], out, resume, backend, device, imports or [], force
+        config,
+        env,
+        steps,
+        seed,
+        tuned,
+        settings or [],
+        out,
+        resume,
+        backend,
+        device,
+        imports or [],
+        trust,
+        force,
     )
     if resume is not None and (config is not None or env is not None or seed is not None or tuned):
         raise InputError("--resume keeps the run's own config, environment and seed. Leave those out.")
@@ -97,6 +110,7 @@ class _Command(NamedTuple):
     backend: str | None
     device: str | None
     imports: list[str]
+    trust: bool
     force: bool
 
     def arguments(self) -> list[str]:
@@ -105,8 +119,7 @@ class _Command(NamedTuple):
         flags = [f"--{name}={getattr(self, name)}" for name in named if getattr(self, name) is not None]
         flags += [f"--set={text}" for text in self.settings]
         flags += [f"--import={module}" for module in self.imports]
-        flags += ["--tuned"] if self.tuned else []
-        flags += ["--force"] if self.force else []
+        flags += [f"--{name}" for name in ("tuned", "trust", "force") if getattr(self, name)]
         return ["train", *([self.config] if self.config else []), *flags]
 
     def changes(self) -> dict[str, Any]:
@@ -154,10 +167,10 @@ def _train_one(command: _Command, as_json: bool) -> None:
             from twinrl.offline.training import read_request
 
             flags = command.changes() | {"device": None}  # It is not part of such a config.
-            request = read_request(None, None, resume, command.force, flags, assignments)
+            request = read_request(None, None, resume, command.force, flags, assignments, command.trust)
             carry_out(request, backend, out, resume, command.device, as_json)
             return
-        config = run_config(None, resume, assignments, **command.changes())
+        config = run_config(None, resume, assignments, command.trust, **command.changes())
     with session(config, backend, out, resume) as started:
         started.run()
         if started.trainer.workers.rank == 0:
@@ -172,8 +185,10 @@ def _train_seeds(command: _Command, seeds: list[int], as_json: bool) -> None:
     if any(each.words == ("seed",) for each in command.assignments()):
         raise InputError("seed is given twice, by --seeds and by --set. Keep one.")
     commands = _new_runs(command, seeds) if command.resume is None else _resumed_runs(command, seeds)
-    outcomes = run_in_parallel({seed: each.arguments() for seed, each in commands.items()})
     folder = Path(command.resume or command.out or "")
+    for seed in seeds:  # These tell `--resume` of the seeds that have not begun.
+        seed_folder(folder, seed).mkdir(parents=True, exist_ok=True)
+    outcomes = run_in_parallel({seed: each.arguments() for seed, each in commands.items()})
     if failed := [str(seed) for seed, outcome in outcomes.items() if outcome.status]:
         raise RunError(
             f"{len(failed)} of {len(seeds)} runs failed, for the cause given above; their seeds: {', '.join(failed)}."
@@ -208,17 +223,25 @@ def _new_runs(command: _Command, seeds: list[int]) -> dict[int, _Command]:
 
 def _resumed_runs(command: _Command, seeds: list[int]) -> dict[int, _Command]:
     """Return each seed's command. One that has not begun starts with the config and the backend of one that has."""
-    from twinrl.training.runs.collection import seed_folder, seeds_in
+    from twinrl.training.config.trusting import require_trust
+    from twinrl.training.runs import RunFolder
+    from twinrl.training.runs.collection import begun_seeds, seed_folder
     from twinrl.training.runs.folder import CONFIG_NAME
     from twinrl.training.starting import training_backend
 
     assert command.resume is not None
-    begun = seeds_in(command.resume)
+    begun = begun_seeds(command.resume)
     if not begun:
-        raise MissingFileError(f"{command.resume}: holds no runs of --seeds, such as seed-0.")
+        raise MissingFileError(
+            f"{command.resume}: holds no run of --seeds that has begun. To start them, give it as --out."
+        )
     if command.out is not None:
         raise InputError("resumed runs go on in their own folders, so they take no --out.")
     example = seed_folder(command.resume, begun[0])
+    if not command.trust:  # A new run takes its config as the user's own.
+        console.prepare(command.imports)
+        for folder in (seed_folder(command.resume, seed) for seed in begun):
+            require_trust(folder, RunFolder.read_config(folder), command.changes())
     backend = training_backend(command.backend, example)
     like_example = command._replace(config=str(example / CONFIG_NAME), resume=None, backend=backend)
     folders = {seed: seed_folder(command.resume, seed) for seed in seeds}

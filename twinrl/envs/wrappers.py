@@ -25,6 +25,16 @@ _NEED_FRAMES = (
     "RecordVideo",
     "RenderCollection",
 )
+# These change no observation, action or reward.
+_ONLY_WATCH = (
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+)
 _SPACES = ("Box", "Discrete", "MultiBinary", "MultiDiscrete")
 
 
@@ -45,6 +55,11 @@ def apply_wrapper(
 def needs_frames(wrapper: object) -> bool:
     """Return whether the wrapper works only around an environment that has a `render_mode`."""
     return _is_one_of(wrapper, _NEED_FRAMES)
+
+
+def only_watches(wrapper: object) -> bool:
+    """Return whether this is one of Gymnasium's wrappers that pass observations, actions and rewards on as they are."""
+    return any(wrapper is getattr(gym.wrappers, name) for name in _ONLY_WATCH)
 
 
 def named_functions(wrapper: object, options: Mapping[str, Any]) -> dict[str, str]:

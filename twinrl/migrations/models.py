@@ -1,10 +1,15 @@
 """Models of format 1, which releases 1.0 and 1.1 wrote: `model.json`, a `.keras` file's config, a pickle's state."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from twinrl.core.secrets import map_values
 from twinrl.migrations.fingerprints import MARK
 from twinrl.migrations.specs import upgrade_names, upgrade_spec
+
+_UNESCAPED = re.compile(r"(?<!\$)\$\{(?!TWINRL_)")
+"""It passes over what a resumed run writes itself, so that a config may be upgraded twice."""
 
 
 def upgrade_description(description: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -37,8 +42,13 @@ def upgrade_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def upgrade_env(env: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the saved config of an environment with every key."""
-    return {"vector": None, "info_keys": [], "processes": 0, **env}
+    """Return the saved config of an environment with every key. Its options named no variables, so they are escaped."""
+    literal = {key: map_values(env[key], _escaped) for key in ("options", "wrappers") if key in env}
+    return {"vector": None, "info_keys": [], "processes": 0, **env, **literal}
+
+
+def _escaped(value: Any, _: object) -> Any:
+    return _UNESCAPED.sub("$${", value) if isinstance(value, str) else value
 
 
 def _is_current(model: Mapping[str, Any]) -> bool:

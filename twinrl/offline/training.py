@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from twinrl import backends, storage
@@ -27,6 +28,7 @@ from twinrl.offline.modelling import model_schema, written_spec
 from twinrl.offline.trainer import LogTrainer
 from twinrl.records import log_schema
 from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.moved import present_place
 from twinrl.training.config.reading import ConfigSource, plain
 from twinrl.training.config.resuming import LOG_SOURCE, Folder, resumed_config, saved_model
 from twinrl.training.loop import Callback, Timetable
@@ -78,6 +80,7 @@ def train(
     out: PathName | None = None,
     *,
     resume: PathName | None = None,
+    trust: Flag = False,
     force: Flag = False,
     steps: int | None = None,
     device: Any = None,
@@ -93,6 +96,7 @@ def train(
         backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
         out: A new folder for the run. With none, nothing is written.
         resume: The folder of a run to continue.
+        trust: Import the modules that this run names, though you did not start it here.
         force: Resume even though the log has changed, or reads differently.
         steps: The total of minibatch updates, in place of the config's.
         device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
@@ -102,7 +106,7 @@ def train(
     Returns:
         The trained model, on `backend`.
     """
-    request = read_request(log, config, resume, force, {"steps": steps})
+    request = read_request(log, config, resume, force, {"steps": steps}, trust=trust)
     return run(request, training_backend(backend, resume), out, resume, device, callback, progress).model
 
 
@@ -113,6 +117,7 @@ def read_request(
     force: bool,
     flags: Mapping[str, Any],
     assignments: Sequence[Assignment] = (),
+    trust: bool = False,
 ) -> Request:
     """Return the log and the config of a new run or a resumed one; see `train` and `TrainingConfig.load`."""
     if resume is None:
@@ -121,12 +126,14 @@ def read_request(
         return Request(log, read_config(source, flags, assignments), None)
     with RunFolder.saved_names(resume):
         given = None if source is None else read_config(source, flags, assignments)
-    config = resumed_config(OfflineConfig, resume, given, flags, assignments)
+    config = resumed_config(OfflineConfig, resume, given, flags, assignments, trust)
     origin = RunFolder.read_config(resume)[LOG_SOURCE]
     if log is None and not origin.get("path"):
         raise InputError(f"{os.fspath(resume)}: its log was not one file or folder. Pass that log again.")
     fingerprint = None if force else str(origin.get("fingerprint"))
-    return Request(origin["path"] if log is None else log, config, fingerprint)
+    return Request(
+        present_place(str(origin["path"]), Path(resume)) if log is None else log, config, fingerprint
+    )
 
 
 def run(

@@ -17,6 +17,7 @@ from twinrl.core.specs.places import at
 from twinrl.envs import Environments, describe_env, with_exact_id
 from twinrl.envs.masks import mask_size_of
 from twinrl.envs.opening import evaluates_apart, refuse_one_object
+from twinrl.envs.saved import env_for_init
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
@@ -44,6 +45,7 @@ def train(
     *,
     env: Any = None,
     resume: PathName | None = None,
+    trust: Flag = False,
     steps: int | None = None,
     device: Any = None,
     callback: Callback | None = None,
@@ -58,6 +60,7 @@ def train(
         out: A new folder for the run. With none, nothing is written.
         env: The environment, in place of the config's.
         resume: The folder of a run to continue.
+        trust: Run the code that this run names, though you did not start it here.
         steps: The total of environment steps, in place of the config's.
         device: `cpu`, `gpu`, `gpu:N` or `auto`, in place of the config's.
         callback: `callback(report)` gets each row of metrics, and ends the run by returning False.
@@ -68,7 +71,7 @@ def train(
     """
     backend = training_backend(backend, resume)
     settings = run_config(
-        config, resume, env=env, steps=steps, device=None if device is None else str(device)
+        config, resume, trust=trust, env=env, steps=steps, device=None if device is None else str(device)
     )
     with session(settings, backend, out, resume) as started:
         started.run(callback, progress)
@@ -76,13 +79,17 @@ def train(
 
 
 def run_config(
-    source: ConfigSource | None, resume: Folder | None, assignments: Sequence[Assignment] = (), **flags: Any
+    source: ConfigSource | None,
+    resume: Folder | None,
+    assignments: Sequence[Assignment] = (),
+    trust: bool = False,
+    **flags: Any,
 ) -> RunConfig:
     """Return the config of a new run, or of a resumed one, which needs no `source`; see `compose_config`."""
     with RunFolder.saved_names(resume):
         given = None if source is None else compose_config(source, assignments, **flags)
     if resume is not None:
-        return resumed_config(RunConfig, resume, given, flags, assignments)
+        return resumed_config(RunConfig, resume, given, flags, assignments, trust)
     if given is None:
         raise InputError("train needs a config, or the folder of a run to resume.")
     return given
@@ -102,6 +109,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         name = config.algorithm.type
         raise SpecError(f"{name} learns from a log. Use twinrl offline train LOG --algorithm {name}.")
     config = config.replace(env=with_exact_id(config.env))
+    if config.init is not None and resume is None:
+        config = config.replace(env=env_for_init(config.init.source, config.env))
 
     own = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
     envs = Environments(config.env, own.stop - own.start, config.seed, own.start, start=False)
@@ -129,7 +138,7 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
     if resume is None and workers.rank == 0:
         warn_of_unsuited_spaces(plan)
-    return Prepared(trainer, _timetable(config), config.to_dict())
+    return Prepared(trainer, _timetable(config), config.to_save())
 
 
 def _plan(config: RunConfig, observation_space: Space, action_space: Space) -> Plan:

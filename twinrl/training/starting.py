@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from twinrl import backends
+from twinrl import backends, storage
 from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
 from twinrl.training.config.reading import TrainingConfig
 from twinrl.training.config.resuming import Folder, has_started
+from twinrl.training.config.trusting import trust_config
 from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.runs import Checkpoint, RunFolder
 from twinrl.training.setup.building import start_from
@@ -83,6 +84,10 @@ def open_session(
         with RunFolder.saved_names(resume):
             trainer, timetable, config = prepare(workers, stack)
         workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
+
+        if workers.rank == 0 and (out is not None or resume is not None):
+            storage.refuse_secrets(config)
+            trust_config(config)
 
         folder, checkpoint = None, None
         if workers.rank > 0:  # Only the first worker writes.

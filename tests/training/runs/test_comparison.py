@@ -1,8 +1,14 @@
 """`twinrl train --seeds` and `twinrl compare`."""
 
+import contextlib
 import json
+import subprocess
+import sys
 
+import filelock
+import numpy as np
 import pytest
+from scipy import stats
 
 import twinrl
 from twinrl.cli.seeds import parse_seeds
@@ -25,18 +31,42 @@ def test_a_seeds_folder_is_one_row_with_an_interval_and_its_settings(cli, tmp_pa
 
     base, short = json.loads(cli("compare", tmp_path, "--json")[1])["rows"]
     assert (base["name"], base["seeds"], base["backends"]) == ("base", [0, 1, 2, 3], ["torch", "tf"])
-    # Of the 256 equally likely resamples, 5 have a mean under 15, and 5 one over 50.
-    assert base["metrics"] == {"return": {"mean": 30, "low": 15, "high": 50, "values": [10, 20, 30, 60]}}
+    assert (base["metrics"]["return"]["mean"], base["metrics"]["return"]["values"]) == (30, [10, 20, 30, 60])
     assert short["metrics"]["return"]["low"] is None
     assert (base["settings"], short["settings"]) == ({"algorithm.gamma": 0.99}, {"algorithm.gamma": 0.9})
 
     status, text, _ = cli("compare", tmp_path / "base", tmp_path / "short\x1b[2J")
     assert (status, "\x1b" in text) == (0, False)
-    assert all(part in text for part in ("30 (15 to 50)", "algorithm.gamma=0.9\n"))
+    assert all(part in text for part in ("30 (-4.3743 to 64.374)", "algorithm.gamma=0.9\n"))
     assert "Did you mean 'loss'" in cli("compare", tmp_path, "--metric", "los")[2]
 
     curves = json.loads(cli("plot", tmp_path, "--out", tmp_path / "plot.svg", "--json")[1])["curves"]
     assert (curves[0]["label"], curves[0]["runs"]) == ("base (torch): algorithm.gamma=0.99", 2)
+
+
+@pytest.mark.parametrize("count", [2, 3, 30])
+def test_the_interval_is_students(cli, tmp_path, count):
+    values = np.random.default_rng(0).normal(100, 20, count)
+    for seed, value in enumerate(values):
+        write_run(tmp_path / f"seed-{seed}", value, seed)
+    found = json.loads(cli("compare", tmp_path, "--json")[1])["rows"][0]["metrics"]["return"]
+    expected = stats.t.interval(0.95, count - 1, values.mean(), stats.sem(values))
+    assert (found["low"], found["high"]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_unfinished_runs_are_marked_and_left_out_of_the_mean(cli, tmp_path):
+    for seed in (0, 1):
+        write_run(tmp_path / "a" / f"seed-{seed}", 500, seed, steps=20)
+    config = RunFolder.read_config(tmp_path / "a" / "seed-0")
+    with RunFolder.create(tmp_path / "a" / "seed-2", config | {"seed": 2}, "torch") as run:
+        run.log(10, {"return": 110})
+    write_run(tmp_path / "b", 7, steps=1000)
+
+    a, b = json.loads(cli("compare", tmp_path, "--json")[1])["rows"]
+    assert (a["metrics"]["return"]["mean"], b["metrics"]) == (500, {})
+    assert a["unfinished"] == [str(tmp_path / "a" / "seed-2")]
+    text = cli("compare", tmp_path)[1]
+    assert all(part in text for part in ("2 of 3", "0 of 1", "seed-2 is unfinished, at step 10 of 20"))
 
 
 def test_options_are_compared_only_within_one_type():
@@ -75,6 +105,24 @@ def test_seeds_train_apart_resume_together_and_can_be_added_to(cli, tmp_path):
     assert (row["seeds"], row["steps"]) == ([3, 4, 5], [200] * 3)
     assert len(set(row["metrics"]["return"]["values"])) > 1
     assert RunFolder.read_config(tmp_path / "seed-5")["algorithm"]["gamma"] == 0.5
+
+
+@pytest.mark.slow
+def test_a_killed_parent_leaves_a_checkpoint_and_every_seed_to_resume(cli, tmp_path):
+    one_core = "import os; os.sched_getaffinity = lambda _: [0]; from twinrl.cli.main import main; main()"
+    start = f"train dqn --env CartPole-v1 --backend torch --seeds 0-1 --steps 40000 --out {tmp_path}"
+    with subprocess.Popen([sys.executable, "-c", one_core, *start.split()], stderr=subprocess.PIPE) as parent:
+        metrics = tmp_path / "seed-0" / "metrics.csv"
+        while parent.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 1):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                parent.wait(0.05)
+        parent.kill()
+    with filelock.FileLock(tmp_path / "seed-0" / ".lock"):  # The child holds it for as long as it runs.
+        step = RunFolder.read_checkpoint(tmp_path / "seed-0").step
+    assert step < 40_000
+
+    assert cli("train", "--resume", tmp_path, "--steps", step + 1)[0] == 0
+    assert all(RunFolder.read_checkpoint(tmp_path / f"seed-{seed}").step > step for seed in (0, 1))
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from twinrl.core.specs.options import AnyCase, Count, Options, Size, Switch, keys_of, spelled
 from twinrl.envs import EnvConfig, with_exact_id
+from twinrl.envs.variables import without_secrets, without_sources
 from twinrl.training.algorithm import AlgorithmSpec
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.reading import ConfigSource, TrainingConfig, beside, import_by_name
@@ -24,7 +25,7 @@ class EvaluationConfig(Options):
 
 
 class RunConfig(TrainingConfig):
-    """A config can name modules to import, so trust one as you would a script."""
+    """A config can name modules to import, so give one only if you would run it as a script."""
 
     default_algorithm: ClassVar[str] = "twinrl.ppo"
 
@@ -43,7 +44,12 @@ class RunConfig(TrainingConfig):
         kept = super().course()
         del kept["model"]  # Two specs can only be compared once they are complete.
         # The factory and the processes change how an environment is made, and not what it does.
-        return kept | {"env": with_exact_id(self.env).to_dict() | {"factory": None, "processes": 0}}
+        env = without_sources(with_exact_id(self.env))
+        return kept | {"env": env.to_dict() | {"factory": None, "processes": 0}}
+
+    def to_save(self) -> dict[str, Any]:
+        """Return the config as a run saves it, with no secret among the options of its environment."""
+        return self.replace(env=without_secrets(self.env)).to_dict()
 
     @classmethod
     def _overridden(cls, name: str, own: Any, flag: Any) -> Any:
@@ -64,9 +70,9 @@ class RunConfig(TrainingConfig):
             return f"{Path(file).stem}:{thing}"
 
         wrappers = [wrapper.replace(type=by_module(wrapper.type)) for wrapper in self.env.wrappers]
-        env = self.env.replace(
-            id=by_module(self.env.id), factory=by_module(self.env.factory), wrappers=wrappers
-        )
+        env = self.env.replace(id=by_module(self.env.id), factory=by_module(self.env.factory))
+        if wrappers:  # Those that are left out must stay so.
+            env = env.replace(wrappers=wrappers)
         return super()._with_whole_paths(folder).replace(env=env, imports=list(dict.fromkeys(imports)))
 
 

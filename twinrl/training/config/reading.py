@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 
 from twinrl.core.errors import InputTypeError, SpecError
 from twinrl.core.model.spec import ModelSpec
+from twinrl.core.secrets import find_secrets, hide_from_messages
 from twinrl.core.specs.documents import check_limits, read_document, read_mapping
 from twinrl.core.specs.naming import PREFIX
 from twinrl.core.specs.options import (
@@ -30,6 +31,8 @@ from twinrl.core.specs.registry import Piece, loose
 from twinrl.plugins import import_module
 from twinrl.training.algorithm import ALGORITHMS, algorithm_names
 from twinrl.training.config.assignments import Assignment, WriteOut
+from twinrl.training.config.moved import present_import
+from twinrl.training.runs.folder import CONFIG_NAME, INFO_NAME, RunFolder
 
 DECIDING_KEYS = ("env", "init", "imports", "tuned")
 """With the algorithm's type, these decide what the rest of a config means, and which defaults apply."""
@@ -165,6 +168,7 @@ class TrainingConfig(Options):
                 data[name] = cls._overridden(name, data.get(name), value)
         for assignment in filter(_decides, assignments):
             data = assignment.apply(data, cls.write_out)
+        hide_from_messages(*find_secrets(data.get("env")).values(), *find_secrets(data, surely=True).values())
 
         imports = as_list(data.get("imports"))
         data["imports"] = [import_by_name(name) if isinstance(name, str) else name for name in imports]
@@ -213,6 +217,9 @@ class TrainingConfig(Options):
             raise InputTypeError(f"config: expected a mapping or a file's path, got {type(source).__name__}.")
         if is_algorithm_name(source):
             return {"algorithm": source}, ""
+        file = Path(source)
+        if file.name == CONFIG_NAME and file.with_name(INFO_NAME).exists():
+            return with_present_imports(RunFolder.read_config(file.parent), file.parent), os.fspath(source)
         return read_mapping(source), os.fspath(source)
 
     @classmethod
@@ -275,6 +282,11 @@ def import_by_name(name: str) -> str:
         return os.path.abspath(os.path.expanduser(name))
     local = os.path.abspath(f"{name}.py")
     return local if file == local else name
+
+
+def with_present_imports(saved: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """Return a run's config with each file that it imports at its present place."""
+    return {**saved, "imports": [present_import(str(name), run) for name in as_list(saved.get("imports"))]}
 
 
 def as_list(value: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """What a run goes on with, whether it learns from environments or from a log: its config, and its saved model."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -10,7 +9,8 @@ from twinrl import storage
 from twinrl.core.errors import InputError, MissingFileError
 from twinrl.core.specs.options import Options, written_values
 from twinrl.training.config.assignments import Assignment
-from twinrl.training.config.reading import TrainingConfig, naming_file
+from twinrl.training.config.reading import TrainingConfig, naming_file, with_present_imports
+from twinrl.training.config.trusting import require_trust
 from twinrl.training.runs import RunFolder
 from twinrl.training.runs.folder import CONFIG_NAME, MODEL_NAME
 
@@ -32,6 +32,7 @@ def resumed_config(
     given: Config | None,
     flags: Mapping[str, Any],
     assignments: Sequence[Assignment],
+    trust: bool,
 ) -> Config:
     """Return the config to resume a run with. One that would change the run's course is refused.
 
@@ -42,11 +43,17 @@ def resumed_config(
         run: The run's folder.
         given: The config, if the caller has given it again. It already holds the flags and the assignments.
         flags: As in `TrainingConfig.load`. Likewise `assignments`.
+        trust: Whether to run the code that the run names, even if it is not the user's own.
     """
     written = _saved_values(kind, run)
     with RunFolder.saved_names(run), naming_file(str(Path(run) / CONFIG_NAME)):
+        if not trust:  # Validating a config imports what it names.
+            own = flags if given is None else written_values(given)
+            require_trust(Path(run), written, own, keeps_imports=given is None)
         if given is None:
-            given = kind.load(_with_present_imports(written, run), flags, assignments)
+            present = with_present_imports(written, Path(run))
+            _refuse_missing_imports(present, run)
+            given = kind.load(present, flags, assignments)
         saved = kind.load(written | {"imports": []}, {})
         changes = {name: _over(getattr(saved, name), x) for name, x in written_values(given).items()}
         if given.model is None:
@@ -91,18 +98,10 @@ def _over(saved: Any, given: Any) -> Any:
     return saved.replace(**written_values(given)) if is_same_kind else given
 
 
-def _with_present_imports(saved: dict[str, Any], run: Folder) -> dict[str, Any]:
-    """A file that the run imports may have moved, if the caller has imported it from its new place."""
-    if not isinstance(saved.get("imports"), list):
-        return saved
-    return saved | {"imports": [_present_place(name, run) for name in saved["imports"]]}
-
-
-def _present_place(name: Any, run: Folder) -> Any:
-    if not (isinstance(name, str) and name.endswith(".py")) or os.path.isfile(name):
-        return name
-    if file := getattr(sys.modules.get(Path(name).stem), "__file__", None):
-        return file
-    raise MissingFileError(
-        f"{os.fspath(run)}: imports {name}, which is no longer there. Import it from its new place (--import FILE)."
-    )
+def _refuse_missing_imports(saved: Mapping[str, Any], run: Folder) -> None:
+    for name in saved["imports"]:
+        if name.endswith(".py") and not os.path.isfile(name):
+            raise MissingFileError(
+                f"{os.fspath(run)}: imports {name}, which is no longer there. "
+                "Import it from its new place (--import FILE)."
+            )

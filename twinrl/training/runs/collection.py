@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinrl.core.errors import InputError
+from twinrl.core.secrets import without_secrets
 from twinrl.training.runs.curves import Curve
 from twinrl.training.runs.folder import CONFIG_NAME, RunFolder
 from twinrl.training.runs.metrics import CSV_NAME, read_metrics
@@ -30,6 +30,15 @@ class Run(NamedTuple):
     metrics: dict[str, Curve]
 
     @property
+    def steps(self) -> int:
+        """How far it has come."""
+        return int(max((steps[-1] for steps, _ in self.metrics.values()), default=0))
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.steps >= self.settings.get("steps", 0))
+
+    @property
     def settings_text(self) -> str:
         return json.dumps(self.settings, sort_keys=True)
 
@@ -44,9 +53,14 @@ def seed_folder(experiment: Path, seed: int) -> Path:
 
 
 def seeds_in(experiment: Path) -> list[int]:
-    """Return the seeds of the runs that `--seeds` has written to a folder."""
-    names = (_SEED_FOLDER.fullmatch(file.parent.name) for file in experiment.glob(f"seed-*/{CONFIG_NAME}"))
+    """Return the seeds that `--seeds` was given for a folder. It makes a folder for each before any begins."""
+    names = (_SEED_FOLDER.fullmatch(folder.name) for folder in experiment.glob("seed-*/"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def begun_seeds(experiment: Path) -> list[int]:
+    """Return those of `seeds_in` whose runs have begun."""
+    return [seed for seed in seeds_in(experiment) if (seed_folder(experiment, seed) / CONFIG_NAME).exists()]
 
 
 def read_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
@@ -64,13 +78,12 @@ def _run_folders(path: Path) -> list[Path]:
 
 def _read(path: Path) -> Run:
     config = RunFolder.read_config(path)
+    config["env"] = without_secrets(config.get("env"))
     metrics = {}
     for name, (steps, values) in read_metrics(path).items():
         finite = np.isfinite(values)
         if finite.any():
             metrics[name] = steps[finite], values[finite]
-    if not metrics:
-        raise InputError(f"{path}: has logged nothing yet.")
     # A setting that is off equals one that is left out.
     settings = _without_unset({key: value for key, value in config.items() if key not in _INCIDENTAL})
     env = config.get("env") or ""

@@ -1,5 +1,6 @@
 """Compare runs by their last results, with an interval over seeds."""
 
+import math
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -17,12 +18,11 @@ _DEFAULT_METRICS = (
     "estimate_wdr",
     "estimate_fqe",
 )
-_RESAMPLES = 10_000
-_PERCENTILES = (2.5, 97.5)
+_CONFIDENCE = 0.95
 
 
 class MeanOverSeeds(NamedTuple):
-    """The mean of each run's last value, and its 95% percentile bootstrap interval. One run gives no interval."""
+    """The mean of each run's last value, and its 95% Student's t interval. One run gives no interval."""
 
     mean: float
     low: float | None
@@ -36,14 +36,18 @@ class Experiment(NamedTuple):
     name: str
     runs: list[Run]
     results: dict[str, MeanOverSeeds]
-    """For each metric that all of these runs have."""
+    """Over those of the runs that have finished, for each metric that they all have."""
     settings: dict[str, Any]
     """Its values of the settings in which the experiments differ."""
 
     @property
     def steps(self) -> list[int]:
         """How far each run has come."""
-        return [int(max(steps[-1] for steps, _ in run.metrics.values())) for run in self.runs]
+        return [run.steps for run in self.runs]
+
+    @property
+    def unfinished(self) -> list[Run]:
+        return [run for run in self.runs if not run.is_finished]
 
     @property
     def backends(self) -> list[str]:
@@ -77,14 +81,25 @@ def compare_runs(paths: Sequence[str | os.PathLike[str]], metrics: Sequence[str]
 
 
 def _results(runs: Sequence[Run], metrics: Sequence[str]) -> dict[str, MeanOverSeeds]:
-    shared = [name for name in metrics if all(name in run.metrics for run in runs)]
-    return {name: mean_over_seeds([float(run.metrics[name][1][-1]) for run in runs]) for name in shared}
+    finished = [run for run in runs if run.is_finished]
+    shared = [name for name in metrics if finished and all(name in run.metrics for run in finished)]
+    return {name: mean_over_seeds([float(run.metrics[name][1][-1]) for run in finished]) for name in shared}
 
 
 def mean_over_seeds(values: list[float]) -> MeanOverSeeds:
     mean = float(np.mean(values))
     if len(values) == 1:
         return MeanOverSeeds(mean, None, None, values)
-    resampled = np.random.default_rng(0).choice(sorted(values), (_RESAMPLES, len(values))).mean(1)
-    low, high = np.percentile(resampled, _PERCENTILES).tolist()
-    return MeanOverSeeds(mean, low, high, values)
+    standard_error = float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    reach = _critical_t(len(values) - 1) * standard_error
+    return MeanOverSeeds(mean, mean - reach, mean + reach, values)
+
+
+def _critical_t(degrees_of_freedom: int) -> float:
+    """Return the value that Student's |t| stays under with the probability `_CONFIDENCE`.
+
+    With n degrees of freedom, the angle of t = sqrt(n) tan(angle) has a density proportional to cos(angle)^(n - 1).
+    """
+    edges = np.linspace(0, math.pi / 2, 100_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees_of_freedom - 1))
+    return math.sqrt(degrees_of_freedom) * math.tan(np.interp(_CONFIDENCE * mass[-1], mass, edges[1:]))

@@ -30,7 +30,7 @@ from twinrl.storage import RUN_INFO
 from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
-from twinrl.training.runs.metrics import Metrics
+from twinrl.training.runs.metrics import CSV_NAME, Metrics
 
 CONFIG_NAME = "config.json"
 INFO_NAME = RUN_INFO
@@ -222,6 +222,13 @@ class RunFolder:
     def _write_json(self, name: str, document: Mapping[str, Any]) -> None:
         with replacing(self.path / name) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def is_file_of_a_run(path: Path) -> bool:
+    """Return whether a run needs what is at `path` in order to resume."""
+    entry = path.parent if path.parent.name == _CHECKPOINT else path
+    is_own = entry.name in (CONFIG_NAME, INFO_NAME, CSV_NAME, _CHECKPOINT) or "tfevents" in entry.name
+    return is_own and (entry.parent / INFO_NAME).exists()
 
 
 def _read_info(run: Path) -> dict[str, Any]:

@@ -25,6 +25,9 @@ def plot_runs(
         What was drawn.
     """
     runs = read_runs(paths)
+    for run in runs:
+        if not run.metrics:
+            raise InputError(f"{run.path}: has logged nothing yet.")
     panels = []
     for metric in metrics or [_default_metric(runs)]:
         for run in runs:
