@@ -87,10 +87,11 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], merge: bool = False) -> Iterator[Path]:
     """Yield a fresh path beside `path`; the file or folder made there then takes its place.
 
     If the block raises, `path` stays as it was. The caller decides whether what is there may be replaced.
+    With `merge`, the files of a new folder move one by one into the folder at `path`, whose other files stay.
     """
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.stem[:100]}.draft-{uuid.uuid4().hex[:8]}{target.suffix}")
@@ -99,7 +100,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield draft
         for written in (*draft.rglob("*"), draft):
             file_systems.flush(written)
-        _put_in_place(draft, target)
+        if merge:
+            file_systems.move(draft, target)
+        else:
+            _put_in_place(draft, target)
         file_systems.flush(target.parent)
     except TwinRLError:
         raise

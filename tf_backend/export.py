@@ -1,9 +1,11 @@
 """TensorFlow's deployment formats: a SavedModel with a serving signature, and LiteRT."""
 
+import contextlib
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +16,8 @@ from twinrl.core.model import elementary
 from twinrl.core.model.serving import Runner
 from twinrl.core.ops import Array, Kind, Ops, Tensor
 from twinrl.tf_backend.ops import TfOps
+
+_LITERT_IDENTIFIER = b"TFL3"
 
 
 class _LiteOps(TfOps):
@@ -58,8 +62,9 @@ class _LiteOps(TfOps):
         return elementary.solve_triangular(self, lower, b)
 
 
-def _save(source: ExportSource, ops: Ops, path: Path) -> None:
-    """Write a SavedModel whose one signature runs the serving function with `ops`."""
+def _save(source: ExportSource, ops: Ops, path: Path) -> list[str]:
+    """Write a SavedModel whose one signature runs the serving function with `ops`. Return its outputs, in order."""
+    output_names: list[str] = []
     serving = source.serving
     # Plain variables: from a Keras model's own, LiteRT's converter gives garbage and no error.
     weights = {name: tf.Variable(x, trainable=False) for name, x in source.weights.items()}
@@ -67,6 +72,7 @@ def _save(source: ExportSource, ops: Ops, path: Path) -> None:
     def serve(**tensors: Tensor) -> dict[str, Tensor]:
         values = {name: tf.convert_to_tensor(variable) for name, variable in weights.items()}
         outputs = serving(ops, source.runtime.bind(ops, values), tensors)
+        output_names[:] = outputs
         return {name: tf.cast(x, tf.int64) if x.dtype.is_integer else x for name, x in outputs.items()}
 
     signature = {
@@ -81,6 +87,7 @@ def _save(source: ExportSource, ops: Ops, path: Path) -> None:
     except tf.errors.OpError as error:  # The graph is already traced, so this is the file system.
         cause = error.message.rpartition("; ")[2].partition(" [Op:")[0]
         raise OSError(cause) from error
+    return output_names
 
 
 def write_savedmodel(source: ExportSource, path: Path) -> None:
@@ -99,12 +106,36 @@ def open_savedmodel(path: Path) -> Runner:
     return run
 
 
-def write_litert(source: ExportSource, path: Path, optimizations: Sequence[tf.lite.Optimize] = ()) -> None:
-    """Write a LiteRT file of built-in operators only. `optimizations` are passed to the converter."""
+def write_litert(source: ExportSource, path: Path) -> None:
+    """Write a LiteRT file of built-in operators only."""
     import_extra("ai_edge_litert", "litert", "export to LiteRT")
     with tempfile.TemporaryDirectory() as folder:
-        _save(source, _LiteOps(), Path(folder))
+        output_names = _save(source, _LiteOps(), Path(folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
-        converter.optimizations = list(optimizations)
         path.write_bytes(converter.convert())
+    with editing_litert(path) as model:
+        graph, signature = model.subgraphs[0], model.signatureDefs[0]
+        graph.inputs = _in_order(graph, signature.inputs, list(source.example))
+        graph.outputs = _in_order(graph, signature.outputs, output_names)
+
+
+def _in_order(graph: Any, ports: list[Any], names: list[str]) -> list[int]:
+    """Name and sort one side of a signature, and return its tensors. C programs read them by their index."""
+    ports.sort(key=lambda port: names.index(port.name.decode()))
+    for port in reversed(ports):  # Two outputs that are equal share a tensor, which gets the first name.
+        graph.tensors[port.tensorIndex].name = port.name
+    return [port.tensorIndex for port in ports]
+
+
+@contextlib.contextmanager
+def editing_litert(path: Path) -> Iterator[Any]:
+    """Yield the content of a LiteRT file as the objects of its schema, and write them back."""
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+    yield model
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), _LITERT_IDENTIFIER)
+    path.write_bytes(builder.Output())

@@ -21,6 +21,8 @@ from twinrl.torch_backend.ops import TorchOps
 
 OPSET = 20
 """Fixed, so that a newer torch does not ask for a newer runtime."""
+IR_VERSION = 9
+"""The lowest version of the file format that has this opset."""
 
 
 class _OnnxOps(TorchOps):
@@ -138,6 +140,9 @@ def write_onnx(source: ExportSource, path: Path) -> None:
     if not _has_one_row(example):
         for value in (*graph.inputs, *graph.outputs):
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
-    for node in graph.all_nodes():  # Their metadata would hold this machine's paths.
-        node.metadata_props.clear()
+    # This version has no place for such metadata, which would also hold this machine's paths.
+    results = [value for node in graph.all_nodes() for value in node.outputs]
+    for each in (graph, *graph.all_nodes(), *graph.inputs, *graph.initializers.values(), *results):
+        each.metadata_props.clear()
+    exported.model.ir_version = IR_VERSION
     exported.save(path, external_data=False)

@@ -5,32 +5,35 @@ and its 8-bit one scales a layer's inputs over the whole batch, so that one row'
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from twinrl.core.execution.backend import SMALLEST_QUANTIZED, ExportSource, Quantization
+from twinrl.core.execution.backend import SMALLEST_QUANTIZED, Quantization
 from twinrl.core.ops import Array
 
 _KERNEL_USES = {("Gemm", 1): 1, ("MatMul", 1): -1, ("Conv", 1): 0, ("Gather", 0): 0, ("Transpose", 0): -1}
 """By an operator and the place among its inputs where it reads a kernel, the kernel's axis of output channels."""
 
 
-def quantize_onnx(source: ExportSource, path: Path, quantization: Quantization) -> None:
-    """Replace each large kernel in the file by a smaller one, and the nodes that widen it again."""
+def quantize_onnx(path: Path, widths: Mapping[str, Quantization]) -> dict[str, int]:
+    """Narrow the kernels that `widths` names. Return the size of each kernel that could be narrowed, by name."""
     import onnx
 
-    model = onnx.load(path)
+    model = onnx.load(path, format="protobuf")
     graph = model.graph
     channel_axes = _channel_axes(graph)
+    sizes = {}
     for initializer in list(graph.initializer):
         name = initializer.name
         kernel = onnx.numpy_helper.to_array(initializer)
         is_large = kernel.dtype == np.float32 and kernel.ndim > 1 and kernel.size >= SMALLEST_QUANTIZED
-        if name not in channel_axes or not is_large:
+        if name not in channel_axes or not is_large or np.abs(kernel).max() > np.finfo(np.float16).max:
             continue
-        if quantization == "int8":
+        sizes[name] = kernel.size
+        if widths.get(name) == "int8":
             rounded, scale = _as_int8(kernel, channel_axes[name])
             stored = {f"{name}_int8": rounded, f"{name}_scale": scale}
             # A runtime works these out once, as it loads the file. It would run `DequantizeLinear` at every step.
@@ -40,7 +43,7 @@ def quantize_onnx(source: ExportSource, path: Path, quantization: Quantization) 
                 ),
                 onnx.helper.make_node("Mul", [f"{name}_unscaled", f"{name}_scale"], [name]),
             ]
-        elif np.abs(kernel).max() <= np.finfo(np.float16).max:
+        elif widths.get(name) == "float16":
             stored = {f"{name}_float16": kernel.astype(np.float16)}
             widen = [onnx.helper.make_node("Cast", list(stored), [name], to=onnx.TensorProto.FLOAT)]
         else:
@@ -50,6 +53,7 @@ def quantize_onnx(source: ExportSource, path: Path, quantization: Quantization) 
         for position, node in enumerate(widen):
             graph.node.insert(position, node)
     onnx.save(model, path, format="protobuf")
+    return sizes
 
 
 def _channel_axes(graph: Any) -> dict[str, int]:

@@ -48,8 +48,11 @@ class ExportFormat(NamedTuple):
     """Write the file, or the folder, at a path where there is nothing yet."""
     open: Callable[[Path], Runner] | None = None
     """Load a written file in the framework. None for a format whose runtime needs no framework."""
-    quantize: Callable[[ExportSource, Path, Quantization], None] | None = None
-    """Replace a written file by one with smaller weights. None if the format has no such form."""
+    quantize: Callable[[Path, Mapping[str, Quantization]], dict[str, int]] | None = None
+    """Narrow the named kernels of a written file, and return the size of each kernel that could be, by name.
+
+    None if the format has no such form.
+    """
 
 
 class Backend(ABC):

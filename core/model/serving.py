@@ -20,6 +20,7 @@ from twinrl.core.model.acting import acting_plan, action_only_plan
 from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.tensor_names import field_names, noise_name, state_name
+from twinrl.core.model.wrapping import Adapter, Wrappers
 from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.spaces.field import Field, constant
 
@@ -28,6 +29,9 @@ Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
 _PORTABLE_INTEGERS = ("bool", "uint8", "int8", "int32", "int64")
 _LOWEST_INT32 = -(2**31)
 _STATE_PREFIX = "state."
+_WRAPPER_STATE = "state.wrappers."
+_OWN_ACTION = "action"
+"""The entry of the wrappers' state that holds the last action as the model took it, before they changed it."""
 _NOISE_LIMIT = 1e9
 """Noise is clipped to this. The Gumbel transform of a uniform 0 is minus infinity, to which a mask would lose."""
 _ROUNDING = 2.0**-22
@@ -62,6 +66,7 @@ class Serving:
 
     Attributes:
         plan: The model's plan as acting sees it: with no privileged input, nor the value that reads one.
+        adapter: Turns the bare environment's observations into the model's, and the model's actions into its own.
         inputs: The file's inputs, in order.
         action_names: By the name of each field of the action space, the name of its output in the file.
         noise: By the name of each noise input, the part of the distribution that draws with it.
@@ -75,6 +80,7 @@ class Serving:
         *,
         action_only: bool = False,
         sample: bool = False,
+        wrappers: Wrappers | None = None,
     ) -> None:
         """Name the inputs and the outputs.
 
@@ -85,10 +91,15 @@ class Serving:
                 `sample` draws from. With None, the greedy action has probability 1.
             action_only: Whether the file gives only the action, its `log_prob` and the next state.
             sample: Whether the file takes noise and draws the action, in place of taking the best.
+            wrappers: Those that the file holds. What they remember is state, as a memory is.
         """
         _check_options(plan, temperature, action_only, sample)
         self.plan = action_only_plan(plan) if action_only else acting_plan(plan)
         self._with_value = self.plan is plan
+        self.adapter = Adapter(
+            self.plan, wrappers or Wrappers.none(self.plan.observations.space, plan.action_space)
+        )
+        self._keeps_own_action = bool(self.plan.prev_actions and self.adapter.wrappers.action_changes)
         self.temperature = temperature
         self.action_only = action_only
         self.sample = sample
@@ -113,8 +124,8 @@ class Serving:
 
     def _ports(self, action_mask: bool) -> Iterator[Port]:
         plan = self.plan
-        obs_names = field_names(plan.observations)
-        for field in plan.observations.fields:
+        obs_names = field_names(self.adapter.observations)
+        for field in self.adapter.observations.fields:
             yield Port(obs_names[field.name], field.name, field.shape, _port_dtype(field, _PORTABLE_INTEGERS))
         for layout in plan.extra_inputs.values():
             names = field_names(layout)
@@ -125,7 +136,7 @@ class Serving:
             if rule.refusal:
                 raise InputError(f"this model takes no action mask: {rule.refusal}.")
             yield Port("action_mask", "action_mask", (rule.size,), "bool")
-        if plan.prev_actions:
+        if plan.prev_actions and not self._keeps_own_action:
             for field in plan.actions.fields:
                 yield Port(
                     f"prev_{self.action_names[field.name]}", field.name, field.shape, _port_dtype(field)
@@ -134,6 +145,15 @@ class Serving:
             yield Port("prev_reward", "prev_reward", (), "float32")
         for key, shape in plan.state_shapes.items():
             yield Port(state_name(key), _STATE_PREFIX + key, shape, "float32")
+        wrapper_state = dict(self.adapter.state_shapes)
+        if self._keeps_own_action:
+            wrapper_state[_OWN_ACTION] = (plan.actions.fields[0].size,)
+        for key, shape in wrapper_state.items():
+            yield Port(state_name(f"wrappers.{key}"), _WRAPPER_STATE + key, shape, "float32")
+
+    @property
+    def has_state(self) -> bool:
+        return any(port.is_state for port in self.inputs)
 
     def __call__(self, ops: Ops, layers: Layers, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the file's outputs by name, for one tensor `[B, *shape]` per port."""
@@ -148,12 +168,9 @@ class Serving:
     def all_outputs(self, ops: Ops, layers: Layers, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the actions, the model's outputs and the next state, whether the file gives them or not."""
         plan = self.plan
-        inputs = {}
-        for port in self.inputs:
-            if port.name in self.noise:
-                continue
-            needs_time_axis = plan.has_memory and not port.is_state
-            inputs[port.key] = tensors[port.name][:, None] if needs_time_axis else tensors[port.name]
+        inputs, wrapper_state = self._model_inputs(ops, tensors)
+        if plan.has_memory:
+            inputs = {key: x if key.startswith(_STATE_PREFIX) else x[:, None] for key, x in inputs.items()}
 
         outputs = plan.forward(ops, layers, inputs, with_value=self._with_value)
         state = outputs.pop("state", {})
@@ -164,12 +181,26 @@ class Serving:
         actions = {}
         if plan.head is not None:
             actions = self.decide(ops, layers, outputs[plan.head.scores_key], tensors, mask)
-        next_state = {
-            f"next_{port.name}": state[port.key.removeprefix(_STATE_PREFIX)]
-            for port in self.inputs
-            if port.is_state
-        }
+        next_state = {f"next_{state_name(key)}": state[key] for key in plan.state_shapes}
+        next_state |= {_next_wrapper_state(key): x for key, x in wrapper_state.items()}
+        if self._keeps_own_action:
+            next_state[_next_wrapper_state(_OWN_ACTION)] = actions.pop(_next_wrapper_state(_OWN_ACTION))
         return actions | outputs | next_state
+
+    def _model_inputs(
+        self, ops: Ops, tensors: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the model's inputs by key, with no time axis, and the next state of the wrappers."""
+        given = {port.key: tensors[port.name] for port in self.inputs if port.name not in self.noise}
+        bare = {field.name: given.pop(field.name) for field in self.adapter.observations.fields}
+        state = {key: given.pop(_WRAPPER_STATE + key) for key in self.adapter.state_shapes}
+        observed, next_state = self.adapter.observe(ops, bare, state)
+        if self._keeps_own_action:
+            (field,) = self.plan.actions.fields
+            given[field.name] = ops.reshape(given.pop(_WRAPPER_STATE + _OWN_ACTION), (-1, *field.shape))
+        if self.plan.prev_rewards:
+            given["prev_reward"] = self.adapter.reward(ops, given["prev_reward"])
+        return observed | given, next_state
 
     def decide(
         self,
@@ -200,15 +231,21 @@ class Serving:
 
         if self.sample:
             actions, log_prob = self._draw(distribution, noise)
-            further = {"log_prob": log_prob}
+            log_stretch = sum(change.log_stretch for change in self.adapter.wrappers.action_changes)
+            further = {"log_prob": log_prob - log_stretch if log_stretch else log_prob}
         else:
             actions = plan.actions.flatten(distribution.mode())
             further = {}
         if not self.action_only:
             further |= self._probabilities(distribution)
+        if self._keeps_own_action:
+            own_action = self.adapter.own_action(ops, actions)
+            further[_next_wrapper_state(_OWN_ACTION)] = ops.reshape(
+                own_action, (-1, plan.actions.fields[0].size)
+            )
 
         results = {}
-        for field, action in zip(plan.actions.fields, actions, strict=True):
+        for field, action in zip(self.adapter.actions.fields, self.adapter.act(ops, actions), strict=True):
             results[self.action_names[field.name]] = _action_output(ops, field, action, row_ok)
         return results | {name: keep_or_fill(ops, x, row_ok, np.nan) for name, x in further.items()}
 
@@ -264,6 +301,10 @@ def _check_options(plan: Plan, temperature: float | None, action_only: bool, sam
         raise InputError("this model's distribution is deterministic, so there is nothing to sample.")
 
 
+def _next_wrapper_state(key: str) -> str:
+    return f"next_{state_name(f'wrappers.{key}')}"
+
+
 def _noise_port(name: str, factor: Factor) -> Port:
     size = sum(math.prod(shape) for _, shape in factor.noise.values())
     return Port(name, name, (size,), "float32")
@@ -307,12 +348,23 @@ def _all_finite(ops: Ops, x: Tensor) -> Tensor:
 
 def _action_output(ops: Ops, field: Field, action: Tensor, row_ok: Tensor) -> Tensor:
     """Return the nearest action inside the space; in a row that is not `row_ok [B]`, one that is outside it."""
+    if field.dtype.kind == "f":
+        low, high = _bounds_in_float32(field)
+        return keep_or_fill(ops, ops.clip(action, ops.asarray(low), ops.asarray(high)), row_ok, np.nan)
     if not (field.discrete or field.binary):
         action = field.nearest(ops, action)
-    if field.dtype.kind == "f":
-        return keep_or_fill(ops, action, row_ok, np.nan)
     below_lowest = np.maximum(field.low.astype(np.int64), _LOWEST_INT32 + 1) - 1
     return keep_or_fill(ops, ops.cast(action, "int"), row_ok, constant(ops, below_lowest, "int"))
+
+
+def _bounds_in_float32(field: Field) -> tuple[Array, Array]:
+    """Return the bounds of a `Box`, rounded inwards. The float32 that is nearest to 0.1 lies above it."""
+    with np.errstate(over="ignore"):
+        low, high = field.low.astype(np.float32), field.high.astype(np.float32)
+    inner_low = np.where(low < field.low, np.nextafter(low, np.float32(np.inf)), low)
+    inner_high = np.where(high > field.high, np.nextafter(high, np.float32(-np.inf)), high)
+    has_room = inner_low <= inner_high
+    return np.where(has_room, inner_low, low), np.where(has_room, inner_high, high)
 
 
 def _port_dtype(field: Field, kept_integers: Collection[str] = ()) -> str:

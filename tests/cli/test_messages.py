@@ -80,7 +80,7 @@ def saved_model():
         ("--out P.ONNX", "onnx"),
         ("--out p.tflite", "litert"),
         ("--out p.pt2", "torch"),
-        ("--out earlier", "savedmodel"),
+        ("--out earlier --force", "savedmodel"),
         ("--out p.onnx --format torch", "torch"),
     ],
 )

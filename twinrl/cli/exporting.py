@@ -38,7 +38,10 @@ def export(
     ] = False,
     quantize: Annotated[
         str | None,
-        typer.Option(metavar="TYPE", help="Store the weights as float16 or int8. For onnx and litert only."),
+        typer.Option(
+            metavar="TYPE",
+            help="Store the weights as float16 or int8, where that costs no return. For onnx and litert only.",
+        ),
     ] = None,
     env: Annotated[
         str | None,
@@ -61,6 +64,15 @@ def export(
             metavar="T", help="For a Q head: output a softmax at this temperature, which --sample draws from."
         ),
     ] = None,
+    no_wrappers: Annotated[
+        bool,
+        typer.Option(
+            "--no-wrappers", help="Leave the wrappers of the model's training out, for the caller to apply."
+        ),
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Write over what is not an earlier, unedited export.")
+    ] = False,
     backend: Annotated[
         str | None,
         typer.Option(
@@ -73,8 +85,8 @@ def export(
 ) -> None:
     """Export a policy for serving.
 
-    The file holds the whole policy, with its preprocessing. It is run in its own runtime and compared with the
-    model. If they differ, nothing is written and the exit status is 1.
+    The file holds the whole policy, with its preprocessing and its wrappers. It is run in its own runtime and
+    compared with the model. If they differ, nothing is written and the exit status is 1.
     """
     from twinrl.backends import resolve
     from twinrl.interop.export import exporting, formats
@@ -85,7 +97,7 @@ def export(
     describe(model)  # A wrong path or option is reported before a framework takes seconds to load.
     format = formats.format_name(formats.format_of(out) if format is None else format)
     with console.quiet():
-        formats.check_request(out, format, quantize)
+        formats.check_request(out, format, quantize, force)
     writer = formats.FORMATS[format]
     console.prepare(backends=[writer, backend or writer], device="cpu")
     options: dict[str, Any] = {
@@ -94,7 +106,9 @@ def export(
         "action_only": action_only,
         "sample": sample,
         "quantize": quantize,
-        "env": None if env is None else console.env_settings(env),
+        "env": None if env is None else console.env_settings(env, imports),
+        "wrappers": not no_wrappers,
+        "force": force,
     }
     try:
         with console.quiet():

@@ -9,8 +9,9 @@ import twinrl
 from tests.models import THREE, VECTOR, build
 from tests.parity.catalogue import SMALL
 from twinrl.core.model.serving import Serving
-from twinrl.interop.export.behaviour import compare_behaviour, playable_env
+from twinrl.interop.export.behaviour import Trials
 from twinrl.interop.export.reference import Reference
+from twinrl.interop.export.unwrapping import playable_env
 
 
 class Masked(gym.Env):
@@ -39,7 +40,7 @@ def test_a_faithful_file_earns_the_return_of_evaluate_with_memory_and_masks():
     memory = {"type": "gru", "size": 8, "prev_actions": 1, "prev_rewards": 1}
     model = build({"encoder": SMALL, "memory": memory}, dtype="float32")
     serving = Serving(model.plan, action_mask=True)
-    found = compare_behaviour(serving, model, Reference(serving, model).outputs, playable_env(model, Masked))
+    found = Trials(serving, model, playable_env(model, Masked)).compare(Reference(serving, model).outputs)
     assert found.changed_actions == 0
     assert found.return_before == found.return_after == twinrl.evaluate(model, Masked).mean_return
 
@@ -53,5 +54,5 @@ def test_a_continuous_action_has_changed_past_a_hundredth_of_its_range(shift, ch
     def shifted(inputs):
         return {"action": reference.outputs(inputs)["action"] + np.float32([shift, 0])}
 
-    found = compare_behaviour(serving, model, shifted, env=None)
+    found = Trials(serving, model, None).compare(shifted)
     assert found[:3] == pytest.approx((changed, shift / 2, shift), abs=1e-6)

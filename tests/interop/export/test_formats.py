@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,14 +11,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import twinrl
-from tests.models import IMAGE, THREE, VECTOR, build, normal
+from tests.interop.runtimes import open_export
+from tests.models import IMAGE, RAW, THREE, VECTOR, build, normal
 from tests.parity import catalogue
 from tests.parity.catalogue import BOUNDED, ENTRIES, ITEMS, MULTI, RAINBOW, SMALL
 from tests.parity.catalogue_towers import AUX
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
+from tests.training.cases import PPO
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.serving import Serving
-from twinrl.interop.export.formats import FORMATS
+from twinrl.interop.export.formats import FORMATS, check_request
 from twinrl.parity.samples import sample_observations
 
 
@@ -275,3 +278,83 @@ except twinrl.TwinRLError as error:
 """
     done = subprocess.run([sys.executable, "-B", "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (done.stdout, os.listdir(tmp_path)) == ("out: cannot be written: File too large.\n", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["onnx", "litert", "torch", "savedmodel"])
+def test_only_an_earlier_unedited_export_is_replaced(tmp_path, format):
+    model, path = build({"encoder": RAW, "head": "policy"}), tmp_path / "policy"
+    twinrl.export(model, path, format)
+    check_request(path, format, None, force=False)
+    file = path / "saved_model.pb" if path.is_dir() else path
+    edited = bytearray(file.read_bytes())
+    edited[100] ^= 1
+    file.write_bytes(edited)
+    with pytest.raises(FileExistsError, match="--force"):
+        twinrl.export(model, path, format)
+    assert file.read_bytes() == edited
+
+
+@pytest.mark.slow
+def test_a_users_file_needs_force_and_a_models_own_files_are_never_written_over(cli, tmp_path):
+    run = tmp_path / "run"
+    twinrl.train(
+        {"env": "CartPole-v1", "model": {"encoder": SMALL}, "algorithm": PPO, "steps": 1}, "torch", run
+    )
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "link").symlink_to(run / "model" / "weights.safetensors")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    assert "--force" in cli("export", run, "--format", "onnx", "--out", notes)[2]
+    own_files = [
+        "model/weights.safetensors",
+        "best/model.json",
+        "checkpoint/state.json",
+        "config.json",
+        "../link",
+    ]
+    for format, name in [
+        *(("onnx", name) for name in own_files),
+        ("c", "model"),
+        ("savedmodel", "checkpoint"),
+    ]:
+        assert (
+            "belongs to a saved model"
+            in cli("export", run, "--format", format, "--out", run / name, "--force")[2]
+        )
+    assert {file: file.read_bytes() for file in before} == before
+    assert cli("export", run, "--format", "torch", "--out", notes, "--force")[0] == 0
+    assert zipfile.ZipFile(notes).testzip() is None
+
+
+@pytest.mark.slow
+def test_litert_stores_its_tensors_in_the_listed_order_and_by_name(tmp_path):
+    from ai_edge_litert.interpreter import Interpreter
+
+    model = build({"encoder": SMALL, "memory": {"type": "lstm", "size": 4}})
+    done = twinrl.export(model, tmp_path / "p.tflite", "litert")
+    interpreter = Interpreter(model_path=str(done.path))
+    assert [each["name"] for each in interpreter.get_input_details()] == list(done.inputs)
+    assert [each["name"] for each in interpreter.get_output_details()] == list(done.outputs)
+
+    inputs = {
+        name: np.float32(index + normal(1, *shape))
+        for index, (name, (_, shape)) in enumerate(done.inputs.items())
+    }
+    interpreter.allocate_tensors()
+    for details, x in zip(interpreter.get_input_details(), inputs.values(), strict=True):
+        interpreter.set_tensor(details["index"], x)
+    interpreter.invoke()
+    by_name = open_export(done)(inputs)
+    for details, name in zip(interpreter.get_output_details(), done.outputs, strict=True):
+        assert_allclose(interpreter.get_tensor(details["index"]), by_name[name], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_onnx_asks_for_no_newer_runtime_than_its_opset_does_and_is_in_the_listed_order(tmp_path):
+    import onnx
+
+    done = twinrl.export(build({"encoder": SMALL}), tmp_path / "p.onnx", "onnx")
+    file = onnx.load(done.path)
+    onnx.checker.check_model(file)
+    assert file.ir_version == onnx.helper.find_min_ir_version_for(file.opset_import) == 9
+    assert [each.name for each in file.graph.output] == list(done.outputs)

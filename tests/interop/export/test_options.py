@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import twinrl
 from tests.interop.runtimes import open_export
-from tests.models import RAW, THREE, VECTOR, build, normal
+from tests.models import THREE, VECTOR, build, normal
 from tests.parity.catalogue import BOUNDED, SMALL
-from twinrl import backends
+from twinrl.interop.export.narrowing import choose_widths
 
 
 @pytest.mark.slow
@@ -55,8 +55,8 @@ def test_quantising_leaves_masks_bounds_and_statistics_exact(tmp_path, format, q
     model = build(spec, spaces.Box(99_990, 100_010, (4,)), action_space, dtype="float32")
     obs = np.float32(100_000 + 5 * normal(200, 4))
     twinrl.update_statistics(model, np.tile(obs, (100, 1)))
-    with pytest.warns(UserWarning, match="made-up observations.*does not record an environment"):
-        done = twinrl.export(model, tmp_path / "p", format, action_mask=True, quantize=quantize)
+    done = twinrl.export(model, tmp_path / "p", format, action_mask=True, quantize=quantize)
+    assert "made-up observations" in done.notes[-1]
     assert done.size == done.path.stat().st_size < share * done.size_before
     assert done.inputs == {"obs": ("float32", (4,)), "action_mask": ("bool", (3,))}
     assert 0 < done.mean_action_change < done.max_action_change < tolerance
@@ -75,30 +75,46 @@ def test_quantising_leaves_masks_bounds_and_statistics_exact(tmp_path, format, q
     assert_allclose(alone["dist_inputs"], found["dist_inputs"][:1], atol=1e-5)
 
 
-@pytest.mark.slow
-def test_the_command_reports_what_quantising_does_in_the_models_own_environment(cli, tmp_path, monkeypatch):
-    from twinrl.torch_backend import quantizing
-
-    def upside_down(source, path, quantization):
-        """Stands for a quantiser that ruins the policy, so that the report has a known answer."""
-        flipped = {name: -x if name.startswith("head.") else x for name, x in source.weights.items()}
-        backends.load("torch").export_formats()["onnx"].write(source._replace(weights=flipped), path)
-
-    monkeypatch.setattr(quantizing, "quantize_onnx", upside_down)
+def balancer(common):
+    """Balances CartPole by the sign of a small difference between its Q-values. An idle unit has a `common` weight."""
     env = gym.make("CartPole-v1")
-    model = twinrl.build({"encoder": RAW, "head": "policy"}, env.observation_space, env.action_space, "numpy")
-    towards_the_lean = np.float32([[0, 0], [0, 0], [-1, 1], [0, 0]])
-    weights = twinrl.get_weights(model)
-    twinrl.set_weights(model, {name: towards_the_lean if x.ndim == 2 else x for name, x in weights.items()})
-    backends.runtime(model).metadata["environment"] = {"id": "CartPole-v1"}
-    twinrl.save(model, tmp_path / "m")
-    options = ("--quantize", "INT8", "--action-only", "--json")
-    status, out, err = cli("export", tmp_path / "m", "--out", tmp_path / "p.onnx", *options)
-    assert (status, err) == (0, "")
+    spec = {
+        "encoder": {"type": "mlp", "hidden": [256, 512], "activation": "relu"},
+        "head": {"type": "q", "dueling": False},
+    }
+    model = twinrl.build(spec, env.observation_space, env.action_space, "numpy")
+    weights = {name: 0 * x for name, x in twinrl.get_weights(model).items()}
+    names = {x.shape: name for name, x in weights.items()}
+    first, second, last = names[4, 256], names[256, 512], names[512, 2]
+    lean = np.float32([0.05, 0.1, 1, 0.3])
+    weights[first][:, :2] = np.c_[lean, -lean]
+    weights[second][:2, :2] = np.eye(2)
+    weights[last][:3] = [[0, 1], [1, 0], [common, common]]
+    twinrl.set_weights(model, weights)
+    model.twinrl_runtime.metadata["environment"] = {"id": "CartPole-v1", "options": {"max_episode_steps": 40}}
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["onnx", "litert"])
+def test_a_kernel_stays_wider_where_8_bits_would_cost_return(cli, tmp_path, format):
+    twinrl.save(balancer(common=1000), tmp_path / "m")  # In 8 bits, 1 beside 1,000 rounds to 0.
+    options = ("--format", format, "--quantize", "INT8", "--action-only", "--json")
+    status, out, _ = cli("export", tmp_path / "m", "--out", tmp_path / "p", *options)
     report = json.loads(out)
-    assert (report["env"], report["changed_actions"]) == ("CartPole-v1", 1.0)
-    assert report["return_before"] == twinrl.evaluate(model).mean_return > 30
-    assert report["return_after"] < 12
+    assert (status, report["env"], report["return_before"], report["return_after"]) == (
+        0,
+        "CartPole-v1",
+        40,
+        40,
+    )
+    assert report["notes"][0].startswith("1 of 3 kernels stay wider")
+    assert report["size"] < 0.3 * report["size_before"]
+
+
+def test_quantising_is_refused_if_no_kernel_can_be_narrowed():
+    with pytest.raises(twinrl.TwinRLError, match="any one kernel makes this policy act worse"):
+        choose_widths({"a": 2000, "b": 3000}, "int8", lambda widths: False)
 
 
 @pytest.mark.parametrize(
@@ -116,11 +132,7 @@ def test_a_wrong_option_is_refused_before_anything_is_written(tmp_path, format, 
 
 
 @pytest.mark.slow
-def test_a_model_too_small_to_quantise_says_so(tmp_path):
-    model = twinrl.train(
-        {"env": "CartPole-v1", "model": {"encoder": {"type": "mlp", "hidden": [32]}}, "steps": 1},
-        progress=False,
-    )
-    with pytest.warns(UserWarning, match="nothing was quantised"):
-        done = twinrl.export(model, tmp_path / "small.tflite", "litert", quantize="int8")
-    assert done.size == done.size_before
+def test_a_model_too_small_to_quantise_is_refused(tmp_path):
+    with pytest.raises(twinrl.TwinRLError, match="nothing to quantise"):
+        twinrl.export(build({"encoder": SMALL}), tmp_path / "small.tflite", "litert", quantize="int8")
+    assert os.listdir(tmp_path) == []

@@ -14,29 +14,26 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import TwinRLError, UnsupportedError
-from twinrl.core.execution.backend import SMALLEST_QUANTIZED, ExportSource, Quantization
+from twinrl.core.execution.backend import ExportSource, Quantization
 from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel, Runtime
 from twinrl.core.files import replacing
 from twinrl.core.model.serving import Runner, Serving
 from twinrl.core.ops import Array, Tensor
+from twinrl.core.seals import holds_own_work
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import AnyCase, NonNegative
-from twinrl.envs.config import EnvConfig
-from twinrl.interop.export.behaviour import compare_behaviour, playable_env
+from twinrl.interop.export.behaviour import Trials
 from twinrl.interop.export.c.interface import Interface, Ports, name_from, ports_of
 from twinrl.interop.export.c.running import CProgram, find_compiler
 from twinrl.interop.export.c.writing import write_c
-from twinrl.interop.export.formats import FORMATS, FormatName, check_request, format_name
+from twinrl.interop.export.formats import FORMATS, FormatName, check_request, format_name, seal_export
+from twinrl.interop.export.narrowing import choose_widths
 from twinrl.interop.export.reference import Reference, sample_inputs
+from twinrl.interop.export.unwrapping import Unwrapped, playable_env, unwrap
 from twinrl.interop.export.verification import ExportCheckError, verify, verify_quantized
 from twinrl.interop.opening import open_export
 from twinrl.models import convert
 from twinrl.parity.comparing import VALUE_TOLERANCE
-
-_NOTHING_QUANTIZED = (
-    f"nothing was quantised, so the file is still float32. Only kernels of {SMALLEST_QUANTIZED:,} entries or more "
-    "are, and this model has none."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +43,8 @@ class Export:
     Attributes:
         error: The largest error against the model; once quantised, in the outputs that hold floats. NaN for C
             that no compiler was at hand to check.
-        inputs: By name, each input's dtype and its shape after the batch axis. Likewise `outputs`.
+        inputs: By name, each input's dtype and its shape after the batch axis, in the file's order. Likewise
+            `outputs`.
         noise: By the name of each noise input, the kind and the count of each run of its numbers, in order.
         size: The bytes of the file or the folder, and `size_before` those before it was quantised.
         weight_bytes: For C, the read-only memory that the weights take.
@@ -57,7 +55,7 @@ class Export:
         mean_action_change: How far a component of a continuous action moves. Likewise `max_action_change`.
         env: The environment of those steps. None if the observations were made up.
         return_before: The model's mean return there, and `return_after` the file's.
-        notes: What could not be checked or measured, and why. Each is also a warning.
+        notes: What could not be checked or measured, and which kernels have stayed wider.
     """
 
     path: Path
@@ -92,10 +90,13 @@ def export(
     sample: Flag = False,
     quantize: Annotated[Quantization, AnyCase] | None = None,
     env: Any = None,
+    wrappers: Flag = True,
+    force: Flag = False,
 ) -> Export:
     """Write the whole policy as one file, which computes in float32. In all formats but C the batch size is free.
 
-    The file is run in its own runtime and compared with the model. If they differ, nothing is written.
+    It takes the bare environment's observations, and gives its actions. It is run in its own runtime and
+    compared with the model. If they differ, nothing is written.
 
     Args:
         model: A built model, on any backend.
@@ -106,9 +107,12 @@ def export(
         temperature: Makes a Q head's `probabilities` a softmax, in place of one-hot.
         action_only: Leave out the value, and every other output and weight that acting does not need.
         sample: Take noise as an input, and give a drawn action and its `log_prob`.
-        quantize: `float16` or `int8`: store the large kernels so, in `onnx` or `litert`.
+        quantize: `float16` or `int8`: store the large kernels so, in `onnx` or `litert`. One stays wider if
+            that would cost return.
         env: Where to compare the file's actions and return with the model's, as `evaluate` takes it. With
             `quantize` the default is the environment that the model was trained in.
+        wrappers: Whether the file holds the model's wrappers. If not, the caller must apply them all.
+        force: Also write over what is not an earlier, unedited export.
 
     Returns:
         The path, the largest error in the comparison, the file's inputs and outputs, and what was measured.
@@ -116,26 +120,27 @@ def export(
     format = format_name(format)
     target = Path(path)
     runtime = backends.runtime(model)
-    check_request(target, format, quantize)
+    check_request(target, format, quantize, force)
+    held, notes = _choose_env(model, env, wrappers, quantizes=quantize is not None)
     takes_mask = bool(runtime.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
-    serving = Serving(runtime.plan, takes_mask, temperature, action_only=action_only, sample=sample)
-    compares_actions = env is not None or (quantize is not None and runtime.plan.head is not None)
-    env_config, notes = _choose_env(model, env) if compares_actions else (None, ())
+    serving = Serving(
+        runtime.plan, takes_mask, temperature, action_only=action_only, sample=sample, wrappers=held.wrappers
+    )
 
     twin = convert(model, FORMATS[format], dtype="float32")
     reference = Reference(serving, model if runtime.dtype in VALUE_TOLERANCE else twin)
-    with replacing(target) as draft, backends.runtime(twin).exact():
+    compares_actions = env is not None or (quantize is not None and runtime.plan.head is not None)
+    trials = Trials(serving, twin, held.bare, held.wrapped) if compares_actions else None
+    merge = target.is_dir() and holds_own_work(target)
+    with replacing(target, merge) as draft, backends.runtime(twin).exact():
         source = _source(serving, backends.runtime(twin))
         if format == "c":
             done, run = _export_c(source, Reference(serving, twin), reference, target, draft)
         else:
-            done, run = _export_file(source, reference, format, quantize, target, draft)
-        if compares_actions and run is not None:
-            done = dataclasses.replace(done, **compare_behaviour(serving, twin, run, env_config)._asdict())
-        done = dataclasses.replace(done, noise=_noise(serving), size=_size(draft), notes=done.notes + notes)
-    for note in done.notes:
-        warnings.warn(note, stacklevel=3)
-    return done
+            done, run = _export_file(source, reference, format, quantize, trials, target, draft)
+        if trials is not None and run is not None:
+            done = dataclasses.replace(done, **trials.compare(run)._asdict())
+        return dataclasses.replace(done, noise=_noise(serving), size=_size(draft), notes=done.notes + notes)
 
 
 def _export_file(
@@ -143,6 +148,7 @@ def _export_file(
     reference: Reference,
     format: FormatName,
     quantize: Quantization | None,
+    trials: Trials | None,
     target: Path,
     draft: Path,
 ) -> tuple[Export, Runner]:
@@ -151,22 +157,38 @@ def _export_file(
     load = writer.open or functools.partial(open_export, format=format)
     with _naming_what_is_lacking(format):
         writer.write(source, draft)
+        in_float32 = draft.read_bytes() if quantize else b""
+        seal_export(draft, format)
         run = load(draft)
         outputs = run(source.example)
     error = verify(reference, run, format)
-    done = Export(target, format, error, ports_of(source.example), ports_of(dict(sorted(outputs.items()))))
+    in_order = {name: outputs[name] for name in reference.outputs(dict(source.example))}
+    done = Export(target, format, error, ports_of(source.example), ports_of(in_order))
     if quantize is None:
         return done, run
 
-    assert writer.quantize is not None
+    def narrow(widths: Mapping[str, Quantization]) -> tuple[Runner, dict[str, int]]:
+        assert writer.quantize is not None
+        with _naming_what_is_lacking(f"{format} in {quantize}"):
+            draft.write_bytes(in_float32)
+            kernels = writer.quantize(draft, widths)
+            seal_export(draft, format)
+            return load(draft), kernels
+
     size_before = _size(draft)
-    with _naming_what_is_lacking(f"{format} in {quantize}"):
-        writer.quantize(source, draft, quantize)
-        run = load(draft)
+    _, kernels = narrow({})
+    widths = choose_widths(
+        kernels, quantize, lambda each: trials is None or trials.is_harmless(narrow(each)[0])
+    )
+    run, _ = narrow(widths)
     error = verify_quantized(reference, run, format)
-    has_large_kernel = any(x.ndim > 1 and x.size >= SMALLEST_QUANTIZED for x in source.weights.values())
-    notes = () if has_large_kernel else (_NOTHING_QUANTIZED,)
-    return dataclasses.replace(done, error=error, size_before=size_before, notes=notes), run
+    wider = sum(widths.get(name) != quantize for name in kernels)
+    note = (
+        f"{wider} of {len(kernels)} kernels stay wider than {quantize}, in which the policy would act worse."
+    )
+    return dataclasses.replace(
+        done, error=error, size_before=size_before, notes=(note,) if wider else ()
+    ), run
 
 
 def _export_c(
@@ -186,6 +208,7 @@ def _export_c(
             "the C is unchecked, since no C compiler was found: set CC, or install cc. "
             f"On your target, see that {interface.name}_self_test() returns 0."
         )
+        warnings.warn(note, stacklevel=4)
         return dataclasses.replace(done, notes=(note,)), None
     program = CProgram(draft, interface, compiler)
     error = verify(reference, program, "c")
@@ -194,14 +217,21 @@ def _export_c(
     return dataclasses.replace(done, error=error), program
 
 
-def _choose_env(model: BuiltModel, env: Any) -> tuple[EnvConfig | None, tuple[str, ...]]:
-    """Return where to compare actions. If none is named and the model's own cannot be had: None, and a note."""
+def _choose_env(
+    model: BuiltModel, env: Any, wrappers: bool, quantizes: bool
+) -> tuple[Unwrapped, tuple[str, ...]]:
+    """Return the wrappers to hold and where to play, with a note if a quantised file has nowhere to play."""
+    held = unwrap(model, env) if wrappers else Unwrapped()
+    needs_env = env is not None or (quantizes and model.plan.head is not None)
+    if held.bare is not None or not needs_env:
+        return held, ()
     try:
-        return playable_env(model, env), ()
+        config = playable_env(model, env)
     except TwinRLError as error:
         if env is not None:
             raise
-        return None, (f"actions were compared on made-up observations, and no return was measured: {error}",)
+        return held, (f"actions were compared on made-up observations, and no return was measured: {error}",)
+    return held._replace(bare=config, wrapped=config), ()
 
 
 class _NotingReads(dict[str, Tensor]):

@@ -6,8 +6,11 @@ from typing import Literal, TypeAlias
 
 from twinrl.core.errors import InputError, OverwriteError, import_extra, suggest
 from twinrl.core.execution.runtime import BackendName
+from twinrl.core.seals import holds_own_work, seal
 from twinrl.core.specs.registry import loose
-from twinrl.interop.export.c.interface import holds_only_a_c_export, name_from
+from twinrl.interop.export.c.interface import name_from
+from twinrl.storage import DESCRIPTION, RUN_INFO, WEIGHTS
+from twinrl.training.runs.folder import is_file_of_a_run
 
 FormatName: TypeAlias = Literal[
     "onnx", "torch", "litert", "savedmodel", "c", "saved_model", "tflite", "pt2", "torch.export", "pytorch"
@@ -25,7 +28,9 @@ _OTHER_NAMES = {"tflite": "litert", "pt2": "torch", "torch.export": "torch", "py
 _FORMAT_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".pt2": "torch"}
 _QUANTIZED_FORMATS = ("litert", "onnx")
 _C_PACKAGES = ("emx_onnx_cgen", "jinja2", "onnxruntime", "onnxscript")
-_SAVEDMODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+_FOLDER_FORMATS = ("savedmodel", "c")
+_SAVEDMODEL_SEAL = "assets.extra/twinrl.txt"
+"""TensorFlow leaves that folder to other programs."""
 
 
 def format_name(name: str) -> FormatName:
@@ -36,19 +41,19 @@ def format_name(name: str) -> FormatName:
     return chosen
 
 
-def check_request(target: Path, format: str, quantize: str | None) -> None:
+def check_request(target: Path, format: str, quantize: str | None, force: bool) -> None:
     """Refuse at once what can be told to fail without the model."""
     if quantize is not None and format not in _QUANTIZED_FORMATS:
         raise InputError(f"quantize applies to {' and '.join(_QUANTIZED_FORMATS)}, and not to {format}.")
     if format == "c":
         name_from(target)
-    _check_target(target, format)
+    _check_target(target, format, force)
     if format == "c":
         for package in _C_PACKAGES:
             import_extra(package, "c", "export to C")
 
 
-def _check_target(target: Path, format: str) -> None:
+def _check_target(target: Path, format: str, force: bool) -> None:
     """Refuse a path that the format's runtime cannot load, or that holds what an export must not replace."""
     if format == "savedmodel" and "[" in os.path.realpath(target):
         raise InputError(
@@ -60,25 +65,32 @@ def _check_target(target: Path, format: str) -> None:
     if not (target.is_dir() if is_folder else target.is_file()):
         wanted = "folder" if is_folder else "file"
         raise OverwriteError(f"{target}: is not a {wanted}, as the {format} export is. Choose another path.")
-    if not is_folder:
-        return
-    title, holds_only_an_export = _FOLDER_FORMATS[format]
-    if target.resolve() == Path.cwd() or (any(target.iterdir()) and not holds_only_an_export(target)):
+    place = target.resolve()
+    if _is_saved_work(place):
+        raise OverwriteError(f"{target}: belongs to a saved model or a run. Choose another path.")
+    if place == Path.cwd().resolve():
+        raise OverwriteError(f"{target}: is the working folder. Name a folder inside it.")
+    if not force and holds_own_work(target):
+        deed = "write the export's files into it" if is_folder else "replace it"
         raise OverwriteError(
-            f"{target}: is not an earlier {title}, and exporting would replace it. Choose another path."
+            f"{target}: is not an earlier, unedited export. Choose another path, or give --force to {deed} "
+            "(in Python, force=True)."
         )
 
 
-def _holds_only_a_savedmodel(folder: Path) -> bool:
-    """An export leaves `assets` empty, so what lies there is the user's."""
-    entries = {entry.name for entry in folder.iterdir()}
-    return "saved_model.pb" in entries and entries <= _SAVEDMODEL_ENTRIES and not any(folder.glob("assets/*"))
+def _is_saved_work(place: Path) -> bool:
+    """Return whether `place` is a model or a run, or one of their own files."""
+    if any((place / name).exists() for name in (DESCRIPTION, RUN_INFO)) or is_file_of_a_run(place):
+        return True
+    return place.name in (DESCRIPTION, WEIGHTS) and place.with_name(DESCRIPTION).exists()
 
 
-_FOLDER_FORMATS = {
-    "savedmodel": ("SavedModel", _holds_only_a_savedmodel),
-    "c": ("C export with nothing added", holds_only_a_c_export),
-}
+def seal_export(path: Path, format: str) -> None:
+    """Seal what a backend has written, so that a later export may replace it."""
+    if format == "savedmodel":
+        seal(path, "txt", path / _SAVEDMODEL_SEAL)
+    else:
+        seal(path, format)
 
 
 def format_of(out: Path) -> str:

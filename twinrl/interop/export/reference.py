@@ -27,7 +27,7 @@ def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int, obs: N
     """Return `batch` rows of a file's inputs by name, for the first step of an episode.
 
     Args:
-        obs: That many observations, to use in place of random ones.
+        obs: That many observations of the model's, to use in place of random ones.
     """
     plan = serving.plan
     batch_shape = (batch,)
@@ -49,6 +49,7 @@ def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int, obs: N
                 NUMPY_OPS, known["action_mask"] & (observed != 0)
             )
             known["action_mask"] |= ~has_choice[:, None]
+    known |= serving.adapter.undo(known)
     return as_inputs(serving, known | sample_noise(serving, rng, batch), batch)
 
 

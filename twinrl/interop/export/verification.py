@@ -141,11 +141,11 @@ def _steps(
 ) -> Iterator[tuple[Arrays, Arrays]]:
     """Yield the inputs and the outputs of each call of a file, at several batch sizes.
 
-    With memory the file is fed its own state, until it is past its window. Half way, the last row starts anew.
+    With state the file is fed its own state, until it is past its window. Half way, the last row starts anew.
     """
     serving = reference.serving
     plan = serving.plan
-    steps = sequence_steps(plan, at_least=_STEPS_WITH_MEMORY) if plan.has_memory else 1
+    steps = sequence_steps(plan, at_least=_STEPS_WITH_MEMORY) if serving.has_state else 1
     rows = max(math.ceil(observations.rows / steps), _FEWEST_EPISODES)
     shapes = [(steps, rows), *((min(steps, 2), batch) for batch in _SMALL_BATCHES)]
     for steps, rows in shapes:

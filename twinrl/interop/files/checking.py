@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.errors import InputError, RunError
+from twinrl.core.errors import InputError, RunError, TwinRLError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.serving import Serving
+from twinrl.core.model.wrapping import Wrappers
 from twinrl.core.ops import Array
 from twinrl.interop.export.reference import TOLERANCE, Reference, sample_inputs
+from twinrl.interop.export.unwrapping import unwrap
 from twinrl.interop.export.verification import compare_file
 from twinrl.interop.files.feeding import Feed, describe, match_inputs, run_file
 from twinrl.interop.opening import OpenFile, open_file
@@ -33,6 +35,8 @@ from twinrl.parity.pairing import (
 from twinrl.parity.report import PROBABILITIES, Comparison, ParityReport
 from twinrl.parity.samples import rows_for
 
+_HOLDS_WRAPPERS = "The file holds the model's wrappers, so it acts in the bare environment."
+_LACKS_WRAPPERS = "The file holds none of the model's wrappers, so its caller must apply them."
 _ROWS_TO_PAIR = 64
 _SMALLEST_PROBABILITY = 1e-30
 """A smaller one has too few digits to say anything of a temperature."""
@@ -52,16 +56,55 @@ def check_file(
     file = open_file(path)
     try:
         twin = convert(model, backends.REFERENCE_BACKEND, dtype="float32")
-        return _FileCheck(twin, file, observations, seed).report(os.path.basename(path))
+        name = os.path.basename(path)
+        wrappers = _held_wrappers(twin)
+        if wrappers is None:
+            return _FileCheck(twin, file, observations, seed).report(name)
+        return _with_or_without(
+            lambda held: _FileCheck(twin, file, observations, seed, held).report(name), wrappers
+        )
     except (InputError, RunError) as problem:
         raise type(problem)(f"{path}: {problem}") from problem.__cause__
+
+
+def _held_wrappers(model: BuiltModel) -> Wrappers | None:
+    """Return the wrappers that an export of the model holds. If they are refused, no export holds any."""
+    try:
+        return unwrap(model, None).wrappers
+    except TwinRLError:
+        return None
+
+
+def _with_or_without(check: Callable[[Wrappers | None], ParityReport], wrappers: Wrappers) -> ParityReport:
+    """A file does not say whether it holds the model's wrappers. Return the report of the form that it agrees with."""
+    reports = []
+    refusals = []
+    for held, note in ((wrappers, _HOLDS_WRAPPERS), (None, _LACKS_WRAPPERS)):
+        try:
+            report = check(held)
+        except InputError as refusal:
+            refusals.append(refusal)
+            continue
+        if report.ok:
+            return dataclasses.replace(report, notes=(*report.notes, note))
+        reports.append(report)
+    if not reports:
+        raise refusals[0]
+    return reports[0]
 
 
 class _FileCheck:
     """Matches a file's inputs and outputs with a model's. The arguments are those of `check_file`."""
 
-    def __init__(self, model: BuiltModel, file: OpenFile, given: Sequence[Any] | None, seed: int) -> None:
-        serving, self._feeds = _serving_for(model.plan, file)
+    def __init__(
+        self,
+        model: BuiltModel,
+        file: OpenFile,
+        given: Sequence[Any] | None,
+        seed: int,
+        wrappers: Wrappers | None = None,
+    ) -> None:
+        serving, self._feeds = _serving_for(model.plan, file, wrappers)
         check_observation_size(sum(math.prod(port.shape) for port in serving.inputs))
         self._file = file
         self._seed = seed
@@ -78,7 +121,7 @@ class _FileCheck:
         if temperature := _temperature(self._reference, inputs, found):
             takes_mask = any(port.key == "action_mask" for port in serving.inputs)
             self._reference = Reference(
-                Serving(model.plan, takes_mask, temperature), model, further_forms=True
+                Serving(model.plan, takes_mask, temperature, wrappers=wrappers), model, further_forms=True
             )
             self._notes.append(
                 f"The file's probabilities are taken to be at the temperature {temperature:.4g}."
@@ -146,16 +189,16 @@ class _FileCheck:
         return "The file agrees if its pixels are divided by 255 first. The model takes them unscaled."
 
 
-def _serving_for(plan: Plan, file: OpenFile) -> tuple[Serving, list[Feed]]:
+def _serving_for(plan: Plan, file: OpenFile, wrappers: Wrappers | None) -> tuple[Serving, list[Feed]]:
     """Return the form of the policy that takes the inputs which the file takes."""
     names = [declared.name for declared in file.inputs]
     takes_mask = "action_mask" in names
     sample = any(name == "noise" or name.startswith("noise_") for name in names)
     if sample and plan.head is not None and plan.head.are_q_values:
         raise InputError("it draws from Q-values, at a temperature that it does not state.")
-    serving = Serving(plan, takes_mask, sample=sample)
+    serving = Serving(plan, takes_mask, sample=sample, wrappers=wrappers)
     if plan.head is not None:  # A file that gives only actions lacks the state of a value's own memory.
-        acting = Serving(plan, takes_mask, sample=sample, action_only=True)
+        acting = Serving(plan, takes_mask, sample=sample, action_only=True, wrappers=wrappers)
         if len(names) == len(acting.inputs) < len(serving.inputs):
             serving = acting
     return serving, match_inputs(serving.inputs, file.inputs)

@@ -129,7 +129,7 @@ def test_the_self_test_fails_in_a_build_that_computes_otherwise(done, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_command_replaces_an_earlier_export_but_not_a_file_added_to_it(cli, done, tmp_path):
+def test_the_command_replaces_an_earlier_export_but_no_edit_and_no_file_added_to_it(cli, done, tmp_path):
     folder = shutil.copytree(done.path, tmp_path / "policy")
     twinrl.save(build({"encoder": SMALL}), tmp_path / "m")
     arguments = ("export", tmp_path / "m", "--format", "c", "--action-only", "--out", folder)
@@ -139,10 +139,16 @@ def test_the_command_replaces_an_earlier_export_but_not_a_file_added_to_it(cli, 
     assert sorted(os.listdir(folder)) == ["policy.c", "policy.h", "policy_self_test.c"]
     assert "    float obs[4];\n" in (folder / "policy.h").read_text()
 
+    source = (folder / "policy.c").read_text()
+    (folder / "policy.c").write_text(source + "/* mine */")
+    assert "--force" in cli(*arguments)[2]
+    (folder / "policy.c").write_text(source)
     (folder / "main.c").write_text("int main(void) {}")
     status, _, err = cli(*arguments)
     assert (status, (folder / "main.c").exists()) == (2, True)
-    assert "is not an earlier C export with nothing added" in err
+    assert "is not an earlier, unedited export" in err
+    assert cli(*arguments, "--force")[0] == 0
+    assert (folder / "main.c").exists()
 
 
 @pytest.mark.parametrize("name", ["my-policy", "2fast", "policy.c", "é", "int", "a b", "x*/", "math"])

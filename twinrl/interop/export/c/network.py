@@ -51,6 +51,7 @@ def generate_network(source: ExportSource, name: str) -> Network:
         model = _fold_constants(onnx.load(path))
     graph = model.graph
     arguments = [value.name for value in (*graph.input, *graph.output)]
+    _copy_constant_outputs(graph)
     _use_gemm_for_matrices(graph)
     _rename_tensors(graph, name)
     function = f"{name}_network"
@@ -86,6 +87,17 @@ def _fold_constants(model: Any) -> Any:
     from onnxscript import optimizer
 
     return optimizer.optimize(model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize)
+
+
+def _copy_constant_outputs(graph: Any) -> None:
+    """The generator writes an output only if a node gives it, and not if it has been folded into a constant."""
+    import onnx
+
+    outputs = {value.name for value in graph.output}
+    for constant in graph.initializer:
+        if (name := constant.name) in outputs:
+            constant.name = f"{name}_constant"
+            graph.node.append(onnx.helper.make_node("Identity", [constant.name], [name]))
 
 
 def _use_gemm_for_matrices(graph: Any) -> None:

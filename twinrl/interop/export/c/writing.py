@@ -12,6 +12,7 @@ from twinrl.core.errors import RunError
 from twinrl.core.execution.backend import ExportSource
 from twinrl.core.model.serving import Serving
 from twinrl.core.ops import Array
+from twinrl.core.seals import seal
 from twinrl.interop.export.c.interface import MARKER, Interface, Member, file_names, struct_dtype
 from twinrl.interop.export.c.network import TEMPLATES, generate_network
 from twinrl.interop.export.c.self_test import make_vectors
@@ -55,6 +56,7 @@ def write_c(source: ExportSource, reference: Reference, interface: Interface, fo
             literal=_literal,
         )
         (folder / file_name).write_text(text, encoding="ascii")
+    seal(folder, "h", folder / file_names(interface.name)["policy.h"])
     return footprint
 
 
@@ -93,7 +95,7 @@ def _comments(serving: Serving, interface: Interface) -> Mapping[str, str]:
     for member in (*interface.inputs, *interface.outputs):
         if len(member.shape) > 1:
             remark(member.name, f"{' x '.join(map(str, member.shape))}, the last varying fastest")
-    for field in serving.plan.actions.fields:
+    for field in serving.adapter.actions.fields:
         name = serving.action_names[field.name]
         if np.ndim(field.compact_low) == np.ndim(field.compact_high) == 0:
             remark(name, f"from {field.compact_low:g} to {field.compact_high:g}")
