@@ -160,10 +160,7 @@ def joint_action(ops: Ops, field: Field, index: Tensor) -> Tensor:
 
 @DISTRIBUTIONS.register("bernoulli")
 class Bernoulli(Distribution):
-    """An independent bit for each component of a `MultiBinary`.
-
-    A mask fixes a bit at 0 with the logit `ops.lowest`, and at 1 with its opposite.
-    """
+    """An independent bit for each component of a `MultiBinary`."""
 
     per_leaf = True
 
@@ -177,6 +174,7 @@ class Bernoulli(Distribution):
         return {"uniform": ("uniform", space.shape)}
 
     def _is_fixed(self) -> Tensor:
+        """A mask fixes a bit at 0 with the logit `ops.lowest`, and at 1 with its opposite."""
         return self.ops.abs(self.params["logits"]) >= -self.ops.lowest
 
     def _free_logits(self) -> Tensor:

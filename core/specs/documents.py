@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
-from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import ScalarNode
 
 from twinrl.core.errors import SpecError
 from twinrl.core.files import read_bytes
@@ -18,6 +19,25 @@ from twinrl.core.text import decode_text
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 100
 MAX_VALUES = 100_000
+_TRUTHS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+class BareWord(str):
+    """A `yes`, `no`, `on` or `off` without quotes in YAML. Only what takes it can tell a switch from a label."""
+
+
+def truth_of(value: Any) -> Any:
+    """Return the truth value that `yes`, `no`, `on` or `off` stands for. Other values pass through."""
+    return _TRUTHS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+class _Constructor(SafeConstructor):
+    def construct_text(self, node: ScalarNode) -> str:
+        text: str = self.construct_yaml_str(node)
+        return BareWord(text) if not node.style and text.lower() in _TRUTHS else text
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.construct_text)
 
 
 def check_limits(document: object, name: str) -> None:
@@ -92,8 +112,10 @@ def _parse_json(text: str, name: str) -> Any:
 def _parse_yaml(text: str, name: str) -> Any:
     try:
         _measure_yaml(text, name)
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _Constructor
         with warnings.catch_warnings(action="ignore"):  # Such as for an anchor used again, which YAML allows.
-            return YAML(typ="safe", pure=True).load(text)
+            return yaml.load(text)
     except SpecError:
         raise
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError, OverflowError) as error:

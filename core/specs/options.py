@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from twinrl.core.errors import InputTypeError, SpecError, suggest
-from twinrl.core.specs.documents import check_limits, read_document
+from twinrl.core.specs.documents import check_limits, read_document, truth_of
 
 
 def canonical_word(word: Any) -> Any:
@@ -103,8 +103,14 @@ def _spell_infinities(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
-"""Annotates optional settings, so that `true` gives their defaults and `false` none."""
+def _none_if_off(value: Any) -> Any:
+    return None if truth_of(value) is False else value
+
+
+OrOff = BeforeValidator(_none_if_off)
+"""Annotates a value that None turns off, so that `false`, `off` and `no` do too."""
+Switch = BeforeValidator(lambda value: {} if truth_of(value) is True else _none_if_off(value))
+"""Annotates optional settings, so that `true` or `on` gives their defaults, and `false` or `off` none."""
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 """Annotates a tuple of names, so that one name may stand without its brackets."""
 

@@ -64,7 +64,9 @@ class Nested(gym.Env):
         self.seeded = seeded
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed if self.seeded else None)
+        super().reset(seed=seed)
+        if not self.seeded:
+            self.np_random = np.random.default_rng()
         self.at, self.time = self.np_random.normal(size=2), 0
         return self.observe(), {}
 

@@ -35,7 +35,7 @@ def test_the_step_that_ends_an_episode_gives_its_final_observation_and_resets(en
     assert (last.rewards.tolist(), last.episodes, envs.steps) == ([2, 2], [(3, 2), (3, 2)], 4)
 
 
-def test_each_copy_matches_a_plain_environment_with_its_episodes_seed():
+def test_each_copy_matches_a_plain_environment_that_is_seeded_once():
     envs, plain = Environments("Taxi", 3, seed=5), gym.make("Taxi")
     observation, info = plain.reset(seed=group.episode_seed(5, 2, 0))
     for action in np.random.default_rng(0).integers(6, size=200):
@@ -45,7 +45,7 @@ def test_each_copy_matches_a_plain_environment_with_its_episodes_seed():
         assert_equal((step.next_obs[2], step.next_masks[2]), (observation, info["action_mask"]))
         assert (step.rewards[2], step.truncated[2]) == (reward, truncated)
     assert truncated
-    assert envs.observations[2] == plain.reset(seed=group.episode_seed(5, 2, 1))[0]
+    assert envs.observations[2] == plain.reset()[0]
     assert envs.masks.dtype == bool
 
 

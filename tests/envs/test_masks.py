@@ -67,7 +67,7 @@ def test_an_imported_maskable_agent_gets_its_masks(tmp_path):
     model, _ = twinrl.import_sb3(tmp_path / "agent.zip", backend="numpy")
     result = twinrl.evaluate(model, MaskedDoors, episodes=2)
     assert (result.returns, result.illegal_actions) == ((20, 20), 0)
-    with pytest.warns(UserWarning, match="trained with action masks, but .*Doors gives none"):
+    with pytest.raises(twinrl.TwinRLError, match="trained with action masks, but the environment gives none"):
         twinrl.evaluate(model, Doors, episodes=1)
 
 
@@ -83,13 +83,84 @@ def test_a_recording_has_the_methods_possible_actions(tmp_path):
     assert all(row["possible_actions"] == [row["action"]] and row["reward"] == 1 for row in rows)
 
 
-def test_masks_of_another_size_are_left_out_with_a_warning():
-    class Misfit(Doors):
-        def action_masks(self):
-            return [True, False]
+def test_a_masked_model_that_is_given_no_masks_is_refused(tmp_path):
+    model = twinrl.train(config(MaskedDoors), "torch", tmp_path / "run")
+    for use in (
+        lambda: twinrl.evaluate(model, Doors, episodes=1),
+        lambda: twinrl.offline.record(model, Doors, tmp_path / "log.jsonl", episodes=1),
+    ):
+        with pytest.raises(
+            twinrl.TwinRLError, match="trained with action masks, but the environment gives none"
+        ):
+            use()
+    assert twinrl.evaluate(model, {"factory": Doors, "masks": False}, episodes=1).lengths == (20,)
 
-    with pytest.warns(UserWarning, match="gives 2 flags for 4 choices"):
-        twinrl.train(config(Misfit), "torch")
+
+class Switches(gym.Env):
+    """Of three bits, one must be 0 and another 1. Which they are changes at each of 20 steps, unseen."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.MultiBinary(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.order = 0, self.np_random.permutation(3)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        reward = float(action[self.order[0]] == 0 and action[self.order[1]] == 1)
+        self.time, self.order = self.time + 1, self.np_random.permutation(3)
+        return np.zeros(1, np.float32), reward, self.time == 20, False, {}
+
+    def action_masks(self):
+        flags = np.ones((3, 2), bool)
+        flags[self.order[0], 1] = flags[self.order[1], 0] = False
+        return flags.ravel()
+
+
+def test_illegal_bits_are_counted():
+    model = twinrl.build({}, Switches.observation_space, Switches.action_space, "numpy")
+    result = twinrl.evaluate(model, {"factory": Switches, "masks": False}, episodes=1)
+    assert result.illegal_actions == 20 - result.returns[0] > 0
+
+
+def test_actions_against_a_mask_in_the_observation_are_counted():
+    def shown():
+        space = spaces.Dict(x=Doors.observation_space, action_mask=spaces.MultiBinary(4))
+        doors = Doors()
+        return gym.wrappers.TransformObservation(
+            doors, lambda x: {"x": x, "action_mask": np.int8(np.arange(4) == doors.open)}, space
+        )
+
+    model = twinrl.build({"mask_key": None}, shown().observation_space, Doors.action_space, "numpy")
+    result = twinrl.evaluate(model, shown, episodes=1)
+    assert result.illegal_actions == 20 - result.returns[0] > 0
+
+
+class Careless(twinrl.Distribution):
+    """Always draws the first action."""
+
+    masked_parameter = "logits"
+
+    @classmethod
+    def parameters(cls, space, options):
+        return {"logits": (int(space.n),)}
+
+    def draw(self, noise):
+        return self.ops.argmax(0 * self.params["logits"])
+
+
+class Unmaskable(Careless):
+    masked_parameter = None
+
+
+@pytest.mark.parametrize(
+    ("distribution", "message"),
+    [(Careless, "drew a masked action"), (Unmaskable, "names no `masked_parameter`")],
+)
+def test_a_distribution_that_would_take_masked_actions_is_refused(distribution, message, own_registries):
+    twinrl.register_distribution("own", distribution)
+    with pytest.raises(twinrl.TwinRLError, match=message):
+        twinrl.train(config(MaskedDoors) | {"model": {"head": {"distribution": "own"}}}, "torch")
 
 
 def test_the_method_can_be_chosen_over_a_mask_in_info():

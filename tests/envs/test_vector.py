@@ -1,6 +1,11 @@
 """Vector environments, in each autoreset mode, against plain copies of the same environment."""
 
+import contextlib
 import gc
+import json
+import subprocess
+import sys
+import textwrap
 
 import gymnasium as gym
 import numpy as np
@@ -9,9 +14,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 import twinrl
-from twinrl.envs import evaluate
+from tests.envs.stand_ins import OlderStyle, SeededAsMade, make_pool
+from twinrl.envs import Environments, evaluate
 from twinrl.training.config.online import read_config
-from twinrl.training.runs import read_metrics
+from twinrl.training.runs import RunFolder, read_metrics
 from twinrl.training.session import session
 
 MODES = list(AutoresetMode)
@@ -225,11 +231,137 @@ def test_what_cannot_work_is_refused(env, algorithm, message):
         twinrl.train({"env": env, "algorithm": PPO | algorithm, "steps": 50}, "torch", progress=False)
 
 
-def test_masks_from_a_method_are_not_dropped_in_silence():
-    class WithMethod(Countdown):
-        def action_masks(self):
-            return np.ones(3, bool)
+def counting_model(env):
+    return twinrl.build(SMALL, env.single_observation_space, env.single_action_space, backend="numpy")
 
-    config = {"env": gym.vector.SyncVectorEnv([WithMethod]), "algorithm": PPO, "steps": 1}
-    with pytest.warns(UserWarning, match="is not called in a vector environment"):
-        twinrl.train(config, "torch", progress=False)
+
+def test_functions_that_return_existing_objects_leave_training_untouched(tmp_path):
+    def episodes_of_a_run(evaluation, out):
+        copies = [Countdown(), Countdown()]
+        env = gym.vector.SyncVectorEnv([lambda copy=copy: copy for copy in copies])
+        twinrl.train({"env": env, "algorithm": PPO, "steps": 60, "evaluation": evaluation}, "torch", out)
+        assert env.envs == copies
+        return [(copy.episode, copy.closed) for copy in copies]
+
+    assert episodes_of_a_run({"every": 20, "episodes": 2}, tmp_path) == episodes_of_a_run(None, None)
+    assert len(read_metrics(tmp_path)["eval_return"][0]) > 1
+
+
+class Pays(gym.Env):
+    """Pays `wage` for each of four steps."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, wage):
+        self.wage = wage
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return 0, self.wage, self.time == 4, False, {}
+
+
+@pytest.mark.parametrize("form", ["lent", "factory"])
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_copies_that_hold_different_tasks_count_alike(kind, form, tmp_path):
+    def make():
+        return kind([lambda: Pays(1), lambda: Pays(3)])
+
+    with contextlib.closing(make()) as lent:
+        twinrl.train(
+            {"env": lent if form == "lent" else make, "algorithm": PPO, "steps": 8}, "torch", tmp_path
+        )
+    assert read_metrics(tmp_path)["eval_return"][1].tolist() == [8]
+
+
+def test_same_step_resets_that_show_no_final_observation_are_refused():
+    def make():
+        return OlderStyle([lambda: Pays(1)] * 2, final_key=None)
+
+    with pytest.raises(twinrl.TwinRLError, match="names no autoreset mode"):
+        twinrl.train({"env": make, "algorithm": PPO, "steps": 24}, "torch")
+
+
+INVADERS = {"id": "ALE/SpaceInvaders-v5", "vector": "native", "options": {"img_height": 36, "img_width": 36}}
+
+
+@pytest.fixture(scope="module")
+def gunner():
+    import ale_py  # noqa: F401
+
+    with contextlib.closing(
+        gym.make_vec(INVADERS["id"], 1, "vector_entry_point", **INVADERS["options"])
+    ) as env:
+        return twinrl.build(SMALL, env.single_observation_space, env.single_action_space, backend="numpy")
+
+
+def test_ales_vector_form_reports_the_games_score_and_learns_from_clipped_rewards(gunner):
+    settings = {"episodes": 1, "max_steps": 200, "deterministic": False}
+    unclipped = INVADERS | {"options": INVADERS["options"] | {"reward_clipping": False}}
+    (score,) = evaluate(gunner, INVADERS, **settings).returns
+    assert score == evaluate(gunner, unclipped, **settings).returns[0] >= 15
+    with Environments(INVADERS, 1, seed=0) as envs:
+        assert max(envs.step(np.array([1])).rewards[0] for _ in range(200)) == 1
+
+
+def test_ales_vector_form_gives_a_video(gunner, tmp_path):
+    evaluate(gunner, INVADERS, episodes=1, max_steps=3, video=tmp_path / "game.gif")
+    assert (tmp_path / "game.gif").read_bytes().startswith(b"GIF")
+
+
+def test_ale_settings_that_would_be_misread_are_refused(gunner):
+    with pytest.raises(twinrl.TwinRLError, match="life_loss_info"):
+        evaluate(gunner, INVADERS | {"options": INVADERS["options"] | {"life_loss_info": True}}, max_steps=2)
+    with pytest.raises(twinrl.TwinRLError, match="hides the game's score"):
+        evaluate(gunner, lambda: gym.make_vec(INVADERS["id"], 1, **INVADERS["options"]), max_steps=2)
+
+
+@pytest.mark.parametrize("form", ["lent", "closure", "factory", "another engine"])
+def test_the_runs_seed_counts_in_an_engine_that_is_seeded_as_it_is_made(form):
+    def source():
+        if form == "lent":
+            return make_pool()
+        return {"closure": lambda: make_pool(), "factory": make_pool, "another engine": SeededAsMade}[form]
+
+    def first_observations(seed):
+        with Environments(source(), 2, seed) as envs:
+            return envs.observations.tolist()
+
+    assert first_observations(0) == first_observations(0) != first_observations(1)
+    model = counting_model(make_pool())
+    returns = [evaluate(model, source(), episodes=6, seed=seed).returns for seed in (0, 0, 100)]
+    assert returns[0] == returns[1] != returns[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_a_signal_to_the_group_of_an_async_environment_leaves_a_checkpoint(name, status, tmp_path):
+    (tmp_path / "signalling.py").write_text(
+        textwrap.dedent(f"""
+        import os, signal
+        import gymnasium as gym
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        class Signals(gym.vector.VectorWrapper):
+            steps = 0
+
+            def step(self, actions):
+                self.steps += 1
+                if self.steps == 30:
+                    os.killpg(0, signal.{name})
+                return self.env.step(actions)
+
+        def make():
+            return Signals(gym.make_vec("CartPole-v1", 2, "async"))
+        """)
+    )
+    config = {"env": {"factory": "signalling.py:make"}, "algorithm": PPO, "steps": 10_000}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "twinrl", "train", "config.json", "--backend", "torch", "--out", "run"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, start_new_session=True, timeout=100)
+    assert done.returncode == status, done.stderr
+    assert RunFolder.read_checkpoint(tmp_path / "run").step > 60

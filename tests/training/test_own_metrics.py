@@ -92,10 +92,11 @@ def test_a_chosen_key_that_is_no_number_is_refused():
 def test_what_a_callback_adds_joins_the_row_as_text(tmp_path):
     def add(report):
         assert read_metrics(tmp_path)["updates"][0][-1] == report.step
-        report.metrics.update({"=cmd()": report.step, "twice": np.float32(2 * report.step), "note": "text"})
+        report.metrics.update({"=cmd()": report.step, "twice": np.float32(2 * report.step), "mean": np.nan})
 
-    with pytest.warns(UserWarning, match="'note' is not logged"):
-        train(config(), out=tmp_path, callback=add)
+    with pytest.raises(twinrl.TwinRLError, match=r"metric 'note' needs .* one number"):
+        train(config(), callback=lambda report: report.metrics.update(note="text"))
+    train(config(), out=tmp_path, callback=add)
     rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
     assert [(row["step"], row["'=cmd()"], row["twice"]) for row in rows] == [
         (str(step), f"{step}.0", f"{2 * step}.0") for step in (16, 32, 48, 64)

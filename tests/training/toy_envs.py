@@ -106,9 +106,11 @@ class Noisy(Toy):
         self.observation_space, self.action_space = copy.deepcopy(observation_space), action_space
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
-        self.length, self.cut_off = 3 + seed % 7, seed % 2 == 0
-        return super().reset(seed=seed)
+        gym.Env.reset(self, seed=seed)
+        draw = int(self.np_random.integers(2**30))
+        self.observation_space.seed(draw)
+        self.length, self.cut_off = 3 + draw % 7, draw % 2 == 0
+        return super().reset()
 
     def observe(self):
         observation = self.observation_space.sample()

@@ -1,21 +1,24 @@
 """The `env:` of a run config."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Final, Literal, Self, TypeAlias
 
 import gymnasium as gym
 from pydantic import (
-    AfterValidator,
     Field,
     JsonValue,
+    PlainSerializer,
+    WrapValidator,
     field_serializer,
     field_validator,
     model_validator,
 )
 
 from twinrl.core.errors import SpecError
-from twinrl.core.specs.options import AnyCase, Count, OneOrMany, Options, Positive, Size, Switch
+from twinrl.core.specs.options import AnyCase, Count, OneOrMany, Options, OrOff, Positive, Size, Switch
+from twinrl.envs.switches import has_bare_words, settled
 from twinrl.envs.vector_forms import Lent
 
 FROM_METHOD: Final = "method"
@@ -34,15 +37,19 @@ _NOT_FOR_VECTORS = {
 }
 
 
-def _all_finite(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+def _read_arguments(given: Any, validate: Callable[[Any], Any]) -> Any:
+    options = validate(given)
     try:
         json.dumps(options, allow_nan=False)
     except ValueError:
         raise ValueError("an infinity or a NaN cannot be saved with the run. Use a large number.") from None
-    return options
+    # Validating makes plain text of YAML's bare words, which must wait until it is known what takes them.
+    return copy.deepcopy(dict(given)) if has_bare_words(given) else options
 
 
-Arguments = Annotated[dict[str, JsonValue], AfterValidator(_all_finite)]
+Arguments = Annotated[
+    dict[str, JsonValue], WrapValidator(_read_arguments), PlainSerializer(lambda options: settled(options))
+]
 
 
 class WrapperConfig(Options):
@@ -89,7 +96,7 @@ class EnvConfig(Options):
     id: str | None = None
     factory: Callable[..., Any] | str | None = None
     """In place of an id: a function that returns a fresh environment or vector environment, or `module:function`."""
-    vector: Annotated[Literal["native"], AnyCase] | None = None
+    vector: Annotated[Annotated[Literal["native"], AnyCase] | None, OrOff] = None
     """With `native`, the id is made in its own vector form, which steps all copies in one call."""
     options: Arguments = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make` or the factory."""
@@ -98,7 +105,7 @@ class EnvConfig(Options):
     frame_stack: Annotated[Size, Field(le=256)] = 1
     masks: MaskSource = True
     """Whether `info["action_mask"]`, or else `action_masks()`, is used. `method` insists on the latter."""
-    reward_clip: Positive | None = None
+    reward_clip: Annotated[Positive | None, OrOff] = None
     """The agent sees rewards clipped to plus or minus this. Reported returns are never clipped."""
     info_keys: Annotated[tuple[str, ...], OneOrMany] = ()
     """Keys of an episode's last `info`, whose means are reported as `info/KEY`."""
@@ -129,8 +136,6 @@ class EnvConfig(Options):
         for name, remedy in _NOT_FOR_VECTORS.items():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise SpecError(f"{name} does not apply to a vector environment. {remedy}")
-        if self.masks == FROM_METHOD:
-            raise SpecError("a vector environment gives masks in info['action_mask'], and not by a method.")
 
     @field_serializer("factory")
     def _factory_name(self, factory: object) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import isolation
@@ -86,8 +87,8 @@ class Copies(Protocol):
     def call(self, call: MethodCall) -> list[Any]:
         """Return each copy's result. A failure is returned as the last, so that the copies live on."""
 
-    def snapshot(self) -> list[dict[str, Any]]:
-        """Return what each copy needs to take up its present episode again."""
+    def snapshot(self, longest: int | None = None) -> list[dict[str, Any]]:
+        """Return what each copy needs to take up its present episode again, if that is at most `longest` steps old."""
 
     def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> Restored:
         """Take up the episodes of a `snapshot` at each copy's step `time`, and repeat the `calls` up to then."""
@@ -96,9 +97,15 @@ class Copies(Protocol):
         """Close every copy, whatever any of them raises."""
 
 
-def episode_seed(seed: int, number: int, episode: int) -> int:
-    """Return the seed of an episode of environment `number`, in a run that has the given `seed`.
+def lost_episode(episode: int) -> dict[str, Any]:
+    """Return the entry of a snapshot for a copy that must begin afresh after this `episode`."""
+    return {"episode": episode, "seeded_at": episode, "generator": None, "actions": None, "fingerprint": ""}
 
+
+def episode_seed(seed: int, number: int, episode: int) -> int:
+    """Return the seed for environment `number` of a run that has the given `seed`, if it is seeded at this `episode`.
+
+    That is episode 0, or the first after a resume that could not replay the episode before it.
     It lies from 2**30 up to 2**31, so that no training episode is also an evaluation episode.
     """
     digest = hashlib.blake2b(f"{seed} {number} {episode}".encode(), digest_size=4).digest()
@@ -108,6 +115,8 @@ def episode_seed(seed: int, number: int, episode: int) -> int:
 def describe_error(error: Exception) -> str:
     """Say what was raised and where, since the command line shows no traceback and an `assert` has no message."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
+    if isinstance(error, InputError) and frame.filename in _CALLERS:
+        return f"cannot be used: {error}"
     said = f": {str(error).rstrip('.')}" if str(error) else ""
     if frame.filename in _CALLERS and not isinstance(error, MemoryError):
         return (

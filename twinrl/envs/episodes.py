@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from twinrl.core.errors import RunError, TwinRLError
 from twinrl.core.ops import Array
 from twinrl.envs.batches import flat_mask
+from twinrl.envs.clipping import OWN_REWARD
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.masks import MASK_KEY, MaskedEnv
 
@@ -29,7 +30,7 @@ class Timestep(NamedTuple):
     reward: float = 0.0
     """The environment's own reward for `prev_action`."""
     clipped_reward: float = 0.0
-    """That reward as a model sees it, within the config's `reward_clip`."""
+    """That reward as a model sees it: after any wrapper that clips, and within the config's `reward_clip`."""
     terminated: bool = False
     truncated: bool = False
     """Whether the environment's own time limit ended the episode."""
@@ -48,20 +49,26 @@ class EpisodeRunner:
         self._use_masks = bool(config.masks)
         self._reward_clip = config.reward_clip or math.inf
         self._steps = 0
+        self._next_seed: int | None = None
 
     def run(self, act: Callable[[Timestep], Any], seed: int | None, max_steps: int) -> Iterator[Timestep]:
         """Play one episode, and yield each of its timesteps: one more than it has actions.
 
         Args:
             act: Returns the action for a timestep, after that has been yielded. The last one needs none.
-            seed: For the reset. None continues the environment's own random stream.
+            seed: For the reset. None continues the environment's own random stream. The seed after the last
+                episode's only replaces `np_random`, so that an environment which goes through its data goes on.
             max_steps: The episode is stopped after this many actions.
 
         Raises:
             RunError: If a reward is a NaN or an infinity.
         """
         self._steps = 0
-        obs, info = self.env.reset(seed=seed)
+        is_going_on = seed is not None and seed == self._next_seed
+        self._next_seed = None if seed is None else seed + 1
+        if seed is not None and is_going_on:
+            self.env.set_generators(seed)
+        obs, info = self.env.reset(seed=None if is_going_on else seed)
         timestep = Timestep(0, obs, self._mask(info), info)
         yield timestep
         while not (timestep.terminated or timestep.truncated) and self._steps < max_steps:
@@ -86,6 +93,7 @@ class EpisodeRunner:
             raise RunError(f"the reward is {'NaN' if math.isnan(reward) else reward}.")
         clipped_reward = min(max(reward, -self._reward_clip), self._reward_clip)
         mask = None if terminated else self._mask(info)
+        reward = info.get(OWN_REWARD, reward)
         return Timestep(
             self._steps, obs, mask, info, action, reward, clipped_reward, bool(terminated), bool(truncated)
         )

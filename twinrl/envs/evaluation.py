@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
-import warnings
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import ClipAction
 
 from twinrl.backends import runtime
 from twinrl.core.errors import InputError
@@ -16,16 +17,16 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import Count, NonNegative, Size
+from twinrl.envs.clipping import is_without_bounds, layers
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.episode_metrics import mean_metrics
 from twinrl.envs.episodes import MAX_STEPS
 from twinrl.envs.group import EnvGroup
-from twinrl.envs.making import env_maker
-from twinrl.envs.masks import MaskedEnv
+from twinrl.envs.making import Env, env_maker
 from twinrl.envs.saved import saved_env
-from twinrl.envs.scoring import EpisodeScore, Scorer
+from twinrl.envs.scoring import Batch, EpisodeScore, Scorer
 from twinrl.envs.vector import VectorCopies
-from twinrl.envs.vector_forms import VectorAsEnv
+from twinrl.envs.vector_forms import VectorAsEnv, holds_one_task
 from twinrl.envs.video import recording
 from twinrl.policy import Policy
 from twinrl.records.translating import translator
@@ -38,7 +39,7 @@ class Evaluation:
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     illegal_actions: int
-    """How many Discrete actions went against the environment's mask."""
+    """How many actions went against the environment's mask."""
     unfinished: int
     """How many episodes were stopped at `max_steps`."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
@@ -80,7 +81,8 @@ def evaluate(
         model: A model with a head, on any backend.
         env: An id or a factory, which is wrapped as in the model's training; or a vector environment or a
             run config's `env`, which is taken as it stands. Left out, it is the one that the model was trained in.
-        episodes: How many episodes to play.
+        episodes: How many episodes to play. If the copies of a vector environment may hold different tasks, it
+            is rounded up so that each plays as many.
         seed: Episodes are seeded `seed`, `seed + 1`, and so on. It also seeds the drawing of actions.
         deterministic: Whether to take the best action. Left out, it is true unless a `temperature` is given.
         temperature: For a Q head: draw actions from a softmax of the Q-values at this temperature.
@@ -98,30 +100,33 @@ def evaluate(
     more_keys = config.replace(info_keys=info_keys).info_keys
     config = config.replace(info_keys=tuple(dict.fromkeys((*config.info_keys, *more_keys))))
     trained_with_masks = model_runtime.metadata.get(TAKES_MASK)
-    policy = Policy(model, seed=seed, temperature=temperature)
 
     with contextlib.ExitStack() as stack:
-        make = env_maker(config, "rgb_array" if video else None)
-        group = stack.enter_context(
-            contextlib.closing(EnvGroup(make, config.masks, config.info_keys, seed, [0]))
-        )
-        environment = group.first_env
-        _check_actions(model_runtime, environment.action_space, config)
-        environment.fit_masks_to(model_runtime)
-        add_frame = stack.enter_context(recording(environment, video)) if video else lambda: None
+        made = env_maker(config, "rgb_array" if video else None)()
+        stack.callback(_close, made)
+        _check_actions(model_runtime, made, config)
+        copies = _copies_of(made, config, seed, uses_method=trained_with_masks is not False)
+        steps = max_steps or max(MAX_STEPS, _time_limit(made))
+        scorer = Scorer(copies, config, deterministic, bool(trained_with_masks and config.masks), steps)
+        is_vector = isinstance(made, VectorAsEnv)
+        tasks = copies.count if isinstance(made, VectorAsEnv) and not holds_one_task(made.vector) else 1
+        total = math.ceil(episodes / tasks) * tasks
 
-        made = environment.unwrapped
-        copies: EnvGroup | VectorCopies = group
-        if isinstance(made, VectorAsEnv) and made.vector.num_envs > 1 and not video:
-            copies = VectorCopies(made.vector, config.info_keys, seed)
-        steps = max_steps or max(MAX_STEPS, _time_limit(environment))
-        scorer = Scorer(copies, config, policy, deterministic, steps)
-        scores: list[EpisodeScore] = []
-        while len(scores) < episodes:
-            scores += scorer.score(seed + len(scores), min(copies.count, episodes - len(scores)), add_frame)
+        def play(seeds_once: bool) -> list[EpisodeScore]:
+            policy = Policy(model, seed=seed, temperature=temperature)
+            at_once = tasks if seeds_once or video else copies.count
+            played: list[EpisodeScore] = []
+            with recording(made, video) if video else contextlib.nullcontext(lambda: None) as add_frame:
+                while left := total - len(played):
+                    rounds = left // tasks if seeds_once and is_vector else 1
+                    batch = Batch(seed + len(played), min(at_once, left), seeds_once and bool(played), rounds)
+                    played += scorer.score(policy, batch, add_frame)
+            return played
 
-    if trained_with_masks and not any(score.had_masks for score in scores):
-        _warn_of_missing_masks(config)
+        scores = play(seeds_once=False)
+        if total > tasks and scorer.must_go_on(seed, _only_repeat(scores, tasks)):
+            scores = play(seeds_once=True)
+
     return Evaluation(
         returns=tuple(score.episode_return for score in scores),
         lengths=tuple(score.length for score in scores),
@@ -131,20 +136,30 @@ def evaluate(
     )
 
 
-def _time_limit(env: MaskedEnv) -> int:
+def _close(env: Env) -> None:
+    with contextlib.suppress(Exception):  # A failure to close must not hide the result, or an earlier error.
+        env.close()
+
+
+def _copies_of(env: Env, config: EnvConfig, seed: int, uses_method: bool) -> EnvGroup | VectorCopies:
+    """Return the copies that play in `env`. `uses_method` says whether `action_masks()` may be called."""
+    if isinstance(env, VectorAsEnv):
+        vector = VectorCopies(env.vector, config.info_keys, seed)
+        vector.env.mask_size *= uses_method
+        return vector
+    group = EnvGroup(lambda: env, config.masks, config.info_keys, seed, [0])
+    group.first_env.mask_size *= uses_method
+    return group
+
+
+def _only_repeat(scores: Sequence[EpisodeScore], tasks: int) -> bool:
+    """Return whether all episodes of each task came out the same. The `tasks` take turns."""
+    return all(score == scores[index % tasks] for index, score in enumerate(scores))
+
+
+def _time_limit(env: Env) -> int:
     """Return the time limit that `env` is registered with, or 0."""
     return (env.spec.max_episode_steps or 0) if env.spec else 0
-
-
-def _warn_of_missing_masks(config: EnvConfig) -> None:
-    if config.masks:
-        cause = f"{config.name} gives none, in info['action_mask'] or from action_masks()"
-    else:
-        cause = "masks are turned off"
-    warnings.warn(
-        f"this model was trained with action masks, but {cause}. It may have taken illegal actions.",
-        stacklevel=1,
-    )
 
 
 def _is_deterministic(plan: Plan, deterministic: bool | None, temperature: float | None) -> bool:
@@ -158,9 +173,15 @@ def _is_deterministic(plan: Plan, deterministic: bool | None, temperature: float
     return not temperature if deterministic is None else deterministic
 
 
-def _check_actions(model: Runtime, space: Space, config: EnvConfig) -> None:
-    own = model.plan.action_space
-    if not _same_actions(own, space) and not translator(model).answers_in(space):
+def _check_actions(model: Runtime, env: Env, config: EnvConfig) -> None:
+    own, space = model.plan.action_space, env.action_space
+    # A model may have been built on the space that a `ClipAction` shows. A vector's actions are always clipped.
+    is_clipped = isinstance(env, VectorAsEnv) or any(isinstance(layer, ClipAction) for layer in layers(env))
+    if (
+        not _same_actions(own, space)
+        and not (is_clipped and is_without_bounds(own, space))
+        and not translator(model).answers_in(space)
+    ):
         raise InputError(f"the model acts in {own}, but {config.name} takes actions in {space}.")
 
 

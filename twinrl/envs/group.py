@@ -1,9 +1,9 @@
-"""Plain environments in this process: stepping them, seeding each episode, and replaying it."""
+"""Plain environments in this process: stepping them, and replaying an episode on resuming."""
 
 import collections
 import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,17 @@ from twinrl.core.errors import InputError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
+from twinrl.envs.clipping import OWN_REWARD
 from twinrl.envs.config import MaskSource
-from twinrl.envs.copies import EnvFailure, EpisodeEnd, Outcome, Restored, describe_error, episode_seed
+from twinrl.envs.copies import (
+    EnvFailure,
+    EpisodeEnd,
+    Outcome,
+    Restored,
+    describe_error,
+    episode_seed,
+    lost_episode,
+)
 from twinrl.envs.episode_metrics import wanted_entries
 from twinrl.envs.frames import FrameStack, Stacking
 from twinrl.envs.making import Env, refuse_running_statistics
@@ -32,30 +41,43 @@ class _TrackedEnv:
         self.number = number
         self.info_keys = info_keys
 
-    def reset(self, episode: int | None, seed: int | None = None) -> None:
-        """Begin the run's `episode`. With None, begin one from `seed`, after which no other follows."""
+    def seed_at(self, episode: int) -> None:
+        """Seed the environment, and begin the run's `episode`. Later ones follow its own random stream."""
+        self.seeded_at = episode
+        self.generator: Mapping[str, Any] | None = None
+        """The state of `np_random` before this episode's reset. None if that reset seeded it."""
+        self.reset(episode, episode_seed(self.seed, self.number, episode))
+
+    def reset(self, episode: int | None, seed: int | None) -> None:
+        """Begin the run's `episode`. With None, begin one after which no other follows."""
         self.episode = episode
         self.episode_return = 0.0
         self.length = 0
         self.actions: list[Any] = []
-        if episode is not None:
-            seed = episode_seed(self.seed, self.number, episode)
         self.obs, info = self.env.reset(seed=seed)
         self.mask = info.get(MASK_KEY)
+
+    def _go_on(self, episode: int) -> None:
+        source = self._bit_generator()
+        self.generator = {} if source is None else source.state
+        self.reset(episode, None)
+
+    def _bit_generator(self) -> np.random.BitGenerator | None:
+        return getattr(self.env.unwrapped.np_random, "bit_generator", None)
 
     def step(self, action: Any, endings: list[EpisodeEnd]) -> float:
         """Take `action` and return its reward. If the episode ends, add it to `endings` and begin the next."""
         self.obs, reward, terminated, truncated, info = self.env.step(action)
         self.mask = info.get(MASK_KEY)
         value = float(reward)
-        self.episode_return += value
+        self.episode_return += info.get(OWN_REWARD, value)
         self.length += 1
         if terminated or truncated:
             score = (self.episode_return, self.length, wanted_entries(info, self.info_keys))
             final_obs = None if self.episode is None else self.obs
             endings.append(EpisodeEnd(self.number, final_obs, self.mask, bool(terminated), *score))
             if self.episode is not None:
-                self.reset(self.episode + 1)
+                self._go_on(self.episode + 1)
         elif self.length <= MAX_REPLAYED_STEPS:
             self.actions.append(action)
         return value
@@ -67,12 +89,21 @@ class _TrackedEnv:
             digest.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
         return digest.hexdigest()
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self, longest: int | None) -> dict[str, Any]:
+        assert self.episode is not None
+        if self.length > (MAX_REPLAYED_STEPS if longest is None else min(longest, MAX_REPLAYED_STEPS)):
+            return lost_episode(self.episode)
         space = self.env.action_space
         actions = None
-        if 0 < self.length <= MAX_REPLAYED_STEPS:
+        if self.length:
             actions = batches.keyed_by_position(space, batches.Stacker(space, "action")(self.actions))
-        return {"episode": self.episode, "actions": actions, "fingerprint": self.fingerprint()}
+        return {
+            "episode": self.episode,
+            "seeded_at": self.seeded_at,
+            "generator": self.generator,
+            "actions": actions,
+            "fingerprint": self.fingerprint(),
+        }
 
     def restore(self, saved: dict[str, Any], calls: Sequence[MethodCall], time: int) -> bool:
         """Replay the saved episode. If that leads elsewhere, begin the next one and return False.
@@ -93,8 +124,15 @@ class _TrackedEnv:
                 pending.popleft().on(self.env)
 
         began = time - len(actions)
-        repeat_calls(began - 1)
-        self.reset(saved["episode"])
+        if saved["generator"] is None:
+            repeat_calls(began - 1)
+        if (self.episode, self.length) != (saved["seeded_at"], 0):
+            self.seed_at(saved["seeded_at"])
+        if saved["generator"] is not None:
+            repeat_calls(began - 1)
+            if saved["generator"] and (source := self._bit_generator()):
+                source.state = saved["generator"]
+            self._go_on(saved["episode"])
         # An environment that has gone another way may refuse an action that was legal the first time.
         with contextlib.suppress(Exception):
             for now, action in enumerate(actions, began):
@@ -103,7 +141,7 @@ class _TrackedEnv:
         repeat_calls(time)
         if self.fingerprint() == saved["fingerprint"]:
             return True
-        self.reset(saved["episode"] + 1)
+        self.seed_at(saved["episode"] + 1)
         return False
 
 
@@ -120,7 +158,7 @@ class EnvGroup:
         first_copy: The first environment, if it has been made already.
     """
 
-    why_fresh = "did not replay from their seeds"
+    why_fresh = "did not replay"
 
     def __init__(
         self,
@@ -160,13 +198,22 @@ class EnvGroup:
         for tracked in self._envs:
             if mask_size is not None:
                 tracked.env.mask_size = mask_size
-        self._each(lambda tracked, _: tracked.reset(0))
+        self._each(lambda tracked, _: tracked.seed_at(0))
         return self._current()
 
-    def reset(self, seed: int) -> Outcome:
-        """Begin one episode in each copy, from `seed`, `seed + 1` and so on. No other follows it."""
-        self._each(lambda tracked, row: tracked.reset(None, seed + row))
+    def reset(self, seed: int, going_on: bool = False) -> Outcome:
+        """Begin one episode in each copy, from `seed`, `seed + 1` and so on. No other follows it.
+
+        When `going_on`, the seeds only replace the copies' `np_random`, and the resets get none.
+        """
+        if going_on:
+            self._each(lambda tracked, row: tracked.env.set_generators(seed + row))
+        self._each(lambda tracked, row: tracked.reset(None, None if going_on else seed + row))
         return self._current()
+
+    def returns(self) -> Sequence[float]:
+        """Return the unclipped return of each copy's episode so far."""
+        return [tracked.episode_return for tracked in self._envs]
 
     def own_masks(self) -> list[Any]:
         """Return each copy's present mask, whether or not masks are in use."""
@@ -209,11 +256,11 @@ class EnvGroup:
                 return [*results, EnvFailure(tracked.number, f"failed in the call of {call.name}: {cause}")]
         return results
 
-    def snapshot(self) -> list[dict[str, Any]]:
-        return self._each(lambda tracked, _: tracked.snapshot())
+    def snapshot(self, longest: int | None = None) -> list[dict[str, Any]]:
+        return self._each(lambda tracked, _: tracked.snapshot(longest))
 
     def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> Restored:
-        """Replay each episode from its seed."""
+        """Replay each episode from the state that its generator had."""
         replayed = self._each(lambda tracked, row: tracked.restore(saved[row], calls, time))
         return Restored(self._current(), replayed, [tracked.length == 0 for tracked in self._envs])
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from twinrl.core.errors import (
     InputError,
@@ -21,11 +21,16 @@ from twinrl.core.errors import (
     import_extra,
     suggest,
 )
+from twinrl.envs.clipping import layers, real_action_space
 from twinrl.envs.config import STATEFUL_WRAPPERS, EnvConfig, WrapperConfig
+from twinrl.envs.engines import is_ale, make_ale, remaker
 from twinrl.envs.frames import FrameStack
+from twinrl.envs.inner_copies import copies_to_inspect
 from twinrl.envs.masks import MaskedEnv
+from twinrl.envs.switches import has_bare_words, settled_for
 from twinrl.envs.variables import with_values
-from twinrl.envs.vector_forms import VectorAsEnv, VectorEnv, layers
+from twinrl.envs.vector_adapter import VectorAdapter
+from twinrl.envs.vector_forms import VectorAsEnv, VectorEnv, innermost
 from twinrl.envs.wrappers import apply_wrapper, named_functions, needs_frames
 from twinrl.plugins import import_module
 
@@ -55,10 +60,10 @@ def env_maker(config: EnvConfig, render_mode: str | None = None, copies: int = 1
     Every name is resolved now, so the function needs no registry and can be sent to another process.
     A vector environment comes inside a `VectorAsEnv`. With `vector: native`, it has `copies` copies.
     """
-    config = with_values(config)
+    config = with_values(_with_words_settled(config))
     options: dict[str, Any] = dict(config.options)
     if config.id is None:
-        factory = config.factory if callable(config.factory) else _find(config.name, "factory")
+        factory = _taker_of_options(config)
     elif config.vector:
         factory = functools.partial(_make_native_vector, find_spec(config.id), copies)
     else:
@@ -79,6 +84,8 @@ def env_maker(config: EnvConfig, render_mode: str | None = None, copies: int = 1
 def _make_native_vector(spec: EnvSpec, copies: int, **options: Any) -> VectorEnv:
     if spec.vector_entry_point is None:
         raise SpecError(f"env: {spec.id} has no vector form of its own. Leave `vector` out.")
+    if is_ale(spec):
+        return make_ale(spec, copies, options)
     return gym.make_vec(spec, copies, vectorization_mode="vector_entry_point", **options)
 
 
@@ -106,12 +113,13 @@ def _make(
     try:
         env = factory(**copy.deepcopy(options))  # An environment may change a list that it is given.
         if isinstance(env, gym.vector.VectorEnv):
-            return _as_plain(config, env)
+            return VectorAsEnv(VectorAdapter(env, config, remaker(env, factory, options)))
         if not isinstance(env, gym.Env):
             raise InputError(f"{config.name} returned {type(env).__name__}, not a gymnasium.Env.")
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gym.Space):
                 raise InputError(f"{config.name} needs a Gymnasium space as its {name}.")
+        env = _with_real_bounds(env)
         if config.atari:
             stage = f"Atari preprocessing of {config.name}"
             import_extra("cv2", "atari", "Atari preprocessing")
@@ -126,7 +134,7 @@ def _make(
             )
         for named, wrapper in zip(config.wrappers, wrappers, strict=True):
             stage = f"the wrapper {named.type}"
-            env = wrapper(env)
+            env = _with_real_bounds(wrapper(env))
     except TwinRLError:
         raise
     except Exception as error:
@@ -137,22 +145,18 @@ def _make(
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
 
 
-def _as_plain(config: EnvConfig, env: VectorEnv) -> VectorAsEnv:
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(env.close)
-        config.check_fits_vector()
-        on_failure.pop_all()
-    return VectorAsEnv(env)
+def _with_real_bounds(env: Env) -> Env:
+    if isinstance(env, gym.Wrapper) and (space := real_action_space(env)) is not env.action_space:
+        env.action_space = space
+    return env
 
 
-def refuse_running_statistics(env: Env) -> None:
+def refuse_running_statistics(env: Env | VectorEnv) -> None:
     """Raise `SpecError` if the user has applied a wrapper that normalises: a saved model would lack its statistics."""
-    wrappers: list[Any] = []
-    while isinstance(env, gym.Wrapper):
-        wrappers.append(env)
-        env = env.env
-    if isinstance(env, VectorAsEnv):
-        wrappers += layers(env.vector)
+    wrappers = layers(env)
+    if isinstance(env, gym.vector.VectorEnv):
+        with copies_to_inspect(innermost(env)) as copies:
+            wrappers += [layer for each in copies for layer in layers(each)]
     for name, remedy in STATEFUL_WRAPPERS.items():
         kinds = (getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name))
         if any(isinstance(each, kinds) and getattr(each, "update_running_mean", True) for each in wrappers):
@@ -160,11 +164,36 @@ def refuse_running_statistics(env: Env) -> None:
 
 
 def with_exact_id(config: EnvConfig) -> EnvConfig:
-    """Return `config` with the id as it is registered, so that a newer version never takes its place."""
+    """Return `config` with the id as it is registered, so that a newer version never takes its place.
+
+    Its options are then as the environment gets them.
+    """
+    config = _with_words_settled(config)
     if config.id is None:
         return config
     module, colon, _ = config.id.rpartition(":")
     return config.replace(id=f"{module}{colon}{find_spec(config.id).id}")
+
+
+def _with_words_settled(config: EnvConfig) -> EnvConfig:
+    """Return `config` with each of YAML's bare words among its options as a truth value, or as text."""
+    if has_bare_words(config.options):
+        config = config.replace(options=settled_for(_taker_of_options(config), config.options))
+    if any(has_bare_words(each.options) for each in config.wrappers):
+        wrappers = [
+            each.replace(options=settled_for(find_wrapper(each.type), each.options))
+            for each in config.wrappers
+        ]
+        config = config.replace(wrappers=wrappers)
+    return config
+
+
+def _taker_of_options(config: EnvConfig) -> Callable[..., Any]:
+    if config.id is None:
+        return config.factory if callable(config.factory) else _find(config.name, "factory")
+    spec = find_spec(config.id)
+    creator: Any = spec.vector_entry_point if config.vector else spec.entry_point
+    return cast(Callable[..., Any], load_env_creator(creator) if isinstance(creator, str) else creator)
 
 
 def find_spec(env_id: str) -> EnvSpec:

@@ -1,8 +1,9 @@
-"""Where action masks come from: `info["action_mask"]`, or the method `action_masks()` of sb3-contrib."""
+"""Where action masks come from: `info["action_mask"]`, sb3-contrib's method `action_masks()`, or the observation."""
 
+import contextlib
+import math
 import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -19,11 +20,19 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Path, Space
 from twinrl.envs import batches
+from twinrl.envs.clipping import OWN_REWARD, reward_tap
 from twinrl.envs.config import FROM_METHOD, MaskSource
 from twinrl.envs.isolation import Isolated, copy_value
+from twinrl.envs.vector_forms import VectorAsEnv
+from twinrl.numpy_backend.ops import NUMPY_OPS
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
+NO_METHOD = f"masks: {FROM_METHOD} needs an environment with the method {MASK_METHOD}()."
+NO_MASKS = (
+    "this model was trained with action masks, but the environment gives none, in info['action_mask'] or from "
+    "action_masks(). To act without them, set masks: false."
+)
 
 # These match a key in lower case, with nothing but its letters.
 _ALLOWED = "(legal|valid|avail|available|allowed|possible)"
@@ -35,71 +44,130 @@ _IF_NO_MASK = "If it is no action mask, give the model mask_key: null."
 
 
 class MaskedEnv(Isolated):
-    """An isolated environment whose `info["action_mask"]` is a copy of its mask, from either source.
+    """An isolated environment whose `info` holds a copy of its mask, from either source, and its unclipped reward.
 
-    With `masks: true` the source is chosen at the first reset: `info` if it holds a mask, or else the method,
-    if that gives `mask_size` flags.
+    With `masks: true` the source is chosen at the first reset: `info` if it holds a mask, or else the method.
 
     Attributes:
-        mask_size: How many flags a mask from the method must have. Set it before the first reset; with 0 the
-            method is left alone, unless the config says `masks: method`.
+        mask_size: How many flags a mask has. Set it to 0 before the first reset to leave the method alone, unless
+            the config says `masks: method`.
+        clips_rewards: Whether a wrapper does. `info[OWN_REWARD]` then has each step's reward from before that.
     """
 
     def __init__(self, env: gym.Env[Any, Any], source: MaskSource) -> None:
         super().__init__(env)
         self._method = _find_method(env)
         if source == FROM_METHOD and self._method is None:
-            raise InputError(f"masks: {FROM_METHOD} needs an environment with the method {MASK_METHOD}().")
-        self.mask_size = _count_choices(env.action_space)
+            if not isinstance(env, VectorAsEnv):
+                raise InputError(NO_METHOD)
+            source = True  # Its adapter calls the method.
+        self.mask_size = flag_count(env.action_space)
+        self._source = source
         self._uses_method: bool | None = None if source is True else source == FROM_METHOD
+        self._needs_masks = False
+        self._undo = contextlib.ExitStack()
+        self._tap = self._undo.enter_context(reward_tap(env))
+        self.clips_rewards = self._tap is not None
+        self._own_reward = 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         obs, info = super().reset(seed=seed, options=options)
+        if self._tap:
+            self._tap.take()
         if self._uses_method is None:
-            self._uses_method = info.get(MASK_KEY) is None and self._method_fits()
-        return obs, self._with_mask(info, terminated=False)
+            may_use_method = info.get(MASK_KEY) is None and self.mask_size > 0
+            self._uses_method = may_use_method and self.method_mask() is not None
+        info = self._with_mask(info, terminated=False)
+        if self._needs_masks and info.get(MASK_KEY) is None:
+            raise InputError(NO_MASKS)
+        return obs, info
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = super().step(action)
+        self._own_reward = reward
+        if self._tap:
+            self._own_reward = self._tap.take()
+            info = {**info, OWN_REWARD: self._own_reward}
         return obs, reward, terminated, truncated, self._with_mask(info, terminated)
 
+    def take_own_reward(self) -> float:
+        """Return the unclipped reward of the last step, once. A vector environment may reset in place of a step."""
+        reward, self._own_reward = self._own_reward, 0.0
+        return reward
+
+    def set_generators(self, seed: int) -> None:
+        """Give the environment the `np_random` that `reset(seed=seed)` would, and change nothing else."""
+        base = self.unwrapped
+        if isinstance(base, VectorAsEnv):
+            base.set_generators(seed)
+        else:
+            base.np_random = np.random.default_rng(seed)
+
+    def release(self) -> None:
+        """Leave the environment as it was given, and open."""
+        self._undo.close()
+
     def fit_masks_to(self, model: Runtime) -> None:
-        """Use `action_masks()` as the model's training did. Call this before the first reset."""
-        trained_with_masks = model.metadata.get(TAKES_MASK)
-        if trained_with_masks is False:
+        """Use masks as the model's training did, and insist on them if it had any. Call this before the first reset."""
+        self._needs_masks = bool(self._source and model.metadata.get(TAKES_MASK))
+        if model.metadata.get(TAKES_MASK) is False:
             self.mask_size = 0
-        elif trained_with_masks or model.plan.action_space == self.action_space:
-            self.mask_size = mask_size_of(model.plan)
 
     def method_mask(self) -> Array | None:
         """Return what `action_masks()` gives, as one flat array, or None if there is no such method."""
-        mask = None if self._method is None else self._method()
-        return None if mask is None else np.concatenate([*batches.leaves(mask)], axis=None)
+        return None if self._method is None else method_flags(self._method(), self._episode_action_space)
 
     def _with_mask(self, info: dict[str, Any], terminated: bool) -> dict[str, Any]:
-        if self._uses_method:
-            # sb3-contrib never asks for the mask of a terminal state, so the method may not expect that.
-            return {**info, MASK_KEY: None if terminated else self.method_mask()}
-        mask = info.get(MASK_KEY)
-        return info if mask is None else {**info, MASK_KEY: copy_value(mask)}
+        if not self._uses_method:
+            mask = info.get(MASK_KEY)
+            return info if mask is None else {**info, MASK_KEY: copy_value(mask)}
+        if (
+            terminated
+        ):  # sb3-contrib never asks for the mask of a terminal state, so the method may not expect that.
+            return {key: value for key, value in info.items() if key != MASK_KEY}
+        return {**info, MASK_KEY: self.method_mask()}
 
-    def _method_fits(self) -> bool:
-        mask = self.method_mask() if self.mask_size else None
-        if mask is None:
-            return False
-        if mask.size != self.mask_size:
-            warnings.warn(
-                f"{MASK_METHOD}() gives {mask.size} flags for {self.mask_size} choices, so its masks are not "
-                "used. Give one flag for each choice, or set masks: false.",
-                stacklevel=1,
+
+def method_flags(mask: Any, action_space: Space) -> Array | None:
+    """Return a result of `action_masks()` as one flat array, and refuse one of a wrong size. None stays None."""
+    if mask is None:
+        return None
+    flags: Array = np.concatenate([*batches.leaves(mask)], axis=None)
+    if flags.size != flag_count(action_space):
+        rule = rule_of(action_space)
+        if flags.size not in rule.sizes:
+            raise InputError(
+                f"{MASK_METHOD}() gives {flags.size} flags, and a mask for these actions has {rule.describe()}. "
+                "Give one flag for each choice, or set masks: false."
             )
-        return mask.size == self.mask_size
+    return flags
 
 
 def mask_size_of(plan: Plan) -> int:
-    """Return how many flags a model's mask has, or 0 if it takes none."""
-    rule = plan.acting_head().mask
-    return 0 if rule.refusal else rule.size
+    """Return how many flags a mask for the model's actions has."""
+    return flag_count(plan.action_space)
+
+
+def rule_of(action_space: Space) -> MaskRule:
+    """Return the form of a mask for these actions."""
+    return MaskRule.over(Layout(action_space, "action").fields)
+
+
+def goes_against(mask: Array, rule: MaskRule, layout: Layout, actions: Sequence[Array]) -> Array:
+    """Return booleans `[B]`: true where the action is masked.
+
+    Args:
+        mask: `[B, flags]`, in the form that `rule` gives.
+        actions: Each field of `layout`, `[B, ...]`.
+    """
+    flags = rule.gather(NUMPY_OPS, mask, (len(mask),))
+    choices = [
+        (x - field.low).reshape(len(mask), -1)
+        for field, x in zip(layout.fields, actions, strict=True)
+        if field.path in rule.leaves
+    ]
+    columns = np.hstack(choices).astype(np.int64) + np.cumsum([0, *rule.counts[:-1]])
+    return np.asarray(~np.take_along_axis(flags, columns, axis=1).all(axis=1))
 
 
 def mask_key_of(observation_space: Space, action_space: Space) -> str | None:
@@ -108,7 +176,7 @@ def mask_key_of(observation_space: Space, action_space: Space) -> str | None:
     Raises:
         SpecError: If a part is called a mask but does not fit the actions, or if it is unclear which part is one.
     """
-    rule = MaskRule.over(Layout(action_space, "action").fields)
+    rule = rule_of(action_space)
     masks = []
     doubts = []
     for path, part in _named_parts(observation_space):
@@ -174,12 +242,12 @@ def _find_method(env: gym.Env[Any, Any]) -> Callable[[], Any] | None:
     return method if callable(method) else None
 
 
-def _count_choices(action_space: spaces.Space[Any]) -> int:
+def flag_count(action_space: Space) -> int:
     """Return the number of flags in a mask for these actions."""
-    total = 0
-    for _, leaf in tree.leaves(action_space):
-        if isinstance(leaf, spaces.Discrete):
-            total += int(leaf.n)
-        elif isinstance(leaf, spaces.MultiDiscrete):
-            total += int(leaf.nvec.sum())
-    return total
+    if isinstance(action_space, spaces.Discrete):
+        return int(action_space.n)
+    if isinstance(action_space, spaces.MultiDiscrete):
+        return int(action_space.nvec.sum())
+    if isinstance(action_space, spaces.MultiBinary):
+        return 2 * math.prod(action_space.shape)
+    return sum(flag_count(part) for _, part in tree.children(action_space) or ())

@@ -106,8 +106,8 @@ class ProcessEnvGroup:
     def step(self, actions: Any) -> Outcome:
         return _join(self._call("step_each", batches.unstack(self._action_space, actions, self.count)))
 
-    def snapshot(self) -> list[dict[str, Any]]:
-        return list(chain.from_iterable(self._call("snapshot")))
+    def snapshot(self, longest: int | None = None) -> list[dict[str, Any]]:
+        return list(chain.from_iterable(self._call("snapshot", shared=(longest,))))
 
     def restore(self, saved: Sequence[dict[str, Any]], calls: Sequence[MethodCall], time: int) -> Restored:
         outcomes, replayed, starts = zip(*self._call("restore", saved, shared=(calls, time)), strict=True)

@@ -2,18 +2,22 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
-from twinrl.core.errors import RunError, TwinRLError
+from twinrl.core.errors import InputError, RunError, TwinRLError
 from twinrl.core.ops import Array
-from twinrl.envs.batches import flat_mask
+from twinrl.core.spaces import tree
+from twinrl.core.spaces.layout import Layout
+from twinrl.envs import batches
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.copies import EnvFailure, Outcome
 from twinrl.envs.group import EnvGroup
+from twinrl.envs.masks import NO_MASKS, goes_against, mask_key_of, rule_of
 from twinrl.envs.stepping import Environments
 from twinrl.envs.vector import VectorCopies
 from twinrl.policy import Policy
@@ -25,17 +29,32 @@ class EpisodeScore:
     length: int = 0
     illegal_actions: int = 0
     finished: bool = False
-    had_masks: bool = False
+    start: bytes = b""
+    """A digest of the copies' observations after the reset that began it."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
+class Batch(NamedTuple):
+    """The episodes that follow one reset of all copies."""
+
+    seed: int
+    """The first copy's. The others get `seed + 1` and so on."""
+    players: int
+    """How many copies play, from the first."""
+    going_on: bool = False
+    """Whether the seeds only replace the copies' `np_random`, and the reset gets none."""
+    rounds: int = 1
+    """How many episodes each plays. Only a vector environment begins a second by itself."""
+
+
 class Scorer:
-    """Plays the first episode of each copy. Taking whichever episodes end soonest would favour the short ones.
+    """Plays the first episodes of each copy. Taking whichever episodes end soonest would favour the short ones.
 
     Args:
         copies: One plain environment, or a vector environment.
         config: Theirs.
-        policy: Chooses the actions, and `deterministic` says whether it takes the best.
+        deterministic: Whether a policy takes its best action.
+        needs_masks: Whether an environment that gives none is refused.
         max_steps: Where an episode is stopped.
     """
 
@@ -43,63 +62,97 @@ class Scorer:
         self,
         copies: EnvGroup | VectorCopies,
         config: EnvConfig,
-        policy: Policy,
         deterministic: bool,
+        needs_masks: bool,
         max_steps: int,
     ) -> None:
         self._copies = copies
         self._envs = Environments(config, copies.count, seed=0, start=False, copies=copies)
-        self._counts_illegal_actions = isinstance(self._envs.action_space, spaces.Discrete)
-        self._policy = policy
+        self._judge = _Judge(self._envs)
+        self._needs_masks = needs_masks
         self._deterministic = deterministic
         self._max_steps = max_steps
         self._time = 0
         self._state: dict[str, Array] | None = None
 
-    def score(self, seed: int, count: int, add_frame: Callable[[], None]) -> list[EpisodeScore]:
-        """Play one episode in each of the first `count` copies, from the seeds `seed`, `seed + 1` and so on.
-
-        `add_frame` is called at each of their timesteps.
-        """
+    def score(self, policy: Policy, batch: Batch, add_frame: Callable[[], None]) -> list[EpisodeScore]:
+        """Play a batch of episodes, and return them round by round. `add_frame` is called at each timestep."""
+        self._policy = policy
         self._time = 0
         try:
-            return self._play(seed, count, add_frame)
+            return self._play(batch, add_frame)
         except Exception as error:
-            place = f"evaluation in {self._envs.config.name}, seed {seed}, step {self._time}"
+            place = f"evaluation in {self._envs.config.name}, seed {batch.seed}, step {self._time}"
             if isinstance(error, EnvFailure):
                 raise RunError(f"{place}: the environment {error.args[1].rstrip('.')}.") from error.__cause__
             if isinstance(error, TwinRLError):
                 raise type(error)(f"{place}: {error}") from None
             raise RunError(f"{place}: {type(error).__name__}: {error}") from error
 
-    def _play(self, seed: int, count: int, add_frame: Callable[[], None]) -> list[EpisodeScore]:
+    def must_go_on(self, seed: int, has_only_repeated: bool) -> bool:
+        """Return whether the environment may go through episodes of its own, to whose first any seed takes it back.
+
+        Args:
+            has_only_repeated: Whether different seeds have all given the same episode.
+        """
+
+        def next_start() -> bytes:
+            self._envs.begin(self._copies.reset(seed, going_on=True))
+            return self._start()
+
+        def second_start(first_seed: int) -> bytes:
+            self._copies.reset(first_seed)
+            return next_start()
+
+        try:
+            moves_on = next_start() != next_start()
+            return has_only_repeated or (moves_on and second_start(seed) == second_start(seed + 1))
+        except EnvFailure:  # It cannot be reset without a seed.
+            return False
+
+    def _start(self) -> bytes:
+        arrays = [
+            leaf.tolist() if leaf.dtype.hasobject else leaf.tobytes()
+            for leaf in batches.leaves(self._envs.observations)
+        ]
+        return hashlib.sha256(pickle.dumps(arrays)).digest()
+
+    def _play(self, batch: Batch, add_frame: Callable[[], None]) -> list[EpisodeScore]:
         envs = self._envs
-        outcome = self._copies.reset(seed)
+        outcome = self._copies.reset(batch.seed, batch.going_on)
         envs.begin(outcome)
+        if self._needs_masks and envs.masks is None:
+            raise InputError(NO_MASKS)
         add_frame()
         self._policy.reset()
         self._state = None
-        scores = [EpisodeScore(had_masks=envs.masks is not None) for _ in range(count)]
-        playing = dict(enumerate(scores))
+        by_copy = [[EpisodeScore(start=self._start())] for _ in range(batch.players)]
+        playing = {row: scores[0] for row, scores in enumerate(by_copy)}
         shown_rewards = np.zeros(envs.count)
-        while playing and self._time < self._max_steps:
-            masks = self._own_masks()
+        while playing and all(score.length < self._max_steps for score in playing.values()):
+            masks = self._judge.present_masks(self._copies)
             actions, outcome = self._act(outcome, shown_rewards)
             self._time += 1
             step = envs.follow(outcome)
             add_frame()
             shown_rewards = step.rewards
             for row, score in playing.items():
-                score.episode_return += float(outcome.rewards[row])
-                score.length += 1
-                if masks is not None:
-                    score.illegal_actions += _is_illegal(actions[row], envs.action_space, masks[row])
+                if step.taken is None or step.taken[row]:
+                    score.length += 1
+                    if masks is not None:
+                        score.illegal_actions += self._judge.is_illegal(actions, row, masks[row])
             for ending, metrics in zip(outcome.endings, step.episode_metrics, strict=True):
-                if ending.number in playing:
-                    score = playing.pop(ending.number)
+                if (row := ending.number) in playing:
+                    score = playing.pop(row)
+                    score.episode_return = ending.episode_return
                     score.finished = True
                     score.metrics = metrics
-        return scores
+                    if len(by_copy[row]) < batch.rounds:
+                        playing[row] = EpisodeScore()
+                        by_copy[row].append(playing[row])
+        for row, score in playing.items():
+            score.episode_return = float(self._copies.returns()[row])
+        return [score for one_round in zip(*by_copy, strict=False) for score in one_round]
 
     def _act(self, last: Outcome, rewards: Array) -> tuple[Any, Outcome]:
         """Choose each copy's action and take it. Return the actions, and what the copies gave."""
@@ -115,19 +168,40 @@ class Scorer:
         self._state = decision.state
         return decision.action, self._copies.step(decision.action)
 
-    def _own_masks(self) -> list[Any] | None:
-        """Return the masks that `Discrete` actions are held against, used or not."""
+
+class _Judge:
+    """Holds actions against the environment's masks, whether or not the model uses those."""
+
+    def __init__(self, envs: Environments) -> None:
+        self._envs = envs
+        self._rule = rule_of(envs.action_space)
+        self._layout = Layout(envs.action_space, "action")
+        self._mask_path = None
+        with contextlib.suppress(TwinRLError):
+            if (key := mask_key_of(envs.observation_space, envs.action_space)) is not None:
+                self._mask_path, _ = tree.find(envs.observation_space, key)
+
+    def present_masks(self, copies: EnvGroup | VectorCopies) -> list[Any] | None:
+        """Return each copy's mask, or None if there are none."""
+        if self._rule.refusal:
+            return None
+        if self._mask_path is not None:
+            parts = list(batches.leaves(tree.get(self._envs.observations, self._mask_path)))
+            return [tuple(part[row] for part in parts) for row in range(copies.count)]
         try:
-            return self._copies.own_masks() if self._counts_illegal_actions else None
+            return copies.own_masks()
         except Exception:  # A method that is not in use may not even work.
             return None
 
-
-def _is_illegal(action: Any, space: Any, mask: Any) -> bool:
-    """Return whether a `Discrete` action goes against a mask. One that is not in use may be anything."""
-    if mask is None:
+    def is_illegal(self, actions: Any, row: int, mask: Any) -> bool:
+        """`actions` is a batch, or a list of single ones. A mask that is not in use may be anything."""
+        if mask is None:
+            return False
+        with contextlib.suppress(Exception):
+            if isinstance(actions, list):
+                fields = [np.asarray(x)[None] for x in self._layout.flatten(actions[row], 0)]
+            else:
+                fields = [x[row, None] for x in self._layout.flatten(actions)]
+            flags = batches.flat_mask(mask).reshape(1, -1)
+            return bool(goes_against(flags, self._rule, self._layout, fields)[0])
         return False
-    with contextlib.suppress(Exception):
-        flags = flat_mask(mask).ravel()
-        return bool(flags.size == space.n and not flags[action - space.start])
-    return False

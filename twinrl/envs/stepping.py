@@ -27,6 +27,10 @@ EPISODES_KEY = "lanes"
 """The key under which checkpoints hold the episodes in progress."""
 
 
+class EnvError(StepError):
+    """An environment has failed, or has given bad data. What a run has learned until then is sound."""
+
+
 class Step(NamedTuple):
     """What followed a batch of actions. Each array is `[count, ...]`, and is the caller's to keep."""
 
@@ -57,7 +61,7 @@ class Environments:
     Args:
         config: An id, a factory, a mapping or an `EnvConfig`.
         count: How many copies. A vector environment that is lent, or that a factory makes, keeps its own number.
-        seed: The run's. An episode's seed does not depend on `processes`.
+        seed: The run's. Each copy is seeded once, with a seed that does not depend on `processes`.
         first: The first copy's number, so that data-parallel workers can each take a share of the copies.
         start: If false, only the spaces are known until `start` is called.
         copies: The copies, if they have been made already.
@@ -103,8 +107,7 @@ class Environments:
         """Begin each copy's first episode.
 
         Args:
-            mask_size: How many flags `action_masks()` must give for its masks to be used; with 0 they are not.
-                Left out, it follows from the action space.
+            mask_size: With 0, `action_masks()` is left alone.
         """
         with self._explaining_failures():
             self.begin(self.copies.start(mask_size if self.config.masks else 0))
@@ -149,10 +152,13 @@ class Environments:
                     raise result
         return results
 
-    def snapshot(self) -> dict[str, Any]:
-        """Return `steps`, and under `EPISODES_KEY` an entry for each copy: arrays and JSON values for a checkpoint."""
+    def snapshot(self, longest: int | None = None) -> dict[str, Any]:
+        """Return `steps`, and under `EPISODES_KEY` an entry for each copy: arrays and JSON values for a checkpoint.
+
+        An episode of more than `longest` steps is not kept.
+        """
         with self._explaining_failures():
-            return {"steps": self.steps, EPISODES_KEY: self.copies.snapshot()}
+            return {"steps": self.steps, EPISODES_KEY: self.copies.snapshot(longest)}
 
     def restore(self, snapshot: dict[str, Any], calls: Sequence[MethodCall] = ()) -> list[int]:
         """Take up the episodes of a `snapshot`, and repeat the `calls` that came before it.
@@ -285,10 +291,10 @@ class Environments:
         except EnvFailure as failure:
             raise self._explain(failure) from failure.__cause__
 
-    def _explain(self, failure: EnvFailure) -> StepError:
+    def _explain(self, failure: EnvFailure) -> EnvError:
         number, cause = failure.args
         copy = "" if number is None else f" (copy {number})"
-        return StepError(f"step {self.steps:,}: {self.config.name}{copy} {cause.rstrip('.')}.")
+        return EnvError(f"step {self.steps:,}: {self.config.name}{copy} {cause.rstrip('.')}.")
 
 
 def _make_copies(config: EnvConfig, count: int, seed: int, first: int) -> Copies:

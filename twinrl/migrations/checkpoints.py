@@ -29,6 +29,9 @@ def upgrade(content: dict[str, Any], version: int) -> dict[str, Any]:
     trainer["optimizer_steps"] = {name: max(table[name] for table in tables) for name in tables[0]}
     reward_scale = trainer.pop("rewards", None)
     trainer["additions"] = {"reward_scale": reward_scale} if reward_scale else {}
+    for lane in trainer["collector"]["lanes"] if "collector" in trainer else ():
+        if lane:  # Each episode of a plain environment had a seed of its own.
+            lane |= {"seeded_at": lane["episode"], "generator": None}
     trainer[_NOT_YET_FITTED] = True
     return content
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeAlias
 
@@ -15,6 +14,7 @@ from twinrl import backends, models
 from twinrl.core.errors import FormatError, InputError, StorageError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.envs.episode_metrics import as_number
+from twinrl.envs.stepping import EnvError
 from twinrl.migrations.checkpoints import fit_to_networks
 from twinrl.training.runs import Checkpoint, Interrupts, Progress, RunFolder
 from twinrl.training.trainers.trainer import Trainer
@@ -67,6 +67,8 @@ class Loop:
         self._workers = trainer.workers
         self._folder = folder
         self._best: float | None = None
+        self._saved_steps = 0
+        self._has_told_of_cuts = False
 
     def run(
         self,
@@ -76,7 +78,7 @@ class Loop:
     ) -> None:
         trainer = self._trainer
         total = self._timetable.steps
-        done = checkpoint.step if checkpoint else 0
+        self._saved_steps = done = checkpoint.step if checkpoint else 0
         self._workers.require_same({"the checkpoint": done})
         show = show_progress and self._workers.rank == 0
         bar = Progress(total, done, label=trainer.label, unit=trainer.unit, show=show)
@@ -87,7 +89,7 @@ class Loop:
             if checkpoint:
                 self._restore(checkpoint, bar)
             elif self._timetable.evaluate_at_start and self._workers.rank == 0:
-                self._evaluate_start()
+                self._evaluate_start(bar)
             self._start_clock()
             while trainer.steps < total:
                 must_stop = self._turn(interrupts, bar, callback)
@@ -100,12 +102,22 @@ class Loop:
                     f"{self._folder.path / 'best'} holds the last model that was evaluated."
                 )
 
-    def _evaluate_start(self) -> None:
+    def _evaluate_start(self, bar: Progress) -> None:
         """The row goes to the metrics, but not to the callback, which expects rows of training."""
-        metrics = self._trainer.evaluate()
-        self._keep_if_best(metrics)
+        metrics = self._evaluate(bar)
         if self._folder:
             self._folder.log(0, metrics)
+
+    def _evaluate(self, bar: Progress) -> dict[str, float]:
+        metrics = self._trainer.evaluate()
+        self._keep_if_best(metrics)
+        if metrics.get("eval_unfinished") and not self._has_told_of_cuts:
+            self._has_told_of_cuts = True
+            bar.note(
+                f"{metrics['eval_unfinished']:.0f} of the evaluation's episodes did not end, and were stopped at "
+                "its limit of steps. eval_unfinished counts them, and evaluation.max_steps sets the limit."
+            )
+        return metrics
 
     def _start_clock(self) -> None:
         """Speed is measured from here, so that evaluations and callbacks do not count."""
@@ -134,7 +146,11 @@ class Loop:
     def _turn(self, interrupts: Interrupts, bar: Progress, callback: Callback | None) -> bool:
         """Advance once, and do what is then due. True if any worker has been asked to stop."""
         before = self._trainer.steps
-        self._trainer.advance()
+        try:  # Not `_keeping_progress` at once, which would cost time on every turn.
+            self._trainer.advance()
+        except EnvError:
+            with self._keeping_progress(bar):
+                raise
         try:
             stop = not self._record(before, bar, callback) or interrupts.requested
             if self._workers.size > 1:
@@ -147,12 +163,16 @@ class Loop:
 
     @contextlib.contextmanager
     def _keeping_progress(self, bar: Progress) -> Iterator[None]:
-        """An evaluation or a callback that fails has not spoilt the training. Other workers cannot be told."""
+        """An environment, an evaluation or a callback that fails has not spoilt what was learned.
+
+        Other workers cannot be told.
+        """
         try:
             yield
         except Exception as error:
-            if self._workers.size == 1 and not isinstance(error, StorageError):
-                self._checkpoint()
+            if self._workers.size == 1 and self._trainer.steps and not isinstance(error, StorageError):
+                if self._trainer.steps > self._saved_steps:
+                    self._checkpoint()
                 self._note_stop(bar)
             raise
 
@@ -182,8 +202,7 @@ class Loop:
         metrics[f"{trainer.unit}_per_second"] = (trainer.steps - self._clock_steps) / seconds
         try:
             if evaluating:
-                metrics |= trainer.evaluate()
-                self._keep_if_best(metrics)
+                metrics |= self._evaluate(bar)
         finally:
             if self._folder:
                 self._folder.log(trainer.steps, metrics)
@@ -207,13 +226,15 @@ class Loop:
         added = {}
         for name in [name for name in metrics if name not in own_names]:
             number = as_number(metrics[name])
-            if isinstance(name, str) and number is not None:
-                added[name] = number
-            else:
-                warnings.warn(
-                    f"the callback's metric {name!r:.80} is not logged: it needs a name and one finite number.",
-                    stacklevel=1,
+            if not isinstance(name, str) or (
+                number is None and not isinstance(metrics[name], float | np.floating)
+            ):
+                raise InputError(
+                    f"the callback's metric {name!r:.80} needs text as its name and one number as its value, "
+                    f"but is {metrics[name]!r:.80}."
                 )
+            if number is not None:  # A NaN, such as the mean of nothing, leaves the cell empty.
+                added[name] = number
         if added and self._folder:
             self._folder.add_to_last_row(added)
         return answer
@@ -250,5 +271,6 @@ class Loop:
             state = {"best": self._best, "trainer": self._trainer.snapshot()}
             if self._folder:
                 self._folder.save_checkpoint(self._trainer.steps, state, self._trainer.state.model())
+            self._saved_steps = self._trainer.steps
             # No worker may leave, and so make its launcher end the job, while the first is still writing.
             self._workers.sum(np.zeros(1))

@@ -125,9 +125,10 @@ def test_the_best_model_is_the_one_with_the_best_evaluation(tmp_path):
 
     def remember(report):
         seen[report.metrics["eval_return"]] = twinrl.get_weights(report.model())
+        return len(seen) < 3 or report.metrics["eval_return"] == max(seen)
 
     evaluation = {"every": 32, "episodes": 3, "deterministic": False}
-    twinrl.train(SHORT | {"steps": 256, "evaluation": evaluation}, "torch", tmp_path, callback=remember)
+    twinrl.train(SHORT | {"steps": 1024, "evaluation": evaluation}, "torch", tmp_path, callback=remember)
     assert read_metrics(tmp_path)["eval_return"][1][-1] < max(seen)
     for name, weight in twinrl.get_weights(twinrl.load(tmp_path / "best", "numpy")).items():
         assert_array_equal(weight, seen[max(seen)][name])

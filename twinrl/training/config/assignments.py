@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from twinrl.core.errors import InputError, SpecError
-from twinrl.core.specs.documents import MAX_DEPTH, read_value
+from twinrl.core.specs.documents import MAX_DEPTH, read_value, truth_of
 from twinrl.core.specs.options import canonical_word
 from twinrl.core.specs.registry import loose
 
@@ -56,7 +56,7 @@ class Assignment(NamedTuple):
             return self.value
         word = self.path[depth]
         if not isinstance(container, Mapping | list | tuple):
-            container = write_out(self.words[:depth], container)
+            container = write_out(self.words[:depth], truth_of(container))
         if isinstance(container, list | tuple):
             if not (word.isdecimal() and int(word) < len(container)):
                 raise self._refusal(depth, f"is a list of {len(container)}, whose entries count from 0")

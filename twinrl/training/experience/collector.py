@@ -1,20 +1,27 @@
 """The environments as a model sees them: flat named arrays, with the memory that the model carries."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from twinrl.core.errors import InputError, SpecError
+from twinrl.core.errors import InputError, RunError, SpecError
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.workers import Workers
+from twinrl.core.graph.distribution import DISTRIBUTIONS
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.envs import Step
 from twinrl.envs.calls import MethodCall
-from twinrl.envs.stepping import EPISODES_KEY, Environments
+from twinrl.envs.copies import lost_episode
+from twinrl.envs.masks import goes_against
+from twinrl.envs.stepping import EPISODES_KEY, EnvError, Environments
 from twinrl.numpy_backend.ops import NUMPY_OPS
+
+_MARKED_ROLLOUTS = 16
+"""A mark keeps an episode that is as long as this many rollouts. Keeping a longer one each time would cost too much."""
 
 
 class Collector:
@@ -39,6 +46,13 @@ class Collector:
                 plan.acting_head().mask.gather(NUMPY_OPS, envs.masks, (envs.count,))
             except InputError as error:
                 raise SpecError(f"env: info[{error}] To ignore it, set masks: false.") from None
+        head = plan.acting_head()
+        # Only a user's own distribution could draw an action whose logit is masked.
+        self._checks_actions = not head.are_q_values and not all(
+            DISTRIBUTIONS.is_builtin(factor.cls) for factor in head.factors.factors
+        )
+        self._mark: tuple[dict[str, Any], Callable[[], None]] | None = None
+        self._has_failed = False
         nothing = [np.zeros((envs.count, *field.shape), field.dtype) for field in plan.actions.fields]
         self._previous = self._history(nothing, np.zeros(envs.count))
         self.obs = self._read(envs.observations, envs.masks)
@@ -63,7 +77,13 @@ class Collector:
         """
         layout = self._plan.actions
         taken = [field.clip_to_space(action) for field, action in zip(layout.fields, actions, strict=True)]
-        step = self.envs.step(layout.nest(taken))
+        if self._checks_actions:
+            self._refuse_masked(taken)
+        try:
+            step = self.envs.step(layout.nest(taken))
+        except EnvError:
+            self._fall_back()
+            raise
         if self.memory:
             self.memory = {name: outputs[name] for name in self.memory}
             self._previous = self._history(taken, step.rewards)
@@ -71,15 +91,53 @@ class Collector:
         self.obs = self._read(self.envs.observations, self.envs.masks) if step.episodes else next_obs
         return step, next_obs
 
+    def mark(self, rng: np.random.Generator, steps: int, workers: Workers) -> None:
+        """Note where the run stands before a rollout of `steps`.
+
+        If an environment fails in it, `state` and `rng` go back to here.
+        """
+        if workers.size == 1:
+            rewind = functools.partial(setattr, rng.bit_generator, "state", rng.bit_generator.state)
+            self._mark = None
+            try:
+                self._mark = self.state(workers, _MARKED_ROLLOUTS * steps), rewind
+            except EnvError:
+                self._fall_back()
+                raise
+
+    def _fall_back(self) -> None:
+        self._has_failed = True
+        if self._mark:
+            self._mark[1]()
+
+    def _refuse_masked(self, actions: Sequence[Array]) -> None:
+        plan = self._plan
+        masks = [self.obs["action_mask"]] if "action_mask" in self.obs else []
+        if fields := plan.forward_pass.mask_fields:
+            masks.append(np.hstack([self.obs[field.name].reshape(self.envs.count, -1) for field in fields]))
+        if any(goes_against(mask, plan.acting_head().mask, plan.actions, actions).any() for mask in masks):
+            raise RunError(
+                "the model's distribution drew a masked action. Its `draw` must never choose one whose logit is "
+                "`ops.lowest`."
+            )
+
     def call(self, call: MethodCall) -> list[Any]:
         """Call a method of every environment, and keep the call for the checkpoints."""
         results = self.envs.call(call)
         self._calls.append(call)
         return results
 
-    def state(self, workers: Workers) -> dict[str, Any]:
-        """Return the state of every worker's environments, in order, so that any number can take it up."""
-        lanes = self.envs.snapshot()[EPISODES_KEY]
+    def state(self, workers: Workers, longest: int | None = None) -> dict[str, Any]:
+        """Return the state of every worker's environments, in order, so that any number can take it up.
+
+        After one has failed, it is the state at the last `mark`. With no mark, the episodes are lost.
+        """
+        if self._has_failed and self._mark:
+            return self._mark[0]
+        if self._has_failed:
+            lanes = [lost_episode(self.envs.steps_per_copy)] * self.envs.count
+        else:
+            lanes = self.envs.snapshot(longest)[EPISODES_KEY]
         if workers.size > 1:
             message = json.dumps(lanes, default=lambda array: array.tolist()).encode()
             lanes = [lane for part in workers.exchange(message) for lane in json.loads(part)]

@@ -70,6 +70,7 @@ class RolloutTrainer(OnlineTrainer):
 
     def iterate(self) -> None:
         algorithm, rollout = self.algorithm, self.rollout
+        self.collector.mark(self.acting_rng, algorithm.rollout_steps, self.workers)
         first_step = self.collector.envs.steps_per_copy
         noise = self._action_noise.draw(self.acting_rng, first_step, algorithm.rollout_steps)
         rollout.collect(self.actor, noise[:, self.own_envs])

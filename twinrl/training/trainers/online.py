@@ -107,6 +107,8 @@ class OnlineTrainer(Trainer):
             model, evaluation_env(self.config.env), **self.config.evaluation.model_dump(exclude={"every"})
         )
         own = {f"eval_{name}": value for name, value in result.metrics.items()}
+        if result.unfinished:
+            own["eval_unfinished"] = result.unfinished
         return {"eval_return": result.mean_return, "eval_length": float(np.mean(result.lengths))} | own
 
     def hints(self) -> list[str]:
