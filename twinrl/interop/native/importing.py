@@ -150,7 +150,7 @@ def _with_head(spec: ModelSpec, head: str, has_value: bool) -> ModelSpec:
 
 
 def _no_mask(plan: Plan) -> dict[str, None]:
-    """The network reads every part of a nested observation as features, so none is warned of as a mask."""
+    """The network reads every part of a nested observation as features, so none is taken for a mask."""
     return {"mask_key": None} if len(plan.observations.fields) > 1 else {}
 
 
