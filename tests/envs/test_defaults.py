@@ -118,6 +118,18 @@ def test_a_model_that_was_built_without_the_bounds_still_plays():
     assert twinrl.evaluate(model_for(make()), make, episodes=1, max_steps=2).lengths == (2,)
 
 
+def test_a_run_that_began_without_the_bounds_resumes_in_its_own_space(tmp_path):
+    def unbounded():
+        return gym.wrappers.TransformAction(
+            gym.make("Pendulum-v1"), np.copy, spaces.Box(-np.inf, np.inf, (1,))
+        )
+
+    config = {"algorithm": PPO, "steps": 16, "evaluation": None}
+    begun = twinrl.train(config | {"env": unbounded}, "torch", tmp_path)
+    clipped = config | {"env": lambda: gym.wrappers.ClipAction(gym.make("Pendulum-v1")), "steps": 32}
+    assert twinrl.train(clipped, resume=tmp_path).action_space == begun.action_space
+
+
 @pytest.mark.parametrize(
     "wrapper",
     [

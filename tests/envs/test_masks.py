@@ -88,6 +88,7 @@ def test_a_masked_model_that_is_given_no_masks_is_refused(tmp_path):
     for use in (
         lambda: twinrl.evaluate(model, Doors, episodes=1),
         lambda: twinrl.offline.record(model, Doors, tmp_path / "log.jsonl", episodes=1),
+        lambda: twinrl.train(config(Doors), resume=tmp_path / "run", steps=128),
     ):
         with pytest.raises(
             twinrl.TwinRLError, match="trained with action masks, but the environment gives none"

@@ -79,8 +79,8 @@ def evaluate(
 
     Args:
         model: A model with a head, on any backend.
-        env: An id or a factory, which is wrapped as in the model's training; or a vector environment or a
-            run config's `env`, which is taken as it stands. Left out, it is the one that the model was trained in.
+        env: An id, a factory, a vector environment or a run config's `env`. Unless it names wrappers of its own, it
+            is wrapped as in the model's training. Left out, it is the one that the model was trained in.
         episodes: How many episodes to play. If the copies of a vector environment may hold different tasks, it
             is rounded up so that each plays as many.
         seed: Episodes are seeded `seed`, `seed + 1`, and so on. It also seeds the drawing of actions.

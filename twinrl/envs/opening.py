@@ -1,13 +1,17 @@
-"""Choose the environment in which a run evaluates, and see that it leaves the training ones alone."""
+"""Open a run's environments: begin their episodes, and choose one for evaluation that leaves them alone."""
 
 import gymnasium as gym
 
 from twinrl.core.errors import SpecError
+from twinrl.core.execution.runtime import TAKES_MASK
+from twinrl.core.spaces.tree import Space
+from twinrl.envs.clipping import is_without_bounds
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.making import env_maker
 from twinrl.envs.stepping import Environments
 from twinrl.envs.vector import VectorCopies
 from twinrl.envs.vector_forms import Lent, VectorAsEnv, VectorEnv, innermost
+from twinrl.storage import Saved
 
 
 def evaluation_env(config: EnvConfig) -> EnvConfig:
@@ -42,3 +46,18 @@ def _objects(env: VectorEnv) -> set[int]:
     inner = innermost(env)
     copies = inner.envs if isinstance(inner, gym.vector.SyncVectorEnv) else []
     return {id(inner), *(id(copy.unwrapped) for copy in copies)}
+
+
+def action_space_of(envs: Environments, resumed: Saved | None) -> Space:
+    """Return the space in which a run acts. A `resumed` model that has learned without the bounds keeps its own."""
+    if resumed is not None and is_without_bounds(resumed.plan.action_space, envs.action_space):
+        return resumed.plan.action_space
+    return envs.action_space
+
+
+def start_episodes(envs: Environments, resumed: Saved | None) -> None:
+    """Begin the first episodes. A `resumed` model goes on with masks, or without the method's, as it has learned."""
+    takes_mask = None if resumed is None else bool(resumed.metadata.get(TAKES_MASK))
+    envs.start(mask_size=0 if takes_mask is False else None)
+    if takes_mask and envs.masks is None:
+        raise SpecError("env: this run was trained with action masks, but the environment gives none.")

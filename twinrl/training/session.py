@@ -15,8 +15,7 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
 from twinrl.envs import Environments, describe_env, with_exact_id
-from twinrl.envs.masks import mask_size_of
-from twinrl.envs.opening import evaluates_apart, refuse_one_object
+from twinrl.envs.opening import action_space_of, evaluates_apart, refuse_one_object, start_episodes
 from twinrl.envs.saved import env_for_init
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.config.assignments import Assignment
@@ -116,7 +115,7 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     envs = Environments(config.env, own.stop - own.start, config.seed, own.start, start=False)
     stack.enter_context(envs)
     config = _with_num_envs(config, envs.count * workers.size)
-    spaces = envs.observation_space, envs.action_space
+    spaces = envs.observation_space, action_space_of(envs, saved_model(resume))
     config = config.replace(algorithm=settled(config.algorithm, config.init, *spaces))
     plan = _plan(config, *spaces)
     _check_evaluation(config, plan)
@@ -126,9 +125,7 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         begun = _plan(config.replace(model=RunFolder.read_config(resume).get("model")), *spaces)
         require_same({"model": plan.spec.to_dict()}, {"model": begun.spec.to_dict()}, resume)
 
-    # A model that has learned without masks goes on without them.
-    own_model = saved_model(resume)
-    envs.start(mask_size_of(plan) if own_model is None or own_model.metadata.get(TAKES_MASK) else 0)
+    start_episodes(envs, saved_model(resume))
     if config.evaluation:
         refuse_one_object(envs)
 
