@@ -65,6 +65,7 @@ def save(model: BuiltModel, path: PathName, *, force: Flag = False) -> None:
         force: Also replace the last or the best model of a run, or a model that is damaged beyond recognition.
     """
     runtime = backends.runtime(model)
+    runtime.refuse_edits()
     folder = Path(path)
     dtype = portable(runtime.dtype)
     weights = runtime.get_weights()

@@ -149,6 +149,12 @@ CASES = {
         {}, [RESCALE_OBS, f"{HERE}:Counting", f"{HERE}:Bonus", "RecordEpisodeStatistics", RESCALE_ACTION]
     ),
     "clipped rewards": Case({"does": "three"}, [RESCALE_OBS], {"reward_clip": 0.2}, REMEMBERS),
+    "rewards clipped by a wrapper": Case(
+        {"does": "three"},
+        [RESCALE_OBS, {"type": "ClipReward", "min_reward": 0, "max_reward": 0.3}],
+        {},
+        REMEMBERS,
+    ),
     "memory behind everything": Case(
         {},
         [
@@ -360,3 +366,22 @@ def test_a_config_may_drop_the_wrappers_but_not_lose_them(tmp_path):
             twinrl.evaluate(model, env)
     bare = twinrl.train(config, "torch", env={"id": "Exported-v0", "wrappers": []}, progress=False)
     assert twinrl.model_env(bare).observation_space == LEVELS
+
+
+def rescaling_factory():
+    return gym.wrappers.RescaleObservation(Task(), -1, 1)
+
+
+@pytest.mark.parametrize("processes", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_id_that_lacks_a_factorys_own_wrapper_is_refused(tmp_path, processes):
+    config = {"algorithm": PPO, "steps": 1, "evaluation": False}
+    model = twinrl.train(
+        config, "torch", tmp_path, env={"factory": rescaling_factory, "processes": processes}
+    )
+    with pytest.raises(twinrl.TwinRLError, match="factory applied the wrapper RescaleObservation"):
+        twinrl.evaluate(model, "Exported-v0")
+    with pytest.raises(twinrl.TwinRLError, match="factory applied the wrapper RescaleObservation"):
+        twinrl.train(config | {"init": tmp_path}, "torch", env="Exported-v0")
+    listed = {"id": "Exported-v0", "wrappers": [{"type": "RescaleObservation", "min_obs": -1, "max_obs": 1}]}
+    assert twinrl.evaluate(model, listed).returns == twinrl.evaluate(model, rescaling_factory).returns
+    twinrl.evaluate(model, {"id": "Exported-v0", "wrappers": []})

@@ -69,7 +69,7 @@ def an_sb3_agent(run):
 
 
 def an_rllib_checkpoint(run):
-    weights = checkpoints.torch_dense(checkpoints.layers(4, 3, 2))
+    weights = checkpoints.torch_dense(checkpoints.layers(4, 256, 2))
     checkpoints.policy_folder(Path("checkpoint_000042"), weights)
 
 

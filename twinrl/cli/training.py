@@ -1,5 +1,6 @@
 """The `train` command."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -179,7 +180,7 @@ def _train_one(command: _Command, as_json: bool) -> None:
 
 def _train_seeds(command: _Command, seeds: list[int], as_json: bool) -> None:
     from twinrl.cli.runs import as_json_row, say_experiments
-    from twinrl.training.runs.collection import seed_folder
+    from twinrl.training.runs.collection import begun_seeds, seed_folder
     from twinrl.training.runs.comparison import compare_runs
 
     if any(each.words == ("seed",) for each in command.assignments()):
@@ -190,6 +191,9 @@ def _train_seeds(command: _Command, seeds: list[int], as_json: bool) -> None:
         seed_folder(folder, seed).mkdir(parents=True, exist_ok=True)
     outcomes = run_in_parallel({seed: each.arguments() for seed, each in commands.items()})
     if failed := [str(seed) for seed, outcome in outcomes.items() if outcome.status]:
+        for seed in () if begun_seeds(folder) else seeds:  # A refused config leaves no seed to resume.
+            with contextlib.suppress(OSError):
+                seed_folder(folder, seed).rmdir()
         raise RunError(
             f"{len(failed)} of {len(seeds)} runs failed, for the cause given above; their seeds: {', '.join(failed)}."
         )

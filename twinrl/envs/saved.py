@@ -1,5 +1,6 @@
 """What a model keeps of its environment, as plain data in its metadata."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Mapping
@@ -12,14 +13,19 @@ from twinrl.backends import runtime
 from twinrl.core.errors import FormatError, InputError, SpecError, TwinRLError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.secrets import variables_in
+from twinrl.envs.clipping import layers
 from twinrl.envs.config import EnvConfig, WrapperConfig
+from twinrl.envs.group import EnvGroup
 from twinrl.envs.making import Env, env_maker, find_spec, find_wrapper, split_name, without_version
+from twinrl.envs.stepping import Environments
 from twinrl.envs.variables import without_secrets
 from twinrl.envs.vector_forms import Lent
 from twinrl.envs.wrappers import named_functions, only_watches
 from twinrl.storage import ENVIRONMENT, describe
 from twinrl.trust import is_trusted, trust
 
+FACTORY_WRAPPERS = "factory_wrappers"
+"""The entry of a model's metadata that names the wrappers of observations or actions that its factory applied."""
 _GYMNASIUM = "gymnasium.wrappers"
 _WRAPPING = ("atari", "wrappers", "frame_stack", "reward_clip")
 
@@ -37,6 +43,28 @@ def describe_env(config: EnvConfig) -> dict[str, Any]:
     if variables_in(described):
         trust(described)
     return {ENVIRONMENT: described}
+
+
+def describe_training_env(envs: Environments) -> dict[str, Any]:
+    """As `describe_env`, with the wrappers that a factory has applied itself. A model cannot apply those again."""
+    config = envs.config
+    names: list[str] = []
+    if config.factory is not None and isinstance(envs.copies, EnvGroup):
+        names = _changing_wrappers(envs.copies.first_env)
+    elif config.factory is not None and config.processes:
+        with contextlib.closing(env_maker(config)()) as env:
+            names = _changing_wrappers(env)
+    listed = {split_name(wrapper.type)[1] for wrapper in config.wrappers}
+    own = [name for name in names if name not in listed]
+    return describe_env(config) | ({FACTORY_WRAPPERS: own} if own else {})
+
+
+def _changing_wrappers(env: Env) -> list[str]:
+    """Return the class names of the wrappers of observations and of actions. Actions are clipped in any case."""
+    kinds = (
+        type(layer) for layer in layers(env) if isinstance(layer, gym.ObservationWrapper | gym.ActionWrapper)
+    )
+    return [kind.__name__ for kind in kinds if kind is not gym.wrappers.ClipAction]
 
 
 def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
@@ -66,7 +94,9 @@ def saved_env(metadata: Mapping[str, Any], env: Any = None) -> EnvConfig:
     if options.get("render_mode") not in _OFFSCREEN_RENDER_MODES:
         options.pop("render_mode", None)
     _refuse_foreign_variables(saved, options)
-    return config.replace(wrappers=_usable_wrappers(saved, config), options=options)
+    config = config.replace(wrappers=_usable_wrappers(saved, config), options=options)
+    _refuse_lost_factory_wrappers(metadata, config)
+    return config
 
 
 def with_wrappers_of(metadata: Mapping[str, Any], config: EnvConfig) -> EnvConfig:
@@ -85,7 +115,10 @@ def with_wrappers_of(metadata: Mapping[str, Any], config: EnvConfig) -> EnvConfi
     changes = {key: getattr(trained, key) for key in _WRAPPING if key not in written}
     if "wrappers" in changes:
         changes["wrappers"] = _usable_wrappers(saved, trained)
-    return config.replace(**changes)
+    filled = config.replace(**changes)
+    if config.wrappers or "wrappers" not in written:
+        _refuse_lost_factory_wrappers(metadata, filled)
+    return filled
 
 
 def env_for_init(model: str, config: EnvConfig) -> EnvConfig:
@@ -172,6 +205,19 @@ def _refuse_lost_wrappers(trained: EnvConfig, config: EnvConfig) -> None:
                 f"the model was trained with the wrapper {lost[0]}, which changes its {noun}, and this environment "
                 f"lacks it. {remedy}. If a factory applies it, give `wrappers: []` beside that factory."
             )
+
+
+def _refuse_lost_factory_wrappers(metadata: Mapping[str, Any], config: EnvConfig) -> None:
+    """Refuse an id that lacks a wrapper of the model's factory. Another factory is the user's own answer to that."""
+    if config.id is None or not metadata.get(FACTORY_WRAPPERS):
+        return
+    with contextlib.closing(env_maker(config)()) as env:
+        present = _changing_wrappers(env)
+    if lost := [name for name in metadata[FACTORY_WRAPPERS] if name not in present]:
+        raise InputError(
+            f"the model's factory applied the wrapper {lost[0]!s:.200}, and {config.name} lacks it. Give that factory "
+            "again, or list the wrapper under `wrappers`. To do without it, give `wrappers: []` beside the id."
+        )
 
 
 def _is_subclass(found: object, base: type) -> bool:

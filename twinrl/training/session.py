@@ -14,9 +14,9 @@ from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
-from twinrl.envs import Environments, describe_env, with_exact_id
+from twinrl.envs import Environments, with_exact_id
 from twinrl.envs.opening import action_space_of, evaluates_apart, refuse_one_object, start_episodes
-from twinrl.envs.saved import env_for_init
+from twinrl.envs.saved import describe_training_env, env_for_init
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
@@ -130,7 +130,9 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         refuse_one_object(envs)
 
     model = first_model(plan, config, setting, workers)
-    backends.runtime(model).metadata.update(describe_env(config.env), **{TAKES_MASK: envs.masks is not None})
+    backends.runtime(model).metadata.update(
+        describe_training_env(envs), **{TAKES_MASK: envs.masks is not None}
+    )
 
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
     if resume is None and workers.rank == 0:

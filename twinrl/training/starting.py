@@ -85,7 +85,7 @@ def open_session(
             trainer, timetable, config = prepare(workers, stack)
         workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
 
-        if workers.rank == 0 and (out is not None or resume is not None):
+        if out is not None or resume is not None:
             storage.refuse_secrets(config)
             trust_config(config)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 
@@ -107,22 +108,34 @@ def test_seeds_train_apart_resume_together_and_can_be_added_to(cli, tmp_path):
     assert RunFolder.read_config(tmp_path / "seed-5")["algorithm"]["gamma"] == 0.5
 
 
-@pytest.mark.slow
-def test_a_killed_parent_leaves_a_checkpoint_and_every_seed_to_resume(cli, tmp_path):
-    one_core = "import os; os.sched_getaffinity = lambda _: [0]; from twinrl.cli.main import main; main()"
-    start = f"train dqn --env CartPole-v1 --backend torch --seeds 0-1 --steps 40000 --out {tmp_path}"
-    with subprocess.Popen([sys.executable, "-c", one_core, *start.split()], stderr=subprocess.PIPE) as parent:
-        metrics = tmp_path / "seed-0" / "metrics.csv"
+def stop_seeds(folder, stop, prelude="pass"):
+    """Start two seeds on one core, stop the command once the first is training, and return that run's checkpoint."""
+    code = f"import os, subprocess; os.sched_getaffinity = lambda _: [0]; {prelude}"
+    code += "; from twinrl.cli.main import main; main()"
+    start = f"train dqn --env CartPole-v1 --backend torch --seeds 0-1 --steps 40000 --out {folder}"
+    with subprocess.Popen([sys.executable, "-c", code, *start.split()], stderr=subprocess.PIPE) as parent:
+        metrics = folder / "seed-0" / "metrics.csv"
         while parent.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 1):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 parent.wait(0.05)
-        parent.kill()
-    with filelock.FileLock(tmp_path / "seed-0" / ".lock"):  # The child holds it for as long as it runs.
-        step = RunFolder.read_checkpoint(tmp_path / "seed-0").step
-    assert step < 40_000
+        parent.send_signal(stop)
+        parent.communicate()
+    with filelock.FileLock(folder / "seed-0" / ".lock"):  # The child holds it for as long as it runs.
+        return RunFolder.read_checkpoint(folder / "seed-0")
 
+
+@pytest.mark.slow
+def test_a_killed_parent_leaves_a_checkpoint_and_every_seed_to_resume(cli, tmp_path):
+    step = stop_seeds(tmp_path, signal.SIGKILL).step
+    assert step < 40_000
     assert cli("train", "--resume", tmp_path, "--steps", step + 1)[0] == 0
     assert all(RunFolder.read_checkpoint(tmp_path / f"seed-{seed}").step > step for seed in (0, 1))
+
+
+@pytest.mark.slow
+def test_seeds_stop_with_a_checkpoint_where_terminating_a_process_kills_it(tmp_path):
+    as_on_windows = "subprocess.Popen.terminate = subprocess.Popen.kill"
+    assert stop_seeds(tmp_path, signal.SIGTERM, as_on_windows) is not None
 
 
 @pytest.mark.slow
@@ -131,3 +144,4 @@ def test_a_seed_that_fails_is_named(cli, tmp_path):
     assert status == 2
     assert "seed 7: twinrl: td3 needs continuous actions" in error
     assert "1 of 1 runs failed" in error
+    assert not list(tmp_path.iterdir())

@@ -22,6 +22,7 @@ from twinrl.core.ops import Array, Tensor
 from twinrl.core.seals import holds_own_work
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import AnyCase, NonNegative
+from twinrl.envs.saved import FACTORY_WRAPPERS
 from twinrl.interop.export.behaviour import Trials
 from twinrl.interop.export.c.interface import Interface, Ports, name_from, ports_of
 from twinrl.interop.export.c.running import CProgram, find_compiler
@@ -122,6 +123,10 @@ def export(
     runtime = backends.runtime(model)
     check_request(target, format, quantize, force)
     held, notes = _choose_env(model, env, wrappers, quantizes=quantize is not None)
+    if own := runtime.metadata.get(FACTORY_WRAPPERS):
+        notes += (
+            f"the file acts in what the model's factory returns, which has {', '.join(map(str, own))}.",
+        )
     takes_mask = bool(runtime.metadata.get(TAKES_MASK)) if action_mask is None else action_mask
     serving = Serving(
         runtime.plan, takes_mask, temperature, action_only=action_only, sample=sample, wrappers=held.wrappers

@@ -1,6 +1,6 @@
 """Sort a model's wrappers: a file holds some, some change nothing that it sees or does, and the rest are refused."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -10,6 +10,7 @@ from twinrl import backends
 from twinrl.core.errors import TwinRLError, UnsupportedError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.model.wrapping import Wrappers
+from twinrl.envs.clipping import layers
 from twinrl.envs.config import EnvConfig, WrapperConfig
 from twinrl.envs.episodes import EpisodeRunner, Timestep
 from twinrl.envs.evaluation import evaluate
@@ -122,12 +123,12 @@ def _sort(model: BuiltModel, config: EnvConfig) -> Unwrapped:
     tap = WrapperConfig(type=f"{__name__}:{Tap.__name__}")
     tapped = config.replace(wrappers=[tap, *(each for wrapper in config.wrappers for each in (wrapper, tap))])
     with make_env(tapped) as environment:
-        taps = [layer for layer in _layers(environment) if isinstance(layer, Tap)][::-1]
+        taps = [layer for layer in layers(environment) if isinstance(layer, Tap)][::-1]
         held = Wrappers.none(taps[0].observation_space, taps[0].action_space)
         kept, unknown = [], []
         for named, inside, outside in zip(config.wrappers, taps, taps[1:], strict=False):
             kind = find_wrapper(named.type)
-            made = next((layer for layer in _layers(outside) if type(layer) is kind), outside.env)
+            made = next((layer for layer in layers(outside) if type(layer) is kind), outside.env)
             is_for_rewards = isinstance(made, gym.RewardWrapper)
             hold = holder_of(kind)
             if hold is None or is_for_rewards:
@@ -144,7 +145,7 @@ def _sort(model: BuiltModel, config: EnvConfig) -> Unwrapped:
             except UnsupportedError as cause:
                 raise _refusal(named.type, str(cause)) from None
         if config.frame_stack > 1:
-            held = hold_frame_stack(held, next(x for x in _layers(environment) if isinstance(x, FrameStack)))
+            held = hold_frame_stack(held, next(x for x in layers(environment) if isinstance(x, FrameStack)))
         if unknown:
             _play(model, environment, config)
 
@@ -167,13 +168,6 @@ def _changed_by(wrapper: Env) -> str:
 
 def _refusal(name: str, cause: str) -> UnsupportedError:
     return UnsupportedError(f"a file cannot hold the model's wrapper {name}, and {cause}. {_LEAVE_THEM}")
-
-
-def _layers(env: Env) -> Iterator[Env]:
-    """Yield each wrapper, from the outside in."""
-    while isinstance(env, gym.Wrapper):
-        yield env
-        env = env.env
 
 
 def _play(model: BuiltModel, environment: MaskedEnv, config: EnvConfig) -> None:

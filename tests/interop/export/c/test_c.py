@@ -162,3 +162,18 @@ def test_a_name_that_c_cannot_use_is_refused(tmp_path, name):
 def test_a_member_that_c_or_cpp_reserves_is_refused(name):
     with pytest.raises(ValueError, match=f"'{name}' is reserved in C or C"):
         Interface("policy", {"obs": ("float32", (4,))}, {name: ("float32", ())})
+
+
+@pytest.mark.slow
+def test_the_check_reads_and_writes_binary_streams_on_windows(done, tmp_path):
+    """These headers stand in for those of Windows. A stream that is still in text mode ends the program."""
+    (tmp_path / "io.h").write_text("")
+    (tmp_path / "windows_streams.h").write_text(
+        "#include <stdio.h>\n#include <stdlib.h>\n#define _WIN32\n#define _O_BINARY 1\n"
+        "static int is_binary[2];\n#define _setmode(stream, mode) (is_binary[stream] = mode)\n"
+        "#define fread(...) (is_binary[0] ? fread(__VA_ARGS__) : (exit(3), 0))\n"
+        "#define fwrite(...) (is_binary[1] ? fwrite(__VA_ARGS__) : (exit(3), 0))\n"
+    )
+    flags = ["-w", "-I", tmp_path, "-include", tmp_path / "windows_streams.h"]
+    inputs = {name: np.zeros((2, *shape), dtype) for name, (dtype, shape) in done.inputs.items()}
+    assert open_export(done, flags)(inputs).keys() == done.outputs.keys()
