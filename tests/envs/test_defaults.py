@@ -1,6 +1,7 @@
 """Plain environments, under settings that users write without a second thought."""
 
 import json
+import os
 from typing import Literal
 
 import gymnasium as gym
@@ -167,3 +168,21 @@ def test_a_run_says_when_its_evaluation_is_cut_short(tmp_path, capsys):
     twinrl.train(config, "torch", tmp_path)
     assert "2 of the evaluation's episodes did not end" in capsys.readouterr().err
     assert read_metrics(tmp_path)["eval_unfinished"][1].tolist() == [2]
+
+
+class Mortal(Days):
+    def die(self):
+        os._exit(7)
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_between_two_steps_keeps_the_last_update(tmp_path):
+    config = {
+        "env": {"factory": Mortal, "processes": 1},
+        "algorithm": PPO,
+        "log_every": 16,
+        "evaluation": None,
+    }
+    with pytest.raises(twinrl.TwinRLError, match="died with status 7"):
+        twinrl.train(config, "torch", tmp_path, callback=lambda report: report.call("die"))
+    assert RunFolder.read_checkpoint(tmp_path).step == 16

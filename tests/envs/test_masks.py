@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.testing import assert_array_equal
 
 import twinrl
-from tests.training.cases import DQN, PPO, SMALL, assert_same_run
+from tests.training.cases import DQN, PPO, SAC, SMALL, assert_same_run
 from twinrl.training.runs import RunFolder, read_metrics
 
 
@@ -116,6 +116,29 @@ class Switches(gym.Env):
         flags = np.ones((3, 2), bool)
         flags[self.order[0], 1] = flags[self.order[1], 0] = False
         return flags.ravel()
+
+
+ROUTED = {"type": "routed", "tag": {}, "routes": [{"type": "q"}]}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "head"),
+    [
+        (PPO, {}),
+        (DQN, {"type": "q", "noisy": True, "dueling": True, "num_atoms": 5, "v_min": 0, "v_max": 20}),
+        (DQN, ROUTED),
+        (SAC, {"type": "policy"}),
+    ],
+    ids=["ppo", "rainbow", "routed", "sac"],
+)
+def test_neither_a_warm_up_nor_a_warm_start_takes_a_masked_action(algorithm, head, tmp_path):
+    settings = config(MaskedDoors, algorithm) | {"model": {"encoder": SMALL, "head": head}}
+    twinrl.train(settings, "torch", tmp_path / "first")
+    twinrl.train(
+        settings | {"init": {"from": str(tmp_path / "first"), "warm_start": True}}, "torch", tmp_path / "warm"
+    )
+    for run in ("first", "warm"):
+        assert_array_equal(read_metrics(tmp_path / run)["reward"][1], 1)
 
 
 def test_illegal_bits_are_counted():

@@ -235,16 +235,31 @@ def counting_model(env):
     return twinrl.build(SMALL, env.single_observation_space, env.single_action_space, backend="numpy")
 
 
-def test_functions_that_return_existing_objects_leave_training_untouched(tmp_path):
+@pytest.mark.parametrize("collect", [list, iter])
+def test_functions_that_return_existing_objects_leave_training_untouched(collect, tmp_path):
     def episodes_of_a_run(evaluation, out):
         copies = [Countdown(), Countdown()]
-        env = gym.vector.SyncVectorEnv([lambda copy=copy: copy for copy in copies])
+        env = gym.vector.SyncVectorEnv(collect([lambda copy=copy: copy for copy in copies]))
         twinrl.train({"env": env, "algorithm": PPO, "steps": 60, "evaluation": evaluation}, "torch", out)
         assert env.envs == copies
         return [(copy.episode, copy.closed) for copy in copies]
 
     assert episodes_of_a_run({"every": 20, "episodes": 2}, tmp_path) == episodes_of_a_run(None, None)
     assert len(read_metrics(tmp_path)["eval_return"][0]) > 1
+
+
+def test_the_copies_may_share_one_array():
+    shared = np.zeros(2, np.float32)
+
+    def make(shift):
+        def write(obs):
+            shared[:] = obs + shift
+            return shared
+
+        return gym.wrappers.TransformObservation(Countdown(), write, Countdown.observation_space)
+
+    with Environments(gym.vector.SyncVectorEnv([lambda: make(0), lambda: make(5)]), 2, seed=0) as envs:
+        assert envs.observations.tolist() == [[0, 0], [5, 5]]
 
 
 class Pays(gym.Env):

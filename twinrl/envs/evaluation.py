@@ -143,13 +143,15 @@ def _close(env: Env) -> None:
 
 def _copies_of(env: Env, config: EnvConfig, seed: int, uses_method: bool) -> EnvGroup | VectorCopies:
     """Return the copies that play in `env`. `uses_method` says whether `action_masks()` may be called."""
+    copies: EnvGroup | VectorCopies
     if isinstance(env, VectorAsEnv):
-        vector = VectorCopies(env.vector, config.info_keys, seed)
-        vector.env.mask_size *= uses_method
-        return vector
-    group = EnvGroup(lambda: env, config.masks, config.info_keys, seed, [0])
-    group.first_env.mask_size *= uses_method
-    return group
+        copies = VectorCopies(env.vector, config.info_keys, seed)
+    else:
+        copies = EnvGroup(lambda: env, config.masks, config.info_keys, seed, [0])
+    if not uses_method:
+        masked = copies.env if isinstance(copies, VectorCopies) else copies.first_env
+        masked.mask_size = 0
+    return copies
 
 
 def _only_repeat(scores: Sequence[EpisodeScore], tasks: int) -> bool:

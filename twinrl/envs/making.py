@@ -141,7 +141,7 @@ def _make(
         # `gymnasium.make` raises a TypeError anew, with all of the environment's arguments in its message.
         is_raised_anew = isinstance(error, TypeError) and type(error.__context__) is type(error)
         cause = error.__context__ if is_raised_anew else error
-        raise InputError(f"{stage} cannot be made: {type(error).__name__}: {cause}") from error
+        raise InputError(f"{stage} cannot be made: {type(error).__name__}: {cause}") from cause
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
 
 

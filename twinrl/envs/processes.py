@@ -44,13 +44,13 @@ class _EnvProcess:
         )
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # `receive` reports a child that has gone.
+        with contextlib.suppress(OSError, ValueError):  # `receive` reports a child that has gone.
             _write(self._process.stdin, message)
 
     def receive(self) -> Any:
         try:
             reply = pickle.load(self._process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             status = self.close()
             raise EnvFailure(self.numbers[0], f"was in a process that died with status {status}") from None
         if isinstance(reply, Exception):

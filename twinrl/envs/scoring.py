@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from twinrl.core.errors import InputError, RunError, TwinRLError
 from twinrl.core.ops import Array
@@ -198,10 +199,15 @@ class _Judge:
         if mask is None:
             return False
         with contextlib.suppress(Exception):
+            flags = batches.flat_mask(mask).reshape(1, -1)
+            space = self._envs.action_space
+            if isinstance(
+                space, spaces.Discrete
+            ):  # The general way would take as long as a small model does.
+                return bool(flags.size == space.n and not flags[0, actions[row] - space.start])
             if isinstance(actions, list):
                 fields = [np.asarray(x)[None] for x in self._layout.flatten(actions[row], 0)]
             else:
                 fields = [x[row, None] for x in self._layout.flatten(actions)]
-            flags = batches.flat_mask(mask).reshape(1, -1)
             return bool(goes_against(flags, self._rule, self._layout, fields)[0])
         return False

@@ -70,9 +70,11 @@ class Lent:
         """A function that makes a separate environment of the same tasks; or None, if there is no telling how."""
         env = self.env
         if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
-            makers = list(env.env_fns[:1] if holds_one_task(env) else env.env_fns)
+            makers = list(env.env_fns)[: 1 if holds_one_task(env) else None]  # A generator is spent by now.
             try:
-                if isinstance(env, SyncVectorEnv) and not all(_makes_fresh(make, env) for make in makers):
+                if isinstance(env, SyncVectorEnv) and not (
+                    makers and all(_makes_fresh(make, env) for make in makers)
+                ):
                     # They are copied now, since they may hold more by the time of an evaluation.
                     twins = [copy.deepcopy(_as_given(each)) for each in env.envs]
                     makers = [functools.partial(copy.deepcopy, twin) for twin in twins]

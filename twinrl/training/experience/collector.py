@@ -1,9 +1,8 @@
 """The environments as a model sees them: flat named arrays, with the memory that the model carries."""
 
-import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +21,12 @@ from twinrl.numpy_backend.ops import NUMPY_OPS
 
 _MARKED_ROLLOUTS = 16
 """A mark keeps an episode that is as long as this many rollouts. Keeping a longer one each time would cost too much."""
+
+
+class _Mark(NamedTuple):
+    state: dict[str, Any]
+    rng: np.random.Generator
+    rng_state: Mapping[str, Any]
 
 
 class Collector:
@@ -51,8 +56,9 @@ class Collector:
         self._checks_actions = not head.are_q_values and not all(
             DISTRIBUTIONS.is_builtin(factor.cls) for factor in head.factors.factors
         )
-        self._mark: tuple[dict[str, Any], Callable[[], None]] | None = None
-        self._has_failed = False
+        self._mark: _Mark | None = None
+        self._failure: EnvError | None = None
+        self._state_before_failure: dict[str, Any] | None = None
         nothing = [np.zeros((envs.count, *field.shape), field.dtype) for field in plan.actions.fields]
         self._previous = self._history(nothing, np.zeros(envs.count))
         self.obs = self._read(envs.observations, envs.masks)
@@ -80,9 +86,14 @@ class Collector:
         if self._checks_actions:
             self._refuse_masked(taken)
         try:
+            if self._failure:  # A checkpoint came upon it, and was saved first.
+                raise self._failure
             step = self.envs.step(layout.nest(taken))
-        except EnvError:
-            self._fall_back()
+        except EnvError as failure:
+            self._failure = failure
+            if self._mark:
+                self._state_before_failure = self._mark.state
+                self._mark.rng.bit_generator.state = self._mark.rng_state
             raise
         if self.memory:
             self.memory = {name: outputs[name] for name in self.memory}
@@ -97,18 +108,7 @@ class Collector:
         If an environment fails in it, `state` and `rng` go back to here.
         """
         if workers.size == 1:
-            rewind = functools.partial(setattr, rng.bit_generator, "state", rng.bit_generator.state)
-            self._mark = None
-            try:
-                self._mark = self.state(workers, _MARKED_ROLLOUTS * steps), rewind
-            except EnvError:
-                self._fall_back()
-                raise
-
-    def _fall_back(self) -> None:
-        self._has_failed = True
-        if self._mark:
-            self._mark[1]()
+            self._mark = _Mark(self.state(workers, _MARKED_ROLLOUTS * steps), rng, rng.bit_generator.state)
 
     def _refuse_masked(self, actions: Sequence[Array]) -> None:
         plan = self._plan
@@ -130,14 +130,16 @@ class Collector:
     def state(self, workers: Workers, longest: int | None = None) -> dict[str, Any]:
         """Return the state of every worker's environments, in order, so that any number can take it up.
 
-        After one has failed, it is the state at the last `mark`. With no mark, the episodes are lost.
+        After one has failed in a rollout, it is the state at the `mark`. After any other failure the episodes are lost.
         """
-        if self._has_failed and self._mark:
-            return self._mark[0]
-        if self._has_failed:
-            lanes = [lost_episode(self.envs.steps_per_copy)] * self.envs.count
-        else:
-            lanes = self.envs.snapshot(longest)[EPISODES_KEY]
+        if self._state_before_failure:
+            return self._state_before_failure
+        lanes = [lost_episode(self.envs.steps_per_copy)] * self.envs.count
+        if self._failure is None:
+            try:
+                lanes = self.envs.snapshot(longest)[EPISODES_KEY]
+            except EnvError as failure:
+                self._failure = failure
         if workers.size > 1:
             message = json.dumps(lanes, default=lambda array: array.tolist()).encode()
             lanes = [lane for part in workers.exchange(message) for lane in json.loads(part)]
