@@ -36,7 +36,7 @@ class Case(NamedTuple):
         do: `do(subject)` does it, and returns arrays that show the result.
         network: A key of `NETWORKS`.
         refusal: If twinrl refuses it, a part of the error's message.
-        leaves_the_spec: Whether the model then computes what its spec does not say, so that it cannot be converted.
+        leaves_the_spec: Whether the model then computes what its spec does not say, so that it cannot be saved.
     """
 
     do: Callable
@@ -79,8 +79,9 @@ def check(case, ours, plain):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
     if case.leaves_the_spec:
-        with pytest.raises(twinrl.TwinRLError, match=r"has been (changed|quantised)"):
-            twinrl.convert(ours.model, "numpy")
+        for send, target in ((twinrl.convert, "numpy"), (twinrl.save, ours.folder / "saved")):
+            with pytest.raises(twinrl.TwinRLError, match=r"has been (changed|quantised)"):
+                send(ours.model, target)
         return
     own, converted = (
         twinrl.predict(each, ours.x) for each in (ours.model, twinrl.convert(ours.model, "numpy"))
