@@ -12,7 +12,7 @@ from twinrl.core.specs.documents import read_document
 from twinrl.envs import make_env
 from twinrl.plugins import import_module
 from twinrl.training.config.online import read_config
-from twinrl.training.setup.building import plan_model
+from twinrl.training.setup.completing import plan_model
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"

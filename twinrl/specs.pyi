@@ -398,6 +398,7 @@ class Normalize(twinrl.core.preprocessors.normalize.Normalize):
         *,
         keys: Sequence[str | int | Sequence[str | int]] | None = None,
         clip: float | None = 10.0,
+        clip_from_start: bool = False,
         epsilon: float = 1e-08,
         one_hot: bool = False,
     ) -> None: ...

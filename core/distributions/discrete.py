@@ -162,6 +162,7 @@ def joint_action(ops: Ops, field: Field, index: Tensor) -> Tensor:
 class Bernoulli(Distribution):
     """An independent bit for each component of a `MultiBinary`."""
 
+    masked_parameter: ClassVar[str | None] = "logits"
     per_leaf = True
 
     @classmethod

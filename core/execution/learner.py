@@ -53,6 +53,7 @@ class Learner:
         plan: Plan,
         batch_shape: Shape,
         weight: Tensor | None,
+        on_policy: bool = False,
     ) -> None:
         self.ops = ops
         self.plan = plan
@@ -66,6 +67,7 @@ class Learner:
         self._host = host
         self._batch_shape = batch_shape
         self._weight = weight
+        self._on_policy = on_policy
         self._request_numbers = itertools.count()
         self._action_samples = 0
 
@@ -85,7 +87,8 @@ class Learner:
         Args:
             name: The network's name.
             loss: A function of that network, which it gets in training mode. It returns a scalar, or one loss for
-                each row. Rows are averaged with the batch's weights.
+                each row. Rows are averaged with the batch's weights. Only the policy that made a rollout comes
+                as it acted, in evaluation mode.
             log_as: The step is logged as `LOG_AS_loss` and `LOG_AS_grad_norm`. Left out, that is the network's
                 name; for `model`, they are plain `loss` and `grad_norm`.
 
@@ -99,9 +102,10 @@ class Learner:
                 f"{name} is minimized twice in one update. Add its losses up, and take one step."
             )
         self.stepped.append(name)
+        layer_noise = None if self._on_policy and name == POLICY else self._layer_noise
 
         def loss_and_extras(weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
-            bound = network.bind(ops, self.vectors, weights, self._layer_noise)
+            bound = network.bind(ops, self.vectors, weights, layer_noise)
             earlier_metrics, self.metrics = self.metrics, {}
             value = self.mean_loss(name, loss(bound))
             logged, self.metrics = self.metrics, earlier_metrics

@@ -21,6 +21,7 @@ from twinrl.core.execution.engine import Tensors
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
+from twinrl.core.heads.value_scale import is_proportional_to
 from twinrl.core.learning.optimizers import GradientDescent, StepSizes, clip_by_norm
 from twinrl.core.learning.packing import Packing, grouped, members
 from twinrl.core.learning.schedules import Schedule
@@ -194,6 +195,17 @@ class Network(Trainable):
             part: BoundModel(ops, model.plan, layers[part], noise) for part, model in self.models.items()
         }
         return bound[SOLE_MODEL] if list(bound) == [SOLE_MODEL] else bound
+
+    def last_layers_of_values(self) -> Array:
+        """Return booleans in the shape of the vector `NAME`: true for the weights that the values grow with."""
+        marks: dict[str, Array] = {}
+        for part, model in self.models.items():
+            head = model.plan.spec.head
+            shapes = members(part, self.learned.shapes)
+            marks |= grouped(
+                part, {key: np.full(x, is_proportional_to(head, key)) for key, x in shapes.items()}
+            )
+        return self.learned.pack(marks, "bool")
 
     def changed_statistics(self, ops: Ops, vectors: Tensors, bound: Any) -> dict[str, Tensor]:
         assigned: dict[str, Tensor] = {}

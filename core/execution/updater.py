@@ -13,7 +13,7 @@ from twinrl.core.execution.host_inputs import Host, Performance, Rehearsal, Upco
 from twinrl.core.execution.learner import Gradient, Learner
 from twinrl.core.execution.network import Trainable
 from twinrl.core.execution.recorder import ValueReadError
-from twinrl.core.learning.batches import Batch
+from twinrl.core.learning.batches import Batch, RolloutBatch
 from twinrl.core.learning.packing import members
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
@@ -189,6 +189,7 @@ class Updater:
             plan=self._plan,
             batch_shape=batch_shape,
             weight=fields["weight"],
+            on_policy=batch_type is RolloutBatch,
         )
         heads = self._plan.spec.head.branches() if self._plan.spec.head else ()
         with _blaming([self._update, *map(type, heads)], while_compiling=isinstance(host, Performance)):

@@ -6,7 +6,7 @@ from twinrl.core.distributions.choice import Choice, PerPart, choices
 from twinrl.core.distributions.discrete import JointCategorical, joint_action, joint_index
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.actions import Actions
-from twinrl.core.graph.factors import Factor, Factors
+from twinrl.core.graph.factors import Factor, Factors, LogitMask
 from twinrl.core.graph.masks import MaskRule
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Ops, Tensor
@@ -27,34 +27,11 @@ class PolicyActions(Actions):
             for path, space, choice in choices(distribution, layout.space)
         ]
         self.factors = Factors(layout, factors)
-
-        refusal = ""
-        self._takes_mask: list[bool] = []  # One flag for each entry of `factors.sizes`.
-        for factor in factors:
-            masked_name = factor.cls.masked_parameter
-            choice_count = sum(sum(field.counts) for field in factor.layout.fields)
-            if masked_name is None:
-                if choice_count:
-                    refusal = f"{factor.cls.__name__} names no `masked_parameter`"
-            elif math.prod(factor.shapes.get(masked_name, (0,))) != choice_count:
-                raise SpecError(
-                    f"{factor.cls.__name__}.masked_parameter must name a parameter of {choice_count} logits."
-                )
-            self._takes_mask += [name == masked_name for name in factor.shapes]
-
-        self.mask = MaskRule({field.path: field.counts for field in layout.fields}, refusal)
-        self.returned_mask = self.mask
+        self._logit_mask = LogitMask(factors)
+        self.mask = self.returned_mask = self._logit_mask.rule
 
     def apply_mask(self, ops: Ops, scores: Tensor, mask: Tensor) -> Tensor:
-        if all(self._takes_mask):
-            return ops.where(mask, scores, ops.lowest)
-        sizes = self.factors.sizes
-        logit_sizes = [size for size, takes_mask in zip(sizes, self._takes_mask, strict=True) if takes_mask]
-        masks = iter(ops.split(mask, logit_sizes))
-        parameters = []
-        for parameter, takes_mask in zip(ops.split(scores, sizes), self._takes_mask, strict=True):
-            parameters.append(ops.where(next(masks), parameter, ops.lowest) if takes_mask else parameter)
-        return ops.concat(parameters)
+        return self._logit_mask.apply(ops, scores, mask)
 
 
 class QActions(Actions):

@@ -111,7 +111,7 @@ def build_head(scope: Scope, head: Head, context: HeadContext) -> HeadForward:
     may_skip_value = head.kind() == "actor_critic"
 
     def checked_forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
-        given = forward(call, inputs)
+        given = forward(call.for_part(scope.path), inputs)
         if not isinstance(given, Mapping) or set(given) != set(names):
             found = list(given) if isinstance(given, Mapping) else type(given).__name__
             raise SpecError(f"{label} must give a dict of its outputs {list(names)}, but gave {found}.")

@@ -14,7 +14,7 @@ from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadIn
 from twinrl.core.graph.initializers import FAN_IN
 from twinrl.core.graph.scope import Scope
 from twinrl.core.heads.ensembles import build_ensemble
-from twinrl.core.ops import Ops, Tensor
+from twinrl.core.ops import Nest, Ops, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field, compact, constant
 from twinrl.core.spaces.layout import Layout
@@ -51,21 +51,31 @@ class CriticHead(_Estimator):
 
     def build(self, scope: Scope, context: HeadContext) -> HeadForward:
         actions = Layout(context.action_space, "action")
-        encoders = {field.path: _action_encoder(field) for field in actions.fields}
+        encode = action_encoder(actions)
         width = context.feature_size + actions.width
         critics = build_ensemble(
             scope.child("critic"), self.ensemble, width, self.hidden, self.activation, self.layer_norm, FAN_IN
         )
 
         def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
-            action = inputs.extra["action"]
-            encoded = [encode(call.ops, tree.get(action, path)) for path, encode in encoders.items()]
-            return {"action_values": critics(call, call.ops.concat([inputs.features, *encoded]))}
+            action = encode(call.ops, inputs.extra["action"])
+            return {"action_values": critics(call, call.ops.concat([inputs.features, action]))}
 
         return forward
 
 
-def _action_encoder(field: Field) -> Callable[[Ops, Tensor], Tensor]:
+def action_encoder(actions: Layout) -> Callable[[Ops, Nest], Tensor]:
+    """Return a function from nested actions to floats `[N, actions.width]` that do not depend on their units."""
+    encoders = {field.path: _leaf_encoder(field) for field in actions.fields}
+
+    def encode(ops: Ops, action: Nest) -> Tensor:
+        leaves = [encode_leaf(ops, tree.get(action, path)) for path, encode_leaf in encoders.items()]
+        return leaves[0] if len(leaves) == 1 else ops.concat(leaves)
+
+    return encode
+
+
+def _leaf_encoder(field: Field) -> Callable[[Ops, Tensor], Tensor]:
     """Return a function from one leaf of the actions, `[N, *field.shape]`, to floats `[N, field.width]`.
 
     A discrete leaf becomes one-hot. In a `Box`, a bounded component goes to [-1, 1], a fixed one to 0, and any

@@ -15,7 +15,9 @@ from twinrl.core.graph.reading import keep_or_fill, read_fields
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline, read_state, read_timeline
 from twinrl.core.heads.building import build_head, is_value_output, plan_actions, plan_extra_inputs, try_head
+from twinrl.core.heads.value_scale import with_value_scale
 from twinrl.core.model.aux_outputs import build_aux_outputs
+from twinrl.core.model.extras import NormalizedExtras
 from twinrl.core.model.inputs import extra_key, missing_extra
 from twinrl.core.model.observations import check_mask, split_observation, warn_of_unused_mask
 from twinrl.core.model.spec import ModelSpec
@@ -62,6 +64,9 @@ class ForwardPass:
         self.towers = towers = Towers(scope, spec.replace(head=head), parts, self.actions)
         self.spec = towers.spec
         self._state_shapes = scope.declarations.state
+        self._extras = None
+        if spec.normalize_extras:
+            self._extras = NormalizedExtras(scope, head, parts.policy_view.space, towers.prev_rewards > 0)
 
         self.head: Actions | None = None
         self.extra_inputs: dict[str, Layout] = {}
@@ -94,6 +99,8 @@ class ForwardPass:
             has_memory=self.spec.memory is not None,
         )
         self._head_forward = build_head(scope, head, context)
+        if self.spec.scale_values:
+            self._head_forward = with_value_scale(scope, head, self._head_forward)
 
     def _names_in_use(self) -> set[str]:
         """Return the names of the head's outputs, and of the other tensors that an exported file may have."""
@@ -131,14 +138,13 @@ class ForwardPass:
         fields = self._read_observation(call)
         can_give_value = self._has_whole_observation(call)
         with_value = can_give_value and (call.with_value or self._always_needs_value)
+        head_obs = self._observation_for_head(call, fields)
         features, value_features = self.towers(call, fields, timeline, with_value)
 
         if self._head_forward is None:
             outputs = {"features": features}
         else:
-            view = self.parts.policy_view
-            raw_obs = view.nest([fields[field.name] for field in view.fields])
-            head_inputs = HeadInputs(features, value_features, raw_obs, self._read_extra_inputs(call))
+            head_inputs = HeadInputs(features, value_features, head_obs, self._read_extra_inputs(call))
             outputs = self._apply_masks(call, self._head_forward(call, head_inputs), fields)
         if not can_give_value:
             outputs = {name: x for name, x in outputs.items() if not is_value_output(name)}
@@ -154,7 +160,15 @@ class ForwardPass:
     def run_preprocessors(self, call: Call) -> None:
         """Run the preprocessors alone on the call's observations, for the sake of their statistics."""
         call, _ = self._start(call)
-        self.towers.run_preprocessors(call, self._read_observation(call))
+        fields = self._read_observation(call)
+        self._observation_for_head(call, fields)
+        self.towers.run_preprocessors(call, fields)
+
+    def _observation_for_head(self, call: Call, fields: Mapping[str, Tensor]) -> Nest:
+        """Return the raw observation, nested. With `normalize_extras`, this is where those are normalised."""
+        view = self.parts.policy_view
+        obs = view.nest([fields[field.name] for field in view.fields])
+        return obs if self._extras is None else self._extras(call, obs)
 
     def check_inputs(self, call: Call) -> None:
         """Read every input but the mask and the noise, and refuse any wrong value. No layer runs."""

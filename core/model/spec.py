@@ -85,6 +85,8 @@ class ModelSpec(Options):
         privileged: The parts of the observation that only a value or a critic reads.
         aux: Further outputs, by name, from the features that the head reads.
         mask_key: The part of the observation that holds the action mask.
+        normalize_extras: Whether the head's candidates and the memory's previous reward are normalised.
+        scale_values: Whether the head's values are multiplied by the statistic `head.value_scale`.
         freeze: The places, such as `encoder`, whose weights and statistics never change.
     """
 
@@ -96,6 +98,8 @@ class ModelSpec(Options):
     privileged: Annotated[tuple[Key, ...], BeforeValidator(_as_list)] = ()
     aux: AuxSpecs = Field(default_factory=dict)
     mask_key: Key | None = None
+    normalize_extras: bool = False
+    scale_values: bool = False
     freeze: Annotated[tuple[_DottedName, ...], BeforeValidator(_as_list)] = ()
 
     if TYPE_CHECKING:  # The fields say what a spec holds. This says what it can be made from.
@@ -111,6 +115,8 @@ class ModelSpec(Options):
             privileged: Sequence[str | int | Sequence[str | int]] | int | None = ...,
             aux: Mapping[str, Written[AuxOutput]] | None = ...,
             mask_key: str | int | Sequence[str | int] | None = ...,
+            normalize_extras: bool = ...,
+            scale_values: bool = ...,
             freeze: Sequence[str] | None = ...,
         ) -> None: ...
 

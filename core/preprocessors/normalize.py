@@ -1,7 +1,7 @@
 """The `normalize` preprocessor, which standardises observations by their running mean and variance."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from gymnasium import spaces
@@ -10,12 +10,13 @@ from twinrl.core.errors import SpecError, UnsupportedError
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.preprocessor import PREPROCESSORS, BuiltPreprocessor, Preprocessor
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Nest, Ops, Shape, Tensor
+from twinrl.core.ops import Array, Nest, Ops, Shape, Tensor
+from twinrl.core.preprocessors.moments import Moments
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Key, Padded, Path, Space
-from twinrl.core.specs.options import Positive
+from twinrl.core.specs.options import NonNegative, Positive
 from twinrl.core.specs.places import at
 
 
@@ -26,7 +27,10 @@ class Normalize(Preprocessor):
     keys: tuple[Key, ...] | None = None
     """The parts to normalise. Left out: every `Box` but `uint8` images, which are scaled by their bounds."""
     clip: Positive | None = 10.0
-    epsilon: Positive = 1e-8
+    clip_from_start: bool = False
+    """Whether `clip` applies even before there are any statistics, to values in their own units."""
+    epsilon: NonNegative = 1e-8
+    """With 0, the result does not depend on the units, and a value that has never changed gives 0."""
     one_hot: bool = False
     """Whether discrete and binary parts are normalised too, as the floats that an encoder would make of them."""
 
@@ -75,11 +79,11 @@ class Normalize(Preprocessor):
         self, scope: Scope, field: Field
     ) -> Callable[[Call, Tensor, Tensor | None], Tensor]:
         """Return `normalize(call, x, lengths)` for one field. `lengths [N]` is None outside a `Sequence`."""
-        running_mean = scope.weight("mean", _shape(field), 0.0, statistic=True)
-        running_variance = scope.weight("variance", _shape(field), 1.0, statistic=True)
-        running_count = scope.weight("count", (), 0.0, statistic=True)
-        clip = self.clip
-        epsilon = self.epsilon
+        statistics = (
+            scope.weight("mean", _shape(field), 0.0, statistic=True),
+            scope.weight("variance", _shape(field), 1.0, statistic=True),
+            scope.weight("count", (), 0.0, statistic=True),
+        )
 
         def normalize(call: Call, x: Tensor, lengths: Tensor | None) -> Tensor:
             ops = call.ops
@@ -87,18 +91,27 @@ class Normalize(Preprocessor):
                 raise UnsupportedError(
                     f"{scope.name}: {ops.dtype} cannot hold a normaliser's statistics. Use float32."
                 )
-            mean = running_mean(call)
-            variance = running_variance(call)
-            if call.updating and not running_mean.frozen:
-                so_far = _Moments(mean, variance, running_count(call))
-                mean, variance, count = _merge(ops, so_far, _batch_moments(call, field, x, lengths))
-                running_mean.assign(call, mean)
-                running_variance.assign(call, variance)
-                running_count.assign(call, count)
-            x = (x - mean) / ops.sqrt(variance + epsilon)
-            return x if clip is None else ops.clip(x, -clip, clip)
+            mean, variance, count = (weight(call) for weight in statistics)
+            if call.updating and not statistics[0].frozen:
+                so_far = Moments(ops.to_numpy(mean), ops.to_numpy(variance), float(ops.to_numpy(count)))
+                moments = so_far.with_rows(_samples(call, field, x, lengths))
+                mean, variance, count = (ops.asarray(np.asarray(each)) for each in moments)
+                for weight, value in zip(statistics, (mean, variance, count), strict=True):
+                    weight.assign(call, value)
+
+            x = self._standardize(ops, x - mean, variance)
+            if self.clip is None:
+                return x
+            clipped = ops.clip(x, -self.clip, self.clip)
+            return clipped if self.clip_from_start else ops.where(count > 0, clipped, x)
 
         return normalize
+
+    def _standardize(self, ops: Ops, deviation: Tensor, variance: Tensor) -> Tensor:
+        if self.epsilon:
+            return deviation / ops.sqrt(variance + self.epsilon)
+        varies = variance > 0
+        return deviation * (ops.cast(varies) / ops.sqrt(ops.where(varies, variance, 1.0)))
 
 
 def _shape(field: Field) -> Shape:
@@ -106,36 +119,14 @@ def _shape(field: Field) -> Shape:
     return field.leaf_shape if isinstance(field.space, spaces.Box) else (field.width,)
 
 
-class _Moments(NamedTuple):
-    mean: Tensor
-    variance: Tensor
-    samples: Tensor
-
-
-def _batch_moments(call: Call, field: Field, x: Tensor, lengths: Tensor | None) -> _Moments:
-    """Return the moments of `x [N, *field.shape]`. Each item of a `Sequence` is a sample, and padding is none."""
-    ops = call.ops
-    is_sample = ops.zeros(ops.shape(x)[:1]) + 1 if call.valid is None else ops.cast(call.valid)
+def _samples(call: Call, field: Field, x: Tensor, lengths: Tensor | None) -> Array:
+    """Return the samples in `x [N, *field.shape]`. Each item of a `Sequence` is one, and padding is none."""
+    to_numpy = call.ops.to_numpy
+    rows = to_numpy(x).astype(np.float64)
+    is_sample = np.ones(len(rows), bool) if call.valid is None else to_numpy(call.valid)
     if lengths is not None:
-        is_item = ops.arange(field.shape[0]) < lengths[:, None]
-        is_sample = is_sample[:, None] * ops.cast(is_item)
-    x = ops.reshape(x, (-1, *_shape(field)))
-    is_sample = ops.reshape(is_sample, (-1, *[1] * len(_shape(field))))
-
-    count = ops.sum(is_sample)
-    mean = ops.sum(x * is_sample, axis=0) / ops.maximum(count, 1.0)
-    variance = ops.sum((x - mean) ** 2 * is_sample, axis=0) / ops.maximum(count, 1.0)
-    return _Moments(mean, variance, count)
-
-
-def _merge(ops: Ops, old: _Moments, new: _Moments) -> _Moments:
-    """Return the moments of two sets of samples together (Chan et al., 1979)."""
-    count = old.samples + new.samples
-    share = new.samples / ops.maximum(count, 1.0)
-    delta = new.mean - old.mean
-    mean = old.mean + share * delta
-    variance = (1 - share) * old.variance + share * new.variance + share * (1 - share) * delta * delta
-    return _Moments(mean, variance, count)
+        is_sample = is_sample[:, None] & (np.arange(field.shape[0]) < to_numpy(lengths)[:, None])
+    return np.reshape(rows[is_sample], (-1, *_shape(field)))
 
 
 def _with_unbounded_box(space: Space, path: Path, shape: Shape) -> Space:

@@ -182,6 +182,10 @@ class Options(BaseModel):
             **written_values(self) | {aliases.get(name, name): x for name, x in changes.items()}
         )
 
+    def with_defaults(self, **defaults: object) -> Self:
+        """Return a copy with these values for the fields that were left out."""
+        return self.replace(**{name: x for name, x in defaults.items() if name not in self.model_fields_set})
+
 
 def keys_of(cls: type[Options]) -> list[str]:
     """Return the keys that a user may write for these options."""

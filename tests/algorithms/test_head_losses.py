@@ -144,7 +144,7 @@ def train_briefly(algorithm, head, framework):
     options = {"learning_starts": 16, "batch_size": 8, "train_every": 4, "n_step": 1, "max_grad_norm": None}
     config = {
         "env": "CartPole-v1",
-        "algorithm": algorithm | options,
+        "algorithm": algorithm | options | {"normalize_rewards": "auto"},
         "model": {"encoder": {"type": "mlp", "hidden": [4]}, "head": head},
         "steps": 32,
         "evaluation": False,

@@ -13,8 +13,11 @@ from safetensors.numpy import load_file
 import twinrl
 from tests.golden.make import outputs_of, resume, serve
 from tests.parity.test_catalogue import BUILTIN_TYPES, types_in
+from twinrl.algorithms import bc
 from twinrl.parity.comparing import error
+from twinrl.training.additions import curiosity
 from twinrl.training.algorithm import ALGORITHMS, algorithm_names
+from twinrl.training.trainers.on_policy import RolloutTrainer
 
 HERE = Path(__file__).parent
 
@@ -35,6 +38,21 @@ def test_a_saved_model_gives_its_outputs(file, backend):
     assert max(error(arrays[key], x, np.max) for key, x in found.items()) < 1e-5
 
 
+def bring_back_mended_faults(monkeypatch):
+    """With these, a checkpoint that was read whole leads to the very weights that its release reached."""
+    learn, observe = RolloutTrainer._learn, RolloutTrainer.observe
+
+    def learn_with_new_statistics(trainer, steps, transitions):
+        observe(trainer, steps.obs)
+        return learn(trainer, steps, transitions)
+
+    monkeypatch.setattr(RolloutTrainer, "_learn", learn_with_new_statistics)
+    monkeypatch.setattr(RolloutTrainer, "observe", lambda trainer, obs: None)
+    monkeypatch.setattr(bc, "SquashedGaussian", type(None))
+    monkeypatch.setattr(curiosity, "action_encoder", lambda actions: actions.encode)
+    monkeypatch.setattr(curiosity, "unit_gaussian", lambda box: None)
+
+
 @pytest.mark.slow
 @each("resumed")
 def test_a_checkpoint_resumes_to_its_weights(file, framework, tmp_path, monkeypatch):
@@ -42,6 +60,7 @@ def test_a_checkpoint_resumes_to_its_weights(file, framework, tmp_path, monkeypa
     name, expected = file.name.split(".")[0], load_file(file)
     before = twinrl.get_weights(twinrl.load(name, "numpy"))
     assert max(error(expected[key], before[key]) for key in expected) > 1e-4
+    bring_back_mended_faults(monkeypatch)
     for key, x in resume(name, framework).items():
         assert_allclose(x, expected[key], atol=1e-7, err_msg=key)
 

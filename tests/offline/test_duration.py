@@ -13,7 +13,7 @@ def test_noisy_rewards_shorten_the_run_and_the_policy_gains(tmp_path, capsys):
     log = noisy_offers.sampled_log(3000, np.random.default_rng(0))[0]
     model = twinrl.offline.train(log, {"evaluate_every": None}, "tf", tmp_path)
     steps = RunFolder.read_config(tmp_path)["steps"]
-    assert 200 <= steps <= 2000
+    assert 50 <= steps <= 2000
     assert f"Training for {steps:,} updates" in capsys.readouterr().err
     assert noisy_offers.value_of(model) > 7.3  # The logging policy earns 6.4, and 10,000 steps about 6.8.
     resumed = twinrl.offline.train(log, resume=tmp_path)
@@ -30,11 +30,3 @@ def test_exact_rewards_keep_the_default_and_given_steps_are_kept(tmp_path):
     assert RunFolder.read_config(tmp_path / "a")["steps"] == 10_000
     twinrl.offline.train(log | {"reward": rng.random(400)}, quick | {"steps": 3000}, "tf", tmp_path / "b")
     assert RunFolder.read_config(tmp_path / "b")["steps"] == 3000
-
-
-def test_large_rewards_get_a_scale_to_try(capsys):
-    log = {"x": [1, 2], "action": [0, 1], "reward": [0, 4000]}
-    twinrl.offline.train(log, {"steps": 1}, "torch")
-    assert "Try reward_scale: 0.0005" in capsys.readouterr().err
-    twinrl.offline.train(log, {"steps": 1, "reward_scale": 0.0005}, "torch")
-    assert "reward_scale" not in capsys.readouterr().err

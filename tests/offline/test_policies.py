@@ -171,4 +171,4 @@ def test_a_warm_start_on_a_log_has_the_defaults_of_one(tmp_path):
     for name, start in {"first": {}, "second": {"init": tmp_path / "first"}}.items():
         twinrl.offline.train(log, config | start, "torch", tmp_path / name, progress=False)
     saved = [RunFolder.read_config(tmp_path / name) for name in ("first", "second")]
-    assert [each["algorithm"]["temperature"] for each in saved] == [1, 0.1]
+    assert [each["algorithm"]["temperature"] for each in saved] == pytest.approx([0.006, 0.0006])

@@ -50,7 +50,11 @@ def test_a_faulty_environment_stops_the_run_which_then_resumes(
 
 
 @pytest.mark.parametrize(
-    "algorithm", [PPO | {"normalize_rewards": False}, DQN | {"loss": "mse", "batch_size": 256}]
+    "algorithm",
+    [
+        PPO | {"normalize_rewards": False},
+        DQN | {"loss": "mse", "batch_size": 256, "normalize_rewards": False},
+    ],
 )
 def test_a_loss_that_is_not_finite_stops_the_run(algorithm, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT", "huge")

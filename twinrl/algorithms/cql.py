@@ -2,20 +2,26 @@
 
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+from pydantic import PrivateAttr
+
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.execution.q_learning import ErrorLoss, action_index, q_head, td_loss
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import ReplayBatch
-from twinrl.core.ops import Ops, Tensor
+from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.preprocessors.moments import Moments
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import AnyCase, Count, NonNegative
 from twinrl.logs.log import Log
-from twinrl.training.algorithm import ALGORITHMS, BatchSize, LogAlgorithm, Rate
+from twinrl.training.algorithm import ALGORITHMS, BatchSize, LogAlgorithm, Rate, RewardUnits
 from twinrl.training.default_model import relu_network
 
-_DEFAULT_WEIGHT = 2.0
-_BANDIT_WEIGHT_PER_REWARD_STD = 0.1
+_WEIGHT = 1.0
+_WEIGHT_FOR_REWARDS_NEAR_ONE = 2.0
+_BANDIT_WEIGHT = 0.1
+"""With nothing to bootstrap, errors do not compound, and a heavy penalty only imitates the log."""
 
 
 @ALGORITHMS.register("cql")
@@ -23,29 +29,38 @@ class Cql(LogAlgorithm):
     head = "twinrl.q"
     targets = ("model",)
 
+    normalize_rewards: RewardUnits = "auto"
     batch_size: BatchSize = 128
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     """Whether the next action is the best one, or the one that the log took."""
     conservative_weight: NonNegative | None = None
-    """Left out: 2, or on a log of one-step episodes a tenth of the rewards' standard deviation."""
+    """In the units of the rewards. Left out, it follows from their size."""
     reward_burnin: Count = 0
     """How many first updates learn the reward alone."""
     target_update_rate: Rate = 0.01
     double: bool = True
     loss: ErrorLoss = "mse"
+    _reward_unit: float = PrivateAttr(1.0)
+    """The reward, as an update gets it, that the penalty and its weight count as 1."""
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
         return {"encoder": relu_network(encoder, hidden=(64, 64)), "head": self.default_head()}
 
     def for_log(self, log: Log, reward_scale: float) -> Self:
-        """Return the algorithm with the defaults that depend on the log filled in."""
+        rewards = log.decisions.reward * reward_scale
+        is_bandit = bool(log.decisions.terminal.all())
+        if self.normalize_rewards != "auto":  # The user has chosen the units.
+            unit = 1.0
+            weight = _BANDIT_WEIGHT * float(rewards.std()) if is_bandit else _WEIGHT_FOR_REWARDS_NEAR_ONE
+        else:
+            unit = _usual_size(rewards, centred=is_bandit) or 1.0
+            weight = _BANDIT_WEIGHT if is_bandit else _WEIGHT
         if self.conservative_weight is not None:
-            return self
-        if not log.decisions.terminal.all():
-            return self.replace(conservative_weight=_DEFAULT_WEIGHT)
-        # With nothing to bootstrap, errors do not compound, and a heavy penalty only imitates the log.
-        reward_std = float(log.decisions.reward.std())
-        return self.replace(conservative_weight=_BANDIT_WEIGHT_PER_REWARD_STD * reward_std * reward_scale)
+            weight = self.conservative_weight
+            unit = reward_scale if self.normalize_rewards == "auto" else 1.0
+        fitted = self.replace(conservative_weight=weight)
+        fitted._reward_unit = unit
+        return fitted
 
     def needs_next_action(self) -> bool:
         return self.target == "sarsa"
@@ -71,12 +86,20 @@ class Cql(LogAlgorithm):
             learner.log(q=td.q)
             if not self.conservative_weight:
                 return td.loss
-            penalty = conservative_penalty(ops, outputs[q_key], action_index(ops, plan, batch.action))
+            unit = self._reward_unit
+            q_values = ops.maximum(outputs[q_key] / unit, ops.lowest)  # A mask's fill stays finite.
+            penalty = conservative_penalty(ops, q_values, action_index(ops, plan, batch.action))
             learner.log(penalty=penalty)
-            return td.loss + self.conservative_weight * penalty
+            return td.loss + self.conservative_weight * unit**2 * penalty
 
         learner.minimize("model", loss)
         learner.polyak_update("model", 1.0 if learns_reward_alone else self.target_update_rate)
+
+
+def _usual_size(rewards: Array, centred: bool) -> float:
+    """Return the root mean square of `rewards [N]`, or if `centred` their deviation, whatever a few outliers are."""
+    moments = Moments(np.zeros(()), np.zeros(()), 0).with_rows(rewards)
+    return float(np.sqrt(moments.variance + (0 if centred else moments.mean**2)))
 
 
 def conservative_penalty(ops: Ops, q_values: Tensor, action: Tensor) -> Tensor:

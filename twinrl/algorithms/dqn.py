@@ -13,7 +13,7 @@ from twinrl.core.execution.network import BoundModel
 from twinrl.core.execution.q_learning import ErrorLoss, q_head, td_loss
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.batches import ReplayBatch
-from twinrl.core.learning.schedules import ScheduledFraction
+from twinrl.core.learning.schedules import Schedule, ScheduledFraction
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces.tree import Space
@@ -26,12 +26,16 @@ from twinrl.training.algorithm import (
     Repeats,
     ReplayAlgorithm,
     ReplayWindow,
+    RewardUnits,
 )
 from twinrl.training.default_model import relu_network
 from twinrl.training.experience.exploration import EpsilonGreedy, Exploration
+from twinrl.training.task import Task
 
 # A saved run holds null for this default, so it can never change.
 _DEFAULT_TARGET_UPDATE_EVERY = 500
+_SHARE_OF_EXPLORING = 0.12
+_FEWEST_EXPLORING_STEPS = 2000
 
 
 @ALGORITHMS.register("dqn")
@@ -39,6 +43,7 @@ class Dqn(ReplayAlgorithm):
     head = "twinrl.q"
     targets = ("model",)
 
+    normalize_rewards: RewardUnits = "auto"
     batch_size: BatchSize = 64
     max_grad_norm: Positive | None = 10.0
     train_every: Repeats = 4
@@ -47,9 +52,9 @@ class Dqn(ReplayAlgorithm):
     """Whether the model chooses the next action, and the target only values it (van Hasselt et al., 2016)."""
     loss: ErrorLoss = "huber"
     epsilon: ScheduledFraction | None = None
-    """Left out: none with noisy layers, else from 1 to 0.05 over 10,000 steps."""
+    """Left out: none with noisy layers, else falling over the first part of the run."""
     target_update_every: Size | None = None
-    """Environment steps between copies. Left out: 500, unless there is a `target_update_rate`."""
+    """Environment steps between copies, unless there is a `target_update_rate`."""
     target_update_rate: Rate | None = None
     sequence_length: Annotated[Size, Field(le=10_000)] = 8
     burn_in: Annotated[Count, Field(le=10_000)] = 4
@@ -61,7 +66,29 @@ class Dqn(ReplayAlgorithm):
         return self
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        return {"encoder": relu_network(encoder, hidden=(128, 128)), "head": {"type": "twinrl.q"}}
+        return {
+            "encoder": relu_network(encoder, hidden=(128, 128)),
+            "head": {"type": "twinrl.q", "dueling": True},
+        }
+
+    def for_warm_start(self) -> Self:
+        """A trained model explores little, as `EpsilonGreedy` does by itself."""
+        return self.with_defaults(epsilon=None)
+
+    def for_task(self, task: Task) -> Self:
+        if task.steps is None:
+            return self
+        defaults: dict[str, object] = {"learning_rate": task.annealed(1e-3)}
+        assert task.model.spec.head is not None
+        if not all(head.has_noisy_layers() for head in task.model.spec.head.branches()):
+            exploring = max(round(_SHARE_OF_EXPLORING * task.steps), _FEWEST_EXPLORING_STEPS)
+            defaults["epsilon"] = Schedule(start=1, end=0.03, steps=exploring)
+        if task.has_convolutions or task.model.has_memory:
+            return self.with_defaults(**defaults)
+        defaults |= {"batch_size": 128, "replay_size": min(max(task.steps // 3, 50_000), 1_000_000)}
+        if not self.target_update_rate:
+            defaults["target_update_every"] = 250
+        return self.with_default_pace(task, 32, 12).with_defaults(**defaults)
 
     def check_model(self, model: Plan) -> None:
         for name in ("sequence_length", "burn_in"):

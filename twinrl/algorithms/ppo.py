@@ -19,13 +19,22 @@ import numpy as np
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
+from twinrl.core.graph.head import Head
+from twinrl.core.heads.policy import PolicyHead
+from twinrl.core.learning.action_scale import is_continuous
 from twinrl.core.learning.batches import RolloutBatch
 from twinrl.core.learning.schedules import Scheduled, constant
 from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import NonNegative, Positive
 from twinrl.training.algorithm import ALGORITHMS, Epochs, RolloutAlgorithm
+from twinrl.training.default_model import for_each_box, squashed_gaussian
+from twinrl.training.task import Task
 
 _WARM_TARGET_KL = 0.005
+_DISCRETE_ENTROPY_WEIGHT = 0.01
+_EPOCHS_ON_IMAGES = 4
+_FEWEST_STEPS_FOR_LONG_ROLLOUTS = 200_000
 
 
 @ALGORITHMS.register("ppo")
@@ -43,6 +52,22 @@ class Ppo(RolloutAlgorithm):
     """If given, a value may move at most this far from its estimate during the rollout."""
     target_kl: Positive | None = None
     """If given, an epoch that moves the policy further than this is the rollout's last."""
+
+    def complete_head(self, head: Head, action_space: Space) -> Head:
+        """Bounded actions get a squashed Gaussian, whose best action does not overshoot as a clipped one's does."""
+        if not isinstance(head, PolicyHead) or head.distribution:
+            return head
+        return head.replace(distribution=for_each_box(action_space, squashed_gaussian))
+
+    def for_task(self, task: Task) -> Self:
+        defaults: dict[str, object] = {"learning_rate": task.annealed(1e-3)}
+        if not is_continuous(task.model.actions):
+            defaults["entropy_weight"] = _DISCRETE_ENTROPY_WEIGHT
+        if task.has_convolutions:
+            defaults["epochs"] = _EPOCHS_ON_IMAGES
+        if (task.steps or 0) >= _FEWEST_STEPS_FOR_LONG_ROLLOUTS and not self.sequence_length:
+            defaults["rollout_steps"] = 256
+        return self.with_defaults(**defaults)
 
     def for_warm_start(self) -> Self:
         """A trained policy has much to lose from a large step, so each rollout may move it only a little."""

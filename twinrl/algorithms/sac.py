@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.algorithms.actor_critic import ActorAndCritics
 from twinrl.core.distributions.bounded import bounded_components, can_squash
 from twinrl.core.distributions.deterministic import Deterministic
 from twinrl.core.distributions.discrete import Categorical
@@ -21,7 +22,6 @@ from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.execution.q_learning import action_index
 from twinrl.core.graph.call import Call
-from twinrl.core.graph.encoder import Encoder
 from twinrl.core.graph.head import Head, HeadContext, HeadForward, HeadInputs
 from twinrl.core.graph.initializers import FAN_IN
 from twinrl.core.graph.scope import Scope
@@ -35,35 +35,29 @@ from twinrl.core.ops import Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import Number, Positive, Size
+from twinrl.core.specs.options import Number, Positive
 from twinrl.core.specs.places import at
-from twinrl.training.algorithm import ALGORITHMS, Rate, ReplayAlgorithm
-from twinrl.training.default_model import for_each_box, relu_network
+from twinrl.training.algorithm import ALGORITHMS
+from twinrl.training.default_model import for_each_box
 from twinrl.training.experience.action_noise import NoiseColor
 from twinrl.training.experience.exploration import Exploration, SampleFromPolicy
-from twinrl.training.networks import Critic, plan_network
+from twinrl.training.networks import plan_network
+from twinrl.training.task import Task
 
 Critics = Mapping[str, BoundModel]
 TWINS = ("first", "second")
 
 _SQUASHED_GAUSSIAN = {"type": "twinrl.squashed_gaussian"}
 _UNBOUNDED_GAUSSIAN = {"type": "twinrl.gaussian", "log_std": "network", "max_log_std": 2.0}
-_WARM_TEMPERATURE = 0.1
+_TEMPERATURE_IN_OWN_UNITS = 0.006
+_WARM_SHARE_OF_TEMPERATURE = 0.1
+_TARGET_ENTROPY_OF_A_COMPONENT = -2.5
+"""At the paper's -1, the bonus for entropy can pay a policy to put off the end of its episode."""
 _NORM_EPSILON = 1e-5
 _REPORTED = (
     "critic_loss", "actor_loss", "critic_grad_norm", "actor_grad_norm", "entropy", "temperature", "q",
 )  # fmt: skip
 
-_DISCRETE_HIDDEN = (128, 128)
-_DISCRETE_DEFAULTS = {
-    "batch_size": 128,
-    "learning_rate": 3e-3,
-    "train_every": 4,
-    "n_step": 3,
-    "target_update_rate": 0.02,
-    "temperature": 0.2,
-    "critic": Critic(hidden=_DISCRETE_HIDDEN),
-}
 _DISCRETE_TARGET_ENTROPY_SHARE = 0.5
 """Of the entropy of a uniform choice among the allowed actions."""
 
@@ -88,20 +82,16 @@ class _NormalizedLinearCritic(CriticHead):
 
 
 @ALGORITHMS.register("sac")
-class Sac(ReplayAlgorithm):
+class Sac(ActorAndCritics):
     head = "twinrl.policy"
     targets = ("critics",)
-    evaluate_every = 5000
+    first_learning_rate = 1.5e-3
 
-    replay_size: Size = 300_000
-    critic: Critic = Critic()
-    target_update_rate: Rate = 0.005
-    """The paper's tau."""
     temperature: Positive = 1.0
     """The paper's alpha, at the start."""
     learn_temperature: bool = True
     target_entropy: Number | None = None
-    """Left out: minus the number of continuous actions, scaled to [-1, 1]; or a share of the most possible."""
+    """For continuous actions, scaled to [-1, 1]. None: minus their number, or a share of the most possible."""
     noise_color: NoiseColor = 0.0
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
@@ -112,22 +102,32 @@ class Sac(ReplayAlgorithm):
                     f"{tree.dotted('action', path)} is a {leaf!s:.200}."
                 )
 
-    def for_actions(self, action_space: Space) -> Self:
-        return self.with_defaults(**_DISCRETE_DEFAULTS) if _is_discrete(action_space) else self
-
     def for_warm_start(self) -> Self:
         """A trained policy is not to be pushed back towards chance, so the temperature starts low."""
-        return self.with_defaults(temperature=_WARM_TEMPERATURE)
+        if not self._has_own_units():
+            return self.with_defaults(temperature=_WARM_SHARE_OF_TEMPERATURE, noise_color="white")
+        temperature = _WARM_SHARE_OF_TEMPERATURE * _TEMPERATURE_IN_OWN_UNITS
+        return self.with_defaults(temperature=temperature, noise_color="white", normalize_rewards="auto")
 
-    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        if not _is_discrete(action_space):
-            return super().default_model(encoder, action_space)
-        spec = {"encoder": relu_network(encoder, _DISCRETE_HIDDEN), "head": self.default_head()}
-        return spec | {"preprocessors": ["twinrl.normalize"]} if encoder.type == "mlp" else spec
+    def for_task(self, task: Task) -> Self:
+        algorithm = super().for_task(task)
+        if task.steps is not None and task.model.acting_head().factors.normal_noise_columns().any():
+            algorithm = algorithm.with_defaults(noise_color="pink")
+        if task.steps is not None and not _is_discrete(task.model.action_space):
+            components = int(np.sum(~ActionScale(task.model.actions).fixed))
+            algorithm = algorithm.with_defaults(target_entropy=_TARGET_ENTROPY_OF_A_COMPONENT * components)
+        if self._has_own_units():
+            return algorithm.with_defaults(temperature=_TEMPERATURE_IN_OWN_UNITS)
+        return algorithm.with_defaults(normalize_rewards=False)
+
+    def _has_own_units(self) -> bool:
+        """A fixed temperature that the user gives is in the units of the rewards, which must then stay."""
+        is_fixed = not self.learn_temperature and "temperature" in self.model_fields_set
+        return self.normalize_rewards == "auto" and not is_fixed
 
     def complete_head(self, head: Head, action_space: Space) -> Head:
         """Continuous actions get a squashed Gaussian, unless the head names a distribution or there are no bounds."""
-        is_open = isinstance(head, PolicyHead) and not (head.distribution or head.box_distribution)
+        is_open = isinstance(head, PolicyHead) and not head.distribution
         if _is_discrete(action_space) or not is_open:
             return head
         distribution = for_each_box(

@@ -1,38 +1,40 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+from twinrl.algorithms.actor_critic import ActorAndCritics
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
 from twinrl.core.learning.action_scale import is_continuous
 from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.learning.losses import squared_error, td_target
+from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import NonNegative, Size
-from twinrl.training.algorithm import ALGORITHMS, Rate, ReplayAlgorithm
+from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.experience.exploration import Exploration, NoisyActions
-from twinrl.training.networks import Critic
+from twinrl.training.task import Task
+
+_FIRST_NOISE = 0.5
+_LAST_NOISE = 0.1
+_FEWEST_NOISY_STEPS = 10_000
 
 
 @ALGORITHMS.register("td3")
-class Td3(ReplayAlgorithm):
+class Td3(ActorAndCritics):
     head: ClassVar[str | Mapping[str, Any]] = {
         "type": "twinrl.policy",
         "distribution": "twinrl.squashed_deterministic",
     }
     targets = ("model", "critic")
-    evaluate_every = 5000
+    first_learning_rate = 1e-3
 
-    replay_size: Size = 300_000
-    critic: Critic = Critic()
     action_noise: NoisyActions = NoisyActions()
-    target_update_rate: Rate = 0.005
-    """The paper's tau."""
     policy_delay: Size = 2
     """The policy and the targets move once in this many updates."""
     target_noise: NonNegative = 0.2
@@ -42,6 +44,18 @@ class Td3(ReplayAlgorithm):
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         if not is_continuous(Layout(action_space, "action")):
             raise SpecError(f"td3 needs continuous actions, not {action_space!s:.200}. Use sac, ppo or dqn.")
+
+    def for_warm_start(self) -> Self:
+        """A trained policy needs little noise."""
+        return self.replace(action_noise=self.action_noise.with_defaults(std=_LAST_NOISE))
+
+    def for_task(self, task: Task) -> Self:
+        algorithm = super().for_task(task)
+        if task.steps is None:
+            return algorithm
+        std = Schedule(start=_FIRST_NOISE, end=_LAST_NOISE, steps=max(task.steps, _FEWEST_NOISY_STEPS))
+        algorithm = algorithm.replace(action_noise=self.action_noise.with_defaults(std=std))
+        return algorithm.with_defaults(policy_delay=1, target_noise=0.1)
 
     def networks(self, model: Plan) -> Mapping[str, Any]:
         return {"critic": self.critic.spec("twinrl.critic", ensemble=2)}

@@ -71,6 +71,7 @@ def fit_to_networks(trainer: Mapping[str, Any], networks: Mapping[str, Trainable
         if critics.name in statistics:
             by_part = statistics[critics.name].items()
             statistics[critics.name] = {part.removesuffix(".encoder"): values for part, values in by_part}
+    statistics = {name: {"exact": exact, "seen": 0, "waiting": {}} for name, exact in statistics.items()}
     return {**trainer, "vectors": vectors, "statistics": statistics}
 
 

@@ -7,8 +7,9 @@ from twinrl.core.distributions.choice import Choice, PerPart
 from twinrl.core.execution import pickling
 from twinrl.core.model.registries import built_in_names
 from twinrl.core.model.spec import ModelSpec
+from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.specs.options import Options
-from twinrl.migrations.specs import upgrade_names
+from twinrl.migrations.specs import ADDED_IN_2_0, upgrade_names
 
 _ARGUMENTS_OF_AN_OLD_PLAN = 3
 
@@ -50,5 +51,7 @@ def _add_missing_defaults(node: object) -> None:
             _add_missing_defaults(item)
 
     if isinstance(node, Options) and type(node).model_fields.keys() - vars(node).keys():
-        for field, value in vars(node.replace()).items():
+        as_it_was = ADDED_IN_2_0["preprocessor normalize"] if isinstance(node, Normalize) else {}
+        for field, value in vars(node.replace(**as_it_was)).items():
             vars(node).setdefault(field, value)
+        node.model_fields_set.update(as_it_was)

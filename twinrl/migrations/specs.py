@@ -19,6 +19,12 @@ _UNLISTED_NAMES = {
 }
 UNLISTED = tuple(f"{kind} {name}" for kind, names in _UNLISTED_NAMES.items() for name in names.split())
 
+_ADDED_TO_A_SPEC: dict[str, Any] = {
+    "privileged": [],
+    "aux": {},
+    "normalize_extras": False,
+    "scale_values": False,
+}
 _POLICY = {"norm_epsilon": 1e-5, "candidates_key": None, "candidate_encoder": None}
 _Q = {"norm_epsilon": 1e-5, "norm_last": False, "quantiles": None}
 _ADDED_IN_1_1: dict[str, dict[str, Any]] = {
@@ -38,6 +44,9 @@ _ADDED_IN_1_1: dict[str, dict[str, Any]] = {
     "preprocessor normalize": {"one_hot": False},
 }
 """The options that each part has gained, with the values at which it does what it did without them."""
+
+ADDED_IN_2_0: dict[str, dict[str, Any]] = {"preprocessor normalize": {"clip_from_start": True}}
+"""Likewise. At its default, such an option would change what the part does."""
 
 _KIND_UNDER = {
     "box_distribution": "distribution",
@@ -63,7 +72,7 @@ def upgrade_names(listed: Iterable[str]) -> list[str]:
 
 def upgrade_spec(spec: dict[str, Any]) -> dict[str, Any]:
     """Return a model's resolved spec, with every option that it relied on written out."""
-    return {"privileged": [], "aux": {}} | _upgrade_inner_parts(spec)
+    return _ADDED_TO_A_SPEC | _upgrade_inner_parts(spec)
 
 
 def upgrade_part(entry: Any, kind: str) -> Any:
@@ -79,7 +88,7 @@ def upgrade_part(entry: Any, kind: str) -> Any:
     name = f"{kind} {entry['type']}"
     if name not in UNLISTED:  # A user's own piece, or one that came with release 1.1.
         return entry
-    return _ADDED_IN_1_1.get(name, {}) | _upgrade_inner_parts(entry)
+    return _ADDED_IN_1_1.get(name, {}) | ADDED_IN_2_0.get(name, {}) | _upgrade_inner_parts(entry)
 
 
 def _upgrade_inner_parts(options: dict[str, Any]) -> dict[str, Any]:

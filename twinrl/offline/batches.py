@@ -24,12 +24,10 @@ class LogBatches:
         schema: LogSchema,
         plan: Plan,
         algorithm: ReplayAlgorithm,
-        reward_scale: float,
         workers: Workers,
     ) -> None:
         self._log = log
         self._plan = plan
-        self._reward_scale = reward_scale
         self._batch_size = algorithm.batch_size
         self._own_rows = workers.share(algorithm.batch_size, "batch_size")
         self._needs_next_action = algorithm.needs_next_action()
@@ -59,7 +57,7 @@ class LogBatches:
         return ReplayBatch(
             obs=self.inputs(states, with_taken=True),
             action=self._actions(states),
-            reward=self._log.decisions.reward[rows] * self._reward_scale,
+            reward=self._log.decisions.reward[rows],
             discount=self._discount[rows],
             next_obs=self.inputs(next_states, with_taken=self._needs_next_action),
             next_action=self._actions(next_states) if self._needs_next_action else None,

@@ -38,7 +38,8 @@ class OfflineConfig(TrainingConfig):
     algorithm: Annotated[ReplayAlgorithm, chosen_by(_choose_replay_algorithm), AsDict]
     action_bounds: tuple[Bounds, Bounds] | None = None
     """The lowest and the highest continuous action, for a policy. Left out, they are the log's own."""
-    reward_scale: Positive = 1.0
+    reward_scale: Positive | None = None
+    """What the rewards are multiplied by, and so the model's values too. Left out, the run finds its own units."""
     max_candidates: Annotated[Size, Field(le=100_000)] | None = None
     temperature: NonNegative = 0.0
     steps: Size = 10_000

@@ -24,7 +24,7 @@ from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
 from twinrl.records.log_schema import Feature, LogSchema
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.reading import validated_spec
-from twinrl.training.setup.building import over_default_head
+from twinrl.training.setup.completing import over_default_head
 
 _CONTINUOUS_CANDIDATES = 32
 _SAMPLE = 100_000

@@ -1,6 +1,8 @@
 """Learn from a log, in the pieces that a run's loop drives."""
 
 import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +18,11 @@ from twinrl.offline.evaluation.estimation import estimate
 from twinrl.offline.evaluation.support import missing_estimators
 from twinrl.offline.evaluation.targets import ModelTarget
 from twinrl.records.log_schema import LogSchema
+from twinrl.training.additions.peaks import Peaks, repeated, stretch_of
 from twinrl.training.algorithm import ReplayAlgorithm
 from twinrl.training.state import TrainState
 from twinrl.training.trainers.trainer import Trainer
+from twinrl.training.value_scale import ValueScale
 
 _MOST_UPDATES_AT_ONCE = 50
 _MOST_VALUES_AT_ONCE = 1 << 23
@@ -47,8 +51,12 @@ class LogTrainer(Trainer):
         self._config = config
         self._log = log
         self.held_out = held_out
-        self.batches = LogBatches(log, schema, self.state.plan, self.algorithm, config.reward_scale, workers)
-        self._updater = self.make_updater(algorithm.for_log(log, config.reward_scale).update)
+        self._scale = None
+        if algorithm.normalize_rewards == "auto":
+            self._scale = ValueScale(self.state, config.init)
+            self._scale.fit(_largest_return(log, algorithm.gamma))
+        self.batches = LogBatches(log, schema, self.state.plan, self.algorithm, workers)
+        self._take_up_units()
         self._estimate_is_supported = True
         self._observe_states()
 
@@ -63,6 +71,19 @@ class LogTrainer(Trainer):
         if held_out is not None:
             self.score = "estimate_fqe" if "wdr" in missing_estimators(held_out) else "estimate_wdr"
         self.shown = ("loss", "estimate_logged", self.score or "")
+
+    def _take_up_units(self) -> None:
+        self._reward_scale = (self._config.reward_scale or 1.0) / self.state.value_scale
+        self._updater = self.make_updater(self.algorithm.for_log(self._log, self._reward_scale).update)
+
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | ({"value_scale": self._scale.state()} if self._scale else {})
+
+    def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        if self._scale:
+            self._scale.restore(snapshot["value_scale"])
+            self._take_up_units()
+        super().restore(snapshot, note)
 
     def _observe_states(self) -> None:
         """Give the spec's own preprocessors their statistics, once."""
@@ -82,6 +103,7 @@ class LogTrainer(Trainer):
         # Each update's draws depend only on the seed and its number, and so not on resuming or on workers.
         rngs = [np.random.default_rng([config.seed, step]) for step in range(self.steps, end)]
         batches = self.batches.draw(rngs)
+        batches = batches._replace(reward=batches.reward * self._reward_scale)
         logged, _ = self._updater.run(batches, rngs, lambda schedule: schedule.at(call_start, config.steps))
         logged.pop(PRIORITY, None)
         self.steps = end
@@ -116,7 +138,28 @@ class LogTrainer(Trainer):
             return np.asarray(q_values[np.arange(len(states)), log.choices.taken[states]])
 
         values = np.concatenate([logged_values(states) for states in blocks])
-        return float(np.mean((values / self._config.reward_scale - log.decisions.reward[rows]) ** 2))
+        return float(np.mean((values / (self._config.reward_scale or 1.0) - log.decisions.reward[rows]) ** 2))
+
+
+def _largest_return(log: Log, gamma: float) -> float:
+    """Return how large the log's discounted returns get, by the rule of `ReturnPeaks`."""
+    episode_starts = np.cumsum(log.lengths) - log.lengths
+    times = np.arange(log.lengths.sum()) - np.repeat(episode_starts, log.lengths)
+    starts = np.flatnonzero(times % stretch_of(gamma) == 0)
+    lengths = np.diff(starts, append=len(times))
+    returns, largest = np.zeros((2, len(starts)))
+    discounts = np.ones(len(starts))
+    for time in range(lengths.max()):
+        going = lengths > time
+        rows = starts[going] + time
+        discount = gamma ** log.decisions.time_diff[rows]
+        returns[going] = discount * returns[going] + log.decisions.reward[rows]
+        discounts[going] *= discount
+        largest = np.maximum(largest, np.abs(returns))
+    discounts[log.decisions.terminal[starts + lengths - 1]] = 0
+    peaks = Peaks()
+    peaks.add(np.maximum(largest, repeated(returns, discounts)))
+    return peaks.height()
 
 
 def _thinned(rows: Array, skipped: int) -> Array:

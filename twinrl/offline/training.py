@@ -33,10 +33,10 @@ from twinrl.training.config.reading import ConfigSource, plain
 from twinrl.training.config.resuming import LOG_SOURCE, Folder, resumed_config, saved_model
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.runs import RunFolder
-from twinrl.training.setup.building import plan_model, settled
+from twinrl.training.setup.completing import plan_model, settled
 from twinrl.training.starting import Prepared, Setting, first_model, open_session, training_backend
+from twinrl.training.task import Task
 
-_LARGE_REWARDS = 100
 _SHORTENED = (
     "Training for {:,} updates: in a trial, more fitted the noise in the rewards. `steps` overrides this."
 )
@@ -223,7 +223,9 @@ def _make_trainer(
 ) -> LogTrainer:
     own = saved_model(setting.resume)
     schema = (own and log_schema.schema_of(own.metadata)) or model_schema(learning, config)
-    algorithm = settled(config.algorithm, config.init, schema.observation_space(), schema.action_space())
+    algorithm = config.algorithm
+    if config.reward_scale is not None:
+        algorithm = algorithm.replace(normalize_rewards=False)
     spec: dict[str, Any] | ModelSpec
     if own:
         spec = own.plan.spec
@@ -233,6 +235,7 @@ def _make_trainer(
             given, schema = inherit(given, schema, storage.describe(config.init.source), config.init.only)
         spec = written_spec(given, learning, schema, algorithm)
     plan = plan_model(spec, algorithm, schema.observation_space(), schema.action_space())
+    algorithm = settled(algorithm, config.init, Task(plan, None))
     if schema.chooses_candidates and algorithm.networks(plan):
         raise SpecError(
             f"{learning.name}: lists candidates for each decision, which the further networks of {algorithm.type} "
@@ -256,11 +259,6 @@ def _notes_on(learning: Log, trainer: LogTrainer, config: OfflineConfig) -> list
         notes.append(
             f"In {counted(trainer.batches.unusable, 'episode')}, the last decision gives no update: "
             "what followed it is not logged."
-        )
-    if (spread := float(learning.decisions.reward.std()) * config.reward_scale) > _LARGE_REWARDS:
-        notes.append(
-            f"Rewards have a standard deviation of {spread:,.0f}, which is slow to learn. "
-            f"Try reward_scale: {config.reward_scale / spread:.1g} in a config."
         )
     if learning.continuous and trainer.algorithm.head_kind() == "q":
         notes.append(

@@ -295,6 +295,10 @@ class Replay:
         window: Array = np.minimum(start[..., None] + times * ring.num_envs, newest[..., None])
         return window % ring.size
 
+    def multiply_rewards(self, factor: float) -> None:
+        """Change the units of every stored reward."""
+        self._ring.reward *= factor
+
     def _n_step_returns(self, indices: Array) -> tuple[Array, Array, Array]:
         """Return, from each index on: the discounted sum of rewards, the discount after them, and their number."""
         ring = self._ring

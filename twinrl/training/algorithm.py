@@ -23,6 +23,7 @@ from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFractio
 from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import (
+    AnyCase,
     Count,
     Fraction,
     NonNegative,
@@ -35,15 +36,17 @@ from twinrl.core.specs.options import (
 )
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
 from twinrl.logs.log import Log
-from twinrl.training.default_model import explores, for_each_box, relu_network
+from twinrl.training.default_model import relu_network
 from twinrl.training.experience.action_noise import NoiseColor
 from twinrl.training.experience.exploration import EpsilonGreedy, Exploration, NoisyActions, SampleFromPolicy
+from twinrl.training.task import Task
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
 Repeats = Annotated[Size, Field(le=1_000_000)]
 NumEnvs = Annotated[Size, Field(le=100_000)]
 BatchSize = Annotated[Size, Field(le=10_000_000)]
 NStep = Annotated[Size, Field(le=1000)]
+RewardUnits = Annotated[Literal["auto"], AnyCase] | bool
 Epochs = Annotated[Size, Field(le=1000)]
 
 ALGORITHMS: Registry["Algorithm"] = Registry("algorithm", "register_algorithm")
@@ -55,8 +58,6 @@ _RUNS_OWN_METRICS = frozenset({
 })  # fmt: skip
 _CRITIC_ROLLOUTS = 5
 _CRITIC_UPDATES = 3000
-# A wider start piles the draws up at the bounds, and the best action then overshoots for a long time.
-_SQUASHED_GAUSSIAN = {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": -0.5}
 
 
 class CuriosityConfig(Options):
@@ -122,7 +123,7 @@ class Algorithm(_Base):
     learning_rate: Scheduled = constant(1e-3)
     optimizer: Optimizer = Optimizer()
     max_grad_norm: Positive | None = None
-    normalize_rewards: bool = False
+    normalize_rewards: RewardUnits = False
     curiosity: Annotated[CuriosityConfig | None, Switch] = None
 
     def networks(self, model: Plan) -> Mapping[str, Any]:
@@ -146,17 +147,13 @@ class Algorithm(_Base):
     def check_model(self, model: Plan) -> None:
         """Raise a `SpecError` if the algorithm cannot train this model. `model` is as in `networks`."""
 
-    def for_actions(self, action_space: Space) -> Self:
-        """Return the algorithm with the defaults that depend on the action space filled in."""
+    def for_task(self, task: Task) -> Self:
+        """Return the algorithm with the defaults that depend on the task filled in."""
         return self
 
     def for_warm_start(self) -> Self:
         """Return the algorithm with the defaults that suit a policy which is trained already."""
         return self
-
-    def with_defaults(self, **defaults: Any) -> Self:
-        """Return the algorithm with these values for the options that its config leaves out."""
-        return self.replace(**{name: x for name, x in defaults.items() if name not in self.model_fields_set})
 
     def default_head(self) -> dict[str, Any]:
         return {"type": self.head} if isinstance(self.head, str) else dict(self.head)
@@ -245,7 +242,7 @@ class RolloutAlgorithm(Algorithm):
 
     num_envs: NumEnvs = 8
     max_grad_norm: Positive | None = 0.5
-    normalize_rewards: bool = True
+    normalize_rewards: RewardUnits = "auto"
     rollout_steps: Repeats = 128
     epochs: Epochs = 1
     gae_lambda: Fraction = 0.95
@@ -262,15 +259,8 @@ class RolloutAlgorithm(Algorithm):
         return self
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        """Separate towers on vectors, and a squashed Gaussian for any range that a unit Gaussian would miss."""
-        distribution = for_each_box(
-            action_space, lambda box: None if explores(box, 1.0) else _SQUASHED_GAUSSIAN
-        )
-        return {
-            "encoder": encoder,
-            "value_tower": "separate" if encoder.type == "mlp" else "shared",
-            "head": {"distribution": distribution} | self.default_head(),
-        }
+        tower = "separate" if encoder.type == "mlp" else "shared"
+        return {"encoder": encoder, "value_tower": tower, "head": self.default_head()}
 
     def critic_updates(self) -> int:
         minibatches = math.ceil(self.rollout_steps * self.num_envs / self.batch_size)
@@ -329,8 +319,17 @@ class ReplayAlgorithm(Algorithm):
     def critic_updates(self) -> int:
         return _CRITIC_UPDATES
 
+    def with_default_pace(self, task: Task, train_every: int, updates: int) -> Self:
+        """Return the algorithm with this pair of options, unless the run is short or its config gives either."""
+        if task.is_short or self.model_fields_set & {"train_every", "updates"}:
+            return self
+        return self.replace(train_every=train_every, updates=updates)
+
     def for_log(self, log: Log, reward_scale: float) -> Self:
-        """Return the algorithm with the defaults that depend on the log filled in."""
+        """Return the algorithm with the defaults that depend on the log filled in.
+
+        An update gets the log's rewards multiplied by `reward_scale`.
+        """
         return self
 
     def replay_window(self) -> ReplayWindow:

@@ -4,17 +4,25 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.distributions.bounded import bounded_components
+from twinrl.core.distributions.choice import Choice, DistributionSpec, PerPart, resolve_distribution
+from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.graph.encoder import Encoder
+from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Space
+from twinrl.core.specs.options import Options, written_values
 
 # A Gaussian suits a range that holds this share of its first draws, and ends within this many deviations.
 _LEAST_SHARE_INSIDE = 0.1
 _FARTHEST_BOUND = 5.0
-STANDS_FOR_INFINITY = 1e9
+_STANDS_FOR_INFINITY = 1e9
+_MOST_ACTIONS_FOR_NARROW_LAYERS = 8
+_SQUASHED_LOG_STD = -0.5
+"""A wider start piles the draws up at the bounds, and the best action then overshoots for a long time."""
 
 
 def relu_network(encoder: Encoder, hidden: Sequence[int]) -> Encoder:
@@ -24,15 +32,63 @@ def relu_network(encoder: Encoder, hidden: Sequence[int]) -> Encoder:
     return encoder.replace(hidden=hidden, activation="relu", init="fan_in_uniform")
 
 
-def explores(box: spaces.Box, deviation: float) -> bool:
-    """Return whether a Gaussian around 0 covers every bounded component of `box`."""
-    bounded = bounded_components(box)
-    for low, high in set(zip(box.low[bounded].tolist(), box.high[bounded].tolist(), strict=True)):
-        farthest = max(-low, high)
-        if low <= 0 <= high and farthest >= STANDS_FOR_INFINITY:
-            continue
-        share_inside = _normal_cdf(high / deviation) - _normal_cdf(low / deviation)
-        if share_inside < _LEAST_SHARE_INSIDE or farthest > _FARTHEST_BOUND * deviation:
+def layers_for(action_space: Space) -> tuple[int, int]:
+    """Return the hidden layers of an actor and of each critic. Many actions need wider ones."""
+    components = sum(math.prod(leaf.shape or ()) for _, leaf in tree.leaves(action_space))
+    return (128, 128) if components <= _MOST_ACTIONS_FOR_NARROW_LAYERS else (256, 256)
+
+
+def unit_gaussian(box: spaces.Box) -> dict[str, Any]:
+    """Return a Gaussian whose parameters do not depend on the units of the box, wherever that has bounds."""
+    if _has_range(box).all():
+        return {"type": "twinrl.gaussian", "rescale": True}
+    return squashed_gaussian(box) or {"type": "twinrl.gaussian"}
+
+
+def squashed_gaussian(box: spaces.Box) -> dict[str, Any] | None:
+    """Return a squashed Gaussian with a free deviation, or None if no component of `box` has a range."""
+    if not _has_range(box).any():
+        return None
+    return {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": _SQUASHED_LOG_STD}
+
+
+def with_unit_gaussians(written: Any, space: Space) -> Choice | PerPart:
+    """Return the distribution for `space`, with a `unit_gaussian` for each `Box` that `written` leaves open.
+
+    A Gaussian that is named, and does not say whether to `rescale`, is rescaled too.
+    """
+
+    def in_unit_box(choice: Choice | PerPart, part: Space) -> Choice | PerPart:
+        if isinstance(choice, PerPart):
+            children = tree.children(part) or ()
+            return PerPart({str(key): in_unit_box(choice.parts[str(key)], child) for key, child in children})
+        if choice.cls is not Gaussian or "rescale" in choice.options.model_fields_set:
+            return choice
+        assert isinstance(part, spaces.Box)
+        return _resolved(unit_gaussian(part) | written_values(choice.options), part)
+
+    return in_unit_box(_resolved(written, space), space)
+
+
+class _Written(Options):
+    distribution: DistributionSpec | None
+
+
+def _resolved(written: Any, space: Space) -> Choice | PerPart:
+    return resolve_distribution(_Written(distribution=written).distribution, space)
+
+
+def _has_range(box: spaces.Box) -> Array:
+    """Return booleans in the shape of `box`. A very wide range around 0 stands for no bounds."""
+    is_endless = (box.low <= 0) & (box.high >= 0) & (np.maximum(-box.low, box.high) >= _STANDS_FOR_INFINITY)
+    return np.asarray(bounded_components(box) & ~is_endless)
+
+
+def explores(box: spaces.Box) -> bool:
+    """Return whether a standard Gaussian covers every component of `box` that has a range."""
+    has_range = _has_range(box)
+    for low, high in set(zip(box.low[has_range].tolist(), box.high[has_range].tolist(), strict=True)):
+        if _normal_cdf(high) - _normal_cdf(low) < _LEAST_SHARE_INSIDE or max(-low, high) > _FARTHEST_BOUND:
             return False
     return True
 

@@ -10,7 +10,6 @@ from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.runtime import TAKES_MASK, BackendName, BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.model.plan import Plan
-from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
@@ -20,15 +19,16 @@ from twinrl.envs.saved import describe_training_env, env_for_init
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
-from twinrl.training.config.reading import ConfigSource
+from twinrl.training.config.reading import ConfigSource, validated_spec
 from twinrl.training.config.resuming import Folder, require_same, resumed_config, saved_model
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.runs import RunFolder
-from twinrl.training.setup.building import default_spec, plan_model, settled
+from twinrl.training.setup.completing import default_spec, plan_model, settled
 from twinrl.training.setup.composing import compose_config
 from twinrl.training.setup.footprint import check_memory
-from twinrl.training.setup.unsuited_spaces import warn_of_unsuited_spaces
+from twinrl.training.setup.inheriting import inherited_keys
 from twinrl.training.starting import Prepared, Session, Setting, first_model, open_session, training_backend
+from twinrl.training.task import Task
 from twinrl.training.trainers.off_policy import ReplayTrainer
 from twinrl.training.trainers.on_policy import RolloutTrainer
 
@@ -116,14 +116,11 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     stack.enter_context(envs)
     config = _with_num_envs(config, envs.count * workers.size)
     spaces = envs.observation_space, action_space_of(envs, saved_model(resume))
-    config = config.replace(algorithm=settled(config.algorithm, config.init, *spaces))
-    plan = _plan(config, *spaces)
+    plan = _plan(config, resume, *spaces)
+    config = config.replace(algorithm=settled(config.algorithm, config.init, Task(plan, config.steps)))
     _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)
     config = config.replace(model=plan.spec.to_dict())
-    if resume is not None:
-        begun = _plan(config.replace(model=RunFolder.read_config(resume).get("model")), *spaces)
-        require_same({"model": plan.spec.to_dict()}, {"model": begun.spec.to_dict()}, resume)
 
     start_episodes(envs, saved_model(resume))
     if config.evaluation:
@@ -135,17 +132,27 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     )
 
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
-    if resume is None and workers.rank == 0:
-        warn_of_unsuited_spaces(plan)
     return Prepared(trainer, _timetable(config), config.to_save())
 
 
-def _plan(config: RunConfig, observation_space: Space, action_space: Space) -> Plan:
-    spec: dict[str, Any] | ModelSpec | None = config.model
-    if spec is None:
-        with at("model"):
-            spec = default_spec(config.algorithm, config.init, observation_space, action_space)
-    return plan_model(spec, config.algorithm, observation_space, action_space)
+def _plan(config: RunConfig, resume: Folder | None, *spaces: Space) -> Plan:
+    """Return the plan of the model. What the config leaves out is as the run began, or else as `init` has it."""
+    algorithm = config.algorithm
+    observation_space, action_space = spaces
+    if resume is None:
+        inherited = inherited_keys(algorithm, config.init)
+    else:
+        inherited = dict(validated_spec(RunFolder.read_config(resume)["model"]))
+    written = config.model
+    if written is None:
+        written = default_spec(algorithm, inherited, observation_space, action_space)
+    if not config.env.masks:
+        written = {"mask_key": inherited.get("mask_key")} | written
+    plan = plan_model(written, algorithm, observation_space, action_space, inherited)
+    if resume is not None:
+        begun = plan_model({}, algorithm, observation_space, action_space, inherited)
+        require_same({"model": plan.spec.to_dict()}, {"model": begun.spec.to_dict()}, resume)
+    return plan
 
 
 def _with_num_envs(config: RunConfig, count: int) -> RunConfig:

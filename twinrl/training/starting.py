@@ -15,7 +15,7 @@ from twinrl.training.config.resuming import Folder, has_started
 from twinrl.training.config.trusting import trust_config
 from twinrl.training.loop import Callback, Loop, Timetable
 from twinrl.training.runs import Checkpoint, RunFolder
-from twinrl.training.setup.building import start_from
+from twinrl.training.setup.inheriting import start_from
 from twinrl.training.trainers.trainer import Trainer
 
 _SAME_FOR_ALL_WORKERS = (

@@ -1,5 +1,7 @@
 """All that a run learns, whether from environments or from a log."""
 
+import functools
+import math
 import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,13 +11,16 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.errors import FormatError, SpecError, StepError
 from twinrl.core.execution.compiling import warn_of_plain_updates
-from twinrl.core.execution.engine import Arrays, Compilation, Engine
+from twinrl.core.execution.engine import Arrays, Compilation, Engine, Tensors
 from twinrl.core.execution.learner import POLICY
 from twinrl.core.execution.network import SOLE_MODEL, Network, Scalar, Trainable
 from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.execution.updater import AlgorithmUpdate, Updater
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph import primitives
+from twinrl.core.heads.value_scale import VALUE_SCALE
+from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Ops
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.reading import TrainingConfig
@@ -40,6 +45,7 @@ class TrainState:
         networks: All that learns, by name.
         policy: Among those, the network that acts.
         companions: Among those, the algorithm's further networks and scalars.
+        value_scale: The reward that counts as 1 for these networks.
     """
 
     def __init__(
@@ -76,6 +82,7 @@ class TrainState:
         self._actors: list[Actor] = []
         self._updaters: list[Updater] = []
         self._optimizer_steps = dict.fromkeys(self.networks, 0)
+        self.value_scale = 1.0
 
     def _build(self, name: str, planned: PlannedNetwork, has_target: bool = False) -> Trainable:
         """Build a further network on the policy's backend and device. Each model has first weights of its own."""
@@ -110,13 +117,68 @@ class TrainState:
 
     @property
     def updates(self) -> int:
-        return max(updater.updates for updater in self._updaters)
+        return max((updater.updates for updater in self._updaters), default=0)
 
     def observe(self, obs: Arrays, frozen: Collection[str]) -> None:
         """Update the preprocessors' statistics with rows of observations, except in the `frozen` networks."""
         for name, statistics in self.statistics.items():
             if name not in frozen:
                 self._refresh_actors(statistics.update(obs))
+
+    def preview(self, obs: Arrays, frozen: Collection[str]) -> None:
+        """As `observe`, but only until that is next called."""
+        for name, statistics in self.statistics.items():
+            if name not in frozen:
+                self._refresh_actors(statistics.preview(obs))
+
+    def follow_batch(self, obs: Arrays, rng: np.random.Generator) -> None:
+        """Let the policy's layers that keep statistics of their own, such as batch norm, see one minibatch."""
+
+        def layer_noise(plan: Plan, inputs: Tensors) -> Tensors:
+            rows = math.prod(obs[plan.observations.fields[0].name].shape[: 2 if plan.has_memory else 1])
+            return {
+                f"noise.{name}": self.engine.ops.asarray(x) for name, x in plan.draw_noise(rng, rows).items()
+            }
+
+        def in_training_mode(ops: Ops, vectors: Tensors, inputs: Tensors) -> Tensors:
+            model = self.policy.bind(ops, vectors, noise=layer_noise)
+            model(inputs)
+            return self.policy.changed_statistics(ops, vectors, model)
+
+        if self._policy_follows_batches:
+            self._write(self.engine.run_eagerly(in_training_mode, obs))
+
+    @functools.cached_property
+    def _policy_follows_batches(self) -> bool:
+        return bool(_keeping_batch_statistics(self._runtime))
+
+    def _write(self, vectors: Arrays) -> None:
+        self.engine.write(vectors)
+        self._refresh_actors(vectors)
+
+    def take_value_scale(self) -> None:
+        """Move the model's scale into `value_scale`, so that it gives values in the run's units."""
+        if not self.plan.spec.scale_values:
+            return
+        vectors = self.engine.read(self.policy.weight_names)
+        scale = self.policy.weights(NUMPY_OPS, vectors)[SOLE_MODEL][VALUE_SCALE]
+        self.value_scale = float(scale)
+        scale[...] = 1.0
+        self._write(vectors)
+
+    def trained_networks(self) -> list[str]:
+        """Return the names of those that have taken a step."""
+        return [name for name, steps in self._optimizer_steps.items() if steps]
+
+    def multiply_values(self, names: Collection[str], factor: float) -> list[str]:
+        """Multiply the values of the named networks and their targets. Return the names of those that allow it."""
+        changed = []
+        for network in (self.networks[name] for name in names):
+            if isinstance(network, Network) and (is_last := network.last_layers_of_values()).any():
+                vectors = self.engine.read([name for name in (network.name, network.target_name) if name])
+                self._write({name: np.where(is_last, x * factor, x) for name, x in vectors.items()})
+                changed.append(network.name)
+        return changed
 
     def copy_to_targets(self) -> None:
         for name, network in self.networks.items():
@@ -136,7 +198,10 @@ class TrainState:
         return model
 
     def _policy_weights(self) -> Arrays:
-        return self.policy.weights(NUMPY_OPS, self.engine.read(self.policy.weight_names))[SOLE_MODEL]
+        weights = self.policy.weights(NUMPY_OPS, self.engine.read(self.policy.weight_names))[SOLE_MODEL]
+        if self.plan.spec.scale_values:
+            weights[VALUE_SCALE] *= self.value_scale
+        return weights
 
     def snapshot(self, step: int) -> dict[str, Any]:
         """Return arrays and JSON values for a checkpoint. A state that has diverged is refused."""
@@ -155,8 +220,7 @@ class TrainState:
         """Take up a `snapshot`."""
         if _shapes(snapshot["vectors"]) != _shapes(self.engine.read()):
             raise FormatError(MISMATCH)
-        self.engine.write(snapshot["vectors"])
-        self._refresh_actors(snapshot["vectors"])
+        self._write(snapshot["vectors"])
         self._optimizer_steps.update(snapshot["optimizer_steps"])
         for updater in self._updaters:
             updater.updates = snapshot["updates"]
@@ -192,13 +256,21 @@ def _can_be_native_code(models: list[Runtime], workers: Workers) -> bool:
 
 
 def _refuse_batch_statistics(model: Runtime) -> None:
+    for name in _keeping_batch_statistics(model):
+        raise SpecError(
+            f"{name}: batch norm's statistics would differ from worker to worker. "
+            "Use layer_norm, freeze that part, or train in one process."
+        )
+
+
+def _keeping_batch_statistics(model: Runtime) -> list[str]:
+    """Return the names of the layers that a call in training mode may change."""
     unlearned = set(model.shapes()) - set(model.trainable())
+    names = []
     for name, primitive in model.plan.primitives.items():
         has_buffers = isinstance(primitive, primitives.Native) and any(
             k.startswith(f"{name}.") for k in unlearned
         )
         if not primitive.frozen and (isinstance(primitive, primitives.BatchNorm) or has_buffers):
-            raise SpecError(
-                f"{name}: batch norm's statistics would differ from worker to worker. "
-                "Use layer_norm, freeze that part, or train in one process."
-            )
+            names.append(name)
+    return names

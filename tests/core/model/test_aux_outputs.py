@@ -58,4 +58,4 @@ def test_training_leaves_their_layers_as_they_were(framework):
     moved = {
         name.partition(".")[0] for name, x in twinrl.get_weights(model).items() if (x != initial[name]).any()
     }
-    assert moved == {"encoder", "head"}
+    assert moved == {"preprocessors", "encoder", "head"}

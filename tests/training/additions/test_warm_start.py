@@ -86,7 +86,8 @@ def test_the_saved_model_acts_first_and_stays_the_best_until_it_is_beaten(warm_s
     start = saved(tmp_path, Worsening(taken))
     twinrl.set_weights(start, {"head.policy.output.bias": [1.0, -5.0]}, only="head.policy.output.bias")
     twinrl.save(start, tmp_path / "start")
-    settings = config(tmp_path, SAC, 200, env=lambda: Worsening(taken), evaluation={"episodes": 1})
+    algorithm = SAC | {"noise_color": "white", "learning_rate": 0.02}
+    settings = config(tmp_path, algorithm, 200, env=lambda: Worsening(taken), evaluation={"episodes": 1})
     settings["init"]["warm_start"] = warm_start
     twinrl.train(settings, "torch", tmp_path / "run", progress=False)
 

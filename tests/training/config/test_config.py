@@ -12,7 +12,7 @@ from tests.training.cases import DQN, PPO, SMALL, assert_same_run, case
 from twinrl.core.errors import InputError, TwinRLError
 from twinrl.training.config.online import read_config
 from twinrl.training.runs import RunFolder, read_metrics
-from twinrl.training.setup.building import plan_model
+from twinrl.training.setup.completing import plan_model
 
 SHORT = {"env": "CartPole-v1", "algorithm": PPO, "steps": 32, "evaluation": None}
 

@@ -45,7 +45,7 @@ def test_what_a_config_leaves_out_stays_as_the_run_began(tmp_path):
         {"env": "Pendulum-v1"},
         {"algorithm": "dqn"},
         {"algorithm": PPO | {"gamma": 0.5}},
-        {"model": {}},
+        {"model": {"encoder": {"type": "mlp", "hidden": [3]}}},
         {"dtype": "float64"},
         {"init": "elsewhere"},
     ],

@@ -52,7 +52,7 @@ UNTRAINED = {"learning_starts": 0, "train_every": 10_000}
     [{"type": "ppo", "num_envs": 1, "rollout_steps": 2048, "epochs": 1}, {"type": "sac", **UNTRAINED}],
 )
 def test_colored_noise_makes_a_policys_actions_persist(algorithm):
-    assert abs(correlation(actions_of(algorithm))) < 0.1
+    assert abs(correlation(actions_of(algorithm | {"noise_color": "white"}))) < 0.1
     assert correlation(actions_of(algorithm | {"noise_color": "pink"})) > 0.6
 
 

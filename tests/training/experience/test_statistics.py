@@ -20,12 +20,15 @@ CONFIG = {
 
 
 def test_many_small_updates_give_the_moments_of_all_the_values():
+    values = np.linspace(1e6, 1e6 + 100, 5000, dtype=np.float32)
     with session(read_config(CONFIG), "torch", None, None) as (trainer, _, _):
-        for value in np.linspace(1e6, 1e6 + 100, 5000, dtype=np.float32):
+        for value in values:
             trainer.observe({"obs": np.full((1, 1), value)})
         weights = twinrl.get_weights(trainer.state.model())
-    assert weights["preprocessors.0.mean"] == pytest.approx(1_000_050, abs=0.1)
-    assert weights["preprocessors.0.variance"] == pytest.approx(834, abs=0.5)
+    seen = values[: int(weights["preprocessors.0.count"])].astype(np.float64)
+    assert len(seen) > 4900  # The last few wait for more.
+    assert weights["preprocessors.0.mean"] == pytest.approx(seen.mean(), abs=0.1)
+    assert weights["preprocessors.0.variance"] == pytest.approx(seen.var(), abs=0.5)
 
 
 def test_a_resumed_run_keeps_the_digits_that_the_model_cannot_hold(tmp_path):

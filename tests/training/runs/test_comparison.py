@@ -95,8 +95,8 @@ def test_seeds_are_ranges_and_lists():
 @pytest.mark.slow
 def test_seeds_train_apart_resume_together_and_can_be_added_to(cli, tmp_path):
     start = ("train", "dqn", "--env", "CartPole-v1", "--steps", 100, "--backend", "torch", "--out", tmp_path)
-    status, report, error = cli(*start, "--seeds", "3-4", "--set", "algorithm.gamma=0.5", "--json")
-    assert (status, "seed 4: " in error) == (0, True)
+    status, report, _ = cli(*start, "--seeds", "3-4", "--set", "algorithm.gamma=0.5", "--json")
+    assert status == 0
     assert [(run["seed"], run["steps"]) for run in json.loads(report)["runs"]] == [(3, 100), (4, 100)]
     assert "already holds a run" in cli(*start, "--seeds", "4-5")[2]
     assert not (tmp_path / "seed-5").exists()

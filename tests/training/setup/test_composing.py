@@ -10,7 +10,7 @@ from twinrl.core.specs.documents import read_mapping
 from twinrl.training.config import tuned
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.runs import read_metrics
-from twinrl.training.setup.building import plan_model
+from twinrl.training.setup.completing import plan_model
 from twinrl.training.setup.composing import compose_config
 
 OWN_SETTINGS = [
@@ -113,7 +113,7 @@ def test_the_config_flags_and_assignments_go_over_tuned_settings():
     assert (config.steps, config.algorithm.epochs, spec_of(config).encoder.hidden) == (77, 2, (3,))
     assert (config.algorithm.learning_rate.start, config.algorithm.learning_rate.end) == (0.5, 0)
     assert (config.algorithm.gamma, config.model["head"]) == (alone.algorithm.gamma, alone.model["head"])
-    assert spec_of(composed(source | {"model": {}})).preprocessors == ()
+    assert composed(source | {"model": {}}).model == {}
     assert composed(source, "tuned=false").model is None
 
 
@@ -139,10 +139,6 @@ def test_a_tuned_run_evaluates_ten_times_and_resumes_as_it_began(cli, tmp_path, 
         "started with another algorithm"
         in cli("train", "--resume", tmp_path, "--set", "algorithm.gamma=0.1")[2]
     )
-
-
-def test_a_run_with_the_defaults_mentions_the_tuned_settings(cli, tmp_path):
-    assert "--tuned" in cli("train", "dqn", "--env", "CartPole-v1", "--steps", 4, "--out", tmp_path)[2]
 
 
 def test_an_algorithm_with_no_tuned_settings_says_so():

@@ -1,6 +1,4 @@
-"""A run with no `model` learns from any image and explores any bounded range; other defaults stay."""
-
-import warnings
+"""A run fills in what its spec leaves out, so that it learns from any image and explores any bounded range."""
 
 import numpy as np
 import pytest
@@ -8,7 +6,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_equal
 
 import twinrl
-from tests.training.cases import CURIOUS, DQN, PPO, SAC, noisy
+from tests.training.cases import CURIOUS, DQN, PPO, SAC, SMALL, noisy
 from tests.training.toy_envs import Toy
 
 VECTOR, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
@@ -76,7 +74,11 @@ def test_the_first_actions_spread_over_a_bounded_range_inside_a_nested_space(low
 )
 def test_every_algorithm_scales_a_nested_image_by_its_bounds(image, algorithm, actions):
     model = train(noisy(spaces.Dict(eyes=spaces.Tuple([image]), speed=VECTOR), actions), algorithm)
-    spec = {"preprocessors": model.spec.preprocessors, "encoder": {"type": "mlp", "hidden": []}, "head": None}
+    spec = {
+        "preprocessors": model.spec.preprocessors[:1],
+        "encoder": {"type": "mlp", "hidden": []},
+        "head": None,
+    }
     scaler = twinrl.build(spec, model.observation_space, actions, "numpy")
     obs = {"eyes": (np.stack([image.low, image.high]),), "speed": np.full((2, 3), 0.5)}
     features = twinrl.predict(scaler, obs)["features"]
@@ -95,36 +97,78 @@ def test_images_in_a_sequence_are_normalised():
 
 
 @pytest.mark.parametrize(
-    ("observations", "low", "high"),
-    [
-        (spaces.Box(0, 255, (8, 8, 3), np.uint8), -1, 1),
-        (spaces.Box(0, 1, (8, 8, 3)), -2, 2),
-        (spaces.Box(-1, 1, (8, 8)), 0, 1),
-        (spaces.Box(0, 2000, (3,)), -0.4, 0.4),
-        (spaces.Box(-np.inf, np.inf, (8, 17)), -LARGEST, LARGEST),
-    ],
+    "observations",
+    [spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.Box(0, 1, (8, 8, 3)), spaces.Box(0, 1, (3,), bool), TWO],
 )
-def test_spaces_that_the_plain_defaults_suit_keep_them(observations, low, high):
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        spec = train(noisy(observations, spaces.Box(low, high, (1,))), PPO | {"rollout_steps": 2}, 4).spec
-    assert (spec.preprocessors, spec.head.distribution.type) == ((), "gaussian")
+def test_what_is_already_in_unit_range_gets_no_preprocessor(observations):
+    assert train(noisy(observations, TWO), PPO | {"rollout_steps": 2}, 4).spec.preprocessors == ()
 
 
-def test_a_users_own_spec_stays_as_it_is_and_gets_warnings():
-    with pytest.warns(UserWarning) as caught:
-        spec = train(noisy(DEPTH, Thermostat.action_space), model={}).spec
-    assert (spec.preprocessors, spec.head.distribution.type) == ((), "gaussian")
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "uint16 image with values from 0 to 65535" in said and "hardly explore" in said
+def test_indices_for_an_embedding_are_not_normalised():
+    observations = spaces.Dict(word=spaces.Box(0, 9, (2,), np.int64), speed=VECTOR)
+    words = {"type": "stack", "layers": [{"type": "embedding", "size": 3}]}
+    spec = train(
+        noisy(observations, TWO), model={"encoder": {"type": "multi_input", "inputs": {"word": words}}}
+    ).spec
+    assert [step.keys for step in spec.preprocessors] == [(("speed",),)]
 
 
-def test_a_spec_that_follows_the_warnings_gets_none():
-    model = {"preprocessors": ["normalize"], "head": {"distribution": "squashed_gaussian"}}
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        train(noisy(DEPTH, Thermostat.action_space), model=model)
+@pytest.mark.parametrize("head", [{}, {"distribution": "gaussian"}, {"box_distribution": "gaussian"}])
+def test_a_users_own_spec_learns_in_a_range_far_from_zero(head):
+    model = train(Thermostat, QUICK_PPO, 2048, model={"encoder": SMALL, "head": head})
+    assert twinrl.Policy(model).act(0, deterministic=True) == pytest.approx(26, abs=1)
 
 
-@pytest.mark.filterwarnings("ignore:.*(image|explore)")
+def test_what_a_spec_writes_out_stays():
+    model = {"preprocessors": [], "head": {"distribution": {"type": "gaussian", "rescale": False}}}
+    spec = train(noisy(DEPTH, Thermostat.action_space), model=model | {"scale_values": False}).spec
+    assert (spec.preprocessors, spec.head.distribution.options.rescale, spec.scale_values) == (
+        (),
+        False,
+        False,
+    )
+
+
+def test_a_users_head_that_cannot_reach_the_actions_is_refused():
+    class Plain(twinrl.Head):
+        outputs = ("dist_inputs", "value")
+
+        def build(self, scope, context):
+            layer = scope.dense("both", context.feature_size, context.score_size + 1)
+            return lambda call, inputs: {
+                "dist_inputs": layer(call, inputs.features)[:, 1:],
+                "value": layer(call, inputs.features)[:, 0],
+            }
+
+    class Open(Plain):
+        distribution: str = "squashed_gaussian"
+
+    with pytest.raises(twinrl.TwinRLError, match="Give Plain the option `distribution"):
+        train(Thermostat, model={"head": Plain})
+    assert 16 < twinrl.Policy(train(Thermostat, model={"head": Open})).act(0, deterministic=True) < 30
+
+
+class MaskInside(Toy):
+    """Each step masks two of four actions."""
+
+    observation_space = spaces.Dict(action_mask=spaces.MultiBinary(4), x=VECTOR)
+    action_space = spaces.Discrete(4)
+
+    def observe(self):
+        self.allowed = self.np_random.permutation(np.int8([1, 1, 0, 0]))
+        return {"action_mask": self.allowed, "x": np.float32(self.np_random.uniform(-1, 1, 3))}
+
+    def reward(self, action):
+        assert self.allowed[action], "a masked action was taken"
+        return float(action)
+
+
+@pytest.mark.parametrize("model", [None, {}], ids=["no model", "a spec"])
+@pytest.mark.parametrize("algorithm", [PPO, DQN, SAC], ids=["ppo", "dqn", "sac"])
+def test_a_mask_inside_the_observation_is_obeyed(algorithm, model):
+    assert train(MaskInside, algorithm, 96, model=model).spec.mask_key == "action_mask"
+
+
 @pytest.mark.parametrize("first", [{"model": {}}, {}], ids=["plain default", "fitted default"])
 def test_a_run_resumes_with_the_default_model_that_it_began_with(first, tmp_path):
     config = {"env": noisy(DEPTH, Thermostat.action_space), "algorithm": PPO, "evaluation": False}

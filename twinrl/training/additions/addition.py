@@ -29,10 +29,14 @@ class Experience(NamedTuple):
     rewards: Array
     ends: Array
     """True where an episode ended, for any reason."""
+    terminated: Array
+    """True where that was a real end."""
     taken: Array
     """False where a vector environment only reset."""
     metrics: Arrays
     """Shaped as `rewards`. The run reports the mean of each over the steps that were taken."""
+    change_of_units: float = 1.0
+    """What all earlier rewards must be multiplied by, to be in the units of these."""
 
 
 class Addition:
@@ -52,6 +56,10 @@ class Addition:
     def collect(self, experience: Experience) -> Experience:
         """Return fresh experience as it is to be stored."""
         return experience
+
+    def before_learning(self) -> float:
+        """Get ready for some updates. Return the factor by which that has changed the model's values."""
+        return 1.0
 
     def scale(self, rewards: Array) -> Array:
         """Return stored rewards, of any shape, as an update is to get them."""

@@ -16,6 +16,8 @@ from twinrl.core.execution.engine import Tensors
 from twinrl.core.execution.host_inputs import ValueOf
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
+from twinrl.core.execution.workers import Workers
+from twinrl.core.heads.critics import action_encoder
 from twinrl.core.learning.losses import squared_error, weighted_mean
 from twinrl.core.learning.packing import grouped, members
 from twinrl.core.model.plan import Plan
@@ -23,7 +25,10 @@ from twinrl.core.ops import Array, Tensor
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.places import at
 from twinrl.training.additions.addition import Addition, Experience, Transitions
-from twinrl.training.algorithm import CuriosityConfig
+from twinrl.training.additions.peaks import Peaks
+from twinrl.training.algorithm import Algorithm, CuriosityConfig
+from twinrl.training.default_model import for_each_box, unit_gaussian
+from twinrl.training.experience.collector import join_rows
 from twinrl.training.experience.minibatches import updates_at_once
 from twinrl.training.networks import CURIOSITY, PlannedNetwork, optimization_of, plan_network
 from twinrl.training.state import TrainState
@@ -47,7 +52,8 @@ def plan_curiosity(config: CuriosityConfig, main: Plan) -> dict[str, PlannedNetw
         ]
         output = {"type": "twinrl.dense", "units": width, "init": "fan_in_uniform"}
         forward = {"encoder": {"type": "twinrl.stack", "layers": [*hidden, output]}, "head": None}
-        inverse = {"encoder": {"type": "twinrl.stack", "layers": hidden}, "head": {"type": "twinrl.policy"}}
+        head = {"type": "twinrl.policy", "distribution": for_each_box(main.action_space, unit_gaussian)}
+        inverse = {"encoder": {"type": "twinrl.stack", "layers": hidden}, "head": head}
         plans = {
             "features": features,
             "forward": Plan(forward, _vector_space(width + main.actions.width), main.action_space),
@@ -86,7 +92,9 @@ def _surprise(models: Models, features: Tensor, action: Any, next_features: Tens
     """Return the forward model's error `[B]`: half the squared distance of its prediction from `next_features`."""
     forward = models["forward"]
     ops = forward.ops
-    predicted = forward({"obs": ops.concat([features, forward.plan.actions.encode(ops, action)])})["features"]
+    predicted = forward({"obs": ops.concat([features, action_encoder(forward.plan.actions)(ops, action)])})[
+        "features"
+    ]
     return 0.5 * ops.sum(squared_error(predicted, next_features), -1)
 
 
@@ -102,16 +110,24 @@ class Curiosity(Addition):
     """Adds the bonus to each reward as it is collected, and learns whenever the algorithm does.
 
     Args:
-        config: The algorithm's `curiosity`.
+        algorithm: The run's, which has a `curiosity`.
         state: The run's, which holds the network of `plan_curiosity`.
         rows: How many environments this worker has.
         act_on: As for an `Actor`.
+        workers: The processes that train together.
     """
 
     reads_next_obs = True
 
-    def __init__(self, config: CuriosityConfig, state: TrainState, rows: int, act_on: str) -> None:
+    def __init__(
+        self, algorithm: Algorithm, state: TrainState, rows: int, act_on: str, workers: Workers
+    ) -> None:
+        config = algorithm.curiosity
+        assert config is not None
         self._eta = config.eta
+        self._workers = workers
+        self._rewards = Peaks() if algorithm.normalize_rewards == "auto" else None
+        """In a run with units of its own, the bonus is measured against the largest of these."""
         self._actor = state.actor(CURIOSITY, rows, act_on)
         self._updater = state.updater(functools.partial(update, config), self._actor.vector_names)
         self._observations = self._actor.network.models["features"].plan.observations.fields
@@ -121,7 +137,21 @@ class Curiosity(Addition):
         bonus = self._bonus(self._as_read(experience.transitions)).reshape(experience.rewards.shape)
         bonus *= experience.taken
         metrics = {**experience.metrics, "curiosity_bonus": bonus}
-        return experience._replace(rewards=experience.rewards + bonus, metrics=metrics)
+        unit = change_of_units = 1.0
+        if self._rewards is not None:
+            had_reward = self._rewards.height() > 0
+            self._rewards.add(np.abs(join_rows(self._workers, experience.rewards, axis=-1)).ravel())
+            unit = self._rewards.height() or 1.0
+            change_of_units = 1.0 if had_reward else unit  # Until now, all that was stored was the bonus.
+        rewards = experience.rewards + unit * bonus
+        return experience._replace(rewards=rewards, metrics=metrics, change_of_units=change_of_units)
+
+    def state(self) -> dict[str, Any]:
+        return {} if self._rewards is None else {"rewards": self._rewards.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self._rewards is not None:
+            self._rewards.restore(state["rewards"])
 
     def learn(
         self, draw: Callable[[], Transitions], rng: np.random.Generator, value_of: ValueOf

@@ -1,14 +1,14 @@
 """Reward normalisation."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from twinrl.core.ops import Array
 
-_CLIP = 10.0
-"""Scaled rewards are clipped to plus or minus this."""
-_EPSILON = 1e-8
+_LEAST_SHARE_OF_MEAN = 0.1
+"""Returns that hardly differ are measured by their size instead."""
 
 
 class RewardNormalizer:
@@ -22,15 +22,9 @@ class RewardNormalizer:
     def __init__(self, count: int, gamma: float) -> None:
         self._gamma = gamma
         self._returns = np.zeros(count)
-        # A faint prior of unit variance keeps the first steps from dividing by zero.
-        self._weight = 1e-4
+        self._weight = 0.0
         self._mean = 0.0
-        self._variance = 1.0
-
-    def __call__(self, rewards: Array, ended: Array, taken: Array | None = None) -> Array:
-        """`update` with `rewards`, and then return them scaled."""
-        self.update(rewards, ended, taken)
-        return self.scale(rewards)
+        self._variance = 0.0
 
     def update(self, rewards: Array, ended: Array, taken: Array | None = None) -> None:
         """Add rewards to the running statistics.
@@ -58,9 +52,8 @@ class RewardNormalizer:
 
     def scale(self, rewards: Array) -> Array:
         """Return `rewards`, of any shape, at the present scale. A replay holds raw ones, and scales each batch."""
-        std = (self._variance + _EPSILON) ** 0.5
-        scaled: Array = np.clip(rewards / std, -_CLIP, _CLIP)
-        return scaled
+        spread = max(math.sqrt(self._variance), _LEAST_SHARE_OF_MEAN * abs(self._mean))
+        return rewards / (spread or 1.0)
 
     def state(self) -> dict[str, Any]:
         """Return arrays and JSON values, for a checkpoint."""

@@ -1,4 +1,4 @@
-"""Rewards at the running scale of the return: an algorithm's `normalize_rewards`."""
+"""Rewards at the running scale of the return: an algorithm's `normalize_rewards: true`."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -17,6 +17,7 @@ from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.learner import POLICY, Learner
 from twinrl.core.execution.network import SOLE_MODEL, BoundModel, Network, Scalar
 from twinrl.core.execution.updater import AlgorithmUpdate
+from twinrl.core.heads.value_scale import VALUE_SCALE
 from twinrl.core.learning.batches import Batch
 from twinrl.core.learning.losses import squared_error
 from twinrl.core.learning.packing import grouped, members
@@ -37,7 +38,11 @@ _TARGET_RATE_WHILE_HELD = 0.05
 
 def only_serves_the_value(name: str) -> bool:
     """Return whether the policy's weight of this name has no say in its actions."""
-    return within(name, "value_tower") or (within(name, "head") and "value" in name.split("."))
+    return (
+        within(name, "value_tower")
+        or name == VALUE_SCALE
+        or (within(name, "head") and "value" in name.split("."))
+    )
 
 
 class WarmStart(Addition):
@@ -139,10 +144,13 @@ class _HeldLearner:
             return learner.minimize(name, loss, log_as)
         if name == POLICY and self._warm_start.is_anchored:
             loss = functools.partial(self._anchored, loss)
-        before = learner.vectors[name]
+        before = dict(learner.vectors)
         logged = learner.minimize(name, loss, log_as)
         kept = self._share + (1 - self._share) * learner.ops.asarray(self._warm_start.free[name])
-        learner.write({name: before + (learner.vectors[name] - before) * kept})
+        shares = {name: kept, f"{name}.fixed": self._share}  # Batch norm's statistics move the policy too.
+        for vector, share in shares.items():
+            if learner.vectors.get(vector) is not before.get(vector):
+                learner.write({vector: before[vector] + (learner.vectors[vector] - before[vector]) * share})
         return logged
 
     def polyak_update(self, name: str, rate: float) -> None:

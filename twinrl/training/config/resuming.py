@@ -7,8 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from twinrl import storage
 from twinrl.core.errors import InputError, MissingFileError
-from twinrl.core.specs.options import Options, written_values
+from twinrl.core.specs.options import written_values
 from twinrl.training.config.assignments import Assignment
+from twinrl.training.config.merging import over
 from twinrl.training.config.reading import TrainingConfig, naming_file, with_present_imports
 from twinrl.training.config.trusting import require_trust
 from twinrl.training.runs import RunFolder
@@ -55,7 +56,7 @@ def resumed_config(
             _refuse_missing_imports(present, run)
             given = kind.load(present, flags, assignments)
         saved = kind.load(written | {"imports": []}, {})
-        changes = {name: _over(getattr(saved, name), x) for name, x in written_values(given).items()}
+        changes = {name: over(getattr(saved, name), x) for name, x in written_values(given).items()}
         if given.model is None:
             changes.pop("model", None)
         config = saved.replace(**changes)
@@ -90,12 +91,6 @@ def _saved_values(kind: type[TrainingConfig], run: Folder) -> dict[str, Any]:
     if is_for_logs and not is_offline_run(run):
         raise InputError(f"{os.fspath(run)}: this run did not learn from a log. Use twinrl train --resume.")
     return {key: value for key, value in RunFolder.read_config(run).items() if key != LOG_SOURCE}
-
-
-def _over(saved: Any, given: Any) -> Any:
-    """Return a given setting. One that has options of its own keeps the saved ones that it leaves out."""
-    is_same_kind = isinstance(given, Options) and type(given) is type(saved)
-    return saved.replace(**written_values(given)) if is_same_kind else given
 
 
 def _refuse_missing_imports(saved: Mapping[str, Any], run: Folder) -> None:

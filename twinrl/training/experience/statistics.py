@@ -1,6 +1,9 @@
 """Let preprocessors, such as the observation normaliser, see what a run observes."""
 
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from twinrl.core.execution.engine import Arrays, Engine
 from twinrl.core.execution.network import Network
@@ -8,10 +11,17 @@ from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.specs.places import within
-from twinrl.models import unrounded
 from twinrl.numpy_backend.ops import NUMPY_OPS
 
 _VALUES_AT_ONCE = 1 << 22
+_FIRST_ROWS = 256
+"""An outlier shows only among other rows, so this many are taken in as one batch."""
+_MOST_WAITING_ROWS = 1024
+_SEEN_PER_WAITING_ROW = 64
+"""Fewer new rows than this share of all would change little, so they wait for more."""
+
+ByPart = dict[str, dict[str, Array]]
+"""Arrays by the part of a network, and by their name there."""
 
 
 class Statistics:
@@ -24,34 +34,84 @@ class Statistics:
     def __init__(self, network: Network, engine: Engine) -> None:
         self.network = network
         self._engine = engine
-        self._exact: dict[str, dict[str, Array]] = {}
+        self._exact = self._held(only_statistics=True)
+        self._seen = 0
+        self._waiting: list[Arrays] = []
+        self._waiting_rows = 0
 
     def update(self, obs: Arrays) -> dict[str, Array]:
-        """Learn from rows of observations. Returns the vector that changed, which the engine now holds."""
+        """Learn from rows of observations. Return the vector that changed, if any, which the engine now holds."""
+        self._waiting.append(obs)
+        self._waiting_rows += len(next(iter(obs.values())))
+        enough = min(self._seen / _SEEN_PER_WAITING_ROW, _MOST_WAITING_ROWS) if self._seen else _FIRST_ROWS
+        if self._waiting_rows < enough:
+            return {} if self._seen else self.preview(self._all_waiting())
+        self._exact = self._after(self._all_waiting())
+        self._seen += self._waiting_rows
+        self._waiting, self._waiting_rows = [], 0
+        return self._write(self._exact)
+
+    def preview(self, obs: Arrays) -> dict[str, Array]:
+        """As `update`, but the next one goes on as if these rows had not been seen."""
+        return self._write(self._after(obs))
+
+    def _all_waiting(self) -> dict[str, Array]:
+        self._waiting = [
+            {name: np.concatenate([x[name] for x in self._waiting]) for name in self._waiting[0]}
+        ]
+        return dict(self._waiting[0])
+
+    def _after(self, obs: Arrays) -> ByPart:
+        """Return the statistics once they have also seen `obs`."""
+        models = self.network.models
+        held = self._held(only_statistics=False)
+        return {
+            part: self._exact[part] | _observe(models[part].plan, held[part] | self._exact[part], obs)
+            for part in self._exact
+        }
+
+    def _held(self, only_statistics: bool) -> ByPart:
+        """Return the weights of the preprocessors as the engine holds them, in float64."""
+        weights = self.network.weights(NUMPY_OPS, self._engine.read(self.network.weight_names))
+        held = {}
+        for part in self.network.observing_parts:
+            held[part] = {
+                name: weights[part][name].astype(np.float64)
+                for name, parameter in self.network.models[part].plan.parameters.items()
+                if within(name, "preprocessors") and (parameter.statistic or not only_statistics)
+            }
+        return held
+
+    def _write(self, statistics: ByPart) -> dict[str, Array]:
         network = self.network
         vectors = self._engine.read(network.weight_names)
         weights = network.weights(NUMPY_OPS, vectors)
-        for part in network.observing_parts:
-            own = {name: x for name, x in weights[part].items() if within(name, "preprocessors")}
-            before = unrounded(own, self._exact.get(part, {}))
-            self._exact[part] = _observe(network.models[part].plan, before, obs)
-            for name, value in self._exact[part].items():
-                own[name][...] = value
+        for part, own in statistics.items():
+            for name, value in own.items():
+                weights[part][name][...] = value
         changed = {network.fixed_name: vectors[network.fixed_name]}
         self._engine.write(changed)
         return changed
 
-    def state(self) -> dict[str, dict[str, Array]]:
-        """Return the float64 values, by part and by name, for a checkpoint."""
-        return dict(self._exact)
+    def state(self) -> dict[str, Any]:
+        """Return the float64 values, and the rows that are not among them yet, for a checkpoint."""
+        waiting = self._all_waiting() if self._waiting else {}
+        return {"exact": dict(self._exact), "seen": self._seen, "waiting": waiting}
 
-    def restore(self, state: Mapping[str, dict[str, Array]]) -> None:
-        self._exact = dict(state)
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take up a `state`, once the engine holds the vectors of the same checkpoint."""
+        held = self._held(only_statistics=True)
+        self._exact = {part: own | state["exact"].get(part, {}) for part, own in held.items()}
+        self._seen = state["seen"]
+        self._waiting = [state["waiting"]] if state["waiting"] else []
+        self._waiting_rows = sum(len(next(iter(rows.values()))) for rows in self._waiting)
 
 
 def _observe(plan: Plan, before: Arrays, obs: Arrays) -> dict[str, Array]:
     """Return the statistics after `obs`, which is taken in pieces since images grow eightfold in float64."""
     fields = {field.name: obs[field.name] for field in plan.observations.fields}
+    if plan.prev_rewards and "prev_reward" in obs:
+        fields["prev_reward"] = obs["prev_reward"]
     if plan.has_memory:  # Each row is a sequence of one step.
         fields = {name: x[:, None] for name, x in fields.items()}
     count = len(next(iter(fields.values())))

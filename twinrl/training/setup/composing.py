@@ -13,9 +13,10 @@ from twinrl.envs.making import env_maker, with_exact_id
 from twinrl.envs.vector_forms import VectorAsEnv
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
-from twinrl.training.config.reading import DECIDING_KEYS, ConfigSource, Draft, naming_file
+from twinrl.training.config.reading import DECIDING_KEYS, ConfigSource, Draft, naming_file, plain
 from twinrl.training.config.tuned import has_tuned_settings, tuned_algorithms, tuned_settings
-from twinrl.training.setup.building import default_spec, spec_with_head
+from twinrl.training.setup.completing import default_spec, spec_with_head
+from twinrl.training.setup.inheriting import inherited_keys
 
 
 class _Task(NamedTuple):
@@ -71,7 +72,11 @@ class _Basics:
 
     def default_model(self) -> dict[str, Any]:
         both = self.task.observation_space, self.task.action_space
-        return default_spec(self.config.algorithm, self.config.init, *both).to_dict()
+        algorithm = self.config.algorithm
+        written: dict[str, Any] = plain(
+            default_spec(algorithm, inherited_keys(algorithm, self.config.init), *both)
+        )
+        return written
 
 
 def _over_tuned(data: dict[str, Any], basics: _Basics) -> dict[str, Any]:

@@ -122,9 +122,11 @@ class ReplayTrainer(OnlineTrainer):
             transitions = Transitions(obs, members("action", action), next_obs)
             taken = np.ones(len(rewards), bool) if step.taken is None else step.taken
             experience = self.with_additions(
-                Experience(transitions, rewards, step.terminated | step.truncated, taken, {})
+                Experience(transitions, rewards, step.terminated | step.truncated, step.terminated, taken, {})
             )
             rewards = experience.rewards
+            if experience.change_of_units != 1:
+                self.replay.multiply_rewards(experience.change_of_units)
             for name, values in experience.metrics.items():
                 totals[name] += float(values[taken].sum())
 
@@ -138,6 +140,7 @@ class ReplayTrainer(OnlineTrainer):
 
     def _learn(self, updates: int) -> None:
         algorithm = self.algorithm
+        self.before_learning()
         at_once = 1  # Each draw by priority must see the priorities that the update before it gave.
         if updates > 1 and not algorithm.prioritized:
             observations = 2 * algorithm.batch_size * self._rows_per_draw

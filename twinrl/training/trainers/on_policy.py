@@ -7,6 +7,7 @@ import numpy as np
 
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.engine import Arrays
+from twinrl.core.execution.learner import POLICY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.batches import RolloutBatch
@@ -80,17 +81,27 @@ class RolloutTrainer(OnlineTrainer):
 
         transitions = Transitions(*map(flat_rows, (rollout.obs, rollout.actions, rollout.next_obs)))
         experience = self.with_additions(
-            Experience(transitions, rollout.rewards, rollout.ends, rollout.taken, {"reward": rollout.rewards})
+            Experience(
+                transitions,
+                rollout.rewards,
+                rollout.ends,
+                rollout.terminated,
+                rollout.taken,
+                {"reward": rollout.rewards},
+            )
         )
         metrics = {name: self._mean_over_steps(values) for name, values in experience.metrics.items()}
+        change = self.before_learning()
+        rollout.values = rollout.values * change
+        rollout.next_values *= change
         steps = self._with_advantages(self.scaled(experience.rewards))
         taken = rollout.taken.ravel()
         metrics["explained_variance"] = _explained_variance(steps.returns[taken], steps.advantage[taken])
         metrics["entropy"] = -self._mean_over_steps(steps.log_prob)
+        metrics |= self._learn(steps, transitions)
+        # Statistics change only now, so that the updates began with the very policy that acted.
         if self.state.statistics:
             self.observe({name: join_rows(self.workers, x, 1)[all_taken] for name, x in rollout.obs.items()})
-
-        metrics |= self._learn(steps, transitions)
         self.steps += int(all_taken.sum())
         self.tally.add(self.mean_over_workers(metrics), self.steps)
         for episodes in self.workers.exchange(
@@ -139,7 +150,13 @@ class RolloutTrainer(OnlineTrainer):
             history += latest
             if limits and self._is_past(limits, mean_metrics(latest)):
                 break
+        if POLICY not in self.frozen_statistics():
+            first = {name: x[0] for name, x in self._observations(steps, selection.part(0, 1)).items()}
+            self.state.follow_batch(first, self.learning_rng)
         return mean_metrics(history)
+
+    def _observations(self, steps: RolloutBatch, selection: Selection) -> dict[str, Array]:
+        return _take(steps.obs, selection.rows) | _take(flat_rows(self.rollout.memory), selection.sequences)
 
     def _update(self, steps: RolloutBatch, transitions: Transitions, selection: Selection) -> Metrics:
         """Run the updates for some minibatches."""
@@ -148,7 +165,7 @@ class RolloutTrainer(OnlineTrainer):
         if self.algorithm.normalize_advantages:
             advantage = self._minibatches.standardize(advantage, selection.weights)
         batches = RolloutBatch(
-            obs=_take(steps.obs, rows) | _take(flat_rows(self.rollout.memory), selection.sequences),
+            obs=self._observations(steps, selection),
             action=_take(steps.action, rows),
             log_prob=steps.log_prob.take(rows),
             value=steps.value.take(rows),

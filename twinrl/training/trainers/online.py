@@ -1,6 +1,7 @@
 """What every run in environments has, whether it learns from rollouts or from a replay."""
 
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,12 +22,13 @@ from twinrl.envs.stepping import EPISODES_KEY, Environments
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.additions.curiosity import Curiosity, plan_curiosity
 from twinrl.training.additions.reward_scaling import RewardScaling
+from twinrl.training.additions.value_scaling import ValueScaling
 from twinrl.training.config.online import RunConfig
-from twinrl.training.config.tuned import has_tuned_settings
-from twinrl.training.experience.collector import Collector
+from twinrl.training.experience.collector import Collector, join_rows
 from twinrl.training.setup.footprint import is_out_of_memory
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainers.trainer import Trainer
+from twinrl.training.value_scale import ValueScale
 
 
 class OnlineTrainer(Trainer):
@@ -47,9 +49,14 @@ class OnlineTrainer(Trainer):
         self.collector = Collector(envs, self.plan, config.dtype)
         self.actor = self.state.actor(POLICY, envs.count, config.act_on)
         if algorithm.curiosity:
-            self.additions.append(Curiosity(algorithm.curiosity, self.state, envs.count, config.act_on))
-        if algorithm.normalize_rewards:  # It comes last, so that it scales any bonus too.
+            self.additions.append(Curiosity(algorithm, self.state, envs.count, config.act_on, workers))
+        # These come last, so that they scale any bonus too.
+        if algorithm.normalize_rewards == "auto":
+            self.additions.append(ValueScaling(ValueScale(self.state, config.init), algorithm, workers))
+        elif algorithm.normalize_rewards:
             self.additions.append(RewardScaling(algorithm, workers))
+        first_rows = {name: join_rows(workers, x) for name, x in self.collector.obs.items()}
+        self.state.preview(first_rows, self.frozen_statistics())  # Not even the first actions see raw units.
         self.acting_rng, self.learning_rng = np.random.default_rng(config.seed).spawn(2)
         self._unshared_calls: list[MethodCall] = []
         self.restarted_envs: list[int] = []
@@ -83,6 +90,10 @@ class OnlineTrainer(Trainer):
             experience = addition.collect(experience)
         return experience
 
+    def before_learning(self) -> float:
+        """Get the additions ready for some updates. Return the factor by which the model's values have changed."""
+        return math.prod(addition.before_learning() for addition in self.additions)
+
     def scaled(self, rewards: Array) -> Array:
         """Return stored rewards as an update is to get them."""
         for addition in self.additions:
@@ -110,14 +121,6 @@ class OnlineTrainer(Trainer):
         if result.unfinished:
             own["eval_unfinished"] = result.unfinished
         return {"eval_return": result.mean_return, "eval_length": float(np.mean(result.lengths))} | own
-
-    def hints(self) -> list[str]:
-        if self.config.tuned or not has_tuned_settings(self.config.algorithm):
-            return super().hints()
-        return [
-            "Tuned settings often learn better than the defaults: add --tuned, or tuned: true.",
-            *super().hints(),
-        ]
 
     def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         call = MethodCall.of(name, arguments, keywords, self.collector.envs.steps_per_copy)

@@ -49,7 +49,11 @@ class Trainer(ABC):
 
     def observe(self, obs: Arrays) -> None:
         """Update the preprocessors' statistics with rows of observations."""
-        self.state.observe(obs, [name for each in self.additions for name in each.frozen_statistics()])
+        self.state.observe(obs, self.frozen_statistics())
+
+    def frozen_statistics(self) -> list[str]:
+        """Return the networks whose statistics must not change now."""
+        return [name for each in self.additions for name in each.frozen_statistics()]
 
     @abstractmethod
     def advance(self) -> None:

@@ -1,0 +1,71 @@
+"""What a run with `init` takes from the saved model."""
+
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+import twinrl
+from tests.training.cases import DQN, PPO, noisy
+
+VECTOR, TWO = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+NARROW = {"encoder": {"type": "mlp", "hidden": [5], "activation": "elu"}, "value_tower": "separate"}
+
+
+def saved(tmp_path, spec, observations=VECTOR, actions=TWO):
+    model = twinrl.build(spec, observations, actions, "numpy")
+    twinrl.save(model, tmp_path / "saved")
+    return model
+
+
+def train(tmp_path, observations=VECTOR, actions=TWO, algorithm=PPO, only=None, **settings):
+    init = {"from": tmp_path / "saved", "only": only, "critic_updates": 0}
+    config = {"env": noisy(observations, actions), "algorithm": algorithm, "init": init, "evaluation": False}
+    return twinrl.train(config | settings, "torch", steps=32, progress=False)
+
+
+def test_a_spec_that_only_freezes_a_part_is_otherwise_the_saved_one(tmp_path):
+    before = twinrl.get_weights(saved(tmp_path, NARROW))
+    after = twinrl.get_weights(train(tmp_path, model={"freeze": ["encoder"]}))
+    assert_array_equal(after["encoder.layers.0.kernel"], before["encoder.layers.0.kernel"])
+    assert (after["head.policy.output.kernel"] != before["head.policy.output.kernel"]).any()
+
+
+def test_the_options_that_a_written_part_leaves_out_are_the_saved_ones(tmp_path):
+    actions = spaces.Box(16, 30, (1,))
+    saved(tmp_path, NARROW | {"preprocessors": [{"type": "normalize", "clip": 3}]}, actions=actions)
+    model = {"encoder": "mlp", "preprocessors": ["normalize"], "head": {"distribution": "gaussian"}}
+    spec = train(tmp_path, actions=actions, model=model).spec
+    assert (spec.encoder.activation, spec.preprocessors[0].clip, spec.preprocessors[0].epsilon) == (
+        "elu",
+        3,
+        1e-8,
+    )
+    assert not spec.head.distribution.options.rescale
+
+
+@pytest.mark.parametrize("only", [None, ["encoder"]])
+def test_a_renamed_part_of_the_observation_is_refused(only, tmp_path):
+    saved(tmp_path, {}, spaces.Dict(goal=VECTOR, position=VECTOR))
+    with pytest.raises(
+        twinrl.TwinRLError, match=r"reads obs\.goal, obs\.position, but .* obs\.position, obs\.target"
+    ):
+        train(tmp_path, spaces.Dict(position=VECTOR, target=VECTOR), only=only)
+
+
+def test_a_renamed_part_of_the_action_is_refused_unless_the_head_is_left(tmp_path):
+    saved(tmp_path, {}, actions=spaces.Dict(gas=VECTOR, steer=VECTOR))
+    renamed = spaces.Dict(steer=VECTOR, throttle=VECTOR)
+    with pytest.raises(twinrl.TwinRLError, match="no part 'gas'"):
+        train(tmp_path, actions=renamed)
+    assert train(tmp_path, actions=renamed, only=["encoder"]).action_space == renamed
+
+
+def test_saved_q_values_keep_their_units_when_the_run_finds_its_own(tmp_path):
+    before = saved(tmp_path, {"head": {"type": "q", "dueling": True}})
+    env = {"factory": noisy(VECTOR, TWO), "reward_clip": 0.01}
+    after = train(tmp_path, algorithm=DQN | {"learning_rate": 0}, env=env)
+    assert twinrl.get_weights(after)["head.value_scale"] != 1
+    rows = [[0.3, -0.2], [1.0, 0.5]]
+    assert_allclose(
+        twinrl.predict(after, rows)["q_values"], twinrl.predict(before, rows)["q_values"], atol=1e-5
+    )

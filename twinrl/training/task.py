@@ -1,0 +1,32 @@
+"""What an algorithm's defaults may depend on."""
+
+from typing import NamedTuple
+
+from twinrl.core.graph import primitives
+from twinrl.core.learning.schedules import Schedule, constant
+from twinrl.core.model.plan import Plan
+
+_FEWEST_STEPS_OF_A_LONG_RUN = 10_000
+
+
+class Task(NamedTuple):
+    """A run, before its algorithm has its defaults."""
+
+    model: Plan
+    """That of the model that acts, with its spaces."""
+    steps: int | None
+    """The environment steps of the whole run. None for a log."""
+
+    @property
+    def has_convolutions(self) -> bool:
+        """Whether the model reads images, which makes each update costly."""
+        return any(isinstance(layer, primitives.Conv) for layer in self.model.primitives.values())
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the run is too short to gain from a falling learning rate, or from updates in large rounds."""
+        return self.steps is None or self.steps < _FEWEST_STEPS_OF_A_LONG_RUN
+
+    def annealed(self, learning_rate: float) -> Schedule:
+        """Return a rate that falls to 0 at the run's end, unless the run is short."""
+        return constant(learning_rate) if self.is_short else Schedule(start=learning_rate, end=0)
