@@ -154,7 +154,7 @@ def say_experiments(experiments: Sequence["Experiment"]) -> None:
         console.say("\nEach is the mean of the runs' last values, with a 95% interval over their seeds.")
     for run in (run for each in experiments for run in each.unfinished):
         console.say(
-            f"{run.path} is unfinished, at step {run.steps:,} of {run.settings['steps']:,}, and is left out."
+            f"{run.path} is unfinished, at step {run.steps:,} of {float(run.settings['steps']):,.0f}, and is left out."
         )
 
 

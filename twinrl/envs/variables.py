@@ -59,7 +59,7 @@ def _filled(value: Any, place: secrets.Place) -> Any:
         if name not in os.environ:
             raise SpecError(
                 f"env: the option {'.'.join(place)} takes its value from the environment variable {name}, which is "
-                "not set. Set it. For the characters ${ themselves, write $${."
+                "not set. Set it, or give a config with the value. For the characters ${ themselves, write $${."
             )
         if secrets.is_secret_name(name):
             secrets.hide_from_messages(os.environ[name])

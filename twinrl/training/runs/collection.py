@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.steps >= self.settings.get("steps", 0))
+        return self.steps >= float(self.settings.get("steps", 0))
 
     @property
     def settings_text(self) -> str:
