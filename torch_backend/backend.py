@@ -13,7 +13,7 @@ from twinrl.core.execution.workers import Workers
 from twinrl.core.foreign.network import ForeignNetwork
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.torch_backend import export, foreign, quantizing
+from twinrl.torch_backend import compat, export, foreign, quantizing
 from twinrl.torch_backend import workers as group
 from twinrl.torch_backend.builder import TorchModel
 from twinrl.torch_backend.devices import find_device, seeded_on
@@ -44,6 +44,12 @@ class TorchBackend(Backend):
 
     def join_workers(self, timeout: float, device: str = "auto") -> Workers:
         return group.join(timeout, device)
+
+    def can_make_native_code(self) -> bool:
+        return compat.has_compiler()
+
+    def threads(self) -> int:
+        return int(torch.get_num_threads())
 
     def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> TorchEngine:
         return TorchEngine(ops, device, workers, compilation)

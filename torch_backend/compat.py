@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -194,6 +195,13 @@ def trace(
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
+
+
+def has_compiler() -> bool:
+    """Return whether the C++ compiler that Inductor would call is installed."""
+    from torch._inductor import config
+
+    return any(name and shutil.which(name) for name in config.cpp.cxx)
 
 
 def compile_graph(graph: fx.GraphModule, example: Sequence[Tensor]) -> Callable[..., list[Tensor]]:

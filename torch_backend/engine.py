@@ -38,6 +38,7 @@ class TorchEngine(Engine):
     def __init__(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> None:
         super().__init__(ops, device, workers, compilation)
         self._device_type = torch.device(device).type
+        self._threads = _Threads(compilation.threads)
         self._vectors: dict[str, Tensor] = {}
         self._steps: dict[Hashable, _CompiledStep] = {}
 
@@ -62,7 +63,7 @@ class TorchEngine(Engine):
         return self.workers.average(flat) if isinstance(self.workers, TorchWorkers) else flat
 
     def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
-        with torch.no_grad(), full_precision(self._device_type):
+        with torch.no_grad(), full_precision(self._device_type), self._threads:
             outputs = query(self.ops, self._vectors, {name: self._tensor(x) for name, x in inputs.items()})
         return {name: self.ops.to_numpy(output) for name, output in outputs.items()}
 
@@ -70,11 +71,8 @@ class TorchEngine(Engine):
         for name in names:
             vector = self._vectors[name]
             negligible = torch.finfo(vector.dtype).tiny * 2**20
-            self._vectors[name] = torch.where(vector.abs() < negligible, 0.0, vector)
-
-    def would_gain_from_native_code(self) -> bool:
-        is_plain = self.device == "cpu" and self.workers.size == 1 and self.compilation.fuse
-        return is_plain and not self.compilation.native_code
+            with self._threads:
+                self._vectors[name] = torch.where(vector.abs() < negligible, 0.0, vector)
 
     def _query_program(self, function: Query, example: Arrays) -> Program:
         """Only a large model is queried here, and its time goes on its kernels."""
@@ -84,7 +82,7 @@ class TorchEngine(Engine):
         minibatch = next(self._minibatches(example))
         key = (function, signature(minibatch))
         if key not in self._steps:  # One serves for any number of minibatches.
-            with torch.enable_grad(), full_precision(self._device_type):
+            with torch.enable_grad(), full_precision(self._device_type), self._threads:
                 self._steps[key] = self._compile_step(function, minibatch)
         return functools.partial(self._run_updates, self._steps[key], fetch)
 
@@ -110,14 +108,15 @@ class TorchEngine(Engine):
             return _CompiledStep(inductor.compile_step(step, self._vectors, minibatch), shapes)
         except Exception as error:
             step(self._vectors, minibatch)  # An error that is not the compiler's own is raised here.
-            warn_of_plain_updates(str(error).strip().partition("\n")[0])
+            if self.compilation.is_asked_for:
+                warn_of_plain_updates(str(error).strip().partition("\n")[0])
             return _CompiledStep(step, shapes)
 
     def _run_updates(
         self, compiled: _CompiledStep, fetch: Sequence[str], batches: Arrays
     ) -> dict[str, Array]:
         history = []
-        with torch.enable_grad(), full_precision(self._device_type):
+        with torch.enable_grad(), full_precision(self._device_type), self._threads:
             for minibatch in self._minibatches(batches):
                 changes, metrics = compiled.step(self._vectors, minibatch)
                 self._vectors.update(changes)
@@ -165,3 +164,19 @@ def _join(ops: Ops, tensors: Sequence[Tensor]) -> Tensor:
 
 def _watch(ops: Ops, weights: Sequence[Tensor]) -> list[Tensor]:
     return [weight.detach().requires_grad_() for weight in weights]
+
+
+class _Threads:
+    """A context in which torch uses `count` threads. A generator would cost time at each update."""
+
+    def __init__(self, count: int | None) -> None:
+        self._count = count
+
+    def __enter__(self) -> None:
+        self._before = torch.get_num_threads()
+        if self._count and self._count != self._before:
+            torch.set_num_threads(self._count)
+
+    def __exit__(self, *_: object) -> None:
+        if self._count and self._count != self._before:
+            torch.set_num_threads(self._before)

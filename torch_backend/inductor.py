@@ -4,9 +4,7 @@
 update's shapes are fixed, so here it is traced once and handed straight to Inductor.
 """
 
-import contextlib
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -20,10 +18,7 @@ Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensor]]
 
 _MOST_OPERATIONS = 4000
 """A longer graph, such as a loop over time that has been unrolled, would take many minutes to compile."""
-_SMALLEST_PARALLEL_PRODUCT = 2_000_000
-"""If no product has this many multiplications, waking a second thread costs more than it saves."""
 _SHORT_SIDE = 4
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def compile_step(step: Step, vectors: Tensors, minibatch: Tensors) -> Step:
@@ -44,18 +39,15 @@ def compile_step(step: Step, vectors: Tensors, minibatch: Tensors) -> Step:
         return [output.contiguous() for output in (*changes.values(), metrics)]
 
     example = [*vectors.values(), *minibatch.values()]
-    operations, largest_product = _measure(on_lists, example)
+    operations = _count_operations(on_lists, example)
     if operations > _MOST_OPERATIONS:
         raise UnsupportedError(f"its {operations:,} operations would take too long to compile")
     graph = compat.trace(on_lists, example, _CPU_REWRITES if example[0].is_cpu else {})
-    threads = _OneThread() if largest_product < _SMALLEST_PARALLEL_PRODUCT else contextlib.nullcontext()
-    with threads:
-        native = compat.compile_graph(graph, example)
-        native(*example)  # Some faults show only when the code is loaded and run.
+    native = compat.compile_graph(graph, example)
+    native(*example)  # Some faults show only when the code is loaded and run.
 
     def compiled(vectors: Tensors, minibatch: Tensors) -> tuple[Tensors, Tensor]:
-        with threads:
-            *changed, metrics = native(*vectors.values(), *minibatch.values())
+        *changed, metrics = native(*vectors.values(), *minibatch.values())
         return dict(zip(changed_names, changed, strict=True)), metrics
 
     return compiled
@@ -93,27 +85,7 @@ _CPU_REWRITES: dict[object, Callable[..., Tensor]] = {
 }
 
 
-def _measure(function: Callable[..., object], example: list[Tensor]) -> tuple[int, float]:
-    """Return a function's number of operations, and the multiplications in its largest matrix product."""
-    products: list[float] = []
-
-    def note(operator: object, arguments: Sequence[Tensor]) -> None:
-        if operator in _PRODUCTS:
-            left, right = arguments[-2:]
-            products.append(left.numel() * right.shape[-1])
-        else:
-            products.append(math.inf if operator is torch.ops.aten.convolution.default else 0)
-
-    compat.dry_run(function, example, note)
-    return len(products), max(products)
-
-
-class _OneThread:
-    """A context in which torch uses one thread. It is a class, since a generator would cost time at each update."""
-
-    def __enter__(self) -> None:
-        self._before = torch.get_num_threads()
-        torch.set_num_threads(1)
-
-    def __exit__(self, *_: object) -> None:
-        torch.set_num_threads(self._before)
+def _count_operations(function: Callable[..., object], example: list[Tensor]) -> int:
+    operators: list[object] = []
+    compat.dry_run(function, example, lambda operator, _: operators.append(operator))
+    return len(operators)

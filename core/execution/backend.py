@@ -1,6 +1,7 @@
 """What a backend supplies. Everything outside the backends reaches a framework through this class."""
 
 import contextlib
+import os
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -116,6 +117,14 @@ class Backend(ABC):
             device: Where the run trains. Workers on the CPU leave the GPUs alone.
         """
         return Workers()
+
+    def can_make_native_code(self) -> bool:
+        """Return whether `Compilation.native_code` changes anything, and this machine has the tools for it."""
+        return False
+
+    def threads(self) -> int:
+        """Return how many threads the framework now uses for one operation."""
+        return os.cpu_count() or 1
 
     @abstractmethod
     def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> Engine:

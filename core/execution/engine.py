@@ -40,10 +40,14 @@ class Compilation:
         fuse: Whether the functions gain from being compiled into few kernels. Convolutions on a CPU do not.
         native_code: Whether to spend seconds at the start on compiling the updates to machine code: a config's
             `compile`. A backend that always does so ignores it.
+        is_asked_for: Whether the user has asked for that, and so is told if it fails.
+        threads: The most that an update uses. None leaves that to the framework, as does one that cannot change it.
     """
 
     fuse: bool = True
     native_code: bool = False
+    is_asked_for: bool = True
+    threads: int | None = None
 
 
 class Engine(ABC):
@@ -84,10 +88,6 @@ class Engine(ABC):
 
     def flush_to_zero(self, names: Sequence[str]) -> None:  # noqa: B027  Some frameworks do so by themselves.
         """Zero the entries of the named vectors that are nearly subnormal, since a CPU computes slowly with those."""
-
-    def would_gain_from_native_code(self) -> bool:
-        """Return whether updates are known to be faster with `Compilation.native_code`, which is not set."""
-        return False
 
     def compile_query(self, query: Query) -> Callable[[Arrays], dict[str, Array]]:
         """Return `query` as a function of its inputs. It sees the vectors as they are at each call."""

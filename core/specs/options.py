@@ -6,9 +6,18 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from twinrl.core.errors import InputTypeError, SpecError, suggest
 from twinrl.core.specs.documents import check_limits, read_document, truth_of
@@ -109,10 +118,27 @@ def _none_if_off(value: Any) -> Any:
 
 OrOff = BeforeValidator(_none_if_off)
 """Annotates a value that None turns off, so that `false`, `off` and `no` do too."""
+Auto = Annotated[Literal["auto"], AnyCase]
+"""Stands beside a setting's own type, where a run can choose the value."""
 Switch = BeforeValidator(lambda value: {} if truth_of(value) is True else _none_if_off(value))
 """Annotates optional settings, so that `true` or `on` gives their defaults, and `false` or `off` none."""
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 """Annotates a tuple of names, so that one name may stand without its brackets."""
+
+
+def expecting(choices: str) -> WrapValidator:
+    """Annotate a union, so that its error lists all the `choices`, and not only those of its first member."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"expected {choices}, got {value!r:.80}.") from None
+
+    return WrapValidator(validate)
+
+
+AutoOrFlag = Annotated[Auto | bool, expecting("auto, true or false")]
 
 
 class Options(BaseModel):

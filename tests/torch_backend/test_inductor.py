@@ -1,7 +1,5 @@
 """`compile: true`. Each compilation takes many seconds, so few tests reach the compiler."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -77,20 +75,3 @@ def test_too_long_a_graph_is_left_alone(monkeypatch):
     monkeypatch.setattr(inductor, "_MOST_OPERATIONS", 50)
     with pytest.warns(CompileWarning, match="operations would take too long to compile"):
         trained(DQN | {"compile": True})
-
-
-@pytest.mark.parametrize(
-    ("backend", "steps", "progress", "mentioned"),
-    [
-        ("torch", 10**6, True, True),
-        ("torch", 10**4, True, False),
-        ("torch", 10**6, False, False),
-        ("tf", 10**6, True, False),
-    ],
-)
-def test_a_long_run_that_would_gain_mentions_the_option(backend, steps, progress, mentioned, capsys):
-    with warnings.catch_warnings(action="error", category=CompileWarning):
-        twinrl.train(
-            DQN | {"log_every": 4}, backend, steps=steps, progress=progress, callback=lambda _: False
-        )
-    assert ("compile: true" in capsys.readouterr().err) == mentioned

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.learning.action_scale import is_continuous
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import Size
-from twinrl.training.algorithm import Rate, ReplayAlgorithm, RewardUnits
+from twinrl.core.specs.options import AutoOrFlag, Size
+from twinrl.training.algorithm import Rate, ReplayAlgorithm
 from twinrl.training.default_model import layers_for, relu_network
 from twinrl.training.networks import Critic
 from twinrl.training.task import Task
@@ -20,7 +20,7 @@ class ActorAndCritics(ReplayAlgorithm):
     evaluate_every = 5000
     first_learning_rate: ClassVar[float]
 
-    normalize_rewards: RewardUnits = "auto"
+    normalize_rewards: AutoOrFlag = "auto"
     replay_size: Size = 300_000
     critic: Critic = Critic()
     target_update_rate: Rate = 0.005

@@ -13,9 +13,9 @@ from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.preprocessors.moments import Moments
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import AnyCase, Count, NonNegative
+from twinrl.core.specs.options import AnyCase, AutoOrFlag, Count, NonNegative
 from twinrl.logs.log import Log
-from twinrl.training.algorithm import ALGORITHMS, BatchSize, LogAlgorithm, Rate, RewardUnits
+from twinrl.training.algorithm import ALGORITHMS, BatchSize, LogAlgorithm, Rate
 from twinrl.training.default_model import relu_network
 
 _WEIGHT = 1.0
@@ -29,7 +29,7 @@ class Cql(LogAlgorithm):
     head = "twinrl.q"
     targets = ("model",)
 
-    normalize_rewards: RewardUnits = "auto"
+    normalize_rewards: AutoOrFlag = "auto"
     batch_size: BatchSize = 128
     target: Annotated[Literal["max", "sarsa"], AnyCase] = "max"
     """Whether the next action is the best one, or the one that the log took."""

@@ -17,7 +17,7 @@ from twinrl.core.learning.schedules import Schedule, ScheduledFraction
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import Count, Positive, Size
+from twinrl.core.specs.options import AutoOrFlag, Count, Positive, Size
 from twinrl.training.algorithm import (
     ALGORITHMS,
     BatchSize,
@@ -26,7 +26,6 @@ from twinrl.training.algorithm import (
     Repeats,
     ReplayAlgorithm,
     ReplayWindow,
-    RewardUnits,
 )
 from twinrl.training.default_model import relu_network
 from twinrl.training.experience.exploration import EpsilonGreedy, Exploration
@@ -43,7 +42,7 @@ class Dqn(ReplayAlgorithm):
     head = "twinrl.q"
     targets = ("model",)
 
-    normalize_rewards: RewardUnits = "auto"
+    normalize_rewards: AutoOrFlag = "auto"
     batch_size: BatchSize = 64
     max_grad_norm: Positive | None = 10.0
     train_every: Repeats = 4

@@ -17,8 +17,8 @@ from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.learning.losses import expectile_loss, squared_error, td_target
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Tensor
-from twinrl.core.specs.options import NonNegative, Number, Positive
-from twinrl.training.algorithm import ALGORITHMS, LogAlgorithm, Rate, RewardUnits
+from twinrl.core.specs.options import AutoOrFlag, NonNegative, Number, Positive
+from twinrl.training.algorithm import ALGORITHMS, LogAlgorithm, Rate
 from twinrl.training.networks import Critic
 
 
@@ -27,7 +27,7 @@ class Iql(LogAlgorithm):
     head = "twinrl.policy"
     targets = ("critic",)
 
-    normalize_rewards: RewardUnits = "auto"
+    normalize_rewards: AutoOrFlag = "auto"
     critic: Critic = Critic(hidden=(128, 128))
     """The layers of both Q networks, and of V."""
     expectile: Annotated[Number, Field(gt=0, lt=1)] = 0.7

@@ -23,7 +23,7 @@ from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFractio
 from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import (
-    AnyCase,
+    AutoOrFlag,
     Count,
     Fraction,
     NonNegative,
@@ -46,7 +46,6 @@ Repeats = Annotated[Size, Field(le=1_000_000)]
 NumEnvs = Annotated[Size, Field(le=100_000)]
 BatchSize = Annotated[Size, Field(le=10_000_000)]
 NStep = Annotated[Size, Field(le=1000)]
-RewardUnits = Annotated[Literal["auto"], AnyCase] | bool
 Epochs = Annotated[Size, Field(le=1000)]
 
 ALGORITHMS: Registry["Algorithm"] = Registry("algorithm", "register_algorithm")
@@ -123,7 +122,7 @@ class Algorithm(_Base):
     learning_rate: Scheduled = constant(1e-3)
     optimizer: Optimizer = Optimizer()
     max_grad_norm: Positive | None = None
-    normalize_rewards: RewardUnits = False
+    normalize_rewards: AutoOrFlag = False
     curiosity: Annotated[CuriosityConfig | None, Switch] = None
 
     def networks(self, model: Plan) -> Mapping[str, Any]:
@@ -175,6 +174,10 @@ class Algorithm(_Base):
 
     def critic_updates(self) -> int:
         """Return how many updates a warm start gives new critics before it moves the policy."""
+        raise NotImplementedError
+
+    def updates_in(self, steps: int) -> int:
+        """Return about how many updates go with this many environment steps."""
         raise NotImplementedError
 
     def summarize(self, metrics: Arrays, batches: Batch) -> dict[str, float]:
@@ -242,7 +245,7 @@ class RolloutAlgorithm(Algorithm):
 
     num_envs: NumEnvs = 8
     max_grad_norm: Positive | None = 0.5
-    normalize_rewards: RewardUnits = "auto"
+    normalize_rewards: AutoOrFlag = "auto"
     rollout_steps: Repeats = 128
     epochs: Epochs = 1
     gae_lambda: Fraction = 0.95
@@ -265,6 +268,9 @@ class RolloutAlgorithm(Algorithm):
     def critic_updates(self) -> int:
         minibatches = math.ceil(self.rollout_steps * self.num_envs / self.batch_size)
         return _CRITIC_ROLLOUTS * self.epochs * minibatches
+
+    def updates_in(self, steps: int) -> int:
+        return steps // self.batch_size * self.epochs
 
     def epoch_limits(self) -> dict[str, float]:
         """Return limits on metrics. Learning from a rollout ends after an epoch whose mean is past one."""
@@ -318,6 +324,9 @@ class ReplayAlgorithm(Algorithm):
 
     def critic_updates(self) -> int:
         return _CRITIC_UPDATES
+
+    def updates_in(self, steps: int) -> int:
+        return steps // self.train_every * self.updates
 
     def with_default_pace(self, task: Task, train_every: int, updates: int) -> Self:
         """Return the algorithm with this pair of options, unless the run is short or its config gives either."""

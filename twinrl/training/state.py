@@ -10,8 +10,7 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import FormatError, SpecError, StepError
-from twinrl.core.execution.compiling import warn_of_plain_updates
-from twinrl.core.execution.engine import Arrays, Compilation, Engine, Tensors
+from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.learner import POLICY
 from twinrl.core.execution.network import SOLE_MODEL, Network, Scalar, Trainable
 from twinrl.core.execution.runtime import BuiltModel, Runtime
@@ -23,6 +22,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Ops
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.algorithm import Algorithm
+from twinrl.training.compilation import settled_compilation
 from twinrl.training.config.reading import TrainingConfig
 from twinrl.training.experience.actor import Actor
 from twinrl.training.experience.statistics import Statistics
@@ -72,7 +72,11 @@ class TrainState:
 
         with_models = [network for network in self.networks.values() if isinstance(network, Network)]
         runtimes = [model for each in with_models for model in each.models.values()]
-        self.engine = make_engine(runtimes, workers, config.compile)
+        for runtime in runtimes if workers.size > 1 else ():
+            _refuse_batch_statistics(runtime)
+        main = self._runtime
+        compilation = settled_compilation(runtimes, config, algorithm.batch_size, workers)
+        self.engine = backends.load(main.name).make_engine(main.ops, main.device, workers, compilation)
         for network in self.networks.values():
             self.engine.write(network.initial_vectors())
         self.statistics = {
@@ -230,29 +234,6 @@ class TrainState:
 
 def _shapes(vectors: Arrays) -> dict[str, tuple[int, ...]]:
     return {name: vector.shape for name, vector in vectors.items()}
-
-
-def make_engine(models: list[Runtime], workers: Workers, wants_native_code: bool) -> Engine:
-    """Return an empty engine on the models' backend and device. `wants_native_code` is the config's `compile`."""
-    if workers.size > 1:
-        for model in models:
-            _refuse_batch_statistics(model)
-    first = models[0]
-    on_cpu = "cpu" in first.device.lower()
-    unfusable = (primitives.Native, primitives.Conv) if on_cpu else (primitives.Native,)
-    fuse = not any(isinstance(each, unfusable) for model in models for each in model.plan.primitives.values())
-    compilation = Compilation(fuse, wants_native_code and _can_be_native_code(models, workers))
-    return backends.load(first.name).make_engine(first.ops, first.device, workers, compilation)
-
-
-def _can_be_native_code(models: list[Runtime], workers: Workers) -> bool:
-    """Return whether the updates can be traced as a whole, and warn if not."""
-    pieces = [name for model in models for name in model.plan.native]
-    if pieces:
-        warn_of_plain_updates(f"{pieces[0]} is a native piece, whose Python would run only once")
-    elif workers.size > 1:
-        warn_of_plain_updates("several workers exchange gradients in the middle of it")
-    return not pieces and workers.size == 1
 
 
 def _refuse_batch_statistics(model: Runtime) -> None:

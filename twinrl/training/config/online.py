@@ -40,6 +40,9 @@ class RunConfig(TrainingConfig):
     device: str = "cpu"
     act_on: Annotated[Literal["auto", "numpy", "backend"], AnyCase] = "auto"
 
+    def planned_updates(self) -> int:
+        return self.algorithm.updates_in(self.steps)
+
     def course(self) -> dict[str, Any]:
         kept = super().course()
         del kept["model"]  # Two specs can only be compared once they are complete.

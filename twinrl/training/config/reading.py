@@ -17,10 +17,14 @@ from twinrl.core.specs.documents import check_limits, read_document, read_mappin
 from twinrl.core.specs.naming import PREFIX
 from twinrl.core.specs.options import (
     AnyCase,
+    Auto,
+    AutoOrFlag,
     Count,
     OneOrMany,
     Options,
     Positive,
+    Size,
+    expecting,
     keys_of,
     refuse_unknown_keys,
     spelled,
@@ -38,7 +42,7 @@ DECIDING_KEYS = ("env", "init", "imports", "tuned")
 """With the algorithm's type, these decide what the rest of a config means, and which defaults apply."""
 _KEYS_OF_SHORT_FORMS: dict[tuple[str, ...], str] = {("env",): "id", ("init",): "from"}
 _FREE_TO_CHANGE = (
-    "steps", "imports", "tuned", "device", "act_on", "worker_timeout",
+    "steps", "imports", "tuned", "device", "act_on", "threads", "worker_timeout",
     "log_every", "checkpoint_every", "evaluate_every", "evaluation",
 )  # fmt: skip
 
@@ -131,9 +135,15 @@ class TrainingConfig(Options):
     imports: Names = ()
     seed: Count = 0
     dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
-    compile: bool = False
+    steps: Size
+    compile: AutoOrFlag = "auto"
     """Whether to spend start-up time for faster updates. A run keeps the choice, since it changes the rounding."""
+    threads: Annotated[Auto | Annotated[Size, Field(le=4096)], expecting("auto, or 1 to 4096")] = "auto"
     worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+
+    def planned_updates(self) -> int:
+        """Return about how many updates the whole run takes."""
+        return self.steps
 
     def course(self) -> dict[str, Any]:
         """Return the settings that a resumed run must keep, as JSON values."""

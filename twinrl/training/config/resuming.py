@@ -59,7 +59,9 @@ def resumed_config(
         changes = {name: over(getattr(saved, name), x) for name, x in written_values(given).items()}
         if given.model is None:
             changes.pop("model", None)
-        config = saved.replace(**changes)
+        # What is `auto` was settled when the run began.
+        settled = [name for name in ("compile", "threads") if changes.get(name) == "auto"]
+        config = saved.replace(**{name: x for name, x in changes.items() if name not in settled})
         require_same(config.course(), saved.course(), run)
     return config
 

@@ -42,7 +42,8 @@ class Actor:
         self._native = [name for plan in plans for name in plan.native]
         if self._native and act_on == "numpy":
             raise SpecError(f"act_on: {self._native[0]} is a native piece, which NumPy cannot run.")
-        is_small = not self._native and rows * sum(map(_products, plans)) <= _MOST_PRODUCTS_IN_NUMPY
+        products = sum(sum(products_by_layer(plan)) for plan in plans)
+        is_small = not self._native and rows * products <= _MOST_PRODUCTS_IN_NUMPY
         self.in_numpy = act_on == "numpy" or (act_on == "auto" and is_small)
         self.vector_names = network.weight_names if self.in_numpy else ()
         """What a run of updates must fetch for `refresh`."""
@@ -93,16 +94,16 @@ class Actor:
         raise RunError("the model gave a NaN: an observation is far too large, or training has diverged.")
 
 
-def _products(plan: Plan) -> int:
-    """Return about how many multiplications one row takes."""
-    total = 0
+def products_by_layer(plan: Plan) -> list[int]:
+    """Return about how many multiplications one row takes in each layer."""
+    products = []
     for primitive in plan.primitives.values():
         size = sum(parameter.size for parameter in primitive.parameters.values())
         if isinstance(primitive, primitives.Conv):
             size *= math.prod(primitive.image[:2]) // math.prod(primitive.stride)
         if not isinstance(primitive, primitives.Embedding):
-            total += size
-    return total
+            products.append(size)
+    return products
 
 
 def flat_outputs(outputs: dict[str, Any]) -> dict[str, Any]:

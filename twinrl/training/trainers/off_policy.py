@@ -68,9 +68,6 @@ class ReplayTrainer(OnlineTrainer):
             stacked={"obs": envs.stacking} if envs.stacking and "obs" in self.collector.obs else None,
         )
 
-    def planned_updates(self) -> int:
-        return self.config.steps // self.algorithm.train_every * self.algorithm.updates
-
     def iterate(self) -> None:
         algorithm = self.algorithm
         before = self.steps

@@ -66,9 +66,6 @@ class RolloutTrainer(OnlineTrainer):
         divisors = (length for length in range(longest, 0, -1) if algorithm.rollout_steps % length == 0)
         return algorithm.sequence_length or next(divisors)
 
-    def planned_updates(self) -> int:
-        return self.config.steps // self.algorithm.batch_size * self.algorithm.epochs
-
     def iterate(self) -> None:
         algorithm, rollout = self.algorithm, self.rollout
         self.collector.mark(self.acting_rng, algorithm.rollout_steps, self.workers)

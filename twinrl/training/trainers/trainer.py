@@ -17,8 +17,6 @@ from twinrl.training.config.reading import Init
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainers.tally import Tally
 
-_UPDATES_THAT_REPAY_COMPILING = 30_000
-
 
 class Trainer(ABC):
     """With several workers, all of them call each method, except where noted."""
@@ -63,19 +61,9 @@ class Trainer(ABC):
     def evaluate(self) -> dict[str, float]:
         """Measure the present model, using none of the run's randomness. Only the first worker does."""
 
-    @abstractmethod
-    def planned_updates(self) -> int:
-        """Return about how many updates the whole run takes."""
-
     def hints(self) -> list[str]:
-        """Return what a new run tells the user: how it will start, and options that would serve it."""
-        hints = [hint for addition in self.additions for hint in addition.hints()]
-        is_long = self.planned_updates() >= _UPDATES_THAT_REPAY_COMPILING
-        if is_long and self.state.engine.would_gain_from_native_code() and not self.state.plan.has_memory:
-            hints.append(
-                "A run this long is faster with compile: true, which takes up to a minute at the start."
-            )
-        return hints
+        """Return what a new run tells the user: how it will start."""
+        return [hint for addition in self.additions for hint in addition.hints()]
 
     def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Call a method of each of this worker's environments, and return the results. Only the first worker does."""

@@ -14,7 +14,6 @@ general:
 environments:
   LunarLander:
     steps: 100000
-    compile: true
     model:
       preprocessors: []
     algorithm:
@@ -22,7 +21,6 @@ environments:
 
   MountainCar:
     steps: 120000
-    compile: true
     algorithm:
       gamma: 0.98
       replay_size: 20000

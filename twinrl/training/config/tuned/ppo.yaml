@@ -11,7 +11,6 @@ general:
 environments:
   Walker2d: &locomotion
     steps: 1000000
-    compile: true
     model:
       head: {box_distribution: {type: twinrl.gaussian, log_std_init: -0.5}}
     algorithm: &locomotion_options
@@ -43,7 +42,6 @@ environments:
   # The reward for landing comes hundreds of steps after the descent begins.
   LunarLander:
     steps: 500000
-    compile: true
     algorithm:
       batch_size: 256
       gamma: 0.995

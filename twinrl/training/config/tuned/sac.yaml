@@ -15,7 +15,6 @@ environments:
   # A bonus for entropy pays the lander to hover, so it is kept small.
   LunarLanderContinuous:
     steps: 150000
-    compile: true
     algorithm:
       num_envs: 4
       gamma: 0.995

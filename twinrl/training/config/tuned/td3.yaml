@@ -17,7 +17,6 @@ environments:
   # With fewer steps in a return, the lander learns to hover and stays there.
   LunarLanderContinuous:
     steps: 150000
-    compile: true
     algorithm:
       num_envs: 4
       updates: 14
