@@ -118,6 +118,13 @@ class Switches(gym.Env):
         return flags.ravel()
 
 
+def test_a_run_takes_only_legal_bits(framework, tmp_path):
+    twinrl.train(config(Switches), framework, tmp_path)
+    metrics = read_metrics(tmp_path)
+    assert_array_equal(metrics["reward"][1], 1)
+    assert_array_equal(metrics["eval_return"][1], 20)
+
+
 ROUTED = {"type": "routed", "tag": {}, "routes": [{"type": "q"}]}
 
 

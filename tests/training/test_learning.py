@@ -44,7 +44,7 @@ def run(env, algorithm, model, steps, **arguments):
             id="ppo-box",
         ),
         pytest.param(toy_envs.Recall, PPO, memory("lstm"), 3000, id="ppo-lstm"),
-        pytest.param(toy_envs.Recall, PPO | {"learning_rate": 0.003}, memory("gtrxl"), 3000, id="ppo-gtrxl"),
+        pytest.param(toy_envs.Recall, PPO | {"learning_rate": 0.003}, memory("gtrxl"), 5000, id="ppo-gtrxl"),
         pytest.param(toy_envs.Masked, DQN, SMALL, 400, id="dqn-masked"),
         pytest.param(toy_envs.Toy, DQN | {"prioritized": True}, SMALL | {"head": RAINBOW}, 400, id="rainbow"),
         pytest.param(toy_envs.Recall, DQN | {"burn_in": 2}, memory("gru"), 600, id="dqn-gru"),

@@ -46,3 +46,12 @@ def test_a_custom_distribution_marks_a_row_that_allows_nothing(exported, own_reg
     outputs = draw(exported, model, [[0, 1], [0, 0]], np.zeros((2, 2)))
     assert_array_equal(outputs["action"], [1, -1])
     assert_allclose(outputs["log_prob"], [0, np.nan])
+
+
+@pytest.mark.slow
+def test_masked_bits_hold_against_any_noise(exported):
+    model = twinrl.build({}, OBSERVATIONS, spaces.MultiBinary(2), "numpy")
+    outputs = draw(exported, model, [[1, 0, 0, 1], [1, 1, 0, 0]], [[0, 1], [0, 0]])
+    assert_array_equal(outputs["action"], [[0, 1], [-1, -1]])
+    assert_allclose(outputs["log_prob"], [0, np.nan])
+    assert_array_equal(outputs["probabilities"][0], [0, 1])
