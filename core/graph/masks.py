@@ -19,6 +19,10 @@ from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.tree import Path
 
 
+class EmptyMaskError(InputError):
+    """An action is wanted where the mask allows none."""
+
+
 class MaskPart(NamedTuple):
     """One array of a mask as it was given, and how many flags each of its rows must hold."""
 
@@ -155,7 +159,9 @@ class MaskRule:
             if not has_choice.all():
                 which = f" among the flags {start} to {end - 1}" if len(self.counts) > 1 else ""
                 row = row_name(int(has_choice.argmin()), flags.shape[:-1])
-                raise InputError(f"action_mask: {row} masks every action{which}, so there is none to choose.")
+                raise EmptyMaskError(
+                    f"action_mask: {row} masks every action{which}, so there is none to choose."
+                )
 
 
 def _gather_part(ops: Ops, part: MaskPart, batch_shape: BatchShape) -> Tensor:

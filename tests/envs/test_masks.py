@@ -148,6 +148,17 @@ def test_neither_a_warm_up_nor_a_warm_start_takes_a_masked_action(algorithm, hea
         assert_array_equal(read_metrics(tmp_path / run)["reward"][1], 1)
 
 
+@pytest.mark.parametrize("algorithm", [PPO, DQN], ids=["ppo", "dqn"])
+def test_a_mask_that_allows_nothing_keeps_the_last_finished_update(algorithm, tmp_path):
+    class Jammed(MaskedDoors):
+        def action_masks(self):
+            return np.logical_and(super().action_masks(), self.time != 18)
+
+    with pytest.raises(twinrl.TwinRLError, match=r"step 36: .* masks every action"):
+        twinrl.train(config(Jammed, algorithm), "torch", tmp_path)
+    assert RunFolder.read_checkpoint(tmp_path).step == (32 if algorithm is PPO else 36)
+
+
 def test_illegal_bits_are_counted():
     model = twinrl.build({}, Switches.observation_space, Switches.action_space, "numpy")
     result = twinrl.evaluate(model, {"factory": Switches, "masks": False}, episodes=1)

@@ -90,10 +90,7 @@ class Collector:
                 raise self._failure
             step = self.envs.step(layout.nest(taken))
         except EnvError as failure:
-            self._failure = failure
-            if self._mark:
-                self._state_before_failure = self._mark.state
-                self._mark.rng.bit_generator.state = self._mark.rng_state
+            self.give_up(failure)
             raise
         if self.memory:
             self.memory = {name: outputs[name] for name in self.memory}
@@ -109,6 +106,13 @@ class Collector:
         """
         if workers.size == 1:
             self._mark = _Mark(self.state(workers, _MARKED_ROLLOUTS * steps), rng, rng.bit_generator.state)
+
+    def give_up(self, failure: EnvError) -> None:
+        """Step the environments no further, and go back to the `mark` if there is one."""
+        self._failure = failure
+        if self._mark:
+            self._state_before_failure = self._mark.state
+            self._mark.rng.bit_generator.state = self._mark.rng_state
 
     def _refuse_masked(self, actions: Sequence[Array]) -> None:
         plan = self._plan

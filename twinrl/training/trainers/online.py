@@ -13,12 +13,13 @@ from twinrl.core.errors import FormatError, InputError, RunError, StepError
 from twinrl.core.execution.learner import POLICY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
+from twinrl.core.graph.masks import EmptyMaskError
 from twinrl.core.learning.schedules import Schedule
 from twinrl.core.ops import Array
 from twinrl.envs import evaluate
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
-from twinrl.envs.stepping import EPISODES_KEY, Environments
+from twinrl.envs.stepping import EPISODES_KEY, EnvError, Environments
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.additions.curiosity import Curiosity, plan_curiosity
 from twinrl.training.additions.reward_scaling import RewardScaling
@@ -71,6 +72,10 @@ class OnlineTrainer(Trainer):
             self.iterate()
         except StepError:
             raise
+        except EmptyMaskError as error:
+            failure = EnvError(f"step {self.collector.envs.steps * self.workers.size:,}: {error}")
+            self.collector.give_up(failure)
+            raise failure from None
         except (InputError, RunError) as error:
             step = self.collector.envs.steps * self.workers.size
             raise StepError(f"step {step:,}: {error}") from error.__cause__
