@@ -126,7 +126,9 @@ def play(player: Any, row: Row) -> dict[str, float]:
     import twinrl
 
     register(row.env)
-    return {"return": twinrl.evaluate(player, row.env, episodes=EPISODES, seed=FIRST_EPISODE_SEED).mean_return}
+    return {
+        "return": twinrl.evaluate(player, row.env, episodes=EPISODES, seed=FIRST_EPISODE_SEED).mean_return
+    }
 
 
 def runs_of(row: Row, results: Results) -> list[dict[str, float]]:

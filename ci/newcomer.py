@@ -50,7 +50,7 @@ def twinrl(*arguments):
 
 
 def use_base():
-    for name in ("py.typed", "spec.schema.json", "training/config/tuned/ppo.yaml"):
+    for name in ("py.typed", "spec.schema.json", "training/config/tuned.yaml"):
         assert (importlib.resources.files("twinrl") / name).is_file(), name
     for command in ("", "train", "export", "offline", "offline evaluate", "import sb3"):
         assert "Usage: twinrl" in run("twinrl", *command.split(), "--help").stdout
@@ -190,7 +190,7 @@ def use_atari():
 def use_compiler():
     """A fallback would warn, which is not quiet."""
     short = ("--steps", 64, "--set", "algorithm.learning_starts=32", "--set", "evaluation=false")
-    tuned = ("--env", "MountainCar-v0", "--tuned", "--backend", "torch")
+    tuned = ("--env", "MountainCar-v0", "--tuned", "--set", "compile=true", "--backend", "torch")
     assert twinrl("train", "dqn", *tuned, *short, "--out", "compiled")["steps"] == 64
 
 

@@ -40,5 +40,5 @@ class ActorAndCritics(ReplayAlgorithm):
             batch_size=128,
             n_step=5 if is_continuous(task.model.actions) else 3,
             target_update_rate=0.02,
-            learning_rate=task.annealed(3e-4 if task.has_convolutions else self.first_learning_rate),
+            learning_rate=task.annealed(self.first_learning_rate),
         )

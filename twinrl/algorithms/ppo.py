@@ -32,9 +32,7 @@ from twinrl.training.default_model import for_each_box, squashed_gaussian
 from twinrl.training.task import Task
 
 _WARM_TARGET_KL = 0.005
-_DISCRETE_ENTROPY_WEIGHT = 0.01
-_EPOCHS_ON_IMAGES = 4
-_FEWEST_STEPS_FOR_LONG_ROLLOUTS = 200_000
+_FEWEST_STEPS_FOR_LARGE_BATCHES = 200_000
 
 
 @ALGORITHMS.register("ppo")
@@ -60,13 +58,23 @@ class Ppo(RolloutAlgorithm):
         return head.replace(distribution=for_each_box(action_space, squashed_gaussian))
 
     def for_task(self, task: Task) -> Self:
-        defaults: dict[str, object] = {"learning_rate": task.annealed(1e-3)}
-        if not is_continuous(task.model.actions):
-            defaults["entropy_weight"] = _DISCRETE_ENTROPY_WEIGHT
-        if task.has_convolutions:
-            defaults["epochs"] = _EPOCHS_ON_IMAGES
-        if (task.steps or 0) >= _FEWEST_STEPS_FOR_LONG_ROLLOUTS and not self.sequence_length:
+        is_discrete = not is_continuous(task.model.actions)
+        defaults: dict[str, object] = {
+            "learning_rate": task.annealed(1e-3),
+            "entropy_weight": 0.01 * is_discrete,
+        }
+        is_long = (task.steps or 0) >= _FEWEST_STEPS_FOR_LARGE_BATCHES and not self.sequence_length
+        if is_long:
             defaults["rollout_steps"] = 256
+        if task.has_convolutions:
+            defaults["epochs"] = 4
+        if task.has_convolutions and is_long and not task.is_large:
+            # A policy that settles before its filters have learned to see stays blind, so it is kept more random.
+            defaults |= {
+                "batch_size": 512,
+                "learning_rate": task.annealed(2e-3),
+                "entropy_weight": 0.03 * is_discrete,
+            }
         return self.with_defaults(**defaults)
 
     def for_warm_start(self) -> Self:

@@ -10,9 +10,12 @@ from gymnasium import spaces
 from twinrl.core.distributions.bounded import bounded_components
 from twinrl.core.distributions.choice import Choice, DistributionSpec, PerPart, resolve_distribution
 from twinrl.core.distributions.gaussian import Gaussian
+from twinrl.core.encoders.stacks import Cnn
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.images import to_channels_last
+from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Options, written_values
 
@@ -21,6 +24,8 @@ _LEAST_SHARE_INSIDE = 0.1
 _FARTHEST_BOUND = 5.0
 _STANDS_FOR_INFINITY = 1e9
 _MOST_ACTIONS_FOR_NARROW_LAYERS = 8
+_LARGEST_GRID = 16
+_KERNEL = 3
 _SQUASHED_LOG_STD = -0.5
 """A wider start piles the draws up at the bounds, and the best action then overshoots for a long time."""
 
@@ -30,6 +35,16 @@ def relu_network(encoder: Encoder, hidden: Sequence[int]) -> Encoder:
     if encoder.type != "mlp":
         return encoder
     return encoder.replace(hidden=hidden, activation="relu", init="fan_in_uniform")
+
+
+def with_every_cell(encoder: Encoder, space: Space) -> Encoder:
+    """Return the default encoder for `space`. In a small grid each pixel is a cell, and no stride may skip one."""
+    if not isinstance(encoder, Cnn):
+        return encoder
+    (field,) = Layout(space).fields
+    sides = to_channels_last(field.shape, encoder.channels or "last").shape[:2]
+    is_grid = min(sides) >= _KERNEL and max(sides) <= _LARGEST_GRID
+    return encoder.replace(filters=[(16, _KERNEL, 1)], padding="valid") if is_grid else encoder
 
 
 def layers_for(action_space: Space) -> tuple[int, int]:

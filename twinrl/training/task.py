@@ -7,6 +7,8 @@ from twinrl.core.learning.schedules import Schedule, constant
 from twinrl.core.model.plan import Plan
 
 _FEWEST_STEPS_OF_A_LONG_RUN = 10_000
+_MOST_WEIGHTS_OF_A_SMALL_MODEL = 1_000_000
+_RATE_OF_A_LARGE_MODEL = 2.5e-4
 
 
 class Task(NamedTuple):
@@ -23,10 +25,20 @@ class Task(NamedTuple):
         return any(isinstance(layer, primitives.Conv) for layer in self.model.primitives.values())
 
     @property
+    def is_large(self) -> bool:
+        """Whether the model has so many weights that it needs smaller steps, as one for Atari's frames does."""
+        return (
+            sum(parameter.size for parameter in self.model.parameters.values())
+            > _MOST_WEIGHTS_OF_A_SMALL_MODEL
+        )
+
+    @property
     def is_short(self) -> bool:
         """Whether the run is too short to gain from a falling learning rate, or from updates in large rounds."""
         return self.steps is None or self.steps < _FEWEST_STEPS_OF_A_LONG_RUN
 
     def annealed(self, learning_rate: float) -> Schedule:
-        """Return a rate that falls to 0 at the run's end, unless the run is short."""
+        """Return a rate that falls to 0 at the run's end, unless the run is short. A large model gets a lower one."""
+        if self.is_large:
+            learning_rate = _RATE_OF_A_LARGE_MODEL
         return constant(learning_rate) if self.is_short else Schedule(start=learning_rate, end=0)

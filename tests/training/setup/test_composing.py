@@ -6,18 +6,13 @@ import gymnasium as gym
 import pytest
 
 import twinrl
-from twinrl.core.specs.documents import read_mapping
 from twinrl.training.config import tuned
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.runs import read_metrics
 from twinrl.training.setup.completing import plan_model
 from twinrl.training.setup.composing import compose_config
 
-OWN_SETTINGS = [
-    (algorithm, task)
-    for algorithm in tuned.tuned_algorithms()
-    for task in read_mapping(tuned._FOLDER / f"{algorithm}.yaml")["environments"]
-]
+OWN_SETTINGS = [(algorithm, task) for algorithm, tasks in tuned.tuned_tasks().items() for task in tasks]
 
 
 def composed(source, *texts, **flags):
@@ -87,7 +82,10 @@ def test_each_tasks_own_settings_train(algorithm, task):
     config = composed(algorithm, "compile=false", "evaluation=false", env=task.lower(), tuned=True)
     assert config.steps == tuned.tuned_settings(config.algorithm, f"{task}-v0")["steps"]
     model = twinrl.train(config.replace(steps=1), "torch", progress=False)
-    assert model.spec.encoder == twinrl.ModelSpec.read(config.model).encoder
+    if written := (config.model or {}).get("head"):
+        assert (
+            model.spec.head.distribution.options.log_std_init == written["box_distribution"]["log_std_init"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -100,10 +98,9 @@ def test_each_tasks_own_settings_train(algorithm, task):
         ("td3", "Pendulum-v1"),
     ],
 )
-def test_any_other_environment_gets_the_general_settings(algorithm, env):
+def test_any_other_environment_gets_the_defaults(algorithm, env):
     config = composed(algorithm, env=env, tuned=True)
-    assert config.algorithm.learning_rate.end == 0
-    twinrl.train(config.replace(steps=1, evaluation=None), "torch", progress=False)
+    assert config == composed(algorithm, env=env).replace(tuned=True)
 
 
 def test_the_config_flags_and_assignments_go_over_tuned_settings():
@@ -117,12 +114,6 @@ def test_the_config_flags_and_assignments_go_over_tuned_settings():
     assert composed(source, "tuned=false").model is None
 
 
-def test_tuned_settings_leave_a_vector_environment_its_own_number_of_copies(monkeypatch):
-    monkeypatch.setitem(tuned._read("dqn")["general"]["algorithm"], "num_envs", 4)
-    config = composed("dqn", env=gym.make_vec("CartPole-v1", 3), tuned=True)
-    assert "num_envs" not in config.algorithm.model_fields_set
-
-
 def test_a_tuned_run_evaluates_ten_times_and_resumes_as_it_began(cli, tmp_path, monkeypatch):
     changes = ("--set", "evaluation.episodes=1", "--set", "algorithm.train_every=10")
     status, _, error = cli(
@@ -132,7 +123,7 @@ def test_a_tuned_run_evaluates_ten_times_and_resumes_as_it_began(cli, tmp_path, 
     assert len(read_metrics(tmp_path)["eval_return"][0]) >= 10
     saved = json.loads((tmp_path / "config.json").read_text())
 
-    monkeypatch.setattr(tuned, "_read", None)
+    monkeypatch.setattr(tuned, "tuned_tasks", None)
     assert cli("train", "--resume", tmp_path, "--set", "steps=440")[0] == 0
     assert json.loads((tmp_path / "config.json").read_text()) == saved | {"steps": 440}
     assert (

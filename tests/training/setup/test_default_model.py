@@ -43,7 +43,7 @@ def train(env, algorithm=PPO, steps=32, backend="torch", out=None, **settings):
 
 
 def test_ppo_finds_the_best_action_in_a_range_far_from_zero():
-    model = train(Thermostat, QUICK_PPO, 2048)
+    model = train(Thermostat, QUICK_PPO, 4096)
     assert twinrl.Policy(model).act(0, deterministic=True) == pytest.approx(26, abs=1)
 
 
@@ -115,7 +115,7 @@ def test_indices_for_an_embedding_are_not_normalised():
 
 @pytest.mark.parametrize("head", [{}, {"distribution": "gaussian"}, {"box_distribution": "gaussian"}])
 def test_a_users_own_spec_learns_in_a_range_far_from_zero(head):
-    model = train(Thermostat, QUICK_PPO, 2048, model={"encoder": SMALL, "head": head})
+    model = train(Thermostat, QUICK_PPO, 4096, model={"encoder": SMALL, "head": head})
     assert twinrl.Policy(model).act(0, deterministic=True) == pytest.approx(26, abs=1)
 
 

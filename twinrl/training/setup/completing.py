@@ -26,7 +26,7 @@ from twinrl.envs.masks import mask_key_of
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.merging import over
 from twinrl.training.config.reading import Init, validated_spec
-from twinrl.training.default_model import explores, with_unit_gaussians
+from twinrl.training.default_model import explores, with_every_cell, with_unit_gaussians
 from twinrl.training.setup.preprocessing import default_preprocessors, has_extras_to_normalize
 from twinrl.training.task import Task
 from twinrl.training.value_scale import LARGEST_VALUE
@@ -63,7 +63,7 @@ def default_spec(
     with at("model"):
         encoder = Plan({"head": None, "mask_key": None}, seen, action_space).spec.encoder
     assert encoder is not None
-    return algorithm.default_model(encoder, action_space) | dict(inherited)
+    return algorithm.default_model(with_every_cell(encoder, seen), action_space) | dict(inherited)
 
 
 def _encoded(spec: ModelSpec, observation_space: Space, action_space: Space) -> Space:

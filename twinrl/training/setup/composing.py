@@ -3,26 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from gymnasium import spaces
-
-from twinrl.core.errors import InputError, SpecError
+from twinrl.core.errors import InputError
 from twinrl.core.spaces.tree import Space
 from twinrl.envs.making import env_maker, with_exact_id
-from twinrl.envs.vector_forms import VectorAsEnv
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
 from twinrl.training.config.reading import DECIDING_KEYS, ConfigSource, Draft, naming_file, plain
-from twinrl.training.config.tuned import has_tuned_settings, tuned_algorithms, tuned_settings
+from twinrl.training.config.tuned import tuned_settings
 from twinrl.training.setup.completing import default_spec, spec_with_head
 from twinrl.training.setup.inheriting import inherited_keys
-
-
-class _Task(NamedTuple):
-    observation_space: Space
-    action_space: Space
-    has_own_number_of_copies: bool
 
 
 def compose_config(source: ConfigSource, assignments: Sequence[Assignment] = (), **flags: Any) -> RunConfig:
@@ -65,16 +56,15 @@ class _Basics:
         return config.replace(env=with_exact_id(config.env))
 
     @functools.cached_property
-    def task(self) -> _Task:
+    def spaces(self) -> tuple[Space, Space]:
+        """Those of the observations and of the actions."""
         with contextlib.closing(env_maker(self.config.env)()) as env:
-            is_made_vector = isinstance(env, VectorAsEnv) and not self.config.env.vector
-            return _Task(env.observation_space, env.action_space, is_made_vector)
+            return env.observation_space, env.action_space
 
     def default_model(self) -> dict[str, Any]:
-        both = self.task.observation_space, self.task.action_space
         algorithm = self.config.algorithm
         written: dict[str, Any] = plain(
-            default_spec(algorithm, inherited_keys(algorithm, self.config.init), *both)
+            default_spec(algorithm, inherited_keys(algorithm, self.config.init), *self.spaces)
         )
         return written
 
@@ -82,20 +72,9 @@ class _Basics:
 def _over_tuned(data: dict[str, Any], basics: _Basics) -> dict[str, Any]:
     """Return the config with the tuned value of each key, and of each option of the algorithm, that it leaves out."""
     config = basics.config
-    if not has_tuned_settings(config.algorithm):
-        raise SpecError(
-            f"tuned: there are tuned settings for the built-in {', '.join(tuned_algorithms())}, "
-            f"but none for this {config.algorithm.type}."
-        )
     tuned = tuned_settings(config.algorithm, config.env.id)
     options, model = tuned.pop("algorithm"), tuned.pop("model")
-    if basics.task.has_own_number_of_copies:
-        options.pop("num_envs", None)
-    if data["algorithm"].get("target_update_rate"):
-        options.pop("target_update_every", None)  # DQN takes one of the two.
-
-    observations = basics.task.observation_space
-    if config.init is None and isinstance(observations, spaces.Box) and len(observations.shape) == 1:
+    if model and config.init is None and len(basics.spaces[0].shape or ()) == 1:
         default = basics.default_model()
         tuned["model"] = default | model | {"head": default["head"] | model.get("head", {})}
     return tuned | data | {"algorithm": options | data["algorithm"]}

@@ -1,22 +1,10 @@
-general:
-  model:
-    preprocessors: [twinrl.normalize]
-  algorithm:
-    rollout_steps: 256
-    batch_size: 128
-    gae_lambda: 0.98
-    entropy_weight: 0.005
-    learning_rate: {type: cosine, start: 1e-3, end: 0}
-
-environments:
+# By algorithm, and by a task's id without its version. A task that gives only `steps` is best with the defaults.
+ppo:
   Walker2d: &locomotion
     steps: 1000000
     model:
       head: {box_distribution: {type: twinrl.gaussian, log_std_init: -0.5}}
     algorithm: &locomotion_options
-      batch_size: 256
-      gae_lambda: 0.95
-      entropy_weight: 0
       learning_rate: {start: 6e-4, end: 0}
 
   # With less noise, some seeds settle on standing still, or on one lunge and a fall.
@@ -39,11 +27,14 @@ environments:
       gamma: 0.98
       gae_lambda: 0.92
 
-  # The reward for landing comes hundreds of steps after the descent begins.
-  LunarLander:
-    steps: 500000
-    algorithm:
-      batch_size: 256
-      gamma: 0.995
-      entropy_weight: 0.01
-      learning_rate: {start: 1e-3, end: 0}
+  LunarLander: {steps: 500000}
+
+dqn:
+  LunarLander: {steps: 100000}
+  MountainCar: {steps: 120000}
+
+sac:
+  LunarLanderContinuous: {steps: 200000}
+
+td3:
+  LunarLanderContinuous: {steps: 150000}
