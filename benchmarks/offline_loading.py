@@ -1,4 +1,4 @@
-"""How fast a log loads from Parquet, against a plain `json.loads` loop, and in how much memory.
+"""How fast a log loads from Parquet, against a plain `json.loads` loop, and in how much memory. Also a very wide CSV.
 
     python benchmarks/offline_loading.py [--rows 1000000]
 
@@ -6,6 +6,7 @@ Each measurement runs in a process of its own. Peak memory needs Linux.
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 FEATURES, EPISODE = 20, 100
+MOST_FEATURES = 10_000
 
 
 def write_log(folder: Path, rows: int) -> None:
@@ -84,6 +86,21 @@ def median_of(repeats: int, reader: str, path: Path) -> dict[str, float]:
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
+def wide_csv_seconds(folder: Path, features: int) -> float:
+    """The CPU time that it takes to read, or to refuse, a CSV of 20 rows."""
+    from twinrl.core.errors import FormatError
+    from twinrl.offline import read_log
+
+    rows = np.c_[np.random.default_rng(0).normal(size=(20, features)), np.arange(20) % 2, np.ones(20)]
+    header = ",".join([*(f"x{index}" for index in range(features)), "action", "reward"])
+    np.savetxt(folder / "wide.csv", rows, "%.4g", ",", header=header, comments="")
+    read_log({"action": [0], "reward": [0]})
+    start = time.process_time()
+    with contextlib.suppress(FormatError) if features > MOST_FEATURES else contextlib.nullcontext():
+        read_log(folder / "wide.csv")
+    return time.process_time() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -100,6 +117,7 @@ def main() -> None:
         write_log(folder, rows)
         small, large = (median_of(repeats, "twinrl", folder / f"{n}.parquet") for n in (rows // 10, rows))
         loop, lines = (median_of(repeats, reader, folder / f"{rows}.jsonl") for reader in ("loop", "twinrl"))
+        read, refused = (wide_csv_seconds(folder, width) for width in (MOST_FEATURES, MOST_FEATURES + 1))
     print(f"{rows:,} transitions of {FEATURES} features, the median of {repeats}")
     print(f"json.loads loop {loop['seconds']:.2f} s; twinrl, JSON Lines {lines['seconds']:.2f} s")
     print(
@@ -107,6 +125,9 @@ def main() -> None:
     )
     print(f"peak {large['peak'] / 1e6:.0f} MB: {large['peak'] / large['size']:.2f}x the arrays (under 3)")
     print(f"ten times the rows: {large['seconds'] / small['seconds']:.1f}x the time (at most 12)")
+    print(
+        f"a CSV of {MOST_FEATURES:,} features: {read:.1f} s (about 2); one more is refused in {refused:.1f} s"
+    )
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
+from twinrl.core.errors import FormatError
 from twinrl.offline import inspect, read_log
 
 CSV = """mdp_id,sequence_number,speed,city,action,reward,propensity,terminal
@@ -248,12 +249,11 @@ def test_tensors_are_numbers():
         assert_array_equal(log.features, [[0.5], [1.5]])
 
 
-def test_notes_tell_of_a_likely_id_and_of_a_misspelt_ignore():
-    columns = {"customer": np.arange(60), "sale": np.ones(60), "action": [0] * 60, "reward": [0] * 60}
-    notes = " ".join(read_log(columns, ignore=["sales"]).notes)
-    assert "customer has another whole number" in notes and "does not have: sales" in notes
-    notes = " ".join(read_log(columns, ignore=["Customer"]).notes)
-    assert "another whole number" not in notes and "does not have" not in notes
+def test_a_misspelt_ignore_is_refused():
+    columns = {"sale": [1], "action": [0], "reward": [0]}
+    with pytest.raises(FormatError, match=r"no 'sales'. Did you mean 'sale'"):
+        read_log(columns, ignore=["sales"])
+    assert not read_log(columns, ignore=["Sale", "customer"]).schema.features
 
 
 def test_one_of_each_is_singular():

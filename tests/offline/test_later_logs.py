@@ -7,7 +7,7 @@ from numpy.testing import assert_equal
 
 import twinrl
 from twinrl.backends import runtime
-from twinrl.core.errors import FormatError
+from twinrl.core.errors import FormatError, InputError
 from twinrl.offline import evaluate, read_log, train
 from twinrl.records.log_schema import METADATA_KEY
 
@@ -52,7 +52,7 @@ def test_a_served_row_with_such_a_postcode(run):
 
 def test_a_run_that_starts_from_the_model_reads_as_it_does(run, later):
     model = train(later, {"steps": 1, "init": {"from": str(run)}}, "torch")
-    assert evaluate(later, model, resamples=20)["is"].value == pytest.approx(1)
+    assert evaluate(later, model, held_out=False, resamples=20)["is"].value == pytest.approx(1)
 
 
 def test_a_run_that_takes_only_the_encoder_keeps_the_other_spellings_of_its_categories(run, tmp_path):
@@ -89,3 +89,46 @@ def test_a_number_that_only_the_models_decimal_mark_settles(tmp_path):
     model = train(tmp_path / "log.csv", {"steps": 1}, "torch")
     (tmp_path / "later.csv").write_text(rows.format("1").replace(";3;", ";1,200;"))
     assert evaluate(tmp_path / "later.csv", model)["logged"].value == pytest.approx(1.1)
+
+
+def test_labels_in_another_case_are_the_models_own(run, tmp_path):
+    later = write_log(tmp_path / "later.csv", ["SW1A", "N1"])
+    later.write_text(later.read_text().replace("SW1A", "sw1a").replace("N1", "n1").replace("hat", "HAT"))
+    assert evaluate(later, run, resamples=20)["is"].value == pytest.approx(1)
+    policy = twinrl.Policy(twinrl.load(run, "numpy"))
+    assert [policy.act({"postcode": code}) for code in ("sw1a", "n1")] == ["coat", "hat"]
+    assert policy.act({"postcode": "SW1A", "possible_actions": ["HAT"]}) == "hat"
+
+
+TWO_FEATURES = {"x1": [1, 2], "x2": [3, 5], "action": [0, 1], "reward": [0, 1]}
+
+
+@pytest.fixture(scope="module")
+def two_features():
+    return train(TWO_FEATURES, {"steps": 1}, "torch")
+
+
+def test_a_later_log_that_lacks_a_feature_is_refused(two_features):
+    later = {name: column for name, column in TWO_FEATURES.items() if name != "x2"}
+    with pytest.raises(InputError, match="lacks what the model reads: x2"):
+        evaluate(later, two_features)
+    assert evaluate(later | {"x2": [None, None]}, two_features)["logged"].value == 0.5
+
+
+def test_a_served_row_with_a_misspelt_key_is_refused(two_features):
+    policy = twinrl.Policy(two_features)
+    with pytest.raises(InputError, match=r"no feature 'xl'. Did you mean 'x1'"):
+        policy.act({"xl": 1, "x2": 3})
+    missing = policy.act({"x2": 3})
+    assert (
+        policy.act({"x1": None, "xl": 1, "x2": 3}) == policy.act({"x2": 3, "x3": 1, "reward": 0}) == missing
+    )
+
+
+def test_a_models_own_log_is_scored_on_its_held_out_episodes(tmp_path):
+    log = write_log(tmp_path / "log.csv", ["SW1A", "N1"], repeats=100)
+    model = train(log, QUICK | {"holdout": 0.25}, "torch")
+    found = evaluate(log, model, resamples=20)
+    assert (found.episodes, found.held_out, found.verdict) == (100, True, "better")
+    everything = evaluate(log, model, held_out=False, resamples=20)
+    assert (everything.episodes, everything.verdict) == (400, "unsupported")

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import twinrl
 from twinrl.backends import runtime
-from twinrl.core.errors import InputError, OverwriteError
+from twinrl.core.errors import InputError, OverwriteError, RunError
 from twinrl.core.execution.runtime import TAKES_MASK
 from twinrl.envs import EnvConfig, describe_env
 from twinrl.offline import read_log, record
@@ -106,3 +106,45 @@ def test_a_memory_of_clipped_rewards_is_evaluated_on_those(tmp_path):
     runtime(model).metadata.update(describe_env(EnvConfig(id="CartPole-v1", reward_clip=0.1)))
     estimates = twinrl.offline.evaluate(record(model, None, tmp_path / "log.jsonl", episodes=5), model)
     assert_allclose(estimates["is"].value, estimates["logged"].value, rtol=1e-4)
+
+
+class FailsInEpisodeThree(gym.Wrapper):
+    def __init__(self, fail):
+        super().__init__(gym.make("CartPole-v1"))
+        self.fail, self.episode, self.steps = fail, -1, 0
+
+    def reset(self, **arguments):
+        self.episode, self.steps = self.episode + 1, 0
+        return super().reset(**arguments)
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        self.steps += 1
+        return self.fail(obs) if (self.episode, self.steps) == (3, 2) else obs, *rest
+
+
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.parquet"])
+@pytest.mark.parametrize(
+    ("fail", "error", "message"),
+    [
+        (lambda obs: obs * np.nan, RunError, "episode 3, step 2: the observation holds a NaN.*3 finished"),
+        (lambda obs: obs[9], RunError, "episode 3, step 1: IndexError.*3 finished episodes"),
+        (interrupt, KeyboardInterrupt, None),
+    ],
+)
+def test_a_failure_keeps_the_finished_episodes(tmp_path, name, fail, error, message):
+    with pytest.raises(error, match=message):
+        record(None, lambda: FailsInEpisodeThree(fail), tmp_path / name, episodes=5)
+    expected = read_log(record(None, "CartPole-v1", tmp_path / "three.jsonl", episodes=3))
+    assert_array_equal(read_log(tmp_path / name).features, expected.features)
+
+
+def test_a_model_is_recorded_with_its_wrappers(tmp_path):
+    stacked = gym.wrappers.FlattenObservation(gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 3))
+    model = twinrl.build({"encoder": "mlp"}, stacked.observation_space, stacked.action_space, "numpy")
+    runtime(model).metadata.update(describe_env(EnvConfig(id="CartPole-v1", frame_stack=3)))
+    assert read_log(record(model, "CartPole-v1", tmp_path / "log.jsonl", episodes=1)).features.shape[1] == 12

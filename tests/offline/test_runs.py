@@ -63,8 +63,11 @@ def test_the_whole_path_on_the_command_line(tmp_path, log, cli):
     status, out, _ = cli("offline", "train", log, "--steps", 10, "--gamma", 0.5, "--out", run, "--json")
     held_out = json.loads(out)["held_out"]
     assert (status, held_out["episodes"], held_out["gamma"]) == (0, 2, 0.5)
-    assert json.loads(cli("offline", "evaluate", log, "--model", run, "--held-out", "--json")[1]) == held_out
-    assert "learned from these episodes" in cli("offline", "evaluate", log, "--model", run / "best")[1]
+    assert json.loads(cli("offline", "evaluate", log, "--model", run, "--json")[1]) == held_out
+    assert (
+        "learned from these episodes"
+        in cli("offline", "evaluate", log, "--model", run / "best", "--all-episodes")[1]
+    )
     assert json.loads(cli("evaluate", run, "--env", "CartPole-v1", "--json")[1])["mean_return"] >= 8
     assert cli("offline", "train", "--resume", run, "--steps", 15)[0] == 0
     assert cli("train", "--resume", run, "--steps", 20)[0] == 0

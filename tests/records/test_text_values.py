@@ -86,7 +86,7 @@ def test_text_that_is_no_number(write, text):
     ("text", "code"),
     [
         *[("3", 0), (" 3 ", 0), ("3,00", 0), ("042", 1), ("42", UNSEEN), ("1,5", 2), ("TRUE", 3)],
-        *[("Ko\u0308ln", 4), ("Cologne", 4), ("köln", UNSEEN), ("NA", 5), ("10%", 6)],
+        *[("Ko\u0308ln", 4), ("Cologne", 4), ("köln", 4), ("Koln", UNSEEN), ("NA", 5), ("10%", 6)],
     ],
 )
 def test_categories(write, text, code):

@@ -62,7 +62,12 @@ _Decimal = Annotated[
 _Runner = Annotated[
     str | None, typer.Option(metavar="NAME", help="Run the model on torch, tf or numpy (the default).")
 ]
-_Gamma = Annotated[float | None, typer.Option(metavar="X", help="The discount for each unit of time.")]
+_Gamma = Annotated[
+    float | None,
+    typer.Option(
+        metavar="X", help="The discount for a time_diff of 1. Default: 0.99 for the log's usual gap."
+    ),
+]
 
 
 def _assignments(context: typer.Context, *names: str) -> list["Assignment"]:
@@ -70,7 +75,7 @@ def _assignments(context: typer.Context, *names: str) -> list["Assignment"]:
     from twinrl.training.config.assignments import Assignment
 
     flags = context.params
-    values: dict[tuple[str, ...], Any] = {(name,): flags[name] for name in names}
+    values: dict[tuple[str, ...], Any] = {(name,): flags.get(name) for name in names}
     for name in ("time_limit", "last_row", "time_diff", "decimal"):
         values["log", name] = flags[name]
     for name in ("features", "ignore", "categorical", "actions"):
@@ -212,8 +217,12 @@ def evaluate(
     gamma: _Gamma = None,
     temperature: console.Temperature = None,
     held_out: Annotated[
-        bool, typer.Option("--held-out", help="Use only the episodes that the model's training left out.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--held-out/--all-episodes",
+            help="Which episodes of the model's own log to use. Default: those that its training left out.",
+        ),
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the estimates to a .png, .svg or .pdf file.")
     ] = None,
@@ -247,7 +256,7 @@ def evaluate(
         prepare_plot(plot)
     console.prepare(imports, [backend or REFERENCE_BACKEND])
     target = model if model == UNIFORM else twinrl.load(model, backend=resolve(backend or REFERENCE_BACKEND))
-    settings = _settings(context, config, "gamma", "temperature")
+    settings = _settings(context, config, "gamma", "time_unit", "temperature")
     if model == UNIFORM:  # A config's temperature is that of the model that it trains.
         settings["temperature"] = temperature
     estimates = twinrl.offline.evaluate(log, target, held_out=held_out, seed=seed, **settings)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from twinrl.core.errors import FormatError
+from twinrl.core.errors import FormatError, closest
 from twinrl.core.ops import Array
 from twinrl.logs.columns.cells import Cells, Chunk, Locate, is_text, plain
 from twinrl.logs.columns.names import STATE_FIELDS, USUAL_NAMES, ColumnRoles, FieldNames
@@ -19,12 +19,13 @@ from twinrl.logs.fields.action_labels import appearance
 from twinrl.logs.fields.actions import read_actions
 from twinrl.logs.fields.episodes import EpisodeBuilder, NextStates
 from twinrl.logs.fields.features import FeatureBlock, FeatureReader, FeatureTable, MostlyTextError
+from twinrl.logs.fields.identifiers import counts_rows, is_row_label
+from twinrl.logs.leaks import refuse_leaks
 from twinrl.logs.log import Log
 from twinrl.logs.sources.opening import read_chunks
-from twinrl.records.log_schema import Feature, Image, LogSchema, name_key
+from twinrl.logs.wording import listed
+from twinrl.records.log_schema import Image, LogSchema, name_key
 
-_FEWEST_IDS = 50
-_ID_SAMPLE_ROWS = 10_000
 _TOTAL_LABEL = re.compile(
     r"(?i)(.* )?((sub)?tota(l|ls|le|al)|sum|summe|gesamt\w*|somme|suma|average|mean|mittelwert)( .*|:)?"
 )
@@ -34,10 +35,13 @@ _TOTAL_WITHIN_ROWS = 3
 def assemble(source: Any, name: str, context: ReadContext) -> Log:
     """Read `source`, which is anything that `read_log` takes. `name` stands for it in messages."""
     builder = None
+    follows = True
     for chunk in read_chunks(source, context):
+        follows &= chunk.follows
         if chunk.table.num_rows:
             builder = builder or _LogBuilder(chunk.declared or DeclaredSpaces(), context)
-            builder.add(chunk)
+            builder.add(replace(chunk, follows=follows))
+            follows = True
     if builder is None:
         raise FormatError(f"{name}: the log has no rows.")
     try:
@@ -56,10 +60,11 @@ class _LogBuilder:
         self._context = context
         self._field_names = FieldNames(context)
         self._reader = FeatureReader(
-            context, context.model.features if context.model else (), declared.features
+            context, context.model.features if context.model else (), declared.features, names_tell_codes=True
         )
         self._roles_by_file: dict[str, ColumnRoles] = {}
         self._rows = 0
+        self._breaks: list[int] = []
         self._typed = True
         self._has_decimal_commas = False
         # One entry for each chunk:
@@ -89,6 +94,8 @@ class _LogBuilder:
                 if field not in STATE_FIELDS
             }
         )
+        if not chunk.follows:
+            self._breaks.append(self._rows)
         self._first_rows.append(self._rows)
         self._locators.append(chunk.locate)
         self._rows += chunk.table.num_rows
@@ -136,7 +143,7 @@ class _LogBuilder:
             self._states += self._next_states
         self._next_states = []
         pa.default_memory_pool().release_unused()
-        states = self._without_ids(self._reader.finish(self._states))
+        states = self._without_ids(self._reader.finish(self._states), has_transitions)
         fields = {
             field: self._join(field, column) for field, column in columns.items() if field not in STATE_FIELDS
         }
@@ -158,10 +165,10 @@ class _LogBuilder:
         if has_transitions:
             starts_next_row = None if "mdp_id" in fields else self._starts_next_row(states)
             next_states = NextStates(np.concatenate(self._has_next_state), starts_next_row)
-        decisions, episodes = EpisodeBuilder(fields, choices, next_states, context).build()
-        self._note_omissions(schema)
-        self._note_doubts(states)
-        return Log(
+        decisions, episodes = EpisodeBuilder(fields, choices, next_states, self._breaks, context).build()
+        self._note_omissions(name, schema)
+        self._note_lookalikes(schema)
+        log = Log(
             name=name,
             options=context.options,
             schema=schema,
@@ -174,6 +181,9 @@ class _LogBuilder:
             decisions=decisions,
             notes=tuple(context.notes),
         )
+        if context.model is None and context.options.features is None:
+            refuse_leaks(log)
+        return log
 
     def _locate(self, row: int) -> str:
         chunk = bisect.bisect_right(self._first_rows, row) - 1
@@ -210,23 +220,26 @@ class _LogBuilder:
             same &= equal.all(axis=tuple(range(1, array.ndim)))
         return np.append(same, False)
 
-    def _without_ids(self, states: FeatureTable) -> FeatureTable:
-        """Drop text that differs in nearly every row. It identifies the row, and could only be memorised."""
+    def _without_ids(self, states: FeatureTable, has_transitions: bool) -> FeatureTable:
+        """Drop the features that only identify a row. They could only be memorised, and never come again."""
         asked_for = set(map(name_key, self._context.options.features or ()))
-        most_categories = max(_FEWEST_IDS, 0.9 * self._rows)
 
-        def is_id(feature: Feature) -> bool:
-            if len(feature.categories or ()) <= most_categories:
+        def is_id(index: int) -> bool:
+            feature = states.features[index]
+            if name_key(feature.name) in asked_for or self._reader.is_given(feature.name):
                 return False
-            return name_key(feature.name) not in asked_for and not self._reader.is_given(feature.name)
+            if feature.categories is not None:
+                return is_row_label(feature, self._rows)
+            # An entry of a vector, or a number with a next value, is part of a state even if it only counts.
+            is_state = has_transitions or feature.name.rpartition(".")[2].isdigit()
+            return not is_state and counts_rows(states.matrix[: self._rows, index])
 
-        ids = [feature.name for feature in states.features if is_id(feature)]
+        ids = set(filter(is_id, range(len(states.features))))
         if not ids:
             return states
-        self._context.note(
-            f"Not used as features, since nearly every row has another text: {', '.join(ids)}."
-        )
-        kept = [index for index, feature in enumerate(states.features) if not is_id(feature)]
+        names = listed(states.features[index].name for index in sorted(ids))
+        self._context.note(f"Not used as features, since they only count or label the rows: {names}.")
+        kept = [index for index in range(len(states.features)) if index not in ids]
         return FeatureTable([states.features[index] for index in kept], states.matrix[:, kept], states.images)
 
     def _check_categorical(self, log_name: str, schema: LogSchema) -> None:
@@ -239,7 +252,7 @@ class _LogBuilder:
             if name_key(name) not in known:
                 raise FormatError(f"{log_name}: categorical: there is no feature called {name!r}.")
 
-    def _note_omissions(self, schema: LogSchema) -> None:
+    def _note_omissions(self, log_name: str, schema: LogSchema) -> None:
         note = self._context.note
         unused = sorted({column for roles in self._roles_by_file.values() for column in roles.unused})
         if unused:
@@ -247,22 +260,21 @@ class _LogBuilder:
         found = {*map(name_key, unused), *self._reader.ignored}
         absent = [name for name in self._context.options.ignore if name_key(name) not in found]
         if absent and not schema.parametric:
+            used = [feature.name for feature in schema.features if not self._reader.is_given(feature.name)]
+            for name in absent:
+                if meant := closest(name, used):
+                    raise FormatError(f"{log_name}: ignore: there is no {name!r}. Did you mean {meant!r}?")
             note(f"Cannot ignore what the log does not have: {', '.join(absent)}.")
         self._reader.note_omissions()
         if not schema.features and not schema.images:
             note("The log has no state features, so every decision looks the same.")
 
-    def _note_doubts(self, states: FeatureTable) -> None:
-        note = self._context.note
-        sample = states.matrix[: min(self._rows, _ID_SAMPLE_ROWS)]
-        for feature, values in zip(states.features, sample.T, strict=True):
-            if feature.categories is not None:
-                if len(set(map(appearance, feature.categories))) < len(feature.categories):
-                    note(
-                        f"{feature.name} has categories that differ only in case or punctuation; they stay apart."
-                    )
-            elif len(values) > _FEWEST_IDS and _are_distinct_integers(values):
-                note(f"{feature.name} has another whole number in every row. If it is an id, use --ignore.")
+    def _note_lookalikes(self, schema: LogSchema) -> None:
+        for feature in schema.features:
+            if feature.categories and len(set(map(appearance, feature.categories))) < len(feature.categories):
+                self._context.note(
+                    f"{feature.name} has categories that differ only in case or punctuation; they stay apart."
+                )
 
 
 def _refuse_totals(chunk: Chunk, reward_column: str) -> None:
@@ -275,6 +287,8 @@ def _refuse_totals(chunk: Chunk, reward_column: str) -> None:
     candidates = sorted({0, *range(max(rows - _TOTAL_WITHIN_ROWS, 0), rows)})
     for name, column in zip(chunk.table.column_names, chunk.table.columns, strict=True):
         if rows < 3 or not is_text(column.type):
+            continue
+        if chunk.cells(name).are_plain_numbers():
             continue
         for row in candidates:
             label = column[row].as_py()
@@ -299,7 +313,3 @@ def _has_lone_blank(chunk: Chunk, row: int) -> bool:
 
 def _describe_images(name: str, images: Array) -> Image:
     return Image(name=name, shape=images.shape[1:], dtype="uint8" if images.dtype == np.uint8 else "float32")
-
-
-def _are_distinct_integers(values: Array) -> bool:
-    return bool((values == values.round()).all()) and len(np.unique(values)) == len(values)

@@ -92,6 +92,8 @@ class Decisions:
     reward: Array
     propensity: Array | None
     time_diff: Array
+    """The time to the next state, in the log's own units. It is 1 where the log does not give it."""
+    has_time_diff: Array
     terminal: Array
     """True at a real end; false where an episode goes on, or was only cut off."""
 
@@ -116,6 +118,8 @@ class Log:
     decisions: Decisions
     notes: tuple[str, ...]
     """What was assumed, and what was left out."""
+    time_unit: float = 1.0
+    """The `time_diff` that a discount applies to."""
 
     @property
     def actions(self) -> tuple[ActionName, ...]:
@@ -136,6 +140,18 @@ class Log:
     def continuous(self) -> bool:
         """Whether actions have features but no list of candidates."""
         return self.schema.parametric and self.choices.candidates is None
+
+    @property
+    def usual_gap(self) -> float:
+        """The median `time_diff` after which an episode goes on, or 1 if the log gives none."""
+        decisions = self.decisions
+        gaps = decisions.time_diff[decisions.has_time_diff & ~decisions.terminal & (decisions.time_diff > 0)]
+        return float(np.median(gaps)) if len(gaps) else 1.0
+
+    def discounts(self, gamma: float) -> Array:
+        """Return `[decisions]`: the discount from each to its next state. A gap that is not given is one unit."""
+        decisions = self.decisions
+        return gamma ** np.where(decisions.has_time_diff, decisions.time_diff / self.time_unit, 1.0)
 
     def decisions_of(self, episodes: Array) -> Array:
         """Return the indices of these episodes' decisions."""

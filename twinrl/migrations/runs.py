@@ -48,7 +48,7 @@ def _upgrade_online(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_offline(config: dict[str, Any], built_in: list[str]) -> dict[str, Any]:
-    upgraded: dict[str, Any] = {"imports": [], "action_bounds": None} | config
+    upgraded: dict[str, Any] = {"imports": [], "action_bounds": None, "time_unit": 1.0} | config
     if "algorithm" not in config:  # The built-in cql had no name, and its options stood at the top level.
         options = {name: upgraded.pop(name) for name in _CQL_OPTIONS if name in config}
         upgraded["algorithm"] = {"type": "cql" if "algorithm cql" in built_in else "twinrl.cql", **options}

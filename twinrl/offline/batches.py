@@ -36,7 +36,7 @@ class LogBatches:
         decisions = log.decisions
         # A real end reads its own state in place of a next one, and discounts that to nothing.
         self._next_state = np.where(decisions.terminal, decisions.state, decisions.next_state)
-        self._discount = np.where(decisions.terminal, 0.0, algorithm.gamma**decisions.time_diff)
+        self._discount = np.where(decisions.terminal, 0.0, log.discounts(algorithm.gamma))
         has_target = self._next_state >= 0
         if self._needs_next_action:
             has_target &= log.choices.taken[self._next_state] >= 0

@@ -40,6 +40,8 @@ class OfflineConfig(TrainingConfig):
     """The lowest and the highest continuous action, for a policy. Left out, they are the log's own."""
     reward_scale: Positive | None = None
     """What the rewards are multiplied by, and so the model's values too. Left out, the run finds its own units."""
+    time_unit: Positive | None = None
+    """The `time_diff` that `gamma` applies to. Left out, it is the log's usual gap, or 1 if `gamma` is given."""
     max_candidates: Annotated[Size, Field(le=100_000)] | None = None
     temperature: NonNegative = 0.0
     steps: Size = 10_000

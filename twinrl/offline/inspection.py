@@ -13,7 +13,7 @@ from twinrl.core.text import printable, table
 from twinrl.logs.log import Log
 from twinrl.logs.reading import read_log
 from twinrl.logs.wording import counted
-from twinrl.offline.scaling import MAX_CATEGORIES, describe, infer_columns
+from twinrl.offline.scaling import describe, infer_columns
 from twinrl.records.log_schema import Feature
 
 _SHOWN = 40
@@ -66,12 +66,6 @@ def inspect(log: Any, **options: Any) -> Inspection:
     taken = choices.taken[decisions.state]
     counts = choices.possible_counts
     ended = int(decisions.terminal.sum())
-    notes = list(read.notes)
-    notes += [
-        f"A model tells apart only the {MAX_CATEGORIES} commonest categories of {feature.name}."
-        for feature in (*schema.features, *schema.action_features)
-        if len(feature.categories or ()) > MAX_CATEGORIES
-    ]
     uses = np.bincount(taken, minlength=len(read.actions))
     vectors = None if choices.vectors is None else choices.vectors[decisions.state]
     summary = {
@@ -91,7 +85,7 @@ def inspect(log: Any, **options: Any) -> Inspection:
         "actions": [{"name": name, "taken": int(n)} for name, n in zip(read.actions, uses, strict=False)],
         "action_features": [] if vectors is None else _features(schema.action_features, vectors),
         "possible_actions": None if counts is None else _range(counts[decisions.state]),
-        "notes": notes,
+        "notes": list(read.notes),
     }
     return Inspection(summary)
 

@@ -20,7 +20,8 @@ from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import Column, ScaleFeatures, ScaleFeaturesLayer
 from twinrl.logs.log import Log
 from twinrl.offline.config import OfflineConfig
-from twinrl.offline.scaling import MAX_CATEGORIES, infer_columns
+from twinrl.offline.outliers import without_outliers
+from twinrl.offline.scaling import infer_columns, with_commonest
 from twinrl.records.log_schema import Feature, LogSchema
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.reading import validated_spec
@@ -28,6 +29,10 @@ from twinrl.training.setup.completing import over_default_head
 
 _CONTINUOUS_CANDIDATES = 32
 _SAMPLE = 100_000
+_ALWAYS_KEPT_CATEGORIES = 512
+_COMMON_ROWS = 5
+"""A model tells apart every category that this many rows have. It may take a rarer one for an unseen one."""
+_MAX_CATEGORIES = 10_000
 
 
 def model_schema(log: Log, config: OfflineConfig) -> LogSchema:
@@ -44,13 +49,11 @@ def model_schema(log: Log, config: OfflineConfig) -> LogSchema:
 
 def _with_candidates(log: Log, max_candidates: int | None) -> LogSchema:
     """The log's schema, less its rarest categories, and with the candidates that the model falls back on."""
-    schema = log.schema.replace(
-        features=list(map(_commonest, log.schema.features)),
-        action_features=list(map(_commonest, log.schema.action_features)),
-    )
+    schema = log.schema.replace(features=_without_rare_categories(log.schema.features, log.features))
     if not schema.parametric:
         return schema
     vectors = _action_features(log)
+    schema = schema.replace(action_features=_without_rare_categories(schema.action_features, vectors))
     # In descending order one-hot vectors come in the order of their places.
     distinct = np.unique(vectors, axis=0)[::-1]
     if log.choices.counts is None:
@@ -84,7 +87,7 @@ def _with_bounds(
         raise SpecError(
             f"{log.name}: an action lacks one of its numbers, so a policy cannot learn it. Use cql."
         )
-    low, high = actions.min(axis=0), actions.max(axis=0)
+    low, high = np.array([(usual.min(), usual.max()) for usual in map(without_outliers, actions.T)]).T
     if bounds is not None:
         if any(len(bound) not in (1, len(low)) for bound in bounds):
             raise SpecError(f"action_bounds: expected [low, high], each one number or {len(low)} of them.")
@@ -94,12 +97,21 @@ def _with_bounds(
     return schema.replace(candidates=(), max_candidates=0, action_low=low.tolist(), action_high=high.tolist())
 
 
-def _commonest(feature: Feature) -> Feature:
-    return (
-        feature
-        if feature.categories is None
-        else feature.replace(categories=feature.categories[:MAX_CATEGORIES])
-    )
+def _without_rare_categories(features: Sequence[Feature], matrix: Array) -> list[Feature]:
+    """Return `features` with the categories that `matrix [rows, features]` has often enough to learn from."""
+    kept = []
+    for feature, codes in zip(features, matrix.T, strict=True):
+        count = _ALWAYS_KEPT_CATEGORIES
+        if len(feature.categories or ()) > count:
+            is_common = np.bincount(codes[codes >= 0].astype(np.int64)) >= _COMMON_ROWS
+            count = max(count, int(np.flatnonzero(is_common).max(initial=0)) + 1)
+        if count > _MAX_CATEGORIES:
+            raise SpecError(
+                f"the feature {feature.name} has {count:,} common categories, and a model tells apart "
+                f"{_MAX_CATEGORIES:,} at most. Group them, or leave it out: --ignore {feature.name}."
+            )
+        kept.append(with_commonest(feature, count))
+    return kept
 
 
 def _action_features(log: Log) -> Array:

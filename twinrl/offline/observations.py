@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from twinrl.core.errors import InputError
+from twinrl.core.errors import InputError, closest
 from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import MISSING
 from twinrl.core.spaces.field import Field
@@ -123,19 +123,20 @@ class LogObservations:
         self._schema = schema
         self._features = Recoding(log.schema.features, schema.features)
         self._actions = Recoding(log.schema.action_features, schema.action_features, absent=0.0)
-        lacking = self._features.lacking
         images = {name: array.shape[1:] for name, array in log.images.items()}
-        absent = [image.part for image in schema.images if images.get(image.name) != image.shape]
-        if absent or (lacking and len(lacking) == len(schema.features)):
-            raise InputError(
-                f"{log.name}: lacks what the model reads: {', '.join((absent or lacking)[:10])}."
+        if absent := [image.part for image in schema.images if images.get(image.name) != image.shape]:
+            raise InputError(f"{log.name}: lacks what the model reads: {listed(absent)}.")
+        if lacking := self._features.lacking:
+            read = {feature.name for feature in schema.features}
+            meant = closest(lacking[0], [each.name for each in log.schema.features if each.name not in read])
+            advice = (
+                f"Is it called {meant!r} here?" if meant else "If it is unknown, add it with empty values."
             )
+            raise InputError(f"{log.name}: lacks what the model reads: {listed(lacking)}. {advice}")
 
     def warnings(self) -> list[str]:
-        """Say which of the model's features the log lacks, and which often hold a category new to it."""
+        """Say which of the model's features often hold a category that is new to it."""
         warnings = []
-        if lacking := self._features.lacking:
-            warnings.append(f"The log lacks the model's features {listed(lacking)}: taken as missing.")
         states = self._log.decisions.state
         stride = len(states) // _SAMPLE_ROWS + 1
         sample = self._features(self._log.features[states[::stride]])
@@ -167,9 +168,10 @@ class LogObservations:
         return {**parts, "candidates": self._candidates(states, with_taken)}
 
     def action_vectors(self, states: Array) -> Array:
-        """Return the features `[*states.shape, A]` of the actions that were taken, in the model's order."""
+        """Return the features `[*states.shape, A]` of the actions that were taken, in the model's order and bounds."""
         assert self._log.choices.vectors is not None
-        return self._actions(self._log.choices.vectors[states])
+        vectors = self._actions(self._log.choices.vectors[states])
+        return vectors.clip(np.float32(self._schema.action_low), np.float32(self._schema.action_high))
 
     def _candidates(self, states: Array, with_taken: bool) -> dict[str, Array]:
         choices = self._log.choices

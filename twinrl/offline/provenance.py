@@ -8,7 +8,7 @@ import numpy as np
 
 from twinrl.core.errors import FormatError, SpecError
 from twinrl.core.ops import Array
-from twinrl.core.specs.options import Count, Fraction, Number, Options
+from twinrl.core.specs.options import Count, Fraction, Number, Options, Positive
 from twinrl.logs.log import Log
 from twinrl.logs.options import LogOptions
 from twinrl.migrations.fingerprints import upgrade_fingerprint
@@ -24,6 +24,7 @@ class Provenance(Options):
     log: LogOptions
     fingerprint: str
     gamma: Fraction
+    time_unit: Positive
     temperature: Number
     holdout: Fraction
     seed: Count

@@ -1,7 +1,6 @@
 """Write a log, with propensities, from a policy and an environment."""
 
 import gzip
-import itertools
 import json
 import math
 import os
@@ -15,7 +14,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 import twinrl
 from twinrl import backends
-from twinrl.core.errors import InputError, OverwriteError, import_extra
+from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, import_extra
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
@@ -24,6 +23,7 @@ from twinrl.core.specs.options import Count, Size
 from twinrl.envs import make_env, saved_env
 from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner, Timestep
 from twinrl.envs.masks import MaskedEnv
+from twinrl.logs.wording import counted
 from twinrl.policy import Policy
 
 Row = dict[str, Any]
@@ -55,6 +55,9 @@ def record(
 
     Returns:
         The log's path.
+
+    Raises:
+        RunError: If the environment fails, or gives a NaN. The episodes before that one are written all the same.
     """
     path = Path(out)
     if not path.name.lower().endswith(_SUFFIXES):
@@ -77,9 +80,42 @@ def record(
         else:
             decide = _drawn_decisions(policy, environment.action_space, seed)
         runner = EpisodeRunner(environment, config)
-        all_episodes = (_episode_rows(runner, decide, index, seed + index) for index in range(episodes))
-        _write(itertools.chain.from_iterable(all_episodes), draft)
+        recording = _Recording(runner, decide)
+        _write(recording.rows(episodes, seed), draft)
+    if isinstance(error := recording.error, TwinRLError):
+        kept = counted(recording.finished, "finished episode")
+        raise type(error)(f"{str(error).rstrip('.')}. {path} holds the {kept}.") from error.__cause__
+    if error:
+        raise error
     return path
+
+
+class _Recording:
+    """Plays episodes until one fails or is interrupted, so that those before it can be kept.
+
+    Attributes:
+        finished: How many episodes were played to their end.
+        error: What stopped the next one, if anything did.
+    """
+
+    def __init__(self, runner: EpisodeRunner, decide: Decide) -> None:
+        self._runner = runner
+        self._decide = decide
+        self.finished = 0
+        self.error: BaseException | None = None
+
+    def rows(self, episodes: int, seed: int) -> Iterator[Row]:
+        """Yield the rows of each finished episode. An error in the first is raised, since nothing can be kept."""
+        for index in range(episodes):
+            try:
+                rows = list(_episode_rows(self._runner, self._decide, index, seed + index))
+            except (TwinRLError, KeyboardInterrupt) as error:
+                if not self.finished:
+                    raise
+                self.error = error
+                return
+            yield from rows
+            self.finished += 1
 
 
 def _model_decisions(policy: Policy, env: MaskedEnv) -> Decide:
@@ -150,7 +186,7 @@ def _episode_rows(runner: EpisodeRunner, decide: Decide, episode: int, seed: int
         row = _state_row(next(timesteps), episode, space)
         for timestep in timesteps:
             yield row | {
-                "action": _json_value(timestep.prev_action),
+                "action": _json_value(timestep.prev_action, "the action"),
                 "action_probability": propensity,
                 "reward": timestep.reward,
                 "terminal": timestep.terminated,
@@ -162,20 +198,27 @@ def _episode_rows(runner: EpisodeRunner, decide: Decide, episode: int, seed: int
 
 def _state_row(timestep: Timestep, episode: int, action_space: Space) -> Row:
     """Return the fields of a row that are known before its action is taken."""
-    row = {"mdp_id": episode, "sequence_number": timestep.number, "state_features": _json_value(timestep.obs)}
+    row = {
+        "mdp_id": episode,
+        "sequence_number": timestep.number,
+        "state_features": _json_value(timestep.obs, "the observation"),
+    }
     if isinstance(action_space, spaces.Discrete):
         allowed = np.arange(action_space.n) if timestep.mask is None else np.flatnonzero(timestep.mask)
         row["possible_actions"] = [] if timestep.terminated else (allowed + action_space.start).tolist()
     return row
 
 
-def _json_value(value: Any) -> Any:
+def _json_value(value: Any, what: str) -> Any:
     """Convert an observation or an action. A tuple becomes a map, since its parts may differ in kind."""
     if isinstance(value, tuple):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
-        return {str(key): _json_value(part) for key, part in value.items()}
-    return np.asarray(value).tolist()
+        return {str(key): _json_value(part, f"{what}'s {key}") for key, part in value.items()}
+    array = np.asarray(value)
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise RunError(f"{what} holds {'a NaN' if np.isnan(array).any() else 'an infinity'}.")
+    return array.tolist()
 
 
 def _write(rows: Iterator[Row], path: Path) -> None:

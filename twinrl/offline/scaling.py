@@ -6,13 +6,17 @@ import numpy as np
 
 from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import MISSING, Column
+from twinrl.offline.outliers import without_outliers
 from twinrl.records.log_schema import Feature
 
-MAX_CATEGORIES = 512
-"""A model tells apart this many of a feature's commonest categories. It takes any other for an unseen one."""
 _MAX_LEVELS = 100
 _SAMPLE = 100_000
 _HEAVY_TAILS = 20.0
+
+
+def with_commonest(feature: Feature, count: int) -> Feature:
+    """Return `feature` with no more than its `count` commonest categories."""
+    return feature if feature.categories is None else feature.replace(categories=feature.categories[:count])
 
 
 def infer_columns(features: Sequence[Feature], matrix: Array) -> list[Column]:
@@ -28,8 +32,7 @@ def _infer(feature: Feature, column: Array) -> Column:
     values = np.sort(column[column > MISSING])
     has_missing = len(values) < len(column)
     if feature.categories is not None:
-        codes = min(len(feature.categories), MAX_CATEGORIES)
-        return Column(kind="category", codes=codes, flag_missing=has_missing)
+        return Column(kind="category", codes=len(feature.categories), flag_missing=has_missing)
 
     distinct = np.unique(values)
     if len(distinct) <= 2:  # Standardising a rare flag would make it outweigh every other feature.
@@ -43,6 +46,7 @@ def _infer(feature: Feature, column: Array) -> Column:
     # A feature with heavy tails is compressed by a signed logarithm, if that at least halves its kurtosis.
     unit = max(float(np.median(np.abs(values[values != 0]))), 1e-20)
     compressed = np.sign(values) * np.log1p(np.abs(values) / unit)
+    values, compressed = without_outliers(values), without_outliers(compressed)
     kurtosis = _kurtosis(values)
     is_skewed = kurtosis > _HEAVY_TAILS and _kurtosis(compressed) < kurtosis / 2
     if is_skewed:

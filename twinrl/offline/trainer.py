@@ -50,6 +50,7 @@ class LogTrainer(Trainer):
         super().__init__(algorithm, TrainState(algorithm, model, config, workers), config.init, workers)
         self._config = config
         self._log = log
+        self._category_count = schema.category_count
         self.held_out = held_out
         self._scale = None
         if algorithm.normalize_rewards == "auto":
@@ -126,9 +127,8 @@ class LogTrainer(Trainer):
         """Return the mean squared error of the logged actions' values as a guess of their rewards, on a sample."""
         count = len(log.decisions.reward)
         rows = _thinned(np.arange(count), count * self._row_values // _MOST_VALUES_AT_ONCE)
-        blocks = np.array_split(
-            log.decisions.state[rows], len(rows) * len(log.actions) // _MOST_VALUES_AT_ONCE + 1
-        )
+        width = len(log.actions) + self._category_count
+        blocks = np.array_split(log.decisions.state[rows], len(rows) * width // _MOST_VALUES_AT_ONCE + 1)
         runtime = backends.runtime(self.state.model())
 
         def logged_values(states: Array) -> Array:
@@ -149,10 +149,11 @@ def _largest_return(log: Log, gamma: float) -> float:
     lengths = np.diff(starts, append=len(times))
     returns, largest = np.zeros((2, len(starts)))
     discounts = np.ones(len(starts))
+    step_discounts = log.discounts(gamma)
     for time in range(lengths.max()):
         going = lengths > time
         rows = starts[going] + time
-        discount = gamma ** log.decisions.time_diff[rows]
+        discount = step_discounts[rows]
         returns[going] = discount * returns[going] + log.decisions.reward[rows]
         discounts[going] *= discount
         largest = np.maximum(largest, np.abs(returns))

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class TrainingResult:
     first_worker: bool
 
     def _estimates(self) -> Estimates | None:
-        return None if self.held_out is None else evaluate(self.held_out, self.model)
+        return None if self.held_out is None else replace(evaluate(self.held_out, self.model), held_out=True)
 
     def to_dict(self) -> dict[str, Any]:
         found = self._estimates()
@@ -69,7 +69,7 @@ class TrainingResult:
     def __str__(self) -> str:
         found = self._estimates()
         done = f"Trained for {counted(self.steps, 'update')}. The run is in {self.folder}."
-        return done if found is None else f"{done}\n\nOn the held-out episodes:\n{found}"
+        return done if found is None else f"{done}\n\n{found}"
 
 
 @checked
@@ -165,7 +165,9 @@ def run(
 def _prepare(request: Request, setting: Setting, workers: Workers, notes: list[str]) -> Prepared:
     """Read and split the log, and build the trainer. What the user should be told is added to `notes`."""
     log = _read_log(request, setting.resume)
-    config = request.config.replace(log=log.options)
+    has_gamma = "gamma" in request.config.algorithm.model_fields_set
+    log = replace(log, time_unit=request.config.time_unit or (1.0 if has_gamma else log.usual_gap))
+    config = request.config.replace(log=log.options, time_unit=log.time_unit)
     fingerprint = provenance.fingerprint(log)
     if request.fingerprint and not provenance.is_fingerprint_of(log, request.fingerprint):
         raise InputError(
@@ -242,7 +244,9 @@ def _make_trainer(
             "cannot see. Use cql or bc."
         )
     model = first_model(plan, config, setting, workers)
-    settings = {name: getattr(config, name) for name in ("log", "temperature", "holdout", "seed")}
+    settings = {
+        name: getattr(config, name) for name in ("log", "time_unit", "temperature", "holdout", "seed")
+    }
     settings["gamma"] = algorithm.gamma
     backends.runtime(model).metadata.update(
         {
@@ -255,6 +259,8 @@ def _make_trainer(
 
 def _notes_on(learning: Log, trainer: LogTrainer, config: OfflineConfig) -> list[str]:
     notes = []
+    if learning.time_unit != 1:
+        notes.append(f"gamma is the discount for a time_diff of {learning.time_unit:g}.")
     if trainer.batches.unusable:
         notes.append(
             f"In {counted(trainer.batches.unusable, 'episode')}, the last decision gives no update: "

@@ -1,5 +1,6 @@
 """What a log's columns mean. A model trained from a log carries this, so that it can take raw records."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -81,6 +82,15 @@ class LogSchema(Options):
         """Whether actions are described by features, and not by names."""
         return self.action_form in PARAMETRIC_FORMS
 
+    @property
+    def category_count(self) -> int:
+        """How many numbers a model's one-hot categories add to one observation."""
+        in_state, in_action = (
+            sum(len(feature.categories or ()) for feature in each)
+            for each in (self.features, self.action_features)
+        )
+        return in_state + in_action * self.max_candidates
+
     def parts(self) -> dict[str, spaces.Space[Any]]:
         """Return the space of each part of a model's observation: `features`, each image, and `candidates`."""
         parts: dict[str, spaces.Space[Any]] = {}
@@ -139,6 +149,7 @@ def joint_action_name(components: Iterable[object]) -> str:
     return f"[{', '.join(map(category_text, components))}]"
 
 
+@functools.lru_cache(maxsize=1 << 15)
 def name_key(name: str) -> str:
     """Return `name` without letter case and punctuation, so that `MDP ID`, `mdpId` and `mdp_id` match."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())

@@ -1,6 +1,8 @@
 """One raw record's features as a vector, named as a log's reader names them."""
 
 import datetime
+import difflib
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +16,7 @@ from twinrl.core.preprocessors.scale_features import MISSING
 from twinrl.core.spaces.tree import MAX_DEPTH
 from twinrl.records.log_schema import UNSEEN, Feature, Image, LogSchema, feature_path, name_key
 from twinrl.records.printed_values import PRINTED_VALUE, parse_printed
-from twinrl.records.text_values import read_label, read_number
+from twinrl.records.text_values import KnownLabels, read_number
 
 
 def is_blank(value: Any) -> bool:
@@ -62,9 +64,17 @@ def _number(value: Any, decimal: str) -> float | None:
         return None
 
 
-def _category_codes(feature: Feature) -> dict[str, int]:
-    """Return the code of each of a feature's categories. The result is empty for a number."""
-    return {text: code for code, text in enumerate(feature.categories or ())}
+@functools.lru_cache(maxsize=1024)
+def _lookalikes(key: str, names: tuple[str, ...]) -> list[str]:
+    """Return the `names` that `key` could be a misspelling of. Another number, as in `x2` for `x1`, is none."""
+    written = name_key(key)
+    stem = re.sub(r"\d+", "0", written)
+    others = {name_key(name): name for name in names if re.sub(r"\d+", "0", name_key(name)) != stem}
+    one_wrong_letter = 1 - 1 / max(len(written), 2)
+    return [
+        others[each]
+        for each in difflib.get_close_matches(written, others, cutoff=min(one_wrong_letter - 0.01, 0.75))
+    ]
 
 
 class RecordReader:
@@ -87,8 +97,8 @@ class RecordReader:
         self._schema = schema
         self.names = [feature.name for feature in features]
         self._images = {image.name: image for image in images}
-        self._codes = [_category_codes(feature) for feature in features]
-        self.numeric = not any(self._codes)
+        self._labels = [KnownLabels(feature.categories or (), schema) for feature in features]
+        self.numeric = not any(labels.codes for labels in self._labels)
         self._absent = absent
         self._known = {*self.names, *self._images}
         self._by_key = {name_key(name): name for name in (*self.names, *self._images)}
@@ -113,8 +123,8 @@ class RecordReader:
 
         values = self._values_by_name(record, what)
         vector = [
-            self._feature_value(values.get(name), codes, what, name)
-            for name, codes in zip(self.names, self._codes, strict=True)
+            self._feature_value(values.get(name), labels, what, name)
+            for name, labels in zip(self.names, self._labels, strict=True)
         ]
         images = {
             image.part: self._image(values.get(name), image, what) for name, image in self._images.items()
@@ -139,6 +149,7 @@ class RecordReader:
                 values = dict(zip([*self.names, *self._images], values.values(), strict=True))
         elif not self._known <= values.keys():
             values = self._respelled(values)
+            self._refuse_misspellings(values, what)
             if values and self.names and self._known.isdisjoint(values):
                 raise InputError(
                     f"{what}: has none of the features {self._listing()}; got {list(values)[:10]}."
@@ -150,14 +161,24 @@ class RecordReader:
         others = {name: x for name, x in values.items() if name not in self._known}
         return {self._by_key.get(name_key(name), name): x for name, x in others.items()} | values
 
+    def _refuse_misspellings(self, values: dict[str, Any], what: str) -> None:
+        """Refuse a key that the model does not read, if it looks like a feature that the record leaves out."""
+        for key in values.keys() - self._known:
+            for name in _lookalikes(key, tuple(self.names)):
+                if name not in values:
+                    raise InputError(
+                        f"{what}: there is no feature {key!r}. Did you mean {name!r}? "
+                        "If that is missing, give it as None."
+                    )
+
     def write(self, vector: Sequence[float]) -> dict[str, Any]:
         """Return the features `[features]` as a map: the inverse of `read`. A missing category is left out."""
         record: dict[str, Any] = {}
-        for name, codes, value in zip(self.names, self._codes, vector, strict=True):
-            if not codes:
+        for name, labels, value in zip(self.names, self._labels, vector, strict=True):
+            if not labels.codes:
                 record[name] = value
             elif value >= 0:
-                record[name] = list(codes)[int(value)]
+                record[name] = list(labels.codes)[int(value)]
         return record
 
     def _listing(self) -> str:
@@ -169,7 +190,7 @@ class RecordReader:
         if depth > MAX_DEPTH:
             raise InputError(f"the record is nested more than {MAX_DEPTH} levels deep, which is the limit.")
         if isinstance(value, str) and name in self._containers:
-            is_lone_category = not name and len(self._known) == 1 and self._codes and self._codes[0]
+            is_lone_category = not name and len(self._known) == 1 and not self.numeric
             if not is_lone_category:
                 value = _parse_if_printed(value, name or "obs")
         if isinstance(value, Mapping) or (is_sequence(value) and name not in self._images):
@@ -179,12 +200,13 @@ class RecordReader:
         else:
             yield name, value
 
-    def _feature_value(self, value: Any, codes: dict[str, int], what: str, name: str) -> float:
-        """Return one feature as a number: its category's code if it has `codes`, or else its own value."""
+    def _feature_value(self, value: Any, labels: KnownLabels, what: str, name: str) -> float:
+        """Return one feature as a number: its category's code if it has `labels`, or else its own value."""
+        codes = labels.codes
         if is_blank(value):
             return MISSING if codes else self._absent
         if codes:
-            return float(codes.get(read_label(value, codes, self._schema), UNSEEN))
+            return float(codes.get(labels.read(value), UNSEEN))
         number = _number(value, self._schema.decimal)
         if number is None or abs(number) > -MISSING:
             raise InputError(f"{what}: {name}: expected a finite number, got {value!r:.60}.")

@@ -85,10 +85,15 @@ def test_a_column_has_one_meaning_in_all_files(tmp_path, names):
     assert read_log(tmp_path).schema.features[0].categories == ("N1", "1234", "E2")
 
 
-def test_padded_numbers_alone_are_numbers_with_a_note(csv):
-    log = read_log(csv("hour,action,reward", "07,a,1", "08,a,1"))
-    assert log.features.tolist() == [[7], [8]]
-    assert any("start with a zero: hour" in note for note in log.notes)
+@pytest.mark.parametrize("names", [("a.csv", "b.csv"), ("b.csv", "a.csv")])
+def test_a_leading_zero_in_any_file_makes_whole_numbers_categories(tmp_path, names):
+    (tmp_path / names[0]).write_text("area,action,reward\n12345,a,1\n23456,a,1\n")
+    (tmp_path / names[1]).write_text("area,action,reward\n01234,a,1\n")
+    assert read_log(tmp_path).schema.features[0].categories == ("01234", "12345", "23456")
+
+
+def test_padded_numbers_among_fractions_are_numbers(csv):
+    assert read_log(csv("size,action,reward", "07,a,1", "8.5,a,1")).features.tolist() == [[7], [8.5]]
 
 
 def test_a_stray_word_among_numbers_is_refused(csv):

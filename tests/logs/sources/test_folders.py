@@ -3,6 +3,7 @@
 import json
 
 import deltalake
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -174,3 +175,70 @@ def test_other_tables_that_keep_replaced_rows_are_refused(tmp_path, marker, name
     (tmp_path / marker).write_text("{}")
     with pytest.raises(FormatError, match=f"{name} table"):
         read_log(tmp_path)
+
+
+STEPS = np.arange(120)
+EPISODES = pa.table({"action": STEPS % 2, "reward": STEPS, "terminal": STEPS % 15 == 14})
+"""Eight episodes of 15 decisions, which only the order of the rows tells apart."""
+
+
+def assert_in_order(log):
+    assert log.lengths.tolist() == [15] * 8
+    assert_array_equal(log.decisions.reward, STEPS)
+
+
+@pytest.mark.parametrize("name", ["part-{}.parquet", "day={}/a.parquet"])
+def test_numbered_files_are_read_in_the_order_of_their_numbers(tmp_path, name):
+    for part in range(12):
+        (tmp_path / name.format(part)).parent.mkdir(exist_ok=True)
+        pq.write_table(EPISODES.slice(10 * part, 10), tmp_path / name.format(part))
+    assert_in_order(read_log(tmp_path))
+
+
+def append_episodes(folder):
+    for start in range(0, 120, 20):
+        deltalake.write_deltalake(folder, EPISODES.slice(start, 20), mode="append")
+
+
+def test_delta_appends_are_read_in_the_order_of_their_commits(tmp_path):
+    append_episodes(tmp_path)
+    assert_in_order(read_log(tmp_path))
+
+
+def test_a_delta_table_that_has_moved_some_rows_has_no_order(tmp_path):
+    append_episodes(tmp_path)
+    deltalake.DeltaTable(tmp_path).delete("reward = 31")
+    with pytest.raises(FormatError, match="nothing tells the files' order"):
+        read_log(tmp_path)
+
+
+def test_two_deletes_on_one_file_do_not_drop_it(tmp_path):
+    write_delta(tmp_path, 1)
+    pq.write_table(
+        TABLE.select(["floor", "reward"]).rename_columns(["action", "reward"]), tmp_path / "a.parquet"
+    )
+    first, second = (vector("u", place * 10) for place in ("0:", "1:"))
+    commit(tmp_path, DELETIONS, add("a.parquet", deletionVector=first))
+    removal = {"remove": {"path": "a.parquet", "dataChange": True, "deletionVector": first}}
+    commit(tmp_path, add("a.parquet", deletionVector=second), removal)
+    with pytest.raises(FormatError, match="deletion vectors"):
+        read_log(tmp_path)
+
+
+@pytest.mark.parametrize("by_action", [False, True])
+def test_files_in_no_known_order_are_refused_where_it_matters(tmp_path, by_action):
+    def write(table, folder):
+        for start in (0, 20):
+            pq.write_to_dataset(table.slice(start, 20), folder, ["action"] if by_action else None)
+        return folder
+
+    with_ids = EPISODES.append_column("episode", pa.array(STEPS // 15))
+    with pytest.raises(FormatError, match="nothing tells the files' order"):
+        read_log(write(with_ids, tmp_path / "no steps"))
+    log = read_log(write(with_ids.append_column("step", pa.array(STEPS)), tmp_path / "steps"))
+    assert_array_equal(log.decisions.reward, STEPS[:40])
+
+
+def test_a_partition_may_start_with_an_underscore(tmp_path):
+    pq.write_to_dataset(TABLE.append_column("_src", pa.array(list("aabb"))), tmp_path, ["_src"])
+    assert read_log(tmp_path).schema.features[-1].categories == ("a", "b")

@@ -102,3 +102,13 @@ def test_a_served_duration_is_seconds():
     reader = translator(runtime(train(frame, {"steps": 1}, "torch")))
     for value in (pd.Timedelta(seconds=90), "0 days 00:01:30", 90):
         assert reader.one({"x": value}, None)[0] == [90]
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_categories_as_polars_gives_them(chunks):
+    labels = pa.array(["Oslo", "Rome"], pa.string_view())
+    column = pa.DictionaryArray.from_arrays(pa.array([1, 0, 1], pa.uint32()), labels)
+    table = pa.table({"city": column, "action": column, "reward": [1, 2, 3]})
+    log = read_log(pa.concat_tables([table] * chunks))
+    assert log.schema.features[0].categories == ("Rome", "Oslo")
+    assert_array_equal(log.choices.taken, [1, 0, 1] * chunks)

@@ -92,3 +92,18 @@ def test_rows_of_uneven_width_keep_their_order_and_their_lines(tmp_path, line_br
 def test_a_cell_of_several_megabytes(tmp_path):
     (tmp_path / "log.csv").write_text(f'note,action,reward\n"{"x" * 3_000_000}",a,1\ny,b,2\n')
     assert read_log(tmp_path / "log.csv").reward_sum == 3
+
+
+def test_a_row_of_units_is_named_as_such(tmp_path):
+    rows = [f"1,2024-01-0{day},2{day}.5,heat,{day}" for day in range(1, 4)]
+    text = "\n".join(["episode,timestamp,temperature,action,reward", "-,UTC,°C,-,EUR", *rows])
+    (tmp_path / "log.csv").write_text(text)
+    with pytest.raises(FormatError, match="line 2: this row holds units"):
+        read_log(tmp_path / "log.csv")
+
+
+def test_too_many_columns_are_refused_by_the_header_alone(tmp_path):
+    header = ",".join(f"x{index}" for index in range(10_001))
+    (tmp_path / "log.csv").write_text(f"{header},action,reward\na broken row\n")
+    with pytest.raises(FormatError, match="10,001 features is over the limit of 10,000"):
+        read_log(tmp_path / "log.csv")

@@ -184,7 +184,7 @@ def test_a_frame_of_probabilities_goes_by_its_labels():
 
 def test_a_discount_for_each_second_is_pointed_out():
     columns = THREE | {"mdp_id": [0, 0, 1], "timestamp": ["2024-03-01", "2024-03-02", "2024-03-01"]}
-    assert "time_diff of 86,400" in str(evaluate(columns, "uniform", time_diff="sequence"))
+    assert "time_diff of 86,400" in str(evaluate(columns, "uniform", gamma=0.99, time_diff="sequence"))
     assert "time_diff of" not in str(evaluate(columns, "uniform"))
 
 

@@ -1,5 +1,6 @@
 """A log's columns as Arrow arrays, with the means to say where a bad cell is."""
 
+import contextlib
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,6 +42,8 @@ def is_map(kind: Any) -> bool:
 def plain(values: Any) -> Any:
     """Return one contiguous array of an ordinary type: no dictionary, extension, view or bytes."""
     if isinstance(values, pa.ChunkedArray):
+        if pa.types.is_dictionary(values.type) and values.num_chunks > 1:  # Each has a dictionary of its own.
+            return pa.concat_arrays(list(map(plain, values.chunks)))
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     kind = values.type
     if isinstance(values, pa.FixedShapeTensorArray):
@@ -49,7 +52,9 @@ def plain(values: Any) -> Any:
         is_uuid = kind.extension_name == "arrow.uuid"
         return _binary_ids(values.storage) if is_uuid else plain(values.storage)
     if pa.types.is_dictionary(kind):
-        return plain(values.dictionary_decode())
+        return plain(values.dictionary).take(values.indices)
+    if pa.types.is_binary_view(kind):
+        return plain(values.cast(pa.binary()))
     if pa.types.is_fixed_size_binary(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         try:
             return values.cast(pa.string())
@@ -156,6 +161,14 @@ class Cells:
         texts = list(map(rewrite, encoded.dictionary.to_pylist()))
         return self.having(pa.array(texts, pa.string()).take(encoded.indices))
 
+    def are_plain_numbers(self) -> bool:
+        """Return whether every cell is a number as programs write it. This is far cheaper than matching patterns."""
+        try:
+            self.values.cast(pa.float64())
+        except pa.ArrowException:
+            return False
+        return True
+
     def present(self) -> Array:
         """Return `[rows]` booleans: false for a null, a NaN or empty text."""
         values = self.text() if is_text(self.values.type) else self.values
@@ -168,6 +181,8 @@ class Cells:
         if pa.types.is_temporal(kind):
             return ParsedNumbers(self._seconds(), all_valid)
         if not (is_text(kind) or pa.types.is_nested(kind)):
+            return ParsedNumbers(_floats(self.values), all_valid)
+        with contextlib.suppress(pa.ArrowException):
             return ParsedNumbers(_floats(self.values), all_valid)
         text = self.text()
         try:
@@ -223,6 +238,8 @@ class Chunk:
     """False for CSV, where `3` may be a number or a name."""
     decimal: str = "."
     declared: DeclaredSpaces | None = None
+    follows: bool = True
+    """False if nothing says that these rows came after those of the chunk before."""
 
     def cells(self, column: str) -> Cells:
         """Return the cells of `column`, which can name their place in the source for an error."""

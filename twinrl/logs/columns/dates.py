@@ -23,7 +23,8 @@ def holds_dates(cells: Cells) -> bool:
     """Whether a column has a type of dates, or is text of which nearly all the first cells look like dates."""
     kind = cells.values.type
     if is_text(kind):
-        return share_matching(cells.values.drop_null()[:_SAMPLE_ROWS], _DATE) > 0.9
+        sample = cells.having(cells.values.drop_null()[:_SAMPLE_ROWS])
+        return not sample.are_plain_numbers() and share_matching(sample.values, _DATE) > 0.9
     return pa.types.is_temporal(kind) and not pa.types.is_duration(kind)
 
 

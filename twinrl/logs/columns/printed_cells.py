@@ -31,7 +31,7 @@ def parse_csv_column(cells: Cells, field: str | None, context: ReadContext) -> C
         return cells
     if field in POSSIBLE_FIELDS:
         return _parse_distinct(cells, read_list)
-    if share_matching(cells.values, _BRACKETED) > 0.5:
+    if not cells.are_plain_numbers() and share_matching(cells.values, _BRACKETED) > 0.5:
         return _parse_distinct(cells, _parse_bracketed)
     return cells
 
@@ -40,6 +40,7 @@ def parse_text_columns(chunk: Chunk, context: ReadContext) -> Chunk:
     """Parse the printed vectors and durations in a chunk of any format."""
     field_names = FieldNames(context)
     table = chunk.table
+    columns = table.columns
     for index, name in enumerate(table.column_names):
         if context.is_ignored(name) or is_bookkeeping(name) or pa.types.is_nested(table.field(index).type):
             continue
@@ -50,8 +51,10 @@ def parse_text_columns(chunk: Chunk, context: ReadContext) -> Chunk:
         # A CSV's numbers are plain by now, whichever decimal mark it has.
         if chunk.typed and context.model and field is None and name in context.model_features:
             cells = _plain_numbers(cells, context.model.decimal)
-        table = table.set_column(index, name, _parse_text_column(cells, field, context).values)
-    return replace(chunk, table=table)
+        if not cells.are_plain_numbers():
+            cells = _parse_text_column(cells, field, context)
+        columns[index] = cells.values
+    return replace(chunk, table=pa.table(columns, table.column_names))
 
 
 def _holds_labels(name: str, field: str | None, context: ReadContext) -> bool:

@@ -14,7 +14,7 @@ from twinrl.logs.columns.cells import Cells, is_list
 from twinrl.logs.columns.nested_columns import has_list, shape_and_items
 from twinrl.logs.context import ReadContext
 from twinrl.records.log_schema import ActionForm, category_text, joint_action_name
-from twinrl.records.text_values import BLANKS, whole_number_label
+from twinrl.records.text_values import BLANKS, by_unique_key, whole_number_label
 
 WHOLE_NUMBER = re.compile(r"[-+]?\d{1,30}(\.0*)?")
 _ZERO_PADDED = re.compile(r"[-+]?0\d+")
@@ -40,8 +40,10 @@ class Labels:
         return np.asarray(found)
 
     def without_aliases(self, aliases: Mapping[str, str], known: Collection[str]) -> "Labels":
-        """Replace each alias of one of the `known` labels with that label."""
+        """Replace each alias of one of the `known` labels, or such a label in another case, with that label."""
+        folded = by_unique_key(known, str.casefold)
         texts = [aliases[t] if t not in known and aliases.get(t) in known else t for t in self.texts]
+        texts = [folded.get(text.casefold(), text) for text in texts]
         return Labels(self.cells, texts, self.codes)
 
 

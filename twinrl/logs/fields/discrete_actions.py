@@ -19,8 +19,8 @@ from twinrl.logs.fields.action_labels import (
     refuse_lookalikes,
     respell_numbers,
 )
-from twinrl.logs.fields.features import natural_key
 from twinrl.logs.log import Choices
+from twinrl.logs.wording import natural_key
 from twinrl.records.log_schema import ActionForm, ActionName, category_text, name_key
 
 

@@ -3,11 +3,12 @@
 A decision is a row that has an action. A closing row is an episode's last, with a state and no action.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
 from twinrl.logs.columns.cells import Cells
 from twinrl.logs.context import ReadContext
@@ -34,6 +35,7 @@ class EpisodeBuilder:
         fields: the log's columns, by field.
         choices: the actions in every state. What the log leaves implicit is filled in, in place.
         next_states: None unless the rows are transitions.
+        breaks: the rows that start a file which is not known to come after the one before it.
     """
 
     def __init__(
@@ -41,11 +43,13 @@ class EpisodeBuilder:
         fields: Mapping[str, Cells],
         choices: Choices,
         next_states: NextStates | None,
+        breaks: Sequence[int],
         context: ReadContext,
     ) -> None:
         self._fields = fields
         self._choices = choices
         self._next_states = next_states
+        self._breaks = breaks
         self._context = context
         self._rows = len(fields["action"].values)
         self._endings = Endings(fields, choices, next_states is not None, context)
@@ -54,6 +58,7 @@ class EpisodeBuilder:
     def build(self) -> tuple[Decisions, int]:
         """Return the decisions, and the number of episodes."""
         order = self._order()
+        self._refuse_unknown_order(order)
         acted = self._choices.taken[order.rows] >= 0
         self._check(order, acted)
         row_rewards = self._fields["reward"].numbers(required=self._choices.taken[: self._rows] >= 0)
@@ -77,13 +82,15 @@ class EpisodeBuilder:
             )
             terminal[is_last] = self._endings.real_ends(last)
         self._fill_empty_sets(state, next_state, starts, terminal)
+        time_diff = self._time_diffs(order, positions)
         decisions = Decisions(
             starts=starts,
             state=state,
             next_state=next_state,
             reward=self._rewards(order, row_rewards, positions, before_closing_row),
             propensity=self._propensities(state),
-            time_diff=self._time_diffs(order, positions),
+            time_diff=np.nan_to_num(time_diff, nan=1.0),
+            has_time_diff=~np.isnan(time_diff),
             terminal=terminal,
         )
         return decisions, int(order.is_last.sum())
@@ -103,6 +110,20 @@ class EpisodeBuilder:
             is_last |= ~self._next_states.starts_next_row | self._choices.none_possible()[self._rows :]
         is_last[-1] = True
         return EpisodeOrder(np.arange(self._rows), is_last)
+
+    def _refuse_unknown_order(self, order: EpisodeOrder) -> None:
+        """Refuse an episode that runs through several files, if only their order could tell what follows what."""
+        if not self._breaks or order.times is not None or self._next_states is not None:
+            return
+        stretch = np.searchsorted(self._breaks, order.rows, side="right")
+        crosses = ~order.is_last[:-1] & (np.diff(stretch) != 0)
+        if crosses.any():
+            action = self._fields["action"]
+            before, after = map(action.locate, order.rows[crosses.argmax() :][:2].tolist())
+            raise FormatError(
+                f"{before}: this episode goes on in another file, perhaps at {after}, but nothing tells the files' "
+                "order. Add the columns mdp_id and sequence_number, or number the files in their order."
+            )
 
     def _check(self, order: EpisodeOrder, acted: Array) -> None:
         """Refuse rows that contradict their place in an episode. `acted` follows `order`."""
@@ -196,9 +217,9 @@ class EpisodeBuilder:
         return np.asarray(values[state])
 
     def _time_diffs(self, order: EpisodeOrder, positions: Array) -> Array:
-        """Return the time from each decision to its next state: 1, unless the log gives it."""
+        """Return the time from each decision to its next state, or NaN where the log does not give it."""
         source = self._context.options.time_diff
-        gaps = np.ones(len(positions))
+        gaps = np.full(len(positions), np.nan)
         if source == "sequence":
             if order.times is None:
                 raise self._fields["action"].error(0, "time_diff: sequence needs mdp_id and sequence_number.")
@@ -210,4 +231,4 @@ class EpisodeBuilder:
             return gaps
         values = cells.numbers(required=order.to_log_order(~order.is_last))
         cells.refuse(values < 0, "time cannot run backwards, got {}.")
-        return np.asarray(np.nan_to_num(values[order.rows[positions]], nan=1.0))
+        return np.asarray(values[order.rows[positions]])

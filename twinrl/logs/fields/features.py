@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,17 +17,12 @@ from twinrl.logs.columns.dates import holds_dates
 from twinrl.logs.columns.nested_columns import has_list, list_columns, map_columns, shape_and_items
 from twinrl.logs.columns.rows import MAX_COLUMNS
 from twinrl.logs.context import ReadContext
-from twinrl.logs.wording import listed
+from twinrl.logs.fields.identifiers import is_named_like_a_code
+from twinrl.logs.wording import listed, natural_key
 from twinrl.records.log_schema import Feature, category_text, feature_path, name_key
-from twinrl.records.text_values import read_label
+from twinrl.records.text_values import KnownLabels
 
 _MIN_IMAGE_SIDE = 8
-
-
-def natural_key(name: str) -> list[Any]:
-    """A sort key that puts `x2` before `x10`."""
-    parts = re.split(r"(\d+)", name)  # Text and digits take turns.
-    return [(len(part), part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 class MostlyTextError(Exception):
@@ -65,10 +60,15 @@ class FeatureReader:
         context: the settings of the read.
         trained: the features of a trained model. Each keeps its kind, whatever this log holds.
         declared: the features that the source declares to be categorical.
+        names_tell_codes: whether whole numbers under a name such as `shop_id` are categories.
     """
 
     def __init__(
-        self, context: ReadContext, trained: Sequence[Feature] = (), declared: Sequence[Feature] = ()
+        self,
+        context: ReadContext,
+        trained: Sequence[Feature] = (),
+        declared: Sequence[Feature] = (),
+        names_tell_codes: bool = False,
     ) -> None:
         self._context = context
         self._trained = {feature.name: feature for feature in trained}
@@ -82,7 +82,10 @@ class FeatureReader:
         self._stray_text: dict[str, FormatError] = {}
         self._dates: set[str] = set()
         self._empty: set[str] = set()
-        self._zero_padded: set[str] = set()
+        self._names_tell_codes = names_tell_codes
+        self._like_codes: set[str] = set()
+        """The numeric features that a leading zero, or their name, marks as labels."""
+        self._fractional: set[str] = set()
         self.ignored: set[str] = set()
         """The `name_key` of each feature that was left out on request."""
 
@@ -143,15 +146,13 @@ class FeatureReader:
             return self._category_codes(name, cells)
 
         numbers, invalid = cells.parse()
-        # Beside words, a cell such as `01234` is a label and no number.
-        padded = _count_zero_padded(cells)
-        label_count = int(invalid.sum()) + padded
-        number_count = int(np.count_nonzero(~np.isnan(numbers))) - padded
-        surplus = label_count - number_count
+        surplus = int(invalid.sum()) - int(np.count_nonzero(~np.isnan(numbers)))
         if trained is not None:
             cells.refuse(invalid, "holds text in this log, but the model takes a number. Got {}.")
-        elif surplus > 0 and invalid.any() and name not in self._codes:
-            return self._category_codes(name, cells)
+        else:
+            self._look_for_codes(name, cells, numbers)
+            if (surplus > 0 or self._holds_codes(name)) and name not in self._codes:
+                return self._category_codes(name, cells)
         self._text_surplus[name] += surplus
         if name not in self._stray_text and invalid.any():
             advice = "expected a number as in other rows, got {}. Mend it, or use --categorical."
@@ -160,10 +161,19 @@ class FeatureReader:
         if np.isnan(numbers).all():
             self._empty.add(name)
             return None
-        if trained is None and padded:
-            self._zero_padded.add(name)
         self._codes[name] = None
         return numbers
+
+    def _look_for_codes(self, name: str, cells: Cells, numbers: Array) -> None:
+        if name in self._fractional or np.isnan(numbers).all():
+            return
+        if (np.floor(numbers) < numbers).any():
+            self._fractional.add(name)
+        elif (self._names_tell_codes and is_named_like_a_code(name)) or _has_leading_zero(cells):
+            self._like_codes.add(name)
+
+    def _holds_codes(self, name: str) -> bool:
+        return name in self._like_codes and name not in self._fractional
 
     def _category_codes(self, name: str, cells: Cells) -> Array:
         codes = self._codes.get(name)
@@ -173,8 +183,9 @@ class FeatureReader:
         encoded = cells.text().dictionary_encode()
         texts = list(map(category_text, encoded.dictionary.to_pylist()))
         if name in self._trained and self._context.model is not None:
-            known = set(self._trained[name].categories or ())
-            texts = [read_label(text, known, self._context.model) for text in texts]
+            texts = list(
+                map(KnownLabels(self._trained[name].categories or (), self._context.model).read, texts)
+            )
         code_of_text = [codes.setdefault(text, len(codes)) for text in texts]
         return np.asarray(np.array([*code_of_text, np.nan])[encoded.indices.fill_null(-1).to_numpy()])
 
@@ -194,11 +205,17 @@ class FeatureReader:
 
     def finish(self, blocks: list[FeatureBlock]) -> FeatureTable:
         """Join `blocks`, emptying the list on the way so that each block's memory is freed."""
-        if mostly_text := {name for name in self._stray_text if self._text_surplus[name] > 0}:
-            raise MostlyTextError(mostly_text)
+        mostly_text = {name for name in self._stray_text if self._text_surplus[name] > 0}
+        late_codes = {
+            name for name, codes in self._codes.items() if codes is None and self._holds_codes(name)
+        }
+        if mostly_text or late_codes:
+            raise MostlyTextError(mostly_text | late_codes)
         if self._stray_text:
             raise next(iter(self._stray_text.values()))
 
+        # A model's feature that is there, but empty, is missing in every row.
+        self._codes |= dict.fromkeys(sorted(self._empty & self._trained.keys() - self._codes.keys()))
         names = list(self._codes)
         differ_only_in_numbers = len({re.sub(r"\d+", "0", name) for name in names}) == 1
         if differ_only_in_numbers:
@@ -235,7 +252,7 @@ class FeatureReader:
         return Feature(name=name, categories=tuple(categories))
 
     def note_omissions(self) -> None:
-        """Add a note for the columns that gave no feature, and for numbers that may be labels."""
+        """Add a note for the columns that gave no feature."""
         note = self._context.note
         if self._dates:
             note(f"Not used as features, since they are dates: {', '.join(sorted(self._dates))}.")
@@ -244,17 +261,12 @@ class FeatureReader:
             used = {"", *self._codes, *self._image_shapes, *self._dates, *parents}
             if empty := sorted(self._empty - used):
                 note(f"Not used as features, since they are empty: {listed(empty)}.")
-        if self._zero_padded:
-            note(
-                f"Read as numbers, though some start with a zero: {listed(sorted(self._zero_padded))}. "
-                "If they are labels, use --categorical."
-            )
 
 
-def _count_zero_padded(cells: Cells) -> int:
-    if not is_text(cells.values.type):
-        return 0
-    return int(pc.sum(pc.match_substring_regex(cells.values, r"^0\d+$")).as_py() or 0)
+def _has_leading_zero(cells: Cells) -> bool:
+    return is_text(cells.values.type) and bool(
+        pc.any(pc.match_substring_regex(cells.values, r"^0\d+$")).as_py()
+    )
 
 
 def _allocate_images(name: str, blocks: list[FeatureBlock], rows: int) -> Array:

@@ -17,16 +17,19 @@ import pyarrow.csv
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.logs.columns.cells import Cells, Chunk, plain, to_mask
+from twinrl.logs.columns.cells import Cells, Chunk, Locate, plain, to_mask
 from twinrl.logs.columns.names import FieldNames
 from twinrl.logs.columns.printed_cells import parse_csv_column
+from twinrl.logs.columns.rows import MAX_COLUMNS
 from twinrl.logs.context import ReadContext
 from twinrl.logs.sources.decimals import standardise_numbers
 from twinrl.logs.wording import listed
+from twinrl.records.text_values import read_number
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 50
 _HEADER_WITHIN_CHARACTERS = 1 << 22
+_SAMPLE_ROWS = 20
 _LARGEST_BLOCK = 2**31 - 1
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _EMPTY_CELL = re.compile(r'\s*("\s*"\s*)?')
@@ -51,11 +54,13 @@ def read_csv(text: str, file: str, context: ReadContext) -> Chunk:
     """
     field_names = FieldNames(context)
     header = _find_header(text, file, field_names)
+    _refuse_too_many_features(header, file, field_names)
     texts, lines = _read_body(text, file, header)
 
     def locate(row: int) -> str:
         return f"{file}: line {lines[row]}"
 
+    _refuse_units(header, texts, locate, field_names)
     columns = []
     unnamed = []
     for number, (name, values) in enumerate(zip(header.names, texts, strict=True), 1):
@@ -86,8 +91,10 @@ def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
     best_score = (False, 0, 0)
     for separator in _SEPARATORS:
         for names, line in _first_rows(text, separator):
-            fields = set(map(field_names.field_of, set(names))) - {None}
             filled = sum(map(bool, names)) + (line == 1)  # The first line wins a tie.
+            if best_score[0] and separator == best.separator and filled <= best_score[-1]:
+                continue  # A row of the body.
+            fields = set(map(field_names.field_of, set(names))) - {None}
             score = ({"action", "reward"} <= fields, len(fields), filled)
             if score > best_score:
                 best = _Header(separator, names, line)
@@ -97,6 +104,39 @@ def _find_header(text: str, file: str, field_names: FieldNames) -> _Header:
             f"{file}: not a log: expected JSON Lines, a JSON array, CSV with a header, or Parquet."
         )
     return best
+
+
+def _refuse_too_many_features(header: _Header, file: str, field_names: FieldNames) -> None:
+    if len(header.names) <= MAX_COLUMNS:
+        return
+    count = len(field_names.assign(file, list(filter(None, header.names)), nested=set()).state)
+    if count > MAX_COLUMNS:
+        raise FormatError(
+            f"{file}: {count:,} features is over the limit of {MAX_COLUMNS:,}. Choose some with --features."
+        )
+
+
+def _refuse_units(header: _Header, columns: list[Any], locate: Locate, field_names: FieldNames) -> None:
+    """Refuse a first row that has no number in any of several columns of numbers, but words such as `kg`."""
+
+    def is_number(text: str | None) -> bool:
+        numbers = [read_number(text or "", decimal) for decimal in ".,"]
+        return any(number is not None and not np.isnan(number) for number in numbers)
+
+    first_cells = []
+    for name, column in zip(header.names, columns, strict=True):
+        first, *rest = column[:_SAMPLE_ROWS].to_pylist() or [None]
+        if is_number(first):
+            return
+        if sum(map(is_number, rest)) * 2 > len(rest) or field_names.field_of(name) == "sequence_number":
+            first_cells.append(first)
+    words = [
+        cell for cell in first_cells if cell and read_number(cell, ".") is None and not cell[0].isdigit()
+    ]
+    if len(first_cells) > 1 and words:
+        raise FormatError(
+            f"{locate(0)}: this row holds units or descriptions, such as {words[0]!r:.40}, and no decision. Remove it."
+        )
 
 
 def _read_body(text: str, file: str, header: _Header) -> tuple[list[Any], Array]:

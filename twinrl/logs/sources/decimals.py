@@ -33,15 +33,15 @@ def standardise_numbers(
     matches = {
         index: _matches(cells)
         for index, cells in candidates.items()
-        if points_in_doubt or not _is_standard(cells)
+        if points_in_doubt or not cells.are_plain_numbers()
     }
     if given_mark:
         file_marks = {str(given_mark)}
     else:
-        samples = [
-            _matches(cells, _SAMPLE_ROWS) for index, cells in candidates.items() if index not in matches
-        ]
-        file_marks = {mark for each in (*matches.values(), *samples) for mark in _proven_marks(each)}
+        file_marks = {mark for match in matches.values() for mark in _proven_marks(match)}
+        if plain := [cells for index, cells in candidates.items() if index not in matches]:
+            samples = pa.concat_arrays([cells.values[:_SAMPLE_ROWS] for cells in plain])
+            file_marks |= _proven_marks(_matches(plain[0].having(samples)))
     # A model that never met a decimal comma may not have learned from a spreadsheet, so it cannot speak for one.
     if not file_marks and context.model and (context.model.decimal == "," or separator != ";"):
         file_marks = {context.model.decimal}
@@ -87,18 +87,8 @@ def _containing(cells: Cells, pattern: str) -> Array:
     return to_mask(pc.match_substring_regex(cells.values, pattern))
 
 
-def _is_standard(cells: Cells) -> bool:
-    """Whether every cell is a number as programs write it."""
-    try:
-        cells.values.cast(pa.float64())
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _matches(cells: Cells, rows: int | None = None) -> Matches:
-    first_rows = cells.having(cells.values[:rows])
-    return {mark: _containing(first_rows, pattern) for mark, pattern in SHOWN_NUMBER.items()}
+def _matches(cells: Cells) -> Matches:
+    return {mark: _containing(cells, pattern) for mark, pattern in SHOWN_NUMBER.items()}
 
 
 def _proven_marks(match: Matches) -> set[str]:

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ import pyarrow.parquet
 
 from twinrl.core.errors import FormatError, import_extra
 from twinrl.logs.context import ReadContext
+from twinrl.logs.sources.file_order import names_tell_order
 from twinrl.logs.wording import counted
 from twinrl.records.printed_values import JSON_DECODER
 
@@ -29,13 +30,29 @@ _OTHER_TABLES = {"a Hudi table": ".hoodie", "an Iceberg table": "metadata/*.meta
 _ADVICE = "Export its current rows to plain Parquet."
 
 
+class TableFile(NamedTuple):
+    """What a Delta table records of one of its files."""
+
+    table: Path
+    path: Path
+    partitions: Partitions
+    added: tuple[int, int]
+    """The version that added it and 0; or -1 and the time of writing, if the history has lost that commit."""
+    keeps_order: bool
+    """False if the table has rewritten some of its rows, which moves them after later ones."""
+
+    def follows(self, earlier: "TableFile") -> bool:
+        """Return whether this file's rows are known to have come after those of `earlier`."""
+        return self.keeps_order and (self.added > earlier.added or names_tell_order(earlier.path, self.path))
+
+
 def current_files(
     folder: Path, files: list[Path], context: ReadContext
-) -> tuple[list[Path], dict[Path, Partitions]]:
+) -> tuple[list[Path], dict[Path, TableFile]]:
     """Leave out the files that a Delta table in, above or below `folder` does not list.
 
     Returns:
-        The remaining files, and the partition values that a table records for each of its own.
+        The remaining files, a table's own in the order of its commits; and what a table records of each of those.
     """
     absolute = {file: Path(os.path.abspath(file)) for file in files}
     parents = {parent for path in absolute.values() for parent in path.parents}
@@ -43,7 +60,7 @@ def current_files(
         if any(glob.glob(marker, root_dir=parent) for parent in parents):
             raise FormatError(f"{folder}: {kind}, whose folder also holds replaced rows. {_ADVICE}")
     tables = {parent for parent in parents if os.path.isdir(parent / _HISTORY)}
-    live = {path: values for table in tables for path, values in _live_files(table).items()}
+    live = {file.path: file for table in tables for file in _live_files(table)}
 
     found = set(absolute.values())
     root = os.path.abspath(folder)
@@ -53,10 +70,18 @@ def current_files(
     kept = [file for file, path in absolute.items() if path in live or tables.isdisjoint(path.parents)]
     if removed := len(files) - len(kept):
         context.note(f"Not read, since the Delta table does not list them: {counted(removed, 'file')}.")
-    return kept, {file: live[absolute[file]] for file in kept if absolute[file] in live}
+    recorded = {file: live[absolute[file]] for file in kept if absolute[file] in live}
+    for table in tables:
+        places = [
+            index for index, file in enumerate(kept) if file in recorded and recorded[file].table == table
+        ]
+        by_commit = sorted((kept[index] for index in places), key=lambda file: recorded[file].added)
+        for index, file in zip(places, by_commit, strict=True):
+            kept[index] = file
+    return kept, recorded
 
 
-def _live_files(table: Path) -> dict[Path, Partitions]:
+def _live_files(table: Path) -> list[TableFile]:
     """Return the files of the table's latest version."""
     deltalake = import_extra("deltalake", "logs", "Reading a Delta table")
     with tempfile.TemporaryDirectory() as copy:
@@ -64,6 +89,7 @@ def _live_files(table: Path) -> dict[Path, Partitions]:
             _copy_local_history(table, Path(copy))
             latest = deltalake.DeltaTable(copy)
             files = pa.table(latest.get_add_actions()).flatten()
+            versions, rewriting = _commits(table, Path(copy))
         except FormatError:
             raise
         except (deltalake.exceptions.DeltaError, *_SIGNS_OF_DAMAGE) as error:
@@ -81,10 +107,37 @@ def _live_files(table: Path) -> dict[Path, Partitions]:
     partitions = {
         name: files[f"partition.{name}"].cast(pa.string()).to_pylist() for name in metadata.partition_columns
     }
-    return {
-        _local_path(table, path): {name: values[index] for name, values in partitions.items()}
-        for index, path in enumerate(files["path"].to_pylist())
-    }
+    paths = [_local_path(table, path) for path in files["path"].to_pylist()]
+    times = files["modification_time"].cast(pa.int64()).to_pylist()
+    added = [
+        (versions[path], 0) if path in versions else (-1, time)
+        for path, time in zip(paths, times, strict=True)
+    ]
+    oldest = min(added, default=None)
+    keeps_order = all(when == oldest or when[0] not in rewriting for when in added)
+    return [
+        TableFile(
+            table,
+            path,
+            {name: values[index] for name, values in partitions.items()},
+            added[index],
+            keeps_order,
+        )
+        for index, path in enumerate(paths)
+    ]
+
+
+def _commits(table: Path, copy: Path) -> tuple[dict[Path, int], set[int]]:
+    """Return the version that first added each file, and the versions that removed any. `deltalake` tells neither."""
+    versions: dict[Path, int] = {}
+    removing = set()
+    for commit in sorted((copy / _HISTORY).glob("[0-9]" * 20 + ".json")):
+        for action in _actions(commit):
+            if action.get("add"):
+                versions.setdefault(_local_path(table, action["add"].get("path") or ""), int(commit.stem))
+            if action.get("remove"):
+                removing.add(int(commit.stem))
+    return versions, removing
 
 
 def _copy_local_history(table: Path, copy: Path) -> None:
@@ -101,17 +154,18 @@ def _copy_local_history(table: Path, copy: Path) -> None:
                 _local_path(table, path)
 
 
+def _actions(file: Path) -> list[dict[str, Any]]:
+    """Return the actions in a commit, or those on files in a checkpoint."""
+    if file.suffix == ".json":
+        return [JSON_DECODER.decode(line.decode()) for line in file.read_bytes().splitlines() if line.strip()]
+    with pyarrow.parquet.ParquetFile(file) as checkpoint:
+        columns = [f"{kind}.{key}" for kind in _ACTIONS_ON_FILES for key in ("path", "deletionVector")]
+        return list(checkpoint.read(columns).to_pylist())
+
+
 def _named_paths(file: Path) -> Iterator[str]:
     """Yield the path of each data file, sidecar and deletion vector in a commit or a checkpoint."""
-    if file.suffix == ".json":
-        actions = [
-            JSON_DECODER.decode(line.decode()) for line in file.read_bytes().splitlines() if line.strip()
-        ]
-    else:
-        with pyarrow.parquet.ParquetFile(file) as checkpoint:
-            columns = [f"{kind}.{key}" for kind in _ACTIONS_ON_FILES for key in ("path", "deletionVector")]
-            actions = checkpoint.read(columns).to_pylist()
-    for entry in (action.get(kind) for action in actions for kind in _ACTIONS_ON_FILES):
+    for entry in (action.get(kind) for action in _actions(file) for kind in _ACTIONS_ON_FILES):
         if entry is None:
             continue
         yield entry.get("path") or ""

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -13,29 +13,49 @@ from twinrl.core.errors import FormatError, MissingFileError
 from twinrl.logs.context import ReadContext
 from twinrl.logs.sources import delta_tables
 from twinrl.logs.sources.delta_tables import Partitions
+from twinrl.logs.sources.file_order import names_tell_order, path_key
 from twinrl.logs.wording import listed
 
 _LOG_NAME = re.compile(r"(?i)^part-|\.(jsonl?|ndjson|[ct]sv|parquet|pq)(\.(gz|bz2|xz|zst|lz4|zip))?$")
+_HIDDEN_NAME = re.compile(r"\..*|_[^=]*")
+"""A partition, such as `_source=a`, is not hidden."""
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
-def find_files(path: Path, context: ReadContext) -> dict[Path, dict[str, Any]]:
-    """Return the file at `path`, or the logs in and below that folder, in the order of their paths.
+class LogFile(NamedTuple):
+    """One file of a log."""
 
-    Each comes with its partitions: for each such column, the Arrow scalar that all of the file's rows share.
-    """
+    path: Path
+    partitions: dict[str, Any]
+    """For each such column, the Arrow scalar that all of the file's rows share."""
+    follows: bool
+    """False if nothing says that its rows came after those of the file before it."""
+
+
+def find_files(path: Path, context: ReadContext) -> list[LogFile]:
+    """Return the file at `path`, or the logs in and below that folder, in the order of their paths or commits."""
     if not os.path.exists(path):
         raise MissingFileError(f"{path!s:.300}: no such file or folder.")
     if above := _hive_partitions(path if path.is_dir() else path.parent):
         context.note(f"Partitions above the given path are not read as columns: {listed(above)}.")
     if not path.is_dir():
-        return {path: {}}
+        return [LogFile(path, {}, True)]
 
-    files = _log_files(path, context)
-    files, recorded = delta_tables.current_files(path, files, context)
-    partitions = [_hive_partitions(file.parent.relative_to(path)) | recorded.get(file, {}) for file in files]
-    return dict(zip(files, _typed(_shared_by_all(partitions, context)), strict=True))
+    files, recorded = delta_tables.current_files(path, _log_files(path, context), context)
+    partitions = [
+        _hive_partitions(file.parent.relative_to(path))
+        | (recorded[file].partitions if file in recorded else {})
+        for file in files
+    ]
+
+    def follows(earlier: Path, later: Path) -> bool:
+        if earlier in recorded and later in recorded and recorded[earlier].table == recorded[later].table:
+            return recorded[later].follows(recorded[earlier])
+        return names_tell_order(earlier, later)
+
+    in_order = [True, *map(follows, files, files[1:])]
+    return list(map(LogFile, files, _typed(_shared_by_all(partitions, context)), in_order))
 
 
 def with_partitions(table: Any, partitions: Mapping[str, Any]) -> Any:
@@ -49,8 +69,8 @@ def with_partitions(table: Any, partitions: Mapping[str, Any]) -> Any:
 def _log_files(folder: Path, context: ReadContext) -> list[Path]:
     logs: list[Path] = []
     others: list[Path] = []
-    for file in sorted(folder.rglob("*")):
-        hidden = any(part.startswith((".", "_")) for part in file.relative_to(folder).parts)
+    for file in sorted(folder.rglob("*"), key=lambda path: (path_key(path), path)):
+        hidden = any(map(_HIDDEN_NAME.fullmatch, file.relative_to(folder).parts))
         if file.is_file() and not hidden:
             (logs if _LOG_NAME.search(file.name) else others).append(file)
     if not logs:

@@ -40,9 +40,10 @@ def read_chunks(source: Any, context: ReadContext) -> Iterator[Chunk]:
     if minari_datasets.is_dataset(source):
         yield from minari_datasets.read_episodes(source, context)
     elif isinstance(source, str | os.PathLike):
-        for file, partitions in find_files(Path(source), context).items():
-            for chunk in _read_file(file, context):
-                yield replace(chunk, table=with_partitions(chunk.table, partitions))
+        for file in find_files(Path(source), context):
+            for index, chunk in enumerate(_read_file(file.path, context)):
+                table = with_partitions(chunk.table, file.partitions)
+                yield replace(chunk, table=table, follows=file.follows or index > 0)
     elif isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
         for path in source:
             yield from read_chunks(path, context)

@@ -8,12 +8,13 @@ from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import FeatureScaler
 from twinrl.logs.log import Log
 from twinrl.numpy_backend.ops import NumpyOps
-from twinrl.offline.scaling import infer_columns
+from twinrl.offline.scaling import infer_columns, with_commonest
 from twinrl.records.log_schema import Feature
 
 MAX_WEIGHTS = 768
 """The size of the state basis times that of the action embedding stays near this."""
 _MAX_STATE_BASIS = 160
+_MAX_CATEGORIES = 512
 _MAX_ONE_HOT_ACTIONS = 128
 _MAX_ACTION_EMBEDDING = 32
 _EXTRA_ACTION_FEATURES = 8
@@ -109,7 +110,9 @@ def _with_constant(features: Array) -> Array:
 
 def _scaler(features: Sequence[Feature], sample: Array) -> Basis:
     """Return a function that scales raw features as a model's preprocessor would, fitted to `sample`."""
-    scaler = FeatureScaler(infer_columns(features, sample))
+    scaler = FeatureScaler(
+        infer_columns([with_commonest(each, _MAX_CATEGORIES) for each in features], sample)
+    )
     ops = NumpyOps("float64")
     return lambda raw: scaler(ops, raw.astype(np.float64)) if features else np.zeros((len(raw), 0))
 

@@ -62,6 +62,7 @@ def estimate(
         warnings,
         num_episodes,
         gamma,
+        log.time_unit,
         confidence,
         clipped,
     )

@@ -13,7 +13,7 @@ from twinrl import backends
 from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.specs.arguments import Flag, checked
-from twinrl.core.specs.options import Count, Fraction, Number, Options, Size
+from twinrl.core.specs.options import Count, Fraction, Number, Options, Positive, Size
 from twinrl.logs.log import Log
 from twinrl.logs.options import LogOptions
 from twinrl.logs.reading import as_log, with_options
@@ -24,10 +24,12 @@ from twinrl.offline.provenance import Provenance, is_fingerprint_of, provenance_
 from twinrl.records.log_schema import schema_of
 
 UNIFORM = "uniform"
+_LEARNED = "The model learned from these episodes, which flatters it. Use a later log, or held-out episodes."
 
 
 class _Settings(Options):
     gamma: Fraction = 0.99
+    time_unit: Positive | None = None
     temperature: Annotated[Number, Field(ge=0, lt=math.inf)] | None = None
     confidence: Annotated[Number, Field(gt=0, lt=1)]
     resamples: Annotated[Size, Field(ge=20, le=1_000_000)]
@@ -40,8 +42,9 @@ def evaluate(
     target: Any,
     *,
     gamma: float | None = None,
+    time_unit: float | None = None,
     temperature: float | None = None,
-    held_out: Flag = False,
+    held_out: Flag | None = None,
     confidence: float = 0.95,
     resamples: int = 1000,
     seed: int = 0,
@@ -53,9 +56,12 @@ def evaluate(
         log: Anything that `read_log` takes, or its result.
         target: A model, a model's path, a `Policy`, `"uniform"`, or action probabilities `[rows, actions]`.
         gamma: The discount. Left out, it is that of the model's training, or else 0.99.
+        time_unit: The `time_diff` that `gamma` applies to. Left out, it is 1 if `gamma` is given, and else that of
+            the model's training, or the log's usual gap.
         temperature: Makes a Q head's policy a softmax; 0 is greedy. Left out, it is that of the `Policy`, or of
             the model's training.
-        held_out: Use only the episodes that the model's training left out of this same log.
+        held_out: Whether to use only the episodes that the model's training left out of this same log. Left out,
+            that is done whenever there are such episodes.
         confidence: The level of the intervals.
         resamples: The number of bootstrap resamples.
         seed: For the value models and the resamples.
@@ -70,19 +76,23 @@ def evaluate(
 
     chosen: dict[str, Any] = {}
     if provenance:
-        chosen = {"gamma": provenance.gamma, "temperature": provenance.temperature}
+        chosen = {name: getattr(provenance, name) for name in ("gamma", "time_unit", "temperature")}
     if isinstance(target, twinrl.Policy):
         chosen["temperature"] = target.temperature
     if gamma is not None:
-        chosen["gamma"] = gamma
+        chosen |= {"gamma": gamma, "time_unit": 1.0}
+    if time_unit is not None:
+        chosen["time_unit"] = time_unit
     if temperature is not None:
         chosen["temperature"] = temperature
     settings = _Settings(**chosen, confidence=confidence, resamples=resamples, seed=seed)
 
     base_options = provenance.log if provenance and not isinstance(log, Log) else LogOptions()
     whole_log = as_log(log, with_options(base_options, options), model=schema_of(metadata))
-    scored_log, warnings = _episodes_to_score(whole_log, provenance, held_out)
+    whole_log = dataclasses.replace(whole_log, time_unit=settings.time_unit or whole_log.usual_gap)
+    scored_log, was_learned = _episodes_to_score(whole_log, provenance, held_out)
 
+    warnings = [_LEARNED] if was_learned else []
     if model is not None:
         model_target = targets.ModelTarget(scored_log, model, settings.temperature)
         policy = model_target(model)
@@ -96,7 +106,12 @@ def evaluate(
     estimates = estimate(
         scored_log, policy, settings.gamma, settings.confidence, settings.resamples, settings.seed
     )
-    return dataclasses.replace(estimates, warnings=(*estimates.warnings, *warnings))
+    return dataclasses.replace(
+        estimates,
+        verdict="unsupported" if was_learned else estimates.verdict,
+        warnings=(*estimates.warnings, *warnings),
+        held_out=scored_log is not whole_log,
+    )
 
 
 def _model_of(target: object) -> BuiltModel | None:
@@ -110,18 +125,17 @@ def _model_of(target: object) -> BuiltModel | None:
     return cast(BuiltModel, target)  # `backends.runtime` refuses anything else.
 
 
-def _episodes_to_score(log: Log, provenance: Provenance | None, held_out: bool) -> tuple[Log, list[str]]:
-    """Return the part of the log to use, and a warning if the model has learned from that part."""
+def _episodes_to_score(log: Log, provenance: Provenance | None, held_out: bool | None) -> tuple[Log, bool]:
+    """Return the part of the log to use, and whether the model has learned from that part."""
     if provenance is None or not is_fingerprint_of(log, provenance.fingerprint):
         if held_out:
             raise InputError(
                 f"{log.name}: no episodes were held out of it, since the target was not trained on it."
             )
-        return log, []
-    if not held_out:
-        warning = "The model learned from these episodes, which flatters it. Use a later log, or --held-out."
-        return log, [warning]
+        return log, False
     _, held_out_episodes = split(len(log.lengths), provenance.holdout, provenance.seed)
-    if not len(held_out_episodes):
+    if held_out and not len(held_out_episodes):
         raise InputError(f"{log.name}: the model's training held out no episodes.")
-    return log.select(held_out_episodes), []
+    if held_out is False or not len(held_out_episodes):
+        return log, True
+    return log.select(held_out_episodes), False

@@ -37,7 +37,7 @@ class ModelValues:
 def trajectories(log: Log, gamma: float, ratio: Array | None = None) -> Trajectories:
     """Return the log's episodes under the discount `gamma`, with the importance ratios `[decisions]` if given."""
     decisions = log.decisions
-    return Trajectories(decisions.starts, decisions.reward, gamma**decisions.time_diff, ratio)
+    return Trajectories(decisions.starts, decisions.reward, log.discounts(gamma), ratio)
 
 
 def cross_fit(log: Log, embed: Basis, expected: Array, gamma: float, rng: np.random.Generator) -> ModelValues:

@@ -52,10 +52,14 @@ class Estimates(Mapping[str, Estimate]):
     """How many episodes they rest on."""
     gamma: float
     """The discount of the returns."""
+    time_unit: float
+    """The `time_diff` that `gamma` applies to."""
     confidence: float
     """The level of the intervals."""
     clipped: dict[str, float] = field(default_factory=dict)
     """The estimates that were cut back to what the rewards allow, each with the value that its model gave."""
+    held_out: bool = False
+    """Whether the episodes are those that the model's training left out of its log."""
 
     def __getitem__(self, name: str) -> Estimate:
         return self._estimates[name]
@@ -79,9 +83,11 @@ class Estimates(Mapping[str, Estimate]):
             )
             for name, estimate in self.items()
         ]
+        unit = "" if self.time_unit == 1 else f" for a time_diff of {self.time_unit:g}"
+        episodes = counted(self.episodes, "held-out episode" if self.held_out else "episode")
         lines = [
-            f"Discounted return per episode at gamma {self.gamma:g}, "
-            f"with {self.confidence * 100:g}% intervals, from {counted(self.episodes, 'episode')}.\n",
+            f"Discounted return per episode at gamma {self.gamma:g}{unit}, "
+            f"with {self.confidence * 100:g}% intervals, from {episodes}.\n",
             table(("name", "estimator", "value", "low", "high"), rows) + "\n",
         ]
         if self.effective_sample_size is not None:

@@ -101,10 +101,10 @@ def _cautions(
 
     gaps = np.delete(log.decisions.time_diff, last)
     discounts = np.delete(episodes.discount, last)
-    if len(gaps) and np.median(gaps) > 1 and np.median(discounts) < 0.01:
+    if len(gaps) and np.median(gaps) > log.time_unit and np.median(discounts) < 0.01:
         yield (
-            f"A typical step has a time_diff of {np.median(gaps):,.0f}, and gamma applies to each unit of that, "
-            "so later rewards count for next to nothing."
+            f"A typical step has a time_diff of {np.median(gaps):,.0f}, and gamma applies to each "
+            f"{log.time_unit:g} of that, so later rewards count for next to nothing. Leave gamma out, or set time_unit."
         )
 
     for name, unclipped in clipped.items():

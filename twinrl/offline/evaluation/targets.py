@@ -251,6 +251,7 @@ class ModelTarget:
             return (episode[None] for episode in np.split(decisions, starts[1:-1]))
         per_action = _VALUES_PER_CANDIDATE if self._log.schema.parametric else _VALUES_PER_ACTION
         observation_size = sum(field.size for field in self._plan.observations.fields)
+        observation_size += self._schema.category_count if self._schema else 0
         return iter(_split(decisions, max(per_action * self._num_actions, 128) + observation_size))
 
     def _probabilities(self, model: BuiltModel, rows: Array) -> Array:

@@ -16,7 +16,7 @@ class Trajectories:
     """`[episodes + 1]`: where each episode starts."""
     reward: Array
     discount: Array
-    """The discount from this decision to the next: `gamma ** time_diff`."""
+    """The discount from this decision to the next: `gamma ** (time_diff / time_unit)`."""
     ratio: Array | None = None
     """The logged action's probability under the target policy, over its propensity."""
 

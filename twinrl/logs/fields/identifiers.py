@@ -1,0 +1,40 @@
+"""Tell columns that name things from those that measure them."""
+
+import re
+
+import numpy as np
+
+from twinrl.core.ops import Array
+from twinrl.records.log_schema import Feature
+
+_FEWEST_IDS = 50
+_FEWEST_RISING = 1000
+"""Fewer whole numbers that only rise may be a measurement that the rows are sorted by."""
+_LARGEST_EXACT = 2**24
+"""Beyond this, a `float32` no longer tells whole numbers apart."""
+_CODE_NAME = re.compile(r"(?i:(.*[\W_])?(id|code|zip|zipcode|postcode|sku))|.*[a-z](Id|ID|Code)")
+
+
+def is_named_like_a_code(name: str) -> bool:
+    """Return whether whole numbers under this name are labels, as under `shop_id`, `shopId` or `zip`."""
+    return bool(_CODE_NAME.fullmatch(name))
+
+
+def is_row_label(feature: Feature, rows: int) -> bool:
+    """Return whether `feature` is a category that differs in nearly every row."""
+    return len(feature.categories or ()) > max(_FEWEST_IDS, 0.9 * rows)
+
+
+def counts_rows(values: Array) -> bool:
+    """Return whether these numbers `[rows]` count the rows, in any order, or only ever rise or fall like a clock."""
+    start = values[:_FEWEST_IDS]
+    if len(values) <= _FEWEST_IDS or not (start == start.round()).all():
+        return False
+    low, high = values.min(), values.max()
+    if high - low == len(values) - 1 and len(np.unique(values)) == len(values):
+        return True
+    steps = np.diff(values) * np.sign(values[-1] - values[0])
+    if low > _LARGEST_EXACT:
+        return bool(high > low and (steps >= 0).all())
+    is_even = (steps == steps[0]).all()
+    return bool((steps > 0).all() and (is_even or len(values) >= _FEWEST_RISING))
