@@ -50,7 +50,11 @@ def clean_log(rng: np.random.Generator) -> dict[str, Any]:
     appeal = (state @ rng.normal(size=(len(columns), actions)))[np.arange(rows), action]
     reward = rng.random(rows) < 1 / (1 + np.exp(1.5 - appeal))
     if length > 1:
-        columns |= {"episode": np.arange(rows) // length, "last": np.roll(action, 1), "won": np.roll(reward, 1)}
+        columns |= {
+            "episode": np.arange(rows) // length,
+            "last": np.roll(action, 1),
+            "won": np.roll(reward, 1),
+        }
     log = columns | {"action": action, "reward": reward, "propensity": propensity}
     if length == 1 and rng.random() < 0.2:  # As a spreadsheet's user may sort it.
         order = np.argsort(action, kind="stable")
@@ -79,7 +83,9 @@ def main() -> None:
         if len(log["action"]) >= 2000 and np.median(log["propensity"]) < 0.7:
             found.append(is_refused(log | {"revenue": log["reward"] * 10.0 * (1 + log["action"])}))
     print(f"clean logs refused: {refused} of {count:,} (under 1 in 1,000)")
-    print(f"with a revenue column, of logs that explore and have 2,000 rows: {sum(found)} of {len(found)} refused")
+    print(
+        f"with a revenue column, of logs that explore and have 2,000 rows: {sum(found)} of {len(found)} refused"
+    )
 
 
 if __name__ == "__main__":

@@ -132,3 +132,10 @@ def test_a_models_own_log_is_scored_on_its_held_out_episodes(tmp_path):
     assert (found.episodes, found.held_out, found.verdict) == (100, True, "better")
     everything = evaluate(log, model, held_out=False, resamples=20)
     assert (everything.episodes, everything.verdict) == (400, "unsupported")
+
+    # Appended rows count as held out, though they make another postcode the commonest.
+    log.write_text(log.read_text() + "N1,hat,1,0.5\nN1,coat,0,0.5\n" * 15)
+    assert evaluate(log, model, resamples=20).episodes == 130
+    assert (
+        evaluate(write_log(tmp_path / "other.csv", ["N1", "SW1A"], 110), model, resamples=20).episodes == 440
+    )

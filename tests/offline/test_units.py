@@ -55,7 +55,14 @@ def test_a_gamma_of_the_users_own_applies_to_one_unit(tmp_path, cli, settings, u
 
 
 def test_a_gap_that_the_log_does_not_give_is_the_usual_one():
-    log = {"episode": [0, 0], "step": [0, 600], "x": [0, 1], "next_x": [1, 2], "action": [0, 0], "reward": [0, 0]}
+    log = {
+        "episode": [0, 0],
+        "step": [0, 600],
+        "x": [0, 1],
+        "next_x": [1, 2],
+        "action": [0, 0],
+        "reward": [0, 0],
+    }
     log = twinrl.offline.read_log(log, time_diff="sequence", last_row="cut")
     assert_allclose(dataclasses.replace(log, time_unit=log.usual_gap).discounts(0.5), [0.5, 0.5])
 

@@ -62,6 +62,7 @@ def _upgrade_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
         upgraded["environment"] = upgrade_env(metadata["environment"])
     match metadata:
         case {"offline_training": {"fingerprint": str(fingerprint)} as training, "log_schema": {**schema}}:
+            added = {"time_unit": 1.0, "episodes": 0, "beginning": ""}
             mark = MARK if schema.get("version", 1) == 1 else ""
-            upgraded["offline_training"] = {"time_unit": 1.0, **training, "fingerprint": mark + fingerprint}
+            upgraded["offline_training"] = added | training | {"fingerprint": mark + fingerprint}
     return upgraded

@@ -171,7 +171,8 @@ class LogObservations:
         """Return the features `[*states.shape, A]` of the actions that were taken, in the model's order and bounds."""
         assert self._log.choices.vectors is not None
         vectors = self._actions(self._log.choices.vectors[states])
-        return vectors.clip(np.float32(self._schema.action_low), np.float32(self._schema.action_high))
+        low, high = np.array([self._schema.action_low, self._schema.action_high], np.float32)
+        return np.asarray(vectors.clip(low, high))
 
     def _candidates(self, states: Array, with_taken: bool) -> dict[str, Array]:
         choices = self._log.choices

@@ -12,6 +12,8 @@ from twinrl.core.specs.options import Count, Fraction, Number, Options, Positive
 from twinrl.logs.log import Log
 from twinrl.logs.options import LogOptions
 from twinrl.migrations.fingerprints import upgrade_fingerprint
+from twinrl.offline.observations import Recoding
+from twinrl.records.log_schema import LogSchema
 
 METADATA_KEY = "offline_training"
 _MIN_EPISODES = 10
@@ -23,6 +25,10 @@ class Provenance(Options):
 
     log: LogOptions
     fingerprint: str
+    episodes: Count
+    """How many the log had, with those held out. 0 if that is not known."""
+    beginning: str
+    """What `beginning_of` gave for them, which recognises the log after more episodes were appended."""
     gamma: Fraction
     time_unit: Positive
     temperature: Number
@@ -63,6 +69,28 @@ def is_fingerprint_of(log: Log, saved: str) -> bool:
     """Return whether a run or a model that saved this fingerprint learned from the decisions of `log`."""
     found = fingerprint(log)
     return upgrade_fingerprint(saved, log, found) == found
+
+
+def beginning_of(log: Log, episodes: int, schema: LogSchema) -> str:
+    """Return a hash of the log's first `episodes` but the last, which may have gone on since.
+
+    Later rows renumber a log's categories, so a sample of the states is hashed as a model with `schema` reads it.
+    """
+    decisions = log.decisions
+    count = decisions.starts[episodes - 1]
+    states = decisions.state[: count : count // _HASHED_STATES + 1]
+    digest = hashlib.sha256(decisions.starts[:episodes].tobytes() + decisions.reward[:count].tobytes())
+    digest.update(Recoding(log.schema.features, schema.features)(log.features[states]).tobytes())
+    if log.actions:
+        digest.update(repr([str(log.actions[index]) for index in log.choices.taken[states]]).encode())
+    return digest.hexdigest()
+
+
+def has_grown_from(log: Log, provenance: Provenance, schema: LogSchema) -> bool:
+    """Return whether `log` is the one that a model learned from, with more episodes after those."""
+    if not _MIN_EPISODES <= provenance.episodes < len(log.lengths):
+        return False
+    return beginning_of(log, provenance.episodes, schema) == provenance.beginning
 
 
 def split(episodes: int, holdout: float, seed: int) -> tuple[Array, Array]:

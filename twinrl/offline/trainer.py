@@ -93,9 +93,6 @@ class LogTrainer(Trainer):
             obs = self.batches.observations(states[None], with_taken=True)
             self.observe({name: rows[0] for name, rows in obs.items()})
 
-    def planned_updates(self) -> int:
-        return self._config.steps
-
     def advance(self) -> None:
         config = self._config
         # Calls start at multiples of `_at_once`, so that a resumed run has the learning rates of an unbroken one.

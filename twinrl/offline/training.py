@@ -178,7 +178,7 @@ def _prepare(request: Request, setting: Setting, workers: Workers, notes: list[s
 
     learned, held = provenance.split(len(log.lengths), config.holdout, config.seed)
     learning, held_out = (log.select(learned), log.select(held)) if len(held) else (log, None)
-    make_trainer = functools.partial(_make_trainer, fingerprint, setting, workers)
+    make_trainer = functools.partial(_make_trainer, log, fingerprint, setting, workers)
     if may_overfit(learning, config):
         steps = choose_steps(learning, config, functools.partial(make_trainer, config), workers)
         if steps < config.steps:
@@ -216,6 +216,7 @@ def _read_log(request: Request, resume: Folder | None) -> Log:
 
 
 def _make_trainer(
+    whole: Log,
     fingerprint: str,
     setting: Setting,
     workers: Workers,
@@ -247,7 +248,9 @@ def _make_trainer(
     settings = {
         name: getattr(config, name) for name in ("log", "time_unit", "temperature", "holdout", "seed")
     }
-    settings["gamma"] = algorithm.gamma
+    episodes = len(whole.lengths)
+    beginning = provenance.beginning_of(whole, episodes, schema)
+    settings |= {"gamma": algorithm.gamma, "episodes": episodes, "beginning": beginning}
     backends.runtime(model).metadata.update(
         {
             log_schema.METADATA_KEY: schema.to_dict(),

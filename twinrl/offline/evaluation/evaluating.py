@@ -20,8 +20,8 @@ from twinrl.logs.reading import as_log, with_options
 from twinrl.offline.evaluation import targets
 from twinrl.offline.evaluation.estimation import estimate
 from twinrl.offline.evaluation.results import Estimates
-from twinrl.offline.provenance import Provenance, is_fingerprint_of, provenance_of, split
-from twinrl.records.log_schema import schema_of
+from twinrl.offline.provenance import Provenance, has_grown_from, is_fingerprint_of, provenance_of, split
+from twinrl.records.log_schema import LogSchema, schema_of
 
 UNIFORM = "uniform"
 _LEARNED = "The model learned from these episodes, which flatters it. Use a later log, or held-out episodes."
@@ -88,9 +88,10 @@ def evaluate(
     settings = _Settings(**chosen, confidence=confidence, resamples=resamples, seed=seed)
 
     base_options = provenance.log if provenance and not isinstance(log, Log) else LogOptions()
-    whole_log = as_log(log, with_options(base_options, options), model=schema_of(metadata))
+    schema = schema_of(metadata)
+    whole_log = as_log(log, with_options(base_options, options), model=schema)
     whole_log = dataclasses.replace(whole_log, time_unit=settings.time_unit or whole_log.usual_gap)
-    scored_log, was_learned = _episodes_to_score(whole_log, provenance, held_out)
+    scored_log, was_learned = _episodes_to_score(whole_log, provenance, schema, held_out)
 
     warnings = [_LEARNED] if was_learned else []
     if model is not None:
@@ -125,17 +126,23 @@ def _model_of(target: object) -> BuiltModel | None:
     return cast(BuiltModel, target)  # `backends.runtime` refuses anything else.
 
 
-def _episodes_to_score(log: Log, provenance: Provenance | None, held_out: bool | None) -> tuple[Log, bool]:
+def _episodes_to_score(
+    log: Log, provenance: Provenance | None, schema: LogSchema | None, held_out: bool | None
+) -> tuple[Log, bool]:
     """Return the part of the log to use, and whether the model has learned from that part."""
-    if provenance is None or not is_fingerprint_of(log, provenance.fingerprint):
-        if held_out:
-            raise InputError(
-                f"{log.name}: no episodes were held out of it, since the target was not trained on it."
-            )
+    episodes = len(log.lengths)
+    if provenance and is_fingerprint_of(log, provenance.fingerprint):
+        learned, _ = split(episodes, provenance.holdout, provenance.seed)
+    elif provenance and schema and has_grown_from(log, provenance, schema):
+        learned, _ = split(provenance.episodes, provenance.holdout, provenance.seed)
+    elif held_out:
+        raise InputError(
+            f"{log.name}: no episodes were held out of it, since the target was not trained on it."
+        )
+    else:
         return log, False
-    _, held_out_episodes = split(len(log.lengths), provenance.holdout, provenance.seed)
-    if held_out and not len(held_out_episodes):
+    if held_out and len(learned) == episodes:
         raise InputError(f"{log.name}: the model's training held out no episodes.")
-    if held_out is False or not len(held_out_episodes):
+    if held_out is False or len(learned) == episodes:
         return log, True
-    return log.select(held_out_episodes), False
+    return log.select(np.delete(np.arange(episodes), learned)), False
