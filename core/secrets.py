@@ -14,13 +14,22 @@ REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
 """`${NAME}`; or `$${`, which stands for the characters `${`."""
 
 _SURELY_SECRET = re.compile(
-    r"(?:.*_)?(?:pass(?:word|wd|phrase)|authorization"
-    r"|(?:api|access|account|auth|licen[cs]e|private|secret|signing|subscription)_?(?:key|token|secret))s?"
+    r"(?:.*_)?(?:pass(?:word|wd|phrase)|authorization|(?:db|ftp|smtp|sql|user)_?(?:pass|pwd)"
+    r"|(?:api|access|account|auth|licen[cs]e|private|secret|signing|subscription)_?(?:key|token|secret))s?(?:_\d+)?"
 )
-_LIKELY_SECRET = re.compile(r"(?:.*_)?(?:secret|token|credentials?|cookies?|auth)")
+_LIKELY_SECRET = re.compile(r"(?:.*_)?(?:secret|token|credentials?|cookies?|auth)(?:_\d+)?")
+_MAY_BE_SECRET = re.compile(r"(?:.*_)?(?:key|pass|pwd|password)(?:_.*)?")
+"""A value under such a name is a secret if it `_LOOKS_RANDOM`."""
+_LOOKS_RANDOM = re.compile(
+    r"(?=.*\d.*[A-Za-z].*\d)(?=.*[A-Za-z0-9]{12})[\w+/=-]{16,}|(?:sk|ghp|hf)[-_][\w-]{8,}"
+)
+_PLAIN_WORD = re.compile(r"[A-Z]{2,5}|.|none|basic")
+"""Such as a coin's symbol or a player's mark, which may be called a `token`."""
 _SECRET_IN_A_QUERY = ("key", "sig", "signature")
 _TOKEN_OF_A_TEXT = re.compile(r"(?:.*_)?(?:bos|cls|end|eos|mask|pad|sep|start|stop|unk)_token")
-_URL_PASSWORD = re.compile(r"://[^/\s:]*:(?!\d+(?:[/?#]|\Z))(?P<secret>[^\s/]+)@")
+_URL_PASSWORD = re.compile(r"://[^/\s:]*:(?!\d+(?:[/?#]|\Z))(?P<secret>[^\s/]+|[^\s@]+)@")
+_URL_TOKEN = re.compile(r"://(?P<secret>[\w-]{20,})@")
+_BEARER = re.compile(r"\bBearer (?P<secret>[\w.~+/=-]{8,})")
 _SETTING = re.compile(r"(?<![\w-])(?P<key>[\w-]+)=(?P<secret>[^\s&;]+)")
 _SHORTEST_HIDDEN = 6
 """A shorter secret would be found in ordinary words."""
@@ -81,7 +90,7 @@ def _secret_spans(value: Any, place: Place, surely: bool) -> Iterator[tuple[Plac
         yield place, slice(0, len(str(value)))
     if not isinstance(value, str) or not value:
         return
-    if any(is_secret_name(key, surely) for key in place):
+    if _is_secret(value, place, surely):
         if not variables_in(value):
             yield place, slice(0, len(value))
         return
@@ -90,6 +99,10 @@ def _secret_spans(value: Any, place: Place, surely: bool) -> Iterator[tuple[Plac
         end = password.end()
         if not variables_in(password["secret"]):
             yield (*place, "password"), slice(*password.span("secret"))
+    for token in (*_URL_TOKEN.finditer(value), *_BEARER.finditer(value)):
+        if token.start() >= end:
+            end = token.end()
+            yield (*place, "token"), slice(*token.span("secret"))
     for setting in _SETTING.finditer(value, end):
         is_in_a_query = value[: setting.start()].endswith(("?", "&"))
         last_word = _words(setting["key"]).rpartition("_")[2]
@@ -97,6 +110,15 @@ def _secret_spans(value: Any, place: Place, surely: bool) -> Iterator[tuple[Plac
         is_secret |= is_in_a_query and last_word in _SECRET_IN_A_QUERY
         if is_secret and not variables_in(setting["secret"]):
             yield (*place, setting["key"]), slice(*setting.span("secret"))
+
+
+def _is_secret(text: str, place: Place, surely: bool) -> bool:
+    """Return whether the whole of a value is one, going by the keys that lead to it."""
+    if any(is_secret_name(key, surely or bool(_PLAIN_WORD.fullmatch(text))) for key in place):
+        return True
+    if surely or not place:
+        return False
+    return bool(_MAY_BE_SECRET.fullmatch(_words(place[-1])) and _LOOKS_RANDOM.fullmatch(text))
 
 
 def variables_in(values: Any) -> list[str]:

@@ -28,7 +28,7 @@ def upgrade_config(config: dict[str, Any], info: dict[str, Any]) -> dict[str, An
     """Return the content of a `config.json` in today's format. `info` is what `upgrade_info` has returned."""
     if info["format_version"] > 1:
         return config
-    upgraded = {"compile": False} | config
+    upgraded = {"compile": False, "threads": "auto"} | config
     if isinstance(config.get("init"), dict):
         upgraded["init"] = {"warm_start": False, "critic_updates": None} | config["init"]
     is_offline = isinstance(config.get("offline_source"), dict)

@@ -251,3 +251,39 @@ def test_a_secret_among_a_pieces_options_is_refused(tmp_path, own_registries):
     with pytest.raises(twinrl.TwinRLError, match="is a secret"):
         twinrl.save(twinrl.build(spec, gym.spaces.Box(0, 1), gym.spaces.Discrete(2), "numpy"), tmp_path / "m")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_calls_in_someone_elses_checkpoint_are_listed_and_need_trust(cli, tmp_path, become_another_user):
+    twinrl.train(
+        CONFIG | {"env": "CartPole-v1"},
+        "torch",
+        tmp_path,
+        callback=lambda report: bool(report.call("set_wrapper_attr", "length", 2)),
+    )
+    assert cli("train", "--resume", tmp_path, "--steps", 64)[0] == 0
+
+    become_another_user()
+    status, _, errors = cli("train", "--resume", tmp_path, "--steps", 96)
+    assert status != 0
+    assert "method 'set_wrapper_attr' (1 in all, the first with [\"length\", 2]" in errors
+    with pytest.raises(twinrl.TwinRLError, match="--trust"):
+        twinrl.train(CONFIG | {"env": "CartPole-v1"}, resume=tmp_path, steps=96)
+    twinrl.train(resume=tmp_path, trust=True)
+    twinrl.train(resume=tmp_path, steps=96)
+
+
+def test_secrets_in_less_usual_places_are_not_written_and_plain_words_are(tmp_path):
+    long_key = "sk-4f9a0c27b1d84e66a3c5"
+    secret = {
+        "openai_key": long_key,
+        "api_key_2": KEY,
+        "db_pass": PASSWORD,
+        "repository": f"https://{long_key}@git.example/prices",
+        "url": f"postgres://ann:{PASSWORD}/#1@db.example/prices",
+        "headers": [["Authorization", f"Bearer {KEY}"]],
+    }
+    plain = {"token": "BTC", "auth": "none", "key": "closing_price_2020_to_2024", "pwd": "/tmp"}
+    twinrl.train(CONFIG | {"env": {"id": "Remote-v0", "options": secret | plain}}, "torch", tmp_path)
+    assert given_options[-1] == secret | plain
+    assert not [each for each in (long_key, KEY, PASSWORD) if each.encode() in all_bytes(tmp_path)]
+    assert json.loads((tmp_path / "config.json").read_text())["env"]["options"].items() >= plain.items()

@@ -1,8 +1,10 @@
-"""A saved run can name code. That is run only if this user has started the run, or has said to trust it."""
+"""A saved run can name code, in its config and in its checkpoint. Another user must trust it first."""
 
 import hashlib
+import json
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from twinrl.envs import EnvConfig
 from twinrl.envs.saved import named_code
 from twinrl.training.config.moved import imported_file, present_import
 from twinrl.training.config.reading import as_list
+from twinrl.training.runs import RunFolder
 from twinrl.trust import is_trusted, trust
 
 _NAMING_CODE = ("env", "imports")
@@ -49,6 +52,7 @@ def require_trust(
             untrusted.append(f"import {place}")
     if not is_own_run:
         untrusted += [step for step in _steps_of_env(saved) if step not in _steps_of_env(own)]
+    untrusted += _steps_of_calls(RunFolder.untrusted_calls(run))
     if untrusted:
         steps = "".join(f"\n  {each:.300}" for each in untrusted)
         raise InputError(
@@ -60,6 +64,15 @@ def require_trust(
 def _steps_of_env(config: Mapping[str, Any]) -> list[str]:
     env = spelled(config, _NAMING_CODE).get("env")
     return [] if env is None else named_code(EnvConfig.of(env))
+
+
+def _steps_of_calls(calls: Sequence[Any]) -> list[str]:
+    """A curriculum calls one method many times, so each is listed once, with its first arguments."""
+    steps = []
+    for name, count in Counter(call[0] for call in calls).items():
+        arguments = next(json.dumps(call[1:3])[1:-1] for call in calls if call[0] == name)
+        steps.append(f"call the environment's method {name!r} ({count:,} in all, the first with {arguments})")
+    return steps
 
 
 def _imports(config: Mapping[str, Any]) -> list[str]:

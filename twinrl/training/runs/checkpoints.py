@@ -1,5 +1,6 @@
 """A checkpoint is a folder: `state.json`, and `arrays.safetensors` for the arrays that it refers to."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Mapping
@@ -53,6 +54,22 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
         return upgrade(_insert_arrays(document["content"], arrays), document["format_version"])
     except (KeyError, TypeError):  # The checksum does not cover the version.
         raise FormatError(f"{folder}: damaged: its content does not match its format version.") from None
+
+
+def read_calls(folder: Path) -> list[Any]:
+    """As `calls_in`, without reading the arrays."""
+    document = read_stamped(folder / _STATE, "checkpoint")
+    try:
+        return [[str(name), *rest] for name, *rest in calls_in(document.get("content", {}))]
+    except (TypeError, ValueError):
+        raise FormatError(f"{folder}: damaged: its calls of the environments cannot be read.") from None
+
+
+def calls_in(content: Mapping[str, Any]) -> list[Any]:
+    """Return the calls of the environments' methods that resuming from a checkpoint's `content` would repeat."""
+    with contextlib.suppress(KeyError):  # A run on a log has no environments.
+        return list(json.loads(content["state"]["trainer"]["collector"]["calls"]))
+    return []
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from twinrl.training.algorithm import ALGORITHMS
 from twinrl.training.runs import checkpoints
 from twinrl.training.runs.checkpoints import Checkpoint
 from twinrl.training.runs.metrics import CSV_NAME, Metrics
+from twinrl.trust import is_trusted, trust
 
 CONFIG_NAME = "config.json"
 INFO_NAME = RUN_INFO
@@ -130,6 +131,12 @@ class RunFolder:
         content = _read_checkpoint(Path(path))
         return Checkpoint(content["step"], content["state"]) if content else None
 
+    @staticmethod
+    def untrusted_calls(path: str | os.PathLike[str]) -> list[Any]:
+        """Return the method calls in a run's checkpoint, unless this user has saved or resumed just those."""
+        calls = checkpoints.read_calls(Path(path) / _CHECKPOINT) if RunFolder.has_checkpoint(path) else []
+        return [] if not calls or is_trusted(calls) else calls
+
     def write_config(self, config: Mapping[str, Any]) -> None:
         """Replace the config. A resumed run does so before it saves anything else."""
         self._write_json(CONFIG_NAME, config)
@@ -147,6 +154,7 @@ class RunFolder:
         if not content:
             self._metrics = Metrics(self.path)
             return None
+        _trust_calls(content)
         self._metrics = Metrics(self.path, content["step"], content["event_bytes"])
         return Checkpoint(content["step"], content["state"])
 
@@ -168,6 +176,7 @@ class RunFolder:
         """
         content = {"step": step, "event_bytes": self._open_metrics().flush(), "state": state}
         self._note_backend()
+        _trust_calls(content)
         checkpoints.write_checkpoint(self.path / _CHECKPOINT, content)
         # The model goes last, so a kill never leaves one with no checkpoint beside it.
         if model is not None:
@@ -247,6 +256,11 @@ def _read_info(run: Path) -> dict[str, Any]:
 
 def _read_checkpoint(run: Path) -> dict[str, Any] | None:
     return checkpoints.read_checkpoint(run / _CHECKPOINT) if RunFolder.has_checkpoint(run) else None
+
+
+def _trust_calls(content: Mapping[str, Any]) -> None:
+    if calls := checkpoints.calls_in(content):
+        trust(calls)
 
 
 def _never_began(folder: Path) -> bool:
