@@ -13,7 +13,7 @@ from twinrl.interop.imported import NO_OPTIMISER, build_imported, describe_envir
 from twinrl.interop.parts import Part
 from twinrl.interop.pickles import Record
 from twinrl.interop.sb3.archive import Archive, reading
-from twinrl.interop.sb3.normalizer import find_beside, is_out_of_bounds, read_vecnormalize
+from twinrl.interop.sb3.normalizer import find_beside, read_vecnormalize, seems_normalized
 from twinrl.interop.sb3.policies import PolicyImporter
 from twinrl.interop.sb3.spaces import agent_spaces, as_predicted, with_channels_last
 
@@ -118,8 +118,6 @@ def _needs_vecnormalize(archive: Archive, policy_class: str, space: Space) -> bo
     if _POLICIES[policy_class] is PolicyImporter.actor_critic:  # In these, only a VecNormalize sets that.
         return True
     # The others always set it, and the two observations differ by a step if by nothing else.
-    seen, original = (
-        archive.has(key) and is_out_of_bounds(archive.setting(key), space)
-        for key in ("_last_obs", "_last_original_obs")
+    return archive.has("_last_obs") and seems_normalized(
+        archive.setting("_last_obs"), archive.setting("_last_original_obs"), space
     )
-    return seen and not original

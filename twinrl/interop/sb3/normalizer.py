@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium.spaces import Box
 
 from twinrl.core.errors import FormatError, InputError, UnsupportedError
@@ -50,17 +51,28 @@ def _holds_a_vecnormalize(file: Path) -> bool:
         return b"VecNormalize" in stream.read(100)  # A pickle starts with its class's name.
 
 
-def is_out_of_bounds(batch: object, space: tree.Space) -> bool:
-    """Return whether a pickled batch of observations lies well outside `space`, as a normalised one may."""
+def seems_normalized(seen: object, original: object, space: tree.Space) -> bool:
+    """Return whether a pickled batch of observations has been through a `VecNormalize`.
+
+    Args:
+        seen: The batch, as the agent got it.
+        original: A batch as the environment gave it, perhaps a step earlier.
+    """
     for path, leaf in tree.leaves(space):
-        if isinstance(leaf, Box) and leaf.dtype.kind == "f":
-            x = pickles.array(pickles.mapping(batch)[path[0]] if path else batch)
-            margin = 0.1 * (
-                leaf.high.astype(float) - leaf.low
-            )  # Some environments overstep their bounds a little.
-            if ((x < leaf.low - margin) | (x > leaf.high + margin)).any():
+        if isinstance(leaf, Box):
+            x, raw = (
+                pickles.array(pickles.mapping(each)[path[0]] if path else each) for each in (seen, original)
+            )
+            has_been_cast = x.dtype == np.float32 and raw.dtype == leaf.dtype != np.float32
+            if has_been_cast or (_is_outside(x, leaf) and not _is_outside(raw, leaf)):
                 return True
     return False
+
+
+def _is_outside(x: Array, box: Box) -> bool:
+    """Some environments overstep their bounds a little. Normalised values are of about unit size."""
+    margin = 0.1 * np.minimum(box.high.astype(float) - box.low, 1)
+    return bool(((x < box.low - margin) | (x > box.high + margin)).any())
 
 
 def read_vecnormalize(
