@@ -13,7 +13,7 @@ from twinrl import backends
 from twinrl.core.errors import InputError, InputTypeError, RunError
 from twinrl.core.execution.compiling import Nest, Program, compile
 from twinrl.core.execution.pickling import pickled_as
-from twinrl.core.execution.runtime import Runtime
+from twinrl.core.execution.runtime import TAKES_MASK, Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.reading import as_tensor
@@ -21,7 +21,7 @@ from twinrl.core.model.acting import acting_plan
 from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.layout import numbers
-from twinrl.core.specs.arguments import checked, flag
+from twinrl.core.specs.arguments import Flag, checked, flag
 from twinrl.core.specs.options import Count, NonNegative
 from twinrl.models import check_finite, largest, to_host
 from twinrl.numpy_backend.compiling import numpy_compiler
@@ -29,7 +29,11 @@ from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
 from twinrl.records.translating import translator
 
 Arrays = dict[str, Array]
-_FROM_THE_MODEL = ("_plan", "_head", "_translator", "_forward", "_choosers")
+_FROM_THE_MODEL = ("_plan", "_head", "_translator", "_forward", "_choosers", "_needs_mask")
+_NO_MASK = (
+    "action_mask is needed: this model was trained with action masks, and has not learned to avoid masked actions. "
+    "To act without them, use Policy(model, masks=False)."
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,21 @@ class Policy:
         model: A built model whose head acts, on any backend.
         seed: The seed of the draws.
         temperature: For a Q head, the temperature of the softmax.
+        masks: Whether a model that was trained with masks from outside its observation must be given them.
     """
 
+    _insists_on_masks = True
+
     @checked
-    def __init__(self, model: Any, seed: Count | None = 0, temperature: NonNegative | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        seed: Count | None = 0,
+        temperature: NonNegative | None = None,
+        *,
+        masks: Flag = True,
+    ) -> None:
+        self._insists_on_masks = masks
         self._attach(model)
         if temperature is not None and not self._head.are_q_values:
             raise InputError("temperature applies to Q heads only; this model has a distribution of its own.")
@@ -72,6 +87,8 @@ class Policy:
         self._translator = translator(runtime)
         self._forward = runtime.compile(functools.partial(self._plan.forward, with_value=False))
         self._choosers: dict[Hashable, Program] = {}
+        is_masked_from_outside = runtime.metadata.get(TAKES_MASK) and runtime.plan.spec.mask_key is None
+        self._needs_mask = bool(self._insists_on_masks and is_masked_from_outside)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets its own compiled functions, since these hold this model's weights."""
@@ -99,18 +116,20 @@ class Policy:
         inputs = gather_one(plan, NUMPY_OPS, given)
         if mask is not None:
             inputs["action_mask"] = self._head.mask.gather(NUMPY_OPS, mask, ())[None]
+        elif self._needs_mask:
+            raise InputError(_NO_MASK)
         if plan.has_memory:
             inputs = self._with_memory(
                 inputs, 1, self._state, None, None if reward is None else numbers(reward, "reward").ravel()
             )
         check_finite(runtime, inputs)
         outputs, state = self._read(runtime, inputs, self._forward(inputs))
-        actions = self._choose_one(runtime, outputs, flag("deterministic", deterministic) or self._greedy())
-        self._state = self._carry(state, actions) or None
+        drawn = self._choose_one(runtime, outputs, flag("deterministic", deterministic) or self._greedy())
+        self._state = self._carry(state, drawn) or None
         # A Discrete holds scalars; any other space of shape () holds arrays.
         one = [
             x[0] if isinstance(field.space, Discrete) else x[0, ...]
-            for field, x in zip(plan.actions.fields, actions, strict=True)
+            for field, x in zip(plan.actions.fields, self._in_space(drawn), strict=True)
         ]
         return self._translator.action(plan.actions.nest(one), obs)
 
@@ -140,6 +159,8 @@ class Policy:
         inputs, batch_shape = gather_observation(plan, NUMPY_OPS, given, timed=False)
         if mask is not None:
             inputs["action_mask"] = self._head.mask.gather(NUMPY_OPS, mask, batch_shape)
+        elif self._needs_mask:
+            raise InputError(_NO_MASK)
         if plan.has_memory:
             # `initial_state` also gives the state of a value tower that acting leaves out.
             unused = runtime.plan.state_shapes.keys() - plan.state_shapes.keys()
@@ -152,11 +173,11 @@ class Policy:
         check_finite(runtime, inputs)
         outputs, after = self._read(runtime, inputs, runtime.predict(inputs, with_value=False))
         dist = self._distribution(runtime, outputs)
-        actions = self._choose(dist, flag("deterministic", deterministic) or self._greedy())
-        nested = plan.actions.nest(actions)
+        drawn = self._choose(dist, flag("deterministic", deterministic) or self._greedy())
+        nested = plan.actions.nest(self._in_space(drawn))
         log_prob = dist.ops.to_numpy(dist.log_prob(nested))
         log_prob = np.zeros_like(log_prob) if self._greedy() else log_prob
-        return Decision(self._translator.actions(nested, obs), log_prob, self._carry(after, actions))
+        return Decision(self._translator.actions(nested, obs), log_prob, self._carry(after, drawn))
 
     def _greedy(self) -> bool:
         return self._head.are_q_values and not self.temperature
@@ -169,19 +190,19 @@ class Policy:
             raise RunError(f"the model's {key} hold a NaN or an infinity: its weights may have diverged.")
         return {name: x[:, 0] for name, x in outputs.items()} if self._plan.has_memory else outputs, state
 
-    def _carry(self, state: Arrays, actions: list[Array]) -> Arrays:
+    def _carry(self, state: Arrays, drawn: list[Array]) -> Arrays:
         if not self._plan.prev_actions:
             return state
-        return state | {
-            POLICY_STATE + f.name: x.copy() for f, x in zip(self._plan.actions.fields, actions, strict=True)
-        }
+        names = [POLICY_STATE + field.name for field in self._plan.actions.fields]
+        return state | dict(zip(names, self._plan.remembered(drawn), strict=True))
+
+    def _in_space(self, drawn: list[Array]) -> list[Array]:
+        return [field.clip_to_space(x) for field, x in zip(self._plan.actions.fields, drawn, strict=True)]
 
     def _choose(self, dist: ActionDistribution, deterministic: bool) -> list[Array]:
-        layout = self._plan.actions
-        chosen = layout.flatten(dist.mode() if deterministic else dist.sample(self._rng))
-        return [
-            field.clip_to_space(dist.ops.to_numpy(x)) for field, x in zip(layout.fields, chosen, strict=True)
-        ]
+        """Return each field of the actions as it is drawn, which may be outside the space."""
+        chosen = self._plan.actions.flatten(dist.mode() if deterministic else dist.sample(self._rng))
+        return [dist.ops.to_numpy(x) for x in chosen]
 
     def _choose_one(self, runtime: Runtime, outputs: Arrays, deterministic: bool) -> list[Array]:
         """As `_choose`, but compiled: for one row, making the distribution takes longer than the model."""
@@ -197,8 +218,7 @@ class Policy:
         key = self.temperature, scores.dtype
         if key not in self._choosers:
             self._choosers[key] = compile(self._mode_or_sample, numpy_compiler(scores.dtype.name))
-        chosen = self._choosers[key](inputs)
-        return [field.clip_to_space(x) for field, x in zip(self._plan.actions.fields, chosen, strict=True)]
+        return list(self._choosers[key](inputs))
 
     def _mode_or_sample(self, ops: Ops, weights: Nest, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         """Return each field of the action: the sample for the `noise` among `inputs`, or else the mode."""

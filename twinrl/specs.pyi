@@ -293,6 +293,7 @@ class Gru(twinrl.core.memory.recurrent.Gru):
         prev_actions: int = 0,
         prev_rewards: int = 0,
         scale_actions: bool = False,
+        clip_actions: bool = True,
         layers: int = 1,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
@@ -307,6 +308,7 @@ class Gtrxl(twinrl.core.memory.gtrxl.Gtrxl):
         prev_actions: int = 0,
         prev_rewards: int = 0,
         scale_actions: bool = False,
+        clip_actions: bool = True,
         layers: int = 1,
         heads: int = 1,
         head_size: int | None = None,
@@ -343,6 +345,7 @@ class Lstm(twinrl.core.memory.recurrent.Lstm):
         prev_actions: int = 0,
         prev_rewards: int = 0,
         scale_actions: bool = False,
+        clip_actions: bool = True,
         layers: int = 1,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...

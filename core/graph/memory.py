@@ -36,6 +36,8 @@ class Memory(Piece):
     """How many of the previous rewards it takes beside the features."""
     scale_actions: bool = False
     """Whether a previous action with finite bounds is scaled from them to [-1, 1]."""
+    clip_actions: bool = True
+    """Whether a previous action is the one that the environment got. If not, it is as drawn, even beyond its bounds."""
 
     def build(self, scope: Scope, inputs: int) -> BuiltMemory:
         """Declare the memory's weights on `scope`, for one step `x [B, inputs]`.

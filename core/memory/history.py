@@ -35,12 +35,14 @@ class History:
 
     Attributes:
         prev_actions: How many previous actions the memory takes. Likewise `prev_rewards`.
+        clips_actions: False if it takes them as they were drawn.
         width: How many columns those inputs take in all. It is 0 if the memory asks for none.
     """
 
     def __init__(self, scope: Scope, memory: Memory | None, actions: Layout) -> None:
         self._actions = actions
         self._scales_actions = memory is not None and memory.scale_actions
+        self.clips_actions = memory is None or memory.clip_actions
         self.prev_actions = 0 if memory is None else memory.prev_actions
         self.prev_rewards = 0 if memory is None else memory.prev_rewards
         self.width = self.prev_actions * actions.width + self.prev_rewards

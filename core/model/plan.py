@@ -1,7 +1,7 @@
 """A spec and two spaces, resolved into everything that a backend needs to build and run the model."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,7 @@ class Plan:
         state_shapes: The shape of each entry of the memory's state, without the batch axis.
         summary: The lines of the model's summary.
         prev_actions: How many previous actions the memory takes. Likewise `prev_rewards`.
+        clips_actions: False if it takes them as they were drawn, and not as the environment got them.
     """
 
     def __init__(self, spec: SpecSource, observation_space: Space, action_space: Space) -> None:
@@ -98,9 +99,19 @@ class Plan:
         self.has_memory = forward_pass.towers.has_memory
         self.prev_actions = forward_pass.towers.prev_actions
         self.prev_rewards = forward_pass.towers.prev_rewards
+        self.clips_actions = forward_pass.towers.clips_actions
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Plan":
         return self
+
+    def remembered(self, drawn: Sequence[Array]) -> list[Array]:
+        """Return each field of some actions as the memory takes it at the next step, in a fresh array."""
+        return [
+            np.array(
+                field.clip_to_space(x) if self.clips_actions or field.dtype.kind != "f" else x, field.dtype
+            )
+            for field, x in zip(self.actions.fields, drawn, strict=True)
+        ]
 
     def saved_spec(self) -> dict[str, Any]:
         """Return the entries in which a file keeps the spec: its values, and what its names mean."""

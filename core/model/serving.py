@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,7 +31,7 @@ _LOWEST_INT32 = -(2**31)
 _STATE_PREFIX = "state."
 _WRAPPER_STATE = "state.wrappers."
 _OWN_ACTION = "action"
-"""The entry of the wrappers' state that holds the last action as the model took it, before they changed it."""
+"""The entry of the wrappers' state that holds the last action as the memory takes it."""
 _NOISE_LIMIT = 1e9
 """Noise is clipped to this. The Gumbel transform of a uniform 0 is minus infinity, to which a mask would lose."""
 _ROUNDING = 2.0**-22
@@ -99,7 +99,8 @@ class Serving:
         self.adapter = Adapter(
             self.plan, wrappers or Wrappers.none(self.plan.observations.space, plan.action_space)
         )
-        self._keeps_own_action = bool(self.plan.prev_actions and self.adapter.wrappers.action_changes)
+        is_changed = self.adapter.wrappers.action_changes or not self.plan.clips_actions
+        self._keeps_own_action = bool(self.plan.prev_actions and is_changed)
         self.temperature = temperature
         self.action_only = action_only
         self.sample = sample
@@ -147,7 +148,7 @@ class Serving:
             yield Port(state_name(key), _STATE_PREFIX + key, shape, "float32")
         wrapper_state = dict(self.adapter.state_shapes)
         if self._keeps_own_action:
-            wrapper_state[_OWN_ACTION] = (plan.actions.fields[0].size,)
+            wrapper_state[_OWN_ACTION] = (sum(field.size for field in plan.actions.fields),)
         for key, shape in wrapper_state.items():
             yield Port(state_name(f"wrappers.{key}"), _WRAPPER_STATE + key, shape, "float32")
 
@@ -196,8 +197,10 @@ class Serving:
         state = {key: given.pop(_WRAPPER_STATE + key) for key in self.adapter.state_shapes}
         observed, next_state = self.adapter.observe(ops, bare, state)
         if self._keeps_own_action:
-            (field,) = self.plan.actions.fields
-            given[field.name] = ops.reshape(given.pop(_WRAPPER_STATE + _OWN_ACTION), (-1, *field.shape))
+            fields = self.plan.actions.fields
+            columns = ops.split(given.pop(_WRAPPER_STATE + _OWN_ACTION), [field.size for field in fields])
+            for field, x in zip(fields, columns, strict=True):
+                given[field.name] = ops.reshape(x, (-1, *field.shape))
         if self.plan.prev_rewards:
             given["prev_reward"] = self.adapter.reward(ops, given["prev_reward"])
         return observed | given, next_state
@@ -239,15 +242,23 @@ class Serving:
         if not self.action_only:
             further |= self._probabilities(distribution)
         if self._keeps_own_action:
-            own_action = self.adapter.own_action(ops, actions)
-            further[_next_wrapper_state(_OWN_ACTION)] = ops.reshape(
-                own_action, (-1, plan.actions.fields[0].size)
-            )
+            further[_next_wrapper_state(_OWN_ACTION)] = self._remembered(ops, actions)
 
         results = {}
         for field, action in zip(self.adapter.actions.fields, self.adapter.act(ops, actions), strict=True):
             results[self.action_names[field.name]] = _action_output(ops, field, action, row_ok)
         return results | {name: keep_or_fill(ops, x, row_ok, np.nan) for name, x in further.items()}
+
+    def _remembered(self, ops: Ops, drawn: Sequence[Tensor]) -> Tensor:
+        """Return the fields of the actions side by side, as floats `[B, size]`; see `Plan.remembered`."""
+        columns = []
+        for field, x in zip(self.plan.actions.fields, drawn, strict=True):
+            if field.discrete or field.binary:
+                x = ops.cast(x)
+            elif self.plan.clips_actions or field.dtype.kind != "f":
+                x = field.nearest(ops, x)
+            columns.append(ops.reshape(x, (-1, field.size)))
+        return ops.concat(columns, axis=1)
 
     def _draw(
         self, distribution: ActionDistribution, noise: Mapping[str, Tensor]
@@ -261,9 +272,7 @@ class Serving:
             if not factor.noise:  # Its one action has the probability 1.
                 actions += part.layout.flatten(part.draw({}))
                 continue
-            part_actions, log_prob = _draw_in_space(
-                part, _split_noise(ops, factor, noise_by_path[factor.path])
-            )
+            part_actions, log_prob = _draw_part(part, _split_noise(ops, factor, noise_by_path[factor.path]))
             actions += part_actions
             log_probs.append(log_prob)
         return actions, sum(log_probs[1:], log_probs[0])
@@ -317,13 +326,14 @@ def _split_noise(ops: Ops, factor: Factor, flat: Tensor) -> dict[str, Tensor]:
     return {name: ops.reshape(x, (-1, *shapes[name])) for name, x in zip(shapes, columns, strict=True)}
 
 
-def _draw_in_space(part: Distribution, noise: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor]:
-    """Return each field of a sample, moved into the space, and the log-probability `[B]` of what is returned."""
+def _draw_part(part: Distribution, noise: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Return each field of a sample as it is drawn, and the log-probability `[B]` of its nearest in the space."""
     ops = part.ops
     sample, log_prob = part.draw_and_log_prob(noise)
+    fields = part.layout.flatten(sample)
     actions = []
     moved_components = []
-    for field, drawn in zip(part.layout.fields, part.layout.flatten(sample), strict=True):
+    for field, drawn in zip(part.layout.fields, fields, strict=True):
         if not isinstance(field.space, spaces.Box):
             actions.append(drawn)
             continue
@@ -333,10 +343,10 @@ def _draw_in_space(part: Distribution, noise: Mapping[str, Tensor]) -> tuple[lis
         actions.append(inside)
         moved_components.append(part.total(ops.cast(has_moved)))
     if not moved_components:
-        return actions, log_prob
+        return fields, log_prob
     # A draw that stays where it is keeps its own log-probability, which is the more exact near a bound.
     row_has_moved = sum(moved_components[1:], moved_components[0]) > 0
-    return actions, ops.where(row_has_moved, part.log_prob(part.layout.nest(actions)), log_prob)
+    return fields, ops.where(row_has_moved, part.log_prob(part.layout.nest(actions)), log_prob)
 
 
 def _all_finite(ops: Ops, x: Tensor) -> Tensor:

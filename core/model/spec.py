@@ -125,7 +125,7 @@ class ModelSpec(Options):
         """Return the spec for an RLlib model config, which may hold DQN's keys too.
 
         Keys left out take RLlib's defaults.
-        A key that would change the network and cannot be honoured is an error; one that would not is a warning.
+        A key that would change the network and cannot be honoured is an error.
         """
         # By name, since `core` imports nothing of the importers.
         translation = importlib.import_module("twinrl.interop.rllib.model_config")

@@ -134,6 +134,7 @@ class Towers:
         has_memory: Whether either tower has a memory, and `value_has_memory` whether a second tower does.
         has_users_memory: Whether either memory is not a built-in one.
         prev_actions: The most previous actions that a memory takes. Likewise `prev_rewards`.
+        clips_actions: False if a memory takes them as they were drawn.
     """
 
     def __init__(self, scope: Scope, spec: ModelSpec, parts: ObservationParts, actions: Layout) -> None:
@@ -177,6 +178,7 @@ class Towers:
         self.value_has_memory = self._value is not None and value.has_memory
         self.has_memory = self._policy.has_memory or value.has_memory
         self.has_users_memory = self._policy.has_users_memory or value.has_users_memory
+        self.clips_actions = history.clips_actions and value.history.clips_actions
         self.prev_actions = max(history.prev_actions, value.history.prev_actions)
         self.prev_rewards = max(history.prev_rewards, value.history.prev_rewards)
 

@@ -253,15 +253,11 @@ class Adapter:
         """Return each field of the bare environment's action, for each field of the model's."""
         if not self.wrappers.action_changes:
             return list(actions)
-        action = self.own_action(ops, actions)
+        (field,), (action,) = self._plan.actions.fields, actions
+        action = ops.cast(action) if field.discrete else field.nearest(ops, action)
         for change in self.wrappers.action_changes:
             action = change.apply(ops, action)
         return [action]
-
-    def own_action(self, ops: Ops, actions: Sequence[Tensor]) -> Tensor:
-        """Return the one array of the model's action, inside its space, as floats."""
-        (field,), (action,) = self._plan.actions.fields, actions
-        return ops.cast(action) if field.discrete else field.nearest(ops, action)
 
     def reward(self, ops: Ops, reward: Tensor) -> Tensor:
         """Return the bare environment's rewards as the model sees them."""

@@ -382,6 +382,8 @@ def test_an_id_that_lacks_a_factorys_own_wrapper_is_refused(tmp_path, processes)
         twinrl.evaluate(model, "Exported-v0")
     with pytest.raises(twinrl.TwinRLError, match="factory applied the wrapper RescaleObservation"):
         twinrl.train(config | {"init": tmp_path}, "torch", env="Exported-v0")
+    with pytest.raises(twinrl.TwinRLError, match="factory applied the wrapper RescaleObservation"):
+        twinrl.train(config | {"init": tmp_path}, "torch", env=lambda: gym.make("Exported-v0"))
     listed = {"id": "Exported-v0", "wrappers": [{"type": "RescaleObservation", "min_obs": -1, "max_obs": 1}]}
     assert twinrl.evaluate(model, listed).returns == twinrl.evaluate(model, rescaling_factory).returns
     twinrl.evaluate(model, {"id": "Exported-v0", "wrappers": []})

@@ -186,3 +186,17 @@ def test_a_worker_that_dies_between_two_steps_keeps_the_last_update(tmp_path):
     with pytest.raises(twinrl.TwinRLError, match="died with status 7"):
         twinrl.train(config, "torch", tmp_path, callback=lambda report: report.call("die"))
     assert RunFolder.read_checkpoint(tmp_path).step == 16
+
+
+class Bounded(gym.RewardWrapper):
+    def reward(self, reward):
+        return np.clip(reward, -1, 1)
+
+
+@pytest.mark.parametrize(
+    "wrap", [Bounded, lambda env: gym.wrappers.TransformReward(env, lambda r: max(min(r, 1), -1))]
+)
+def test_a_users_own_clipping_of_rewards_is_seen_through(wrap):
+    model = model_for(gym.make("Pendulum-v1"))
+    bare = twinrl.evaluate(model, "Pendulum-v1", episodes=2, max_steps=20)
+    assert twinrl.evaluate(model, lambda: wrap(gym.make("Pendulum-v1")), episodes=2, max_steps=20) == bare

@@ -257,3 +257,30 @@ def test_a_doubtful_mask_inside_the_observation_is_refused(parts, actions, messa
 
     with pytest.raises(twinrl.TwinRLError, match=message):
         mask_key_of(spaces.Dict(board=BOARD, **parts), actions)
+
+
+def test_a_policy_of_a_masked_model_needs_its_mask(tmp_path):
+    twinrl.train(config(MaskedDoors), "torch", tmp_path)
+    model, obs = twinrl.load(tmp_path, "numpy"), np.zeros(1)
+    with pytest.raises(twinrl.TwinRLError, match="action_mask is needed"):
+        twinrl.Policy(model).act(obs)
+    with pytest.raises(twinrl.TwinRLError, match="action_mask is needed"):
+        twinrl.Policy(model).step(obs[None])
+    assert twinrl.Policy(model).act(obs, action_mask=[0, 0, 1, 0]) == 2
+    assert twinrl.Policy(model, masks=False).act(obs) in Doors.action_space
+    twinrl.offline.record(model, {"factory": Doors, "masks": False}, tmp_path / "log.jsonl", episodes=1)
+
+
+def doors_that_show_their_mask():
+    env = Doors()
+    space = spaces.Dict(x=env.observation_space, action_mask=spaces.MultiBinary(4))
+    return gym.wrappers.TransformObservation(
+        env, lambda x: {"x": x, "action_mask": np.eye(4, dtype=np.int8)[env.open]}, space
+    )
+
+
+def test_a_wrapper_that_hides_the_mask_in_the_observation_is_refused():
+    env = {"factory": doors_that_show_their_mask, "wrappers": ["FlattenObservation"]}
+    with pytest.raises(twinrl.TwinRLError, match="FlattenObservation hides the action mask"):
+        twinrl.train(config(env), "torch")
+    twinrl.train(config(env | {"masks": False}), "torch")

@@ -380,3 +380,23 @@ def test_a_signal_to_the_group_of_an_async_environment_leaves_a_checkpoint(name,
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, start_new_session=True, timeout=100)
     assert done.returncode == status, done.stderr
     assert RunFolder.read_checkpoint(tmp_path / "run").step > 60
+
+
+class Clock(gym.Env):
+    """Each episode is one turn of the hand, so its final observation is the next one's first."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([self.time % 4 / 4]), 1.0, False, self.time == 4, {}
+
+
+def test_an_observation_that_goes_round_in_a_cycle_is_not_taken_for_a_reused_array():
+    model = twinrl.build({}, Clock.observation_space, Clock.action_space, "numpy")
+    with contextlib.closing(gym.vector.AsyncVectorEnv([Clock] * 2, autoreset_mode="SameStep")) as env:
+        assert twinrl.evaluate(model, env).returns == (4,) * 10

@@ -209,7 +209,7 @@ def _collect_observations(env: "MaskedEnv", config: "EnvConfig", model: "BuiltMo
     from twinrl.records.translating import translator
 
     translate = translator(backends.runtime(model))
-    policy = None if model.plan.head is None else Policy(model, seed)
+    policy = None if model.plan.head is None else Policy(model, seed, masks=False)
     if policy is not None:
         env.fit_masks_to(backends.runtime(model))
     count = max(rows_for(model.plan), _FEWEST_OBSERVATIONS)

@@ -28,10 +28,13 @@ def clips_rewards(layer: Any) -> bool:
     """
     if not isinstance(layer, _CHANGE_REWARDS):
         return False
-    function = getattr(layer, "func", None)
+    method = "reward" if isinstance(layer, gym.RewardWrapper) else "rewards"
+    function = getattr(layer, "func", None) or getattr(layer, method)
+    function = getattr(function, "func", function)  # Inside a `functools.partial`.
     called = getattr(getattr(function, "__code__", None), "co_names", ())
-    names = (type(layer).__name__, getattr(function, "__name__", ""), *called)
-    return any("clip" in name.lower() or name == "sign" for name in names)
+    names = {type(layer).__name__, getattr(function, "__name__", ""), *called}
+    has_both_limits = names >= {"min", "max"} or names >= {"minimum", "maximum"}
+    return has_both_limits or any("clip" in name.lower() or name == "sign" for name in names)
 
 
 class RewardTap:

@@ -113,7 +113,7 @@ def evaluate(
         total = math.ceil(episodes / tasks) * tasks
 
         def play(seeds_once: bool) -> list[EpisodeScore]:
-            policy = Policy(model, seed=seed, temperature=temperature)
+            policy = Policy(model, seed=seed, temperature=temperature, masks=False)
             at_once = tasks if seeds_once or video else copies.count
             played: list[EpisodeScore] = []
             with recording(made, video) if video else contextlib.nullcontext(lambda: None) as add_frame:

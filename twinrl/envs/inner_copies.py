@@ -7,8 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
+
+from twinrl.envs import batches
+from twinrl.envs.masks import MASK_KEY, MASK_METHOD
 
 _NOTABLE_WRAPPERS = re.compile("Clip|Reward|Normalize")
 
@@ -22,6 +26,20 @@ def copies_to_inspect(env: Any) -> Iterator[Sequence[gym.Env[Any, Any]]]:
     makers = dict(zip(env.call("__str__"), env.env_fns, strict=True))
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(make()) for name, make in makers.items() if _NOTABLE_WRAPPERS.search(name)]
+
+
+def resets_in_place(env: AsyncVectorEnv, row: int) -> bool:
+    """Return whether a copy's `reset` gives an array that its last `step` gave. One is made here, to see."""
+    with env.env_fns[row]() as copy:
+        _, info = copy.reset(seed=0)
+        mask = (
+            copy.get_wrapper_attr(MASK_METHOD)() if copy.has_wrapper_attr(MASK_METHOD) else info.get(MASK_KEY)
+        )
+        is_masked = mask is not None and isinstance(copy.action_space, gym.spaces.Discrete)
+        stepped = copy.step(copy.action_space.sample(np.asarray(mask, np.int8) if is_masked else None))[0]
+        after = copy.reset()[0]
+    arrays = zip(batches.leaves(stepped), batches.leaves(after), strict=False)
+    return (isinstance(after, dict) and after is stepped) or any(np.shares_memory(*pair) for pair in arrays)
 
 
 def ask_workers(env: AsyncVectorEnv, rows: Sequence[int], command: str, data: Sequence[Any]) -> list[Any]:

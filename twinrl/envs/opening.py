@@ -1,13 +1,18 @@
 """Open a run's environments: begin their episodes, and choose one for evaluation that leaves them alone."""
 
+import contextlib
+import itertools
+
 import gymnasium as gym
 
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.runtime import TAKES_MASK
 from twinrl.core.spaces.tree import Space
-from twinrl.envs.clipping import is_without_bounds
+from twinrl.envs.clipping import is_without_bounds, layers
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.making import env_maker
+from twinrl.envs.masks import mask_key_of, rule_of
+from twinrl.envs.saved import plain_copy
 from twinrl.envs.stepping import Environments
 from twinrl.envs.vector import VectorCopies
 from twinrl.envs.vector_forms import Lent, VectorAsEnv, VectorEnv, innermost
@@ -46,6 +51,28 @@ def _objects(env: VectorEnv) -> set[int]:
     inner = innermost(env)
     copies = inner.envs if isinstance(inner, gym.vector.SyncVectorEnv) else []
     return {id(inner), *(id(copy.unwrapped) for copy in copies)}
+
+
+def refuse_hidden_mask(envs: Environments) -> None:
+    """Refuse a wrapper that flattens or drops the part of the observation which is the only mask."""
+    config = envs.config
+    if not config.masks or envs.masks is not None or not (config.wrappers or config.factory):
+        return
+    if rule_of(envs.action_space).refusal or _mask_key(envs.observation_space, envs.action_space):
+        return
+    with plain_copy(envs) as env:
+        for outer, inner in itertools.pairwise(layers(env)):
+            if key := _mask_key(inner.observation_space, envs.action_space):
+                raise SpecError(
+                    f"env: the wrapper {type(outer).__name__} hides the action mask, which is the observation's "
+                    f"part {key}. Take the wrapper away, since a model reads a Dict as it is; or set masks: false."
+                )
+
+
+def _mask_key(observation_space: Space, action_space: Space) -> str | None:
+    with contextlib.suppress(SpecError):
+        return mask_key_of(observation_space, action_space)
+    return None
 
 
 def action_space_of(envs: Environments, resumed: Saved | None) -> Space:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from twinrl.envs.group import EnvGroup
 from twinrl.envs.making import Env, env_maker, find_spec, find_wrapper, split_name, without_version
 from twinrl.envs.stepping import Environments
 from twinrl.envs.variables import without_secrets
-from twinrl.envs.vector_forms import Lent
+from twinrl.envs.vector_forms import Lent, VectorAsEnv
 from twinrl.envs.wrappers import named_functions, only_watches
 from twinrl.storage import ENVIRONMENT, describe
 from twinrl.trust import is_trusted, trust
@@ -49,14 +49,22 @@ def describe_training_env(envs: Environments) -> dict[str, Any]:
     """As `describe_env`, with the wrappers that a factory has applied itself. A model cannot apply those again."""
     config = envs.config
     names: list[str] = []
-    if config.factory is not None and isinstance(envs.copies, EnvGroup):
-        names = _changing_wrappers(envs.copies.first_env)
-    elif config.factory is not None and config.processes:
-        with contextlib.closing(env_maker(config)()) as env:
-            names = _changing_wrappers(env)
+    if config.factory is not None:
+        with plain_copy(envs) as env:
+            names = [] if env is None else _changing_wrappers(env)
     listed = {split_name(wrapper.type)[1] for wrapper in config.wrappers}
     own = [name for name in names if name not in listed]
     return describe_env(config) | ({FACTORY_WRAPPERS: own} if own else {})
+
+
+@contextlib.contextmanager
+def plain_copy(envs: Environments) -> Iterator[Env | None]:
+    """Yield a copy whose wrappers can be looked at, or None for a vector environment."""
+    if envs.config.processes:
+        with contextlib.closing(env_maker(envs.config)()) as env:
+            yield env
+    else:
+        yield envs.copies.first_env if isinstance(envs.copies, EnvGroup) else None
 
 
 def _changing_wrappers(env: Env) -> list[str]:
@@ -208,15 +216,19 @@ def _refuse_lost_wrappers(trained: EnvConfig, config: EnvConfig) -> None:
 
 
 def _refuse_lost_factory_wrappers(metadata: Mapping[str, Any], config: EnvConfig) -> None:
-    """Refuse an id that lacks a wrapper of the model's factory. Another factory is the user's own answer to that."""
-    if config.id is None or not metadata.get(FACTORY_WRAPPERS):
+    """Refuse an id that lacks a wrapper of the model's factory. Another factory may do the same with other ones."""
+    if not metadata.get(FACTORY_WRAPPERS) or isinstance(config.factory, Lent):
+        return
+    if config.id is None and split_name(config.name)[1] == split_name(_record(metadata)["factory"])[1]:
         return
     with contextlib.closing(env_maker(config)()) as env:
         present = _changing_wrappers(env)
+        if config.id is None and (present or isinstance(env, VectorAsEnv)):
+            return
     if lost := [name for name in metadata[FACTORY_WRAPPERS] if name not in present]:
         raise InputError(
             f"the model's factory applied the wrapper {lost[0]!s:.200}, and {config.name} lacks it. Give that factory "
-            "again, or list the wrapper under `wrappers`. To do without it, give `wrappers: []` beside the id."
+            "again, or list the wrapper under `wrappers`. To do without it, give `wrappers: []`."
         )
 
 

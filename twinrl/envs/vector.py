@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from twinrl.core.errors import InputError, TwinRLError
@@ -33,6 +33,7 @@ from twinrl.envs.copies import (
     episode_seed,
 )
 from twinrl.envs.episode_metrics import wanted_entries
+from twinrl.envs.inner_copies import resets_in_place
 from twinrl.envs.isolation import copy_value
 from twinrl.envs.making import refuse_running_statistics
 from twinrl.envs.masks import MASK_KEY
@@ -181,11 +182,16 @@ class VectorCopies:
                 self._suspect_endings = None
             elif not terminated[row] and not _are_equal(before[row], after[row]):
                 self._suspect_endings += 1
-        if (self._suspect_endings or 0) >= _SUSPECT_ENDINGS:
-            raise InputError(
-                "gives the next episode's first observation as info['final_obs'], so its copies seem to reuse "
-                "one array. Return a fresh array from reset, or use the autoreset mode NEXT_STEP"
-            )
+        if (self._suspect_endings or 0) < _SUSPECT_ENDINGS:
+            return
+        inner = innermost(self.env)
+        if isinstance(inner, AsyncVectorEnv) and not resets_in_place(inner, rows[0]):
+            self._suspect_endings = None  # Its observations go round in a cycle.
+            return
+        raise InputError(
+            "gives the next episode's first observation as info['final_obs'], so its copies seem to reuse "
+            "one array. Return a fresh array from reset, or use the autoreset mode NEXT_STEP"
+        )
 
     def call(self, call: MethodCall) -> list[Any]:
         """A native vector form has no separate copies, so there the method is its own, with one result."""

@@ -45,8 +45,13 @@ _ADDED_IN_1_1: dict[str, dict[str, Any]] = {
 }
 """The options that each part has gained, with the values at which it does what it did without them."""
 
-ADDED_IN_2_0: dict[str, dict[str, Any]] = {"preprocessor normalize": {"clip_from_start": True}}
-"""Likewise. At its default, such an option would change what the part does."""
+ADDED_IN_2_0: dict[str, dict[str, Any]] = {
+    "memory gru": {"clip_actions": True},
+    "memory gtrxl": {"clip_actions": True},
+    "memory lstm": {"clip_actions": True},
+    "preprocessor normalize": {"clip_from_start": True},
+}
+"""Likewise. At its default, that of `normalize` would change what the part does."""
 
 _KIND_UNDER = {
     "box_distribution": "distribution",

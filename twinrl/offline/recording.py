@@ -67,7 +67,7 @@ def record(
     if isinstance(policy, str | os.PathLike):
         policy = twinrl.load(policy, backend=backends.REFERENCE_BACKEND)
     if hasattr(policy, "twinrl_runtime"):
-        policy = Policy(policy, seed=seed, temperature=temperature)
+        policy = Policy(policy, seed=seed, temperature=temperature, masks=False)  # The environment insists.
     elif temperature is not None:
         raise InputError("temperature applies to a model's Q-values. Give the model itself.")
     metadata = backends.runtime(policy.model).metadata if isinstance(policy, Policy) else {}

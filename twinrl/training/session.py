@@ -14,7 +14,13 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
 from twinrl.envs import Environments, with_exact_id
-from twinrl.envs.opening import action_space_of, evaluates_apart, refuse_one_object, start_episodes
+from twinrl.envs.opening import (
+    action_space_of,
+    evaluates_apart,
+    refuse_hidden_mask,
+    refuse_one_object,
+    start_episodes,
+)
 from twinrl.envs.saved import describe_training_env, env_for_init
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.config.assignments import Assignment
@@ -123,6 +129,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     config = config.replace(model=plan.spec.to_dict())
 
     start_episodes(envs, saved_model(resume))
+    if resume is None and plan.spec.mask_key is None:
+        refuse_hidden_mask(envs)
     if config.evaluation:
         refuse_one_object(envs)
 

@@ -278,3 +278,11 @@ def test_an_import_replaces_a_model_only_by_force(tmp_path, cli):
     assert cli(*command, "--force")[0] == 0
     found = twinrl.predict(twinrl.load(tmp_path / "best", "numpy"), ROWS)["dist_inputs"]
     assert_allclose(found, run(POLICY, ROWS), atol=1e-5)
+
+
+def test_a_module_whose_bounds_show_a_lost_filter_is_refused(tmp_path):
+    folder = saving.module_folder(tmp_path, MODULE, obs=spaces.Box(-10, 10, (4,)))
+    for env in (None, "CartPole-v1"):
+        with pytest.raises(InputError, match=r"MeanStdFilter.*--assume-defaults"):
+            twinrl.import_rllib(folder, env, backend="numpy")
+    twinrl.import_rllib(folder, backend="numpy", assume_defaults=True)

@@ -401,3 +401,23 @@ def test_an_early_checkpoint_on_a_box_that_rllib_takes_for_atari_ram_is_refused(
     (tmp_path / "params.json").write_text('{"model": {}}')
     with pytest.raises(twinrl.TwinRLError, match="AtariRamPreprocessor"):
         imported(file, env=lambda: Gives(spaces.Box(-1, 1, (128,))))
+
+
+def test_a_memory_takes_the_previous_action_unclipped_as_in_rllib(tmp_path):
+    torch.manual_seed(0)
+    lstm = torch.nn.LSTM(3 + 2, 4)
+    (hidden,), (output,) = layers(4, 3), layers(4, 4)
+    output = (30 * output[0], output[1])
+    weights = {f"lstm.{name}": x.numpy() for name, x in lstm.state_dict().items()}
+    dense = {"_hidden_layers.0": hidden, "_logits_branch": output, "_value_branch": layers(4, 1)[0]}
+    weights |= torch_named({f"{name}._model.0": layer for name, layer in dense.items()})
+    config = {"model": {"use_lstm": True, "lstm_use_prev_action": True}}
+    policy = twinrl.Policy(imported(policy_folder(tmp_path, weights, config, actions=WIDE)))
+
+    means, state = [np.zeros(2)], None
+    for row in ROWS:
+        inputs = np.r_[np.tanh(row @ hidden[0] + hidden[1]), means[-1]]
+        features, state = lstm(torch.tensor(inputs).float()[None], state)
+        means.append(run([output], features.detach().numpy())[0, :2])
+        assert_allclose(policy.act(row, True), [0, 2.5] + means[-1].clip(-1, 1) * [2, 2.5], atol=1e-3)
+    assert np.abs(means).max() > 1.5

@@ -245,7 +245,7 @@ def test_an_import_replaces_a_model_only_by_force(tmp_path, cli):
 def test_actions_are_those_that_predict_gives_whatever_the_space_declares(tmp_path, algorithm, actions):
     agent, _ = agent_file(tmp_path, algorithm, "MlpPolicy", Blank(VECTOR, actions))
     model, notes = twinrl.import_sb3(tmp_path / "agent", backend="numpy")
-    found = twinrl.Policy(model).step(batch_of(VECTOR), deterministic=True).action
+    found = twinrl.Policy(model, masks=False).step(batch_of(VECTOR), deterministic=True).action
     assert_allclose(found, agent.predict(batch_of(VECTOR), deterministic=True)[0], atol=1e-5)
     assert notes[0].startswith("Actions are")
 
@@ -473,3 +473,16 @@ def test_an_agent_earns_sb3s_return_whatever_number_type_its_actions_have(tmp_pa
     assert twinrl.evaluate(model, lambda: env, episodes=1).mean_return == pytest.approx(
         action @ [1, 10], abs=1e-4
     )
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-9, 9, (2,), np.float64), spaces.Box(0, 40_000, (20,))])
+def test_an_off_policy_agent_shows_its_statistics_by_a_cast_or_by_a_value_below_wide_bounds(tmp_path, space):
+    agent, file = agent_file(
+        tmp_path, SAC, "MlpPolicy", VecNormalize(DummyVecEnv([lambda: Blank(space, WIDE)]))
+    )
+    agent.learn(5).save(file)
+    with pytest.raises(twinrl.TwinRLError, match="--vecnormalize"):
+        twinrl.import_sb3(file, backend="numpy")
+    agent, file = agent_file(tmp_path, SAC, "MlpPolicy", Blank(space, WIDE))
+    agent.learn(5).save(file)
+    assert twinrl.import_sb3(file, backend="numpy")[0].spec.preprocessors == ()

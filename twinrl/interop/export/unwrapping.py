@@ -174,7 +174,7 @@ def _play(model: BuiltModel, environment: MaskedEnv, config: EnvConfig) -> None:
     """Let the model play a little, so that the taps show what each wrapper does."""
     environment.fit_masks_to(backends.runtime(model))
     runner = EpisodeRunner(environment, config)
-    policy = Policy(model)
+    policy = Policy(model, masks=False)
 
     def act(timestep: Timestep) -> Any:
         return policy.act(timestep.obs, True, timestep.mask, timestep.clipped_reward)

@@ -100,15 +100,13 @@ class Actions:
         bounds = None if self._is_rescaled(self.space) else [-1, 1]
         return {"type": "squashed_gaussian", "bounds": bounds, "squash_mode": squash_mode}
 
-    def scales_previous(self) -> bool:
-        """Return a memory's `scale_actions`: RLlib feeds back what the network gave."""
+    def memory_options(self) -> dict[str, bool]:
+        """Return how a memory takes previous actions: RLlib feeds back what the network gave."""
         boxes = [leaf for _, leaf in tree.leaves(self.space) if isinstance(leaf, spaces.Box)]
-        if boxes:
-            self._config.note(
-                "The memory takes the previous action as the environment got it. RLlib fed it back unclipped, "
-                "so the two differ after an action that was beyond its bounds."
-            )
-        return any(self._is_rescaled(box) for box in boxes)
+        return {
+            "scale_actions": any(self._is_rescaled(box) for box in boxes),
+            "clip_actions": not any((box.bounded_below | box.bounded_above).any() for box in boxes),
+        }
 
     def previous(self) -> Linear:
         """Return the linear map from twinrl's encoding of a previous action to RLlib's.

@@ -53,11 +53,13 @@ class Pipeline(NamedTuple):
         has_preprocessor: Whether the old stack's preprocessor flattens the observation. Anything else sorts a
             `Dict`'s keys.
         normalizes_actions_by_default: What `normalize_actions` is if the config does not say.
+        is_known: False for a module that was saved with neither its connectors nor its run's config.
     """
 
     filter: Filter | None
     has_preprocessor: bool
     normalizes_actions_by_default: bool = True
+    is_known: bool = True
 
 
 def of_old_stack(
@@ -102,9 +104,8 @@ def of_new_stack(config: Config, checkpoint: Path | None, module: str) -> tuple[
             raise UnsupportedError(
                 "the run had connectors of its own, and the checkpoint does not hold them."
             )
-        if not config.run("env"):  # The run's own config would have shown any.
-            config.note("A module holds no connectors, so the model takes observations as the module did.")
-        return Pipeline(None, has_preprocessor=False), None
+        # The run's own config would have shown any.
+        return Pipeline(None, has_preprocessor=False, is_known=bool(config.run("env"))), None
 
     env_space, names = _connectors(runner / "env_to_module_connector")
     for name in [*names, *_connectors(runner / "module_to_env_connector")[1]]:

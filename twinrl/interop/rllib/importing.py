@@ -54,6 +54,8 @@ def import_rllib(
     with reading(path):
         saved.config.refuse_custom_parts()
         observation_space, as_trained, action_space = _spaces(saved, env_spaces)
+        if not saved.pipeline.is_known:
+            _check_bare_module(saved, env_spaces and env_spaces[0])
         has_preprocessor = saved.pipeline.has_preprocessor
         if has_preprocessor and not saved.shows_preprocessor:
             observations.refuse_atari_shapes(as_trained)
@@ -80,6 +82,16 @@ def import_rllib(
         )
     notes = [*(f"Assumed that {each}." for each in assumptions), *saved.config.notes, NO_OPTIMISER]
     return build_imported(plan, weights, backend, notes, metadata), notes
+
+
+def _check_bare_module(saved: SavedPolicy, of_env: Space | None) -> None:
+    """A module that was saved alone has lost its connectors. Only its space can show that it had a filter."""
+    own = observations.unwrap_space(saved.observation_space)
+    are_the_envs = of_env is not None and observations.has_a_filters_bounds(of_env)
+    if own is not None and observations.has_a_filters_bounds(own) and not are_the_envs:
+        saved.config.assume("the module had no MeanStdFilter before it, though its bounds are those of one")
+    else:
+        saved.config.note("A module holds no connectors, so the model takes observations as the module did.")
 
 
 def _first_observation(env: Any) -> object:

@@ -20,6 +20,7 @@ from twinrl.interop.saved_spaces import read_space
 
 _STD_OFFSET = 1e-6
 """RLlib divides by the standard deviation plus this."""
+_FILTERS_CLIP = 10.0
 _ATARI_PREPROCESSORS = {(128,): "AtariRamPreprocessor", (210, 160, 3): "GenericPixelPreprocessor"}
 
 
@@ -46,6 +47,14 @@ def refuse_atari_shapes(space: Space) -> None:
                 f"RLlib put a Box of shape {leaf.shape} through its {_ATARI_PREPROCESSORS[leaf.shape]}, "
                 "which twinrl lacks."
             )
+
+
+def has_a_filters_bounds(space: Space) -> bool:
+    """Return whether each `Box` of a space, which must have one, has the bounds that a `MeanStdFilter` gives it."""
+    boxes = [leaf for _, leaf in tree.leaves(space) if isinstance(leaf, spaces.Box)]
+    return bool(boxes) and all(
+        (box.low == -_FILTERS_CLIP).all() and (box.high == _FILTERS_CLIP).all() for box in boxes
+    )
 
 
 def outline(space: Space) -> object:

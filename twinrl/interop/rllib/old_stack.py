@@ -225,11 +225,9 @@ class PolicyImporter:
             [feature_rows[encoder.order], *(action.kernel @ newest_first), reward_rows[::-1]]
         )
         bias = first.bias + (action.bias @ newest_first).sum(axis=0)
-        options = {
-            "prev_actions": actions,
-            "prev_rewards": rewards,
-            "scale_actions": bool(actions) and self._actions.scales_previous(),
-        }
+        options: dict[str, Any] = {"prev_actions": actions, "prev_rewards": rewards}
+        if actions:
+            options |= self._actions.memory_options()
         return options, Linear(kernel, bias)
 
 

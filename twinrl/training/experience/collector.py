@@ -94,7 +94,7 @@ class Collector:
             raise
         if self.memory:
             self.memory = {name: outputs[name] for name in self.memory}
-            self._previous = self._history(taken, step.rewards)
+            self._previous = self._history(actions, step.rewards)
         next_obs = self._read(step.next_obs, step.next_masks)
         self.obs = self._read(self.envs.observations, self.envs.masks) if step.episodes else next_obs
         return step, next_obs
@@ -177,7 +177,8 @@ class Collector:
         plan = self._plan
         previous = {"prev_reward": rewards.astype(self._dtype)} if plan.prev_rewards else {}
         if plan.prev_actions:
-            previous |= {field.name: x for field, x in zip(plan.actions.fields, actions, strict=True)}
+            names = [field.name for field in plan.actions.fields]
+            previous |= zip(names, plan.remembered(actions), strict=True)
         return previous
 
     def _timed(self, obs: Arrays, starts: Array) -> Arrays:
