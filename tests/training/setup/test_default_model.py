@@ -113,10 +113,16 @@ def test_indices_for_an_embedding_are_not_normalised():
     assert [step.keys for step in spec.preprocessors] == [(("speed",),)]
 
 
-@pytest.mark.parametrize("head", [{}, {"distribution": "gaussian"}, {"box_distribution": "gaussian"}])
-def test_a_users_own_spec_learns_in_a_range_far_from_zero(head):
-    model = train(Thermostat, QUICK_PPO, 4096, model={"encoder": SMALL, "head": head})
+def test_a_users_own_spec_learns_in_a_range_far_from_zero():
+    model = train(Thermostat, QUICK_PPO, 4096, model={"encoder": SMALL})
     assert twinrl.Policy(model).act(0, deterministic=True) == pytest.approx(26, abs=1)
+
+
+@pytest.mark.parametrize("key", ["distribution", "box_distribution"])
+def test_a_named_gaussian_starts_in_the_middle_of_the_range_and_covers_it(key):
+    model = train(Thermostat, PPO | {"learning_rate": 0}, model={"head": {key: "gaussian"}})
+    drawn = twinrl.Policy(model).step(np.zeros(400, int)).action
+    assert_allclose(np.quantile(drawn, [0.1, 0.5, 0.9]), [16, 23, 30], atol=1)
 
 
 def test_what_a_spec_writes_out_stays():
