@@ -139,3 +139,9 @@ def test_a_models_own_log_is_scored_on_its_held_out_episodes(tmp_path):
     assert (
         evaluate(write_log(tmp_path / "other.csv", ["N1", "SW1A"], 110), model, resamples=20).episodes == 440
     )
+
+
+def test_a_rare_spelling_does_not_hide_the_models_own_log():
+    shops = [f"shop {index}" for index in range(512)] * 2 + ["SHOP 1"]
+    log = {"shop": shops, "action": [0] * len(shops), "reward": [1] * len(shops)}
+    assert evaluate(log, train(log, {"steps": 1, "evaluate_every": None}, "torch"), resamples=20).held_out

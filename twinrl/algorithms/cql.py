@@ -18,7 +18,7 @@ from twinrl.logs.log import Log
 from twinrl.training.algorithm import ALGORITHMS, BatchSize, LogAlgorithm, Rate
 from twinrl.training.default_model import relu_network
 
-_WEIGHT = 1.0
+_WEIGHT = 3.0
 _WEIGHT_FOR_REWARDS_NEAR_ONE = 2.0
 _BANDIT_WEIGHT = 0.1
 """With nothing to bootstrap, errors do not compound, and a heavy penalty only imitates the log."""
@@ -97,9 +97,9 @@ class Cql(LogAlgorithm):
 
 
 def _usual_size(rewards: Array, centred: bool) -> float:
-    """Return the root mean square of `rewards [N]`, or if `centred` their deviation, whatever a few outliers are."""
-    moments = Moments(np.zeros(()), np.zeros(()), 0).with_rows(rewards)
-    return float(np.sqrt(moments.variance + (0 if centred else moments.mean**2)))
+    """Return the mean size of `rewards [N]`, or if `centred` their deviation, whatever a few outliers are."""
+    moments = Moments(np.zeros(()), np.zeros(()), 0).with_rows(rewards if centred else np.abs(rewards))
+    return float(np.sqrt(moments.variance) if centred else moments.mean)
 
 
 def conservative_penalty(ops: Ops, q_values: Tensor, action: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.logs.log import Log
 from twinrl.logs.wording import listed
 from twinrl.records.log_schema import UNSEEN, Feature, LogSchema, observation
-from twinrl.records.text_values import plain_number
+from twinrl.records.text_values import KnownLabels, plain_number
 
 _SAMPLE_ROWS = 1000
 _MOST_UNSEEN = 0.1
@@ -99,8 +99,8 @@ def _code_table(source: Feature, wanted: Feature) -> Array:
                 f"the feature {source.name} holds text in this log, but the model takes a number."
             )
     else:
-        codes = {text: code for code, text in enumerate(wanted.categories)}
-        values = [codes.get(text, UNSEEN) for text in source.categories or ()]
+        labels = KnownLabels(wanted.categories)
+        values = [labels.codes.get(labels.match(text), UNSEEN) for text in source.categories or ()]
     return np.array([*values, MISSING], np.float32)
 
 

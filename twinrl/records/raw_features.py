@@ -16,7 +16,7 @@ from twinrl.core.preprocessors.scale_features import MISSING
 from twinrl.core.spaces.tree import MAX_DEPTH
 from twinrl.records.log_schema import UNSEEN, Feature, Image, LogSchema, feature_path, name_key
 from twinrl.records.printed_values import PRINTED_VALUE, parse_printed
-from twinrl.records.text_values import KnownLabels, read_number
+from twinrl.records.text_values import KnownLabels, read_label, read_number
 
 
 def is_blank(value: Any) -> bool:
@@ -97,7 +97,7 @@ class RecordReader:
         self._schema = schema
         self.names = [feature.name for feature in features]
         self._images = {image.name: image for image in images}
-        self._labels = [KnownLabels(feature.categories or (), schema) for feature in features]
+        self._labels = [KnownLabels(feature.categories or ()) for feature in features]
         self.numeric = not any(labels.codes for labels in self._labels)
         self._absent = absent
         self._known = {*self.names, *self._images}
@@ -206,7 +206,7 @@ class RecordReader:
         if is_blank(value):
             return MISSING if codes else self._absent
         if codes:
-            return float(codes.get(labels.read(value), UNSEEN))
+            return float(codes.get(labels.match(read_label(value, codes, self._schema)), UNSEEN))
         number = _number(value, self._schema.decimal)
         if number is None or abs(number) > -MISSING:
             raise InputError(f"{what}: {name}: expected a finite number, got {value!r:.60}.")

@@ -7,9 +7,8 @@ numbers and `WORDS` does it convert in bulk. Python and Arrow read the expressio
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from decimal import Decimal
-from functools import cached_property
 from typing import Any
 
 from twinrl.records.log_schema import LogSchema, category_text
@@ -101,6 +100,22 @@ def duration_seconds(text: str) -> float | None:
     return days * 86_400 + hours * 3_600 + minutes * 60 + seconds
 
 
+def read_label(value: object, known: Container[str], schema: LogSchema) -> str:
+    """Return a category or an action as a model spells it: as written, by its alias, or as a plain number.
+
+    Args:
+        value: one cell.
+        known: the labels that the model has for this column.
+        schema: the model's schema.
+    """
+    label = category_text(value)
+    if label in known:
+        return label
+    number = standard(label, schema.decimal)
+    spellings = (schema.aliases.get(label, label), whole_number_label(number), category_text(number))
+    return next((spelling for spelling in spellings if spelling in known), label)
+
+
 class KnownLabels:
     """The categories of one of a model's features, or its actions.
 
@@ -108,38 +123,18 @@ class KnownLabels:
         codes: The position of each label.
     """
 
-    def __init__(self, labels: Iterable[object], schema: LogSchema) -> None:
-        self.codes = {category_text(label): code for code, label in enumerate(labels)}
-        self._schema = schema
+    def __init__(self, labels: Iterable[str]) -> None:
+        self.codes = {label: code for code, label in enumerate(labels)}
+        self._are_digits = all(label.isdecimal() for label in self.codes)
+        self._by_loose_spelling = by_unique_key(self.codes, self._loosely)
 
-    def read(self, value: object) -> str:
-        """Return a cell as the model spells it, or as it is written if the model does not know it.
-
-        It may be a label's alias, the same number, or the only label that has these letters in another case.
-        """
-        label = category_text(value)
-        if label in self.codes:
-            return label
-        number = standard(label, self._schema.decimal)
-        spellings = (
-            self._schema.aliases.get(label, label),
-            whole_number_label(number),
-            category_text(number),
-        )
-        known = next((spelling for spelling in spellings if spelling in self.codes), None)
-        return known or self._by_loose_spelling.get(self._loosely(label), label)
-
-    @cached_property
-    def _are_digits(self) -> bool:
-        return all(label.isdecimal() for label in self.codes)
+    def match(self, label: str) -> str:
+        """Return the only known label that differs from `label` just in letter case. Failing that, `label` itself."""
+        return self._by_loose_spelling.get(self._loosely(label), label)
 
     def _loosely(self, label: str) -> str:
         """Programs drop the leading zeros from a column of digits, so those do not count there."""
         return label.lstrip("0") if self._are_digits else label.casefold()
-
-    @cached_property
-    def _by_loose_spelling(self) -> dict[str, str]:
-        return by_unique_key(self.codes, self._loosely)
 
 
 def by_unique_key(labels: Collection[str], key: Callable[[str], str]) -> dict[str, str]:

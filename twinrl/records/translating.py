@@ -17,9 +17,9 @@ from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
-from twinrl.records.log_schema import LogSchema, joint_action_name, observation, schema_of
+from twinrl.records.log_schema import LogSchema, category_text, joint_action_name, observation, schema_of
 from twinrl.records.raw_features import RecordReader, index_columns, is_blank, is_sequence
-from twinrl.records.text_values import KnownLabels, plain_number, read_list
+from twinrl.records.text_values import KnownLabels, plain_number, read_label, read_list
 
 
 class Translator:
@@ -142,7 +142,7 @@ class _NamedActions(_RecordTranslator):
 
     def __init__(self, schema: LogSchema) -> None:
         super().__init__(schema)
-        self._labels = KnownLabels(schema.actions, schema)
+        self._labels = KnownLabels(map(category_text, schema.actions))
         self._index = self._labels.codes
         # `042` is a name: as a number it could not be told from `42`.
         are_integers = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", text) for text in self._index)
@@ -178,7 +178,11 @@ class _NamedActions(_RecordTranslator):
                 )
             return np.array(possible, bool)
         one_hot_indices = {int(np.argmax(action)) for action in possible if is_sequence(action)}
-        names = {self._labels.read(action) for action in possible if not is_sequence(action)}
+        names = {
+            self._labels.match(read_label(action, self._index, self.schema))
+            for action in possible
+            if not is_sequence(action)
+        }
         mask = np.array([name in names or index in one_hot_indices for name, index in self._index.items()])
         if not mask.any():
             raise InputError(f"obs: the model knows none of the possible actions {possible!r:.80}.")

@@ -20,7 +20,7 @@ from twinrl.logs.context import ReadContext
 from twinrl.logs.fields.identifiers import is_named_like_a_code
 from twinrl.logs.wording import listed, natural_key
 from twinrl.records.log_schema import Feature, category_text, feature_path, name_key
-from twinrl.records.text_values import KnownLabels
+from twinrl.records.text_values import read_label
 
 _MIN_IMAGE_SIDE = 8
 
@@ -183,9 +183,8 @@ class FeatureReader:
         encoded = cells.text().dictionary_encode()
         texts = list(map(category_text, encoded.dictionary.to_pylist()))
         if name in self._trained and self._context.model is not None:
-            texts = list(
-                map(KnownLabels(self._trained[name].categories or (), self._context.model).read, texts)
-            )
+            known = set(self._trained[name].categories or ())
+            texts = [read_label(text, known, self._context.model) for text in texts]
         code_of_text = [codes.setdefault(text, len(codes)) for text in texts]
         return np.asarray(np.array([*code_of_text, np.nan])[encoded.indices.fill_null(-1).to_numpy()])
 
