@@ -31,6 +31,7 @@ from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.summary import Summary
 from twinrl.envs import Evaluation
+from twinrl.envs.checking.report import EnvReport, Finding
 from twinrl.interop.export.exporting import Export
 from twinrl.logs.log import Log
 from twinrl.offline.config import OfflineConfig
@@ -81,10 +82,12 @@ MEMBERS = {
 }
 RETURNED = (
     Decision,
+    EnvReport,
     Estimate,
     Estimates,
     Evaluation,
     Export,
+    Finding,
     Inspection,
     Log,
     ParityReport,

@@ -20,6 +20,7 @@ from .core.ops import Ops as Ops
 from .core.specs.options import Options as Options
 from .envs import evaluate as evaluate
 from .envs import model_env as model_env
+from .envs.checking.check import check_env as check_env
 from .interop.export.exporting import export as export
 from .interop.export.formats import FormatName as FormatName
 from .interop.native.importing import import_native as import_native

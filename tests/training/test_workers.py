@@ -58,6 +58,7 @@ def test_two_workers_equal_one_process_and_a_killed_job_ends_and_resumes(framewo
     ) as workers:
         first, second = finish(workers)
     assert "192 steps" in first and "192 steps" not in second
+    assert "random play is" in first and "random play" not in second
     twinrl.train(resume=run, steps=240)
     assert_same_run(tmp_path / "alone", run, tolerance=1e-7, metrics=False)
 

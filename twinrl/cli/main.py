@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import twinrl
-from twinrl.cli import console, exporting, importing, models, offline, runs, training
+from twinrl.cli import checking, console, exporting, importing, models, offline, runs, training
 from twinrl.core.errors import TwinRLError
 from twinrl.terminal import for_stream
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (models, training, runs, offline, exporting, importing):
+for commands in (models, checking, training, runs, offline, exporting, importing):
     app.add_typer(commands.app)
 
 

@@ -19,7 +19,12 @@ _SETTINGS_IN_A_ROW = 8
 
 @app.command()
 def evaluate(
-    model: console.Model,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A saved model, a run (for its last model), RUN/best, or the word random."
+        ),
+    ],
     env: console.Env = None,
     episodes: console.Episodes = 10,
     seed: console.FirstSeed = 0,
@@ -53,18 +58,26 @@ def evaluate(
     """Play episodes with a model, and report its return.
 
     Without --env, the model plays in the environment that it was trained in. If that came from a factory, give
-    --env RUN/config.json.
+    --env RUN/config.json. `random` takes uniform actions among those that the masks allow. For a folder of that
+    name, write ./random.
     """
     import twinrl
     from twinrl import backends
     from twinrl import envs as environments
+    from twinrl.envs.evaluation import RANDOM
     from twinrl.storage import find_model
 
-    find_model(model)  # A wrong path is reported before a framework takes seconds to load.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn in memory; no display is needed.
-    console.prepare(imports, [backend], device)
+    player: Any = model
+    if model == RANDOM:
+        console.require(env, "--env", "it names the environment to play in, such as CartPole-v1.")
+        console.prepare(imports)
+    else:
+        find_model(Path(model))  # A wrong path is reported before a framework takes seconds to load.
+        console.prepare(imports, [backend], device)
+        player = twinrl.load(Path(model), backend=backends.resolve(backend), device=device)
     result = environments.evaluate(
-        twinrl.load(model, backend=backends.resolve(backend), device=device),
+        player,
         console.env_settings(env, imports) if env else env,
         episodes=episodes,
         seed=seed,

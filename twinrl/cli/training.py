@@ -15,6 +15,7 @@ from twinrl.core.errors import InputError, MissingFileError, RunError, suggest
 if TYPE_CHECKING:
     from twinrl.training.config.assignments import Assignment
     from twinrl.training.config.online import RunConfig
+    from twinrl.training.verdict.judging import Verdict
 
 app = typer.Typer()
 
@@ -154,7 +155,7 @@ def _new_config(command: _Command) -> tuple["RunConfig", str]:
 
 def _train_one(command: _Command, as_json: bool) -> None:
     from twinrl.training.config.resuming import is_offline_run
-    from twinrl.training.session import run_config, session
+    from twinrl.training.session import run_config, session, verdict_of
     from twinrl.training.starting import training_backend
 
     out, resume = command.out, command.resume
@@ -175,7 +176,7 @@ def _train_one(command: _Command, as_json: bool) -> None:
     with session(config, backend, out, resume) as started:
         started.run()
         if started.trainer.workers.rank == 0:
-            _report(Path(resume or out or ""), backend, started.trainer.steps, as_json)
+            _report(Path(resume or out or ""), backend, started.trainer.steps, verdict_of(started), as_json)
 
 
 def _train_seeds(command: _Command, seeds: list[int], as_json: bool) -> None:
@@ -206,6 +207,9 @@ def _train_seeds(command: _Command, seeds: list[int], as_json: bool) -> None:
     else:
         console.say(f"The runs are in {folder}.")
         say_experiments(experiments)
+        for seed, outcome in outcomes.items():
+            for line in (outcome.report or {}).get("verdict", "").splitlines():
+                console.say(f"seed {seed}: {line}")
 
 
 def _new_runs(command: _Command, seeds: list[int]) -> dict[int, _Command]:
@@ -277,7 +281,7 @@ def _source(config: str | None, imports: list[str] | None) -> dict[str, str] | s
     return config
 
 
-def _report(run: Path, backend: str, steps: int, as_json: bool) -> None:
+def _report(run: Path, backend: str, steps: int, verdict: "Verdict | None", as_json: bool) -> None:
     from twinrl.training.runs import read_metrics
 
     metrics = read_metrics(run)
@@ -285,10 +289,11 @@ def _report(run: Path, backend: str, steps: int, as_json: bool) -> None:
     if "eval_return" in metrics:
         figures["best_eval_return"] = float(metrics["eval_return"][1].max())
     if as_json:
-        console.say_json({"run": run, "backend": backend, "steps": steps, **figures})
+        judged = verdict.to_dict() if verdict else {}
+        console.say_json({"run": run, "backend": backend, "steps": steps, **figures, **judged})
     else:
         console.say(f"Trained for {steps:,} steps on {backend}. The model is in {run}.")
         if figures:
             console.say(", ".join(f"{name} {value:.5g}" for name, value in figures.items()))
-        if "updates" in metrics and not metrics["updates"][1][-1]:
-            console.say("It has learned nothing yet: the run ended before its learning_starts.")
+        if verdict:
+            console.say(verdict.text)

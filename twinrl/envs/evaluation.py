@@ -1,35 +1,40 @@
-"""Score a model by the returns of whole episodes."""
+"""Score a model, or random play, by the returns of whole episodes."""
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final, Literal
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import ClipAction
 
 from twinrl.backends import runtime
-from twinrl.core.errors import InputError
+from twinrl.core.errors import InputError, InputTypeError, TwinRLError
 from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel, Runtime
 from twinrl.core.model.plan import Plan
-from twinrl.core.spaces.tree import Space
+from twinrl.core.spaces.tree import Key, Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import Count, NonNegative, Size
+from twinrl.envs.blind_policy import BlindPolicy
 from twinrl.envs.clipping import is_without_bounds, layers
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.episode_metrics import mean_metrics
 from twinrl.envs.episodes import MAX_STEPS
 from twinrl.envs.group import EnvGroup
 from twinrl.envs.making import Env, env_maker
+from twinrl.envs.masks import mask_key_of
 from twinrl.envs.saved import saved_env
-from twinrl.envs.scoring import Batch, EpisodeScore, Scorer
+from twinrl.envs.scoring import Batch, EpisodeScore, Player, Scorer
 from twinrl.envs.vector import VectorCopies
 from twinrl.envs.vector_forms import VectorAsEnv, holds_one_task
 from twinrl.envs.video import recording
 from twinrl.policy import Policy
 from twinrl.records.translating import translator
+
+RANDOM: Final = "random"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Evaluation:
 
 @checked
 def evaluate(
-    model: BuiltModel,
+    model: BuiltModel | Literal["random"],
     env: Any = None,
     *,
     episodes: Size = 10,
@@ -78,7 +83,8 @@ def evaluate(
     """Play whole episodes with a model, in an environment that is made for the purpose.
 
     Args:
-        model: A model with a head, on any backend.
+        model: A model with a head, on any backend. Or `"random"`, for uniform actions among those that the masks
+            allow.
         env: An id, a factory, a vector environment or a run config's `env`. Unless it names wrappers of its own, it
             is wrapped as in the model's training. Left out, it is the one that the model was trained in.
         episodes: How many episodes to play. If the copies of a vector environment may hold different tasks, it
@@ -94,60 +100,124 @@ def evaluate(
     Returns:
         Each episode's return and length.
     """
-    model_runtime = runtime(model)
-    deterministic = _is_deterministic(model_runtime.plan, deterministic, temperature)
-    config = saved_env(model_runtime.metadata, env)
+    if isinstance(model, str):
+        _check_random_play(model, env, deterministic, temperature)
+        model_runtime = None
+        config = EnvConfig.of(env)
+    else:
+        model_runtime = runtime(model)
+        deterministic = _is_deterministic(model_runtime.plan, deterministic, temperature)
+        config = saved_env(model_runtime.metadata, env)
     more_keys = config.replace(info_keys=info_keys).info_keys
     config = config.replace(info_keys=tuple(dict.fromkeys((*config.info_keys, *more_keys))))
-    trained_with_masks = model_runtime.metadata.get(TAKES_MASK)
 
-    with contextlib.ExitStack() as stack:
-        made = env_maker(config, "rgb_array" if video else None)()
-        stack.callback(_close, made)
-        _check_actions(model_runtime, made, config)
-        copies = _copies_of(made, config, seed, uses_method=trained_with_masks is not False)
-        steps = max_steps or max(MAX_STEPS, _time_limit(made))
-        scorer = Scorer(copies, config, deterministic, bool(trained_with_masks and config.masks), steps)
-        is_vector = isinstance(made, VectorAsEnv)
-        tasks = copies.count if isinstance(made, VectorAsEnv) and not holds_one_task(made.vector) else 1
-        total = math.ceil(episodes / tasks) * tasks
+    with closing(env_maker(config, "rgb_array" if video else None)()) as made:
+        if model_runtime is None:
+            arena = Arena(made, config)
+            make_policy: Callable[[], Player] = functools.partial(arena.blind_policy, seed)
+        else:
+            _check_actions(model_runtime, made, config)
+            arena = Arena(made, config, model_runtime.metadata.get(TAKES_MASK))
+            make_policy = functools.partial(Policy, model, seed=seed, temperature=temperature, masks=False)
+        return arena.evaluate(make_policy, episodes, seed, max_steps, bool(deterministic), video)
 
-        def play(seeds_once: bool) -> list[EpisodeScore]:
-            policy = Policy(model, seed=seed, temperature=temperature, masks=False)
+
+class Arena:
+    """An environment in which policies are scored. Whoever has made it closes it.
+
+    Args:
+        env: From `env_maker(config)`.
+        trained_with_masks: Whether the model that is to play was. None if there is no telling.
+
+    Attributes:
+        copies: Those that play.
+        mask_key: Where a blind policy finds a mask in the observation.
+        time_limit: The one that the environment is registered with, or 0.
+    """
+
+    def __init__(self, env: Env, config: EnvConfig, trained_with_masks: bool | None = None) -> None:
+        self.env = env
+        self.config = config
+        self.copies = _copies_of(env, config, uses_method=trained_with_masks is not False)
+        self.time_limit = (env.spec.max_episode_steps or 0) if env.spec else 0
+        self.mask_key: Key | None = None
+        if config.masks:
+            with contextlib.suppress(TwinRLError):
+                self.mask_key = mask_key_of(env.observation_space, env.action_space)
+        self._needs_masks = bool(trained_with_masks and config.masks)
+
+    def blind_policy(self, seed: int, level: float | None = None) -> BlindPolicy:
+        """Return a policy of random actions, or of constant ones; see `BlindPolicy`."""
+        return BlindPolicy(self.env.observation_space, self.env.action_space, self.mask_key, seed, level)
+
+    def evaluate(
+        self,
+        make_policy: Callable[[], Player],
+        episodes: int,
+        seed: int,
+        max_steps: int | None = None,
+        deterministic: bool = True,
+        video: PathName | None = None,
+        is_enough: Callable[[Sequence[EpisodeScore]], bool] = lambda scores: False,
+    ) -> Evaluation:
+        """As `twinrl.evaluate`. Fewer episodes are played if `is_enough` is true of those so far."""
+        env, copies = self.env, self.copies
+        steps = max_steps or max(MAX_STEPS, self.time_limit)
+        scorer = Scorer(copies, self.config, deterministic, self._needs_masks, steps)
+        is_vector = isinstance(env, VectorAsEnv)
+        tasks = copies.count if isinstance(env, VectorAsEnv) and not holds_one_task(env.vector) else 1
+
+        def play(total: int, seeds_once: bool) -> list[EpisodeScore]:
+            policy = make_policy()
             at_once = tasks if seeds_once or video else copies.count
             played: list[EpisodeScore] = []
-            with recording(made, video) if video else contextlib.nullcontext(lambda: None) as add_frame:
-                while left := total - len(played):
+            with recording(env, video) if video else contextlib.nullcontext(lambda: None) as add_frame:
+                while (left := total - len(played)) > 0 and not (played and is_enough(played)):
                     rounds = left // tasks if seeds_once and is_vector else 1
                     batch = Batch(seed + len(played), min(at_once, left), seeds_once and bool(played), rounds)
                     played += scorer.score(policy, batch, add_frame)
             return played
 
-        scores = play(seeds_once=False)
-        if total > tasks and scorer.must_go_on(seed, _only_repeat(scores, tasks)):
-            scores = play(seeds_once=True)
-
-    return Evaluation(
-        returns=tuple(score.episode_return for score in scores),
-        lengths=tuple(score.length for score in scores),
-        illegal_actions=sum(score.illegal_actions for score in scores),
-        unfinished=sum(not score.finished for score in scores),
-        metrics=mean_metrics(score.metrics for score in scores),
-    )
-
-
-def _close(env: Env) -> None:
-    with contextlib.suppress(Exception):  # A failure to close must not hide the result, or an earlier error.
-        env.close()
+        scores = play(math.ceil(episodes / tasks) * tasks, seeds_once=False)
+        if len(scores) > tasks and scorer.must_go_on(seed, _only_repeat(scores, tasks)):
+            scores = play(len(scores), seeds_once=True)
+        return Evaluation(
+            returns=tuple(score.episode_return for score in scores),
+            lengths=tuple(score.length for score in scores),
+            illegal_actions=sum(score.illegal_actions for score in scores),
+            unfinished=sum(not score.finished for score in scores),
+            metrics=mean_metrics(score.metrics for score in scores),
+        )
 
 
-def _copies_of(env: Env, config: EnvConfig, seed: int, uses_method: bool) -> EnvGroup | VectorCopies:
+@contextlib.contextmanager
+def closing(env: Env) -> Iterator[Env]:
+    """Close `env` after the block. A failure to close must not hide the result, or an earlier error."""
+    try:
+        yield env
+    finally:
+        with contextlib.suppress(Exception):
+            env.close()
+
+
+def _check_random_play(name: str, env: Any, deterministic: bool | None, temperature: float | None) -> None:
+    if name != RANDOM:
+        raise InputTypeError(
+            f"expected a model or {RANDOM!r}, got {name!r:.80}. Open a saved one with twinrl.load."
+        )
+    if env is None:
+        raise InputError("random play has no environment of its own: give `env`.")
+    if deterministic or temperature is not None:
+        raise InputError("random play is neither deterministic nor has a temperature. Leave those out.")
+
+
+def _copies_of(env: Env, config: EnvConfig, uses_method: bool) -> EnvGroup | VectorCopies:
     """Return the copies that play in `env`. `uses_method` says whether `action_masks()` may be called."""
     copies: EnvGroup | VectorCopies
     if isinstance(env, VectorAsEnv):
-        copies = VectorCopies(env.vector, config.info_keys, seed)
+        copies = VectorCopies(env.vector, config.info_keys, seed=0)
     else:
-        copies = EnvGroup(lambda: env, config.masks, config.info_keys, seed, [0])
+        copies = EnvGroup(lambda: env, config.masks, config.info_keys, seed=0, numbers=[0])
     if not uses_method:
         masked = copies.env if isinstance(copies, VectorCopies) else copies.first_env
         masked.mask_size = 0
@@ -157,11 +227,6 @@ def _copies_of(env: Env, config: EnvConfig, seed: int, uses_method: bool) -> Env
 def _only_repeat(scores: Sequence[EpisodeScore], tasks: int) -> bool:
     """Return whether all episodes of each task came out the same. The `tasks` take turns."""
     return all(score == scores[index % tasks] for index, score in enumerate(scores))
-
-
-def _time_limit(env: Env) -> int:
-    """Return the time limit that `env` is registered with, or 0."""
-    return (env.spec.max_episode_steps or 0) if env.spec else 0
 
 
 def _is_deterministic(plan: Plan, deterministic: bool | None, temperature: float | None) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -15,6 +15,7 @@ from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
 from twinrl.envs import batches
+from twinrl.envs.blind_policy import BlindPolicy
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.copies import EnvFailure, Outcome
 from twinrl.envs.group import EnvGroup
@@ -22,6 +23,8 @@ from twinrl.envs.masks import NO_MASKS, goes_against, mask_key_of, rule_of
 from twinrl.envs.stepping import Environments
 from twinrl.envs.vector import VectorCopies
 from twinrl.policy import Policy
+
+Player: TypeAlias = Policy | BlindPolicy
 
 
 @dataclasses.dataclass
@@ -76,7 +79,7 @@ class Scorer:
         self._time = 0
         self._state: dict[str, Array] | None = None
 
-    def score(self, policy: Policy, batch: Batch, add_frame: Callable[[], None]) -> list[EpisodeScore]:
+    def score(self, policy: Player, batch: Batch, add_frame: Callable[[], None]) -> list[EpisodeScore]:
         """Play a batch of episodes, and return them round by round. `add_frame` is called at each timestep."""
         self._policy = policy
         self._time = 0

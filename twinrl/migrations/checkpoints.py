@@ -27,6 +27,7 @@ def upgrade(content: dict[str, Any], version: int) -> dict[str, Any]:
     # There was one table for each updater, in which the networks of the others stayed at 0.
     tables = trainer["optimizer_steps"]
     trainer["optimizer_steps"] = {name: max(table[name] for table in tables) for name in tables[0]}
+    trainer["tally"]["first_returns"] = []
     reward_scale = trainer.pop("rewards", None)
     trainer["additions"] = {"reward_scale": reward_scale} if reward_scale else {}
     for lane in trainer["collector"]["lanes"] if "collector" in trainer else ():

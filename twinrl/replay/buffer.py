@@ -295,6 +295,11 @@ class Replay:
         window: Array = np.minimum(start[..., None] + times * ring.num_envs, newest[..., None])
         return window % ring.size
 
+    def reward_range(self) -> tuple[float, float]:
+        """Return the lowest and the highest stored reward."""
+        rewards = self._ring.reward[self._ring.live]
+        return float(rewards.min()), float(rewards.max())
+
     def multiply_rewards(self, factor: float) -> None:
         """Change the units of every stored reward."""
         self._ring.reward *= factor

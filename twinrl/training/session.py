@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from twinrl.envs.opening import (
     start_episodes,
 )
 from twinrl.envs.saved import describe_training_env, env_for_init
+from twinrl.terminal import for_stream
 from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
@@ -37,6 +39,8 @@ from twinrl.training.starting import Prepared, Session, Setting, first_model, op
 from twinrl.training.task import Task
 from twinrl.training.trainers.off_policy import ReplayTrainer
 from twinrl.training.trainers.on_policy import RolloutTrainer
+from twinrl.training.trainers.online import OnlineTrainer
+from twinrl.training.verdict.judging import Verdict, judge
 
 _LEAST_TUNED_EVALUATIONS = 10
 _TRAINERS = {"rollout": RolloutTrainer, "replay": ReplayTrainer}
@@ -69,7 +73,7 @@ def train(
         steps: The total of environment steps, in place of the config's.
         device: `cpu`, `gpu`, `gpu:N` or `auto`, in place of the config's.
         callback: `callback(report)` gets each row of metrics, and ends the run by returning False.
-        progress: Whether to show progress on standard error.
+        progress: Whether to show progress on standard error, and at the end how the run compares with random play.
 
     Returns:
         The trained model, on `backend`.
@@ -80,6 +84,9 @@ def train(
     )
     with session(settings, backend, out, resume) as started:
         started.run(callback, progress)
+        if progress and sys.stderr is not None and (verdict := verdict_of(started)):
+            with contextlib.suppress(OSError):  # A reader that has closed the pipe must not cost the model.
+                print(for_stream(verdict.text, sys.stderr), file=sys.stderr)
         return started.trainer.state.model()
 
 
@@ -106,6 +113,12 @@ def session(
     """Open a run that is ready to go. Its workers, environments and folder stay open until the block ends."""
     setting = Setting(backend, config.device, config.worker_timeout, out, resume)
     return open_session(setting, functools.partial(_prepare, config, setting))
+
+
+def verdict_of(finished: Session) -> Verdict | None:
+    """Return how the run of an open `session` has done; see `judge`."""
+    assert isinstance(finished.trainer, OnlineTrainer)
+    return judge(finished.trainer)
 
 
 def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: contextlib.ExitStack) -> Prepared:

@@ -24,7 +24,7 @@ from twinrl.training.config.online import RunConfig
 from twinrl.training.experience.burn_in import less_filler, window_batches, with_burn_in
 from twinrl.training.experience.exploration import Explorer, Moment, Run
 from twinrl.training.experience.minibatches import updates_at_once
-from twinrl.training.trainers.online import OnlineTrainer
+from twinrl.training.trainers.online import OnlineTrainer, Sample
 
 _MOST_STEPS_AT_ONCE = 256
 """With a large `train_every`, the loop still gets its turn to log after this many steps of each environment."""
@@ -159,16 +159,27 @@ class ReplayTrainer(OnlineTrainer):
 
     def draw(self, count: int) -> tuple[ReplayBatch, Array]:
         """Return `count` minibatches, and their indices in the replay."""
+        return self._draw(self.learning_rng, (count, self.algorithm.batch_size))
+
+    def sample(self, rng: np.random.Generator, steps: int) -> Sample | None:
+        if not len(self.replay):
+            return None
+        batches, _ = self._draw(rng, (1, max(steps // self._rows_per_draw, 1)))
+        batch = ReplayBatch._make(_first(field) for field in batches)
+        # With curiosity, the stored rewards hold its bonus too.
+        rewards = () if self.algorithm.curiosity else self.replay.reward_range()
+        return Sample(min(steps, len(self.replay)), dict(batch.obs), rewards, batch)
+
+    def _draw(self, rng: np.random.Generator, shape: tuple[int, int]) -> tuple[ReplayBatch, Array]:
         prioritized = self.algorithm.prioritized
-        shape = (count, self.algorithm.batch_size)
         beta = self.value_of(prioritized.beta) if prioritized else 1.0
         if window := self._window:
             windows = self.replay.sample_sequences(
-                self.learning_rng, shape, window.length, window.burn_in, beta, self.collector.memory
+                rng, shape, window.length, window.burn_in, beta, self.collector.memory
             )
             windows = windows._replace(reward=self.scaled(windows.reward))
             return window_batches(windows, window.burn_in), windows.indices
-        drawn = self.replay.sample(self.learning_rng, shape, beta)
+        drawn = self.replay.sample(rng, shape, beta)
         batches = ReplayBatch(
             obs=drawn.obs,
             action=members("action", drawn.step),
@@ -203,3 +214,10 @@ class ReplayTrainer(OnlineTrainer):
         self.replay.restore(snapshot["replay"])
         self.explorer.restore(snapshot["explorer"])
         self.replay.cut(self.restarted_envs)
+
+
+def _first(field: Any) -> Any:
+    """Return a field of several minibatches as that of the first."""
+    if isinstance(field, Mapping):
+        return {name: x[0] for name, x in field.items()}
+    return None if field is None else field[0]

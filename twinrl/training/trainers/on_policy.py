@@ -22,7 +22,7 @@ from twinrl.training.experience.action_noise import ActionNoise
 from twinrl.training.experience.collector import join_rows
 from twinrl.training.experience.minibatches import Minibatches, Selection, updates_at_once
 from twinrl.training.experience.rollouts import Rollout, flat_rows
-from twinrl.training.trainers.online import OnlineTrainer
+from twinrl.training.trainers.online import OnlineTrainer, Sample
 
 Metrics = dict[str, float]
 
@@ -105,6 +105,23 @@ class RolloutTrainer(OnlineTrainer):
             json.dumps([rollout.episodes, rollout.episode_metrics]).encode()
         ):
             self.tally.add_episodes(*json.loads(episodes))
+
+    def sample(self, rng: np.random.Generator, steps: int) -> Sample | None:
+        rollout = self.rollout
+        if not rollout.actions or not rollout.taken.any():
+            return None
+        rewards = rollout.rewards[rollout.taken]
+        if self.plan.has_memory:
+            length = min(steps, len(rollout.taken))
+            envs = slice(steps // length)
+            timed = rollout.obs | {"episode_start": rollout.starts}
+            inputs = {name: x[:length, envs].swapaxes(0, 1) for name, x in timed.items()}
+            inputs |= {name: x[0, envs] for name, x in rollout.memory.items()}
+            count = inputs["episode_start"].size
+        else:
+            rows = rng.permutation(np.flatnonzero(rollout.taken))[:steps]
+            inputs, count = _take(flat_rows(rollout.obs), rows), len(rows)
+        return Sample(count, inputs, (float(rewards.min()), float(rewards.max())))
 
     def _mean_over_steps(self, values: Array) -> float:
         of_steps = values.ravel()[self.rollout.taken.ravel()]

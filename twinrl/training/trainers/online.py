@@ -4,19 +4,21 @@ import json
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import FormatError, InputError, RunError, StepError
+from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import POLICY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph.masks import EmptyMaskError
+from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.learning.schedules import Schedule
 from twinrl.core.ops import Array
-from twinrl.envs import evaluate
+from twinrl.envs import Evaluation, evaluate
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
 from twinrl.envs.stepping import EPISODES_KEY, EnvError, Environments
@@ -30,6 +32,18 @@ from twinrl.training.setup.footprint import is_out_of_memory
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainers.trainer import Trainer
 from twinrl.training.value_scale import ValueScale
+
+
+class Sample(NamedTuple):
+    """Some of a run's recent steps."""
+
+    steps: int
+    inputs: Arrays
+    """What the model read in them."""
+    rewards: tuple[float, ...]
+    """The lowest and the highest of the environment's rewards in all recent steps. Empty if those are not kept."""
+    replayed: ReplayBatch | None = None
+    """The steps as one minibatch, if they come from a replay."""
 
 
 class OnlineTrainer(Trainer):
@@ -62,10 +76,16 @@ class OnlineTrainer(Trainer):
         self._unshared_calls: list[MethodCall] = []
         self.restarted_envs: list[int] = []
         """The environments whose episodes `restore` could not replay."""
+        self.evaluated: Evaluation | None = None
+        """The result of the latest `evaluate`."""
 
     @abstractmethod
     def iterate(self) -> None:
         """Collect some steps and learn from them."""
+
+    @abstractmethod
+    def sample(self, rng: np.random.Generator, steps: int) -> Sample | None:
+        """Return about so many recent `steps` of this worker, and change nothing. None if it holds none."""
 
     def advance(self) -> None:
         try:
@@ -119,7 +139,7 @@ class OnlineTrainer(Trainer):
     def evaluate(self) -> dict[str, float]:
         assert self.config.evaluation is not None
         model = self.state.numpy_model() if self.actor.in_numpy else self.state.model()
-        result = evaluate(
+        self.evaluated = result = evaluate(
             model, evaluation_env(self.config.env), **self.config.evaluation.model_dump(exclude={"every"})
         )
         own = {f"eval_{name}": value for name, value in result.metrics.items()}

@@ -1,0 +1,1 @@
+"""Check an environment for the faults that keep an agent from learning."""
