@@ -178,10 +178,9 @@ class Factors:
         self.reparameterized = all(factor.cls.reparameterized for factor in factors)
         self.has_networks = any(factor.nets for factor in factors)
 
-    def normal_noise_columns(self) -> Array:
-        """Return booleans `[noise_size]`: true for the columns of the flat noise that are standard normal."""
-        is_normal = np.array([kind == "normal" for kind, _ in self.noise], bool)
-        return np.repeat(is_normal, np.array(self.noise_sizes, int))
+    def noise_kinds(self) -> Array:
+        """Return the kind of each column of the flat noise, as text `[noise_size]`."""
+        return np.repeat(np.array([kind for kind, _ in self.noise], str), np.array(self.noise_sizes, int))
 
     def draw_noise(self, rng: np.random.Generator, batch_shape: Shape) -> Array:
         """Return the flat noise of one sample, `[*batch_shape, noise_size]`.

@@ -216,8 +216,12 @@ def test_an_algorithm_must_say_what_it_learns_from():
         ({"env": "Pendulum-v1", "algorithm": "td3", "model": {"memory": "gru"}}, "memory"),
         ({"env": "CartPole-v1", "algorithm": "iql"}, "iql learns from a log"),
         (
-            {"env": "CartPole-v1", "algorithm": {"type": "ppo", "noise_color": "pink"}},
-            "only a Gaussian's noise",
+            {
+                "env": "Pendulum-v1",
+                "algorithm": {"type": "ppo", "noise_color": "pink"},
+                "model": {"head": {"distribution": "deterministic"}},
+            },
+            "draws no noise",
         ),
     ],
 )

@@ -32,7 +32,6 @@ from twinrl.training.default_model import for_each_box, squashed_gaussian
 from twinrl.training.task import Task
 
 _WARM_TARGET_KL = 0.005
-_FEWEST_STEPS_FOR_LARGE_BATCHES = 200_000
 
 
 @ALGORITHMS.register("ppo")
@@ -60,15 +59,15 @@ class Ppo(RolloutAlgorithm):
     def for_task(self, task: Task) -> Self:
         is_discrete = not is_continuous(task.model.actions)
         defaults: dict[str, object] = {
+            "gamma": task.gamma,
             "learning_rate": task.annealed(1e-3),
             "entropy_weight": 0.01 * is_discrete,
         }
-        is_long = (task.steps or 0) >= _FEWEST_STEPS_FOR_LARGE_BATCHES and not self.sequence_length
-        if is_long:
+        if task.is_long:
             defaults["rollout_steps"] = 256
         if task.has_convolutions:
             defaults["epochs"] = 4
-        if task.has_convolutions and is_long and not task.is_large:
+        if task.has_convolutions and task.is_long and not task.is_large:
             # A policy that settles before its filters have learned to see stays blind, so it is kept more random.
             defaults |= {
                 "batch_size": 512,

@@ -104,26 +104,26 @@ class Sac(ActorAndCritics):
 
     def for_warm_start(self) -> Self:
         """A trained policy is not to be pushed back towards chance, so the temperature starts low."""
-        if not self._has_own_units():
-            return self.with_defaults(temperature=_WARM_SHARE_OF_TEMPERATURE, noise_color="white")
-        temperature = _WARM_SHARE_OF_TEMPERATURE * _TEMPERATURE_IN_OWN_UNITS
-        return self.with_defaults(temperature=temperature, noise_color="white", normalize_rewards="auto")
+        algorithm = super().for_warm_start().with_defaults(noise_color="white")
+        return algorithm._with_temperature(_WARM_SHARE_OF_TEMPERATURE)
 
     def for_task(self, task: Task) -> Self:
         algorithm = super().for_task(task)
-        if task.steps is not None and task.model.acting_head().factors.normal_noise_columns().any():
+        if task.steps is not None and task.model.acting_head().factors.noise_size:
             algorithm = algorithm.with_defaults(noise_color="pink")
         if task.steps is not None and not _is_discrete(task.model.action_space):
             components = int(np.sum(~ActionScale(task.model.actions).fixed))
             algorithm = algorithm.with_defaults(target_entropy=_TARGET_ENTROPY_OF_A_COMPONENT * components)
-        if self._has_own_units():
-            return algorithm.with_defaults(temperature=_TEMPERATURE_IN_OWN_UNITS)
-        return algorithm.with_defaults(normalize_rewards=False)
+        return algorithm._with_temperature(share=1.0)
 
-    def _has_own_units(self) -> bool:
-        """A fixed temperature that the user gives is in the units of the rewards, which must then stay."""
+    def _with_temperature(self, share: float) -> Self:
+        """Return the algorithm with this share of the usual first temperature, and with its units settled."""
         is_fixed = not self.learn_temperature and "temperature" in self.model_fields_set
-        return self.normalize_rewards == "auto" and not is_fixed
+        # A fixed temperature that the user gives is in the units of the rewards, which must then stay.
+        units = False if is_fixed and self.normalize_rewards == "auto" else self.normalize_rewards
+        algorithm = self.with_defaults(normalize_rewards=units)
+        usual = _TEMPERATURE_IN_OWN_UNITS if algorithm.normalize_rewards == "auto" else 1.0
+        return algorithm.with_defaults(temperature=share * usual)
 
     def complete_head(self, head: Head, action_space: Space) -> Head:
         """Continuous actions get a squashed Gaussian, unless the head names a distribution or there are no bounds."""

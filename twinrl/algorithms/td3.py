@@ -47,7 +47,7 @@ class Td3(ActorAndCritics):
 
     def for_warm_start(self) -> Self:
         """A trained policy needs little noise."""
-        return self.replace(action_noise=self.action_noise.with_defaults(std=_LAST_NOISE))
+        return super().for_warm_start().replace(action_noise=self.action_noise.with_defaults(std=_LAST_NOISE))
 
     def for_task(self, task: Task) -> Self:
         algorithm = super().for_task(task)

@@ -6,7 +6,8 @@ from twinrl.core.graph import primitives
 from twinrl.core.learning.schedules import Schedule, constant
 from twinrl.core.model.plan import Plan
 
-_FEWEST_STEPS_OF_A_LONG_RUN = 10_000
+_FEWEST_STEPS_OF_A_MEDIUM_RUN = 10_000
+_MOST_STEPS_OF_A_MEDIUM_RUN = 100_000
 _MOST_WEIGHTS_OF_A_SMALL_MODEL = 1_000_000
 _RATE_OF_A_LARGE_MODEL = 2.5e-4
 
@@ -35,7 +36,17 @@ class Task(NamedTuple):
     @property
     def is_short(self) -> bool:
         """Whether the run is too short to gain from a falling learning rate, or from updates in large rounds."""
-        return self.steps is None or self.steps < _FEWEST_STEPS_OF_A_LONG_RUN
+        return self.steps is None or self.steps < _FEWEST_STEPS_OF_A_MEDIUM_RUN
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the run has the steps for larger batches, and for the noisier returns of a longer horizon."""
+        return self.steps is not None and self.steps > _MOST_STEPS_OF_A_MEDIUM_RUN
+
+    @property
+    def gamma(self) -> float:
+        """The discount. Within a short horizon, a lunge and a fall can be worth as much as walking on."""
+        return 0.995 if self.is_long else 0.99
 
     def annealed(self, learning_rate: float) -> Schedule:
         """Return a rate that falls to 0 at the run's end, unless the run is short. A large model gets a lower one."""

@@ -57,5 +57,5 @@ def test_wrong_bounds(bounds, message):
 
 def test_the_normal_columns_of_the_noise():
     factors = build(None, spaces.Tuple([spaces.Discrete(2), WIDE])).plan.head.factors
-    assert factors.normal_noise_columns().tolist() == [False, False, True, True, True]
-    assert build("deterministic", WIDE).plan.head.factors.normal_noise_columns().shape == (0,)
+    assert factors.noise_kinds().tolist() == ["gumbel"] * 2 + ["normal"] * 3
+    assert build("deterministic", WIDE).plan.head.factors.noise_kinds().shape == (0,)

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import twinrl
-from twinrl.training.experience.action_noise import colored_noise
+from twinrl.training.experience.action_noise import ActionNoise, colored_noise
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2])
@@ -54,6 +54,16 @@ UNTRAINED = {"learning_starts": 0, "train_every": 10_000}
 def test_colored_noise_makes_a_policys_actions_persist(algorithm):
     assert abs(correlation(actions_of(algorithm | {"noise_color": "white"}))) < 0.1
     assert correlation(actions_of(algorithm | {"noise_color": "pink"})) > 0.6
+
+
+def test_colored_noise_makes_discrete_choices_persist_and_keeps_their_odds():
+    actions = spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(1)])
+    model = twinrl.build({}, spaces.Discrete(1), actions, "numpy")
+    noise = ActionNoise(model.plan, 1.0, num_envs=200, seed=0).draw(np.random.default_rng(0), 0, steps=100)
+    choice = (np.log([0.6, 0.3, 0.1]) + noise[..., :3]).argmax(-1)
+    assert np.bincount(choice.ravel()) / choice.size == pytest.approx([0.6, 0.3, 0.1], abs=0.04)
+    assert (noise[..., 3] < 0.2).mean() == pytest.approx(0.2, abs=0.04)
+    assert (choice[1:] == choice[:-1]).mean() > 0.7  # White noise gives 0.46.
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("gaussian", 0), ("ornstein_uhlenbeck", 0.85)])

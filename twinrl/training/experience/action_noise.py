@@ -1,8 +1,8 @@
 """The noise from which a policy's actions are sampled while it trains: white, or correlated in time.
 
-White noise makes a continuous action jitter on the spot. Coloured noise pushes it the same way for many steps, which
-some tasks need before they give any reward (Eberhard et al., 2023; Hollenstein et al., 2024). Each step's noise is
-still standard normal, so the policy's log-probabilities stay right.
+White noise makes an action jitter on the spot. Coloured noise pushes it the same way for many steps, which
+some tasks need before they give any reward (Eberhard et al., 2023; Hollenstein et al., 2024). Each step's noise keeps
+its distribution, so the policy's log-probabilities stay right.
 """
 
 import math
@@ -15,10 +15,12 @@ from twinrl.core.errors import SpecError, suggest
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import Number, canonical_word
+from twinrl.numpy_backend.ops import NumpyOps
 
 _EXPONENTS = {"white": 0.0, "pink": 1.0, "red": 2.0}
 BLOCK_STEPS = 1024
 """Coloured noise is made for this many steps at a time, so it has no slower changes than that."""
+_MARGIN = 1e-7
 _STREAM = 0x636F6C
 """Sets these draws apart from the run's others."""
 
@@ -46,6 +48,17 @@ def colored_noise(rng: np.random.Generator, exponent: float, steps: int, shape: 
     return np.moveaxis(np.fft.irfft(np.fft.rfft(white) * gains, steps), -1, 0)
 
 
+def _of_kinds(normal: Array, kinds: Array) -> Array:
+    """Return `normal [..., size]` with each column carried to the same quantiles of its kind among `kinds [size]`."""
+    noise = normal.copy()
+    other = kinds != "normal"
+    uniform = np.clip(
+        (1 + NumpyOps("float64").erf(normal[..., other] / math.sqrt(2))) / 2, _MARGIN, 1 - _MARGIN
+    )
+    noise[..., other] = np.where(kinds[other] == "gumbel", -np.log(-np.log(uniform)), uniform)
+    return noise
+
+
 class ActionNoise:
     """Draws the noise of each environment's next actions.
 
@@ -65,26 +78,22 @@ class ActionNoise:
         self._seed = seed
         self._block_number = -1
         self._block = np.zeros(0)
-        self._is_normal = plan.acting_head().factors.normal_noise_columns()
-        if exponent and not self._is_normal.any():
-            raise SpecError(
-                "algorithm.noise_color: only a Gaussian's noise can be coloured, and this policy draws none."
-            )
+        self._kinds = plan.acting_head().factors.noise_kinds()
+        if exponent and not self._kinds.size:
+            raise SpecError("algorithm.noise_color: this policy draws no noise that could be coloured.")
 
     def draw(self, rng: np.random.Generator, first_step: int, steps: int) -> Array:
         """Return the noise `[steps, num_envs, size]`. `first_step` counts the steps of one environment."""
         noise = self._plan.draw_action_noise(rng, (steps, self._num_envs))
         if self._exponent:
-            noise[..., self._is_normal] = [
-                self._colored(step) for step in range(first_step, first_step + steps)
-            ]
+            noise[...] = [self._colored(step) for step in range(first_step, first_step + steps)]
         return noise
 
     def _colored(self, step: int) -> Array:
         number, position = divmod(step, BLOCK_STEPS)
         if number != self._block_number:
             rng = np.random.default_rng([self._seed, _STREAM, number])
-            shape = (self._num_envs, int(self._is_normal.sum()))
-            self._block = colored_noise(rng, self._exponent, BLOCK_STEPS, shape)
+            normal = colored_noise(rng, self._exponent, BLOCK_STEPS, (self._num_envs, self._kinds.size))
+            self._block = _of_kinds(normal, self._kinds)
             self._block_number = number
         return np.asarray(self._block[position])
