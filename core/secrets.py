@@ -4,7 +4,7 @@ A value is known as a secret by its name, such as `api_key`, or by its place in 
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Place: TypeAlias = tuple[str, ...]
@@ -14,7 +14,7 @@ REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
 """`${NAME}`; or `$${`, which stands for the characters `${`."""
 
 _SURELY_SECRET = re.compile(
-    r"(?:.*_)?(?:pass(?:word|wd|phrase)|authorization|(?:db|ftp|smtp|sql|user)_?(?:pass|pwd)"
+    r"(?:.*_)?(?:pass(?:word|wd|phrase)(?:_db)?|secret_key_base|authorization|(?:db|ftp|smtp|sql|user)_?(?:pass|pwd)"
     r"|(?:api|access|account|auth|licen[cs]e|private|secret|signing|subscription)_?(?:key|token|secret))s?(?:_\d+)?"
 )
 _LIKELY_SECRET = re.compile(r"(?:.*_)?(?:secret|token|credentials?|cookies?|auth)(?:_\d+)?")
@@ -27,7 +27,9 @@ _PLAIN_WORD = re.compile(r"[A-Z]{2,5}|.|none|basic")
 """Such as a coin's symbol or a player's mark, which may be called a `token`."""
 _SECRET_IN_A_QUERY = ("key", "sig", "signature")
 _TOKEN_OF_A_TEXT = re.compile(r"(?:.*_)?(?:bos|cls|end|eos|mask|pad|sep|start|stop|unk)_token")
-_URL_PASSWORD = re.compile(r"://[^/\s:]*:(?!\d+(?:[/?#]|\Z))(?P<secret>[^\s/]+|[^\s@]+)@")
+_URL_PASSWORD = re.compile(
+    r"(?:://|\A(?=\S+@(?:tcp|unix)\())[^/\s:]*:(?!\d+(?:[/?#]|\Z))(?P<secret>[^\s/]+|[^\s@]+)@"
+)
 _URL_TOKEN = re.compile(r"://(?P<secret>[\w-]{20,})@")
 _BEARER = re.compile(r"\bBearer (?P<secret>[\w.~+/=-]{8,})")
 _SETTING = re.compile(r"(?<![\w-])(?P<key>[\w-]+)=(?P<secret>[^\s&;]+)")
@@ -55,8 +57,17 @@ def map_values(value: Any, change: Callable[[Any, Place], Any], place: Place = (
     if isinstance(value, Mapping):
         return {key: map_values(item, change, (*place, str(key))) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [map_values(item, change, (*place, str(index))) for index, item in enumerate(value)]
+        return [
+            map_values(item, change, (*place, _name_in(value, index))) for index, item in enumerate(value)
+        ]
     return change(value, place)
+
+
+def _name_in(items: Sequence[Any], index: int) -> str:
+    """Return an item's index as text; or in a command line, the flag before it, as `password` for `--password`."""
+    before = items[index - 1] if index else None
+    is_flag = isinstance(before, str) and before.startswith("--") and is_secret_name(before)
+    return str(before).removeprefix("--") if is_flag else str(index)
 
 
 def find_secrets(values: Any, surely: bool = False) -> dict[Place, str]:
@@ -118,6 +129,8 @@ def _is_secret(text: str, place: Place, surely: bool) -> bool:
         return True
     if surely or not place:
         return False
+    if _words(place[-1]) == "pwd":  # Unless it is the working folder.
+        return not re.match(r"[/~.]|[A-Za-z]:[/\\]", text)
     return bool(_MAY_BE_SECRET.fullmatch(_words(place[-1])) and _LOOKS_RANDOM.fullmatch(text))
 
 

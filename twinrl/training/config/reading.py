@@ -135,7 +135,8 @@ class TrainingConfig(Options):
     imports: Names = ()
     seed: Count = 0
     dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
-    steps: Size
+    steps: Size = 1
+    """Each kind of run has a default of its own."""
     compile: AutoOrFlag = "auto"
     """Whether to spend start-up time for faster updates. A run keeps the choice, since it changes the rounding."""
     threads: Annotated[Auto | Annotated[Size, Field(le=4096)], expecting("auto, or 1 to 4096")] = "auto"
