@@ -43,6 +43,7 @@ def calls():
         "build": (twinrl.build, {"spec": {}, **spaces, "backend": "numpy"}),
         "check_parity": (twinrl.check_parity, {**own, "twin": model()}),
         "convert": (twinrl.convert, {**own, "backend": "numpy"}),
+        "check_env": (twinrl.check_env, {"env": "NoSuch-v0"}),
         "distribution": (twinrl.distribution, {**own, "outputs": model()(batch)}),
         "draw_noise": (twinrl.draw_noise, {**own, "rng": np.random.default_rng(0), "batch_shape": 2}),
         "evaluate": (twinrl.evaluate, {**own, "env": "CartPole-v1", "episodes": 1}),

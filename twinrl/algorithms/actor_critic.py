@@ -43,7 +43,7 @@ class ActorAndCritics(ReplayAlgorithm):
         updates = 32 if task.steps <= _MOST_STEPS_FOR_AN_UPDATE_EACH else 16
         return algorithm.with_default_pace(task, 32, updates).with_defaults(
             batch_size=128,
-            gamma=task.gamma,
+            gamma=0.995 if task.is_long else 0.99,
             # Some tasks pay only for a rare run of luck, which a policy soon stops trying for.
             learning_starts=min(max(task.steps // 10, self.learning_starts), _LONGEST_RANDOM_START),
             n_step=5 if is_continuous(task.model.actions) else 3,

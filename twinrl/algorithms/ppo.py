@@ -12,6 +12,7 @@ The paper's Algorithm 1, in this file's option names:
 Every algorithm that learns from rollouts shares the loops, so they are in `training/trainers/on_policy.py`.
 """
 
+import functools
 from typing import Self
 
 import numpy as np
@@ -29,7 +30,7 @@ from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import NonNegative, Positive
 from twinrl.training.algorithm import ALGORITHMS, Epochs, RolloutAlgorithm
 from twinrl.training.default_model import for_each_box, squashed_gaussian
-from twinrl.training.task import Task
+from twinrl.training.task import Task, is_long
 
 _WARM_TARGET_KL = 0.005
 
@@ -50,30 +51,30 @@ class Ppo(RolloutAlgorithm):
     target_kl: Positive | None = None
     """If given, an epoch that moves the policy further than this is the rollout's last."""
 
-    def complete_head(self, head: Head, action_space: Space) -> Head:
+    def complete_head(self, head: Head, action_space: Space, steps: int | None) -> Head:
         """Bounded actions get a squashed Gaussian, whose best action does not overshoot as a clipped one's does."""
         if not isinstance(head, PolicyHead) or head.distribution:
             return head
-        return head.replace(distribution=for_each_box(action_space, squashed_gaussian))
+        choose = functools.partial(squashed_gaussian, log_std=0.0) if is_long(steps) else squashed_gaussian
+        return head.replace(distribution=for_each_box(action_space, choose))
 
     def for_task(self, task: Task) -> Self:
         is_discrete = not is_continuous(task.model.actions)
         defaults: dict[str, object] = {
-            "gamma": task.gamma,
             "learning_rate": task.annealed(1e-3),
             "entropy_weight": 0.01 * is_discrete,
         }
         if task.is_long:
             defaults["rollout_steps"] = 256
+        if task.is_long and not is_discrete:
+            # With a shorter horizon a body settles on one lunge and a fall, and with less noise on standing still.
+            defaults |= {"gamma": 0.993, "entropy_weight": 0.003}
         if task.has_convolutions:
             defaults["epochs"] = 4
         if task.has_convolutions and task.is_long and not task.is_large:
             # A policy that settles before its filters have learned to see stays blind, so it is kept more random.
-            defaults |= {
-                "batch_size": 512,
-                "learning_rate": task.annealed(2e-3),
-                "entropy_weight": 0.03 * is_discrete,
-            }
+            defaults |= {"batch_size": 512, "learning_rate": task.annealed(2e-3)}
+            defaults |= {"entropy_weight": 0.03} if is_discrete else {}
         return self.with_defaults(**defaults)
 
     def for_warm_start(self) -> Self:

@@ -125,7 +125,7 @@ class Sac(ActorAndCritics):
         usual = _TEMPERATURE_IN_OWN_UNITS if algorithm.normalize_rewards == "auto" else 1.0
         return algorithm.with_defaults(temperature=share * usual)
 
-    def complete_head(self, head: Head, action_space: Space) -> Head:
+    def complete_head(self, head: Head, action_space: Space, steps: int | None) -> Head:
         """Continuous actions get a squashed Gaussian, unless the head names a distribution or there are no bounds."""
         is_open = isinstance(head, PolicyHead) and not head.distribution
         if _is_discrete(action_space) or not is_open:

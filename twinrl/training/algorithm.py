@@ -168,8 +168,11 @@ class Algorithm(_Base):
         """Return the spec for a run that is given none. `encoder` is the default one for the observations."""
         raise NotImplementedError
 
-    def complete_head(self, head: Head, action_space: Space) -> Head:
-        """Return `head`, or one route of it, with the algorithm's own defaults for what it leaves open."""
+    def complete_head(self, head: Head, action_space: Space, steps: int | None) -> Head:
+        """Return `head`, or one route of it, with the algorithm's own defaults for what it leaves open.
+
+        `steps` is as in `Task`.
+        """
         return head
 
     def critic_updates(self) -> int:

@@ -60,11 +60,11 @@ def unit_gaussian(box: spaces.Box) -> dict[str, Any]:
     return squashed_gaussian(box) or {"type": "twinrl.gaussian"}
 
 
-def squashed_gaussian(box: spaces.Box) -> dict[str, Any] | None:
+def squashed_gaussian(box: spaces.Box, log_std: float = _SQUASHED_LOG_STD) -> dict[str, Any] | None:
     """Return a squashed Gaussian with a free deviation, or None if no component of `box` has a range."""
     if not _has_range(box).any():
         return None
-    return {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": _SQUASHED_LOG_STD}
+    return {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": log_std}
 
 
 def with_unit_gaussians(written: Any, space: Space) -> Choice | PerPart:

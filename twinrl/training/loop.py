@@ -90,6 +90,8 @@ class Loop:
                 self._restore(checkpoint, bar)
             elif self._timetable.evaluate_at_start and self._workers.rank == 0:
                 self._evaluate_start(bar)
+            if not checkpoint:
+                trainer.begin()
             self._start_clock()
             while trainer.steps < total:
                 must_stop = self._turn(interrupts, bar, callback)

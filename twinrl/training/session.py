@@ -169,7 +169,7 @@ def _plan(config: RunConfig, resume: Folder | None, *spaces: Space) -> Plan:
         written = default_spec(algorithm, inherited, observation_space, action_space)
     if not config.env.masks:
         written = {"mask_key": inherited.get("mask_key")} | written
-    plan = plan_model(written, algorithm, observation_space, action_space, inherited)
+    plan = plan_model(written, algorithm, observation_space, action_space, inherited, config.steps)
     if resume is not None:
         begun = plan_model({}, algorithm, observation_space, action_space, inherited)
         require_same({"model": plan.spec.to_dict()}, {"model": begun.spec.to_dict()}, resume)

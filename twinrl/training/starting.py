@@ -83,10 +83,10 @@ def open_session(
             RunFolder.check_free(out)
         with RunFolder.saved_names(resume):
             trainer, timetable, config = prepare(workers, stack)
+        workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
         compilation = trainer.state.engine.compilation
         settled = {"compile": compilation.native_code, "threads": compilation.threads}
         config = {**config, **{name: x for name, x in settled.items() if config[name] == "auto"}}
-        workers.require_same({name: config.get(name) for name in _SAME_FOR_ALL_WORKERS})
 
         if out is not None or resume is not None:
             storage.refuse_secrets(config)

@@ -12,6 +12,11 @@ _MOST_WEIGHTS_OF_A_SMALL_MODEL = 1_000_000
 _RATE_OF_A_LARGE_MODEL = 2.5e-4
 
 
+def is_long(steps: int | None) -> bool:
+    """Return whether a run has the steps for larger batches, wider exploration and a longer horizon."""
+    return steps is not None and steps > _MOST_STEPS_OF_A_MEDIUM_RUN
+
+
 class Task(NamedTuple):
     """A run, before its algorithm has its defaults."""
 
@@ -40,13 +45,7 @@ class Task(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        """Whether the run has the steps for larger batches, and for the noisier returns of a longer horizon."""
-        return self.steps is not None and self.steps > _MOST_STEPS_OF_A_MEDIUM_RUN
-
-    @property
-    def gamma(self) -> float:
-        """The discount. Within a short horizon, a lunge and a fall can be worth as much as walking on."""
-        return 0.995 if self.is_long else 0.99
+        return is_long(self.steps)
 
     def annealed(self, learning_rate: float) -> Schedule:
         """Return a rate that falls to 0 at the run's end, unless the run is short. A large model gets a lower one."""

@@ -152,7 +152,7 @@ def test_a_users_piece_that_cannot_be_compiled_still_acts_and_trains():
 def test_the_built_in_updates_actors_and_policies_compile(name):
     """The whole suite turns this warning into an error too."""
     model = twinrl.train(case(name, steps=32, act_on="numpy"), "torch", progress=False)
-    policy = twinrl.Policy(twinrl.convert(model, "numpy"))
+    policy = twinrl.Policy(twinrl.convert(model, "numpy"), masks=False)
     model.observation_space.seed(0)
     obs = model.observation_space.sample()
     if "legal" in (getattr(model.observation_space, "spaces", ())):

@@ -76,19 +76,22 @@ def plan_model(
     observation_space: Space,
     action_space: Space,
     inherited: Mapping[str, Any] | None = None,
+    steps: int | None = None,
 ) -> Plan:
     """Complete a spec, and return the plan of the model that acts. One that the algorithm cannot train is refused.
 
     Args:
         written: The keys that the config, the default model or the log has given.
         inherited: Those of a saved spec, which stand for whatever `written` leaves out. The run fills in the rest.
+        steps: As in `Task`.
     """
     algorithm.check_spaces(observation_space, action_space)
     spec = _over_inherited(written, inherited or {}, algorithm, action_space)
     with at("model"):
         _check_head(algorithm, spec.head)
         assert spec.head is not None
-        head = spec.head.map_branches(lambda branch: _complete_head(branch, algorithm, action_space))
+        head = spec.head.map_branches(lambda branch: algorithm.complete_head(branch, action_space, steps))
+        head = head.map_branches(lambda branch: _with_unit_actions(branch, action_space))
         spec = _in_its_own_units(spec.replace(head=head), algorithm, observation_space, action_space)
         plan = Plan(spec, observation_space, action_space)
         if "head" not in (inherited or {}):
@@ -116,9 +119,8 @@ def _over_inherited(
         return spec.replace(**{key: over(inherited[key], getattr(spec, key)) for key in inherited})
 
 
-def _complete_head(head: Head, algorithm: Algorithm, action_space: Space) -> Head:
+def _with_unit_actions(head: Head, action_space: Space) -> Head:
     """Return a head, or one route of it, whose Gaussians are in the units of the actions' bounds."""
-    head = algorithm.complete_head(head, action_space)
     if not isinstance(head, PolicyHead):
         return head
     with at("head", "distribution"):

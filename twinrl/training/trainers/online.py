@@ -70,14 +70,17 @@ class OnlineTrainer(Trainer):
             self.additions.append(ValueScaling(ValueScale(self.state, config.init), algorithm, workers))
         elif algorithm.normalize_rewards:
             self.additions.append(RewardScaling(algorithm, workers))
-        first_rows = {name: join_rows(workers, x) for name, x in self.collector.obs.items()}
-        self.state.preview(first_rows, self.frozen_statistics())  # Not even the first actions see raw units.
         self.acting_rng, self.learning_rng = np.random.default_rng(config.seed).spawn(2)
         self._unshared_calls: list[MethodCall] = []
         self.restarted_envs: list[int] = []
         """The environments whose episodes `restore` could not replay."""
         self.evaluated: Evaluation | None = None
         """The result of the latest `evaluate`."""
+
+    def begin(self) -> None:
+        """Not even the first actions are chosen from observations in their own units."""
+        first_rows = {name: join_rows(self.workers, x) for name, x in self.collector.obs.items()}
+        self.state.preview(first_rows, self.frozen_statistics())
 
     @abstractmethod
     def iterate(self) -> None:

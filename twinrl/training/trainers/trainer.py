@@ -53,6 +53,9 @@ class Trainer(ABC):
         """Return the networks whose statistics must not change now."""
         return [name for each in self.additions for name in each.frozen_statistics()]
 
+    def begin(self) -> None:  # noqa: B027
+        """Get ready for the first step of a new run."""
+
     @abstractmethod
     def advance(self) -> None:
         """Do one indivisible piece of work, and add to `steps`."""
