@@ -32,8 +32,9 @@ def train_twinrl(workload: Workload, backend: str, compile: bool, settings: Sett
     log_every = math.gcd(workload.warm_up, workload.lap)
     config = {
         "env": stopwatch.make_vector_env if workload.native_vector else stopwatch.make_env,
-        "model": workload.model,
-        "algorithm": workload.algorithm,
+        # The peers neither normalise observations nor scale rewards.
+        "model": workload.model | {"preprocessors": []},
+        "algorithm": workload.algorithm | {"gamma": 0.99, "normalize_rewards": False},
         "compile": compile,
         "steps": STEPS_NEVER_REACHED,
         # A vector environment's rollouts fall short by its resets, and each must still be logged.

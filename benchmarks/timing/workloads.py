@@ -71,7 +71,7 @@ def _mlp(activation: str, *hidden: int) -> dict[str, Any]:
 
 
 def _ppo(steps: int, batch: int, **own: Any) -> dict[str, Any]:
-    shared = {"num_envs": 8, "epochs": 4, "learning_rate": 3e-4, "normalize_rewards": False}
+    shared = {"num_envs": 8, "epochs": 4, "learning_rate": 3e-4, "entropy_weight": 0}
     return {"type": "ppo", "rollout_steps": steps, "batch_size": batch, **shared, **own}
 
 
@@ -88,7 +88,16 @@ def _rlox_ppo(copies: int) -> dict[str, Any]:
 def _actor_and_critics(name: str) -> Workload:
     """SAC or TD3. rlox does not learn until its replay holds a whole batch."""
     shared = {"batch_size": 256, "learning_starts": 290, "learning_rate": 3e-4}
-    own = {"type": name.lower(), "num_envs": 1, "replay_size": 10_000, "critic": {"hidden": [256, 256]}}
+    own = {
+        "type": name.lower(),
+        "num_envs": 1,
+        "replay_size": 10_000,
+        "train_every": 1,
+        "n_step": 1,
+        "target_update_rate": 0.005,
+        "critic": {"hidden": [256, 256], "layer_norm": False},
+    }
+    own |= {"noise_color": "white", "target_entropy": None} if name == "SAC" else {"policy_delay": 2}
     return Workload(
         title=f"{name}, Pendulum",
         make_env=functools.partial(gym.make, "Pendulum-v1", disable_env_checker=True),

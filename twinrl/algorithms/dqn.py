@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from twinrl.core.encoders.stacks import Mlp
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.learner import Learner
 from twinrl.core.execution.network import BoundModel
@@ -65,10 +66,10 @@ class Dqn(ReplayAlgorithm):
         return self
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        return {
-            "encoder": relu_network(encoder, hidden=(128, 128)),
-            "head": {"type": "twinrl.q", "dueling": True},
-        }
+        encoder = relu_network(encoder, hidden=(128, 128))
+        if isinstance(encoder, Mlp):  # It keeps values steady under a target that is copied often.
+            encoder = encoder.replace(layer_norm=True)
+        return {"encoder": encoder, "head": {"type": "twinrl.q", "dueling": True}}
 
     def for_warm_start(self) -> Self:
         """A trained model explores little, as `EpsilonGreedy` does by itself."""
@@ -86,7 +87,9 @@ class Dqn(ReplayAlgorithm):
             return self.with_defaults(**defaults)
         defaults |= {"batch_size": 128, "replay_size": min(max(task.steps // 3, 50_000), 1_000_000)}
         if not self.target_update_rate:
-            defaults["target_update_every"] = 250
+            defaults["target_update_every"] = 100
+        if not task.is_short:
+            defaults |= {"gamma": 0.995, "n_step": 5}
         return self.with_default_pace(task, 32, 12).with_defaults(**defaults)
 
     def check_model(self, model: Plan) -> None:
