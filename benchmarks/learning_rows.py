@@ -42,7 +42,7 @@ ROWS = {
         Row("qr-dqn-acrobot", "QR-DQN, Acrobot-v1", -80, episodes=100),
         Row("td3-pendulum", "TD3, Pendulum-v1", -170, episodes=100),
         Row("sac-cartpole", "discrete SAC, CartPole-v1", 475),
-        Row("sac-mountain-car", "SAC with red noise, MountainCarContinuous-v0", 88),
+        Row("sac-mountain-car", "SAC with pink noise, MountainCarContinuous-v0", 88),
         Row("ppo-pointer", "PPO over changing candidates", 19, episodes=100),
         Row("ppo-asymmetric", "asymmetric PPO, played from its ONNX file", 16.5, episodes=100, exported=True),
         Row("ppo-lstm", "PPO with LSTM, velocities hidden", 450),
