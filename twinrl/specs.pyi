@@ -65,7 +65,7 @@ _Scheme: TypeAlias = Literal[
 class Activation(twinrl.core.layers.basic.Activate):
     """An activation as a layer of its own."""
 
-    def __init__(self, *, activation: _Activation) -> None: ...
+    def __init__(self, *, name: str | None = None, activation: _Activation) -> None: ...
 
 class ActorCritic(twinrl.core.heads.policy.ActorCriticHead):
     """Gives a policy's `dist_inputs` and the state's `value`. Each has its own `hidden` layers."""
@@ -117,6 +117,7 @@ class AvgPool(twinrl.core.layers.images.AvgPool):
     def __init__(
         self,
         *,
+        name: str | None = None,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] | None = None,
         padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
@@ -125,7 +126,7 @@ class AvgPool(twinrl.core.layers.images.AvgPool):
 class BatchNorm(twinrl.core.layers.norms.BatchNorm):
     """Normalises each feature or channel over the batch, leaving padding out."""
 
-    def __init__(self, *, epsilon: float = 1e-05, momentum: float = 0.1) -> None: ...
+    def __init__(self, *, name: str | None = None, epsilon: float = 1e-05, momentum: float = 0.1) -> None: ...
 
 class Bernoulli(twinrl.core.distributions.choice.TypedChoice):
     """An independent bit for each component of a `MultiBinary`."""
@@ -145,7 +146,9 @@ class Categorical(twinrl.core.distributions.choice.TypedChoice):
 class Clip(twinrl.core.layers.pointwise.Clip):
     """Keeps each value from `low` to `high`. A bound that is left out does not apply."""
 
-    def __init__(self, *, low: float | None = None, high: float | None = None) -> None: ...
+    def __init__(
+        self, *, name: str | None = None, low: float | None = None, high: float | None = None
+    ) -> None: ...
 
 class Cnn(twinrl.core.encoders.stacks.Cnn):
     """Convolutions, each given as `[channels, kernel, stride]`, and then dense layers."""
@@ -184,6 +187,7 @@ class Conv1d(twinrl.core.layers.series.Conv1d):
     def __init__(
         self,
         *,
+        name: str | None = None,
         channels: int,
         kernel: int = 3,
         stride: int = 1,
@@ -199,6 +203,7 @@ class Conv2d(twinrl.core.layers.images.Conv):
     def __init__(
         self,
         *,
+        name: str | None = None,
         channels: int,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] = ...,
@@ -226,6 +231,7 @@ class Dense(twinrl.core.layers.basic.Dense):
     def __init__(
         self,
         *,
+        name: str | None = None,
         units: int,
         activation: _Activation = "linear",
         bias: bool = True,
@@ -240,7 +246,7 @@ class Deterministic(twinrl.core.distributions.choice.TypedChoice):
 class Dropout(twinrl.core.layers.basic.Dropout):
     """In training mode, zeroes each unit with the probability `rate`, and scales up the rest."""
 
-    def __init__(self, *, rate: float = 0.5) -> None: ...
+    def __init__(self, *, name: str | None = None, rate: float = 0.5) -> None: ...
 
 class Embedding(twinrl.core.layers.basic.Embedding):
     """A learned vector for each whole number. It must be the first layer of a stack."""
@@ -248,6 +254,7 @@ class Embedding(twinrl.core.layers.basic.Embedding):
     def __init__(
         self,
         *,
+        name: str | None = None,
         size: int,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
@@ -255,7 +262,7 @@ class Embedding(twinrl.core.layers.basic.Embedding):
 class Flatten(twinrl.core.layers.basic.Flatten):
     """Makes each row a vector. Images are flattened with their channels last."""
 
-    def __init__(self) -> None: ...
+    def __init__(self, *, name: str | None = None) -> None: ...
 
 class Gaussian(
     twinrl.core.distributions.choice.TypedChoice, twinrl.core.distributions.gaussian.GaussianOptions
@@ -276,12 +283,12 @@ class Gaussian(
 class GeluTanh(twinrl.core.layers.pointwise.GeluTanh):
     """The tanh approximation of GELU."""
 
-    def __init__(self) -> None: ...
+    def __init__(self, *, name: str | None = None) -> None: ...
 
 class GroupNorm(twinrl.core.layers.norms.GroupNorm):
     """Splits the features or channels into `groups`, and normalises each group over all of a row's positions."""
 
-    def __init__(self, *, groups: int = 1, epsilon: float = 1e-05) -> None: ...
+    def __init__(self, *, name: str | None = None, groups: int = 1, epsilon: float = 1e-05) -> None: ...
 
 class Gru(twinrl.core.memory.recurrent.Gru):
     """Gated recurrent units (Cho et al., 2014)."""
@@ -328,12 +335,12 @@ class Initializer(twinrl.core.graph.initializers.Initializer):
 class LayerNorm(twinrl.core.layers.norms.LayerNorm):
     """Normalises over the last axis: the features, or each pixel's channels."""
 
-    def __init__(self, *, epsilon: float = 1e-05) -> None: ...
+    def __init__(self, *, name: str | None = None, epsilon: float = 1e-05) -> None: ...
 
 class Leaky(twinrl.core.layers.pointwise.Leaky):
     """A leaky ReLU whose slope below zero is `slope`."""
 
-    def __init__(self, *, slope: float) -> None: ...
+    def __init__(self, *, name: str | None = None, slope: float) -> None: ...
 
 class Lstm(twinrl.core.memory.recurrent.Lstm):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997)."""
@@ -356,6 +363,7 @@ class MaxPool(twinrl.core.layers.images.MaxPool):
     def __init__(
         self,
         *,
+        name: str | None = None,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] | None = None,
         padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
@@ -475,18 +483,26 @@ class Rescale(twinrl.core.layers.pointwise.Rescale):
     """Gives `(x - center) * factor`. Each is a number, or has one for each channel or each value of a row."""
 
     def __init__(
-        self, *, center: float | Sequence[float] = 0.0, factor: float | Sequence[float] = 1.0
+        self,
+        *,
+        name: str | None = None,
+        center: float | Sequence[float] = 0.0,
+        factor: float | Sequence[float] = 1.0,
     ) -> None: ...
 
 class Reshape(twinrl.core.layers.basic.Reshape):
     """Gives each row the `shape`, and then puts its axes in the order `axes`."""
 
-    def __init__(self, *, shape: Sequence[int], axes: Sequence[int] | None = None) -> None: ...
+    def __init__(
+        self, *, name: str | None = None, shape: Sequence[int], axes: Sequence[int] | None = None
+    ) -> None: ...
 
 class Residual(twinrl.core.layers.basic.Residual):
     """A residual block: `x + layers(x)`."""
 
-    def __init__(self, *, layers: Sequence[Written[twinrl.core.graph.layer.Layer]]) -> None: ...
+    def __init__(
+        self, *, name: str | None = None, layers: Sequence[Written[twinrl.core.graph.layer.Layer]]
+    ) -> None: ...
 
 class Rllib(twinrl.core.encoders.rllib.RllibEncoder):
     """RLlib's choice of network for the observation space. `ModelSpec.from_rllib` gives it."""
@@ -508,7 +524,7 @@ class Rllib(twinrl.core.encoders.rllib.RllibEncoder):
 class RmsNorm(twinrl.core.layers.norms.RmsNorm):
     """Divides by the root mean square of the last axis. It has a scale, and no offset."""
 
-    def __init__(self, *, epsilon: float = 1e-05) -> None: ...
+    def __init__(self, *, name: str | None = None, epsilon: float = 1e-05) -> None: ...
 
 class Routed(twinrl.core.heads.routed.RoutedHead):
     """Gives each row the outputs of the route that its tag names."""
@@ -535,7 +551,10 @@ class ScaleFeaturesLayer(twinrl.core.preprocessors.scale_features.ScaleFeaturesL
     """Scales raw features. A vector has one column for each entry, and an image one plain number for all."""
 
     def __init__(
-        self, *, columns: Sequence[twinrl.core.preprocessors.scale_features.Column | Mapping[str, Any]]
+        self,
+        *,
+        name: str | None = None,
+        columns: Sequence[twinrl.core.preprocessors.scale_features.Column | Mapping[str, Any]],
     ) -> None: ...
 
 class Set(twinrl.core.encoders.sets.Set):

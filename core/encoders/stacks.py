@@ -10,7 +10,7 @@ from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.encoder import ENCODERS, BuiltEncoder, Encoder
 from twinrl.core.graph.initializers import HIDDEN, Init
-from twinrl.core.graph.layer import Layer, LayerSpec, build_stack, flatten
+from twinrl.core.graph.layer import Layer, LayerSpec, build_stack, flatten, layer_keys
 from twinrl.core.graph.scope import Scope
 from twinrl.core.layers.basic import Activate, Dense, Embedding
 from twinrl.core.layers.images import Conv, Padding, Window
@@ -50,8 +50,9 @@ class Stack(Encoder):
         scope = scope.child("layers")
         first_unbuilt = 0
         if self.layers and isinstance(self.layers[0], Embedding):
+            first_scope = scope.child(layer_keys(self.layers)[0])
             with at(*places[0]):
-                read, input_shape = embedded_input(scope.child(0), self.layers[0], space, self.channels)
+                read, input_shape = embedded_input(first_scope, self.layers[0], space, self.channels)
             first_unbuilt = 1
         elif self.channels is not None:
             read, input_shape = image_input(space, self.scale_images, self.channels)

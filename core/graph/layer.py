@@ -1,8 +1,12 @@
 """The base class of the layers of a `stack`, and how a list of them is built."""
 
+import inspect
 import math
+import re
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
+
+from pydantic import AfterValidator, Field
 
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.activations import ACTIVATIONS, SPELLINGS, activation_in
@@ -17,6 +21,20 @@ from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, cho
 BuiltLayer: TypeAlias = tuple[Forward, Shape]
 """`forward(call, x)`, and the shape of one row of its output."""
 LAYERS: Registry["Layer"] = Registry("layer", "register_layer", reserved=SPELLINGS, also_suggest=ACTIVATIONS)
+_USABLE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,199}")
+
+
+def _check_name(name: str) -> str:
+    """A name must be one word of a weight's name in every framework, and must not pass for an index."""
+    if not _USABLE_NAME.fullmatch(name):
+        raise ValueError(
+            f"{name!r:.80} cannot name a layer. A name starts with a letter, "
+            "and has at most 200 ASCII letters, digits, underscores and hyphens."
+        )
+    return name
+
+
+LayerName = Annotated[str, AfterValidator(_check_name)]
 
 
 class Layer(Piece):
@@ -25,6 +43,15 @@ class Layer(Piece):
     registry = LAYERS
     spatial: ClassVar[bool] = False
     """Whether it needs images, which then reach it as `[N, height, width, channels]`."""
+
+    name: Annotated[LayerName | None, Field(exclude_if=lambda name: name is None, repr=False)] = None
+    """Names the layer's weights, in place of its index."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" in vars(cls) and "name" not in inspect.get_annotations(cls):
+            # A user's property or method, which pydantic would otherwise take for the field's default.
+            cls.__annotations__["name"] = ClassVar
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         """Declare the layer's weights on `scope`, for inputs `[N, *shape]`.
@@ -52,6 +79,26 @@ def _choose_layer(entry: object) -> Layer:
 LayerSpec = Annotated[Layer, chosen_by(_choose_layer), AsDict]
 
 
+def given_name(layer: Layer) -> str | None:
+    """Return the name of the layer's weights, if it has one. A `name` that a user's class declares is not that."""
+    classes = [cls for cls in type(layer).__mro__ if cls is not Layer]
+    is_redeclared = any("name" in inspect.get_annotations(cls) or "name" in vars(cls) for cls in classes)
+    return None if is_redeclared else layer.name
+
+
+def layer_keys(layers: Sequence[Layer]) -> list[str]:
+    """Return the word that each layer adds to the names of its weights: its name, or else its index."""
+    indices: dict[str, int] = {}
+    for index, layer in enumerate(layers):
+        key = given_name(layer) or str(index)
+        if key in indices:
+            raise SpecError(
+                f"layers {indices[key]} and {index} are both called {key!r}. Give each its own name."
+            )
+        indices[key] = index
+    return list(indices)
+
+
 class _Step(NamedTuple):
     """A built layer. `promised_shape` is what a user's own layer is held to, and None for a built-in one."""
 
@@ -67,15 +114,16 @@ def build_stack(
     """Build `layers` in order, and return them as one function with the shape of its output.
 
     Args:
-        scope: Each layer is named under it by its index.
+        scope: Each layer is named under it by its `name`, or else by its index.
         layers: The validated layers.
         shape: The shape of one row of the input.
         places: Where the user wrote each layer, for errors. Left out, a layer's place is its index.
         first: The index to start at. The caller has built the layers before it.
     """
+    keys = layer_keys(layers)
     steps = []
     for index, layer in enumerate(layers[first:], first):
-        layer_scope = scope.child(index)
+        layer_scope = scope.child(keys[index])
         place = places[index] if places else (index,)
         first_row = len(scope.declarations.summary)
         with at(*place):
