@@ -51,5 +51,6 @@ from .summaries import summary as summary
 from .training.algorithm import Algorithm as Algorithm
 from .training.algorithm import register_algorithm as register_algorithm
 from .training.session import train as train
+from .transfer import transfer_weights as transfer_weights
 
 __version__: str

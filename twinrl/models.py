@@ -234,7 +234,7 @@ def checked_weights(
     wanted = list(shapes)
     given = list(weights)
     if only is not None:
-        parts = _checked_parts(only, shapes)
+        parts = checked_parts(only, shapes)
         wanted = [name for name in wanted if any(within(name, part) for part in parts)]
         given = [name for name in given if any(within(str(name), part) for part in parts)]
     if missing := [name for name in wanted if name not in weights]:
@@ -251,7 +251,8 @@ def checked_weights(
     return arrays
 
 
-def _checked_parts(only: Collection[str] | str, weight_names: Collection[str]) -> list[str]:
+def checked_parts(only: Collection[str] | str, weight_names: Collection[str]) -> list[str]:
+    """Return the parts that a caller's `only` lists, and refuse one at which the model has no weights."""
     parts = []
     for part in only if isinstance(only, list | tuple | Set) else [only]:
         if not isinstance(part, str) or not any(within(name, part) for name in weight_names):

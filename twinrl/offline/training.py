@@ -34,6 +34,7 @@ from twinrl.training.config.resuming import LOG_SOURCE, Folder, resumed_config, 
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.runs import RunFolder
 from twinrl.training.setup.completing import plan_model, settled
+from twinrl.training.setup.inheriting import settled_init, with_parts_to_take
 from twinrl.training.starting import Prepared, Setting, first_model, open_session, training_backend
 from twinrl.training.task import Task
 
@@ -164,6 +165,10 @@ def run(
 
 def _prepare(request: Request, setting: Setting, workers: Workers, notes: list[str]) -> Prepared:
     """Read and split the log, and build the trainer. What the user should be told is added to `notes`."""
+    if request.config.init is not None and setting.resume is None:
+        request = request._replace(
+            config=request.config.replace(init=with_parts_to_take(request.config.init))
+        )
     log = _read_log(request, setting.resume)
     has_gamma = "gamma" in request.config.algorithm.model_fields_set
     log = replace(log, time_unit=request.config.time_unit or (1.0 if has_gamma else log.usual_gap))
@@ -185,6 +190,7 @@ def _prepare(request: Request, setting: Setting, workers: Workers, notes: list[s
             notes.append(_SHORTENED.format(steps))
         config = config.replace(steps=steps)
     trainer = make_trainer(config, learning, held_out)
+    config = config.replace(init=trainer.init)
     notes += _notes_on(learning, trainer, config)
 
     evaluate_every = None if held_out is None else config.evaluate_every
@@ -238,6 +244,8 @@ def _make_trainer(
             given, schema = inherit(given, schema, storage.describe(config.init.source), config.init.only)
         spec = written_spec(given, learning, schema, algorithm)
     plan = plan_model(spec, algorithm, schema.observation_space(), schema.action_space())
+    if config.init is not None and setting.resume is None:
+        config = config.replace(init=settled_init(config.init, plan))
     algorithm = settled(algorithm, config.init, Task(plan, None))
     if schema.chooses_candidates and algorithm.networks(plan):
         raise SpecError(

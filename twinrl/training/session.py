@@ -34,7 +34,7 @@ from twinrl.training.runs import RunFolder
 from twinrl.training.setup.completing import default_spec, plan_model, settled
 from twinrl.training.setup.composing import compose_config
 from twinrl.training.setup.footprint import check_memory
-from twinrl.training.setup.inheriting import inherited_keys
+from twinrl.training.setup.inheriting import inherited_keys, settled_init
 from twinrl.training.starting import Prepared, Session, Setting, first_model, open_session, training_backend
 from twinrl.training.task import Task
 from twinrl.training.trainers.off_policy import ReplayTrainer
@@ -136,6 +136,8 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     config = _with_num_envs(config, envs.count * workers.size)
     spaces = envs.observation_space, action_space_of(envs, saved_model(resume))
     plan = _plan(config, resume, *spaces)
+    if config.init is not None and resume is None:
+        config = config.replace(init=settled_init(config.init, plan))
     config = config.replace(algorithm=settled(config.algorithm, config.init, Task(plan, config.steps)))
     _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)

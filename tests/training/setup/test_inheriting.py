@@ -1,5 +1,7 @@
 """What a run with `init` takes from the saved model."""
 
+import json
+
 import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
@@ -69,3 +71,55 @@ def test_saved_q_values_keep_their_units_when_the_run_finds_its_own(tmp_path):
     assert_allclose(
         twinrl.predict(after, rows)["q_values"], twinrl.predict(before, rows)["q_values"], atol=1e-5
     )
+
+
+def saved_init(run):
+    return json.loads((run / "config.json").read_text())["init"]
+
+
+def deeper(*inserted):
+    layers = [{"type": "dense", "units": 5}, *inserted, {"type": "dense", "units": 5}]
+    return {"encoder": {"type": "stack", "layers": layers}}
+
+
+@pytest.mark.parametrize(("inserted", "is_warm"), [("relu", True), ("layer_norm", False)])
+def test_an_inserted_layer_shifts_no_weights_and_only_the_saved_policy_is_protected(
+    inserted, is_warm, tmp_path, capsys
+):
+    before = twinrl.get_weights(saved(tmp_path, deeper()))
+    config = {
+        "env": noisy(VECTOR, TWO),
+        "algorithm": PPO | {"learning_rate": 0},
+        "init": tmp_path / "saved",
+        "model": deeper(inserted),
+        "evaluation": False,
+    }
+    after = twinrl.get_weights(twinrl.train(config, "torch", tmp_path / "run", steps=32))
+    assert_array_equal(after["encoder.layers.2.kernel"], before["encoder.layers.1.kernel"])
+    assert saved_init(tmp_path / "run")["warm_start"] == is_warm
+    assert ("start afresh: encoder.layers.1." in capsys.readouterr().err) != is_warm
+    twinrl.train(config, "torch", resume=tmp_path / "run", steps=64, progress=False)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN], ids=["ppo", "dqn"])
+def test_a_model_with_no_head_starts_the_encoder(algorithm, tmp_path):
+    before = twinrl.get_weights(saved(tmp_path, deeper() | {"head": None}))
+    model = train(tmp_path, algorithm=algorithm, model={"freeze": ["encoder"]})
+    assert model.spec.preprocessors == ()
+    for name, x in before.items():
+        assert_array_equal(twinrl.get_weights(model)[name], x)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": deeper({"type": "dense", "units": 5})}, "the match is ambiguous"),
+        ({"model": deeper("layer_norm") | {"freeze": ["encoder"]}}, "no saved weight fits encoder.layers.1"),
+        ({"model": {"encoder": {"type": "mlp", "hidden": [7]}}}, "none of the saved weights fits this model"),
+        ({"model": {"encoder": "multi_input"}, "only": ["head"]}, "none of the saved weights fits head"),
+    ],
+)
+def test_a_start_that_would_not_be_what_was_asked_for_is_refused(settings, message, tmp_path):
+    saved(tmp_path, deeper())
+    with pytest.raises(twinrl.SpecError, match=f"init: {message}"):
+        train(tmp_path, **settings)

@@ -1,22 +1,22 @@
 """What a run takes from a saved model: the parts of its spec that the config leaves out, and its first weights."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from twinrl import backends, models, storage
+from twinrl import backends, storage
 from twinrl.core.errors import SpecError, TwinRLError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.graph.head import Head
 from twinrl.core.heads.policy import PolicyHead
-from twinrl.core.heads.value_scale import VALUE_SCALE
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
-from twinrl.core.spaces.layout import Layout
 from twinrl.core.specs.naming import PREFIX
 from twinrl.core.specs.places import within
 from twinrl.training.additions.warm_start import only_serves_the_value
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.reading import Init
+from twinrl.transfer import Sources, match_weights, transfer_weights
 
 
 def inherited_keys(algorithm: Algorithm, init: Init | None) -> dict[str, Any]:
@@ -24,6 +24,7 @@ def inherited_keys(algorithm: Algorithm, init: Init | None) -> dict[str, Any]:
     if init is None:
         return {}
     saved = storage.describe(init.source).plan.spec
+    init = with_parts_to_take(init)
     if init.only is None:
         inherited = dict(_with_head_for(algorithm, saved))
     else:
@@ -53,61 +54,74 @@ def _with_head_for(algorithm: Algorithm, saved: ModelSpec) -> ModelSpec:
     return saved.replace(head=saved.head.map_branches(converted), value_tower=tower, scale_values=False)
 
 
+def with_parts_to_take(init: Init) -> Init:
+    """Return `init` with its `only` written out, if the saved model has no head."""
+    saved = storage.describe(init.source).plan.spec
+    if init.only is not None or saved.head is not None:
+        return init
+    return init.replace(only=["encoder", "memory"] if saved.memory else ["encoder"])
+
+
+def settled_init(init: Init, plan: Plan) -> Init:
+    """Return `init` as it applies to this model. A policy that does not act as the saved one did is not protected."""
+    init = with_parts_to_take(init)
+    sources, changed = _preview(init, plan)
+    if not any(map(_decides_actions, changed)):
+        return init
+    if init.is_warm_start:
+        init = init.with_defaults(warm_start=False)
+    parts = {name.partition(".")[0] for name in sources if _decides_actions(name)}
+    if init.only is None and parts and "head" not in parts:
+        init = init.replace(only=sorted({name.partition(".")[0] for name in sources} - {"head"}))
+    return init
+
+
+def describe_start(init: Init, plan: Plan) -> list[str]:
+    """Return a line for the user, if some of the policy's weights start afresh."""
+    sources, _ = _preview(init, plan)
+    fresh = [name for name in plan.parameters if name not in sources and _decides_actions(name)]
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in fresh))
+    return [f"init: these layers start afresh: {', '.join(layers):.400}."] if layers else []
+
+
+def _preview(init: Init, plan: Plan) -> tuple[Sources, list[str]]:
+    """Return the match that `start_from` will make, and the weights of either model that it leaves out."""
+    with _about_init():
+        saved = storage.describe(init.source).plan
+        old, new = ({name: x.shape for name, x in each.parameters.items()} for each in (saved, plan))
+        sources = match_weights(saved, plan, init.only, old, new)
+    return sources, [*(new.keys() - sources.keys()), *(old.keys() - sources.values())]
+
+
+def _decides_actions(name: str) -> bool:
+    return not (only_serves_the_value(name) or within(name, "aux") or "value_tower" in name.split("."))
+
+
 def start_from(model: BuiltModel, init: Init) -> None:
-    """Give `model` the saved weights that `init` names."""
+    """Give `model` the saved weights that `init` names, as far as they fit."""
+    with _about_init():
+        has_native_pieces = storage.describe(init.source).plan.native
+        backend = backends.runtime(model).name if has_native_pieces else backends.REFERENCE_BACKEND
+        moved = transfer_weights(storage.load(init.source, backend), model, init.only)
+        for part in init.only or [""]:
+            if not any(within(name, part or name) for name in moved.copied):
+                raise SpecError(f"none of the saved weights fits {part or 'this model'}.")
+        for name in moved.fresh:
+            is_covered = any(within(name, part) for part in init.only or [name])
+            if (
+                is_covered
+                and _decides_actions(name)
+                and any(within(name, part) for part in model.spec.freeze)
+            ):
+                raise SpecError(
+                    f"no saved weight fits {name}, which is frozen, and so would never learn. "
+                    "Freeze only the layers that are taken."
+                )
+
+
+@contextlib.contextmanager
+def _about_init() -> Iterator[None]:
     try:
-        saved_plan = storage.describe(init.source).plan
-        _require_same_parts(saved_plan, model.plan, init)
-        backend = backends.runtime(model).name if saved_plan.native else backends.REFERENCE_BACKEND
-        saved = storage.load(init.source, backend)
-        weights, own = models.get_weights(saved), models.get_weights(model)
-        only = init.only
-        if only is None and saved.spec.head and _kinds(saved.spec) != _kinds(model.spec):
-            # One of the two has no value, so only the policy is taken.
-            weights = {name: x for name, x in weights.items() if not only_serves_the_value(name)}
-            weights |= {name: x for name, x in own.items() if only_serves_the_value(name)}
-        if VALUE_SCALE in own:
-            weights.setdefault(VALUE_SCALE, own[VALUE_SCALE])
-        if only:
-            only = (
-                *only,
-                *(name for name in weights if name in own and _goes_with(name, only, saved, model)),
-            )
-        models.set_weights(model, weights, only)
+        yield
     except TwinRLError as error:
         raise type(error)(f"init: {error}") from None
-
-
-def _goes_with(name: str, parts: Sequence[str], saved: BuiltModel, model: BuiltModel) -> bool:
-    """Return whether the named weight scales the inputs of these parts, whose weights mean nothing without it."""
-    keys = {part.partition(".")[0] for part in parts}
-    if within(name, "preprocessors.extras"):
-        return bool(keys & {"head", "memory"})
-    is_same_scaling = saved.spec.preprocessors == model.spec.preprocessors
-    return within(name, "preprocessors") and "encoder" in keys and is_same_scaling
-
-
-def _kinds(spec: ModelSpec) -> set[str | None]:
-    return set() if spec.head is None else {head.kind() for head in spec.head.branches()}
-
-
-def _require_same_parts(saved: Plan, new: Plan, init: Init) -> None:
-    """Refuse weights whose rows or columns would come to stand for other parts of the observation or the action."""
-    taken = init.only or ("encoder", "value_tower", "head")
-    if "encoder" in taken:
-        _require_same_names(saved.encoded, new.encoded, "reads")
-    if "value_tower" in taken and _kinds(saved.spec) == _kinds(new.spec):
-        _require_same_names(saved.critic_view, new.critic_view, "reads")
-    if "head" in taken:
-        _require_same_names(saved.actions, new.actions, "gives")
-
-
-def _require_same_names(saved: Layout, new: Layout, verb: str) -> None:
-    saved_names, new_names = ([field.name for field in layout.fields] for layout in (saved, new))
-    if saved_names == new_names or len(saved_names) == len(new_names) == 1:
-        return
-    raise SpecError(
-        f"the saved model {verb} {', '.join(saved_names):.200}, but this one {verb} {', '.join(new_names):.200}. "
-        "Weights go with the names of the parts, in that order. Give the environment the saved model's names, "
-        "or take only the weights that fit, with `only`."
-    )

@@ -14,6 +14,7 @@ from twinrl.training.additions.addition import Addition
 from twinrl.training.additions.warm_start import WarmStart
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.reading import Init
+from twinrl.training.setup.inheriting import describe_start
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainers.tally import Tally
 
@@ -34,6 +35,7 @@ class Trainer(ABC):
         self.workers = workers
         self.tally = Tally()
         self.steps = 0
+        self.init = init
         self.additions: list[Addition] = []
         if init is not None and init.is_warm_start:
             updates = algorithm.critic_updates() if init.critic_updates is None else init.critic_updates
@@ -66,7 +68,8 @@ class Trainer(ABC):
 
     def hints(self) -> list[str]:
         """Return what a new run tells the user: how it will start."""
-        return [hint for addition in self.additions for hint in addition.hints()]
+        hints = [] if self.init is None else describe_start(self.init, self.state.plan)
+        return hints + [hint for addition in self.additions for hint in addition.hints()]
 
     def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Call a method of each of this worker's environments, and return the results. Only the first worker does."""
