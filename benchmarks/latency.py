@@ -1,8 +1,10 @@
 """Time one action of a small and a large policy in C, ONNX Runtime, LiteRT and NumPy.
 
-    python benchmarks/latency.py    # about a minute
+Also time `Policy.act_many` against a loop of `Policy.act`, for many episodes with an LSTM.
 
-Writes latency.json and latency.md. Exits with 1 if the target is missed. Run it on a quiet machine.
+    python benchmarks/latency.py    # about three minutes
+
+Writes latency.json and latency.md. Exits with 1 if a target is missed. Run it on a quiet machine.
 """
 
 import argparse
@@ -42,6 +44,11 @@ NETWORKS = {
 C_BUILDS = {"C": ["-O3", "-march=native"], "C at -O2": ["-O2"]}
 OBSERVATIONS = 1000
 """A lap acts once on each. They differ, so that the processor cannot learn the branches that one of them takes."""
+EPISODES = 256
+SERVING_BACKENDS = ("numpy", "torch", "tf")
+SERVING_TARGET = 10.0
+"""How many times as fast as a loop of `act` a call of `act_many` must be."""
+SERVING_STEPS = 4
 
 C_TIMER = """
 #include <stdio.h>
@@ -169,6 +176,39 @@ def table(results: dict[str, dict[str, list[float]]]) -> str:
     return markdown_table(["network", *contenders, "ONNX Runtime over C"], rows)
 
 
+def measure_serving(backend: str, laps: int) -> dict[str, list[float]]:
+    """Return the microseconds of one step of every episode in each lap: by a loop of `act`, and by `act_many`."""
+    model = twinrl.build({"memory": "lstm"}, spaces.Box(-np.inf, np.inf, (8,)), spaces.Discrete(4), backend)
+    steps = np.random.default_rng(0).standard_normal((SERVING_STEPS, EPISODES, 8), np.float32)
+    policy = twinrl.Policy(model)
+    # One policy for the whole loop is the loop's best case: with one for each episode, it misses the caches.
+    contenders = {
+        "act": python_lap(lambda rows: [policy.act(row) for row in rows], steps),
+        "act_many": python_lap(lambda rows: policy.act_many(dict(enumerate(rows))), steps),
+    }
+    microseconds: dict[str, list[float]] = {name: [] for name in contenders}
+    with threadpool_limits(1):
+        for _ in range(laps):
+            for name, lap in contenders.items():
+                microseconds[name].append(lap() / SERVING_STEPS * 1e6)
+    return microseconds
+
+
+def serving_speed_ups(microseconds: dict[str, list[float]]) -> list[float]:
+    return [loop / many for loop, many in zip(microseconds["act"], microseconds["act_many"], strict=True)]
+
+
+def serving_table(results: dict[str, dict[str, list[float]]]) -> str:
+    rows = []
+    for backend, microseconds in results.items():
+        ratios = serving_speed_ups(microseconds)
+        times = [f"{statistics.median(laps) / 1000:.1f} ms" for laps in microseconds.values()]
+        rows.append(
+            [backend, *times, f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"]
+        )
+    return markdown_table(["backend", "a loop of `act`", "`act_many`", "ratio"], rows)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--laps", type=int, default=15, help="turns that each contender takes")
@@ -182,19 +222,23 @@ def main() -> int:
     for name, network in NETWORKS.items():
         with tempfile.TemporaryDirectory() as folder:
             results[name] = measure(network, arguments.laps, Path(folder))
+    serving = {backend: measure_serving(backend, arguments.laps) for backend in SERVING_BACKENDS}
 
     compiler = subprocess.check_output(["cc", "--version"], text=True).splitlines()[0]
     machine = f"{describe_machine('onnxruntime', 'ai-edge-litert', 'emx-onnx-cgen')}; {compiler}"
     setting = f"{machine}. Threads: 1. Laps: {arguments.laps}."
     method = "Each figure is the median over laps. The ratio has its lowest and highest in brackets."
-    write_page(arguments.out / "latency.md", "Latency", [setting, method, table(results)])
-    write_text(
-        arguments.out / "latency.json", json.dumps({"machine": machine, "microseconds": results}, indent=1)
-    )
-    print(table(results))
-    return report_misses(
-        [name for name, microseconds in results.items() if misses_target(name, microseconds)]
-    )
+    served = f"One step of {EPISODES} episodes, with two dense layers of 64 and an LSTM of 128:"
+    tables = [table(results), served, serving_table(serving)]
+    write_page(arguments.out / "latency.md", "Latency", [setting, method, *tables])
+    figures = {"machine": machine, "microseconds": results, "serving_microseconds": serving}
+    write_text(arguments.out / "latency.json", json.dumps(figures, indent=1))
+    print(*tables, sep="\n\n")
+    misses = [name for name, microseconds in results.items() if misses_target(name, microseconds)]
+    for backend, microseconds in serving.items():
+        if statistics.median(serving_speed_ups(microseconds)) < SERVING_TARGET:
+            misses.append(f"act_many on {backend}")
+    return report_misses(misses)
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ class NumpyOps(Ops):
 
     def sigmoid(self, x: Tensor) -> Tensor:
         decay = np.exp(-np.abs(x))  # At most 1, so it cannot overflow.
-        return np.where(x < 0, decay, 1) / (1 + decay)
+        return np.maximum(decay, x >= 0) / (1 + decay)  # Much faster than `where`.
 
     def relu(self, x: Tensor) -> Tensor:
         return np.maximum(x, 0)

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -141,3 +142,95 @@ def test_a_deterministic_policy_is_sure_of_its_clipped_action():
     model = twinrl.build({"head": {"distribution": "deterministic"}}, VECTOR, spaces.Box(1, 2, (1,)), "numpy")
     decision = twinrl.Policy(model).step(np.zeros((1, 4)))
     assert (decision.action, decision.log_prob) == (1, 0)
+
+
+REMEMBERS = {"memory": {"type": "lstm", "size": 3, "prev_actions": 2, "prev_rewards": 1}}
+MIXED = spaces.Dict(
+    position=VECTOR,
+    mode=THREE,
+    seen=spaces.Sequence(spaces.Box(0, 1, (2,))),
+    pair=spaces.Tuple([THREE, VECTOR]),
+)
+
+
+@pytest.mark.parametrize("memory", [REMEMBERS["memory"], {"type": "gtrxl", "size": 4, "window": 2}, None])
+def test_episodes_that_come_wait_and_restart_in_one_batch_act_as_each_would_alone(memory, backend):
+    encoder = {"type": "multi_input", "inputs": {"seen": {"type": "set", "max_length": 40}}}
+    model = build({"encoder": encoder, "memory": memory}, MIXED, BOUNDED, backend)
+    space, rng = copy.deepcopy(MIXED), np.random.default_rng(0)
+    space.seed(0)
+    keys = ["a", ("b", 1), 7, None, "e"]
+    served, reference = twinrl.Policy(model), twinrl.convert(model, "numpy")
+    alone = {key: twinrl.Policy(reference) for key in keys}
+    for count in (1, 2, 5, 3, 1, 5, 4):
+        observations = {keys[index]: space.sample() for index in rng.permutation(5)[:count]}
+        rewards = {key: rng.normal() for key in observations}
+        actions = served.act_many(observations, deterministic=True, reward=rewards)
+        assert list(actions) == list(observations)
+        for key, obs in observations.items():
+            assert_allclose(actions[key], alone[key].act(obs, True, reward=rewards[key]), atol=1e-6)
+        served.reset(keys[count - 1])
+        alone[keys[count - 1]].reset()
+
+
+@pytest.mark.parametrize("space", SPACES, ids=lambda space: str(space)[:30])
+def test_many_actions_are_members_of_the_space(space):
+    actions = twinrl.Policy(build({}, action_space=space, dtype="float32")).act_many(
+        dict(enumerate(normal(5, 4)))
+    )
+    assert len(actions) == 5
+    assert all(map(space.contains, actions.values()))
+
+
+def test_each_episode_has_its_own_mask_and_its_own_draw():
+    masks = {key: [0, 1, 0] for key in range(50)}
+    actions = twinrl.Policy(build({})).act_many(dict.fromkeys(range(500), np.zeros(4)), action_mask=masks)
+    assert {actions[key] for key in masks} == {1}
+    assert set(actions.values()) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"observations": np.zeros(5)}, r"obs: expected the shape \(4,\), got \(5,\)"),
+        ({"observations": [0, np.nan, 0, 0]}, "obs: holds nan"),
+        ({"observations": "text"}, "obs: expected numbers"),
+        ({"action_mask": [0, 0, 0]}, ".*masks every action"),
+        ({"action_mask": [1, 1]}, "action_mask"),
+        ({"reward": None}, "reward is needed"),
+        ({"reward": np.inf}, "prev_reward"),
+        ({"reward": [1, 2]}, "reward: expected one number"),
+    ],
+)
+def test_a_bad_row_is_named_and_moves_no_memory_and_no_draw(change, message, backend):
+    model = build(REMEMBERS, action_space=spaces.Dict(a=THREE, b=BOUNDED), backend=backend)
+    policy, untouched = twinrl.Policy(model), twinrl.Policy(model)
+    first = dict(zip("ab", normal(2, 4), strict=True))
+    good = {"observations": first | {"new": np.ones(4)}, "reward": {"a": 1, "b": 2}, "action_mask": {}}
+    for each in (policy, untouched):
+        each.act_many(first)
+    with pytest.raises(twinrl.TwinRLError, match=f"^'b': {message}"):
+        policy.act_many(**good | {name: good[name] | {"b": x} for name, x in change.items()})
+    np.testing.assert_equal(policy.act_many(**good), untouched.act_many(**good))
+
+
+def test_copies_carry_their_own_episodes_and_reset_forgets_them_all():
+    policy = twinrl.Policy(build({"memory": {"type": "gru", "size": 3}}, action_space=BOUNDED))
+    observations = dict(enumerate(normal(2, 4)))
+    first = policy.act_many(observations, deterministic=True)
+    others = [copy.copy(policy), copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))]
+    second = policy.act_many(observations, deterministic=True)
+    assert (first[0] != second[0]).any()
+    for other in others:
+        np.testing.assert_equal(other.act_many(observations, deterministic=True), second)
+    policy.reset()
+    np.testing.assert_equal(policy.act_many(observations, deterministic=True), first)
+
+
+def test_wrong_uses_of_act_many():
+    policy = twinrl.Policy(build({}))
+    assert policy.act_many({}) == {}
+    with pytest.raises(twinrl.TwinRLError, match="observations: expected a dict"):
+        policy.act_many(np.zeros((2, 4)))
+    with pytest.raises(twinrl.TwinRLError, match="no observation for its key '1'"):
+        policy.act_many({1: np.zeros(4)}, action_mask={"1": [1, 0, 0]})

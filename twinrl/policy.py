@@ -1,16 +1,18 @@
 """Act with a model: observations in, members of the action space out."""
 
+import copy
 import functools
 import math
-from collections.abc import Hashable, Mapping
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
 from twinrl import backends
-from twinrl.core.errors import InputError, InputTypeError, RunError
+from twinrl.core.errors import InputError, InputTypeError, RunError, TwinRLError
 from twinrl.core.execution.compiling import Nest, Program, compile
 from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.execution.runtime import TAKES_MASK, Runtime
@@ -18,17 +20,20 @@ from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.reading import as_tensor
 from twinrl.core.model.acting import acting_plan
-from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_one
+from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_rows
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.specs.arguments import Flag, checked, flag
 from twinrl.core.specs.options import Count, NonNegative
+from twinrl.memories import Memories
 from twinrl.models import check_finite, largest, to_host
 from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
 from twinrl.records.translating import translator
 
 Arrays = dict[str, Array]
+Key = TypeVar("Key", bound=Hashable)
+_EVERY_EPISODE = ...
 _FROM_THE_MODEL = ("_plan", "_head", "_translator", "_forward", "_choosers", "_needs_mask")
 _NO_MASK = (
     "action_mask is needed: this model was trained with action masks, and has not learned to avoid masked actions. "
@@ -60,6 +65,8 @@ class Policy:
     """
 
     _insists_on_masks = True
+    _memories: Memories | None = None
+    """Those of `act_many`'s episodes."""
 
     @checked
     def __init__(
@@ -92,15 +99,24 @@ class Policy:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets its own compiled functions, since these hold this model's weights."""
-        return {name: value for name, value in vars(self).items() if name not in _FROM_THE_MODEL}
+        state = {name: value for name, value in vars(self).items() if name not in _FROM_THE_MODEL}
+        return state | {"_memories": copy.deepcopy(self._memories)}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
         self._attach(self.model)
 
-    def reset(self) -> None:
-        """Forget the memory that `act` carries: call it when an episode starts."""
-        self._state = None
+    def reset(self, key: Hashable = _EVERY_EPISODE) -> None:
+        """Forget the memory of one of `act_many`'s episodes; or, with no key, all that the policy carries.
+
+        Call it between one episode and the next. It also frees the room that the key took.
+        """
+        if key is _EVERY_EPISODE:
+            self._state = self._memories = None
+        elif not isinstance(key, Hashable):
+            raise InputTypeError(f"key: expected one of act_many's keys, got {key!r:.80}.")
+        elif self._memories is not None:
+            self._memories.forget(key)
 
     def act(self, obs: Any, deterministic: bool = False, action_mask: Any = None, reward: Any = None) -> Any:
         """Return the action for one observation, as a member of the action space. The memory is carried on.
@@ -111,27 +127,103 @@ class Policy:
             action_mask: True for each allowed action, `[A]`.
             reward: The reward of the last action, if the memory takes rewards.
         """
-        runtime, plan = backends.runtime(self.model), self._plan
-        given, mask = self._translator.one(obs, action_mask)
-        inputs = gather_one(plan, NUMPY_OPS, given)
-        if mask is not None:
-            inputs["action_mask"] = self._head.mask.gather(NUMPY_OPS, mask, ())[None]
-        elif self._needs_mask:
-            raise InputError(_NO_MASK)
+        (action,), state = self._act(
+            [obs], [action_mask], [reward], self._state, flag("deterministic", deterministic)
+        )
+        self._state = state or None
+        return action
+
+    def act_many(
+        self,
+        observations: Mapping[Key, Any],
+        deterministic: bool = False,
+        action_mask: Mapping[Key, Any] | None = None,
+        reward: Mapping[Key, Any] | None = None,
+    ) -> dict[Key, Any]:
+        """Return an action for each of several episodes, from one batch. Each key has a memory of its own.
+
+        A new key starts an episode, and one that is left out waits. If any row is refused, no memory moves.
+
+        Args:
+            observations: By each episode's key, one observation as `act` takes it.
+            deterministic: Take the best actions, instead of drawing them.
+            action_mask: By key, a mask as `act` takes it. An episode that has none may take any action.
+            reward: By key, the reward of the last action, if the memory takes rewards.
+        """
+        deterministic = flag("deterministic", deterministic)
+        keys = list(_by_key("observations", observations))
+        masks = _by_key("action_mask", {} if action_mask is None else action_mask)
+        rewards = _by_key("reward", {} if reward is None else reward)
+        if strays := [key for key in masks if key not in observations]:
+            raise InputError(f"action_mask: there is no observation for its key {strays[0]!r:.80}.")
+        if not keys:
+            return {}
+        memories = self._memories or Memories()
+
+        def act_on(some: Sequence[Key], deterministic: bool) -> tuple[list[Any], Arrays]:
+            obs, mask, reward = (list(map(given.get, some)) for given in (observations, masks, rewards))
+            return self._act(obs, mask, reward, memories.read(some), deterministic)
+
+        try:
+            actions, state = act_on(keys, deterministic)
+        except TwinRLError:
+            for key in keys:  # Alone, a row shows whether it is at fault.
+                try:
+                    act_on([key], deterministic=True)
+                except TwinRLError as error:
+                    cause = re.sub(r"(?<=: )row 0(, step 0)? ", "", str(error), count=1)
+                    raise type(error)(f"{key!r:.80}: {cause}") from None
+            raise
+        if state:
+            memories.write(keys, state)
+            self._memories = memories
+        return dict(zip(keys, actions, strict=True))
+
+    def _act(
+        self,
+        observations: Sequence[Any],
+        masks: Sequence[Any],
+        rewards: Sequence[Any],
+        state: Arrays | None,
+        deterministic: bool,
+    ) -> tuple[list[Any], Arrays]:
+        """Return each row's action, and the state after them all. A row's mask or reward may be None."""
+        runtime, plan, count = backends.runtime(self.model), self._plan, len(observations)
+        inputs = self._gather_rows(observations, masks)
         if plan.has_memory:
-            inputs = self._with_memory(
-                inputs, 1, self._state, None, None if reward is None else numbers(reward, "reward").ravel()
-            )
+            given, is_missing = _read_rewards(rewards) if plan.prev_rewards else (None, False)
+            inputs = self._with_memory(inputs, count, state, None, given, is_missing)
         check_finite(runtime, inputs)
-        outputs, state = self._read(runtime, inputs, self._forward(inputs))
-        drawn = self._choose_one(runtime, outputs, flag("deterministic", deterministic) or self._greedy())
-        self._state = self._carry(state, drawn) or None
+        deterministic = deterministic or self._greedy()
+        if count == 1:  # What is compiled for one size of batch would be compiled anew for each other.
+            outputs, after = self._read(runtime, inputs, self._forward(inputs))
+            drawn = self._choose_one(runtime, outputs, deterministic)
+        else:
+            outputs, after = self._read(runtime, inputs, runtime.predict(inputs, with_value=False))
+            drawn = self._choose(self._distribution(runtime, outputs), deterministic)
+
+        rows = range(count)
         # A Discrete holds scalars; any other space of shape () holds arrays.
-        one = [
-            x[0] if isinstance(field.space, Discrete) else x[0, ...]
+        columns = [
+            [x[row] for row in rows] if isinstance(field.space, Discrete) else [x[row, ...] for row in rows]
             for field, x in zip(plan.actions.fields, self._in_space(drawn), strict=True)
         ]
-        return self._translator.action(plan.actions.nest(one), obs)
+        nested = map(plan.actions.nest, zip(*columns, strict=True))
+        return list(map(self._translator.action, nested, observations)), self._carry(after, drawn)
+
+    def _gather_rows(self, observations: Sequence[Any], masks: Sequence[Any]) -> Inputs:
+        """Return single observations and their masks as one batch, with no time axis."""
+        given, masks = zip(*map(self._translator.one, observations, masks), strict=True)
+        inputs = gather_rows(self._plan, NUMPY_OPS, given)
+        is_missing = [mask is None for mask in masks]
+        if self._needs_mask and any(is_missing):
+            raise InputError(_NO_MASK)
+        if not all(is_missing):
+            rule = self._head.mask
+            inputs["action_mask"] = np.array(
+                [np.ones(rule.size, bool) if x is None else rule.gather(NUMPY_OPS, x, ()) for x in masks]
+            )
+        return inputs
 
     def step(
         self,
@@ -166,7 +258,7 @@ class Policy:
             unused = runtime.plan.state_shapes.keys() - plan.state_shapes.keys()
             own = {key: x for key, x in (state or {}).items() if key not in unused}
             inputs = self._with_memory(
-                inputs, batch_shape[0], to_host(runtime, own) or None, episode_start, reward
+                inputs, batch_shape[0], to_host(runtime, own) or None, episode_start, reward, reward is None
             )
         elif state:
             raise InputError("state was given, but this model has no memory.")
@@ -235,20 +327,25 @@ class Policy:
     def _without_weights(self, ops: Ops, outputs: Mapping[str, Tensor]) -> ActionDistribution:
         return self._plan.distribution(ops, BoundLayers(ops, {}), outputs, self.temperature or 1.0)
 
-    def _with_memory(self, inputs: Inputs, batch: int, state: Any, start: Any, reward: Any) -> Inputs:
-        """`inputs` as a sequence of one step. What came before may be left out only where an episode starts."""
+    def _with_memory(
+        self, inputs: Inputs, batch: int, state: Any, start: Any, reward: Any, lacks_reward: Array | bool
+    ) -> Inputs:
+        """`inputs` as a sequence of one step. What came before may be left out only where an episode starts.
+
+        `lacks_reward` says, for all rows or for each, whether the caller has given no reward.
+        """
         plan = self._plan
         start = (
             np.zeros(batch, bool) if start is None else as_tensor(NUMPY_OPS, start, "episode_start", (batch,))
         )
         fields, held = plan.actions.fields, state or {}
         started = held.get("memory.started", held.get("value_tower.memory.started", ()))
-        continuing = np.shape(started) == (batch,) and bool(np.any(np.logical_and(started, start == 0)))
-        if continuing and plan.prev_rewards and reward is None:
+        continuing = np.logical_and(started, start == 0) if np.shape(started) == (batch,) else np.False_
+        if plan.prev_rewards and np.any(continuing & lacks_reward):
             raise InputError("reward is needed: this model's memory takes the reward of the last action.")
         if (
-            continuing
-            and plan.prev_actions
+            plan.prev_actions
+            and continuing.any()
             and any(POLICY_STATE + field.name not in held for field in fields)
         ):
             raise InputError(
@@ -273,3 +370,18 @@ class Policy:
         return {name: x[:, None] for name, x in inputs.items()} | gather_memory(
             plan, NUMPY_OPS, (batch, 1), given
         )
+
+
+def _by_key(name: str, given: object) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping):
+        raise InputTypeError(f"{name}: expected a dict by each episode's key, got {type(given).__name__}.")
+    return given
+
+
+def _read_rewards(rewards: Sequence[Any]) -> tuple[Array, Array]:
+    """Return each row's reward, `[B]`, and whether it is missing. A missing one is 0."""
+    rows = [numbers(0.0 if reward is None else reward, "reward") for reward in rewards]
+    for row in rows:
+        if row.size != 1:
+            raise InputError(f"reward: expected one number, got the shape {row.shape}.")
+    return np.array([row.item() for row in rows]), np.array([reward is None for reward in rewards])

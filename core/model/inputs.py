@@ -14,7 +14,7 @@ the keys are:
     head.NAME             each field of each extra input of the head, `[..., *shape]`
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -69,18 +69,29 @@ def gather_observation(plan: InputPlan, ops: Ops, obs: Nest, timed: bool = True)
     return inputs, batch_shape
 
 
-def gather_one(plan: InputPlan, ops: Ops, obs: Nest) -> Inputs:
-    """Return the tensors of one observation, as a batch of one with no time axis."""
+def gather_rows(plan: InputPlan, ops: Ops, observations: Sequence[Nest]) -> Inputs:
+    """Return the arrays of some single observations, as one batch with no time axis. `ops` are NumPy's."""
     layout = plan.observations
+    columns = zip(*[layout.flatten(obs, 0) for obs in observations], strict=True)
     inputs: Inputs = {}
-    for field, value in zip(layout.fields, layout.flatten(obs, 0), strict=True):
+    for field, column in zip(layout.fields, columns, strict=True):
+        shape, dtype = field.shape, field.dtype
         if field.length is not None:
-            items = as_tensor(ops, value, field.name, ("length", *field.leaf_shape))
-            _add_sequence(ops, inputs, field, items[None], item_axis=1)
-        elif type(value) is np.ndarray and value.shape == field.shape and value.dtype == field.dtype:
-            inputs[field.name] = value[None]  # What an environment gives needs no further check.
-        else:
-            inputs[field.name] = as_tensor(ops, value, field.name, field.shape)[None]
+            rows = [as_tensor(ops, x, field.name, ("length", *field.leaf_shape)) for x in column]
+            padded = []
+            for items, length in zip(rows, inputs[field.length.name], strict=True):
+                padded.append({field.length.name: length[None]})
+                _add_sequence(ops, padded[-1], field, items[None], item_axis=1)
+            inputs[field.name] = np.concatenate([row[field.name] for row in padded])
+            continue
+        # What an environment gives needs no further check.
+        rows = [
+            x
+            if type(x) is np.ndarray and x.shape == shape and x.dtype == dtype
+            else as_tensor(ops, x, field.name, shape)
+            for x in column
+        ]
+        inputs[field.name] = rows[0][None] if len(rows) == 1 else np.array(rows)
     return inputs
 
 
