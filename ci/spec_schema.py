@@ -40,7 +40,8 @@ WINDOW = {"type": ["integer", "array", "null"], "items": {"type": "integer"}}
 SPECIAL = {
     **dict.fromkeys(("encoder", "element", "candidate_encoder"), optional(ref("encoder"))),
     **dict.fromkeys(("distribution", "box_distribution"), optional(ref("distributions"))),
-    **dict.fromkeys(("kernel", "stride", "hidden", "value_hidden"), WINDOW),
+    **dict.fromkeys(("kernel", "stride", "dilation", "hidden", "value_hidden"), WINDOW),
+    "input": {"type": ["array", "string", "null"], "items": {"type": ["string", "number"]}},
     "filters": {"type": ["array", "null"]},
     "columns": {"type": "array"},
     "memory": optional(ref("memory")),
@@ -60,7 +61,7 @@ SPECIAL = {
 
 
 def field_schema(name, field):
-    if name == "layers" and field.annotation is not int:
+    if name in ("layers", "shortcut") and field.annotation is not int:
         return {"type": "array", "items": ref("layer")}
     if field.annotation is Initializer:
         return ref("init")

@@ -215,6 +215,10 @@ class Ops(ABC):
     def erf(self, x: Tensor) -> Tensor:
         """Return the Gauss error function of `x`."""
 
+    def gelu(self, x: Tensor) -> Tensor:
+        """Return `x` times the standard normal distribution function of `x` (Hendrycks and Gimpel, 2016)."""
+        return 0.5 * x * (1 + self.erf(x * math.sqrt(0.5)))
+
     @abstractmethod
     def lgamma(self, x: Tensor) -> Tensor:
         """Return the logarithm of the gamma function, for `x > 0`."""
@@ -278,15 +282,26 @@ class Ops(ABC):
         """Return the images `x` with `(before, after)` further `rows` and `columns`, which hold `value`."""
 
     @abstractmethod
-    def conv2d(self, x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Pair, same: bool) -> Tensor:
+    def conv2d(
+        self,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor | None,
+        stride: Pair,
+        same: bool,
+        dilation: Pair = (1, 1),
+        groups: int = 1,
+    ) -> Tensor:
         """Return the cross-correlation of images with a kernel, `[batch, new height, new width, out]`.
 
         Args:
             x: `[batch, height, width, in]`.
-            kernel: `[kernel height, kernel width, in, out]`.
+            kernel: `[kernel height, kernel width, in / groups, out]`.
             bias: `[out]`, or None.
             stride: The step along the height and along the width.
             same: Whether the images are first padded with zeros, by `same_padding`.
+            dilation: How far apart the kernel's taps lie, along the height and along the width.
+            groups: The channels are split into this many runs, and each run of outputs reads one run of inputs.
         """
 
     @abstractmethod
@@ -302,6 +317,18 @@ class Ops(ABC):
         centred = x - self.mean(x, -1, keepdims=True)
         variance = self.mean(centred * centred, -1, keepdims=True)
         return centred / self.sqrt(variance + epsilon) * scale + offset
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Return `softmax(queries @ keys.T * scale) @ values`, as `[..., L, out]` (Vaswani et al., 2017).
+
+        Args:
+            queries: `[..., L, size]`.
+            keys: `[..., S, size]`.
+            values: `[..., S, out]`.
+            scale: The factor of the scores.
+        """
+        *leading, rows, columns = range(len(keys.shape))
+        return self.softmax((queries * scale) @ self.transpose(keys, (*leading, columns, rows))) @ values
 
     def scan(
         self, step: Callable[[Carry, Carry], tuple[Carry, Tensor]], carry: Carry, xs: Carry
@@ -328,6 +355,11 @@ def is_floating(x: Tensor) -> bool:
 def is_boolean(x: Tensor) -> bool:
     """Return whether a tensor of any backend holds booleans."""
     return "bool" in str(x.dtype)
+
+
+def dilated(window: int, dilation: int) -> int:
+    """Return how many positions a kernel of `window` taps spans, if those lie `dilation` apart."""
+    return (window - 1) * dilation + 1
 
 
 def same_padding(size: int, window: int, stride: int) -> Pair:

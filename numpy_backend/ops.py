@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from twinrl.core.ops import Array, Axis, Kind, Ops, Pair, Tensor, same_padding
+from twinrl.core.ops import Array, Axis, Kind, Ops, Pair, Tensor, dilated, same_padding
 from twinrl.core.spaces.layout import numbers
 
 # Faster than the methods of an array, which pass through Python.
@@ -184,14 +184,29 @@ class NumpyOps(Ops):
         padded[:, rows[0] : rows[0] + height, columns[0] : columns[0] + width] = x
         return padded
 
-    def conv2d(self, x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Pair, same: bool) -> Tensor:
-        size = kernel.shape[:2]
+    def conv2d(
+        self,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor | None,
+        stride: Pair,
+        same: bool,
+        dilation: Pair = (1, 1),
+        groups: int = 1,
+    ) -> Tensor:
+        span = dilated(kernel.shape[0], dilation[0]), dilated(kernel.shape[1], dilation[1])
         if same:
-            rows, columns = map(same_padding, x.shape[1:3], size, stride)
+            rows, columns = map(same_padding, x.shape[1:3], span, stride)
             x = self.pad_image(x, rows, columns)
-        patches = _windows(x, size, stride).transpose(0, 1, 2, 4, 5, 3)
+        patches = _windows(x, span, stride)[..., :: dilation[0], :: dilation[1]].transpose(0, 1, 2, 4, 5, 3)
         flat = kernel.reshape(-1, kernel.shape[-1])
-        return self.linear(patches.reshape(*patches.shape[:3], flat.shape[0]), flat, bias)
+        if groups == 1:
+            return self.linear(patches.reshape(*patches.shape[:3], flat.shape[0]), flat, bias)
+        by_group = np.moveaxis(patches.reshape(*patches.shape[:5], groups, kernel.shape[2]), 5, 0)
+        kernels = flat.reshape(flat.shape[0], groups, -1).swapaxes(0, 1)
+        y = by_group.reshape(groups, -1, flat.shape[0]) @ kernels
+        y = y.swapaxes(0, 1).reshape(*patches.shape[:3], kernel.shape[-1])
+        return y if bias is None else y + bias
 
     def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> Tensor:
         if self.dtype != "float16":

@@ -94,6 +94,22 @@ class GroupNormalization(keras.layers.GroupNormalization):
         return primitives.group_norm(TfOps(x.dtype.name), x, scale, offset, self.groups, self.epsilon)
 
 
+class Conv2D(keras.layers.Conv2D):
+    """For groups and dilations. Keras's own needs XLA for the first, and takes no stride with the second."""
+
+    def convolution_op(self, x: Tensor, kernel: Tensor) -> Tensor:
+        options = self.strides, self.padding == "same", self.dilation_rate, self.groups
+        return TfOps(x.dtype.name).conv2d(x, tf.cast(kernel, x.dtype), None, *options)
+
+
+class Conv1D(keras.layers.Conv1D):
+    """As `Conv2D`, for a series."""
+
+    def convolution_op(self, x: Tensor, kernel: Tensor) -> Tensor:
+        options = (1, self.strides[0]), self.padding == "same", (1, self.dilation_rate[0]), self.groups
+        return TfOps(x.dtype.name).conv2d(x[:, None], tf.cast(kernel, x.dtype)[None], None, *options)[:, 0]
+
+
 def _unbuilt_layer(primitive: primitives.Primitive, **settings: str) -> tuple[keras.Layer, tuple[Any, ...]]:
     """Return the Keras layer of `primitive`, and the shape of its input after the batch axis."""
     match primitive:
@@ -103,9 +119,9 @@ def _unbuilt_layer(primitive: primitives.Primitive, **settings: str) -> tuple[ke
             layer = keras.layers.Dense(outputs, use_bias=bias, kernel_initializer="zeros", **settings)
             return layer, (inputs,)
         case primitives.Conv():
-            return _conv(keras.layers.Conv2D, primitive, **settings), primitive.image
+            return _conv(keras.layers.Conv2D, Conv2D, primitive, **settings), primitive.image
         case primitives.Conv1d():
-            return _conv(keras.layers.Conv1D, primitive, **settings), primitive.series
+            return _conv(keras.layers.Conv1D, Conv1D, primitive, **settings), primitive.series
         case primitives.LayerNorm(size=size, epsilon=epsilon):
             return LayerNormalization(epsilon=epsilon, **settings), (size,)
         case primitives.RmsNorm(shape=shape, epsilon=epsilon):
@@ -124,18 +140,26 @@ def _unbuilt_layer(primitive: primitives.Primitive, **settings: str) -> tuple[ke
 
 
 def _conv(
-    cls: type[keras.Layer], primitive: primitives.Conv | primitives.Conv1d, **settings: str
+    plain: type[keras.Layer],
+    general: type[keras.Layer],
+    primitive: primitives.Conv | primitives.Conv1d,
+    **settings: str,
 ) -> keras.Layer:
-    return cls(
+    is_plain = primitive.groups == 1 and primitive.span == primitive.size
+    layer = (plain if is_plain else general)(
         primitive.channels,
         primitive.size,
         primitive.stride,
         padding="same" if primitive.same else "valid",
         data_format="channels_last",
+        groups=primitive.groups,
         use_bias=primitive.bias,
         kernel_initializer="zeros",
         **settings,
     )
+    if not is_plain:  # The constructor refuses a dilation beside a stride.
+        layer.dilation_rate = tuple(np.atleast_1d(primitive.dilation).tolist())
+    return layer
 
 
 def _recurrent(cls: type[keras.Layer], size: int, **settings: object) -> keras.Layer:

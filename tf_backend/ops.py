@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from twinrl.core.ops import Array, Axis, Carry, Kind, Ops, Pair, Tensor
+from twinrl.core.ops import Array, Axis, Carry, Kind, Ops, Pair, Tensor, dilated, same_padding
 
 
 def _sizes(shape: Sequence[Any]) -> list[Any]:
@@ -194,8 +194,24 @@ class TfOps(Ops):
     def pad_image(self, x: Tensor, rows: Pair, columns: Pair, value: float = 0.0) -> Tensor:
         return tf.pad(x, [(0, 0), rows, columns, (0, 0)], constant_values=_like(value, x))
 
-    def conv2d(self, x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Pair, same: bool) -> Tensor:
-        y = tf.nn.conv2d(x, kernel, stride, "SAME" if same else "VALID")
+    def conv2d(
+        self,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor | None,
+        stride: Pair,
+        same: bool,
+        dilation: Pair = (1, 1),
+        groups: int = 1,
+    ) -> Tensor:
+        if groups == 1 and max(dilation) == 1:
+            y = tf.nn.conv2d(x, kernel, stride, "SAME" if same else "VALID")
+        else:
+            if same:
+                spans = map(dilated, kernel.shape[:2], dilation)
+                rows, columns = map(same_padding, x.shape[1:3], spans, stride)
+                x = self.pad_image(x, rows, columns)
+            y = _grouped_conv(x, kernel, stride, dilation, groups)
         return y if bias is None else tf.nn.bias_add(y, bias)
 
     def max_pool(self, x: Tensor, size: Pair, stride: Pair) -> Tensor:
@@ -228,6 +244,17 @@ class TfOps(Ops):
         # XLA sizes the gradient's buffers by `maximum_iterations`.
         _, carry, ys = tf.while_loop(lambda time, *_: time < count, body, start, maximum_iterations=count)
         return tuple(carry), _swap_batch_and_time(ys.stack())
+
+
+def _grouped_conv(x: Tensor, kernel: Tensor, stride: Pair, dilation: Pair, groups: int) -> Tensor:
+    """Return a convolution with no padding, in operators that have gradients on a CPU, and that LiteRT has."""
+    if max(stride) > 1 and (max(dilation) > 1 or stride[0] != stride[1]):  # Its kernels take no such strides.
+        return _grouped_conv(x, kernel, (1, 1), dilation, groups)[:, :: stride[0], :: stride[1]]
+    if groups > 1 and kernel.shape[2] == 1:
+        by_channel = tf.reshape(kernel, (*kernel.shape[:2], groups, -1))
+        return tf.nn.depthwise_conv2d(x, by_channel, (1, *stride, 1), "VALID", dilations=dilation)
+    parts = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
+    return tf.concat([tf.nn.convolution(*part, stride, "VALID", dilations=dilation) for part in parts], -1)
 
 
 def _swap_batch_and_time(x: Tensor) -> Tensor:

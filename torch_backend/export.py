@@ -28,6 +28,9 @@ IR_VERSION = 9
 class _OnnxOps(TorchOps):
     """The same functions, in the operators that ONNX has."""
 
+    def gelu(self, x: Tensor) -> Tensor:
+        return Ops.gelu(self, x)
+
     def lgamma(self, x: Tensor) -> Tensor:
         return elementary.lgamma(self, x)
 

@@ -78,12 +78,12 @@ class Weight(nn.Module):
 
 def _image_padding(conv: primitives.Conv) -> list[Pair]:
     """Return the rows of padding above and below, and the columns to the left and right."""
-    sides = zip(conv.image, conv.size, conv.stride, strict=False)
+    sides = zip(conv.image, conv.span, conv.stride, strict=False)
     return [same_padding(*side) if conv.same else (0, 0) for side in sides]
 
 
 def _series_padding(conv: primitives.Conv1d) -> Pair:
-    return same_padding(conv.series[0], conv.size, conv.stride) if conv.same else (0, 0)
+    return same_padding(conv.series[0], conv.span, conv.stride) if conv.same else (0, 0)
 
 
 @pickled_as("torch.Conv2d")
@@ -98,6 +98,8 @@ class Conv2d(nn.Conv2d):
             primitive.size,
             primitive.stride,
             padding=(top, left),
+            dilation=primitive.dilation,
+            groups=primitive.groups,
             bias=primitive.bias,
         )
         # torch pads both ends alike, so an odd row or column is added here.
@@ -118,7 +120,14 @@ class Conv1d(nn.Conv1d):
         _, channels = primitive.series
         before, after = _series_padding(primitive)
         super().__init__(
-            channels, primitive.channels, primitive.size, primitive.stride, before, bias=primitive.bias
+            channels,
+            primitive.channels,
+            primitive.size,
+            primitive.stride,
+            before,
+            primitive.dilation,
+            primitive.groups,
+            bias=primitive.bias,
         )
         # torch pads both ends alike, so an odd step is added here.
         self.extra = after - before
@@ -239,18 +248,15 @@ _BASE_CLASSES: dict[str, type | tuple[type, ...]] = {
 
 def _planned_settings(primitive: primitives.Primitive) -> dict[str, object]:
     """Return the attributes of a primitive's module that change its output, each with the value that the spec gives."""
-    plain_conv = {"groups": 1, "padding_mode": "zeros"}
     match primitive:
-        case primitives.Conv():
+        case primitives.Conv(stride=stride, dilation=dilation, groups=groups):
             (top, _), (left, _) = _image_padding(primitive)
-            return plain_conv | {
-                "stride": tuple(primitive.stride),
-                "padding": (top, left),
-                "dilation": (1, 1),
-            }
-        case primitives.Conv1d():
+            by_axis = {"stride": tuple(stride), "padding": (top, left), "dilation": tuple(dilation)}
+            return {"groups": groups, "padding_mode": "zeros", **by_axis}
+        case primitives.Conv1d(stride=step, dilation=gap, groups=groups):
             before, _ = _series_padding(primitive)
-            return plain_conv | {"stride": (primitive.stride,), "padding": (before,), "dilation": (1,)}
+            by_axis = {"stride": (step,), "padding": (before,), "dilation": (gap,)}
+            return {"groups": groups, "padding_mode": "zeros", **by_axis}
         case primitives.GroupNorm():
             return {"eps": primitive.epsilon, "num_groups": primitive.groups}
         case primitives.LayerNorm() | primitives.RmsNorm() | primitives.BatchNorm():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from twinrl.core.ops import Array, Axis, Carry, Kind, Ops, Pair, Tensor, same_padding
+from twinrl.core.ops import Array, Axis, Carry, Kind, Ops, Pair, Tensor, dilated, same_padding
 from twinrl.torch_backend import compat
 
 FLOATS = {
@@ -150,6 +150,9 @@ class TorchOps(Ops):
     def erf(self, x: Tensor) -> Tensor:
         return x.erf()
 
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x)
+
     def lgamma(self, x: Tensor) -> Tensor:
         return x.lgamma()
 
@@ -191,17 +194,28 @@ class TorchOps(Ops):
     def pad_image(self, x: Tensor, rows: Pair, columns: Pair, value: float = 0.0) -> Tensor:
         return functional.pad(x, (0, 0, *columns, *rows), value=value)
 
-    def conv2d(self, x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Pair, same: bool) -> Tensor:
+    def conv2d(
+        self,
+        x: Tensor,
+        kernel: Tensor,
+        bias: Tensor | None,
+        stride: Pair,
+        same: bool,
+        dilation: Pair = (1, 1),
+        groups: int = 1,
+    ) -> Tensor:
         padding = (0, 0)
         if same:
-            rows = same_padding(x.shape[1], kernel.shape[0], stride[0])
-            columns = same_padding(x.shape[2], kernel.shape[1], stride[1])
+            rows = same_padding(x.shape[1], dilated(kernel.shape[0], dilation[0]), stride[0])
+            columns = same_padding(x.shape[2], dilated(kernel.shape[1], dilation[1]), stride[1])
             if rows[0] == rows[1] and columns[0] == columns[1]:
                 padding = (rows[0], columns[0])
             else:  # torch pads both ends alike.
                 x = self.pad_image(x, rows, columns)
         weight = kernel.permute(3, 2, 0, 1).contiguous()
-        return channels_last(functional.conv2d(channels_first(x), weight, bias, stride, padding))
+        return channels_last(
+            functional.conv2d(channels_first(x), weight, bias, stride, padding, dilation, groups)
+        )
 
     def max_pool(self, x: Tensor, size: Pair, stride: Pair) -> Tensor:
         return channels_last(functional.max_pool2d(channels_first(x), size, stride))
@@ -211,6 +225,11 @@ class TorchOps(Ops):
 
     def layer_norm(self, x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> Tensor:
         return functional.layer_norm(x, x.shape[-1:], scale, offset, epsilon)
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if torch.is_grad_enabled() or not self.has_values():  # The fused kernel has no second derivative.
+            return super().attention(queries, keys, values, scale)
+        return functional.scaled_dot_product_attention(queries, keys, values, scale=scale)
 
     def scan(
         self, step: Callable[[Carry, Carry], tuple[Carry, Tensor]], carry: Carry, xs: Carry

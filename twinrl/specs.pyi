@@ -6,6 +6,7 @@ import twinrl.core.distributions.choice
 import twinrl.core.distributions.deterministic
 import twinrl.core.distributions.gaussian
 import twinrl.core.encoders.attention
+import twinrl.core.encoders.graphs
 import twinrl.core.encoders.multi_input
 import twinrl.core.encoders.rllib
 import twinrl.core.encoders.sets
@@ -19,11 +20,15 @@ import twinrl.core.heads.critics
 import twinrl.core.heads.policy
 import twinrl.core.heads.q
 import twinrl.core.heads.routed
+import twinrl.core.layers.attention
 import twinrl.core.layers.basic
 import twinrl.core.layers.images
+import twinrl.core.layers.joins
 import twinrl.core.layers.norms
 import twinrl.core.layers.pointwise
+import twinrl.core.layers.reductions
 import twinrl.core.layers.series
+import twinrl.core.layers.shapes
 import twinrl.core.memory.gtrxl
 import twinrl.core.memory.recurrent
 import twinrl.core.model.aux_outputs
@@ -44,6 +49,11 @@ _Activation: TypeAlias = Literal[
     "gelu",
     "silu",
     "mish",
+    "gelu_tanh",
+    "relu6",
+    "hardsigmoid",
+    "hardswish",
+    "softsign",
     "swish",
 ]
 _Scheme: TypeAlias = Literal[
@@ -65,7 +75,9 @@ _Scheme: TypeAlias = Literal[
 class Activation(twinrl.core.layers.basic.Activate):
     """An activation as a layer of its own."""
 
-    def __init__(self, *, name: str | None = None, activation: _Activation) -> None: ...
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, activation: _Activation
+    ) -> None: ...
 
 class ActorCritic(twinrl.core.heads.policy.ActorCriticHead):
     """Gives a policy's `dist_inputs` and the state's `value`. Each has its own `hidden` layers."""
@@ -87,6 +99,49 @@ class ActorCritic(twinrl.core.heads.policy.ActorCriticHead):
         value_hidden: int | Sequence[int] | None = None,
         value_init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
+
+class Add(twinrl.core.layers.joins.Add):
+    """The sum of its inputs."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
+class Apply(twinrl.core.layers.joins.Apply):
+    """Applies a `function` value by value. It is named as in NumPy, and a comparison gives 1 or 0."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        function: Literal[
+            "abs",
+            "exp",
+            "log",
+            "sqrt",
+            "sin",
+            "cos",
+            "erf",
+            "floor",
+            "trunc",
+            "subtract",
+            "divide",
+            "power",
+            "maximum",
+            "minimum",
+            "equal",
+            "not_equal",
+            "greater",
+            "greater_equal",
+            "less",
+            "less_equal",
+            "where",
+        ],
+    ) -> None: ...
+
+class AsNumber(twinrl.core.layers.basic.AsNumber):
+    """Gives a discrete part of the observation as its own numbers, and not one-hot."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
 
 class Attention(twinrl.core.encoders.attention.Attention):
     """Self-attention among a set's items, before they are pooled. `heads` must divide an item's features."""
@@ -118,6 +173,7 @@ class AvgPool(twinrl.core.layers.images.AvgPool):
         self,
         *,
         name: str | None = None,
+        input: Sequence[str | float] | None = None,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] | None = None,
         padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
@@ -126,7 +182,14 @@ class AvgPool(twinrl.core.layers.images.AvgPool):
 class BatchNorm(twinrl.core.layers.norms.BatchNorm):
     """Normalises each feature or channel over the batch, leaving padding out."""
 
-    def __init__(self, *, name: str | None = None, epsilon: float = 1e-05, momentum: float = 0.1) -> None: ...
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        epsilon: float = 1e-05,
+        momentum: float = 0.1,
+    ) -> None: ...
 
 class Bernoulli(twinrl.core.distributions.choice.TypedChoice):
     """An independent bit for each component of a `MultiBinary`."""
@@ -138,6 +201,13 @@ class Beta(twinrl.core.distributions.choice.TypedChoice):
 
     def __init__(self) -> None: ...
 
+class Broadcast(twinrl.core.layers.shapes.Broadcast):
+    """Repeats each row along its axes of size 1, so that it has `shape`."""
+
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, shape: Sequence[int]
+    ) -> None: ...
+
 class Categorical(twinrl.core.distributions.choice.TypedChoice):
     """One choice for a `Discrete`, or an independent one for each component of a `MultiDiscrete`."""
 
@@ -147,7 +217,12 @@ class Clip(twinrl.core.layers.pointwise.Clip):
     """Keeps each value from `low` to `high`. A bound that is left out does not apply."""
 
     def __init__(
-        self, *, name: str | None = None, low: float | None = None, high: float | None = None
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        low: float | None = None,
+        high: float | None = None,
     ) -> None: ...
 
 class Cnn(twinrl.core.encoders.stacks.Cnn):
@@ -181,6 +256,26 @@ class Column(twinrl.core.preprocessors.scale_features.Column):
         flag_missing: bool = False,
     ) -> None: ...
 
+class Concat(twinrl.core.layers.shapes.Concat):
+    """Joins its inputs along `axis`. Their other sizes must be equal."""
+
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, axis: int = -1
+    ) -> None: ...
+
+class Constant(twinrl.core.layers.basic.Constant):
+    """A tensor that is the same for each row, such as a class token or position embeddings. It reads no input."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        shape: int | Sequence[int],
+        init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
+        learned: bool = True,
+    ) -> None: ...
+
 class Conv1d(twinrl.core.layers.series.Conv1d):
     """A 1D convolution over `(length, channels)`, which gives `channels` output channels."""
 
@@ -188,10 +283,13 @@ class Conv1d(twinrl.core.layers.series.Conv1d):
         self,
         *,
         name: str | None = None,
+        input: Sequence[str | float] | None = None,
         channels: int,
         kernel: int = 3,
         stride: int = 1,
         padding: Literal["valid", "same"] | int | Sequence[int] = "valid",
+        dilation: int = 1,
+        groups: int = 1,
         activation: _Activation = "linear",
         bias: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
@@ -204,10 +302,13 @@ class Conv2d(twinrl.core.layers.images.Conv):
         self,
         *,
         name: str | None = None,
+        input: Sequence[str | float] | None = None,
         channels: int,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] = ...,
         padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
+        dilation: int | Sequence[int] = ...,
+        groups: int = 1,
         activation: _Activation = "linear",
         bias: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
@@ -225,17 +326,26 @@ class Critic(twinrl.core.heads.critics.CriticHead):
         ensemble: int = 1,
     ) -> None: ...
 
+class Cumsum(twinrl.core.layers.reductions.Cumsum):
+    """The running sum along `axis`."""
+
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, axis: int = -1
+    ) -> None: ...
+
 class Dense(twinrl.core.layers.basic.Dense):
-    """A fully connected layer. It flattens its input first."""
+    """A fully connected layer."""
 
     def __init__(
         self,
         *,
         name: str | None = None,
+        input: Sequence[str | float] | None = None,
         units: int,
         activation: _Activation = "linear",
         bias: bool = True,
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
+        flatten: bool = True,
     ) -> None: ...
 
 class Deterministic(twinrl.core.distributions.choice.TypedChoice):
@@ -243,26 +353,63 @@ class Deterministic(twinrl.core.distributions.choice.TypedChoice):
 
     def __init__(self) -> None: ...
 
-class Dropout(twinrl.core.layers.basic.Dropout):
-    """In training mode, zeroes each unit with the probability `rate`, and scales up the rest."""
-
-    def __init__(self, *, name: str | None = None, rate: float = 0.5) -> None: ...
-
-class Embedding(twinrl.core.layers.basic.Embedding):
-    """A learned vector for each whole number. It must be the first layer of a stack."""
+class DotProductAttention(twinrl.core.layers.attention.DotProductAttention):
+    """Attention with no weights, on queries `(..., L, size)`, keys `(..., S, size)` and values `(..., S, out)`."""
 
     def __init__(
         self,
         *,
         name: str | None = None,
-        size: int,
-        init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
+        input: Sequence[str | float] | None = None,
+        scale: float | None = None,
     ) -> None: ...
 
-class Flatten(twinrl.core.layers.basic.Flatten):
+class Dropout(twinrl.core.layers.basic.Dropout):
+    """In training mode, zeroes each unit with the probability `rate`, and scales up the rest."""
+
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, rate: float = 0.5
+    ) -> None: ...
+
+class Each(twinrl.core.layers.basic.Each):
+    """Runs `layers` on each entry of the first axis, such as each frame of a clip, with the same weights."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        layers: Sequence[Written[twinrl.core.graph.layer.Layer]],
+    ) -> None: ...
+
+class Embedding(twinrl.core.layers.basic.Embedding):
+    """A learned vector for each whole number."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        size: int,
+        init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
+        count: int | None = None,
+    ) -> None: ...
+
+class Flatten(twinrl.core.layers.shapes.Flatten):
     """Makes each row a vector. Images are flattened with their channels last."""
 
-    def __init__(self, *, name: str | None = None) -> None: ...
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
+class Gate(twinrl.core.layers.joins.Gate):
+    """Gives `x * activation(gate)`. The two are its inputs, or the halves of one input's last axis, as in a GLU."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        activation: _Activation = "sigmoid",
+    ) -> None: ...
 
 class Gaussian(
     twinrl.core.distributions.choice.TypedChoice, twinrl.core.distributions.gaussian.GaussianOptions
@@ -283,12 +430,30 @@ class Gaussian(
 class GeluTanh(twinrl.core.layers.pointwise.GeluTanh):
     """The tanh approximation of GELU."""
 
-    def __init__(self, *, name: str | None = None) -> None: ...
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
+class Graph(twinrl.core.encoders.graphs.Graph):
+    """Layers that each name their `input`. The last one's output, flattened, is the features."""
+
+    def __init__(
+        self,
+        *,
+        layers: Sequence[Written[twinrl.core.graph.layer.Layer]],
+        channels: Literal["first", "last"] | Mapping[Any, Literal["first", "last"]] | None = None,
+        scale_images: bool = True,
+    ) -> None: ...
 
 class GroupNorm(twinrl.core.layers.norms.GroupNorm):
     """Splits the features or channels into `groups`, and normalises each group over all of a row's positions."""
 
-    def __init__(self, *, name: str | None = None, groups: int = 1, epsilon: float = 1e-05) -> None: ...
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        groups: int = 1,
+        epsilon: float = 1e-05,
+    ) -> None: ...
 
 class Gru(twinrl.core.memory.recurrent.Gru):
     """Gated recurrent units (Cho et al., 2014)."""
@@ -327,6 +492,16 @@ class Gtrxl(twinrl.core.memory.gtrxl.Gtrxl):
         zero_padding: bool = False,
     ) -> None: ...
 
+class Hardsigmoid(twinrl.core.layers.pointwise.HardSigmoid):
+    """Gives `relu6(x + 3) / 6`."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
+class Hardswish(twinrl.core.layers.pointwise.HardSwish):
+    """Gives `x * hardsigmoid(x)`."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
 class Initializer(twinrl.core.graph.initializers.Initializer):
     """A scheme for initial weights, times `gain`."""
 
@@ -335,12 +510,16 @@ class Initializer(twinrl.core.graph.initializers.Initializer):
 class LayerNorm(twinrl.core.layers.norms.LayerNorm):
     """Normalises over the last axis: the features, or each pixel's channels."""
 
-    def __init__(self, *, name: str | None = None, epsilon: float = 1e-05) -> None: ...
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, epsilon: float = 1e-05
+    ) -> None: ...
 
 class Leaky(twinrl.core.layers.pointwise.Leaky):
     """A leaky ReLU whose slope below zero is `slope`."""
 
-    def __init__(self, *, name: str | None = None, slope: float) -> None: ...
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, slope: float
+    ) -> None: ...
 
 class Lstm(twinrl.core.memory.recurrent.Lstm):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997)."""
@@ -357,6 +536,11 @@ class Lstm(twinrl.core.memory.recurrent.Lstm):
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
 
+class Matmul(twinrl.core.layers.joins.Matmul):
+    """The matrix product of two inputs, `(..., m, k)` and `(..., k, n)`. Their leading axes broadcast."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
 class MaxPool(twinrl.core.layers.images.MaxPool):
     """The maximum of each window. Padding never counts."""
 
@@ -364,6 +548,7 @@ class MaxPool(twinrl.core.layers.images.MaxPool):
         self,
         *,
         name: str | None = None,
+        input: Sequence[str | float] | None = None,
         kernel: int | Sequence[int] = ...,
         stride: int | Sequence[int] | None = None,
         padding: Literal["valid", "same"] | int | Sequence[int | Sequence[int]] = "valid",
@@ -387,6 +572,21 @@ class MultiCategorical(twinrl.core.distributions.choice.TypedChoice):
 
     def __init__(self) -> None: ...
 
+class MultiHeadAttention(twinrl.core.layers.attention.MultiHeadAttention):
+    """Lets each token of its first input attend to the others, or to the tokens of a second input."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        heads: int,
+        head_size: int | None = None,
+        causal: bool = False,
+        bias: bool = True,
+        init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
+    ) -> None: ...
+
 class MultiInput(twinrl.core.encoders.multi_input.MultiInput):
     """Gives each part of a `Dict` or `Tuple` its own encoder, and concatenates their features."""
 
@@ -401,6 +601,11 @@ class MultiInput(twinrl.core.encoders.multi_input.MultiInput):
         share: Sequence[Sequence[str]] = ...,
     ) -> None: ...
 
+class Multiply(twinrl.core.layers.joins.Multiply):
+    """The product of its inputs, value by value."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
 class Normalize(twinrl.core.preprocessors.normalize.Normalize):
     """Gives `(x - mean) / sqrt(variance + epsilon)`, clipped, with the moments of all that it has been shown."""
 
@@ -412,6 +617,19 @@ class Normalize(twinrl.core.preprocessors.normalize.Normalize):
         clip_from_start: bool = False,
         epsilon: float = 1e-08,
         one_hot: bool = False,
+    ) -> None: ...
+
+class Pad(twinrl.core.layers.shapes.Pad):
+    """Adds zeros `before` and `after` the entries along `axis`."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        axis: int = -1,
+        before: int = 0,
+        after: int = 0,
     ) -> None: ...
 
 class ParametricQ(twinrl.core.heads.q.ParametricQHead):
@@ -479,6 +697,24 @@ class Q(twinrl.core.heads.q.QHead):
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
 
+class Reduce(twinrl.core.layers.reductions.Reduce):
+    """The mean, sum or maximum over `axes`. A second input is a mask over the first's leading axes."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        function: Literal["mean", "sum", "max"] = "mean",
+        axes: Sequence[int] | None = None,
+        keepdims: bool = False,
+    ) -> None: ...
+
+class Relu6(twinrl.core.layers.pointwise.Relu6):
+    """A ReLU that stops at 6."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
+
 class Rescale(twinrl.core.layers.pointwise.Rescale):
     """Gives `(x - center) * factor`. Each is a number, or has one for each channel or each value of a row."""
 
@@ -486,22 +722,33 @@ class Rescale(twinrl.core.layers.pointwise.Rescale):
         self,
         *,
         name: str | None = None,
+        input: Sequence[str | float] | None = None,
         center: float | Sequence[float] = 0.0,
         factor: float | Sequence[float] = 1.0,
     ) -> None: ...
 
-class Reshape(twinrl.core.layers.basic.Reshape):
+class Reshape(twinrl.core.layers.shapes.Reshape):
     """Gives each row the `shape`, and then puts its axes in the order `axes`."""
 
     def __init__(
-        self, *, name: str | None = None, shape: Sequence[int], axes: Sequence[int] | None = None
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        shape: Sequence[int],
+        axes: Sequence[int] | None = None,
     ) -> None: ...
 
 class Residual(twinrl.core.layers.basic.Residual):
-    """A residual block: `x + layers(x)`."""
+    """A residual block: `shortcut(x) + layers(x)` (He et al., 2016)."""
 
     def __init__(
-        self, *, name: str | None = None, layers: Sequence[Written[twinrl.core.graph.layer.Layer]]
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        layers: Sequence[Written[twinrl.core.graph.layer.Layer]],
+        shortcut: Sequence[Written[twinrl.core.graph.layer.Layer]] = ...,
     ) -> None: ...
 
 class Rllib(twinrl.core.encoders.rllib.RllibEncoder):
@@ -524,7 +771,9 @@ class Rllib(twinrl.core.encoders.rllib.RllibEncoder):
 class RmsNorm(twinrl.core.layers.norms.RmsNorm):
     """Divides by the root mean square of the last axis. It has a scale, and no offset."""
 
-    def __init__(self, *, name: str | None = None, epsilon: float = 1e-05) -> None: ...
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, epsilon: float = 1e-05
+    ) -> None: ...
 
 class Routed(twinrl.core.heads.routed.RoutedHead):
     """Gives each row the outputs of the route that its tag names."""
@@ -554,6 +803,7 @@ class ScaleFeaturesLayer(twinrl.core.preprocessors.scale_features.ScaleFeaturesL
         self,
         *,
         name: str | None = None,
+        input: Sequence[str | float] | None = None,
         columns: Sequence[twinrl.core.preprocessors.scale_features.Column | Mapping[str, Any]],
     ) -> None: ...
 
@@ -572,6 +822,32 @@ class Set(twinrl.core.encoders.sets.Set):
         attention: twinrl.core.encoders.attention.Attention | Mapping[str, Any] | None = None,
         pool: Literal["mean", "sum", "max"] = "mean",
     ) -> None: ...
+
+class Slice(twinrl.core.layers.shapes.Slice):
+    """Keeps `start:stop:step` along `axis`, as Python does. The axis stays, even with one entry."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        axis: int = -1,
+        start: int = 0,
+        stop: int | None = None,
+        step: int = 1,
+    ) -> None: ...
+
+class Softmax(twinrl.core.layers.reductions.Softmax):
+    """The softmax along the last axis, or with `log` its logarithm."""
+
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, log: bool = False
+    ) -> None: ...
+
+class Softsign(twinrl.core.layers.pointwise.Softsign):
+    """Gives `x / (1 + abs(x))`."""
+
+    def __init__(self, *, name: str | None = None, input: Sequence[str | float] | None = None) -> None: ...
 
 class SquashedDeterministic(
     twinrl.core.distributions.choice.TypedChoice,
@@ -614,6 +890,25 @@ class Tag(twinrl.core.heads.routed.Tag):
 
     def __init__(
         self, *, key: str | int | Sequence[str | int] | None = None, index: int | None = None
+    ) -> None: ...
+
+class Take(twinrl.core.layers.shapes.Take):
+    """Gives the entries at `indices` along `axis`. They may come in any order, and more than once."""
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        input: Sequence[str | float] | None = None,
+        indices: Sequence[int],
+        axis: int = -1,
+    ) -> None: ...
+
+class Transpose(twinrl.core.layers.shapes.Transpose):
+    """Puts the axes of each row in the order `axes`."""
+
+    def __init__(
+        self, *, name: str | None = None, input: Sequence[str | float] | None = None, axes: Sequence[int]
     ) -> None: ...
 
 class Value(twinrl.core.heads.critics.ValueHead):

@@ -1,4 +1,4 @@
-"""The first step of a `stack`, which turns an observation into the floats that its layers take.
+"""The first step of a `stack` or a `graph`, which turns an observation into the floats that its layers take.
 
 Each function returns `forward(call, obs)`, and the shape of one row of what that gives.
 """
@@ -11,9 +11,9 @@ from gymnasium import spaces
 from twinrl.core.errors import SpecError, UnsupportedError
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import Call
-from twinrl.core.graph.layer import BuiltLayer
+from twinrl.core.graph.layer import BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
-from twinrl.core.layers.basic import Embedding
+from twinrl.core.layers.basic import AsNumber, Embedding
 from twinrl.core.ops import EXACT_UP_TO, Nest, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field, compact, constant
@@ -58,7 +58,24 @@ def image_input(space: Space, scale_images: bool, channels: ChannelsAt) -> Built
     return forward, image_shape
 
 
-def embedded_input(scope: Scope, layer: Embedding, space: Space, channels: ChannelsAt | None) -> BuiltLayer:
+def reads_indices(layer: Layer) -> bool:
+    """Return whether `layer` takes the observation's own whole numbers, so that `indexed_input` must build it."""
+    return isinstance(layer, AsNumber) or (isinstance(layer, Embedding) and layer.count is None)
+
+
+def indexed_input(scope: Scope, layer: Layer, space: Space, channels: ChannelsAt | None) -> BuiltLayer:
+    """Build a layer that `reads_indices`, as a function of the observation."""
+    if isinstance(layer, Embedding):
+        return _embedded_input(scope, layer, space, channels)
+    field = only_field(space)
+    if field is None or not field.discrete:
+        raise SpecError(f"as_number needs one Discrete or MultiDiscrete, but the space is {space!s:.200}.")
+    shape = field.shape or (1,)
+    scope.add_to_summary(layer.type, shape)
+    return lambda call, obs: call.ops.reshape(call.ops.cast(tree.get(obs, field.path)), (-1, *shape)), shape
+
+
+def _embedded_input(scope: Scope, layer: Embedding, space: Space, channels: ChannelsAt | None) -> BuiltLayer:
     """Look each whole number up in a table.
 
     Each component of a `MultiDiscrete` has its own rows of the table, while the entries of a `Box` share theirs.

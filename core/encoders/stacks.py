@@ -4,7 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Self
 
-from twinrl.core.encoders.stack_inputs import embedded_input, float_input, image_input, only_field
+from twinrl.core.encoders.stack_inputs import (
+    float_input,
+    image_input,
+    indexed_input,
+    only_field,
+    reads_indices,
+)
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call
@@ -12,7 +18,7 @@ from twinrl.core.graph.encoder import ENCODERS, BuiltEncoder, Encoder
 from twinrl.core.graph.initializers import HIDDEN, Init
 from twinrl.core.graph.layer import Layer, LayerSpec, build_stack, flatten, layer_keys
 from twinrl.core.graph.scope import Scope
-from twinrl.core.layers.basic import Activate, Dense, Embedding
+from twinrl.core.layers.basic import Activate, Dense
 from twinrl.core.layers.images import Conv, Padding, Window
 from twinrl.core.layers.norms import LayerNorm
 from twinrl.core.ops import Nest, Shape, Tensor
@@ -49,10 +55,10 @@ class Stack(Encoder):
         """As `build`. An error in a layer names its entry of `places`: where the user wrote it."""
         scope = scope.child("layers")
         first_unbuilt = 0
-        if self.layers and isinstance(self.layers[0], Embedding):
+        if self.layers and reads_indices(self.layers[0]) and self.layers[0].input is None:
             first_scope = scope.child(layer_keys(self.layers)[0])
             with at(*places[0]):
-                read, input_shape = embedded_input(first_scope, self.layers[0], space, self.channels)
+                read, input_shape = indexed_input(first_scope, self.layers[0], space, self.channels)
             first_unbuilt = 1
         elif self.channels is not None:
             read, input_shape = image_input(space, self.scale_images, self.channels)

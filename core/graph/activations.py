@@ -15,7 +15,7 @@ _LEAKY_RELU_SLOPE = 0.01
 _FIXED_SETTINGS = {
     "leaky_relu": f"Its slope below zero is {_LEAKY_RELU_SLOPE}. The layer `leaky` takes another.",
     "elu": "Its alpha is 1.",
-    "gelu": "It is the exact form, not the tanh approximation. That is the layer `gelu_tanh`.",
+    "gelu": "It is the exact form, not the tanh approximation. That is `gelu_tanh`.",
     "softplus": "Its beta is 1.",
 }
 
@@ -31,6 +31,22 @@ def _elu(ops: Ops, x: Tensor, alpha: float = 1.0) -> Tensor:
     return ops.where(positive, x, alpha * (ops.exp(negative_part) - 1))
 
 
+def _hard_sigmoid(ops: Ops, x: Tensor) -> Tensor:
+    return ops.clip(x + 3, 0.0, 6.0) / 6
+
+
+def _gelu_tanh(ops: Ops, x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+_REGISTERED_AS_LAYERS: dict[str, Callable[[Ops, Tensor], Tensor]] = {
+    "gelu_tanh": _gelu_tanh,
+    "relu6": lambda ops, x: ops.clip(ops.relu(x), 0.0, 6.0),
+    "hardsigmoid": _hard_sigmoid,
+    "hardswish": lambda ops, x: x * _hard_sigmoid(ops, x),
+    "softsign": lambda ops, x: x / (1 + ops.abs(x)),
+}
+"""In a list of layers these go by the registry, so a user's own layer of such a name wins."""
 ACTIVATIONS: dict[str, Callable[[Ops, Tensor], Tensor]] = {
     "linear": lambda ops, x: x,
     "relu": lambda ops, x: ops.relu(x),
@@ -40,9 +56,10 @@ ACTIVATIONS: dict[str, Callable[[Ops, Tensor], Tensor]] = {
     "leaky_relu": lambda ops, x: ops.where(x > 0, x, _LEAKY_RELU_SLOPE * x),
     "elu": _elu,
     "selu": lambda ops, x: _SELU_SCALE * _elu(ops, x, _SELU_ALPHA),
-    "gelu": lambda ops, x: 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5))),
+    "gelu": lambda ops, x: ops.gelu(x),
     "silu": lambda ops, x: x * ops.sigmoid(x),
     "mish": lambda ops, x: x * ops.tanh(ops.softplus(x)),
+    **_REGISTERED_AS_LAYERS,
 }
 SPELLINGS = {loose(name): name for name in ACTIVATIONS} | {
     "swish": "silu",
@@ -50,6 +67,8 @@ SPELLINGS = {loose(name): name for name in ACTIVATIONS} | {
     "identity": "linear",
 }
 """The name of an activation in `ACTIVATIONS`, by each `loose` spelling that a spec may use."""
+RESERVED_SPELLINGS = SPELLINGS.keys() - set(map(loose, _REGISTERED_AS_LAYERS))
+"""Those that always mean an activation in a list of layers."""
 
 
 def activation_in(entry: object) -> str | None:
@@ -64,7 +83,7 @@ def activation_in(entry: object) -> str | None:
         type_key = next((key for key in entry if loose(str(key)) == "type"), None)
         name = entry.get(type_key)
         options = [key for key in entry if key != type_key]
-    if not isinstance(name, str) or loose(name) not in SPELLINGS:
+    if not isinstance(name, str) or loose(name) not in RESERVED_SPELLINGS:
         return None
     activation = SPELLINGS[loose(name)]
     if options:

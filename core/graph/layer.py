@@ -1,26 +1,29 @@
-"""The base class of the layers of a `stack`, and how a list of them is built."""
+"""The base class of the layers of a `stack` or a `graph`, and how a list of them is built."""
 
 import inspect
 import math
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from twinrl.core.errors import SpecError
-from twinrl.core.graph.activations import ACTIVATIONS, SPELLINGS, activation_in
+from twinrl.core.graph.activations import ACTIVATIONS, RESERVED_SPELLINGS, activation_in
 from twinrl.core.graph.call import Call, Forward
 from twinrl.core.graph.reading import shapes_match
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Shape, Tensor
+from twinrl.core.spaces.field import MAX_WIDTH
 from twinrl.core.specs.options import Options, as_shape
 from twinrl.core.specs.places import Place, at
 from twinrl.core.specs.registry import AsDict, Piece, Registry, check_built, chosen_by
 
 BuiltLayer: TypeAlias = tuple[Forward, Shape]
 """`forward(call, x)`, and the shape of one row of its output."""
-LAYERS: Registry["Layer"] = Registry("layer", "register_layer", reserved=SPELLINGS, also_suggest=ACTIVATIONS)
+LAYERS: Registry["Layer"] = Registry(
+    "layer", "register_layer", reserved=RESERVED_SPELLINGS, also_suggest=ACTIVATIONS
+)
 _USABLE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,199}")
 
 
@@ -37,8 +40,24 @@ def _check_name(name: str) -> str:
 LayerName = Annotated[str, AfterValidator(_check_name)]
 
 
+def _read_inputs(value: object) -> object:
+    """One input may stand without its brackets. JSON has no infinity, so a saved spec holds that as text."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    inputs = [-math.inf if each == "-inf" else each for each in listed]
+    for each in inputs:
+        is_number = isinstance(each, int | float) and not isinstance(each, bool) and each < math.inf
+        if not (is_number or isinstance(each, str)):
+            raise ValueError(
+                f"expected the name of a layer or of a part of `obs`, or a number, got {each!r:.80}."
+            )
+    return inputs
+
+
+Inputs = Annotated[tuple[str | float, ...], BeforeValidator(_read_inputs)]
+
+
 class Layer(Piece):
-    """A step of a `stack`. Its fields are its options in a spec."""
+    """A step of a `stack` or a `graph`. Its fields are its options in a spec."""
 
     registry = LAYERS
     spatial: ClassVar[bool] = False
@@ -46,12 +65,15 @@ class Layer(Piece):
 
     name: Annotated[LayerName | None, Field(exclude_if=lambda name: name is None, repr=False)] = None
     """Names the layer's weights, in place of its index."""
+    input: Annotated[Inputs | None, Field(exclude_if=lambda given: given is None, repr=False)] = None
+    """In a graph, what it reads. Left out, that is the layer before it."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "name" in vars(cls) and "name" not in inspect.get_annotations(cls):
-            # A user's property or method, which pydantic would otherwise take for the field's default.
-            cls.__annotations__["name"] = ClassVar
+        for key in ("name", "input"):
+            if key in vars(cls) and key not in inspect.get_annotations(cls):
+                # A user's property or method, which pydantic would otherwise take for the field's default.
+                cls.__annotations__[key] = ClassVar
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
         """Declare the layer's weights on `scope`, for inputs `[N, *shape]`.
@@ -69,6 +91,29 @@ class Layer(Piece):
 LAYERS.base = Layer
 
 
+class Join(Layer):
+    """A layer that can read several tensors, which a `graph` gives it."""
+
+    takes_numbers: ClassVar[bool] = False
+    """Whether an input may be a plain number. That has the shape `()`, and reaches `forward` as a float."""
+
+    def join(self, scope: Scope, shapes: Sequence[Shape]) -> BuiltLayer:
+        """As `build`, for inputs whose rows have `shapes`. Its `forward(call, xs)` takes a list of them."""
+        raise NotImplementedError
+
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        forward, output_shape = self.join(scope, [shape])
+        return lambda call, x: forward(call, [x]), output_shape
+
+
+def check_input_count(shapes: Sequence[Shape], fewest: int, most: float = math.inf) -> None:
+    """Refuse the inputs of a `Join`, if they are too few or too many."""
+    if fewest <= len(shapes) <= most:
+        return
+    wanted = fewest if fewest == most else f"{fewest} or more" if most == math.inf else f"{fewest} to {most}"
+    raise SpecError(f"takes {wanted} inputs, and has {len(shapes)}. In a graph, list them under `input`.")
+
+
 def _choose_layer(entry: object) -> Layer:
     """An activation's name is a layer too: `relu`, or `{type: relu}`."""
     if activation := activation_in(entry):
@@ -79,11 +124,20 @@ def _choose_layer(entry: object) -> Layer:
 LayerSpec = Annotated[Layer, chosen_by(_choose_layer), AsDict]
 
 
+def _is_redeclared(layer: Layer, key: str) -> bool:
+    """Return whether a user's class has its own option or attribute `key`, which then means what they say."""
+    classes = [cls for cls in type(layer).__mro__ if cls is not Layer]
+    return any(key in inspect.get_annotations(cls) or key in vars(cls) for cls in classes)
+
+
 def given_name(layer: Layer) -> str | None:
     """Return the name of the layer's weights, if it has one. A `name` that a user's class declares is not that."""
-    classes = [cls for cls in type(layer).__mro__ if cls is not Layer]
-    is_redeclared = any("name" in inspect.get_annotations(cls) or "name" in vars(cls) for cls in classes)
-    return None if is_redeclared else layer.name
+    return None if _is_redeclared(layer, "name") else layer.name
+
+
+def given_inputs(layer: Layer) -> tuple[str | float, ...] | None:
+    """Return what the layer reads in a graph, if it says so."""
+    return None if _is_redeclared(layer, "input") else layer.input
 
 
 def layer_keys(layers: Sequence[Layer]) -> list[str]:
@@ -99,13 +153,24 @@ def layer_keys(layers: Sequence[Layer]) -> list[str]:
     return list(indices)
 
 
-class _Step(NamedTuple):
-    """A built layer. `promised_shape` is what a user's own layer is held to, and None for a built-in one."""
-
-    forward: Forward
-    path: tuple[str, ...]
-    output_name: str
-    promised_shape: Shape | None
+def build_layer(scope: Scope, layer: Layer, shapes: Sequence[Shape]) -> BuiltLayer:
+    """Build `layer` at `scope`. With several input `shapes` it must be a `Join`, whose function then takes a list."""
+    first_row = len(scope.declarations.summary)
+    if len(shapes) == 1:
+        built = layer.build(scope, shapes[0])
+    elif isinstance(layer, Join):
+        built = layer.join(scope, shapes)
+    else:
+        raise SpecError(
+            f"{layer.type} takes one input, and has {len(shapes)}. Join them first, as with concat."
+        )
+    forward, shape = check_built(layer, built, "its output's shape", as_shape)
+    if all(row.name != scope.name for row in scope.declarations.summary[first_row:]):
+        scope.add_to_summary(layer.type, shape)
+    if LAYERS.is_builtin(type(layer)):
+        return forward, shape
+    name = f"{scope.name} (output)"
+    return lambda call, x: check_output(call, forward(call.for_part(scope.path), x), shape, name), shape
 
 
 def build_stack(
@@ -124,22 +189,15 @@ def build_stack(
     steps = []
     for index, layer in enumerate(layers[first:], first):
         layer_scope = scope.child(keys[index])
-        place = places[index] if places else (index,)
-        first_row = len(scope.declarations.summary)
-        with at(*place):
-            built = layer.build(layer_scope, shape)
-            layer_forward, shape = check_built(layer, built, "its output's shape", as_shape)
-        if all(row.name != layer_scope.name for row in scope.declarations.summary[first_row:]):
-            layer_scope.add_to_summary(layer.type, shape)
-        promised_shape = None if LAYERS.is_builtin(type(layer)) else shape
-        steps.append(_Step(layer_forward, layer_scope.path, f"{layer_scope.name} (output)", promised_shape))
+        with at(*places[index]) if places else at(index):
+            if given_inputs(layer) is not None:
+                raise SpecError("only a layer of a graph has an `input`. Here each reads the one before it.")
+            layer_forward, shape = build_layer(layer_scope, layer, [shape])
+        steps.append((layer_forward, f"{layer_scope.name} (output)"))
 
     def forward(call: Call, x: Tensor) -> Tensor:
-        for layer_forward, path, output_name, promised_shape in steps:
-            if promised_shape is None:
-                x = layer_forward(call, x)
-            else:
-                x = check_output(call, layer_forward(call.for_part(path), x), promised_shape, output_name)
+        for layer_forward, output_name in steps:
+            x = layer_forward(call, x)
             if call.trace is not None:
                 call.trace[output_name] = x
         return x
@@ -169,3 +227,10 @@ def flatten(call: Call, x: Tensor, shape: Shape) -> Tensor:
     if len(shape) == 1:
         return x
     return call.ops.reshape(x, (-1, math.prod(shape)))
+
+
+def check_row_size(shape: Shape) -> Shape:
+    """Return `shape`, unless a row of that shape is over the limit."""
+    if math.prod(shape) > MAX_WIDTH:
+        raise SpecError(f"its output {shape} would hold over {MAX_WIDTH:,} values, which is the limit.")
+    return shape

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.graph.initializers import Initializer
-from twinrl.core.ops import Array, Carry, Ops, Pair, Shape, Tensor
+from twinrl.core.ops import Array, Carry, Ops, Pair, Shape, Tensor, dilated
 
 Weights: TypeAlias = Mapping[str, Tensor]
 """One primitive's weights by their short keys, such as `kernel`."""
@@ -148,55 +148,83 @@ class Conv(Primitive):
 
     Attributes:
         image: The input's `(height, width, in)`.
-        size: The kernel's `(height, width)`.
+        size: The kernel's `(height, width)`, and `span` the pixels that it reaches across with its `dilation`.
         same: Whether the input is padded by `same_padding`.
+        groups: As in `Ops.conv2d`.
     """
 
     kind = "conv2d"
 
     def __init__(
-        self, image: Shape, channels: int, size: Pair, stride: Pair, same: bool, init: Initializer, bias: bool
+        self,
+        image: Shape,
+        channels: int,
+        size: Pair,
+        stride: Pair,
+        same: bool,
+        init: Initializer,
+        bias: bool,
+        dilation: Pair = (1, 1),
+        groups: int = 1,
     ) -> None:
-        super().__init__(kernel=Parameter((*size, image[-1], channels), init))
+        super().__init__(kernel=Parameter((*size, image[-1] // groups, channels), init))
         self.image = image
         self.channels = channels
         self.size = size
+        self.span = dilated(size[0], dilation[0]), dilated(size[1], dilation[1])
         self.stride = stride
         self.same = same
         self.bias = bias
+        self.dilation = dilation
+        self.groups = groups
         if bias:
             self.parameters["bias"] = Parameter((channels,))
 
     def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
-        return ops.conv2d(inputs[0], weights["kernel"], weights.get("bias"), self.stride, self.same)
+        kernel, bias = weights["kernel"], weights.get("bias")
+        return ops.conv2d(inputs[0], kernel, bias, self.stride, self.same, self.dilation, self.groups)
 
 
 class Conv1d(Primitive):
-    """Maps series `[N, length, in]` to `[N, new length, channels]`. The kernel is `[size, in, channels]`.
+    """Maps series `[N, length, in]` to `[N, new length, channels]`. The kernel is `[size, in / groups, channels]`.
 
     Attributes:
         series: The input's `(length, in)`.
+        span: The steps that the kernel reaches across with its `dilation`.
         same: Whether the input is padded by `same_padding`.
     """
 
     kind = "conv1d"
 
     def __init__(
-        self, series: Shape, channels: int, size: int, stride: int, same: bool, init: Initializer, bias: bool
+        self,
+        series: Shape,
+        channels: int,
+        size: int,
+        stride: int,
+        same: bool,
+        init: Initializer,
+        bias: bool,
+        dilation: int = 1,
+        groups: int = 1,
     ) -> None:
-        super().__init__(kernel=Parameter((size, series[-1], channels), init))
+        super().__init__(kernel=Parameter((size, series[-1] // groups, channels), init))
         self.series = series
         self.channels = channels
         self.size = size
+        self.span = dilated(size, dilation)
         self.stride = stride
         self.same = same
         self.bias = bias
+        self.dilation = dilation
+        self.groups = groups
         if bias:
             self.parameters["bias"] = Parameter((channels,))
 
     def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> Tensor:
         images = ops.reshape(inputs[0], (-1, 1, *self.series))  # A series is an image of one row.
-        y = ops.conv2d(images, weights["kernel"][None], weights.get("bias"), (1, self.stride), self.same)
+        kernel, bias = weights["kernel"][None], weights.get("bias")
+        y = ops.conv2d(images, kernel, bias, (1, self.stride), self.same, (1, self.dilation), self.groups)
         return y[:, 0]
 
 

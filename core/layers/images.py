@@ -13,7 +13,7 @@ from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import HIDDEN, Init
 from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Array, Pair, Shape, Tensor, same_padding
+from twinrl.core.ops import Array, Pair, Shape, Tensor, dilated, same_padding
 from twinrl.core.spaces.field import MAX_WIDTH
 from twinrl.core.specs.options import AnyCase, Size, canonical_word
 
@@ -88,6 +88,14 @@ def _output_size(shape: Shape, kernel: Pair, stride: Pair, padding: AnyPadding) 
     return (height - kernel[0]) // stride[0] + 1, (width - kernel[1]) // stride[1] + 1
 
 
+def check_groups(groups: int, inputs: int, outputs: int) -> None:
+    """Refuse a convolution whose `groups` do not divide the channels that it takes and those that it gives."""
+    if inputs % groups or outputs % groups:
+        raise SpecError(
+            f"{groups} groups must divide both the {inputs} channels that reach it and its own {outputs}."
+        )
+
+
 @LAYERS.register("conv2d", "conv")
 class Conv(Layer):
     """A 2D convolution that gives `channels` output channels."""
@@ -98,18 +106,31 @@ class Conv(Layer):
     kernel: Window = (3, 3)
     stride: Window = (1, 1)
     padding: AnyPadding = "valid"
+    dilation: Window = (1, 1)
+    groups: Size = 1
+    """With as many groups as channels reach it, the convolution is depthwise."""
     activation: Activation = "linear"
     bias: bool = True
     init: Init = HIDDEN
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
-        output_shape = (*_output_size(shape, self.kernel, self.stride, self.padding), self.channels)
+        span = dilated(self.kernel[0], self.dilation[0]), dilated(self.kernel[1], self.dilation[1])
+        output_shape = (*_output_size(shape, span, self.stride, self.padding), self.channels)
+        check_groups(self.groups, shape[2], self.channels)
         same = self.padding == "same"
         # The primitive knows `same`. Any other padding is added before it.
-        rows, columns = margins(shape, self.kernel, self.stride, "valid" if same else self.padding)
+        rows, columns = margins(shape, span, self.stride, "valid" if same else self.padding)
         padded_shape = (shape[0] + sum(rows), shape[1] + sum(columns), shape[2])
         primitive = primitives.Conv(
-            padded_shape, self.channels, self.kernel, self.stride, same, self.init, self.bias
+            padded_shape,
+            self.channels,
+            self.kernel,
+            self.stride,
+            same,
+            self.init,
+            self.bias,
+            self.dilation,
+            self.groups,
         )
         conv = scope.add(primitive, output_shape)
         activate = scope.activation(self.activation)

@@ -1,16 +1,17 @@
 """Layers with no weights that change each value by itself."""
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import model_validator
 
 from twinrl.core.errors import SpecError
+from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Ops, Shape, Tensor
+from twinrl.core.ops import Shape, Tensor
 from twinrl.core.spaces.field import Compact, constant
 from twinrl.core.specs.options import Number
 
@@ -76,14 +77,46 @@ class Leaky(Layer):
         return lambda call, x: call.ops.where(x > 0, x, self.slope * x), shape
 
 
-def gelu_tanh(ops: Ops, x: Tensor) -> Tensor:
-    """Return the tanh approximation of GELU (Hendrycks and Gimpel, 2016)."""
-    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+class _NamedActivation(Layer):
+    """The activation that has this layer's own name."""
+
+    _function: ClassVar[str]
+
+    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
+        activate = ACTIVATIONS[self._function]
+        return lambda call, x: activate(call.ops, x), shape
 
 
 @LAYERS.register("gelu_tanh")
-class GeluTanh(Layer):
+class GeluTanh(_NamedActivation):
     """The tanh approximation of GELU."""
 
-    def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
-        return lambda call, x: gelu_tanh(call.ops, x), shape
+    _function = "gelu_tanh"
+
+
+@LAYERS.register("relu6")
+class Relu6(_NamedActivation):
+    """A ReLU that stops at 6."""
+
+    _function = "relu6"
+
+
+@LAYERS.register("hardsigmoid")
+class HardSigmoid(_NamedActivation):
+    """Gives `relu6(x + 3) / 6`."""
+
+    _function = "hardsigmoid"
+
+
+@LAYERS.register("hardswish")
+class HardSwish(_NamedActivation):
+    """Gives `x * hardsigmoid(x)`."""
+
+    _function = "hardswish"
+
+
+@LAYERS.register("softsign")
+class Softsign(_NamedActivation):
+    """Gives `x / (1 + abs(x))`."""
+
+    _function = "softsign"

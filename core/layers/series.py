@@ -12,8 +12,8 @@ from twinrl.core.graph.call import Call
 from twinrl.core.graph.initializers import HIDDEN, Init
 from twinrl.core.graph.layer import LAYERS, BuiltLayer, Layer
 from twinrl.core.graph.scope import Scope
-from twinrl.core.layers.images import read_margin
-from twinrl.core.ops import Shape, Tensor
+from twinrl.core.layers.images import check_groups, read_margin
+from twinrl.core.ops import Shape, Tensor, dilated
 from twinrl.core.spaces.field import MAX_WIDTH
 from twinrl.core.specs.options import Size, canonical_word
 
@@ -39,6 +39,8 @@ class Conv1d(Layer):
     kernel: Size = 3
     stride: Size = 1
     padding: SeriesPadding = "valid"
+    dilation: Size = 1
+    groups: Size = 1
     activation: Activation = "linear"
     bias: bool = True
     init: Init = HIDDEN
@@ -52,13 +54,23 @@ class Conv1d(Layer):
         # The primitive knows `same`. Any other padding is added before it.
         margin = self.padding if isinstance(self.padding, tuple) else (0, 0)
         padded_shape = (shape[0] + sum(margin), shape[1])
-        if math.prod(padded_shape) > MAX_WIDTH:
+        span = dilated(self.kernel, self.dilation)
+        if (padded_shape[0] + span - self.kernel) * shape[1] > MAX_WIDTH:
             raise SpecError(f"the padded series would hold over {MAX_WIDTH:,} values, which is the limit.")
-        output_shape = (self._output_length(padded_shape[0]), self.channels)
+        output_shape = (self._output_length(padded_shape[0], span), self.channels)
+        check_groups(self.groups, shape[1], self.channels)
         same = self.padding == "same"
         stride = min(self.stride, padded_shape[0])  # Any longer one also gives one output.
         primitive = primitives.Conv1d(
-            padded_shape, self.channels, self.kernel, stride, same, self.init, self.bias
+            padded_shape,
+            self.channels,
+            self.kernel,
+            stride,
+            same,
+            self.init,
+            self.bias,
+            self.dilation,
+            self.groups,
         )
         conv = scope.add(primitive, output_shape)
         activate = scope.activation(self.activation)
@@ -72,12 +84,12 @@ class Conv1d(Layer):
 
         return forward, output_shape
 
-    def _output_length(self, length: int) -> int:
+    def _output_length(self, length: int, span: int) -> int:
         if self.padding == "same":
             return math.ceil(length / self.stride)
-        if self.kernel > length:
+        if span > length:
             raise SpecError(
-                f"a kernel of {self.kernel} does not fit the series of {length} that reaches it. "
+                f"a kernel of {span} does not fit the series of {length} that reaches it. "
                 "Use padding: same, or a smaller stride in the layers before."
             )
-        return (length - self.kernel) // self.stride + 1
+        return (length - span) // self.stride + 1

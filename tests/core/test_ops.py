@@ -36,7 +36,8 @@ def test_activations_match_torch(ops, name):
     import torch
 
     x = np.array([-800.0, -3.0, -0.5, 0.0, 1.0, 4.0, 800.0])
-    expected = getattr(torch.nn.functional, name)(torch.tensor(x)).numpy()
+    options = {"approximate": "tanh"} if name == "gelu_tanh" else {}
+    expected = getattr(torch.nn.functional, name.removesuffix("_tanh"))(torch.tensor(x), **options).numpy()
     assert_allclose(ops.to_numpy(ACTIVATIONS[name](ops, ops.asarray(x))), expected, rtol=1e-12, atol=1e-15)
 
 

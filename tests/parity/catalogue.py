@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from examples import autoregressive, full_gaussian  # noqa: F401  They register themselves.
 from tests.models import IMAGE, THREE, VECTOR
-from tests.parity import catalogue_heads, catalogue_towers
+from tests.parity import catalogue_graphs, catalogue_heads, catalogue_towers
 from twinrl.core.graph.activations import ACTIVATIONS
 
 SMALL = {"type": "mlp", "hidden": [5]}
@@ -52,6 +52,7 @@ ATTENTION = {
     "attention": {"layers": 2},
 }
 ENTRIES = {
+    **catalogue_graphs.ENTRIES,
     **catalogue_heads.ENTRIES,
     **catalogue_towers.ENTRIES,
     "activations": stack(*(layer for name in ACTIVATIONS for layer in (DENSE, name))),

@@ -33,7 +33,9 @@ def test_every_weight_is_tracked_and_the_summary_counts_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
-@pytest.mark.parametrize("name", ["routed", "lstm", "norms", "parametric_q", "product"])
+@pytest.mark.parametrize(
+    "name", ["routed", "lstm", "norms", "parametric_q", "product", "graph of convolutions"]
+)
 def test_compiled_outputs_and_gradients_equal_eager_ones(name, jit):
     model = build(*ENTRIES[name], "tf")
     arguments = sample_call(model.plan, np.random.default_rng(0), True)

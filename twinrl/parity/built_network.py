@@ -282,11 +282,11 @@ def _settings(primitive: Primitive, written: object) -> dict[str, object]:
         padding = written.padding if isinstance(written, Conv) else "same" if primitive.same else "valid"
         return {
             "stride": primitive.stride,
-            "padding": margins(primitive.image, primitive.size, primitive.stride, padding),
+            "padding": margins(primitive.image, primitive.span, primitive.stride, padding),
         }
     if isinstance(primitive, primitives.Conv1d):
         margin = (
-            same_padding(primitive.series[0], primitive.size, primitive.stride) if primitive.same else (0, 0)
+            same_padding(primitive.series[0], primitive.span, primitive.stride) if primitive.same else (0, 0)
         )
         if isinstance(written, Conv1d) and isinstance(written.padding, tuple):
             margin = written.padding

@@ -204,7 +204,12 @@ class JitteredOps:
         self._size = _JITTER * VALUE_TOLERANCE[ops.dtype]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("layer_norm", "logsumexp"):  # Their formulas are made of the operations below.
+        if name in (
+            "layer_norm",
+            "logsumexp",
+            "gelu",
+            "attention",
+        ):  # Their formulas are made of the operations below.
             return getattr(Ops, name).__get__(self)
         operation = getattr(self._ops, name)
         if name in ("linear", "conv2d"):

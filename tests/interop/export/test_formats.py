@@ -81,7 +81,9 @@ MODELS = {
 }
 # The parts that came after release 1.0.
 NEWER_LAYERS, NEWER_SPACE = inputs(a="series", b="set attention", c="shared", d="ported")
+GRAPHS, GRAPHS_SPACE = inputs(a="graph of convolutions", b="graph of attention", c="graph of functions")
 NEWER_MODELS = {
+    "graphs": ({"encoder": GRAPHS, "head": None}, GRAPHS_SPACE, THREE),
     "newer layers": (
         {**ENTRIES["given bounds"][0], "encoder": NEWER_LAYERS, "memory": {"type": "gru", "size": 2}},
         NEWER_SPACE,

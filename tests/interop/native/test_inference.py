@@ -61,9 +61,9 @@ CASES = {
     "swish by hand": (VECTOR, lambda: around(lambda x: x * torch.sigmoid(x)), "dense"),
     "mish by hand": (VECTOR, lambda: around(lambda x: x * torch.tanh(F.softplus(x))), "dense"),
     "a slope": (VECTOR, lambda: around(nn.LeakyReLU(0.2)), "dense leaky"),
-    "tanh gelu": (VECTOR, lambda: around(nn.GELU("tanh")), "dense gelu_tanh"),
+    "tanh gelu": (VECTOR, lambda: around(nn.GELU("tanh")), "dense"),
     "view_as": (VECTOR, lambda: around(lambda x: x.flatten().relu().view_as(x)), "dense"),
-    "relu6": (VECTOR, lambda: around(F.relu6), "dense clip"),
+    "relu6": (VECTOR, lambda: around(F.relu6), "dense"),
     "a far cap": (VECTOR, lambda: around(lambda x: x.clamp(0, 1e6)), "dense clip"),
     "norms": (
         VECTOR,
@@ -144,7 +144,7 @@ CASES = {
     ),
     "parts": (PARTS, lambda: Function(joined_parts, fc=nn.Linear(14, 3)), ""),
     "keras gelu": (VECTOR, lambda: keras_around(keras.activations.gelu), "dense"),
-    "keras tanh gelu": (VECTOR, lambda: keras_around(lambda x: tf.nn.gelu(x, True)), "dense gelu_tanh"),
+    "keras tanh gelu": (VECTOR, lambda: keras_around(lambda x: tf.nn.gelu(x, True)), "dense"),
     "keras tf.function": (
         VECTOR,
         lambda: keras_around(tf.function(lambda x: tf.nn.silu(x[:, ::-1]))),

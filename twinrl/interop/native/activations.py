@@ -9,7 +9,7 @@ from twinrl.core.foreign.graph import Node, in_order
 from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.graph.layer import Layer
 from twinrl.core.layers.basic import Activate
-from twinrl.core.layers.pointwise import GeluTanh, Leaky, gelu_tanh
+from twinrl.core.layers.pointwise import Leaky
 from twinrl.core.ops import Array
 from twinrl.numpy_backend.ops import NumpyOps
 
@@ -39,7 +39,6 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erf": _OPS.erf,
     "erfc": np.vectorize(math.erfc),
     "leaky": lambda x, slope: np.where(x > 0, x, slope * x),
-    "gelu_tanh": lambda x: gelu_tanh(_OPS, x),
 }
 
 
@@ -109,7 +108,5 @@ def _recognise(values: Array) -> Layer | None:
     for name in ACTIVATIONS:
         if equals(_FUNCTIONS[name](_PROBE)):
             return Activate(activation=name)
-    if equals(gelu_tanh(_OPS, _PROBE)):
-        return GeluTanh()
     slope = -values[0]
     return Leaky(slope=shortest(slope)) if equals(_FUNCTIONS["leaky"](_PROBE, slope)) else None

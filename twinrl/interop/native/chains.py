@@ -15,11 +15,12 @@ from twinrl.core.errors import SpecError, UnsupportedError
 from twinrl.core.foreign.graph import ZERO, Node, gather, in_order
 from twinrl.core.foreign.simplifying import unmoved
 from twinrl.core.graph.layer import Layer
-from twinrl.core.layers.basic import Dense, Dropout, Embedding, Flatten, Reshape
+from twinrl.core.layers.basic import Dense, Dropout, Embedding
 from twinrl.core.layers.images import AnyPadding, AvgPool, Conv, Margins, MaxPool, margins
 from twinrl.core.layers.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from twinrl.core.layers.pointwise import Clip, Rescale
 from twinrl.core.layers.series import Conv1d
+from twinrl.core.layers.shapes import Flatten, Reshape
 from twinrl.core.ops import Array, Pair, Shape
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.images import ChannelsAt, to_channels_last

@@ -10,8 +10,9 @@ from twinrl.core.encoders.stacks import Stack
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.foreign.graph import Node, in_order
 from twinrl.core.foreign.simplifying import unmoved
-from twinrl.core.layers.basic import Activate, Dense, Embedding, Reshape
+from twinrl.core.layers.basic import Activate, Dense, Embedding
 from twinrl.core.layers.pointwise import Rescale
+from twinrl.core.layers.shapes import Reshape
 from twinrl.core.ops import Array
 from twinrl.core.spaces.images import ChannelsAt
 from twinrl.core.spaces.layout import Layout
