@@ -54,6 +54,8 @@ class Outcome(NamedTuple):
     endings: Sequence[EpisodeEnd] = ()
     only_reset: Array | None = None
     """Booleans: the copies that ignored their action, and only began an episode. None if there are none."""
+    infos: Sequence[str] = ()
+    """After `keep_infos`, the `info_text` of each copy's step."""
 
 
 class Restored(NamedTuple):
@@ -83,6 +85,9 @@ class Copies(Protocol):
 
     def step(self, actions: Any) -> Outcome:
         """Give each copy its row of a batch of actions."""
+
+    def keep_infos(self) -> None:
+        """Give `Outcome.infos` with each step. Call this before `start`."""
 
     def call(self, call: MethodCall) -> list[Any]:
         """Return each copy's result. A failure is returned as the last, so that the copies live on."""

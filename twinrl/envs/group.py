@@ -25,6 +25,7 @@ from twinrl.envs.copies import (
 )
 from twinrl.envs.episode_metrics import wanted_entries
 from twinrl.envs.frames import FrameStack, Stacking
+from twinrl.envs.infos import info_text
 from twinrl.envs.making import Env, refuse_running_statistics
 from twinrl.envs.masks import MASK_KEY, MaskedEnv
 
@@ -40,6 +41,8 @@ class _TrackedEnv:
         self.seed = seed
         self.number = number
         self.info_keys = info_keys
+        self.keeps_info = False
+        self.info = ""
 
     def seed_at(self, episode: int) -> None:
         """Seed the environment, and begin the run's `episode`. Later ones follow its own random stream."""
@@ -69,6 +72,8 @@ class _TrackedEnv:
         """Take `action` and return its reward. If the episode ends, add it to `endings` and begin the next."""
         self.obs, reward, terminated, truncated, info = self.env.step(action)
         self.mask = info.get(MASK_KEY)
+        if self.keeps_info:  # At once, since a reset may change it.
+            self.info = info_text(info)
         value = float(reward)
         self.episode_return += info.get(OWN_REWARD, value)
         self.length += 1
@@ -175,6 +180,7 @@ class EnvGroup:
         self._masks = masks
         self._seed = seed
         self._numbers = numbers
+        self._keeps_infos = False
         self._envs: list[_TrackedEnv] = []
         self._add_env(numbers[0], make() if first_copy is None else first_copy)
         self._action_space = self.first_env.action_space
@@ -196,6 +202,7 @@ class EnvGroup:
         if len({id(tracked.env.unwrapped) for tracked in self._envs}) < len(self._envs):
             raise EnvFailure(self._numbers[-1], "is the same object as another: make a fresh one each time")
         for tracked in self._envs:
+            tracked.keeps_info = self._keeps_infos
             if mask_size is not None:
                 tracked.env.mask_size = mask_size
         self._each(lambda tracked, _: tracked.seed_at(0))
@@ -244,7 +251,11 @@ class EnvGroup:
             if any(leaf.dtype.kind == "f" and np.isnan(leaf).any() for leaf in batches.leaves(action)):
                 cause += " (its action holds a NaN)"
             raise EnvFailure(tracked.number, cause) from error
-        return Outcome(observations, masks, rewards, endings)
+        infos = [tracked.info for tracked in self._envs] if self._keeps_infos else ()
+        return Outcome(observations, masks, rewards, endings, None, infos)
+
+    def keep_infos(self) -> None:
+        self._keeps_infos = True
 
     def call(self, call: MethodCall) -> list[Any]:
         results: list[Any] = []

@@ -106,6 +106,9 @@ class ProcessEnvGroup:
     def step(self, actions: Any) -> Outcome:
         return _join(self._call("step_each", batches.unstack(self._action_space, actions, self.count)))
 
+    def keep_infos(self) -> None:
+        self._call("keep_infos")
+
     def snapshot(self, longest: int | None = None) -> list[dict[str, Any]]:
         return list(chain.from_iterable(self._call("snapshot", shared=(longest,))))
 
@@ -139,9 +142,13 @@ class ProcessEnvGroup:
 
 def _join(shares: Sequence[Outcome]) -> Outcome:
     """Concatenate the children's results, field by field."""
-    observations, masks, rewards, endings, _ = zip(*shares, strict=True)
+    observations, masks, rewards, endings, _, infos = zip(*shares, strict=True)
     return Outcome(
-        list(chain(*observations)), list(chain(*masks)), list(chain(*rewards)), list(chain(*endings))
+        list(chain(*observations)),
+        list(chain(*masks)),
+        list(chain(*rewards)),
+        list(chain(*endings)),
+        infos=list(chain(*infos)),
     )
 
 

@@ -17,6 +17,7 @@ from twinrl.envs.calls import MethodCall
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.copies import Copies, EnvFailure, EpisodeEnd, Outcome, Stacked
 from twinrl.envs.episode_metrics import episode_metrics
+from twinrl.envs.goals import GoalRules
 from twinrl.envs.group import EnvGroup
 from twinrl.envs.making import env_maker
 from twinrl.envs.processes import ProcessEnvGroup
@@ -48,6 +49,8 @@ class Step(NamedTuple):
     """False where a vector environment ignored the action and only reset: that is no transition. None if nowhere."""
     episode_metrics: Sequence[dict[str, float]] = ()
     """For each of `episodes`, the user's own measures of it."""
+    infos: Sequence[str] = ()
+    """Where the environments have `goals`, each one's `info_text`."""
 
 
 class Environments:
@@ -74,6 +77,7 @@ class Environments:
         steps: The number of actions that all copies together have been given.
         stacking: How frames are stacked, for a replay that stores each once.
         why_fresh: As in `Copies`.
+        goals: What `follow_goals` was given, or None.
     """
 
     def __init__(
@@ -90,6 +94,7 @@ class Environments:
         self.count = self.copies.count
         self.why_fresh = self.copies.why_fresh
         self.steps = 0
+        self.goals: GoalRules | None = None
         self._first = first
         with contextlib.ExitStack() as on_failure, self._explaining_failures():
             on_failure.callback(self.close)
@@ -102,6 +107,12 @@ class Environments:
     @functools.cached_property
     def _batched_space(self) -> Space:
         return batch_space(self.observation_space, self.count)
+
+    def follow_goals(self, goals: GoalRules) -> None:
+        """Before `start`: keep each step's `info`, and let the copy behind `goals` share all calls and the closing."""
+        self.goals = goals
+        with self._explaining_failures():
+            self.copies.keep_infos()
 
     def start(self, mask_size: int | None = None) -> None:
         """Begin each copy's first episode.
@@ -140,7 +151,17 @@ class Environments:
         only_reset = outcome.only_reset
         self.starts = (terminated if only_reset is None else only_reset).copy()
         taken = None if only_reset is None else ~only_reset
-        step = Step(self.observations, self.masks, rewards, terminated, terminated.copy(), [], taken)
+        step = Step(
+            self.observations,
+            self.masks,
+            rewards,
+            terminated,
+            terminated.copy(),
+            [],
+            taken,
+            (),
+            outcome.infos,
+        )
         return self._with_endings(step, outcome) if outcome.endings else step
 
     def call(self, call: MethodCall) -> list[Any]:
@@ -150,6 +171,8 @@ class Environments:
             for result in results:
                 if isinstance(result, EnvFailure):
                     raise result
+        if self.goals:  # A curriculum may move what counts as reaching a goal.
+            call.on(self.goals.env)
         return results
 
     def snapshot(self, longest: int | None = None) -> dict[str, Any]:
@@ -177,11 +200,17 @@ class Environments:
             restored = self.copies.restore(saved, calls, self.steps_per_copy)
             self._observe(restored.outcome)
         self.starts = np.array(restored.starts)
+        if self.goals:
+            for call in calls:
+                call.on(self.goals.env)
         return [row for row, has_replayed in enumerate(restored.replayed) if not has_replayed]
 
     def close(self) -> None:
         """Close every copy, and end any child processes."""
         self.copies.close()
+        if self.goals:
+            with contextlib.suppress(Exception):  # As for any other copy.
+                self.goals.env.close()
 
     @property
     def steps_per_copy(self) -> int:

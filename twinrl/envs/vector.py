@@ -33,13 +33,14 @@ from twinrl.envs.copies import (
     episode_seed,
 )
 from twinrl.envs.episode_metrics import wanted_entries
+from twinrl.envs.infos import info_text
 from twinrl.envs.inner_copies import resets_in_place
 from twinrl.envs.isolation import copy_value
 from twinrl.envs.making import refuse_running_statistics
 from twinrl.envs.masks import MASK_KEY
 from twinrl.envs.vector_adapter import VectorAdapter
 from twinrl.envs.vector_forms import VectorEnv, innermost
-from twinrl.envs.vector_infos import FINAL_INFO, FINAL_OBS, Info, rows_of
+from twinrl.envs.vector_infos import FINAL_INFO, FINAL_OBS, Info, entries_of, rows_of
 
 _SUSPECT_ENDINGS = 4
 """After this many time limits, each of which ended on the next episode's first observation, it is no accident."""
@@ -64,6 +65,7 @@ class VectorCopies:
         self._info_keys = info_keys
         self._seed = seed
         self._first = first
+        self._keeps_infos = False
         self._declares_mode = env.mode is not None
         is_guarded = isinstance(innermost(env), SyncVectorEnv)
         self._suspect_endings: int | None = None if is_guarded else 0
@@ -128,12 +130,18 @@ class VectorCopies:
             self._lengths += 1 if only_reset is None else ~only_reset
 
             outcome = Outcome(Stacked(obs), self._rows(info, MASK_KEY), rewards, (), only_reset)
+            if self._keeps_infos:
+                own = (entries_of(info, row) for row in range(self.count))
+                outcome = outcome._replace(infos=[info_text(each.get(FINAL_INFO, each)) for each in own])
             if np.count_nonzero(ended):
                 outcome = self._with_endings(outcome, ended, terminated, info)
             self._masks = outcome.masks
             if self._suspect_endings is not None and self.env.mode in (None, AutoresetMode.SAME_STEP):
                 self._shown = copy_value(obs)
             return outcome
+
+    def keep_infos(self) -> None:
+        self._keeps_infos = True
 
     def _with_endings(self, outcome: Outcome, ended: Array, terminated: Array, info: Info) -> Outcome:
         """Return `outcome` with the episodes that `ended`, and with what to act on next, as the mode has it."""

@@ -45,6 +45,15 @@ def rows_of(info: Mapping[str, Any], key: str, count: int) -> list[Any]:
     return [info[key][row] if present[row] else None for row in range(count)]
 
 
+def entries_of(info: Mapping[str, Any], row: int) -> Info:
+    """Return the `info` that one copy of a `SyncVectorEnv` or an `AsyncVectorEnv` gave."""
+    return {
+        key: entries_of(column, row) if isinstance(column, dict) else column[row]
+        for key, column in info.items()
+        if f"_{key}" in info and info[f"_{key}"][row]
+    }
+
+
 def only_entry(info: Mapping[str, Any]) -> Info:
     """Return a one-copy vector environment's `info` as a plain environment gives it."""
     own = {}

@@ -42,6 +42,8 @@ def _upgrade_online(config: dict[str, Any]) -> dict[str, Any]:
         upgraded["env"] = upgrade_env(config["env"])
     if isinstance(config.get("algorithm"), dict):
         upgraded["algorithm"] = upgrade_part(config["algorithm"], "algorithm")
+        if "replay_size" in config["algorithm"]:  # A replay algorithm, which may be a user's own.
+            upgraded["algorithm"] = {"hindsight": False} | upgraded["algorithm"]
     if isinstance(config.get("model"), dict):
         upgraded["model"] = upgrade_spec(config["model"])
     return upgraded

@@ -9,6 +9,8 @@ import numpy as np
 from twinrl.core.errors import InputError, RunError
 from twinrl.core.ops import Array
 from twinrl.envs.frames import Stacking
+from twinrl.envs.goals import Verdict
+from twinrl.envs.stepping import Step
 from twinrl.replay.priorities import SumTree
 from twinrl.replay.ring import Fields, Index, Ring
 
@@ -102,6 +104,14 @@ class Replay:
         """The number of steps that can be sampled."""
         return self._ring.count
 
+    def review(self, before: Any, step: Step) -> Verdict | None:
+        """See a step as the environments gave it, before it is added. Only hindsight has a use for that."""
+        return None
+
+    def as_replayed(self, obs: Fields, next_obs: Fields) -> Fields:
+        """Return the step's `obs` that were just added, as a sample might show them."""
+        return obs
+
     def add(
         self,
         obs: Fields,
@@ -171,6 +181,10 @@ class Replay:
         next_obs = ring.read(ring.later(indices, steps))
         step = {name: stored.take(indices, axis=0) for name, stored in ring.steps.items()}
         return Transitions(obs, step, reward, discount, next_obs, weight, indices)
+
+    def obs_of(self, indices: Array) -> dict[str, Array]:
+        """Return the observations at `indices`, as they were stored."""
+        return self._ring.read(indices)
 
     def next_obs_of(self, indices: Array) -> dict[str, Array]:
         """Return the observations one step after `indices`, whatever `n_step` is. Curiosity predicts these."""

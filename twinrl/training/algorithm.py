@@ -36,6 +36,7 @@ from twinrl.core.specs.options import (
 )
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
 from twinrl.logs.log import Log
+from twinrl.replay.hindsight import HindsightSetting
 from twinrl.training.default_model import relu_network
 from twinrl.training.experience.action_noise import NoiseColor
 from twinrl.training.experience.exploration import EpsilonGreedy, Exploration, NoisyActions, SampleFromPolicy
@@ -310,6 +311,7 @@ class ReplayAlgorithm(Algorithm):
     replay_size: Size = 100_000
     n_step: NStep = 1
     prioritized: Annotated[Prioritized | None, Switch] = None
+    hindsight: HindsightSetting = "auto"
 
     def explore(self, model: Plan) -> Exploration:
         """Return how actions are chosen while training: one of `twinrl.exploration`.
@@ -371,6 +373,6 @@ class LogAlgorithm(ReplayAlgorithm):
 
 ENVIRONMENT_OPTIONS = (
     "num_envs", "normalize_rewards", "curiosity", "train_every", "updates", "learning_starts", "replay_size",
-    "n_step", "prioritized",
+    "n_step", "prioritized", "hindsight",
 )  # fmt: skip
 """The options of a replay algorithm that concern environments and their replay, and so not a log."""

@@ -34,6 +34,7 @@ from twinrl.training.runs import RunFolder
 from twinrl.training.setup.completing import default_spec, plan_model, settled
 from twinrl.training.setup.composing import compose_config
 from twinrl.training.setup.footprint import check_memory
+from twinrl.training.setup.hindsight import settle_hindsight
 from twinrl.training.setup.inheriting import inherited_keys, settled_init
 from twinrl.training.starting import Prepared, Session, Setting, first_model, open_session, training_backend
 from twinrl.training.task import Task
@@ -138,7 +139,9 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     plan = _plan(config, resume, *spaces)
     if config.init is not None and resume is None:
         config = config.replace(init=settled_init(config.init, plan))
-    config = config.replace(algorithm=settled(config.algorithm, config.init, Task(plan, config.steps)))
+    algorithm, notes = settle_hindsight(config.algorithm, envs, plan, is_new=resume is None)
+    task = Task(plan, config.steps, swaps_goals=envs.goals is not None)
+    config = config.replace(algorithm=settled(algorithm, config.init, task))
     _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)
     config = config.replace(model=plan.spec.to_dict())
@@ -155,6 +158,7 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     )
 
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
+    trainer.notes += notes
     return Prepared(trainer, _timetable(config), config.to_save())
 
 

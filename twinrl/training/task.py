@@ -24,6 +24,8 @@ class Task(NamedTuple):
     """That of the model that acts, with its spaces."""
     steps: int | None
     """The environment steps of the whole run. None for a log."""
+    swaps_goals: bool = False
+    """Whether most steps are replayed with another goal than the one that they were taken for."""
 
     @property
     def has_convolutions(self) -> bool:

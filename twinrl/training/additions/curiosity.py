@@ -141,6 +141,8 @@ class Curiosity(Addition):
         if self._rewards is not None:
             had_reward = self._rewards.height() > 0
             self._rewards.add(np.abs(join_rows(self._workers, experience.rewards, axis=-1)).ravel())
+            if experience.at_goal is not None:
+                self._rewards.add(np.abs(experience.at_goal.rewards))
             unit = self._rewards.height() or 1.0
             change_of_units = 1.0 if had_reward else unit  # Until now, all that was stored was the bonus.
         rewards = experience.rewards + unit * bonus

@@ -71,6 +71,10 @@ class ReturnPeaks:
             self._finished.add(np.maximum(self._peaks, repeated(self._returns, discounts))[done])
             self._returns[done] = self._peaks[done] = self._lengths[done] = 0
 
+    def add_repeated(self, rewards: Array, terminated: Array) -> None:
+        """Take in episodes that would earn these `rewards [N]` in every step, or once where they are `terminated`."""
+        self._finished.add(repeated(rewards, self._gamma * ~terminated))
+
     def height(self) -> float:
         """As `Peaks.height`, with the episodes that are under way."""
         return self._finished.height(self._peaks)

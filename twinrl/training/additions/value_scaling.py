@@ -29,6 +29,8 @@ class ValueScaling(Addition):
         if experience.change_of_units != 1:
             self._returns.multiply(experience.change_of_units)
             self._scale.multiply(experience.change_of_units)
+        if experience.at_goal is not None:
+            self._returns.add_repeated(*experience.at_goal)
         own = (experience.rewards, experience.ends, experience.terminated)
         for step in zip(*(np.atleast_2d(join_rows(self._workers, x, axis=-1)) for x in own), strict=True):
             self._returns.add(*step)

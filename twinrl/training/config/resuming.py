@@ -61,6 +61,10 @@ def resumed_config(
             changes.pop("model", None)
         # What is `auto` was settled when the run began.
         settled = [name for name in ("compile", "threads") if changes.get(name) == "auto"]
+        if getattr(changes.get("algorithm"), "hindsight", None) == "auto" and hasattr(
+            saved.algorithm, "hindsight"
+        ):
+            changes["algorithm"] = changes["algorithm"].replace(hindsight=saved.algorithm.hindsight)
         config = saved.replace(**{name: x for name, x in changes.items() if name not in settled})
         require_same(config.course(), saved.course(), run)
     return config

@@ -1,5 +1,6 @@
 """Learn from a replay: act, store the step, and now and then learn from steps drawn at random."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from twinrl.core.ops import Array
 from twinrl.core.specs.places import at
 from twinrl.envs.stepping import Environments
 from twinrl.replay import Replay
+from twinrl.replay.hindsight import Hindsight, HindsightReplay
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.algorithm import ReplayAlgorithm
 from twinrl.training.config.online import RunConfig
@@ -58,7 +60,10 @@ class ReplayTrainer(OnlineTrainer):
             f"action/{field.name}": np.zeros((envs.count, *field.shape), field.dtype) for field in fields
         }
         self._action_names = list(actions)
-        self.replay = Replay(
+        make_replay: Callable[..., Replay] = Replay
+        if envs.goals and isinstance(algorithm.hindsight, Hindsight):
+            make_replay = functools.partial(HindsightReplay, algorithm.hindsight, envs.goals)
+        self.replay = make_replay(
             algorithm.replay_size,
             self.collector.obs,
             actions | self.collector.memory,
@@ -110,7 +115,9 @@ class ReplayTrainer(OnlineTrainer):
         obs = self.collector.obs
         memory = self.collector.memory
         actions, outputs = self.explorer.act(self._moment())
+        before = self.collector.envs.observations
         step, next_obs = self.collector.step(actions, outputs)
+        at_goal = self.replay.review(before, step)
         action = dict(zip(self._action_names, actions, strict=True))
 
         rewards = step.rewards
@@ -118,8 +125,9 @@ class ReplayTrainer(OnlineTrainer):
         if self.additions:
             transitions = Transitions(obs, members("action", action), next_obs)
             taken = np.ones(len(rewards), bool) if step.taken is None else step.taken
+            ends = step.terminated | step.truncated
             experience = self.with_additions(
-                Experience(transitions, rewards, step.terminated | step.truncated, step.terminated, taken, {})
+                Experience(transitions, rewards, ends, step.terminated, taken, {}, at_goal=at_goal)
             )
             rewards = experience.rewards
             if experience.change_of_units != 1:
@@ -128,6 +136,7 @@ class ReplayTrainer(OnlineTrainer):
                 totals[name] += float(values[taken].sum())
 
         self.replay.add(obs, action | memory, rewards, step.terminated, step.truncated, next_obs, step.taken)
+        obs = dict(self.replay.as_replayed(obs, next_obs))
         if step.episodes:
             self.tally.add_episodes(step.episodes, step.episode_metrics)
         if step.taken is not None:
@@ -193,7 +202,8 @@ class ReplayTrainer(OnlineTrainer):
     def _draw_transitions(self, count: int) -> Transitions:
         """Return `count` further minibatches, of single steps whatever `n_step` is."""
         drawn = self.replay.sample(self.learning_rng, (count, self.algorithm.batch_size))
-        return Transitions(drawn.obs, members("action", drawn.step), self.replay.next_obs_of(drawn.indices))
+        obs, next_obs = self.replay.obs_of(drawn.indices), self.replay.next_obs_of(drawn.indices)
+        return Transitions(obs, members("action", drawn.step), next_obs)
 
     def _prioritize(self, indices: Array, errors: Array | None) -> None:
         if errors is None:

@@ -36,6 +36,8 @@ class Trainer(ABC):
         self.tally = Tally()
         self.steps = 0
         self.init = init
+        self.notes: list[str] = []
+        """What setting the run up has to tell the user."""
         self.additions: list[Addition] = []
         if init is not None and init.is_warm_start:
             updates = algorithm.critic_updates() if init.critic_updates is None else init.critic_updates
@@ -69,7 +71,7 @@ class Trainer(ABC):
     def hints(self) -> list[str]:
         """Return what a new run tells the user: how it will start."""
         hints = [] if self.init is None else describe_start(self.init, self.state.plan)
-        return hints + [hint for addition in self.additions for hint in addition.hints()]
+        return self.notes + hints + [hint for addition in self.additions for hint in addition.hints()]
 
     def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Call a method of each of this worker's environments, and return the results. Only the first worker does."""

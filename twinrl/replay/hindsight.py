@@ -1,0 +1,287 @@
+"""Hindsight replay (Andrychowicz et al., 2017): a step is also replayed as if what came of it had been the goal.
+
+Goals are swapped when a step is drawn, so nothing is stored twice.
+"""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, PlainSerializer, PlainValidator
+
+from twinrl.core.errors import FormatError
+from twinrl.core.ops import Array
+from twinrl.core.specs.options import AnyCase, Options, Size, canonical_word, truth_of
+from twinrl.envs.goals import Disagreement, GoalRules, Goals, Verdict
+from twinrl.envs.infos import read_info
+from twinrl.envs.stepping import Step
+from twinrl.replay.buffer import Replay, Transitions
+from twinrl.replay.ring import Fields
+
+# What is kept of each step, beside what any replay keeps.
+_LENGTH = "hindsight/length"
+"""The number of steps in its episode. 0 until that is over."""
+_FATAL = "hindsight/fatal"
+"""Whether it ends its episode whatever the goal is."""
+_BONUS = "hindsight/bonus"
+"""What the run has added to the environment's reward, as curiosity does."""
+
+# A goal that is rounded can fall on the other side of a threshold, so a rare disagreement means nothing.
+_FREAK_DISAGREEMENTS = 10
+_STEPS_PER_FREAK = 10_000
+_SHARED_INFOS = 1024
+
+
+class Hindsight(Options):
+    """Which goals are replayed in the place of the real one."""
+
+    strategy: Annotated[Literal["future", "final", "episode"], AnyCase] = "future"
+    """What this step or a later one of its episode achieved; what the last step did; or what any of them did."""
+    goals: Annotated[Size, Field(le=1000)] = 4
+    """How many steps are drawn with such a goal, for each that is drawn with the real one."""
+
+
+def _read_setting(value: object) -> object:
+    """One validator for all the forms, since a union would report each error several times."""
+    if isinstance(value, Hindsight | Mapping):
+        return Hindsight.model_validate(value)
+    if canonical_word(value) == "auto":
+        return "auto"
+    is_on = False if value is None else truth_of(value)
+    if not isinstance(is_on, bool):
+        raise ValueError(f"expected auto, true, false, or a strategy and goals, got {value!r:.80}.")
+    return is_on and Hindsight()
+
+
+HindsightSetting = Annotated[
+    Hindsight | Literal["auto", False],
+    PlainValidator(_read_setting),
+    PlainSerializer(lambda setting: setting.to_dict() if isinstance(setting, Hindsight) else setting),
+]
+
+
+class HindsightReplay(Replay):
+    """A replay whose `sample` swaps goals. Show it each step with `review`, and then `add` that step.
+
+    Args:
+        options: The strategy.
+        rules: The environment's.
+        capacity: As in `Replay`, and likewise the rest. `obs` must hold the desired goal.
+    """
+
+    def __init__(
+        self, options: Hindsight, rules: GoalRules, capacity: int, obs: Fields, step: Fields, **settings: Any
+    ) -> None:
+        self._options = options
+        self._rules = rules
+        self._achieved_names = [field.name for field in rules.achieved.fields]
+        self._desired_names = [field.name for field in rules.desired.fields]
+        count = len(obs[self._desired_names[0]])
+        own = {_LENGTH: np.zeros(count, np.int32), _FATAL: np.zeros(count, bool), _BONUS: np.zeros(count)}
+        # An achieved goal that the model does not read is not among the observations.
+        unread = [field for field in rules.achieved.fields if field.name not in obs]
+        own |= {field.name: np.zeros((count, *field.shape), field.dtype) for field in unread}
+        super().__init__(capacity, obs, {**step, **own}, **settings)
+
+        self._own = own
+        self._reviewed: Step | None = None
+        self._infos = np.empty(self._ring.size, object)
+        self._info_texts = np.full(self._ring.size, "", object)
+        # Most steps have one of a few infos, which are then held once.
+        self._shared = functools.lru_cache(_SHARED_INFOS)(lambda text: (text, read_info(text)))
+        self._steps = 0
+        self._disagreements = 0
+        self._is_on = True
+
+    def review(self, before: Any, step: Step) -> Verdict | None:
+        """Hold one step of each environment to the rules, and note what a swap of its goal will need.
+
+        Args:
+            before: The observations that were acted on, nested as the environments gave them.
+            step: What followed.
+
+        Returns:
+            For the steps that begin an episode, what they would have earned at their goal. None if there are none.
+        """
+        rules = self._rules
+        self._reviewed = step
+        if not self._is_on:
+            return None
+        achieved = rules.achieved.flatten(step.next_obs)
+        goals = [rules.desired.flatten(obs) for obs in (step.next_obs, before)]
+        self._own |= {
+            name: x for name, x in zip(self._achieved_names, achieved, strict=True) if name in self._own
+        }
+        rows = range(len(step.rewards)) if step.taken is None else np.flatnonzero(step.taken).tolist()
+        for row in rows:
+            one = slice(row, row + 1)
+            self._steps += 1
+            try:
+                self._own[_FATAL][row] = rules.ends_for_any_goal(
+                    _take(achieved, one),
+                    [_take(each, one) for each in goals],
+                    self._shared(step.infos[row])[1],
+                    float(step.rewards[row]),
+                    bool(step.terminated[row]),
+                )
+            except Disagreement as disagreement:
+                self._own[_FATAL][row] = False
+                self._count(disagreement)
+
+        firsts = [row for row in rows if self._ring.closed[row]]
+        if not firsts:
+            return None
+        reached = _take(achieved, firsts)
+        return rules.judge(reached, reached, [self._shared(step.infos[row])[1] for row in firsts])
+
+    def _count(self, disagreement: Disagreement) -> None:
+        """Go on as a plain replay once the rules have proved wrong, since swapped goals would teach another task."""
+        self._disagreements += 1
+        if self._is_on and self._disagreements > _FREAK_DISAGREEMENTS + self._steps // _STEPS_PER_FREAK:
+            self._is_on = False
+            warnings.warn(
+                f"hindsight stops at step {self._steps:,}, and the run goes on with the real goals: {disagreement}.",
+                stacklevel=1,
+            )
+
+    def add(
+        self,
+        obs: Fields,
+        step: Fields,
+        reward: Array,
+        terminated: Array,
+        truncated: Array,
+        next_obs: Fields,
+        taken: Array | None = None,
+    ) -> None:
+        ring, reviewed = self._ring, self._reviewed
+        assert reviewed is not None
+        self._own[_BONUS] = reward - reviewed.rewards
+        super().add(obs, {**step, **self._own}, reward, terminated, truncated, next_obs, taken)
+        for row in range(ring.num_envs) if taken is None else np.flatnonzero(taken).tolist():
+            index = (ring.newest[row] - ring.num_envs) % ring.size
+            self._info_texts[index], self._infos[index] = self._shared(reviewed.infos[row])
+            if ring.closed[row]:
+                self._note_length(row)
+
+    def cut(self, rows: Sequence[int]) -> None:
+        for row in rows:
+            if not self._ring.closed[row]:
+                self._note_length(row)
+        super().cut(rows)
+
+    def _note_length(self, row: int) -> None:
+        """Tell each stored step of this environment's latest episode how long that has been."""
+        ring = self._ring
+        length = ring.age[ring.newest[row] % ring.size]
+        steps_back = np.arange(1, min(length, ring.depth - 1) + 1)
+        ring.steps[_LENGTH][ring.later(ring.newest[row], -steps_back)] = length
+
+    def as_replayed(self, obs: Fields, next_obs: Fields) -> Fields:
+        """Return the latest `obs`, with goals swapped about as often as in a sample, for a normaliser to learn from.
+
+        Real goals may all be alike, and statistics of those alone would flatten or clip the others.
+        """
+        rows = len(obs[self._desired_names[0]])
+        if not self._is_on or (self._steps // rows) % (self._options.goals + 1) == 0:
+            return obs
+        achieved = {**self._own, **next_obs}
+        pairs = zip(self._desired_names, self._achieved_names, strict=True)
+        return {**obs, **{name: achieved[source].astype(obs[name].dtype) for name, source in pairs}}
+
+    def sample(self, rng: np.random.Generator, shape: tuple[int, ...], beta: float = 1.0) -> Transitions:
+        ring = self._ring
+        indices, weight = self._sample_indices(rng, shape, beta)
+        reward, discount, steps = self._n_step_returns(indices)
+        swapped, sources = self._choose_goals(rng, indices)
+        goals = self._achieved_by(sources)
+        reward[swapped], discount[swapped], steps[swapped] = self._returns_for(indices[swapped], goals)
+
+        obs, next_obs = ring.read(indices), ring.read(ring.later(indices, steps))
+        for name, goal in zip(self._desired_names, goals, strict=True):
+            obs[name][swapped] = next_obs[name][swapped] = goal
+        step = {name: x.take(indices, axis=0) for name, x in ring.steps.items() if name not in self._own}
+        return Transitions(obs, step, reward, discount, next_obs, weight, indices)
+
+    def _choose_goals(self, rng: np.random.Generator, indices: Array) -> tuple[Array, Array]:
+        """Return which of the steps at `indices` get another goal, and for each of those the step that achieved it."""
+        ring = self._ring
+        strategy, goals = self._options.strategy, self._options.goals
+        swapped = (rng.random(indices.shape) < goals / (goals + 1)) & self._is_on
+        if strategy == "final":  # An episode that is under way has no last step yet.
+            swapped &= ring.steps[_LENGTH][indices] > 0
+        indices = indices[swapped]
+
+        age, length = ring.age[indices], ring.steps[_LENGTH][indices]
+        later_entries = (ring.newest[indices % ring.num_envs] - indices) % ring.size // ring.num_envs
+        later_steps = np.where(length > 0, length - age, later_entries) - 1
+        if strategy == "final":
+            return swapped, ring.later(indices, later_steps)
+        # The start of the episode may have been written over.
+        earlier_steps = np.minimum(age, ring.depth - 1 - later_entries) if strategy == "episode" else 0
+        return swapped, ring.later(indices, rng.integers(-earlier_steps, later_steps + 1))
+
+    def _achieved_by(self, indices: Array) -> Goals:
+        """Return what the steps at `indices` have achieved, which the observation after each one shows."""
+        ring = self._ring
+        following = ring.later(indices, 1)
+        return [
+            ring.steps[name].take(indices, axis=0)
+            if name in self._own
+            else ring.observations[name].take(following, axis=0)
+            for name in self._achieved_names
+        ]
+
+    def _returns_for(self, indices: Array, goals: Goals) -> tuple[Array, Array, Array]:
+        """As `_n_step_returns` for `indices [N]`, had each episode had this goal. It may then end sooner, or not."""
+        ring = self._ring
+        reward = np.zeros(len(indices))
+        terminal = np.zeros(len(indices), bool)
+        steps = np.zeros(len(indices), np.int64)
+        rows = np.arange(len(indices))
+        for ahead in range(self._n_step):
+            rows = rows[~terminal[rows] & ring.live[ring.later(indices[rows], ahead)]]
+            if not len(rows):
+                break
+            now = ring.later(indices[rows], ahead)
+            verdict = self._rules.judge(self._achieved_by(now), _take(goals, rows), self._infos[now])
+            reward[rows] += self._discounts[ahead] * (verdict.rewards + ring.steps[_BONUS][now])
+            terminal[rows] = verdict.terminated | ring.steps[_FATAL][now]
+            steps[rows] += 1
+        return reward, self._discounts[steps] * ~terminal, steps
+
+    def multiply_rewards(self, factor: float) -> None:
+        super().multiply_rewards(factor)
+        self._ring.steps[_BONUS] *= factor
+
+    def state(self) -> dict[str, Any]:
+        distinct: dict[str, int] = {}
+        texts = self._info_texts[: self._ring.used]
+        own = {
+            "info_numbers": np.array([distinct.setdefault(text, len(distinct)) for text in texts], np.int32),
+            "infos": np.frombuffer("\n".join(distinct).encode(), np.uint8),
+            "counts": [self._steps, self._disagreements],
+            "is_on": self._is_on,
+            "ends_at_goal": self._rules.ends_at_goal,
+        }
+        return super().state() | {"hindsight": own}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        own = state["hindsight"]
+        try:
+            texts = own["infos"].tobytes().decode().split("\n")
+            infos = [read_info(text) if text else None for text in texts]
+            for index, number in enumerate(own["info_numbers"].tolist()):
+                self._info_texts[index], self._infos[index] = texts[number], infos[number]
+        except (ValueError, TypeError, LookupError) as error:
+            raise FormatError(f"the checkpoint's replay holds a damaged info: {error!r:.200}.") from None
+        self._steps, self._disagreements = own["counts"]
+        self._is_on = own["is_on"]
+        self._rules.ends_at_goal = own["ends_at_goal"]
+
+
+def _take(goals: Goals, rows: Any) -> Goals:
+    return [x[rows] for x in goals]
