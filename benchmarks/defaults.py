@@ -29,6 +29,8 @@ LOGGED_EPISODES = 100
 
 Results = dict[str, dict[str, float]]
 """The figures of each run, by its row's name and its seed."""
+Jobs = dict[str, tuple[Any, ...]]
+"""By such a key, the function that gives those figures, and its arguments."""
 
 
 class Row(NamedTuple):
@@ -177,7 +179,18 @@ def report(results: Results, out: Path) -> list[str]:
     return misses
 
 
-def main(description: str, rows: list[Row], name: str, write: Callable[[Results, Path], list[str]]) -> int:
+def jobs_of(row: Row) -> Jobs:
+    trained = {f"{row.name} {seed}": (run, row, seed, backend) for seed, backend in row.seeds}
+    return trained | {f"{row.name} random": (play, "random", row)}
+
+
+def main(
+    description: str,
+    rows: list[Any],
+    name: str,
+    write: Callable[[Results, Path], list[str]],
+    jobs_of: Callable[[Any], Jobs] = jobs_of,
+) -> int:
     """Run what is missing from NAME.json, and `write` the report."""
     by_name = {row.name: row for row in rows}
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
@@ -193,8 +206,7 @@ def main(description: str, rows: list[Row], name: str, write: Callable[[Results,
 
     jobs = {}
     for row in (by_name[each] for each in arguments.rows or by_name):
-        jobs |= {f"{row.name} {seed}": (run, row, seed, backend) for seed, backend in row.seeds}
-        jobs[f"{row.name} random"] = (play, "random", row)
+        jobs |= jobs_of(row)
     file = arguments.out / f"{name}.json"
     results = json.loads(file.read_text()) if file.exists() else {}
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:

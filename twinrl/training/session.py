@@ -28,7 +28,7 @@ from twinrl.training.algorithm import LogAlgorithm
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.online import RunConfig
 from twinrl.training.config.reading import ConfigSource, validated_spec
-from twinrl.training.config.resuming import Folder, require_same, resumed_config, saved_model
+from twinrl.training.config.resuming import Folder, has_started, require_same, resumed_config, saved_model
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.runs import RunFolder
 from twinrl.training.setup.completing import default_spec, plan_model, settled
@@ -139,7 +139,7 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     plan = _plan(config, resume, *spaces)
     if config.init is not None and resume is None:
         config = config.replace(init=settled_init(config.init, plan))
-    algorithm, notes = settle_hindsight(config.algorithm, envs, plan, is_new=resume is None)
+    algorithm, notes = settle_hindsight(config.algorithm, envs, plan, is_new=not has_started(resume))
     task = Task(plan, config.steps, swaps_goals=envs.goals is not None)
     config = config.replace(algorithm=settled(algorithm, config.init, task))
     _check_evaluation(config, plan)

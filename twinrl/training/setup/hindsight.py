@@ -44,7 +44,10 @@ def settle_hindsight(algorithm: A, envs: Environments, plan: Plan, is_new: bool)
             [f"Hindsight is off in this environment: {error}."] if has_goals(envs.observation_space) else []
         )
         return algorithm.replace(hindsight=False), notes
-    return algorithm.replace(hindsight=Hindsight() if wanted == "auto" else wanted), []
+    options = wanted if isinstance(wanted, Hindsight) else Hindsight()
+    share = f"{options.goals} steps in {options.goals + 1}"
+    note = f"Hindsight: {share} are replayed with a goal that their episode has achieved."
+    return algorithm.replace(hindsight=options), [note]
 
 
 def _check_model(plan: Plan) -> None:
