@@ -11,6 +11,7 @@ from twinrl.core.encoders.attention import Attention
 from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.graph.initializers import Initializer
 from twinrl.core.graph.layer import LAYERS
+from twinrl.core.heads.candidates import Candidates
 from twinrl.core.heads.routed import Tag
 from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ValueTower
@@ -39,9 +40,9 @@ def named(known):
 WINDOW = {"type": ["integer", "array", "null"], "items": {"type": "integer"}}
 SPECIAL = {
     **dict.fromkeys(("encoder", "element", "candidate_encoder"), optional(ref("encoder"))),
-    **dict.fromkeys(("distribution", "box_distribution"), optional(ref("distributions"))),
     **dict.fromkeys(("kernel", "stride", "dilation", "hidden", "value_hidden"), WINDOW),
     "input": {"type": ["array", "string", "null"], "items": {"type": ["string", "number"]}},
+    **dict.fromkeys(("distribution", "box_distribution", "parts"), optional(ref("distributions"))),
     "filters": {"type": ["array", "null"]},
     "columns": {"type": "array"},
     "memory": optional(ref("memory")),
@@ -51,7 +52,9 @@ SPECIAL = {
     "preprocessors": {"type": "array", "items": ref("preprocessor")},
     "activation": named(ACTIVATIONS),
     "tag": ref("tag"),
-    "attention": optional(ref("attention")),
+    **dict.fromkeys(("attention", "candidate_attention"), optional(ref("attention"))),
+    "candidates": by_part({"anyOf": [{"type": ["string", "integer", "array"]}, ref("candidates")]}),
+    "order": {"type": ["array", "string"]},
     "share": {"type": ["array", "null"], "items": {"type": ["array", "string", "integer"]}},
     "bounds": {"type": ["array", "null"], "minItems": 2, "maxItems": 2},
     "privileged": {"type": ["array", "string", "integer", "null"]},
@@ -102,6 +105,7 @@ def schema():
         "init": {"anyOf": [init["properties"]["type"], init]},
         "tag": options(Tag),
         "attention": options(Attention),
+        "candidates": options(Candidates),
         "value_tower": options(ValueTower),
     }
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "twinrl model spec"}

@@ -67,7 +67,7 @@ MEMBERS = {
     "mode log_prob entropy kl total space",
     "Encoder": "build",
     "Head": "outputs build extra_inputs shared_options q_loss value_loss",
-    "HeadContext": "feature_size value_feature_size observation_space action_space score_size",
+    "HeadContext": "feature_size value_feature_size observation_space action_space score_size mask_size",
     "HeadInputs": "features value_features obs extra",
     "Layer": "build spatial",
     "Log": "rows episodes actions notes",

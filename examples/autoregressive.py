@@ -1,6 +1,7 @@
 """A distribution over a `Tuple` of `Discrete` actions in which each is chosen knowing those before it.
 
-Its small networks are weights of the model, so they train, convert and save with it.
+Its small networks are weights of the model, so they train, convert and save with it. twinrl's own `autoregressive`
+does more; this one shows how to write a distribution that has networks.
 """
 
 from gymnasium import spaces
@@ -16,7 +17,7 @@ class Autoregressive(twinrl.Distribution):
     @classmethod
     def parameters(cls, space, options):
         if not (isinstance(space, spaces.Tuple) and all(isinstance(part, spaces.Discrete) for part in space)):
-            raise twinrl.SpecError(f"autoregressive needs a Tuple of Discrete spaces, got {space}.")
+            raise twinrl.SpecError(f"chained needs a Tuple of Discrete spaces, got {space}.")
         return {"context": (options.context,)}
 
     @classmethod
@@ -53,11 +54,11 @@ class Autoregressive(twinrl.Distribution):
         return self.unroll(lambda position, logits: actions[position] - int(self.space[position].start))[1]
 
 
-twinrl.register_distribution("autoregressive", Autoregressive)
+twinrl.register_distribution("chained", Autoregressive)
 
 if __name__ == "__main__":
     actions = spaces.Tuple([spaces.Discrete(3), spaces.Discrete(4, start=1)])
-    model = twinrl.build({"head": {"distribution": "autoregressive"}}, spaces.Box(-1, 1, (5,)), actions)
+    model = twinrl.build({"head": {"distribution": "chained"}}, spaces.Box(-1, 1, (5,)), actions)
     report = twinrl.check_parity(model)
     print(report)
     raise SystemExit(not report.ok)

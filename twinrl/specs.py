@@ -8,6 +8,7 @@ from twinrl.core.distributions.choice import TypedChoice
 from twinrl.core.encoders.attention import Attention
 from twinrl.core.graph.distribution import Distribution
 from twinrl.core.graph.initializers import Initializer
+from twinrl.core.heads.candidates import Candidates
 from twinrl.core.heads.routed import Tag
 from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ValueTower
@@ -36,6 +37,8 @@ def _parts() -> dict[str, type]:
     return parts
 
 
-_CLASSES = _parts() | {cls.__name__: cls for cls in (Attention, Column, Initializer, Tag, ValueTower)}
+_CLASSES = _parts() | {
+    cls.__name__: cls for cls in (Attention, Candidates, Column, Initializer, Tag, ValueTower)
+}
 globals().update(_CLASSES)
 __all__ = sorted(_CLASSES)

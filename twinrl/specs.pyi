@@ -2,6 +2,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import twinrl.core.distributions.autoregressive
 import twinrl.core.distributions.choice
 import twinrl.core.distributions.deterministic
 import twinrl.core.distributions.gaussian
@@ -16,6 +17,7 @@ import twinrl.core.graph.head
 import twinrl.core.graph.initializers
 import twinrl.core.graph.layer
 import twinrl.core.graph.memory
+import twinrl.core.heads.candidates
 import twinrl.core.heads.critics
 import twinrl.core.heads.policy
 import twinrl.core.heads.q
@@ -96,6 +98,9 @@ class ActorCritic(twinrl.core.heads.policy.ActorCriticHead):
         output_init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
         candidates_key: str | int | Sequence[str | int] | None = None,
         candidate_encoder: Written[twinrl.core.graph.encoder.Encoder] | None = None,
+        candidate_attention: twinrl.core.encoders.attention.Attention | Mapping[str, Any] | None = None,
+        candidates: Mapping[Any, twinrl.core.heads.candidates.Candidates | Mapping[str, Any]]
+        | Sequence[twinrl.core.heads.candidates.Candidates | Mapping[str, Any]] = ...,
         value_hidden: int | Sequence[int] | None = None,
         value_init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
     ) -> None: ...
@@ -147,6 +152,22 @@ class Attention(twinrl.core.encoders.attention.Attention):
     """Self-attention among a set's items, before they are pooled. `heads` must divide an item's features."""
 
     def __init__(self, *, heads: int = 2, layers: int = 1) -> None: ...
+
+class Autoregressive(
+    twinrl.core.distributions.choice.TypedChoice,
+    twinrl.core.distributions.autoregressive.AutoregressiveOptions,
+):
+    """Chooses the parts of a `Dict` or `Tuple` in turn, each knowing those before it."""
+
+    def __init__(
+        self,
+        *,
+        order: Sequence[str | int | Sequence[str | int]] = ...,
+        parts: Any | None = None,
+        context: int = 32,
+        hidden: int | Sequence[int] = ...,
+        activation: _Activation = "tanh",
+    ) -> None: ...
 
 class AuxDense(twinrl.core.model.aux_outputs.DenseOutput):
     """Gives `[N, size]`: a linear layer, after any `hidden` ones."""
@@ -206,6 +227,17 @@ class Broadcast(twinrl.core.layers.shapes.Broadcast):
 
     def __init__(
         self, *, name: str | None = None, input: Sequence[str | float] | None = None, shape: Sequence[int]
+    ) -> None: ...
+
+class Candidates(twinrl.core.heads.candidates.Candidates):
+    """The candidates that one part of the action points at. Their key alone may stand for this."""
+
+    def __init__(
+        self,
+        *,
+        candidates_key: str | int | Sequence[str | int],
+        candidate_encoder: Written[twinrl.core.graph.encoder.Encoder] | None = None,
+        candidate_attention: twinrl.core.encoders.attention.Attention | Mapping[str, Any] | None = None,
     ) -> None: ...
 
 class Categorical(twinrl.core.distributions.choice.TypedChoice):
@@ -654,6 +686,7 @@ class ParametricQ(twinrl.core.heads.q.ParametricQHead):
         init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
         candidates_key: str | int | Sequence[str | int],
         candidate_encoder: Written[twinrl.core.graph.encoder.Encoder] | None = None,
+        candidate_attention: twinrl.core.encoders.attention.Attention | Mapping[str, Any] | None = None,
     ) -> None: ...
 
 class Policy(twinrl.core.heads.policy.PolicyHead):
@@ -673,6 +706,9 @@ class Policy(twinrl.core.heads.policy.PolicyHead):
         output_init: twinrl.core.graph.initializers.Initializer | _Scheme | Mapping[str, Any] = ...,
         candidates_key: str | int | Sequence[str | int] | None = None,
         candidate_encoder: Written[twinrl.core.graph.encoder.Encoder] | None = None,
+        candidate_attention: twinrl.core.encoders.attention.Attention | Mapping[str, Any] | None = None,
+        candidates: Mapping[Any, twinrl.core.heads.candidates.Candidates | Mapping[str, Any]]
+        | Sequence[twinrl.core.heads.candidates.Candidates | Mapping[str, Any]] = ...,
     ) -> None: ...
 
 class Q(twinrl.core.heads.q.QHead):
@@ -821,6 +857,7 @@ class Set(twinrl.core.encoders.sets.Set):
         element: Written[twinrl.core.graph.encoder.Encoder] | None = None,
         attention: twinrl.core.encoders.attention.Attention | Mapping[str, Any] | None = None,
         pool: Literal["mean", "sum", "max"] = "mean",
+        with_length: bool = False,
     ) -> None: ...
 
 class Slice(twinrl.core.layers.shapes.Slice):

@@ -103,8 +103,7 @@ def resolve_distribution(
     """
     parts = tree.children(space)
     if isinstance(given, Choice) and (parts is None or not given.cls.per_leaf):
-        given.cls.parameters(space, given.options)  # Raises if the distribution does not fit the space.
-        return given
+        return Choice(given.cls, given.cls.resolved_options(space, given.options, box))
 
     given_by_key = {}
     if isinstance(given, PerPart):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from twinrl.core.distributions.bounded import bounded_components, can_squash, re
 from twinrl.core.distributions.discrete import require_space
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.distribution import Distribution
-from twinrl.core.ops import Array, Tensor
+from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.field import Compact, Field, compact, constant
 from twinrl.core.spaces.tree import Space
 
@@ -89,6 +90,24 @@ def squashing_of(action: Field, bounds: Bounds | None) -> Squashing:
         unbounded=unbounded if unbounded.any() else None,
         fixed=fixed if fixed.any() else None,
     )
+
+
+def unit_encoder(field: Field) -> Callable[[Ops, Tensor], Tensor]:
+    """Return a function from one leaf of the actions, `[N, *field.shape]`, to floats `[N, field.width]`.
+
+    A discrete leaf becomes one-hot. In a `Box`, a bounded component goes to [-1, 1], a fixed one to 0, and any
+    other stays as it is.
+    """
+    if not isinstance(field.space, spaces.Box):
+        return field.encode
+    box = squashing_of(field, None)
+    centre = compact(np.ravel(box.centre))
+    radius = compact(np.ravel(box.radius))
+
+    def encode(ops: Ops, action: Tensor) -> Tensor:
+        return (field.encode(ops, action, scale=False) - constant(ops, centre)) / constant(ops, radius)
+
+    return encode
 
 
 class Squashed(Distribution):

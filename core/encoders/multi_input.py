@@ -68,6 +68,8 @@ class MultiInput(JoinedEncoder):
                     for member in self._sharing_with(space, name):
                         key, part = tree.find_child(space, member)
                         encoder.declare_use(part, (*path, key), use)
+                        if len(leaves := dict(tree.leaves(part, (*path, key)))) == 1:
+                            use.named.update(leaves)
 
     def _sharing_with(self, space: Space, name: str) -> list[str]:
         """Return the parts of `space` that use the encoder of the part `name`, which is among them."""
@@ -95,9 +97,7 @@ class MultiInput(JoinedEncoder):
         for name in written:
             if name not in parts:
                 with at("inputs", name):
-                    raise SpecError(
-                        "the encoder does not see this part: it is absent, a mask or the candidates."
-                    )
+                    raise SpecError("the encoder does not see this part: it is absent, or a mask.")
         share: list[tuple[str, ...]] = []
         for index, group in enumerate(self.share):
             with at("share", index):
@@ -123,7 +123,7 @@ class MultiInput(JoinedEncoder):
                 raise SpecError(f"{member!r} is ignored, so it has no encoder to share.")
             name = str(_seen_key(space, member))
             if name not in parts:
-                raise SpecError(f"the encoder does not see {member!r}: it is a mask or the candidates.")
+                raise SpecError(f"the encoder does not see {member!r}: it is a mask, or unnamed candidates.")
             if name in (*already_shared, *names):
                 raise SpecError(f"{member!r} is listed twice.")
             names.append(name)
@@ -217,8 +217,8 @@ def _seen_key(space: Space, name: str) -> object:
     if tree.children(space) is None or _has_child(space, name):
         return tree.find_child(space, name)[0]
     raise SpecError(
-        f"the encoder does not see a part {name!r}. {suggest(name, _parts(space))} The candidates, the action mask "
-        "and privileged parts never reach it. The head's `candidate_encoder` encodes the candidates."
+        f"the encoder does not see a part {name!r}. {suggest(name, _parts(space))} The action mask and "
+        "privileged parts never reach it."
     )
 
 

@@ -91,6 +91,8 @@ class Set(JoinedEncoder):
     attention: Attention | None = None
     """Lets the encoded items attend to each other before they are pooled."""
     pool: Annotated[Literal["mean", "sum", "max"], AnyCase] = "mean"
+    with_length: bool = False
+    """Whether the number of items, as a share of `max_length`, joins the pooled features."""
 
     def declare_use(self, space: Space, path: Path, use: ObservationUse) -> None:
         for leaf_path, leaf in tree.leaves(space, path):
@@ -130,13 +132,17 @@ class Set(JoinedEncoder):
                 )
         pool = _POOLS[self.pool]
         scope.child("pool").add_to_summary(self.pool, (item_size,))
-        hidden, output_size = self.build_hidden(scope, item_size)
+        hidden, output_size = self.build_hidden(scope, item_size + self.with_length)
 
         def forward(call: Call, obs: Nest) -> Tensor:
             features, exists = encode_items(call, tree.get(obs, path))
             if attend is not None:
                 features = attend(call, features, exists)
-            return hidden(call, pool(call.ops, features, exists))
+            ops = call.ops
+            pooled = pool(ops, features, exists)
+            if self.with_length:
+                pooled = ops.concat([pooled, ops.mean(ops.cast(exists), axis=1, keepdims=True)])
+            return hidden(call, pooled)
 
         return forward, output_size
 

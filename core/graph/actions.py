@@ -6,6 +6,7 @@ from twinrl.core.errors import InputError
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.factors import Factors
 from twinrl.core.graph.masks import MaskRule
+from twinrl.core.graph.observed_mask import Allowed
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import as_tensor
 from twinrl.core.ops import Ops, Tensor
@@ -34,9 +35,9 @@ class Actions:
         """Return booleans `[N, returned_mask.size]` for the booleans `[N, mask.size]` that were passed in."""
         return mask
 
-    def apply_mask(self, ops: Ops, scores: Tensor, mask: Tensor) -> Tensor:
-        """Return `scores [..., size]` with `ops.lowest` for each choice that the returned `mask` rules out."""
-        return ops.where(mask, scores, ops.lowest)
+    def apply_mask(self, ops: Ops, scores: Tensor, allowed: Allowed) -> Tensor:
+        """Return `scores [..., size]` with `ops.lowest` for each choice that is not `allowed`."""
+        return ops.where(allowed.flags, scores, ops.lowest)
 
     def distribution(
         self, ops: Ops, layers: Layers, outputs: Mapping[str, Tensor], temperature: float = 1.0
@@ -49,7 +50,7 @@ class Actions:
         if mask is not None:
             batch_shape = ops.shape(scores)[:-1]
             mask = ops.cast(self.returned_mask.gather(ops, mask, batch_shape), "bool")
-            scores = self.apply_mask(ops, scores, mask)
+            scores = self.apply_mask(ops, scores, Allowed(mask, {}))
         if temperature != 1:
             scores = _with_temperature(ops, scores, temperature)
         return ActionDistribution(ops, layers, self.factors, scores, mask, self.returned_mask)

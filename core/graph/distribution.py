@@ -88,6 +88,16 @@ class Distribution:
         """Declare networks of its own on `scope`, and return them by name. `self.nets[name](x)` runs one."""
         return {}
 
+    @classmethod
+    def resolved_options(cls, space: Any, options: Any, box: Any) -> specs.Options:
+        """For twinrl's own use: refuse a `space` that does not fit, and fill in the options that follow from it.
+
+        `box` is the head's `box_distribution`.
+        """
+        cls.parameters(space, options)
+        resolved: specs.Options = options
+        return resolved
+
     def draw(self, noise: Mapping[str, Tensor]) -> Nest:
         """Return a sample, as a pure function of the parameters and of the tensors that `noise` declared."""
         raise UnsupportedError(f"{type(self).__name__} has no `draw` method.")

@@ -34,12 +34,16 @@ class ObservationUse:
         ignored: The parts that the encoder leaves out. They are not even read, unless they are `required`.
         required: The parts that the head or the mask reads directly.
         withheld: Those of `required` that the encoder must not see, such as the mask.
+        candidates: Those of `withheld` that hold candidates. An encoder sees one that it has `named`.
+        named: The leaves that the encoder gives an encoder of their own.
         max_lengths: The length that each `Sequence` is padded to.
     """
 
     ignored: set[Path] = field(default_factory=set)
     required: set[Path] = field(default_factory=set)
     withheld: set[Path] = field(default_factory=set)
+    candidates: set[Path] = field(default_factory=set)
+    named: set[Path] = field(default_factory=set)
     max_lengths: dict[Path, int] = field(default_factory=dict)
 
     def require(self, path: Path, *, encoder_sees: bool) -> None:

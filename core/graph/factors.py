@@ -1,7 +1,8 @@
 """The plan of an action distribution: one independent factor for each part of the action space."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,31 @@ _SAMPLERS: dict[str, Callable[[np.random.Generator, Shape], Array]] = {
 }
 
 
+class Block(NamedTuple):
+    """The columns of `dist_inputs` that hold one parameter.
+
+    Attributes:
+        path: The part of the action that it belongs to.
+        name: The parameter's.
+        size: How many columns it takes.
+        kind: The head computes a `score`, and an autoregressive distribution's `context` and `candidates`. A
+            `weight` is free, and a `table` holds zeros under a mask's table.
+        masked: The fields of the action space whose logits it holds, if masks apply to it.
+        start: A weight's initial value.
+    """
+
+    path: Path
+    name: str
+    size: int
+    kind: Literal["score", "context", "candidates", "weight", "table"]
+    masked: Sequence[Field] = ()
+    start: float = 0.0
+
+    @property
+    def is_computed(self) -> bool:
+        return self.kind not in ("weight", "table")
+
+
 class Factor:
     """The plan of the distribution over one part of the action space.
 
@@ -34,6 +60,8 @@ class Factor:
         free: The initial value of each parameter that is a weight of the model.
         noise: The kind and shape of each random tensor that a draw takes.
         nets: The distribution's own networks.
+        blocks: One for each of `shapes`.
+        refusal: Why it takes no mask, if it has a discrete field to which none applies.
     """
 
     def __init__(
@@ -41,7 +69,7 @@ class Factor:
     ) -> None:
         self.path = path
         self.cls = cls
-        self.options = options
+        self.options: Any = options
         self.layout = Layout(space, "action")
         self.shapes: dict[str, Shape] = {}
         self.free: dict[str, float] = {}
@@ -67,7 +95,24 @@ class Factor:
 
         self.nets = dict(cls.networks(scope.child("distribution", *path), space, options))
 
-    def masked_fields(self) -> list[Field]:
+        # Its own fields have their paths within its part of the space.
+        masked = [Field("action", (*path, *field.path), field.space) for field in self._masked_fields()]
+        self.blocks = [
+            Block(
+                path,
+                name,
+                math.prod(shape),
+                "weight" if name in self.free else "score",
+                masked if name == cls.masked_parameter else (),
+                self.free.get(name, 0.0),
+            )
+            for name, shape in self.shapes.items()
+        ]
+        self.refusal = ""
+        if not masked and any(field.discrete for field in self.layout.fields):
+            self.refusal = f"{cls.__name__} names no `masked_parameter`"
+
+    def _masked_fields(self) -> list[Field]:
         """Return the fields whose logits make up the `masked_parameter`: one for each choice, or for each bit."""
         name = self.cls.masked_parameter
         if name is None:
@@ -95,52 +140,40 @@ class LogitMask:
     """
 
     def __init__(self, factors: Sequence[Factor]) -> None:
-        refusal = ""
-        self._sizes: list[int] = []
-        self._fields: list[Field | None] = []
-        """For each of `_sizes`, the field whose logits those columns are. None where no mask applies."""
-        for factor in factors:
-            masked = factor.masked_fields()
-            if not masked and any(field.discrete for field in factor.layout.fields):
-                refusal = f"{factor.cls.__name__} names no `masked_parameter`"
-            for name, shape in factor.shapes.items():
-                if masked and name == factor.cls.masked_parameter:
-                    self._sizes += [field.width for field in masked]
-                    self._fields += masked
-                else:
-                    self._sizes.append(math.prod(shape))
-                    self._fields.append(None)
-
-        # A factor's fields have their paths within its own part of the space.
-        placed = [
-            Field("action", (*factor.path, *field.path), field.space)
-            for factor in factors
-            for field in factor.masked_fields()
-        ]
-        if not placed and any(field.binary for factor in factors for field in factor.layout.fields):
+        self._blocks = [block for factor in factors for block in factor.blocks]
+        fields = [field for block in self._blocks if block.kind != "table" for field in block.masked]
+        refusal = next((factor.refusal for factor in factors if factor.refusal), "")
+        if not fields and any(field.binary for factor in factors for field in factor.layout.fields):
             refusal = refusal or "its distribution names no `masked_parameter` with one logit for each bit"
-        self.rule = MaskRule.over(placed, refusal)
-        self._flag_counts = [sum(counts) for counts in self.rule.leaves.values()]
-        self._has_only_choices = all(field is not None and field.discrete for field in self._fields)
+        self.rule = MaskRule.over(fields, refusal)
+        self._has_only_choices = all(block.masked for block in self._blocks) and not self.rule.binary
 
-    def apply(self, ops: Ops, scores: Tensor, mask: Tensor) -> Tensor:
-        """Return `scores [..., size]` under the booleans `mask [..., rule.size]`."""
+    def apply(self, ops: Ops, scores: Tensor, mask: Tensor, tables: Mapping[Path, Tensor]) -> Tensor:
+        """Return `scores [..., size]` under the booleans `mask [..., rule.size]`, and under an `Allowed`'s tables."""
         if self._has_only_choices:
             return ops.where(mask, scores, ops.lowest)
-        flags = iter(ops.split(mask, self._flag_counts))
+        flags = self.rule.by_leaf(ops, mask)
         columns = []
-        for values, field in zip(ops.split(scores, self._sizes), self._fields, strict=True):
-            if field is None:
+        by_block = ops.split(scores, [block.size for block in self._blocks])
+        for values, block in zip(by_block, self._blocks, strict=True):
+            if block.kind == "table" and tables:
+                (field,) = block.masked
+                table = tables[field.path]
+                flat_table = ops.reshape(table, (-1, table.shape[1] * table.shape[2]))
+                columns.append(_masked(ops, field, values, flat_table))
+            elif block.kind == "table" or not block.masked:
                 columns.append(values)
-            elif field.binary:
-                columns.append(_masked_bits(ops, values, next(flags)))
             else:
-                columns.append(ops.where(next(flags), values, ops.lowest))
+                by_field = ops.split(values, [field.width for field in block.masked])
+                for field, logits in zip(block.masked, by_field, strict=True):
+                    columns.append(_masked(ops, field, logits, flags[field.path]))
         return ops.concat(columns)
 
 
-def _masked_bits(ops: Ops, logits: Tensor, flags: Tensor) -> Tensor:
-    """Return `logits [..., bits]` under `flags [..., 2 * bits]`: for each bit, whether it may be 0, and 1."""
+def _masked(ops: Ops, field: Field, logits: Tensor, flags: Tensor) -> Tensor:
+    """Return the `logits` of a field under its `flags`. A bit has two: whether it may be 0, and 1."""
+    if not field.binary:
+        return ops.where(flags, logits, ops.lowest)
     may_be_zero, may_be_one = (
         ops.take(flags, ops.asarray(np.arange(value, flags.shape[-1], 2), "int"), axis=len(flags.shape) - 1)
         for value in (0, 1)
@@ -153,8 +186,9 @@ class Factors:
 
     Attributes:
         layout: The action space's fields.
-        sizes: How many columns of `dist_inputs` each parameter of each factor takes, in order.
-        computed_sizes: Those of `sizes` that a network computes, which is all but the free parameters.
+        blocks: Each parameter of each factor, in the order of their columns in `dist_inputs`.
+        sizes: How many columns each of those takes.
+        computed_sizes: Those of `sizes` that the head computes.
         noise: The kind and shape of each random tensor of each factor, in order.
         noise_sizes: How many columns of the flat noise each of those takes.
         noise_size: The width of the flat noise.
@@ -165,13 +199,9 @@ class Factors:
     def __init__(self, layout: Layout, factors: Sequence[Factor]) -> None:
         self.layout = layout
         self.factors = tuple(factors)
-        self.sizes = [math.prod(shape) for factor in factors for shape in factor.shapes.values()]
-        self.computed_sizes = [
-            math.prod(shape)
-            for factor in factors
-            for name, shape in factor.shapes.items()
-            if name not in factor.free
-        ]
+        self.blocks = [block for factor in factors for block in factor.blocks]
+        self.sizes = [block.size for block in self.blocks]
+        self.computed_sizes = [block.size for block in self.blocks if block.is_computed]
         self.noise = [entry for factor in factors for entry in factor.noise.values()]
         self.noise_sizes = [math.prod(shape) for _, shape in self.noise]
         self.noise_size = sum(self.noise_sizes)

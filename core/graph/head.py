@@ -12,7 +12,7 @@ from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.transition import Transition
 from twinrl.core.ops import Nest, Ops, Tensor
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Space
+from twinrl.core.spaces.tree import Key, Space
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by, loose
 
 HEADS: Registry["Head"] = Registry("head", "register_head")
@@ -46,6 +46,14 @@ class HeadContext:
             raise SpecError("score_size applies to a head whose `outputs` list q_values or dist_inputs.")
         return sum(self.actions.factors.computed_sizes)
 
+    @property
+    def mask_size(self) -> int:
+        """How many flags each row of the head's own `action_mask` holds."""
+        if self.actions is None or self.actions.returned_mask.refusal:
+            cause = "it does not act" if self.actions is None else self.actions.returned_mask.refusal
+            raise SpecError(f"this head cannot give an action_mask: {cause}.")
+        return self.actions.returned_mask.size
+
 
 class HeadInputs(NamedTuple):
     """What reaches a head in a forward pass.
@@ -72,7 +80,8 @@ class Head(Piece):
     """Turns features into named outputs. Its fields are its options in a spec.
 
     A head lists its `outputs` and implements `build`. One that gives `q_values` or `dist_inputs` acts: masks,
-    distributions, `Policy` and export all work with it. `extra_inputs` and the two losses are optional.
+    distributions, `Policy` and export all work with it. It rules actions out by giving an `action_mask` too.
+    `extra_inputs` and the two losses are optional.
     """
 
     registry = HEADS
@@ -118,6 +127,11 @@ class Head(Piece):
 
     def declare_use(self, space: Space, actions: Layout, use: ObservationUse) -> None:
         """Note in `use` the parts of the raw observation, of `space`, that this head reads directly."""
+
+    def candidate_keys(self) -> dict[Key, Key]:
+        """Return where the candidates are for each part of the action that points at one. `()` is the whole action."""
+        key = getattr(self, "candidates_key", None)
+        return {} if key is None else {(): key}
 
     def resolve(self, space: Space, actions: Layout) -> Self:
         """Return this head with every option that follows from the observations and the actions filled in."""

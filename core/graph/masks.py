@@ -39,16 +39,18 @@ class MaskRule:
         size: How many flags a whole mask holds.
         sizes: The sizes that a flat mask may have. Beside other discrete leaves, it may leave out all the bits.
         refusal: Why this model takes no mask. It is empty if the model takes one.
+        binary: Which of the `leaves` are a `MultiBinary`.
+        depends_on: For each leaf whose flags depend on another's choice, that other. See `ObservedMask`.
     """
 
     def __init__(
         self, leaves: Mapping[Path, Sequence[int]], refusal: str = "", binary: Collection[Path] = ()
     ) -> None:
-        """`binary` says which of the `leaves` are a `MultiBinary`."""
         self.leaves = {path: tuple(counts) for path, counts in leaves.items() if counts}
         self.counts = tuple(count for counts in self.leaves.values() for count in counts)
         self.size = sum(self.counts)
-        self._binary = frozenset(binary)
+        self.binary = frozenset(binary)
+        self.depends_on: Mapping[Path, Path] = {}
         without_bits = self.size - sum(sum(self.leaves[path]) for path in binary)
         self.sizes = (self.size, without_bits) if 0 < without_bits < self.size else (self.size,)
         if not refusal and not self.size:
@@ -64,7 +66,7 @@ class MaskRule:
 
     def describe(self) -> str:
         """Return how many flags a mask holds, for an error."""
-        for_bits = ", two for each bit of a MultiBinary" if self._binary else ""
+        for_bits = ", two for each bit of a MultiBinary" if self.binary else ""
         return f"{self.size} flags{for_bits}"
 
     def parts(self, mask: Nest, batch_rank: int) -> list[MaskPart]:
@@ -80,6 +82,8 @@ class MaskRule:
         parts = []
         for path, counts in self.leaves.items():
             leaf_mask = self._leaf_mask(mask, path)
+            if path in self.depends_on and isinstance(leaf_mask, Mapping):  # Its key names the earlier part.
+                (leaf_mask,) = leaf_mask.values()
             arrays = _arrays(leaf_mask, batch_rank)
             if len(arrays) not in (1, len(counts)) or isinstance(leaf_mask, Mapping):
                 raise InputError(
@@ -101,7 +105,7 @@ class MaskRule:
         try:
             return tree.get(mask, path, "action_mask")
         except InputError:
-            if path in self._binary and len(self.sizes) > 1:
+            if path in self.binary and len(self.sizes) > 1:
                 return None
             raise
 
@@ -110,12 +114,12 @@ class MaskRule:
         if len(self.sizes) == 1 or mask.shape[-1] == self.size:
             return mask
         widths = {path: sum(counts) for path, counts in self.leaves.items()}
-        given_widths = [width for path, width in widths.items() if path not in self._binary]
+        given_widths = [width for path, width in widths.items() if path not in self.binary]
         given = iter(ops.split(ops.cast(mask), given_widths))
         leading = ops.shape(mask)[:-1]
         return ops.concat(
             [
-                ops.zeros((*leading, n)) + 1 if path in self._binary else next(given)
+                ops.zeros((*leading, n)) + 1 if path in self.binary else next(given)
                 for path, n in widths.items()
             ]
         )
@@ -142,6 +146,11 @@ class MaskRule:
         bad = (mask != 0) & (mask != 1)
         call.refuse(bad, mask, name, "1 for an allowed action and 0 for a masked one")
         return mask != 0
+
+    def by_leaf(self, ops: Ops, mask: Tensor) -> dict[Path, Tensor]:
+        """Return the flags of each leaf in `mask [N, size]`, by the leaf's path."""
+        widths = [sum(counts) for counts in self.leaves.values()]
+        return dict(zip(self.leaves, ops.split(mask, widths), strict=True))
 
     def allows_an_action(self, ops: Ops, mask: Tensor) -> Tensor:
         """Return booleans `[...]`: whether `mask [..., size]` allows a choice in every component."""

@@ -1,17 +1,23 @@
 """How the outputs of a head become actions: a policy's parameters, and Q-values."""
 
 import math
+from collections.abc import Collection, Mapping
 
+from twinrl.core.distributions.autoregressive import Autoregressive, AutoregressiveOptions, Chain
 from twinrl.core.distributions.choice import Choice, PerPart, choices
 from twinrl.core.distributions.discrete import JointCategorical, joint_action, joint_index
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.factors import Factor, Factors, LogitMask
 from twinrl.core.graph.masks import MaskRule
+from twinrl.core.graph.observed_mask import Allowed
 from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Ops, Tensor
+from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
+from twinrl.core.spaces.tree import Path
 from twinrl.core.specs.options import Options
+from twinrl.core.specs.places import at
 
 MAX_JOINT_ACTIONS = 1_000_000
 
@@ -21,17 +27,36 @@ class PolicyActions(Actions):
 
     scores_key = "dist_inputs"
 
-    def __init__(self, scope: Scope, layout: Layout, distribution: Choice | PerPart) -> None:
-        factors = [
-            Factor(scope, path, space, choice.cls, choice.options)
-            for path, space, choice in choices(distribution, layout.space)
-        ]
+    def __init__(
+        self,
+        scope: Scope,
+        layout: Layout,
+        distribution: Choice | PerPart,
+        pointers: Collection[Path],
+        depends_on: Mapping[Path, Path],
+    ) -> None:
+        """`pointers` and `depends_on` are as in `Chain`."""
+        placed = list(choices(distribution, layout.space))
+        chains = [path for path, _, choice in placed if choice.cls is Autoregressive]
+        for later, earlier in depends_on.items():
+            if not any(tree.is_inside(later, path) and tree.is_inside(earlier, path) for path in chains):
+                raise SpecError(
+                    f"the mask of {tree.dotted('action', later)} depends on {tree.dotted('action', earlier)}, so "
+                    "the two cannot be chosen independently. Use autoregressive."
+                )
+        factors: list[Factor] = []
+        for path, space, choice in placed:
+            if isinstance(choice.options, AutoregressiveOptions):
+                with at(*map(str, path)):
+                    factors.append(Chain(scope, path, space, choice.options, pointers, depends_on))
+            else:
+                factors.append(Factor(scope, path, space, choice.cls, choice.options))
         self.factors = Factors(layout, factors)
         self._logit_mask = LogitMask(factors)
         self.mask = self.returned_mask = self._logit_mask.rule
 
-    def apply_mask(self, ops: Ops, scores: Tensor, mask: Tensor) -> Tensor:
-        return self._logit_mask.apply(ops, scores, mask)
+    def apply_mask(self, ops: Ops, scores: Tensor, allowed: Allowed) -> Tensor:
+        return self._logit_mask.apply(ops, scores, allowed.flags, allowed.tables)
 
 
 class QActions(Actions):

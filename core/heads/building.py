@@ -19,6 +19,7 @@ from twinrl.core.heads.free_parameters import build_free_parameters
 from twinrl.core.ops import Shape, Tensor
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
+from twinrl.core.spaces.tree import Path
 from twinrl.core.specs.options import Options
 from twinrl.core.specs.places import at
 
@@ -35,10 +36,13 @@ class _WrittenDistribution(Options):
     distribution: DistributionSpec | None
 
 
-def plan_actions(scope: Scope, head: Head, actions: Layout) -> Actions | None:
+def plan_actions(
+    scope: Scope, head: Head, actions: Layout, depends_on: Mapping[Path, Path]
+) -> Actions | None:
     """Return how the outputs of `head` become actions, or None if it does not act.
 
     A policy's distribution is its option `distribution`, if it has one, and else the action space's default.
+    `depends_on` holds the tables of the observation's mask.
     """
     branch = head.branches()[0]
     _check_output_names(branch)
@@ -50,7 +54,9 @@ def plan_actions(scope: Scope, head: Head, actions: Layout) -> Actions | None:
     written = _WrittenDistribution(distribution=getattr(branch, "distribution", None))
     with at("distribution"):
         distribution = resolve_distribution(written.distribution, actions.space)
-    return PolicyActions(scope, actions, distribution)
+    pointers = [tree.find(actions.space, part)[0] for part in branch.candidate_keys()]
+    with at("distribution"):
+        return PolicyActions(scope, actions, distribution, pointers, depends_on)
 
 
 def plan_extra_inputs(head: Head, actions: Layout) -> dict[str, Layout]:
@@ -85,7 +91,8 @@ def _check_output_names(head: Head) -> None:
             f'{type(head).__name__} must list what it gives, as in outputs = ("q_values",); got {names!r:.80}.'
         )
     for name in names:
-        check_output_name(name)
+        if name != "action_mask" or head.kind() is None:
+            check_output_name(name)
     if "q_values" in names and "dist_inputs" in names:
         raise SpecError("a head acts by q_values or by dist_inputs, and cannot give both. Rename one.")
 
@@ -104,6 +111,8 @@ def build_head(scope: Scope, head: Head, context: HeadContext) -> HeadForward:
     insert_free_parameters = None
     if context.actions is not None:
         row_shapes[context.actions.scores_key] = (context.score_size,)
+        if "action_mask" in head.output_names():
+            row_shapes["action_mask"] = (context.mask_size,)
         if not context.actions.are_q_values:
             insert_free_parameters = build_free_parameters(scope.child("policy"), context.actions.factors)
     names = head.output_names()
@@ -121,6 +130,10 @@ def build_head(scope: Scope, head: Head, context: HeadContext) -> HeadForward:
             if may_skip_value and not call.with_value and is_value_output(name):
                 continue
             _check_shape(f"{label}'s {name}", given[name], rows, row_shapes.get(name))
+            if name == "action_mask":
+                assert context.actions is not None
+                outputs[name] = context.actions.returned_mask.read(call, given[name], f"{label}'s {name}")
+                continue
             outputs[name] = call.ops.cast(given[name])
             call.record(f"{scope.name}.{name} (output)", outputs[name])
         if insert_free_parameters is not None:

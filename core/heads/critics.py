@@ -3,11 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated
 
-import numpy as np
 import pydantic
-from gymnasium import spaces
 
-from twinrl.core.distributions.squashing import squashing_of
+from twinrl.core.distributions.squashing import unit_encoder
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs
@@ -16,7 +14,6 @@ from twinrl.core.graph.scope import Scope
 from twinrl.core.heads.ensembles import build_ensemble
 from twinrl.core.ops import Nest, Ops, Tensor
 from twinrl.core.spaces import tree
-from twinrl.core.spaces.field import Field, compact, constant
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Size, Sizes
@@ -66,29 +63,11 @@ class CriticHead(_Estimator):
 
 def action_encoder(actions: Layout) -> Callable[[Ops, Nest], Tensor]:
     """Return a function from nested actions to floats `[N, actions.width]` that do not depend on their units."""
-    encoders = {field.path: _leaf_encoder(field) for field in actions.fields}
+    encoders = {field.path: unit_encoder(field) for field in actions.fields}
 
     def encode(ops: Ops, action: Nest) -> Tensor:
         leaves = [encode_leaf(ops, tree.get(action, path)) for path, encode_leaf in encoders.items()]
         return leaves[0] if len(leaves) == 1 else ops.concat(leaves)
-
-    return encode
-
-
-def _leaf_encoder(field: Field) -> Callable[[Ops, Tensor], Tensor]:
-    """Return a function from one leaf of the actions, `[N, *field.shape]`, to floats `[N, field.width]`.
-
-    A discrete leaf becomes one-hot. In a `Box`, a bounded component goes to [-1, 1], a fixed one to 0, and any
-    other stays as it is.
-    """
-    if not isinstance(field.space, spaces.Box):
-        return field.encode
-    box = squashing_of(field, None)
-    centre = compact(np.ravel(box.centre))
-    radius = compact(np.ravel(box.radius))
-
-    def encode(ops: Ops, action: Tensor) -> Tensor:
-        return (field.encode(ops, action, scale=False) - constant(ops, centre)) / constant(ops, radius)
 
     return encode
 

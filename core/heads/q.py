@@ -9,6 +9,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from twinrl.core.encoders.attention import Attention
 from twinrl.core.encoders.sets import masked_mean
 from twinrl.core.errors import SpecError
 from twinrl.core.graph import primitives
@@ -26,13 +27,7 @@ from twinrl.core.graph.head import (
 from twinrl.core.graph.initializers import FAN_IN, Init, Initializer
 from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.transition import Transition
-from twinrl.core.heads.candidates import (
-    NO_OUTPUT_LAYER,
-    ActionScores,
-    build_candidate_scores,
-    declare_candidates,
-    resolve_candidate_encoder,
-)
+from twinrl.core.heads.candidates import NO_OUTPUT_LAYER, ActionScores, Candidates, CandidateScorer
 from twinrl.core.learning import losses
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.core.spaces.layout import Layout
@@ -261,13 +256,13 @@ class ParametricQHead(QHead):
     candidates_key: Key
     """The `Sequence` in the observation that holds the candidates."""
     candidate_encoder: EncoderSpec | None = None
+    candidate_attention: Attention | None = None
 
     def declare_use(self, space: Space, actions: Layout, use: ObservationUse) -> None:
-        declare_candidates(self.candidates_key, self.candidate_encoder, space, actions, use)
+        Candidates.of(self).declare_use(space, actions.space, use)
 
     def resolve(self, space: Space, actions: Layout) -> Self:
-        encoder = resolve_candidate_encoder(self.candidates_key, self.candidate_encoder, space)
-        return self.replace(candidate_encoder=encoder)
+        return self.replace(candidate_encoder=Candidates.of(self).resolve(space).candidate_encoder)
 
     def shared_options(self) -> dict[str, object]:
         return {**super().shared_options(), "candidates_key": self.candidates_key}
@@ -279,4 +274,10 @@ class ParametricQHead(QHead):
         def build_mlp(inputs: int) -> Forward:
             return self._mlp(scope.child("q"), inputs, self._scores_per_action())
 
-        return build_candidate_scores(scope, context, self.candidates_key, self.candidate_encoder, build_mlp)
+        score = CandidateScorer(scope, context, Candidates.of(self), self.activation, build_mlp)
+
+        def forward(call: Call, inputs: HeadInputs) -> tuple[Tensor, Tensor]:
+            scores, candidates = score(call, inputs)
+            return scores, candidates.exists
+
+        return forward

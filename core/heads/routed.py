@@ -109,6 +109,9 @@ class RoutedHead(Head):
         first, *others = (route.output_names() for route in self.routes.values())
         return tuple(name for name in first if all(name in names for names in others))
 
+    def candidate_keys(self) -> dict[Key, Key]:
+        return self.branches()[0].candidate_keys()
+
     def wants_bare_encoder(self) -> bool:
         return self.branches()[0].wants_bare_encoder()
 

@@ -50,4 +50,5 @@ def is_proportional_to(head: Head | None, weight: str) -> bool:
         if not HEADS.is_builtin(type(branch)) or (isinstance(branch, QHead) and branch.num_atoms > 1):
             return False
     *_, stream, layer, _ = ["", "", *weight.split(".")]
-    return within(weight, "head") and layer == "output" and stream != "policy"
+    is_in_head = within(weight, "head") and not within(weight, "head.distribution")
+    return is_in_head and layer == "output" and stream in ("value", "q", "critic")

@@ -9,14 +9,9 @@ from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Nest
 from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.spaces import tree
-from twinrl.core.spaces.tree import Key, Space
+from twinrl.core.spaces.tree import Path, Space
 
 _NORMALIZE = Normalize(epsilon=0)
-
-
-def candidates_key_of(head: Head | None) -> Key | None:
-    """Return where the candidates are that `head` chooses among, if it does."""
-    return None if head is None else getattr(head.branches()[0], "candidates_key", None)
 
 
 class NormalizedExtras:
@@ -32,12 +27,14 @@ class NormalizedExtras:
     def __init__(self, scope: Scope, head: Head | None, space: Space, takes_rewards: bool) -> None:
         scope = scope.child("preprocessors", "extras")
         self._rewards: Forward | None = None
-        self._candidates: Forward | None = None
+        self._candidates: dict[Path, Forward] = {}
         if takes_rewards:
             self._rewards, _ = _NORMALIZE.build(scope.child("prev_reward"), spaces.Box(-np.inf, np.inf, ()))
-        if (key := candidates_key_of(head)) is not None:
-            self._path, candidates = tree.find(space, key)
-            self._candidates, _ = _NORMALIZE.build(scope.child("candidates"), candidates)
+        for part, key in ({} if head is None else head.candidate_keys()).items():
+            path, candidates = tree.find(space, key)
+            if path not in self._candidates:
+                place = scope.child("candidates", *(() if part == () else path))
+                self._candidates[path], _ = _NORMALIZE.build(place, candidates)
 
     def __call__(self, call: Call, obs: Nest) -> Nest:
         """Return the raw `obs` with its candidates normalised. The call's previous reward is replaced."""
@@ -45,6 +42,6 @@ class NormalizedExtras:
             ops = call.ops
             rewards = self._rewards(call, ops.reshape(ops.cast(call.inputs["prev_reward"]), (-1,)))
             call.inputs = {**call.inputs, "prev_reward": ops.reshape(rewards, call.batch_shape)}
-        if self._candidates is None:
-            return obs
-        return tree.put(obs, self._path, self._candidates(call, tree.get(obs, self._path)))
+        for path, normalize in self._candidates.items():
+            obs = tree.put(obs, path, normalize(call, tree.get(obs, path)))
+        return obs

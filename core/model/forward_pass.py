@@ -9,6 +9,7 @@ from twinrl.core.errors import SpecError
 from twinrl.core.graph.actions import Actions
 from twinrl.core.graph.call import Call
 from twinrl.core.graph.head import HEADS, Head, HeadContext, HeadForward, HeadInputs
+from twinrl.core.graph.observed_mask import ObservedMask
 from twinrl.core.graph.preprocessor import Preprocessor
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import keep_or_fill, read_fields
@@ -43,7 +44,7 @@ class ForwardPass:
     Attributes:
         spec: The spec, with every option that follows from the spaces filled in.
         parts: The observation, divided by its use.
-        mask_fields: Its fields that hold the action mask.
+        mask_fields: Its fields that hold the action mask, and `observed_mask` that mask's form.
         actions: The action space's fields.
         towers: What turns the observation into the features that reach the head.
         head: How the head's outputs become actions. None for a model that does not act.
@@ -71,13 +72,15 @@ class ForwardPass:
         self.head: Actions | None = None
         self.extra_inputs: dict[str, Layout] = {}
         self._head_forward: HeadForward | None = None
+        with at("mask_key"):
+            self.observed_mask = ObservedMask.at(parts.read.space, spec.mask_key, self.actions)
         if head is not None:
             with at("head"):
                 self._build_head(scope.child("head"), head)
         self._aux = build_aux_outputs(scope, spec.aux, towers.feature_size, self._names_in_use())
 
         if spec.mask_key is not None:
-            rule = None if self.head is None else self.head.mask
+            rule = None if self.head is None else self.observed_mask
             check_mask(parts.read, spec.mask_key, self.mask_fields, rule)
         elif self.head is not None and "mask_key" not in spec.model_fields_set:
             warn_of_unused_mask(parts.encoded, self.head.mask)
@@ -88,7 +91,10 @@ class ForwardPass:
         )
 
     def _build_head(self, scope: Scope, head: Head) -> None:
-        self.head = plan_actions(scope, head, self.actions)
+        depends_on = self.observed_mask.depends_on
+        self.head = plan_actions(scope, head, self.actions, depends_on)
+        if self.head is not None:  # A user's distribution may take no flags for bits.
+            self.observed_mask = ObservedMask(self.head.mask, depends_on)
         self.extra_inputs = plan_extra_inputs(head, self.actions)
         context = HeadContext(
             feature_size=self.towers.feature_size,
@@ -253,27 +259,30 @@ class ForwardPass:
         if head is None:
             return outputs
 
-        masks = []
+        observed = None
         if self.mask_fields:
             columns = [
                 ops.reshape(ops.cast(fields[field.name]), (-1, math.prod(field.shape)))
                 for field in self.mask_fields
             ]
-            observed = head.mask.read(call, ops.concat(columns), self.mask_fields[0].name)
-            masks.append(head.to_returned_mask(ops, observed))
+            observed = self.observed_mask.read(call, ops.concat(columns), self.mask_fields[0].name)
+            observed = head.to_returned_mask(ops, observed)
+        masks = []
         if "action_mask" in call.inputs:
             passed = head.mask.read(call, self._to_rows(call, call.inputs["action_mask"]), "action_mask")
             masks.append(head.to_returned_mask(ops, passed))
         if "action_mask" in outputs:
             masks.append(keep_or_fill(ops, outputs["action_mask"], call.valid, True))
-        if not masks:
+        if observed is None and not masks:
             return outputs
 
-        mask = masks[0]
-        for other in masks[1:]:
-            mask = mask & other
+        allowed = self.observed_mask.combine(ops, observed, masks)
         scores = ops.cast(outputs[head.scores_key])  # Under autocast its type may not hold `ops.lowest`.
-        return {**outputs, head.scores_key: head.apply_mask(ops, scores, mask), "action_mask": mask}
+        return {
+            **outputs,
+            head.scores_key: head.apply_mask(ops, scores, allowed),
+            "action_mask": allowed.flags,
+        }
 
 
 def _finish_sequences(call: Call, outputs: Outputs) -> Outputs:

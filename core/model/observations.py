@@ -25,7 +25,8 @@ class ObservationParts(NamedTuple):
         read: Everything that the model reads.
         policy_view: What it reads to act: all but the privileged parts.
         encoded: What the policy's encoder sees of that.
-        critic_view: What a value or a critic sees: `encoded`, and the privileged parts.
+        critic_view: What a value or a critic sees: `encoded`, the privileged parts, and the candidates that the
+            value's encoder names.
         mask_fields: The fields that hold the action mask.
         privileged: Where the parts are that the policy must not see. A model that is itself a critic has none.
     """
@@ -43,13 +44,16 @@ class ObservationParts(NamedTuple):
         return [field for field in self.read.fields if field.name not in acting]
 
     def is_privileged(self, key: Key) -> bool:
-        """Return whether `key` names a part of the observation in which everything is privileged."""
+        """Return whether `key` names a part of the observation of which only the value's encoder sees anything."""
         try:
             path, _ = tree.find(self.read.space, key)
         except SpecError:
             return False
-        is_read = any(tree.is_inside(field.path, path) for field in self.read.fields)
-        return is_read and not any(tree.is_inside(field.path, path) for field in self.policy_view.fields)
+
+        def is_in(view: Layout) -> bool:
+            return any(tree.is_inside(field.path, path) for field in view.fields)
+
+        return is_in(self.critic_view) and not is_in(self.encoded)
 
 
 def split_observation(spec: ModelSpec, space: Space, actions: Layout) -> ObservationParts:
@@ -68,21 +72,36 @@ def split_observation(spec: ModelSpec, space: Space, actions: Layout) -> Observa
             mask_path, _ = tree.find(space, spec.mask_key)
         use.require(mask_path, encoder_sees=False)
     privileged = _find_privileged(spec, space, use, mask_path)
-    _declare_privileged_use(spec, space, privileged, use)
+    value_use = ObservationUse()
+    encoder = value_encoder(spec)
+    if (
+        (privileged or use.candidates)
+        and encoder is not None
+        and spec.head is not None
+        and spec.head.has_value()
+    ):
+        with at("value_tower", "encoder"):
+            encoder.declare_use(space, (), value_use)
+    _declare_privileged_use(privileged, value_use, use)
 
     def view(left_out: set[Path]) -> Layout:
         return Layout(tree.select(space, left_out, use.max_lengths))
 
     read = view(_ignored_parts(space, use.ignored, but=use.required | set(privileged)))
-    encoded = view(use.ignored | use.withheld | set(privileged))
+    withheld = use.withheld - (use.candidates & use.named)
+    if not view(use.ignored | withheld | set(privileged)).fields:
+        withheld -= use.candidates
+    encoded = view(use.ignored | withheld | set(privileged))
     if not encoded.fields:
         causes = "ignored, privileged" if privileged else "ignored"
-        raise SpecError(f"the encoder has nothing to see: every part is {causes}, a mask or the candidates.")
+        raise SpecError(f"the encoder has nothing to see: every part is {causes} or a mask.")
     policy_view = read
     critic_view = encoded
     if privileged:
         policy_view = view(_ignored_parts(space, use.ignored, but=use.required) | set(privileged))
-        critic_view = view(_ignored_parts(space, use.ignored, but=privileged) | use.withheld)
+    for_the_value = withheld & use.candidates & value_use.named
+    if privileged or for_the_value:
+        critic_view = view(_ignored_parts(space, use.ignored, but=privileged) | (withheld - for_the_value))
     mask_fields = []
     if mask_path is not None:
         mask_fields = [field for field in read.fields if tree.is_inside(field.path, mask_path)]
@@ -115,14 +134,9 @@ def _find_privileged(
 
 
 def _declare_privileged_use(
-    spec: ModelSpec, space: Space, privileged: Sequence[Path], use: ObservationUse
+    privileged: Sequence[Path], value_use: ObservationUse, use: ObservationUse
 ) -> None:
     """Change `use` so that, inside the privileged parts, the value's encoder says what is ignored and padded."""
-    value_use = ObservationUse()
-    encoder = value_encoder(spec)
-    if privileged and encoder is not None and spec.head is not None and spec.head.has_value():
-        with at("value_tower", "encoder"):
-            encoder.declare_use(space, (), value_use)
     for index, part in enumerate(privileged):
         if any(tree.is_inside(part, ignored) for ignored in value_use.ignored):
             raise SpecError(
@@ -177,7 +191,7 @@ def check_mask(read: Layout, key: Key, fields: Sequence[Field], rule: MaskRule |
 
         # A field has a shape, so it can stand in for the array that it describes.
         mask = fields[0]
-        if len(fields) > 1:
+        if len(fields) > 1 or rule.depends_on:
             path, _ = tree.find(read.space, key)
             mask = tree.get(read.nest(read.fields), path)
         try:

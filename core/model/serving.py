@@ -116,7 +116,8 @@ class Serving:
         if sample:
             names.append("log_prob")
         if plan.spec.head is not None and not action_only:
-            names += [*plan.spec.head.output_names(), *(plan.spec.aux or ())]
+            names += [name for name in plan.spec.head.output_names() if name != "action_mask"]
+            names += plan.spec.aux or ()
         for name, uses in Counter(names).items():
             if uses > 1:
                 raise InputError(

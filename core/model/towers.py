@@ -156,7 +156,7 @@ class Towers:
 
         self._value: Tower | None = None
         self._preprocess_for_value = self._preprocess
-        if has_value and parts.privileged:
+        if has_value and parts.critic_view is not parts.encoded:
             self._preprocess_for_value = Preprocessing(
                 scope, spec.preprocessors, parts.critic_view, under=["value_tower"]
             )

@@ -33,7 +33,7 @@ def at(*keys: str | int) -> Iterator[None]:
         if isinstance(error, PlacedError):
             keys = (*keys, *error.keys)
             cause = error.cause
-        placed = PlacedError(f"{format_place(keys)}: {cause}")
+        placed = PlacedError(f"{format_place(keys)}: {cause}" if keys else cause)
         placed.keys = keys
         placed.cause = cause
         raise placed from None

@@ -10,6 +10,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import twinrl
 from tests.training.toy_envs import Masked, Toy
+from twinrl.core.graph.observed_mask import Allowed
 from twinrl.envs import batches
 from twinrl.envs.blind_policy import BlindPolicy, constant_levels
 
@@ -37,7 +38,7 @@ def test_each_part_of_an_action_is_uniform_over_its_range():
 
 def test_masked_choices_are_never_taken_and_the_others_equally_often():
     allowed = np.tile(np.array([0, 1, 1, 1, 1, 0, 1, 0, 1], bool), (4000, 1))
-    actions = BlindPolicy(NOTHING, MIXED, None, seed=0).choose(4000, allowed)
+    actions = BlindPolicy(NOTHING, MIXED, None, seed=0).choose(4000, Allowed(allowed, {}))
     assert shares(actions["bits"][:, 0]) == {1: 1}
     assert shares(actions["dial"][:, 0]) == {5: 1}
     assert shares(actions["dial"][:, 1]) == pytest.approx({-1: 0.5, 1: 0.5}, abs=0.03)
@@ -55,7 +56,7 @@ def test_constant_actions_span_the_space():
 
 def test_only_a_candidate_that_is_there_is_picked():
     space = spaces.Dict(offers=spaces.Sequence(spaces.Box(0, 1, (4,)), stack=True))
-    policy = BlindPolicy(space, spaces.Discrete(6), "offers", seed=0)
+    policy = BlindPolicy(space, spaces.Discrete(6), None, seed=0, candidate_keys={(): "offers"})
     assert {int(policy.act({"offers": np.zeros((2, 4))})) for _ in range(40)} == {0, 1}
 
 

@@ -1,6 +1,14 @@
 import pytest
 
+import twinrl
+from examples.autoregressive import Autoregressive
 from twinrl.envs import group
+
+
+@pytest.fixture(autouse=True)
+def own_distribution_of_the_golden_models(own_registries):
+    """It was saved under a name that twinrl has since given to one of its own."""
+    twinrl.register_distribution("autoregressive", Autoregressive)
 
 
 @pytest.fixture(autouse=True)

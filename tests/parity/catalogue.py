@@ -193,7 +193,5 @@ ENTRIES = {
     "own layer": stack(DENSE, {"type": "gain", "start": 0.5}),
     "own model": ({"encoder": "two_paths", "preprocessors": [{"type": "shift", "by": 2}]}, VECTOR, THREE),
     "full covariance": head(BOUNDED, distribution="full_gaussian"),
-    "autoregressive": head(
-        spaces.Dict(a=spaces.Tuple([THREE, THREE]), b=VECTOR), distribution={"a": "autoregressive"}
-    ),
+    "chained": head(spaces.Dict(a=spaces.Tuple([THREE, THREE]), b=VECTOR), distribution={"a": "chained"}),
 }

@@ -17,6 +17,16 @@ OFFERS = spaces.Dict(items=spaces.Sequence(VECTOR), legal=spaces.MultiBinary(3),
 SMALL = {"type": "mlp", "hidden": [4]}
 QUANTILES = {"hidden": [4], "quantiles": 3, "dueling": True, "noisy": True}
 CRITIC = {"type": "critic", "hidden": [4, 3], "ensemble": 3, "layer_norm": True}
+SHOP = spaces.Dict(
+    jobs=spaces.Sequence(VECTOR),
+    tools=spaces.Sequence(spaces.Discrete(4)),
+    legal=spaces.Dict(
+        job=spaces.MultiBinary(3), tool=spaces.MultiBinary([3, 2]), on=spaces.MultiBinary([2, 4])
+    ),
+    state=VECTOR,
+)
+ORDERS = spaces.Dict(job=THREE, tool=spaces.Discrete(2), on=spaces.MultiBinary(2), force=TORQUE)
+IN_TURN = {"type": "autoregressive", "order": ["job", "force"], "context": 2, "hidden": [3]}
 
 
 def routed(head):
@@ -54,6 +64,27 @@ ENTRIES = {
         OFFERS,
         THREE,
     ),
+    "autoregressive": (
+        {
+            "encoder": {
+                "type": "multi_input",
+                "inputs": {"jobs": {"type": "set", "element": SMALL, "with_length": True}},
+            },
+            "mask_key": "legal",
+            "normalize_extras": True,
+            "head": {
+                "hidden": [4],
+                "distribution": IN_TURN,
+                "candidates": {
+                    "job": {"candidates_key": "jobs", "candidate_encoder": SMALL, "candidate_attention": {}},
+                    "tool": "tools",
+                },
+            },
+        },
+        SHOP,
+        ORDERS,
+    ),
+    "own mask": ({"encoder": SMALL, "head": "only_positive"}, VECTOR, THREE),
     "own q head": (
         {"encoder": SMALL, "head": {"type": "iqn", "samples": 2, "cosines": 3, "hidden": [4]}},
         VECTOR,

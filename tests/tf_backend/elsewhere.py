@@ -28,7 +28,7 @@ def act(folder):
     policy = twinrl.Policy(model)
     assert policy.act(np.zeros(4, np.float32)) in model.action_space
     assert policy.step(np.zeros((2, 4), np.float32)).action.shape == (2,)
-    learned = twinrl.build(*ENTRIES["autoregressive"], "tf")
+    learned = twinrl.build(*ENTRIES["chained"], "tf")
     assert twinrl.Policy(learned).act(np.zeros(4, np.float32)) in learned.action_space
 
 

@@ -25,7 +25,7 @@ def other_defaults():
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("name", ["lstm", "routed", "norms", "autoregressive"])
+@pytest.mark.parametrize("name", ["lstm", "routed", "norms", "chained"])
 def test_under_other_defaults_a_model_builds_and_agrees(name, other_defaults):
     model = build(*ENTRIES[name], "torch", "float32")
     assert {(p.device.type, p.dtype) for p in model.parameters()} == {("cpu", torch.float32)}

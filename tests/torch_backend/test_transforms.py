@@ -90,7 +90,7 @@ def test_a_layer_inside_an_adapter_is_not_saved_as_if_it_were_plain():
         twinrl.get_weights(model)
 
 
-@pytest.mark.parametrize("name", ["product", "lstm", "routed", "parametric_q", "embedding", "autoregressive"])
+@pytest.mark.parametrize("name", ["product", "lstm", "routed", "parametric_q", "embedding", "chained"])
 def test_func_grad_of_a_log_prob_equals_backward(name):
     model = build(*ENTRIES[name], "torch")
     arguments = sample_call(model.plan, np.random.default_rng(0), True)

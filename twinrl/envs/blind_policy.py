@@ -1,17 +1,18 @@
 """Act without looking: at random, or always alike. Masks are obeyed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from twinrl.core.graph.masks import MaskRule
+from twinrl.core.graph.observed_mask import Allowed, ObservedMask, earlier_first
 from twinrl.core.learning.action_scale import ActionScale
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Key, Space
+from twinrl.core.spaces.tree import Key, Path, Space
 from twinrl.envs import batches
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.policy import Decision
@@ -24,10 +25,11 @@ class BlindPolicy:
 
     Args:
         observation_space: The environment's, and `action_space` likewise.
-        mask_key: The part of the observation that is a mask, or a `Sequence` that holds one item for each action.
+        mask_key: The part of the observation that is a mask.
         seed: The seed of the draws.
         level: Left out, actions are uniform. Otherwise each component stays this far through its range, from 0 to
             1, and is random only where that choice is masked.
+        candidate_keys: For each part of the action that points, the `Sequence` that holds one item for each choice.
     """
 
     def __init__(
@@ -37,10 +39,16 @@ class BlindPolicy:
         mask_key: Key | None,
         seed: int,
         level: float | None = None,
+        candidate_keys: Mapping[Key, Key] | None = None,
     ) -> None:
         self._layout = Layout(action_space, "action")
-        self.rule = MaskRule.over(self._layout.fields)
-        self._mask_part = None if mask_key is None else tree.find(observation_space, mask_key)
+        self._observed = ObservedMask.at(observation_space, mask_key, self._layout)
+        self.rule = self._observed.plain
+        self._mask_path = None if mask_key is None else tree.find(observation_space, mask_key)[0]
+        self._candidates = {
+            tree.find(action_space, part)[0]: tree.find(observation_space, key)
+            for part, key in (candidate_keys or {}).items()
+        }
         # An environment with the same seed must not draw the same numbers.
         self._rng = np.random.default_rng(seed).spawn(1)[0]
         self._level = level
@@ -54,8 +62,9 @@ class BlindPolicy:
     def act(self, obs: Any, deterministic: bool = False, action_mask: Any = None, reward: Any = None) -> Any:
         """As `Policy.act`."""
         masks = None if action_mask is None else action_mask[None]
-        allowed = self._allowed(masks, [self._mask_in(obs)] if self._mask_part else None)
-        self.rule.refuse_empty_rows(NUMPY_OPS, allowed)
+        allowed = self._allowed(masks, obs, is_batch=False)
+        if allowed is not None:
+            self.rule.refuse_empty_rows(NUMPY_OPS, allowed.flags)
         return batches.unstack(self._layout.space, self.choose(1, allowed))[0]
 
     def step(
@@ -70,35 +79,36 @@ class BlindPolicy:
         """As `Policy.step`, with no log-probabilities. It needs `episode_start`."""
         allowed = self.allowed(obs, action_mask)
         if allowed is not None:  # A vector environment may show a terminal state where it is about to reset.
-            self.rule.refuse_empty_rows(NUMPY_OPS, allowed | episode_start[:, None])
+            self.rule.refuse_empty_rows(NUMPY_OPS, allowed.flags | episode_start[:, None])
         return Decision(self.choose(len(episode_start), allowed), np.zeros(0), {})
 
-    def allowed(self, obs: Any, masks: Array | None) -> Array | None:
-        """Return booleans `[B, flags]`, from a batch of observations and its `masks`. None if nothing is masked."""
-        if self._mask_part is None:
-            return self._allowed(masks, None)
-        path, space = self._mask_part
-        part = tree.get(obs, path)
-        if isinstance(space, spaces.Sequence):
-            return self._allowed(masks, [self._flags_of_items(items) for items in part])
-        return self._allowed(masks, np.hstack([x.reshape(len(x), -1) for x in batches.leaves(part)]))
+    def allowed(self, obs: Any, masks: Array | None) -> Allowed | None:
+        """Return what a batch of observations and its `masks` allow. None if nothing is masked."""
+        return self._allowed(masks, obs, is_batch=True)
 
-    def choose(self, count: int, allowed: Array | None) -> Any:
+    def choose(self, count: int, allowed: Allowed | None) -> Any:
         """Return `count` actions as a batch, each among those that its row of `allowed` lets through."""
-        actions = []
-        first_flag = 0
-        for field, low, span in zip(self._layout.fields, self._lows, self._spans, strict=True):
+        fields = {field.path: field for field in self._layout.fields}
+        ranges = dict(zip(fields, zip(self._lows, self._spans, strict=True), strict=True))
+        depends_on = self._observed.depends_on
+        flags = {} if allowed is None else self.rule.by_leaf(NUMPY_OPS, allowed.flags)
+        actions: dict[Path, Array] = {}
+        for path in earlier_first(fields, depends_on):
+            field, (low, span) = fields[path], ranges[path]
             shape = (count, *field.shape)
             shares = self._rng.random(shape) if self._level is None else np.full(shape, self._level)
             if field.dtype.kind == "f":
                 values = low + shares * span
             else:
                 values = np.minimum(np.floor(low + shares * (span + 1)), field.high)
-            if allowed is not None and field.path in self.rule.leaves:
-                values = self._obeying(field, values, allowed[:, first_flag:])
-                first_flag += sum(self.rule.leaves[field.path])
-            actions.append(field.clip_to_space(values))
-        return self._layout.nest(actions)
+            if allowed is not None and path in depends_on:
+                earlier = fields[depends_on[path]]
+                rows = earlier.index(NUMPY_OPS, actions[earlier.path]).ravel()
+                flags[path] = allowed.tables[path][np.arange(count), rows]
+            if path in flags:
+                values = self._obeying(field, values, flags[path])
+            actions[path] = field.clip_to_space(values)
+        return self._layout.nest([actions[path] for path in fields])
 
     def _obeying(self, field: Field, values: Array, allowed: Array) -> Array:
         """Return `values [B, ...]`, with a random allowed choice in the place of each masked one."""
@@ -111,23 +121,28 @@ class BlindPolicy:
             choices[:, component] = np.where(flags, scores, -1).argmax(axis=1)
         return np.asarray(choices.reshape(values.shape) + field.low)
 
-    def _mask_in(self, obs: Any) -> Array:
-        assert self._mask_part is not None
-        path, space = self._mask_part
-        part = tree.get(obs, path)
-        if isinstance(space, spaces.Sequence):
-            return self._flags_of_items(part)
-        return np.concatenate([*batches.leaves(part)], axis=None)
+    def _allowed(self, masks: Array | None, obs: Any, is_batch: bool) -> Allowed | None:
+        others = [] if masks is None else [self.rule.gather(NUMPY_OPS, masks, (len(masks),)) != 0]
+        for part, (path, space) in self._candidates.items():
+            sequences = tree.get(obs, path) if is_batch else [tree.get(obs, path)]
+            others.append(self._flags_of_items(part, space, sequences))
+        observed = None
+        if self._mask_path is not None:
+            leaves = batches.leaves(tree.get(obs, self._mask_path))
+            flat = np.hstack([np.reshape(x, (len(x) if is_batch else 1, -1)) for x in leaves])
+            observed = self._observed.gather(NUMPY_OPS, flat, (len(flat),)) != 0
+        if observed is None and not others:
+            return None
+        return self._observed.combine(NUMPY_OPS, observed, others)
 
-    def _flags_of_items(self, items: Any) -> Array:
-        assert self._mask_part is not None and isinstance(self._mask_part[1], spaces.Sequence)
-        length = len(next(batches.leaves(items))) if self._mask_part[1].stack else len(items)
-        return np.arange(self.rule.size) < length
-
-    def _allowed(self, masks: Array | None, in_observation: Any) -> Array | None:
-        given = [np.asarray(flags) for flags in (masks, in_observation) if flags is not None]
-        whole = [self.rule.gather(NUMPY_OPS, flags, (len(flags),)) != 0 for flags in given]
-        return np.logical_and.reduce(whole) if whole else None
+    def _flags_of_items(self, part: Path, space: Space, sequences: Any) -> Array:
+        """Return booleans `[B, flags]` that keep the action's `part` to the items that each of `sequences` has."""
+        assert isinstance(space, spaces.Sequence)
+        lengths = np.array([len(next(batches.leaves(x))) if space.stack else len(x) for x in sequences])
+        return np.hstack([
+            np.arange(sum(counts)) < lengths[:, None] if path == part else np.ones((len(lengths), sum(counts)), bool)
+            for path, counts in self.rule.leaves.items()
+        ])  # fmt: skip
 
 
 def constant_levels(action_space: Space) -> dict[str, float]:

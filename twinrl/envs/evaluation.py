@@ -132,6 +132,7 @@ class Arena:
     Attributes:
         copies: Those that play.
         mask_key: Where a blind policy finds a mask in the observation.
+        candidate_keys: Where it finds the candidates, as `Head.candidate_keys` gives them.
         time_limit: The one that the environment is registered with, or 0.
     """
 
@@ -141,6 +142,7 @@ class Arena:
         self.copies = _copies_of(env, config, uses_method=trained_with_masks is not False)
         self.time_limit = (env.spec.max_episode_steps or 0) if env.spec else 0
         self.mask_key: Key | None = None
+        self.candidate_keys: dict[Key, Key] = {}
         if config.masks:
             with contextlib.suppress(TwinRLError):
                 self.mask_key = mask_key_of(env.observation_space, env.action_space)
@@ -148,7 +150,8 @@ class Arena:
 
     def blind_policy(self, seed: int, level: float | None = None) -> BlindPolicy:
         """Return a policy of random actions, or of constant ones; see `BlindPolicy`."""
-        return BlindPolicy(self.env.observation_space, self.env.action_space, self.mask_key, seed, level)
+        both_spaces = self.env.observation_space, self.env.action_space
+        return BlindPolicy(*both_spaces, self.mask_key, seed, level, self.candidate_keys)
 
     def evaluate(
         self,

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from twinrl.core.errors import InputError, SpecError
 from twinrl.core.execution.runtime import TAKES_MASK, Runtime
 from twinrl.core.graph.masks import MaskRule
+from twinrl.core.graph.observed_mask import ObservedMask
 from twinrl.core.model.observations import check_mask
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
@@ -160,14 +161,19 @@ def goes_against(mask: Array, rule: MaskRule, layout: Layout, actions: Sequence[
         mask: `[B, flags]`, in the form that `rule` gives.
         actions: Each field of `layout`, `[B, ...]`.
     """
-    flags = rule.gather(NUMPY_OPS, mask, (len(mask),))
-    choices = [
-        (x - field.low).reshape(len(mask), -1)
+    rows = np.arange(len(mask))
+    choices = {
+        field.path: (x - field.low).reshape(len(mask), -1).astype(np.int64)
         for field, x in zip(layout.fields, actions, strict=True)
         if field.path in rule.leaves
-    ]
-    columns = np.hstack(choices).astype(np.int64) + np.cumsum([0, *rule.counts[:-1]])
-    return np.asarray(~np.take_along_axis(flags, columns, axis=1).all(axis=1))
+    }
+    is_masked = np.zeros(len(mask), bool)
+    for path, flags in rule.by_leaf(NUMPY_OPS, rule.gather(NUMPY_OPS, mask, (len(mask),))).items():
+        if path in rule.depends_on:
+            flags = flags[rows, choices[rule.depends_on[path]][:, 0]]
+        first_columns = np.cumsum([0, *rule.leaves[path][: choices[path].shape[1] - 1]])
+        is_masked |= ~np.take_along_axis(flags, choices[path] + first_columns, axis=1).all(axis=1)
+    return is_masked
 
 
 def mask_key_of(observation_space: Space, action_space: Space) -> str | None:
@@ -176,7 +182,8 @@ def mask_key_of(observation_space: Space, action_space: Space) -> str | None:
     Raises:
         SpecError: If a part is called a mask but does not fit the actions, or if it is unclear which part is one.
     """
-    rule = rule_of(action_space)
+    actions = Layout(action_space, "action")
+    rule = MaskRule.over(actions.fields)
     masks = []
     doubts = []
     for path, part in _named_parts(observation_space):
@@ -184,7 +191,7 @@ def mask_key_of(observation_space: Space, action_space: Space) -> str | None:
         if not _HINT_OF_A_MASK.search(name):
             continue
         key = ".".join(map(str, path))
-        misfit = _misfit(part, rule)
+        misfit = _misfit(part, actions)
         if _USUAL_NAME.fullmatch(name) and not misfit:
             masks.append(key)
         elif misfit and (
@@ -215,14 +222,23 @@ def _named_parts(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
             yield from _named_parts(part, (*path, key))
 
 
-def _misfit(part: Space, rule: MaskRule) -> str:
-    """Return why `part` cannot be a mask of this form, as the end of a sentence. It is empty if it can."""
+def _misfit(part: Space, actions: Layout) -> str:
+    """Return why `part` cannot be a mask for these actions, as the end of a sentence. It is empty if it can."""
+    space = spaces.Tuple([part])
+    try:
+        rule = ObservedMask.at(space, 0, actions)
+    except SpecError as error:
+        return str(error).rstrip(".")
     if rule.refusal:
         return rule.refusal
     try:
-        layout = Layout(spaces.Tuple([part]))
+        layout = Layout(space)
         check_mask(layout, 0, layout.fields, rule)
     except SpecError:
+        if rule.depends_on:
+            return (
+                f"is {part!s:.120}, and a mask with a table needs flags for each discrete part of the action"
+            )
         return f"is {part!s:.120}, and a mask for these actions has {rule.describe()}"
     return ""
 

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.errors import InputError, RunError, TwinRLError
+from twinrl.core.graph.observed_mask import ObservedMask
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.layout import Layout
@@ -184,6 +185,7 @@ class _Judge:
         with contextlib.suppress(TwinRLError):
             if (key := mask_key_of(envs.observation_space, envs.action_space)) is not None:
                 self._mask_path, _ = tree.find(envs.observation_space, key)
+                self._rule = ObservedMask.at(envs.observation_space, key, self._layout)
 
     def present_masks(self, copies: EnvGroup | VectorCopies) -> list[Any] | None:
         """Return each copy's mask, or None if there are none."""

@@ -46,6 +46,10 @@ _ADDED_IN_1_1: dict[str, dict[str, Any]] = {
 """The options that each part has gained, with the values at which it does what it did without them."""
 
 ADDED_IN_2_0: dict[str, dict[str, Any]] = {
+    "encoder set": {"with_length": False},
+    "head actor_critic": {"candidate_attention": None, "candidates": {}},
+    "head parametric_q": {"candidate_attention": None},
+    "head policy": {"candidate_attention": None, "candidates": {}},
     "memory gru": {"clip_actions": True},
     "memory gtrxl": {"clip_actions": True},
     "memory lstm": {"clip_actions": True},

@@ -67,4 +67,5 @@ def _step(plan: Plan, chooses: bool, ops: Ops, layers: Layers, inputs: Inputs) -
     results = by_row(plan, ops, plan.forward(ops, layers, inputs, with_value=False))
     if not chooses:
         return results
-    return results | decisions(plan.distribution(ops, layers, results), noise)
+    key = plan.acting_head().scores_key
+    return results | decisions(plan.distribution(ops, layers, {key: results[key]}), noise)

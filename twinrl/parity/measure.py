@@ -213,7 +213,9 @@ def _results(plan: Plan, ops: Ops, layers: Layers, outputs: Outputs, case: Case)
     outputs = by_row(plan, ops, outputs)
     if plan.head is None:
         return outputs
-    distribution = plan.distribution(ops, layers, outputs)
+    # The scores are masked already, and a head's own mask may leave a made-up row with no action.
+    scores = outputs[plan.head.scores_key]
+    distribution = plan.distribution(ops, layers, {plan.head.scores_key: scores})
     results = outputs | decisions(distribution, case.action_noise)
     for index, part in enumerate(distribution.parts):
         if isinstance(part, Categorical | Bernoulli):
@@ -231,7 +233,6 @@ def _results(plan: Plan, ops: Ops, layers: Layers, outputs: Outputs, case: Case)
     with contextlib.suppress(UnsupportedError):
         in_nats["entropy"] = distribution.entropy()
     if all(has_density):
-        scores = outputs[plan.head.scores_key]
         halved = ops.where(ops.abs(scores) >= -ops.lowest, scores, 0.5 * scores)
         with contextlib.suppress(UnsupportedError):
             in_nats["kl"] = distribution.kl(plan.distribution(ops, layers, {plan.head.scores_key: halved}))

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from twinrl.core.graph.masks import MaskRule
 from twinrl.core.graph.memory import MEMORIES
-from twinrl.core.heads.policy import PolicyHead
-from twinrl.core.heads.q import ParametricQHead
 from twinrl.core.memory.gtrxl import Gtrxl
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Shape
@@ -44,25 +43,27 @@ def sample_field(field: Field, rng: np.random.Generator, batch_shape: Shape) -> 
     return field.clip_to_space(rng.uniform(low, high, shape))
 
 
-def sample_mask(plan: Plan, rng: np.random.Generator, batch_shape: Shape) -> Array:
-    """Return booleans `[*batch_shape, flags]` that allow at least one choice of each component of the action."""
+def sample_mask(
+    plan: Plan, rng: np.random.Generator, batch_shape: Shape, rule: MaskRule | None = None
+) -> Array:
+    """Return booleans `[*batch_shape, flags]` that allow at least one choice of each component of the action.
+
+    `rule` is their form. Left out, it is that of a mask which is passed in.
+    """
     # Of the candidates, only the first is sure to exist.
-    keeps_the_first = _candidate_count_field(plan) is not None
+    keeps_the_first = bool(_candidate_count_fields(plan))
     parts = []
-    for count in plan.acting_head().mask.counts:
+    for count in (rule or plan.acting_head().mask).counts:
         kept = np.zeros(batch_shape, np.int64) if keeps_the_first else rng.integers(count, size=batch_shape)
         allowed = rng.random((*batch_shape, count)) < 0.6
         parts.append(allowed | (np.arange(count) == kept[..., None]))
     return np.concatenate(parts, -1)
 
 
-def _candidate_count_field(plan: Plan) -> str | None:
-    """Return the name of the field that counts the candidates, if the head has any."""
-    head = None if plan.spec.head is None else plan.spec.head.branches()[0]
-    if not isinstance(head, ParametricQHead | PolicyHead) or head.candidates_key is None:
-        return None
-    path, _ = tree.find(plan.observation_space, head.candidates_key)
-    return tree.dotted("obs", (*path, "length"))
+def _candidate_count_fields(plan: Plan) -> list[str]:
+    """Return the names of the fields that count the head's candidates."""
+    keys = () if plan.spec.head is None else plan.spec.head.candidate_keys().values()
+    return [tree.dotted("obs", (*tree.find(plan.observation_space, key)[0], "length")) for key in keys]
 
 
 def accepted_values(plan: Plan) -> dict[tuple[str, int], tuple[int, ...]]:
@@ -77,7 +78,7 @@ def length_fields(plan: Plan) -> list[Field]:
 
 def fewest_items(plan: Plan, length: Field) -> int:
     """Return the least that one of `length_fields` may hold: 1 for the candidates, and else 0."""
-    return int(length.name == _candidate_count_field(plan))
+    return int(length.name in _candidate_count_fields(plan))
 
 
 def rows_needed(plan: Plan) -> int:
@@ -157,7 +158,7 @@ def sample_observations(
         lengths[1::8] = fewest_items(plan, field)
         values[field.name] = lengths.reshape(batch_shape)
     if plan.forward_pass.mask_fields:
-        mask = sample_mask(plan, rng, batch_shape)
+        mask = sample_mask(plan, rng, batch_shape, plan.forward_pass.observed_mask)
         for field in plan.forward_pass.mask_fields:
             part, mask = np.split(mask, [field.size], axis=-1)
             values[field.name] = part.reshape(*batch_shape, *field.shape).astype(field.dtype)

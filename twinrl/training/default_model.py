@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.distributions.autoregressive import AutoregressiveOptions
 from twinrl.core.distributions.bounded import bounded_components
 from twinrl.core.distributions.choice import Choice, DistributionSpec, PerPart, resolve_distribution
 from twinrl.core.distributions.gaussian import Gaussian
@@ -77,6 +78,10 @@ def with_unit_gaussians(written: Any, space: Space) -> Choice | PerPart:
         if isinstance(choice, PerPart):
             children = tree.children(part) or ()
             return PerPart({str(key): in_unit_box(choice.parts[str(key)], child) for key, child in children})
+        if isinstance(choice.options, AutoregressiveOptions):
+            return Choice(
+                choice.cls, choice.options.replace(parts=with_unit_gaussians(choice.options.parts, part))
+            )
         if choice.cls is not Gaussian or "rescale" in choice.options.model_fields_set:
             return choice
         assert isinstance(part, spaces.Box)

@@ -201,7 +201,7 @@ def test_the_full_covariance_example_matches_scipy(backend):
 
 def test_the_autoregressive_example_sums_to_one_and_samples_as_it_scores(backend):
     space = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3, start=1)])
-    model = build({"head": {"distribution": "autoregressive"}}, action_space=space, backend=backend)
+    model = build({"head": {"distribution": "chained"}}, action_space=space, backend=backend)
     every = np.array(list(itertools.product(range(2), range(1, 4))))
     dist = twinrl.distribution(model, model(np.ones((6, 4))))
     chances = np.exp(dist.ops.to_numpy(dist.log_prob(tuple(every.T))))

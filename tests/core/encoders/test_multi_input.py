@@ -7,9 +7,8 @@ import twinrl
 from tests.models import VECTOR, build
 
 
-@pytest.mark.parametrize("options", [{"inputs": {"items": "mlp"}}, {"share": ["user", "items"]}])
-def test_naming_the_candidates_says_that_the_head_encodes_them(options):
-    space = spaces.Dict(user=VECTOR, items=spaces.Sequence(VECTOR))
-    head = {"type": "parametric_q", "candidates_key": "items"}
-    with pytest.raises(twinrl.SpecError, match=r"does not see a part 'items'.*`candidate_encoder`"):
-        build({"encoder": {"type": "multi_input", **options}, "head": head}, space, spaces.Discrete(32))
+@pytest.mark.parametrize("options", [{"inputs": {"legal": "mlp"}}, {"share": ["user", "legal"]}])
+def test_naming_the_mask_says_that_it_never_reaches_the_encoder(options):
+    space = spaces.Dict(user=VECTOR, legal=spaces.MultiBinary(3))
+    with pytest.raises(twinrl.SpecError, match=r"does not see a part 'legal'.*action mask"):
+        build({"encoder": {"type": "multi_input", **options}, "mask_key": "legal"}, space)

@@ -55,5 +55,25 @@ class Dynamics(twinrl.Head):
         return forward
 
 
+class OnlyPositive(twinrl.Head):
+    """An actor-critic that allows an action only where that number of the observation is positive."""
+
+    outputs = ("dist_inputs", "value", "action_mask")
+
+    def build(self, scope, context):
+        policy = scope.dense("policy", context.feature_size, context.score_size)
+        value = scope.dense("value", context.value_feature_size, 1)
+
+        def forward(call, inputs):
+            return {
+                "dist_inputs": policy(call, inputs.features),
+                "value": value(call, inputs.value_features)[:, 0],
+                "action_mask": inputs.obs[:, : context.mask_size] > 0,
+            }
+
+        return forward
+
+
+twinrl.register_head("only_positive", OnlyPositive)
 twinrl.register_head("two_hot", TwoHot)
 twinrl.register_head("dynamics", Dynamics)

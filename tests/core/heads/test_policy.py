@@ -43,7 +43,7 @@ def test_by_default_the_state_changes_the_choice_also_in_a_spec_that_was_written
     [
         ({"candidates_key": "state"}, FOUR, r"head\.candidates_key: must name a Sequence"),
         ({"candidates_key": "items"}, VECTOR, r"head: .* needs the action space Discrete\(n\)"),
-        ({"candidates_key": "items", "output_layer": False}, FOUR, "does not see the candidates"),
+        ({"candidates_key": "items", "output_layer": False}, FOUR, "does not score the candidates"),
         ({"candidate_encoder": RAW}, FOUR, "head: candidate_encoder needs a candidates_key"),
     ],
 )

@@ -53,7 +53,7 @@ def test_each_part_that_draws_has_a_noise_input():
 
     assert noise_ports("policy", THREE) == {"noise": (3,)}
     space = spaces.Dict({"Left Arm": spaces.Box(-1, 1, (2, 2)), "a": spaces.Tuple([THREE, THREE]), "b": UNIT})
-    head = {"distribution": {"a": "autoregressive", "b": "deterministic"}}
+    head = {"distribution": {"a": "chained", "b": "deterministic"}}
     assert noise_ports(head, space) == {"noise_left_arm": (4,), "noise_a": (6,)}
 
 

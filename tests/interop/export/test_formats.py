@@ -41,7 +41,7 @@ EVERY_ACTION = spaces.Dict(
     h=spaces.Box(-2, 2, (2,), np.int16), i=spaces.Discrete(2, start=-1),
 )  # fmt: skip
 PER_LEAF = {
-    "a": "autoregressive",
+    "a": "chained",
     "d": "squashed_gaussian",
     "e": "beta",
     "f": "deterministic",
@@ -90,6 +90,7 @@ NEWER_MODELS = {
         BOUNDED,
     ),
     "pointer": ENTRIES["routed pointer with memory"],
+    "autoregressive": ENTRIES["autoregressive"],
     "quantiles and aux": ({**ENTRIES["quantiles"][0], "aux": AUX}, VECTOR, THREE),
 }
 ESTIMATORS = ("critic", "value")
@@ -124,6 +125,29 @@ def test_the_file_acts_as_the_policy_does(exported, name):
             assert_allclose(found[field.name.replace(".", "_")], action, atol=1e-4)
         feed |= {port: found[port.removeprefix("prev_")] for port in feed if port.startswith("prev_action")}
         feed |= {port: found[f"next_{port}"] for port in feed if port.startswith("state_")}
+
+
+@pytest.mark.slow
+def test_the_file_draws_each_part_in_turn_as_the_model_does(exported):
+    model, rng = build(*ENTRIES["autoregressive"], dtype="float32"), np.random.default_rng(5)
+    done, run = exported(model, sample=True, action_only=True)
+    obs, noise = sample_observations(model.plan, rng, (8,)), model.plan.draw_action_noise(rng, (8,))
+    obs["legal"]["tool"][0] = 0
+    values = [*model.plan.observations.flatten(obs), noise]
+    found = run({port: x.astype(done.inputs[port][0]) for port, x in zip(done.inputs, values, strict=True)})
+    assert (found["action_job"][0], found["action_tool"][0], np.isnan(found["log_prob"][0])) == (-1, -1, True)
+
+    drawn = twinrl.distribution(model, {"dist_inputs": model(obs)["dist_inputs"]}).sample(noise=noise)
+    for part in ("job", "tool", "on"):
+        assert_array_equal(found[f"action_{part}"][1:], drawn[part][1:])
+
+
+@pytest.mark.slow
+def test_the_file_holds_the_mask_of_a_users_head(exported):
+    _, run = exported(build(*ENTRIES["own mask"], dtype="float32"), action_mask=True)
+    obs = np.float32([[1, -1, 1, 0], [-1, 1, -1, 0], [-1, -1, -1, 0]])
+    found = run({"obs": obs, "action_mask": np.array([[False, True, True]] * 3)})
+    assert found["action"].tolist() == [2, 1, -1]
 
 
 @pytest.mark.slow

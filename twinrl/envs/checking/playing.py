@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinrl.core.errors import InputError
+from twinrl.core.graph.observed_mask import Allowed
 from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.envs import batches
@@ -130,7 +131,7 @@ class Prober:
             self._outcome = self._copies.step(actions)
             step = envs.follow(self._outcome)
             self._watch(step.next_obs)
-            choices = np.zeros(envs.count, np.int64) if allowed is None else allowed.sum(axis=1)
+            choices = np.zeros(envs.count, np.int64) if allowed is None else allowed.flags.sum(axis=1)
             flat_actions = np.hstack([x.reshape(envs.count, -1) for x in batches.leaves(actions)])
             steps.append((seen, flat_actions, choices, step.rewards))
             lengths += playing
@@ -161,7 +162,7 @@ class Prober:
                 columns += [rows.sum(1, np.float64, keepdims=True), (rows != 0).sum(1, keepdims=True)]
         return np.concatenate(columns, axis=1, dtype=np.float64)
 
-    def _allowed(self, policy: BlindPolicy, playing: Array) -> Array | None:
+    def _allowed(self, policy: BlindPolicy, playing: Array) -> Allowed | None:
         try:
             allowed = policy.allowed(self._envs.observations, self._envs.masks)
         except InputError as error:
@@ -169,7 +170,7 @@ class Prober:
         if allowed is None:
             return None
         by_component = np.logical_or.reduceat(
-            allowed[playing], np.cumsum([0, *policy.rule.counts[:-1]]), axis=1
+            allowed.flags[playing], np.cumsum([0, *policy.rule.counts[:-1]]), axis=1
         )
         if by_component.all():
             return allowed

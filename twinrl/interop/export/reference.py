@@ -6,9 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from twinrl import backends
+from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.graph.factors import Factors
 from twinrl.core.graph.primitives import Layers
+from twinrl.core.graph.reading import keep_or_fill
 from twinrl.core.model.inputs import extra_key
 from twinrl.core.model.serving import Serving
 from twinrl.core.ops import Array, Nest, Ops, Tensor
@@ -21,6 +23,7 @@ from twinrl.parity.samples import sample_field, sample_mask, sample_observations
 from twinrl.parity.ties import Decider, has_near_tie
 
 TOLERANCE = VALUE_TOLERANCE["float32"]
+_MOST_DRAWS = 100
 
 
 def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int, obs: Nest = None) -> Arrays:
@@ -39,16 +42,14 @@ def sample_inputs(serving: Serving, rng: np.random.Generator, batch: int, obs: N
     known["prev_reward"] = rng.standard_normal(batch_shape)
     if any(port.key == "action_mask" for port in serving.inputs):
         known["action_mask"] = sample_mask(plan, rng, batch_shape)
-        if (
-            plan.forward_pass.mask_fields
-        ):  # In the rows where the two masks leave no choice, this one allows all.
-            observed = np.hstack(
-                [known[field.name].reshape(batch, -1) for field in plan.forward_pass.mask_fields]
+        # In the rows where the two masks leave no choice, this one allows all.
+        if fields := plan.forward_pass.mask_fields:
+            rule = plan.forward_pass.observed_mask
+            observed = np.hstack([known[field.name].reshape(batch, -1) for field in fields])
+            both = rule.combine(
+                NUMPY_OPS, rule.gather(NUMPY_OPS, observed, batch_shape) != 0, [known["action_mask"]]
             )
-            has_choice = plan.acting_head().mask.allows_an_action(
-                NUMPY_OPS, known["action_mask"] & (observed != 0)
-            )
-            known["action_mask"] |= ~has_choice[:, None]
+            known["action_mask"] |= ~rule.plain.allows_an_action(NUMPY_OPS, both.flags)[:, None]
     known |= serving.adapter.undo(known)
     return as_inputs(serving, known | sample_noise(serving, rng, batch), batch)
 
@@ -97,6 +98,25 @@ class Reference:
     @functools.cached_property
     def weights(self) -> Arrays:
         return self._runtime.get_weights()
+
+    def sample_inputs(self, rng: np.random.Generator, batch: int, obs: Nest) -> Arrays:
+        """As `sample_inputs`. A row is drawn again while the head's own mask leaves it no action."""
+        serving, plan = self.serving, self.serving.plan
+        inputs = sample_inputs(serving, rng, batch, obs)
+        if plan.spec.head is None or "action_mask" not in plan.spec.head.output_names():
+            return inputs
+        field = next(field for field in plan.actions.fields if field.discrete or field.binary)
+        for _ in range(_MOST_DRAWS):
+            action = self.results(inputs)[serving.action_names[field.name]]
+            has_action = (action >= field.low).reshape(batch, -1).all(axis=1)
+            if has_action.all():
+                return inputs
+            again = sample_inputs(serving, rng, batch)
+            inputs = {name: keep_or_fill(NUMPY_OPS, x, has_action, again[name]) for name, x in inputs.items()}
+        raise UnsupportedError(
+            "the model gives no action for most made-up observations, so a file cannot be checked against it. "
+            "Let the head's action_mask allow one for any observation in the space."
+        )
 
     def outputs(self, inputs: Arrays) -> Arrays:
         """Return what the file should give."""

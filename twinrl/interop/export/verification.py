@@ -150,7 +150,7 @@ def _steps(
     shapes = [(steps, rows), *((min(steps, 2), batch) for batch in _SMALL_BATCHES)]
     for steps, rows in shapes:
         obs = observations.batch(rng, (rows * steps,), reference.weights)
-        drawn = sample_inputs(serving, rng, rows * steps, obs)
+        drawn = reference.sample_inputs(rng, rows * steps, obs)
         state: Arrays = {}
         for step in range(steps):
             inputs = {name: x[step::steps].copy() for name, x in drawn.items()} | state

@@ -38,10 +38,11 @@ _TARGET_RATE_WHILE_HELD = 0.05
 
 def only_serves_the_value(name: str) -> bool:
     """Return whether the policy's weight of this name has no say in its actions."""
+    # Further inside the policy, `value` is a part of the action or a projection of attention.
+    places = ("value", "policy", "distribution", "candidates", "candidate_encoder", "candidate_attention")
+    outermost = next((key for key in name.split(".") if key in places), None)
     return (
-        within(name, "value_tower")
-        or name == VALUE_SCALE
-        or (within(name, "head") and "value" in name.split("."))
+        within(name, "value_tower") or name == VALUE_SCALE or (within(name, "head") and outermost == "value")
     )
 
 

@@ -84,7 +84,7 @@ class Collector:
         layout = self._plan.actions
         taken = [field.clip_to_space(action) for field, action in zip(layout.fields, actions, strict=True)]
         if self._checks_actions:
-            self._refuse_masked(taken)
+            self._refuse_masked(taken, outputs)
         try:
             if self._failure:  # A checkpoint came upon it, and was saved first.
                 raise self._failure
@@ -114,12 +114,17 @@ class Collector:
             self._state_before_failure = self._mark.state
             self._mark.rng.bit_generator.state = self._mark.rng_state
 
-    def _refuse_masked(self, actions: Sequence[Array]) -> None:
-        plan = self._plan
-        masks = [self.obs["action_mask"]] if "action_mask" in self.obs else []
+    def _refuse_masked(self, actions: Sequence[Array], outputs: Arrays) -> None:
+        plan, count = self._plan, self.envs.count
+        masks = [
+            (arrays["action_mask"].reshape(count, -1), plan.acting_head().mask)
+            for arrays in (self.obs, outputs)
+            if "action_mask" in arrays
+        ]
         if fields := plan.forward_pass.mask_fields:
-            masks.append(np.hstack([self.obs[field.name].reshape(self.envs.count, -1) for field in fields]))
-        if any(goes_against(mask, plan.acting_head().mask, plan.actions, actions).any() for mask in masks):
+            observed = np.hstack([self.obs[field.name].reshape(count, -1) for field in fields])
+            masks.append((observed, plan.forward_pass.observed_mask))
+        if any(goes_against(mask, rule, plan.actions, actions).any() for mask, rule in masks):
             raise RunError(
                 "the model's distribution drew a masked action. Its `draw` must never choose one whose logit is "
                 "`ops.lowest`."

@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from twinrl.core.distributions.choice import resolve_distribution
+from twinrl.core.distributions.autoregressive import Autoregressive, AutoregressiveOptions
+from twinrl.core.distributions.choice import Choice, choices, resolve_distribution
 from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.errors import SpecError
 from twinrl.core.graph.head import HEADS, Head
 from twinrl.core.graph.memory import Memory
+from twinrl.core.graph.observed_mask import ObservedMask
 from twinrl.core.heads.policy import PolicyHead
 from twinrl.core.heads.q import QHead
 from twinrl.core.heads.routed import map_written_heads
@@ -27,6 +29,7 @@ from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.merging import over
 from twinrl.training.config.reading import Init, validated_spec
 from twinrl.training.default_model import explores, with_every_cell, with_unit_gaussians
+from twinrl.training.setup.candidates import with_candidates_in_view
 from twinrl.training.setup.preprocessing import default_preprocessors, has_extras_to_normalize
 from twinrl.training.task import Task
 from twinrl.training.value_scale import LARGEST_VALUE
@@ -86,15 +89,26 @@ def plan_model(
         steps: As in `Task`.
     """
     algorithm.check_spaces(observation_space, action_space)
-    spec = _over_inherited(written, inherited or {}, algorithm, action_space)
+    inherited = inherited or {}
+    spec = _over_inherited(written, inherited, algorithm, action_space)
     with at("model"):
         _check_head(algorithm, spec.head)
+        if "mask_key" not in spec.model_fields_set:
+            spec = spec.replace(mask_key=mask_key_of(observation_space, action_space))
+        # Among a log's candidates the logged action may stand out, so no layer but the scorer's may see them.
+        if steps is not None:
+            spec = with_candidates_in_view(spec, observation_space, "encoder" not in inherited)
         assert spec.head is not None
-        head = spec.head.map_branches(lambda branch: algorithm.complete_head(branch, action_space, steps))
+        head = spec.head
+        with at("mask_key"):
+            mask = ObservedMask.at(observation_space, spec.mask_key, Layout(action_space, "action"))
+        if mask.depends_on and "head" not in inherited:
+            head = head.map_branches(lambda branch: _in_turn(branch, action_space))
+        head = head.map_branches(lambda branch: _completed(branch, algorithm, action_space, steps))
         head = head.map_branches(lambda branch: _with_unit_actions(branch, action_space))
         spec = _in_its_own_units(spec.replace(head=head), algorithm, observation_space, action_space)
         plan = Plan(spec, observation_space, action_space)
-        if "head" not in (inherited or {}):
+        if "head" not in inherited:
             _require_reachable_actions(plan)
     algorithm.check_model(plan)
     return plan
@@ -119,6 +133,27 @@ def _over_inherited(
         return spec.replace(**{key: over(inherited[key], getattr(spec, key)) for key in inherited})
 
 
+def _in_turn(head: Head, action_space: Space) -> Head:
+    """Return a head, or one route of it, that chooses the parts of an action in turn, as a mask with a table needs."""
+    if not isinstance(head, PolicyHead):
+        return head
+    with at("head", "distribution"):
+        resolved = resolve_distribution(head.distribution, action_space)
+    if any(placed.choice.cls is Autoregressive for placed in choices(resolved, action_space)):
+        return head
+    return head.replace(distribution={"type": Autoregressive, "parts": head.distribution})
+
+
+def _completed(head: Head, algorithm: Algorithm, action_space: Space, steps: int | None) -> Head:
+    """Return a head, or one route of it, with the algorithm's defaults. They reach an autoregressive one's parts."""
+    whole = head.distribution if isinstance(head, PolicyHead) else None
+    if not (isinstance(whole, Choice) and isinstance(whole.options, AutoregressiveOptions)):
+        return algorithm.complete_head(head, action_space, steps)
+    head = algorithm.complete_head(head.replace(distribution=whole.options.parts), action_space, steps)
+    assert isinstance(head, PolicyHead)
+    return head.replace(distribution=Choice(whole.cls, whole.options.replace(parts=head.distribution)))
+
+
 def _with_unit_actions(head: Head, action_space: Space) -> Head:
     """Return a head, or one route of it, whose Gaussians are in the units of the actions' bounds."""
     if not isinstance(head, PolicyHead):
@@ -130,12 +165,10 @@ def _with_unit_actions(head: Head, action_space: Space) -> Head:
 def _in_its_own_units(
     spec: ModelSpec, algorithm: Algorithm, observation_space: Space, action_space: Space
 ) -> ModelSpec:
-    """Return `spec` with the mask's key, the scale of values, and whatever frees its inputs of their units."""
+    """Return `spec` with the scale of values, and whatever frees its inputs of their units."""
     head = spec.head
     assert head is not None
     written = spec.model_fields_set
-    if "mask_key" not in written:
-        spec = spec.replace(mask_key=mask_key_of(observation_space, action_space))
     if "scale_values" not in written:
         can_scale = gives_values(head) and not has_units_of_its_own(head)
         spec = spec.replace(scale_values=can_scale and algorithm.normalize_rewards == "auto")

@@ -8,7 +8,6 @@ from gymnasium import spaces
 
 from twinrl.core.graph.encoder import ENCODERS
 from twinrl.core.graph.layer import LAYERS
-from twinrl.core.model.extras import candidates_key_of
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.preprocessors.scale_features import ScaleFeatures
@@ -60,12 +59,13 @@ def default_preprocessors(spec: ModelSpec, observations: Layout) -> list[dict[st
 def has_extras_to_normalize(spec: ModelSpec) -> bool:
     """Return whether the model takes candidates or previous rewards, and nothing in it needs them as they are."""
     assert spec.head is not None
-    of_candidates = plain([getattr(head, "candidate_encoder", None) for head in spec.head.branches()])
+    options = ("candidate_encoder", "candidates")
+    of_candidates = plain([getattr(head, name, None) for head in spec.head.branches() for name in options])
     pieces = set(_types_within(of_candidates))
     if "scale_features" in pieces or _may_read_indices(pieces):
         return False
     memories = (spec.memory, getattr(spec.value_tower, "memory", None))
-    return candidates_key_of(spec.head) is not None or any(each and each.prev_rewards for each in memories)
+    return bool(spec.head.candidate_keys()) or any(each and each.prev_rewards for each in memories)
 
 
 def _may_read_indices(pieces: set[str]) -> bool:

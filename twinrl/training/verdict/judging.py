@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinrl.core.learning.action_scale import is_continuous
-from twinrl.core.model.extras import candidates_key_of
 from twinrl.envs.evaluation import Arena, closing
 from twinrl.envs.making import env_maker
 from twinrl.envs.opening import evaluates_apart, evaluation_env
@@ -92,6 +91,9 @@ def _compare(trainer: OnlineTrainer) -> _Comparison:
         return _compare_with_start(trainer, "evaluation is off")
     if not evaluates_apart(config.env):
         return _compare_with_start(trainer, "the environment cannot be made again")
+    head = trainer.plan.spec.head
+    if head is not None and "action_mask" in head.output_names():
+        return _compare_with_start(trainer, "only the model's head knows which actions are legal")
     try:
         random, idle = _blind_returns(trainer)
     except Exception as error:
@@ -133,7 +135,7 @@ def _blind_returns(trainer: OnlineTrainer) -> tuple[Sequence[float], Sequence[fl
     the run's evaluation does, with the masks that the model has.
     """
     settings, spec = trainer.config.evaluation, trainer.plan.spec
-    assert settings is not None
+    assert settings is not None and spec.head is not None
     config = evaluation_env(trainer.config.env)
     steps = min(_MOST_RANDOM_STEPS, trainer.steps // 4)
 
@@ -142,7 +144,8 @@ def _blind_returns(trainer: OnlineTrainer) -> tuple[Sequence[float], Sequence[fl
 
     with closing(env_maker(config)()) as env:
         arena = Arena(env, config, trainer.collector.envs.masks is not None)
-        arena.mask_key = candidates_key_of(spec.head) if spec.mask_key is None else spec.mask_key
+        arena.mask_key = spec.mask_key
+        arena.candidate_keys = spec.head.candidate_keys()
 
         def play(level: float | None) -> Sequence[float]:
             policy = functools.partial(arena.blind_policy, settings.seed, level)

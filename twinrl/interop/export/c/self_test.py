@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state, sample_inputs
+from twinrl.interop.export.reference import TOLERANCE, Reference, join_rows, next_state
 from twinrl.parity.comparing import Arrays, allowed_difference
 from twinrl.parity.samples import rows_needed, sample_observations
 
@@ -42,7 +42,7 @@ def _episode(reference: Reference, rng: np.random.Generator) -> Arrays:
     """Return made-up inputs `[steps, ...]`, in which each step has the state that the one before leaves."""
     steps = max(_STEPS, rows_needed(reference.serving.plan))
     obs = sample_observations(reference.serving.plan, rng, (steps,), reference.weights)
-    drawn = sample_inputs(reference.serving, rng, steps, obs)
+    drawn = reference.sample_inputs(rng, steps, obs)
     episode = []
     state: Arrays = {}
     for step in range(steps):
