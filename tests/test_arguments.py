@@ -70,6 +70,7 @@ def calls():
         "summary": (twinrl.summary, own),
         "testing.assert_parity": (twinrl.testing.assert_parity, {**own, "twin": model()}),
         "train": (twinrl.train, {"config": RUN, **quietly}),
+        "transfer_weights": (twinrl.transfer_weights, {"old_model": model(), "new_model": model()}),
         "update_statistics": (
             twinrl.update_statistics,
             {"model": twinrl.convert(model(), "numpy"), "obs": batch},
@@ -86,6 +87,8 @@ def calls():
         "ModelSpec.from_rllib": (twinrl.ModelSpec.from_rllib, {"config": {}}),
         "Policy": (twinrl.Policy, own),
         "Policy.act": (policy.act, {"obs": batch[0]}),
+        "Policy.act_many": (policy.act_many, {"observations": {"a": batch[0], "b": batch[1]}}),
+        "Policy.reset": (policy.reset, {}),
         "Policy.step": (policy.step, {"obs": batch}),
         "model": (model(), {"obs": batch}),
         "dist.sample": (dist.sample, {}),
