@@ -13,12 +13,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from twinrl.core.foreign.graph import Node, Place, constant
+from twinrl.core.errors import UnsupportedError
+from twinrl.core.foreign.graph import BRANCH, Node, Place, constant
 from twinrl.core.foreign.network import check_operation_count
 from twinrl.core.foreign.operation import Operation
 from twinrl.core.ops import Array, Tensor
 from twinrl.tf_backend import compat
-from twinrl.tf_backend.foreign_layers import layer_reader, read_operator
+from twinrl.tf_backend.foreign_layers import layer_reader
+from twinrl.tf_backend.foreign_operators import read_operator
 
 _READS_ONLY_THE_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
@@ -43,7 +45,12 @@ def record(
         return trace.finish(tensors, outputs)
 
     tensors = [tf.constant(x) for x in arrays]
-    function = tf.function(traced, autograph=False).get_concrete_function(*tensors)
+    try:
+        function = tf.function(traced, autograph=False).get_concrete_function(*tensors)
+    except tf.errors.OperatorNotAllowedInGraphError as error:
+        raise UnsupportedError(
+            f"{type(model).__name__}: twinrl has no layer for {BRANCH.rstrip(',')}."
+        ) from error
     if _has_channels_first(function.graph):  # On many CPUs, only XLA has such kernels. Keras does the same.
         function = tf.function(function, jit_compile=True, autograph=False)
     values = function(*tensors)
@@ -90,6 +97,8 @@ class _Trace:
         self._outputs: dict[str, str] = {}
         self._variable: set[str] = set()
         """The tensors that depend on the observation."""
+        self._learned: dict[str, Place] = {}
+        """For each tensor that comes from a trainable weight, the place of that."""
         self._needed: list[Tensor] = []
 
     @contextlib.contextmanager
@@ -150,11 +159,19 @@ class _Trace:
         self._variable = set(self._inputs)
         operators = inputs[0].graph.get_operations()
         check_operation_count(len(operators))
+        weights = {
+            id(weight.value.handle): Place(weight.name, id(weight))
+            for weight in self._model.trainable_weights
+            if isinstance(weight, keras.Variable)
+        }
+        captures = inputs[0].graph.captures
+        self._learned = {inner.name: weights[id(outer)] for outer, inner in captures if id(outer) in weights}
         for operator in operators:
-            if operator.type not in _READS_ONLY_THE_SHAPE and any(
-                x.name in self._variable for x in operator.inputs
-            ):
+            names = [] if operator.type in _READS_ONLY_THE_SHAPE else [x.name for x in operator.inputs]
+            if not self._variable.isdisjoint(names):
                 self._variable.update(x.name for x in operator.outputs)
+            elif weight := next((self._learned[name] for name in names if name in self._learned), None):
+                self._learned |= {x.name: weight for x in operator.outputs}
 
         needed = set(self._outputs.values())
         for tensor in reversed([x for operator in operators for x in operator.outputs]):
@@ -173,7 +190,7 @@ class _Trace:
             if tensor.name in self._inputs:
                 node = Node("input", value, settings={"position": self._inputs.index(tensor.name)})
             elif tensor.name not in self._variable:
-                node = constant(value)
+                node = constant(value, self._learned.get(tensor.name))
             else:
                 node = self._read(tensor, value, [nodes[x.name] for x in self._inputs_of(tensor)])
             nodes[tensor.name] = node

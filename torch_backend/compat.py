@@ -4,6 +4,7 @@ import contextlib
 import functools
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -124,9 +125,26 @@ def export_leaves_precision_alone() -> Iterator[None]:
         yield
 
 
+@dataclass
+class Intercepted:
+    """One call of an operator in `torch.ops.aten`, which has not run yet.
+
+    Attributes:
+        name: The operator's.
+        arguments: By the names in its schema, with the defaults.
+        function: `function(**arguments)` runs it.
+        by_parts: Runs the smaller operators that torch writes it in, or gives `NotImplemented` if there are none.
+    """
+
+    name: str
+    arguments: dict[str, Any]
+    function: Callable[..., Any]
+    by_parts: Callable[[], Any]
+
+
 @contextlib.contextmanager
-def intercepting(run: Callable[[str, Callable[..., Any], dict[str, Any]], Any]) -> Iterator[None]:
-    """Let `run(name, function, arguments)` stand in for every operator. `function(**arguments)` is the operator.
+def intercepting(run: Callable[[Intercepted], Any]) -> Iterator[None]:
+    """Let `run` stand in for every operator.
 
     Autograd is bypassed, since it would break `linear` or `layer_norm` into smaller operators first.
     """
@@ -147,7 +165,8 @@ def intercepting(run: Callable[[str, Callable[..., Any], dict[str, Any]], Any]) 
                 positional = [values[argument.name] for argument in schema[: len(args)]]
                 return operator(*positional, **{name: values[name] for name in kwargs or {}})
 
-            return run(operator.overloadpacket.__name__, function, arguments)
+            by_parts = functools.partial(operator.decompose, *args, **kwargs or {})
+            return run(Intercepted(operator.overloadpacket.__name__, arguments, function, by_parts))
 
     with torch._C._AutoDispatchBelowAutograd(), Mode():
         yield

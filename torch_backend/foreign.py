@@ -143,6 +143,9 @@ class TorchNetwork(ForeignNetwork):
         with contextlib.ExitStack() as stack:
             stack.enter_context(full_precision(self._like["device"].type))
             stack.enter_context(torch.random.fork_rng(devices=[]))
+            # The fused path of a transformer is one operator, and gives other values for padding than training does.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
             for module in self.module.modules():
                 stack.enter_context(_restored(module))
                 module.training = False

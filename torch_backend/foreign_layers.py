@@ -8,35 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from twinrl.core.foreign.graph import (
-    Node,
-    axis_moved,
-    constant,
-    positions,
-    rearranged,
-    reshaped,
-)
+from twinrl.core.foreign.graph import Node, constant
+from twinrl.core.foreign.moves import axes_moved, concatenated, reshaped
 from twinrl.core.foreign.operation import Operation
-from twinrl.core.ops import Array, Pair
+from twinrl.core.ops import Array, Pair, dilated
 
-MOVES = frozenset(
-    {
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "_unsafe_view",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-    }
-    | {"permute", "transpose", "t", "numpy_T", "mT", "movedim", "moveaxis", "swapaxes", "swapdims", "flip"}
-    | {"select", "slice", "narrow", "index", "index_select", "split", "split_with_sizes", "chunk", "unbind"}
-    | {"cat", "concat", "concatenate", "stack", "hstack", "expand", "expand_as", "repeat", "pad"}
-    | {"alias", "clone", "contiguous", "detach", "constant_pad_nd", "pixel_unshuffle"}
-)
-"""The operators that only move the values of their first argument."""
+MOVES = frozenset({
+    "view", "view_as", "reshape", "reshape_as", "_unsafe_view", "_reshape_alias", "flatten", "unflatten", "squeeze",
+    "unsqueeze", "alias", "clone", "contiguous", "detach", "permute", "transpose", "t", "flip", "roll",
+    "select", "slice", "index", "index_select", "gather", "diagonal", "unfold", "channel_shuffle",
+    "split", "split_with_sizes", "unsafe_split", "unbind", "expand", "expand_as", "repeat", "repeat_interleave",
+    "pad", "constant_pad_nd", "upsample_nearest1d", "upsample_nearest2d",
+})  # fmt: skip
+"""The operators that only move the values of their first argument. Those that torch writes in these are left out."""
 
 
 @dataclass
@@ -86,12 +70,31 @@ def _layer(read: Reader) -> Reader:
 
 @_layer
 def _dense(operator: Operator) -> Node:
-    _, matrix, *_ = operator.arguments.values()
-    kernel = operator.node(matrix).value
+    kernel = operator.node(operator["weight"]).value
     if kernel.ndim != 2:
         return operator.unknown("a weight that is no matrix")
-    weights = {"kernel": kernel.T if operator.name == "linear" else kernel} | operator.weights(bias="bias")
-    return operator.as_layer("dense", weights)
+    return operator.as_layer("dense", {"kernel": kernel.T} | operator.weights(bias="bias"))
+
+
+def _linear(operator: Operator) -> Node:
+    """Only a layer's weights are fixed. Any other matrix is a factor like the input."""
+    if operator.has_fixed_weights() or operator["bias"] is not None:
+        return _dense(operator)
+    return operator.product(operator.x, axes_moved(operator.inputs[1], [-1], [0]))
+
+
+def _attention(operator: Operator) -> Node:
+    if operator["dropout_p"]:
+        return operator.unknown("dropout in evaluation mode")
+    settings = {"scale": operator["scale"]}
+    return Node("attention", operator.value, tuple(operator.inputs), operator.place, operator.name, settings)
+
+
+def _concat(operator: Operator) -> Node:
+    node = concatenated([each for each in operator.inputs if each.value.size], operator["dim"])
+    if node not in operator.inputs:
+        node.place, node.operation = operator.place, operator.name
+    return node
 
 
 def _for_each_axis(values: Sequence[int], rank: int) -> tuple[int, ...]:
@@ -105,18 +108,16 @@ def _conv(operator: Operator) -> Node:
     rank = len(window)
     if operator.arguments.get("transposed") or rank > 2:
         return operator.unknown("a transposed or 3D kernel")
-    if operator["groups"] != 1:
-        return operator.unknown(f"groups={operator['groups']}")
-    if set(operator["dilation"]) != {1}:
-        return operator.unknown(f"dilation={operator['dilation']}")
+    dilation = _for_each_axis(operator["dilation"], rank)
     if operator["padding"] == "same":
-        padding = tuple(((size - 1) // 2, size // 2) for size in window)
+        padding = tuple(((span - 1) // 2, span // 2) for span in map(dilated, window, dilation))
     else:
         sides = [0] if operator["padding"] == "valid" else operator["padding"]
         padding = tuple((side, side) for side in _for_each_axis(sides, rank))
     weights = {"kernel": np.moveaxis(weight, (1, 0), (-2, -1))} | operator.weights(bias="bias")
     stride = _for_each_axis(operator["stride"], rank)
-    return operator.along([-rank - 1], f"conv{rank}d", weights, stride=stride, padding=padding)
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": operator["groups"]}
+    return operator.along([-rank - 1], f"conv{rank}d", weights, **settings)
 
 
 def _pool(operator: Operator) -> Node:
@@ -135,7 +136,7 @@ def _pool(operator: Operator) -> Node:
     if set(operator.arguments.get("dilation", [1])) != {1} or operator.arguments.get("divisor_override"):
         return operator.unknown("a dilation or a divisor")
     if any(sides) and operator.arguments.get("count_include_pad"):
-        return operator.unknown("count_include_pad=True")
+        return operator.unknown("count_include_pad=True and ceil_mode=True")
 
     padding: list[Pair] = []
     for axis, side in enumerate(sides):  # With ceil_mode, the last window reaches further.
@@ -143,7 +144,7 @@ def _pool(operator: Operator) -> Node:
         padding.append((side, max(side, reach - side - sizes[axis])))
     on_images = operator
     if rank == 1:  # A series is an image of one row.
-        image = rearranged(operator.x, lambda series: series[..., None, :])
+        image = reshaped(operator.x, (*operator.x.shape[:-1], 1, operator.x.shape[-1]))
         on_images = replace(operator, inputs=[image], value=operator.value[..., None, :])
         kernel, stride, padding = (1, *kernel), (1, *stride), [(0, 0), *padding]
     kind = "max_pool" if "max" in operator.name else "avg_pool"
@@ -207,7 +208,7 @@ def _recurrent(operator: Operator) -> Node:
         return operator.unknown("two directions or a projection")
     time_axis = 1 if operator["batch_first"] else 0
     tensor = operator["input"]
-    node = axis_moved(operator.x, time_axis, 1)
+    node = axes_moved(operator.x, [time_axis], [1])
     for layer in range(operator["num_layers"]):
         parameters = operator["params"][layer * per_layer : (layer + 1) * per_layer]
         state = operator["hx"]
@@ -218,7 +219,7 @@ def _recurrent(operator: Operator) -> Node:
         value = np.moveaxis(tensor.numpy(force=True), time_axis, 1)
         node = replace(operator, inputs=[node], value=value).as_layer(kind, weights)
     node.value = np.moveaxis(operator.value, time_axis, 1)
-    return axis_moved(node, 1, time_axis)
+    return axes_moved(node, [1], [time_axis])
 
 
 def _cell(operator: Operator) -> Node:
@@ -238,32 +239,38 @@ def _dropout(operator: Operator) -> Node:
 
 def _reduction(operator: Operator) -> Node:
     dim = operator.arguments.get("dim")
-    if dim is None:
-        return operator.unknown("no axis")
-    kind = "mean" if operator.name == "mean" else "max"
-    axes = tuple(dim) if isinstance(dim, list) else (dim,)
-    return operator.as_layer(kind, axes=axes)
+    axes = tuple(dim) if isinstance(dim, list) else () if dim is None else (dim,)
+    return operator.as_layer(
+        operator.name.removeprefix("a"), axes=axes or tuple(range(len(operator.x.shape)))
+    )
 
 
 def _cast(operator: Operator) -> Node:
-    dtype = operator.value.dtype
-    if operator.x.kind == "constant":  # As in `weight.type_as(x)`.
-        return constant(operator.value)
-    if dtype in (np.float32, np.float64) and operator.arguments.get("dtype") != torch.bfloat16:
-        return operator.as_layer("move", index=positions([operator.x])[0])
-    return operator.pointwise("trunc", operator.x) if dtype.kind == "i" else operator.unknown(f"type {dtype}")
+    x, dtype = operator.x, operator.value.dtype
+    if operator.arguments.get("dtype") == torch.bfloat16:
+        return operator.unknown("type bfloat16")
+    if dtype == x.value.dtype:
+        return x
+    if dtype in (np.float32, np.float64) or x.value.dtype == np.bool_:
+        return operator.as_layer("reshape", shape=x.shape)
+    if dtype == np.bool_:
+        return operator.function_of("not_equal", operator["self"], 0)
+    return (
+        operator.pointwise("trunc", x) if dtype in (np.int32, np.int64) else operator.unknown(f"type {dtype}")
+    )
 
 
 def _arithmetic(operator: Operator) -> Node:
-    if operator.arguments.get("alpha", 1) != 1 or operator.arguments.get("rounding_mode"):
-        return operator.unknown("alpha or rounding_mode")
+    if operator.arguments.get("alpha", 1) != 1:
+        return operator.unknown("alpha")
     first, second, *_ = operator.arguments.values()
     if operator.name == "rsub":
         return operator.function_of("sub", second, first)
-    return operator.function_of(_ARITHMETIC[operator.name], first, second)
+    is_logical_or = operator.name == "add" and operator.value.dtype == np.bool_
+    return operator.function_of("maximum" if is_logical_or else _ARITHMETIC[operator.name], first, second)
 
 
-def _max(operator: Operator) -> Node:
+def _extreme(operator: Operator) -> Node:
     return _arithmetic(operator) if "other" in operator.arguments else _reduction(operator)
 
 
@@ -274,39 +281,29 @@ def _clip(operator: Operator) -> Node:
     return operator.function_of("clip", operator["self"], *bounds)
 
 
-def _with_fixed_options(**usual: object) -> Reader:
-    """Return the reader of an activation that twinrl has only with the `usual` options."""
-
-    def read(operator: Operator) -> Node:
-        for key, value in usual.items():
-            if operator[key] != value:
-                return operator.unknown(f"{key}={operator[key]}")
-        return operator.pointwise(operator.name, operator.x)
-
-    return read
-
-
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "maximum", "minimum")},
-    "subtract": "sub",
     "rsub": "sub",
-    "multiply": "mul",
-    "divide": "div",
-    "true_divide": "div",
     "max": "maximum",
+    "min": "minimum",
+    "eq": "equal",
+    "ne": "not_equal",
     "gt": "greater",
     "ge": "greater_equal",
     "lt": "less",
     "le": "less_equal",
 }
-_UNARY = ("relu", "tanh", "sigmoid", "silu", "mish", "selu", "neg", "abs", "exp", "log", "erf", "square")
+_UNARY = (
+    "relu", "relu6", "tanh", "sigmoid", "silu", "mish", "elu", "selu", "softplus", "hardswish", "hardsigmoid",
+    "neg", "abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "erf", "erfc", "square", "floor", "trunc",
+)  # fmt: skip
 _POOLS = [f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (1, 2)]
 
 READERS: dict[str, Reader] = {
     **dict.fromkeys(_ARITHMETIC, _arithmetic),
-    **dict.fromkeys(_UNARY, _with_fixed_options()),
+    **dict.fromkeys(_UNARY, lambda operator: operator.pointwise(operator.name, operator.x)),
     **dict.fromkeys(_POOLS, _pool),
-    **dict.fromkeys(("linear", "matmul", "mm"), _dense),
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda operator: operator.product(*operator.inputs)),
     **dict.fromkeys(("conv1d", "conv2d", "convolution", "_convolution"), _conv),
     **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),
     **dict.fromkeys(("group_norm", "instance_norm"), _group_norm),
@@ -314,23 +311,25 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(("lstm_cell", "gru_cell"), _cell),
     **dict.fromkeys(("dropout", "feature_dropout", "alpha_dropout"), _dropout),
     **dict.fromkeys(("to", "_to_copy", "type_as"), _cast),
-    **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max", "hardtanh"), _clip),
-    **dict.fromkeys(("mean", "amax"), _reduction),
-    "max": _max,
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "hardtanh"), _clip),
+    **dict.fromkeys(("mean", "sum", "amax", "amin"), _reduction),
+    **dict.fromkeys(("max", "min"), _extreme),
+    **dict.fromkeys(
+        ("softmax", "log_softmax", "cumsum"),
+        lambda operator: operator.along([operator["dim"]], operator.name),
+    ),
+    "linear": _linear,
+    "scaled_dot_product_attention": _attention,
+    "cat": _concat,
     "batch_norm": _batch_norm,
     "embedding": _embedding,
     "one_hot": lambda operator: operator.as_layer("one_hot"),
-    "softmax": lambda operator: operator.along([operator["dim"]], "softmax"),
-    "log_softmax": lambda operator: operator.along([operator["dim"]], "log_softmax"),
     "where": lambda operator: operator.function_of("where", *operator.arguments.values()),
-    "relu6": lambda operator: operator.function_of("clip", operator["self"], 0, 6),
     "leaky_relu": lambda operator: operator.function_of(
         "leaky", operator["self"], operator["negative_slope"]
     ),
     "gelu": lambda operator: operator.pointwise(
         "gelu_tanh" if operator["approximate"] == "tanh" else "gelu", operator.x
     ),
-    "elu": _with_fixed_options(alpha=1, scale=1, input_scale=1),
-    "softplus": _with_fixed_options(beta=1, threshold=20),
 }
 """By an operator's name, what gives the node of its first result. Any further result is unknown."""

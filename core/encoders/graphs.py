@@ -28,6 +28,7 @@ from twinrl.core.graph.layer import (
     given_inputs,
     layer_keys,
 )
+from twinrl.core.graph.ordering import inputs_first
 from twinrl.core.graph.scope import Scope
 from twinrl.core.layers.basic import Constant
 from twinrl.core.layers.shapes import Reshape, Transpose
@@ -168,16 +169,7 @@ def _wire(layers: Sequence[Layer]) -> dict[str, _Node]:
                     "no layer reads it, and only the last one gives the features. Join it in, or remove it."
                 )
 
-    ordered: dict[str, _Node] = {}
-    pending = keys[::-1]  # They stay in the order of the list, as far as that can be.
-    while pending:
-        missing = [source for source in read[pending[-1]] if source not in ordered]
-        if missing:
-            pending += missing[::-1]
-        else:
-            key = pending.pop()
-            ordered[key] = nodes[key]
-    return ordered
+    return {key: nodes[key] for key in inputs_first(keys, read.__getitem__)}
 
 
 def _sources(layer: Layer, previous: str, names: set[str]) -> tuple[Source, ...]:

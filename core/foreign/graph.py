@@ -1,35 +1,41 @@
 """What a network computed in one call, as a graph of operations that holds their values.
 
 Layers have twinrl's own layouts: channels are last, and weights are canonical. A framework's other layouts
-become `move` nodes around the layer.
+become moves around the layer.
 
 | kind | settings | gives |
 |---|---|---|
 | `input` | `position` | one array of the observation |
-| `constant` | | what does not depend on the observation |
-| `move` | `index` | values of its inputs, in another shape or order |
+| `constant` | `learned` | what does not depend on the observation; `learned` if it comes from a weight that trains |
+| `reshape`, `transpose`, `concat` | `shape`; `axes`; `axis` | as in NumPy |
+| `take` | `axis`, `indices` | the entries along one axis, with zeros where an index is `ZERO` |
 | `pointwise` | `function` | a function of its inputs, value by value |
 | `dense` | | along the last axis |
-| `conv1d`, `conv2d` | `stride`, `padding` | `padding` is `(before, after)` for each axis |
+| `matmul` | | the product of two inputs that each have two axes or more |
+| `attention` | `scale` | from queries, keys, values, and perhaps a bias of the scores |
+| `conv1d`, `conv2d` | `stride`, `padding`, `dilation`, `groups` | `padding` is `(before, after)` for each axis |
 | `max_pool`, `avg_pool` | `kernel`, `stride`, `padding` | over images; padding never counts |
 | `layer_norm`, `rms_norm`, `batch_norm` | `epsilon`; `momentum` | along the last axis |
 | `group_norm` | `groups`, `epsilon` | |
-| `mean`, `max` | `axes` | |
+| `mean`, `sum`, `max`, `min` | `axes` | |
 | `dropout` | `rate` | its input, as in evaluation mode |
-| `embedding`, `one_hot`, `lstm`, `gru`, `softmax`, `log_softmax` | | |
+| `embedding`, `one_hot`, `lstm`, `gru` | | |
+| `softmax`, `log_softmax`, `cumsum` | | along the last axis |
 | `unknown` | | anything else; `operation` says what |
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinrl.core.graph.ordering import inputs_first
 from twinrl.core.ops import Array
 
-ZERO = -1
-"""In a move's `index`, a place that is filled with zero."""
+MOVES = ("reshape", "transpose", "take", "concat")
+BRANCH = "a branch on the values of a tensor, as by `if` or `item()`,"
+"""The `operation` of the unknown node in which the output of such a network ends."""
 
 
 class Place(NamedTuple):
@@ -38,10 +44,12 @@ class Place(NamedTuple):
     Attributes:
         name: The layer's name in its network. It is empty in the network's own `forward` or `call`.
         owner: Equal for two operations of one and the same layer, even in two networks.
+        within: If it has no `name`, that of the block of layers in whose own `forward` it ran.
     """
 
     name: str = ""
     owner: Hashable = None
+    within: str = ""
 
 
 @dataclass(eq=False, repr=False)
@@ -89,59 +97,18 @@ class Node:
         vars(self).update(vars(other))
 
 
-def constant(value: object) -> Node:
-    return Node("constant", np.asarray(value))
+def constant(value: object, weight: Place | None = None) -> Node:
+    """Return the node of a constant. `weight` is the place of the trainable weight that it comes from, if any."""
+    return Node(
+        "constant", np.asarray(value), place=weight or Place(), settings={"learned": weight is not None}
+    )
 
 
-def positions(nodes: Sequence[Node]) -> list[Array]:
-    """Return, in the shape of each node, where its values lie when all are flattened and joined."""
-    ends = np.cumsum([node.value.size for node in nodes])
-    return [
-        np.arange(end - node.value.size, end).reshape(node.shape)
-        for node, end in zip(nodes, ends, strict=True)
-    ]
-
-
-def gather(arrays: Sequence[Array], index: Array, filler: float) -> Array:
-    """Return what a move with this `index` makes of `arrays`, with `filler` in the place of its zeros."""
-    joined = np.concatenate([*(x.ravel() for x in arrays), np.array([filler], arrays[0].dtype)])
-    return np.asarray(joined[index])
-
-
-def move(inputs: Sequence[Node], index: Array, place: Place, operation: str) -> Node:
-    """Return the node that holds, in each place of `index`, the value of `inputs` at that one of `positions`."""
-    value = gather([node.value for node in inputs], index, 0)
-    return Node("move", value, tuple(inputs), place, operation, {"index": index})
-
-
-def rearranged(node: Node, rearrange: Callable[[Array], Array]) -> Node:
-    """Return `node` with a NumPy function applied that only moves values, such as a transpose."""
-    return move([node], rearrange(positions([node])[0]), node.place, node.operation)
-
-
-def axis_moved(node: Node, source: int, destination: int) -> Node:
-    return rearranged(node, lambda x: np.moveaxis(x, source, destination))
-
-
-def reshaped(node: Node, shape: Sequence[int]) -> Node:
-    return rearranged(node, lambda x: x.reshape(shape))
-
-
-def in_order(outputs: Iterable[Node], leaves: Sequence[str] = ()) -> list[Node]:
+def in_order(outputs: Iterable[Node], leaves: Collection[str] = ()) -> list[Node]:
     """Return `outputs` and all that they depend on, each after its inputs, and with no constants.
 
     Args:
         outputs: Where the search starts.
         leaves: The kinds of node whose inputs are left out.
     """
-    ordered: dict[Node, None] = {}
-    pending = list(outputs)[::-1]
-    while pending:
-        node = pending[-1]
-        inputs = [] if node.kind in leaves else node.variables()
-        missing = [each for each in inputs if each not in ordered]
-        if missing:
-            pending += missing[::-1]
-        else:
-            ordered[pending.pop()] = None
-    return list(ordered)
+    return inputs_first(outputs, lambda node: [] if node.kind in leaves else node.variables())

@@ -71,7 +71,7 @@ class ForeignNetwork(ABC):
         """Return its outputs as the nodes of a graph."""
         with self._explained(UnsupportedError, "cannot be followed operation by operation"):
             outputs = self._record(batch)
-        simplify(outputs.values())
+        simplify(list(outputs.values()))
         return outputs
 
     @abstractmethod

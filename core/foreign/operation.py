@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrl.core.foreign.graph import Node, Place, rearranged
+from twinrl.core.foreign.graph import Node, Place
+from twinrl.core.foreign.moves import axes_moved, rearranged, reshaped
 from twinrl.core.ops import Array
 
 
@@ -45,19 +46,47 @@ class Operation:
 
         Around the layer's own node, those axes are moved to the end and merged, and then put back.
         """
-        last = list(range(-len(axes), 0))
+        last = range(-len(axes), 0)
 
-        def features_last(array: Array) -> Array:
-            moved = np.moveaxis(array, axes, last)
-            return moved.reshape(*moved.shape[: last[0]], math.prod(moved.shape[last[0] :]))
+        def merged(shape: Sequence[int]) -> tuple[int, ...]:
+            return (*shape[: last[0]], math.prod(shape[last[0] :]))
 
-        x = rearranged(self.x, features_last)
-        layer = Node(kind, features_last(self.value), (x,), self.place, self.name, settings, weights or {})
-        unmerged = np.moveaxis(self.value, axes, last).shape
-        return rearranged(layer, lambda array: np.moveaxis(array.reshape(unmerged), last, axes))
+        x = axes_moved(self.x, axes, last)
+        y = np.moveaxis(self.value, axes, last)
+        inputs = (reshaped(x, merged(x.shape)),)
+        layer = Node(kind, y.reshape(merged(y.shape)), inputs, self.place, self.name, settings, weights or {})
+        return axes_moved(reshaped(layer, y.shape), last, axes)
 
-    def pointwise(self, function: str, *operands: Node) -> Node:
-        return Node("pointwise", self.value, operands, self.place, self.name, {"function": function})
+    def as_move(self, index: Array, source: Node | None = None) -> Node:
+        """Return it as the moves that give `index` for the `positions` of `source`, which is by default `x`."""
+        moved = rearranged(source or self.x, index, self.place, self.name)
+        return moved or self.unknown("an order that mixes the rows of a batch")
+
+    def product(self, left: Node, right: Node) -> Node:
+        """Return `left @ right`, as NumPy means it. With one fixed matrix on the right, that is a dense layer."""
+        is_the_call = self.inputs == [left, right]
+        value = self.value if is_the_call else left.value @ right.value
+        rows = reshaped(left, (1, *left.shape)) if len(left.shape) == 1 else left
+        columns = reshaped(right, (*right.shape, 1)) if len(right.shape) == 1 else right
+        if columns.kind == "constant" and math.prod(columns.shape[:-2]) == 1:
+            kernel = columns.value.reshape(columns.shape[-2:])
+            y = value.reshape(*rows.shape[:-1], -1)
+            place = columns.place if columns.place.name and not self.place.name else self.place
+            return reshaped(Node("dense", y, (rows,), place, self.name, {}, {"kernel": kernel}), value.shape)
+        leading = np.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
+        y = value.reshape(*leading, rows.shape[-2], columns.shape[-1])
+        return reshaped(Node("matmul", y, (rows, columns), self.place, self.name), value.shape)
+
+    def pointwise(self, function: str, *operands: Node, value: Array | None = None) -> Node:
+        """Return it as a `function` of `operands`. With a `value`, return a step on the way that gives that."""
+        return Node(
+            "pointwise",
+            self.value if value is None else value,
+            operands,
+            self.place,
+            self.name,
+            {"function": function},
+        )
 
     def unknown(self, detail: str = "") -> Node:
         """Return it as what twinrl lacks. `detail` is the option that makes it so."""

@@ -1,55 +1,48 @@
 """Bring the several ways of writing one layer into one form."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 
-from twinrl.core.foreign.graph import ZERO, Node, gather, in_order, move, positions
+from twinrl.core.foreign.graph import Node, in_order
+from twinrl.core.foreign.moves import (
+    ZERO,
+    moves_before,
+    origin,
+    origin_positions,
+    rearranged,
+    replay,
+    transposed,
+    with_origin,
+)
 
 _LINEAR = ("dense", "conv1d", "conv2d")
 
 
-def simplify(outputs: Iterable[Node]) -> None:
+def simplify(outputs: Collection[Node]) -> None:
     """Change a graph in place. Its outputs keep their values."""
-    for node in in_order(outputs):
-        if node.kind == "move":
-            _merge_moves(node)
-            _merge_parallel_layers(node)
-        elif node.kind in ("conv1d", "conv2d"):
+    nodes = in_order(outputs)
+    readers = Counter([*outputs, *(each for node in nodes for each in node.inputs)])
+
+    def is_read_once(node: Node) -> bool:
+        """A layer that others read too must stay as it is, or its weights would be there twice."""
+        return all(readers[each] <= 1 for each in (origin(node), *moves_before(node)))
+
+    for node in nodes:
+        if node.kind in ("conv1d", "conv2d"):
             _absorb_padding(node)
-        elif node.kind == "pointwise" and node.settings["function"] == "add":
+        elif node.kind == "concat" and all(map(is_read_once, node.inputs)):
+            _merge_parallel_layers(node)
+        elif node.settings.get("function") == "add" and all(map(is_read_once, node.variables())):
             _absorb_bias(node)
 
 
-def unmoved(node: Node) -> tuple[Node, np.ndarray]:
-    """Return the node whose values `node` holds, and their positions there. That may be `node` itself."""
-    if node.kind == "move" and len(node.inputs) == 1:
-        return node.inputs[0], node.settings["index"]
-    return node, positions([node])[0]
-
-
-def _merge_moves(node: Node) -> None:
-    """Let a move read what the moves before it read."""
-    if all(each.kind != "move" for each in node.inputs):
-        return
-    sources_of = [each.inputs if each.kind == "move" else (each,) for each in node.inputs]
-    sources = list(dict.fromkeys(source for each in sources_of for source in each))
-    where = dict(zip(sources, positions(sources), strict=True))
-    indices = [
-        gather([where[source] for source in each.inputs], each.settings["index"], ZERO)
-        if each.kind == "move"
-        else where[each]
-        for each in node.inputs
-    ]
-    node.inputs = tuple(sources)
-    node.settings = {"index": gather(indices, node.settings["index"], ZERO)}
-
-
-def _merge_parallel_layers(node: Node) -> None:
+def _merge_parallel_layers(concat: Node) -> None:
     """Dense layers that read one input, and whose outputs are joined, are one wider layer."""
-    layers = node.inputs
-    if len(layers) < 2 or any(each.kind != "dense" or each.inputs != layers[0].inputs for each in layers):
+    layers = [origin(each) for each in concat.inputs]
+    if any(each.kind != "dense" or each.inputs != layers[0].inputs for each in layers):
         return
     biases = [each.weights.get("bias", np.zeros(each.shape[-1])) for each in layers]
     wide = dataclasses.replace(
@@ -60,29 +53,39 @@ def _merge_parallel_layers(node: Node) -> None:
             "bias": np.concatenate(biases),
         },
     )
-    ends = np.cumsum([each.shape[-1] for each in layers])
-    parts = np.split(positions([wide])[0], ends[:-1], -1)
-    node.become(move([wide], gather(parts, node.settings["index"], ZERO), node.place, node.operation))
+    parts = []
+    first_unit = 0
+    for part, layer in zip(concat.inputs, layers, strict=True):
+        index = origin_positions(part)
+        row, unit = np.divmod(index, layer.shape[-1])
+        parts.append(np.where(index == ZERO, ZERO, row * wide.shape[-1] + first_unit + unit))
+        first_unit += layer.shape[-1]
+    if merged := rearranged(wide, replay(concat, parts), concat.place, concat.operation):
+        concat.become(merged)
 
 
 def _absorb_padding(conv: Node) -> None:
     """Zeros around a convolution's input are part of its padding."""
-    (padded,) = conv.inputs
-    if padded.kind != "move":
-        return
-    index = padded.settings["index"]
-    real = np.nonzero(index != ZERO)
-    if real[0].size in (0, index.size):
-        return
-    inner = [slice(int(axis.min()), int(axis.max()) + 1) for axis in real[1:-1]]
-    padding = tuple(
-        (before + kept.start, after + size - kept.stop)
-        for (before, after), kept, size in zip(
-            conv.settings["padding"], inner, index.shape[1:-1], strict=True
-        )
-    )
-    conv.settings = conv.settings | {"padding": padding}
-    conv.inputs = (move(padded.inputs, index[:, *inner], padded.place, padded.operation),)
+    (x,) = conv.inputs
+    axes = list(range(len(x.shape)))  # Which axis of `x` each one of the convolution's is.
+    padding = list(conv.settings["padding"])
+    sides = range(len(axes) - 1 - len(padding), len(axes) - 1)
+    for move in reversed(moves_before(x)):
+        if move.kind == "transpose":
+            axes = [move.settings["axes"][axis] for axis in axes]
+        elif move.kind == "take" and (axis := axes.index(move.settings["axis"])) in sides:
+            indices = move.settings["indices"]
+            size = move.inputs[0].shape[move.settings["axis"]]
+            before = int(np.argmax(indices != ZERO))
+            after = len(indices) - before - size
+            if after < 0 or indices.tolist() != [*[ZERO] * before, *range(size), *[ZERO] * after]:
+                return
+            own_before, own_after = padding[sides.index(axis)]
+            padding[sides.index(axis)] = own_before + before, own_after + after
+            conv.settings = conv.settings | {"padding": tuple(padding)}
+            conv.inputs = (transposed(move.inputs[0], axes),)
+        else:
+            return
 
 
 def _absorb_bias(add: Node) -> None:
@@ -90,13 +93,18 @@ def _absorb_bias(add: Node) -> None:
     if len(add.variables()) != 1:
         return
     (x,) = add.variables()
-    (added,) = (each.value for each in add.inputs if each is not x)
-    layer, index = unmoved(x)
-    if layer.kind not in _LINEAR or "bias" in layer.weights or add.shape != x.shape or (index == ZERO).any():
+    added = next(each.value for each in add.inputs if each is not x)
+    layer = origin(x)
+    if layer.kind not in _LINEAR or "bias" in layer.weights or add.shape != x.shape:
+        return
+    index = origin_positions(x)
+    if added.size != layer.shape[-1] or (index == ZERO).any() or not np.isfinite(added).all():
         return
     units = index % layer.shape[-1]
-    bias = np.zeros(layer.shape[-1], layer.value.dtype)
-    bias[units] = added
-    if np.array_equal(bias[units], np.broadcast_to(added, x.shape).astype(bias.dtype)):
+    entries = np.arange(added.size).reshape(added.shape)
+    entry_of_unit = np.zeros(layer.shape[-1], int)
+    entry_of_unit[units] = entries
+    if (entry_of_unit[units] == entries).all():
+        bias = added.ravel()[entry_of_unit].astype(layer.value.dtype)
         biased = dataclasses.replace(layer, value=layer.value + bias, weights=layer.weights | {"bias": bias})
-        add.become(move([biased], index, layer.place, layer.operation))
+        add.become(with_origin(x, biased))

@@ -26,12 +26,12 @@ class Rescale(Layer):
     factor: Numbers = 1.0
 
     def build(self, scope: Scope, shape: Shape) -> BuiltLayer:
-        center = _for_rows("center", self.center, shape)
-        factor = _for_rows("factor", self.factor, shape)
+        center = for_rows("center", self.center, shape)
+        factor = for_rows("factor", self.factor, shape)
         return lambda call, x: (x - constant(call.ops, center)) * constant(call.ops, factor), shape
 
 
-def _for_rows(key: str, numbers: float | tuple[float, ...], shape: Shape) -> Compact:
+def for_rows(key: str, numbers: float | tuple[float, ...], shape: Shape) -> Compact:
     """Return an option of `rescale` in a form that broadcasts over rows of `shape`."""
     if not isinstance(numbers, tuple):
         return numbers

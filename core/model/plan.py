@@ -128,14 +128,20 @@ class Plan:
         return self.head
 
     @checked
-    def initial_weights(self, seed: Count | None = 0, dtype: str = "float32") -> dict[str, Array]:
+    def initial_weights(
+        self, seed: Count | None = 0, dtype: str = "float32", but: Sequence[str] = ()
+    ) -> dict[str, Array]:
         """Return every weight's initial value by canonical name. With `seed=None` they are fresh each time.
 
         Each weight has its own random stream, so that adding a layer leaves the others' values alone.
+        Those named in `but` are left out, and cost no time.
         """
         entropy: Any = np.random.SeedSequence(seed).entropy
         weights = {}
+        left_out = set(but)
         for name, parameter in self.parameters.items():
+            if name in left_out:
+                continue
             if isinstance(parameter.init, Initializer):
                 rng = np.random.default_rng([entropy, zlib.crc32(name.encode())])
                 value = parameter.init.draw(rng, parameter.shape)

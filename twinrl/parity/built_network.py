@@ -15,6 +15,7 @@ from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.foreign.graph import Node, Place
 from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.graph import primitives
+from twinrl.core.graph.layer import Layer, given_name
 from twinrl.core.graph.primitives import Layers, Primitive
 from twinrl.core.graph.reading import keep_or_fill
 from twinrl.core.layers.images import AvgPool, Conv, MaxPool, margins
@@ -269,6 +270,8 @@ def _written_layer(plan: Plan, name: str) -> object:
     for key in name.split("."):
         if isinstance(part, tuple) and key.isdecimal():
             part = part[int(key)] if int(key) < len(part) else None
+        elif isinstance(part, tuple):
+            part = next((each for each in part if isinstance(each, Layer) and given_name(each) == key), None)
         elif key == "value_tower" and plan.spec.value_tower == "separate":
             continue
         else:
@@ -282,6 +285,7 @@ def _settings(primitive: Primitive, written: object) -> dict[str, object]:
         padding = written.padding if isinstance(written, Conv) else "same" if primitive.same else "valid"
         return {
             "stride": primitive.stride,
+            "dilation": primitive.dilation,
             "padding": margins(primitive.image, primitive.span, primitive.stride, padding),
         }
     if isinstance(primitive, primitives.Conv1d):
@@ -290,7 +294,7 @@ def _settings(primitive: Primitive, written: object) -> dict[str, object]:
         )
         if isinstance(written, Conv1d) and isinstance(written.padding, tuple):
             margin = written.padding
-        return {"stride": (primitive.stride,), "padding": (margin,)}
+        return {"stride": (primitive.stride,), "dilation": (primitive.dilation,), "padding": (margin,)}
     return {key: getattr(primitive, key) for key in ("epsilon", "groups") if hasattr(primitive, key)}
 
 

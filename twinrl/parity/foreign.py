@@ -225,6 +225,10 @@ class Pair:
         except UnsupportedError as refusal:
             return Difference("the output", f"The layers could not be compared: {refusal}")
 
+    def gradients_are_close(self) -> bool:
+        """Return whether neither network stops a gradient. It is coarser than `compare_gradients`, and far quicker."""
+        return InputGradients(self.own, self.other, self.batch, self._coefficients()).are_close()
+
     def compare_gradients(self, rng: np.random.Generator) -> list[Comparison]:
         """Compare the gradients of a random sum of the outputs, with respect to the observations.
 

@@ -12,6 +12,7 @@ from twinrl.parity.comparing import GRADIENT_TOLERANCE, Arrays, compare, compone
 from twinrl.parity.rounding import Rounding, Side, of_both_sides, rounding_of_network
 
 _POINTS_NEARBY = 3
+_ON_THE_WHOLE = 0.01
 
 
 class InputGradients:
@@ -58,6 +59,15 @@ class InputGradients:
         if errors.max() > self.tolerance:
             errors = np.minimum(errors, self._errors_by_row(self._batch, allow_rounding=True))
         return float(errors.max())
+
+    def are_close(self) -> bool:
+        """Return whether each input's gradients agree on the whole. In a large network some unit is always on a kink."""
+        own, other = (
+            self._in_units(network.gradients(self._batch, factors)) for network, factors in self._sides
+        )
+        return all(
+            np.linalg.norm(own[name] - x) <= _ON_THE_WHOLE * np.linalg.norm(x) for name, x in other.items()
+        )
 
     def _nearby(self, rng: np.random.Generator) -> Batch:
         """Return a batch in which each real number has moved a little."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinrl.core.foreign.graph import Node, in_order
-from twinrl.core.foreign.simplifying import unmoved
+from twinrl.core.foreign.moves import origin
 from twinrl.core.ops import Array
 from twinrl.parity.comparing import VALUE_TOLERANCE, error, is_masked, largest_of_component, weight_scales
 
@@ -73,7 +73,10 @@ class Run:
         self.name = name
         self.nodes = nodes
         self.layers = [node for node in nodes if node.kind in _LAYERS]
-        self.fingerprints = {node: fingerprint(node.value) for node in nodes}
+        self.fingerprints: dict[Node, tuple[Array, Array]] = {}
+        for node in nodes:
+            same = self.fingerprints.get(node.inputs[0]) if node.kind in ("reshape", "transpose") else None
+            self.fingerprints[node] = same or fingerprint(node.value)
 
     def holding(self, wanted: tuple[Array, Array]) -> list[Node]:
         """Return the nodes whose values have the fingerprint `wanted`."""
@@ -157,7 +160,7 @@ def _between_layers(a: Run, b: Run, end_a: Node, end_b: Node) -> Difference:
     """The networks agree on every layer so far, and differ at the two ends: so in an activation or the like."""
     step_a = a.first_step_without_match(end_a, b)
     step_b = b.first_step_without_match(end_b, a)
-    where = _names(a, b, step_a or unmoved(end_a)[0], step_b or unmoved(end_b)[0])
+    where = _names(a, b, step_a or origin(end_a), step_b or origin(end_b))
     largest_a, largest_b = (float(np.abs(node.value).max()) for node in (end_a, end_b))
     if largest_a > 0 and largest_b > 0:
         ratio = largest_a / largest_b
@@ -181,7 +184,7 @@ def _within_layers(a: Run, b: Run, layer_a: Node, layer_b: Node) -> Difference:
     """Two layers of one kind are given the same values, and give others."""
     where = _names(a, b, layer_a, layer_b)
     size = distance(a.fingerprints[layer_a], b.fingerprints[layer_b])
-    for key in ("epsilon", "groups", "kernel", "stride", "padding"):
+    for key in ("epsilon", "groups", "kernel", "stride", "dilation", "padding"):
         values: list[Any] = [layer.settings.get(key) for layer in (layer_a, layer_b)]
         if None not in values and not np.allclose(values[0], values[1], rtol=1e-6, atol=0):
             first, second = (_show_setting(key, value) for value in values)

@@ -54,7 +54,7 @@ def joined_parts(self, obs):
     return self.fc(torch.cat([obs["c"].flatten(1), F.one_hot(obs["b"].long(), 4).float(), obs["a"]], 1))
 
 
-# For each case: the space, what makes the network, and the types of the stack's layers.
+# For each case: the space, what makes the network, and the types of the encoder's layers.
 CASES = {
     "functional tanh": (VECTOR, lambda: around(torch.tanh), "dense"),
     "in place": (VECTOR, lambda: around(lambda x: x.relu_()), "dense"),
@@ -84,7 +84,7 @@ CASES = {
             w=nn.Parameter(torch.zeros(4, 3)),
             b=nn.Parameter(torch.zeros(3)),
         ),
-        "dense",
+        "slice dense",
     ),
     "weight norm": (
         VECTOR,
@@ -112,7 +112,7 @@ CASES = {
         ),
         "conv2d max_pool residual",
     ),
-    "swapped sides": (HWC, lambda: scaled(nn.Conv2d(3, 4, (2, 3)), permute=(0, 3, 2, 1)), "reshape conv2d"),
+    "swapped sides": (HWC, lambda: scaled(nn.Conv2d(3, 4, (2, 3)), permute=(0, 3, 2, 1)), "transpose conv2d"),
     "pools and norms": (
         CHW,
         lambda: scaled(
@@ -124,7 +124,7 @@ CASES = {
             nn.AdaptiveAvgPool2d((3, 2)),
             nn.LayerNorm((4, 3, 2)),
         ),
-        "conv2d batch_norm max_pool group_norm avg_pool flatten layer_norm",
+        "conv2d batch_norm max_pool group_norm avg_pool reshape reshape layer_norm",
     ),
     "lidar": (
         spaces.Box(0, 9, (20,)),
@@ -133,22 +133,22 @@ CASES = {
             conv=nn.Conv1d(1, 4, 5, 2, padding=2),
             out=nn.Linear(4, 3),
         ),
-        "reshape conv1d reshape max_pool avg_pool",
+        "reshape conv1d reshape max_pool reshape reduce",
     ),
     "embedding": (
         spaces.Discrete(5, start=2),
         lambda: Function(
             lambda self, x: self.out(self.table(x.long())), table=nn.Embedding(9, 4), out=nn.Linear(4, 3)
         ),
-        "embedding",
+        "as_number embedding",
     ),
-    "parts": (PARTS, lambda: Function(joined_parts, fc=nn.Linear(14, 3)), ""),
+    "parts": (PARTS, lambda: Function(joined_parts, fc=nn.Linear(14, 3)), "reshape concat"),
     "keras gelu": (VECTOR, lambda: keras_around(keras.activations.gelu), "dense"),
     "keras tanh gelu": (VECTOR, lambda: keras_around(lambda x: tf.nn.gelu(x, True)), "dense"),
     "keras tf.function": (
         VECTOR,
         lambda: keras_around(tf.function(lambda x: tf.nn.silu(x[:, ::-1]))),
-        "dense",
+        "dense take activation",
     ),
     "keras sequential": (
         HWC,
@@ -165,7 +165,7 @@ CASES = {
             L.Dropout(0.1),
             L.LayerNormalization(),
         ),
-        "conv2d batch_norm clip max_pool group_norm conv2d avg_pool dropout layer_norm",
+        "conv2d batch_norm clip max_pool group_norm dense avg_pool dropout layer_norm",
     ),
     "keras permute": (
         CHW,
@@ -182,7 +182,7 @@ CASES = {
         lambda: sequential(L.Conv1D(3, 3, padding="causal", activation="mish"), L.RMSNormalization()),
         "conv1d rms_norm",
     ),
-    "keras functional": (HWC, functional, "rescale conv2d residual avg_pool"),
+    "keras functional": (HWC, functional, "rescale conv2d residual reduce"),
 }
 
 
@@ -297,24 +297,51 @@ def overwrite(x):
     return x
 
 
+def fill(x):
+    filled = torch.zeros(len(x), 8)
+    filled[:, :2] = x[:, :2]
+    return filled
+
+
 @pytest.mark.parametrize(
     ("space", "factory", "message"),
     [
-        (VECTOR, lambda: around(torch.sin), "no layer for sin after fc"),
-        (VECTOR, lambda: nn.Sequential(nn.Linear(6, 3), nn.PReLU()), "1: twinrl has no layer for prelu"),
-        (VECTOR, lambda: around(nn.ELU(0.5)), "elu with alpha=0.5"),
+        (VECTOR, lambda: around(torch.atan), "no layer for atan after fc"),
+        (VECTOR, lambda: around(lambda x: x.sort(1)[0]), "no layer for sort after fc"),
+        (VECTOR, lambda: around(lambda x: x * x.max(1, keepdim=True)[1]), "no layer for max after fc"),
+        (
+            VECTOR,
+            lambda: nn.Sequential(nn.Linear(6, 3), nn.Softshrink()),
+            "1: twinrl has no layer for softshrink",
+        ),
         (VECTOR, lambda: around(lambda x: F.dropout(x)), "dropout with training=True"),
-        (VECTOR, lambda: around(lambda x: x / 2 if x.max() > 1e9 else x), "a Python value|max with no axis"),
-        (VECTOR, lambda: around(lambda x: x - x.mean(0)), "mean after fc is not taken over all positions"),
-        (VECTOR, lambda: around(lambda x: x.flip(0)), "mixes the rows of a batch"),
-        (VECTOR, lambda: around(lambda x: x.tanh() * x.sigmoid()), "joins several branches.*Give spec="),
+        (
+            VECTOR,
+            lambda: around(lambda x: x / 2 if x.max() > 1e9 else x),
+            "a branch on the values.* gt after fc",
+        ),
+        (VECTOR, lambda: around(lambda x: x / 2 if x.tolist()[0][0] > 1e9 else x), "a branch on the values"),
+        (VECTOR, lambda: around(lambda x: x.gather(1, (x > 0).long())), "gather with indices that depend"),
+        (VECTOR, lambda: around(lambda x: x - x.mean(0)), "mean after fc mixes the rows of a batch"),
+        (VECTOR, lambda: around(lambda x: x.flip(0)), "flip after fc mixes the rows of a batch"),
+        (VECTOR, lambda: around(lambda x: x @ x.T @ x), "mixes the rows of a batch"),
+        (VECTOR, lambda: around(lambda x: x + torch.arange(len(x))[:, None]), "add after fc mixes the rows"),
         (VECTOR, lambda: around(overwrite), "a write into a part of a tensor"),
-        (VECTOR, lambda: around(lambda x: torch.tensor(x.tolist())), "cannot be followed"),
-        (CHW, lambda: scaled(nn.Conv2d(3, 3, 3, dilation=2)), r"net\.0: .*dilation"),
-        (CHW, lambda: scaled(nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect")), r"net\.0"),
-        (CHW, lambda: scaled(nn.AvgPool2d(3, padding=1)), "count_include_pad"),
-        (VECTOR, lambda: keras_around(tf.math.softsign), "no layer for Softsign"),
-        (HWC, lambda: sequential(L.DepthwiseConv2D(3, name="thin")), "thin: .*DepthwiseConv2d"),
+        (VECTOR, lambda: around(fill), "no layer for copy|a write into a part of a tensor"),
+        (CHW, lambda: scaled(nn.ConvTranspose2d(3, 3, 3)), r"net\.0: .*transposed"),
+        (CHW, lambda: scaled(nn.Upsample(scale_factor=2, mode="bilinear")), r"net\.0: .*upsample_bilinear2d"),
+        (VECTOR, lambda: keras_around(tf.math.atan), "no layer for Atan"),
+        (
+            VECTOR,
+            lambda: keras_around(lambda x: x / 2 if tf.reduce_max(x) > 1e9 else x),
+            "a branch on the values",
+        ),
+        (
+            VECTOR,
+            lambda: keras_around(lambda x: tf.cond(x[0, 0] > 1e9, lambda: -x, lambda: x)),
+            "a branch on the values",
+        ),
+        (HWC, lambda: sequential(L.Conv2DTranspose(2, 3, name="up")), "up: .*Conv2DBackpropInput"),
         (spaces.Box(0, 1, (4, 2)), lambda: sequential(L.GRU(3, name="cell")), "cell is a memory"),
     ],
 )
@@ -322,3 +349,9 @@ def test_what_twinrl_lacks_is_refused_by_name(space, factory, message):
     network, _ = make(space, factory)
     with pytest.raises(NotImplementedError, match=message):
         twinrl.import_native(network, space, THREE, backend="numpy")
+
+
+def test_a_network_that_depends_on_the_number_of_rows_is_refused():
+    network, _ = make(VECTOR, lambda: around(lambda x: x / len(x)))
+    with pytest.raises(twinrl.TwinRLError, match="would differ"):
+        twinrl.import_native(network, VECTOR, THREE, backend="numpy")

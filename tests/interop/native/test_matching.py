@@ -180,7 +180,7 @@ def clipped():
             "epsilon differs: 0.001 in Seq",
         ),
         (lambda: mlp(3, nn.Softsign()), SMALL, "would differ"),
-        (lambda: mlp(3, nn.Hardswish()), SMALL, "1: twinrl has no layer for hardswish"),
+        (lambda: mlp(3, nn.Softshrink()), SMALL, "1: twinrl has no layer for softshrink"),
         (clipped, SMALL, "applies clamp"),
     ],
 )

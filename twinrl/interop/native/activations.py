@@ -16,7 +16,7 @@ from twinrl.numpy_backend.ops import NumpyOps
 _OPS = NumpyOps("float64")
 _MAX_OPERATIONS = 24
 _SIZES = np.concatenate([np.linspace(0.01, 12, 120), np.logspace(1.25, 30, 40)])
-_PROBE = np.concatenate([[-1.0], -_SIZES, _SIZES])
+_PROBE = np.concatenate([[-1.0, 0.0], -_SIZES, _SIZES])
 """It reaches far out, so that a ReLU with a cap is not taken for a plain one."""
 
 
@@ -70,7 +70,9 @@ def _is_plain(node: Node) -> bool:
         node.kind == "pointwise"
         and node.settings["function"] in _FUNCTIONS
         and all(
-            each.value.size == 1 if each.kind == "constant" else each.shape == node.shape
+            each.shape == node.shape
+            if each.kind != "constant"
+            else each.value.size == 1 and not each.settings["learned"]
             for each in node.inputs
         )
     )
@@ -103,7 +105,8 @@ def _recognise(values: Array) -> Layer | None:
     """Return the layer that gives `values` for the probe."""
 
     def equals(expected: Array) -> bool:
-        return np.allclose(values, expected, rtol=2e-7, atol=1e-7)
+        # At 0 nothing is allowed for, so that an epsilon which guards a division is not lost.
+        return np.allclose(values, expected, rtol=2e-7, atol=np.where(_PROBE == 0, 0, 1e-7))
 
     for name in ACTIVATIONS:
         if equals(_FUNCTIONS[name](_PROBE)):

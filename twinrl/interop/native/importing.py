@@ -8,7 +8,7 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.errors import InputError, UnsupportedError
 from twinrl.core.execution.runtime import BackendName, BuiltModel
-from twinrl.core.foreign.graph import Node, in_order
+from twinrl.core.foreign.graph import Node
 from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.registries import only_built_ins
@@ -17,13 +17,14 @@ from twinrl.core.ops import Array
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import checked
+from twinrl.core.specs.documents import check_limits
 from twinrl.core.specs.options import AnyCase
 from twinrl.interop.imported import NOTES
-from twinrl.interop.native.chains import lacking
 from twinrl.interop.native.inference import infer
 from twinrl.interop.native.matching import WeightMatcher
 from twinrl.interop.native.outputs import choose_outputs
 from twinrl.interop.native.spread import move_clamp_to_spec, refuse_a_learned_spread
+from twinrl.interop.native.translating import refuse_unknown
 from twinrl.models import checked_weights, get_weights
 from twinrl.parity.batches import batch_for
 from twinrl.parity.built_network import BuiltNetwork
@@ -56,7 +57,7 @@ def import_native(
     network: Any,
     observation_space: Space,
     action_space: Space,
-    head: Annotated[Literal["policy", "q"], AnyCase] = "policy",
+    head: Annotated[Literal["policy", "q"] | None, AnyCase] = "policy",
     value: Any = None,
     log_std: Any = None,
     spec: SpecSource | None = None,
@@ -66,13 +67,13 @@ def import_native(
 
     Args:
         network: The module or model, or a method of it. It takes a batch of observations, as unscaled float32 in
-            the space's own layout, and gives logits or means, or Q-values. It is not changed.
+            the space's own layout, and gives logits or means, Q-values or features. It is not changed.
         observation_space: The Gymnasium space of one observation.
         action_space: The Gymnasium space of one action.
-        head: `policy`, or `q` if the network gives Q-values.
+        head: `policy`; `q` if the network gives Q-values; or None for a backbone, whose model gives only `features`.
         value: A second network, which gives the state's value. It may share layers with the first.
         log_std: For `Box` actions, the log of the standard deviation: a number, or one for each component.
-        spec: What the network computes, if it is no chain of layers. Then only the weights are matched.
+        spec: What the network computes, if it has a memory or another distribution. Then only the weights are matched.
         backend: The backend to build on.
 
     Returns:
@@ -83,6 +84,8 @@ def import_native(
         raise InputError(
             "value: a Q network takes no separate value network. Give a dueling network whole, as `network`."
         )
+    if head is None and value is not None:
+        raise InputError("value: with head=None the model gives only features, so it takes no value.")
     own_network = _read_network(network, "network")
     own_value = None if value is None else _read_network(value, "value")
 
@@ -90,14 +93,14 @@ def import_native(
     head_type = head if value is None else "actor_critic"
     bare = {
         "encoder": {"type": "twinrl.stack", "layers": []},
-        "head": f"twinrl.{head_type}",
+        "head": head_type and f"twinrl.{head_type}",
         "mask_key": None,
     }
     written = bare if spec is None else _with_head(ModelSpec.read(spec), head, has_value=value is not None)
     plan = Plan(written, observation_space, action_space)
     _check_plan(plan, head, has_value=value is not None)
     rng = np.random.default_rng(0)
-    batch = batch_for(plan, rng, min(rows_for(plan), _ROWS_TO_FOLLOW))
+    batch = batch_for(plan, rng, min(rows_for(plan) - 1, _ROWS_TO_FOLLOW))
     outputs = choose_outputs(own_network, own_value, plan, batch)
     lost = [f"{own_network.name}'s {name} is not carried over." for name in outputs.left_over]
     sources = [_Source(outputs.scores, outputs.scores.node(batch), None)]
@@ -109,11 +112,15 @@ def import_native(
     value_node = sources[1].node if sources[1:] else None
 
     if spec is None:
-        _check_score_count(plan, own_network.name, scores)
-        refuse_a_learned_spread(plan, own_network, outputs.left_over, batch)
+        if head is not None:
+            _check_score_count(plan, own_network.name, scores)
+            refuse_a_learned_spread(plan, own_network, outputs.left_over, batch)
         inferred = infer(scores, value_node, plan.observations, plan.actions, head)
         with only_built_ins():
             plan = Plan(inferred.spec | _no_mask(plan), observation_space, action_space)
+        check_limits(
+            plan.spec.to_dict(), f"the spec of {own_network.name}"
+        )  # Or it could not be loaded again.
         weights, notes = inferred.weights, inferred.notes
     else:
         plan, scores = move_clamp_to_spec(plan, scores)
@@ -121,10 +128,11 @@ def import_native(
         notes = _left_out_notes(left_out)
     log_std_weights, log_std_notes = _log_std_weights(plan, log_std)
     shapes = {name: parameter.shape for name, parameter in plan.parameters.items()}
-    weights = checked_weights(shapes, plan.initial_weights() | weights | log_std_weights, "float32")
+    weights |= log_std_weights
+    weights = checked_weights(shapes, plan.initial_weights(but=list(weights)) | weights, "float32")
 
     model = backends.load(backend).from_plan(plan, weights)
-    notes += lost + log_std_notes + _compare(model, sources, rng)
+    notes += lost + log_std_notes + _compare(model, sources, rng, has_given_spec=spec is not None)
     backends.runtime(model).metadata[NOTES] = list(notes)
     return model, notes
 
@@ -142,11 +150,11 @@ def _read_network(network: object, argument: str) -> ForeignNetwork:
     return found
 
 
-def _with_head(spec: ModelSpec, head: str, has_value: bool) -> ModelSpec:
+def _with_head(spec: ModelSpec, head: str | None, has_value: bool) -> ModelSpec:
     """A spec that names no head gets the one that the other arguments ask for."""
     if "head" in spec.model_fields_set or has_value:
         return spec
-    return spec.replace(head=f"twinrl.{head}")
+    return spec.replace(head=head and f"twinrl.{head}")
 
 
 def _no_mask(plan: Plan) -> dict[str, None]:
@@ -158,7 +166,9 @@ def _has_value(plan: Plan) -> bool:
     return plan.spec.head is not None and plan.spec.head.has_value()
 
 
-def _check_plan(plan: Plan, head: str, has_value: bool) -> None:
+def _check_plan(plan: Plan, head: str | None, has_value: bool) -> None:
+    if head is None and plan.spec.head is not None:
+        raise InputError("head is None, but the spec has a head.")
     if plan.native:
         raise UnsupportedError(f"spec: {plan.native[0]} is a native piece, whose weights cannot be matched.")
     if head == "q" and not (plan.head is not None and plan.head.are_q_values):
@@ -212,23 +222,48 @@ def _log_std_weights(plan: Plan, log_std: object) -> tuple[dict[str, Array], lis
     return dict(zip(sizes, parts, strict=True)), []
 
 
-def _compare(model: BuiltModel, sources: Sequence[_Source], rng: np.random.Generator) -> list[str]:
+def _compare(
+    model: BuiltModel, sources: Sequence[_Source], rng: np.random.Generator, has_given_spec: bool
+) -> list[str]:
     """Refuse `model` unless it computes what its sources do. Return notes on what was not compared, or differs."""
-    batch = batch_for(model.plan, rng, rows_for(model.plan), weights=get_weights(model))
+    rows = rows_for(model.plan)
+    # With another number of rows than was followed, a network shows if it depends on that number.
+    rows += rows == sources[0].node.shape[0]
+    batch = batch_for(model.plan, rng, rows, weights=get_weights(model))
     notes = []
     for source in sources:
         built = BuiltNetwork(model, source.network.backend)
-        pair = Pair(source.network, built, batch, source.output)
-        _refuse_difference(pair, source.node, always_locate=True)
+        usable = _rows_with_numbers(source.network, batch)
+        if usable is None:
+            raise InputError(f"{source.network.name} gives a NaN for nearly every observation of the space.")
+        if usable is not batch:
+            notes.append(
+                f"{source.network.name} gives a NaN for some observations, as attention may if everything is "
+                "masked. Those were not compared."
+            )
+        pair = Pair(source.network, built, usable, source.output)
+        # A user's spec may have a wrong epsilon that the outputs hide. An inferred one has the source's own.
+        _refuse_difference(pair, source.node, always_locate=has_given_spec)
         for scale in _OTHER_SCALES:
-            scaled = Pair(source.network, built, _scaled(model.plan, batch, scale), source.output)
-            _refuse_difference(scaled, source.node, always_locate=False)
+            if scaled := _rows_with_numbers(source.network, _scaled(model.plan, batch, scale)):
+                _refuse_difference(
+                    Pair(source.network, built, scaled, source.output), source.node, always_locate=False
+                )
         try:
-            if not all(comparison.ok for comparison in pair.compare_gradients(rng)):
+            if not (pair.gradients_are_close() or all(each.ok for each in pair.compare_gradients(rng))):
                 notes.append(f"{source.network.name} stops or changes a gradient, and the model does not.")
         except UnsupportedError as refusal:
             notes.append(f"Gradients were not compared: {refusal}")
     return list(dict.fromkeys(notes))
+
+
+def _rows_with_numbers(network: ForeignNetwork, batch: Batch) -> Batch | None:
+    """Return the rows of `batch` for which `network` gives no NaN. None if those are too few for a batch."""
+    (output,) = network.run(batch).values()
+    is_usable = ~np.isnan(output).reshape(len(output), -1).any(axis=1)
+    if is_usable.all():
+        return batch
+    return batch._replace(arrays=[x[is_usable] for x in batch.arrays]) if is_usable.sum() > 1 else None
 
 
 def _scaled(plan: Plan, batch: Batch, scale: float) -> Batch:
@@ -247,9 +282,7 @@ def _refuse_difference(pair: Pair, output: Node, always_locate: bool) -> None:
     difference = pair.locate()
     if ok and not difference.is_certain:
         return
-    for node in in_order([output]):
-        if node.kind == "unknown":
-            raise lacking(node)
+    refuse_unknown([output])
     raise InputError(
         f"the model would differ from {pair.own.name} by {max(size, difference.error):.1e}, over the tolerance of "
         f"{TOLERANCE:.0e}. The first layer that differs: {difference.where}. {difference.cause}".rstrip()

@@ -1,24 +1,25 @@
 """Infer a whole spec, with its weights, from the graphs of a network and its value."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinrl.core.encoders.stacks import Stack
 from twinrl.core.errors import UnsupportedError
-from twinrl.core.foreign.graph import Node, in_order
-from twinrl.core.foreign.simplifying import unmoved
-from twinrl.core.layers.basic import Activate, Dense, Embedding
-from twinrl.core.layers.pointwise import Rescale
-from twinrl.core.layers.shapes import Reshape
+from twinrl.core.foreign.graph import MOVES, Node, in_order
+from twinrl.core.foreign.moves import moves_before, origin
+from twinrl.core.graph.encoder import Encoder
+from twinrl.core.layers.basic import Activate, Dense
+from twinrl.core.layers.shapes import Reshape, Transpose
 from twinrl.core.ops import Array
+from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.images import ChannelsAt
 from twinrl.core.spaces.layout import Layout
-from twinrl.interop.native.activations import name_activations, shortest
-from twinrl.interop.native.chains import GIVE_A_SPEC, ChainReader
-from twinrl.interop.native.steps import Step, named_weights, tidy
+from twinrl.interop.native.activations import name_activations
+from twinrl.interop.native.encoders import write_encoder
+from twinrl.interop.native.steps import Step, steps_to, tidy
+from twinrl.interop.native.translating import refuse_unknown, translate
 
 _UNTIED = (
     "The value has its own copy of the layers that it shared, since the rest does not fit a head's `hidden`. "
@@ -38,58 +39,65 @@ class Inferred(NamedTuple):
     notes: list[str]
 
 
-def infer(scores: Node, value: Node | None, observations: Layout, actions: Layout, head: str) -> Inferred:
+def infer(
+    scores: Node, value: Node | None, observations: Layout, actions: Layout, head: str | None
+) -> Inferred:
     """Return the model that computes `scores`, and `value` if that is given.
 
     Args:
-        scores: The logits, means or Q-values.
+        scores: The logits, means or Q-values; with no head, the features.
         value: The state's value.
         observations: What the graphs' inputs are.
         actions: What the scores are for.
-        head: `policy` or `q`.
+        head: `policy`, `q` or None.
     """
+    refuse_unknown([scores] if value is None else [scores, value])
     notes = []
-    rows = scores.shape[0]
-    last, index = unmoved(scores)
-    if last.kind in ("softmax", "log_softmax") and head == "policy" and index.shape == last.shape:
+    last = origin(scores)
+    keeps_order = last.shape == scores.shape and all(move.kind == "reshape" for move in moves_before(scores))
+    if last.kind in ("softmax", "log_softmax") and head == "policy" and keeps_order:
         notes.append(_NO_SOFTMAX.format(last.kind))
         scores = last.inputs[0]
     if head == "q" and (streams := _dueling_streams(scores)):
         scores, value = streams
     outputs = [scores] if value is None else [scores, value]
     name_activations(outputs)
-    channels, chains = _read_chains(outputs, observations, rows)
-    if head == "policy" and (logits := _before_a_sigmoid(chains[0], actions)) is not None:
+    channels, steps = _translate(outputs, observations.fields)
+    if head == "policy" and (logits := _before_a_sigmoid(steps[0], actions)) is not None:
         notes.append(_NO_SOFTMAX.format("sigmoid"))
-        chains[0] = logits
-    if any(_repeats_a_layer(chain) for chain in chains):
+        steps[0] = logits
+    if any(map(_repeats_a_layer, steps)):
         notes.append(_REPEATED)
-    writer = _Writer(observations, channels, head)
+    writer = _Writer(observations.fields, channels, head)
     if value is None:
-        writer.write_alone(chains[0])
+        writer.write_alone(steps[0])
     else:
-        writer.write_with_value(*chains)
+        writer.write_with_value(*steps)
     return Inferred(writer.spec, writer.weights, notes + writer.notes)
 
 
-def _before_a_sigmoid(steps: Sequence[Step], actions: Layout) -> list[Step] | None:
-    """Return the steps to the logits, if `steps` end in the probabilities of binary actions."""
+def _before_a_sigmoid(last: Step, actions: Layout) -> Step | None:
+    """Return the step that gives the logits, if `last` gives the probabilities of binary actions."""
     is_binary = [field.binary for field in actions.fields]
-    if not (any(is_binary) and steps and getattr(steps[-1].layer, "activation", None) == "sigmoid"):
+    if not (any(is_binary) and last.layer and getattr(last.layer, "activation", None) == "sigmoid"):
         return None
     if not all(is_binary):
         raise UnsupportedError(
             "the network ends in a sigmoid, and only some of the actions are binary. Let it give logits for those."
         )
-    *body, last = steps
     if isinstance(last.layer, Activate):
-        return body
-    return [*body, dataclasses.replace(last, layer=last.layer.replace(activation="linear"))]
+        return last.sources[0]
+    return dataclasses.replace(last, layer=last.layer.replace(activation="linear"))
 
 
-def _repeats_a_layer(steps: Sequence[Step]) -> bool:
-    kernels = [(step.owner, step.weights["kernel"].tobytes()) for step in steps if "kernel" in step.weights]
-    return len(set(kernels)) < len(kernels)
+def _repeats_a_layer(output: Step) -> bool:
+    """Return whether two steps have the same weights, from one layer of the source."""
+    uses = [
+        (step.place.owner, *(hash(np.sort(x, None).tobytes()) for x in step.weights.values()))
+        for step in steps_to([output])
+        if step.weights and step.place.owner is not None
+    ]
+    return len(set(uses)) < len(uses)
 
 
 def _dueling_streams(q_values: Node) -> tuple[Node, Node] | None:
@@ -97,7 +105,7 @@ def _dueling_streams(q_values: Node) -> tuple[Node, Node] | None:
     nodes = in_order([q_values], leaves=["dense"])
     layers = sorted((node for node in nodes if node.kind == "dense"), key=lambda node: -node.shape[-1])
     is_linear = all(
-        node.kind in ("dense", "move", "mean") or node.settings.get("function") in ("add", "sub", "neg")
+        node.kind in ("dense", "mean", *MOVES) or node.settings.get("function") in ("add", "sub", "neg")
         for node in nodes
     )
     if not is_linear or [node.shape for node in layers] != [q_values.shape, (q_values.shape[0], 1)]:
@@ -109,69 +117,56 @@ def _dueling_streams(q_values: Node) -> tuple[Node, Node] | None:
     return (advantages, value) if is_dueling else None
 
 
-def _read_chains(
-    outputs: Sequence[Node], observations: Layout, rows: int
-) -> tuple[ChannelsAt | None, list[list[Step]]]:
-    """Return the stack's `channels` with which the fewest reshapes are needed, and the steps to each output."""
-    fields = observations.fields
-    may_be_image = len(fields) == 1 and not fields[0].discrete and 2 <= len(fields[0].shape) <= 4
-    options: list[ChannelsAt | None] = [None, "last", "first"] if may_be_image else [None]
-    found = []
-    refusals = []
-    for channels in options:
-        reader = ChainReader(observations, rows, channels)
-        try:
-            chains = [tidy(reader.read(output)) for output in outputs]
-        except UnsupportedError as refusal:
-            refusals.append(refusal)
-            continue
-        layers = [step.layer for chain in chains for step in chain]
-        if layers and isinstance(layers[0], Embedding):
-            return "last" if may_be_image else None, chains
-        # Left out, `channels` would be guessed for a stack that needs an image.
-        if channels is not None or not may_be_image or not any(layer.needs_image() for layer in layers):
-            found.append((sum(isinstance(layer, Reshape) for layer in layers), channels, chains))
-    if not found:
-        raise refusals[-1]
-    _, channels, chains = min(found, key=lambda each: each[0])
-    return channels, chains
+def _translate(outputs: Sequence[Node], fields: Sequence[Field]) -> tuple[dict[str, ChannelsAt], list[Step]]:
+    """Return the encoder's `channels` with which the fewest layers only move values, and the steps of `outputs`."""
+
+    def moves_in(steps: Sequence[Step]) -> int:
+        return sum(isinstance(step.layer, Reshape | Transpose) for step in steps_to(steps))
+
+    channels: dict[str, ChannelsAt] = {}
+    best = translate(outputs, fields, channels)
+    places: tuple[ChannelsAt, ...] = ("last", "first")
+    for field in fields:
+        for place in places if 2 <= len(field.shape) <= 4 and not field.discrete and moves_in(best) else ():
+            tried = channels | {field.name: place}
+            steps = translate(outputs, fields, tried)
+            if moves_in(steps) < moves_in(best):
+                channels, best = tried, steps
+    return channels, tidy(best)
 
 
 class _Writer:
-    """Divides chains of steps between a spec's encoders and its head."""
+    """Divides steps between a spec's encoders and its head."""
 
-    def __init__(self, observations: Layout, channels: ChannelsAt | None, head: str) -> None:
-        self._fields = observations.fields
+    def __init__(self, fields: Sequence[Field], channels: Mapping[str, ChannelsAt], head: str | None) -> None:
+        self._fields = fields
         self._channels = channels
         self._head = head
         self.spec: dict[str, Any] = {}
         self.weights: dict[str, Array] = {}
         self.notes: list[str] = []
 
-    def write_alone(self, steps: list[Step]) -> None:
-        self.spec["head"] = {"type": self._head}
-        self.spec["encoder"] = self._encoder(self._output_layer(steps, self._head), "encoder")
+    def write_alone(self, output: Step) -> None:
+        self.spec["head"] = self._head and {"type": self._head}
+        body = output if self._head is None else self._output_layer(output, self._head)
+        self.spec["encoder"] = self._encoder(body, "encoder")
 
-    def write_with_value(self, steps: list[Step], value_steps: list[Step]) -> None:
-        is_q = self._head == "q"
-        self.spec["head"] = {"type": "q", "dueling": True} if is_q else {"type": "actor_critic"}
-        if not (value_steps and value_steps[-1].is_dense("linear")):
-            value_steps = [
-                *value_steps,
-                Step(Dense(units=1), {"kernel": np.ones((1, 1)), "bias": np.zeros(1)}),
-            ]
+    def write_with_value(self, scores: Step, value: Step) -> None:
+        assert self._head is not None
+        self.spec["head"] = {"type": "q", "dueling": True} if self._head == "q" else {"type": "actor_critic"}
+        if not value.is_dense("linear"):
+            value = Step(Dense(units=1), (value,), (1,), {"kernel": np.ones((1, 1))})
             self.notes.append("The value does not end in a dense layer, so it got one that changes nothing.")
-        body = self._output_layer(steps, self._head)
-        value_body = self._output_layer(value_steps, "value")
+        body = self._output_layer(scores, self._head)
+        value_body = self._output_layer(value, "value")
 
-        shared = 0
-        while shared < min(len(body), len(value_body)) and body[shared].is_same(value_body[shared]):
-            shared += 1
-        own, value_own = body[shared:], value_body[shared:]
-        shares_weights = bool(named_weights(body[:shared], ""))
-        has_output_layer = self.spec["head"].get("output_layer", True)
-        if has_output_layer and (shares_weights or not own + value_own) and self._hidden(own, value_own):
-            self.spec["encoder"] = self._encoder(body[:shared], "encoder")
+        shared = set(steps_to([body])) & set(steps_to([value_body]))
+        shares_weights = any(step.weights for step in shared)
+        trunk, own = _dense_layers_after(shared, body)
+        value_trunk, value_own = _dense_layers_after(shared, value_body)
+        fits_a_head = trunk is value_trunk and self.spec["head"].get("output_layer", True)
+        if fits_a_head and (shares_weights or not own + value_own) and self._hidden(own, value_own):
+            self.spec["encoder"] = self._encoder(trunk, "encoder")
             return
         if shares_weights:
             self.notes.append(_UNTIED)
@@ -179,13 +174,13 @@ class _Writer:
         value_encoder = self._encoder(value_body, "value_tower.encoder")
         self.spec["value_tower"] = "separate" if value_encoder == encoder else {"encoder": value_encoder}
 
-    def _output_layer(self, steps: list[Step], stream: str) -> list[Step]:
-        """Make the last step the output layer of a `stream` of the head, if it can be, and return the others."""
-        if not (steps and steps[-1].is_dense("linear")):
+    def _output_layer(self, last: Step, stream: str) -> Step:
+        """Make `last` the output layer of a `stream` of the head, if it can be, and return the last of the others."""
+        if not last.is_dense("linear"):
             self.spec["head"]["output_layer"] = False
-            return steps
-        self._add_dense(steps[-1], f"head.{stream}.output")
-        return steps[:-1]
+            return last
+        self._add_dense(last, f"head.{stream}.output")
+        return last.sources[0]
 
     def _add_dense(self, step: Step, name: str) -> None:
         kernel = step.weights["kernel"]
@@ -193,14 +188,11 @@ class _Writer:
         self.weights[f"{name}.bias"] = step.weights.get("bias", np.zeros(kernel.shape[-1]))
 
     def _hidden(self, own: list[Step], value_own: list[Step]) -> bool:
-        """Make each stream's own steps the head's `hidden` layers, and return whether they fit those."""
-        layers = [step.layer for step in own + value_own]
-        dense_layers = [layer for layer in layers if isinstance(layer, Dense) and layer.bias]
-        activations = {layer.activation for layer in dense_layers}
-        if len(dense_layers) < len(layers) or len(activations) > 1:
+        """Make each stream's own dense layers the head's `hidden` ones, and return whether they fit those."""
+        activations = {step.layer.activation for step in own + value_own if isinstance(step.layer, Dense)}
+        if len(activations) > 1:
             return False
-        sizes = [layer.units for layer in dense_layers]
-        hidden, value_hidden = sizes[: len(own)], sizes[len(own) :]
+        hidden, value_hidden = ([step.shape[0] for step in steps] for steps in (own, value_own))
         if hidden != value_hidden:
             if self._head == "q":
                 return False
@@ -212,16 +204,16 @@ class _Writer:
                 self._add_dense(step, f"head.{stream}.hidden.{index}")
         return True
 
-    def _encoder(self, steps: list[Step], name: str) -> Stack:
-        scale_images = not any(field.scaled for field in self._fields)
-        if len(self._fields) == 1 and self._fields[0].scaled and steps:
-            field = self._fields[0]
-            if field.compact_low == 0 and isinstance(field.compact_high, int) and field.compact_high > 0:
-                scale_images = steps[0].layer == Rescale(factor=shortest(1 / field.compact_high))
-                steps = steps[1:] if scale_images else steps
-        if any(isinstance(step.layer, Embedding) for step in steps[1:]):
-            raise UnsupportedError(f"an embedding is not the network's first layer. {GIVE_A_SPEC}")
-        self.weights |= named_weights(steps, f"{name}.layers")
-        return Stack(
-            layers=tuple(step.layer for step in steps), channels=self._channels, scale_images=scale_images
-        )
+    def _encoder(self, output: Step, name: str) -> Encoder:
+        encoder, weights = write_encoder(output, self._fields, self._channels)
+        self.weights |= {f"{name}.{key}": x for key, x in weights.items()}
+        return encoder
+
+
+def _dense_layers_after(shared: set[Step], last: Step) -> tuple[Step, list[Step]]:
+    """Return the step before the plain dense layers that end in `last` and are not `shared`, and those layers."""
+    layers: list[Step] = []
+    while last not in shared and last.is_dense() and "bias" in last.weights:
+        layers.insert(0, last)
+        last = last.sources[0]
+    return last, layers

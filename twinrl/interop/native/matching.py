@@ -11,14 +11,14 @@ import numpy as np
 
 from twinrl import backends
 from twinrl.core.errors import InputError
-from twinrl.core.foreign.graph import ZERO, Node, gather, in_order
+from twinrl.core.foreign.graph import MOVES, Node, in_order
+from twinrl.core.foreign.moves import ZERO, replay
 from twinrl.core.foreign.network import Batch
 from twinrl.core.graph.primitives import Primitive
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.specs.places import within
-from twinrl.interop.native.chains import affine
 from twinrl.parity.built_network import BuiltNetwork
 from twinrl.parity.comparing import error
 from twinrl.parity.locating import distance, fingerprint
@@ -53,9 +53,9 @@ class _Origins:
             self._numbers[node] = self._number(node)
 
     def _number(self, node: Node) -> Array:
-        if node.kind == "move":
+        if node.kind in MOVES:
             sources = [self._numbers.get(each, np.full(each.shape, ZERO)) for each in node.inputs]
-            return gather(sources, node.settings["index"], ZERO)
+            return replay(node, sources, ZERO)
         same_shape = [each for each in node.variables() if each.shape == node.shape]
         if node.kind in _KEEPS_ITS_PLACES and same_shape:
             return self._numbers[same_shape[0]]
@@ -226,16 +226,36 @@ class WeightMatcher:
         for node in self._nodes:
             if node.kind == "input" and node.settings["position"] == position and not places:
                 places[node] = np.arange(node.value.size).reshape(node.shape) % size
-            elif node.kind == "move" and any(each in places for each in node.inputs):
+            elif node.kind in MOVES and any(each in places for each in node.inputs):
                 sources = [places.get(each, np.full(each.shape, ZERO)) for each in node.inputs]
-                places[node] = gather(sources, node.settings["index"], ZERO)
-            elif (found := affine(node)) and (x := node.variables()[0]) in places and x.shape == node.shape:
+                places[node] = replay(node, sources, ZERO)
+            elif (found := _affine(node)) and (x := node.variables()[0]) in places and x.shape == node.shape:
                 is_ours = places[x] != ZERO
                 where = places[x][is_ours]
                 factor, offset = (np.broadcast_to(each, node.shape)[is_ours] for each in found)
                 gain[where], shift[where] = gain[where] * factor, shift[where] * factor + offset
                 places = {node: places[x]}
         return gain, shift
+
+
+def _affine(node: Node) -> tuple[Array, Array] | None:
+    """Return the gain and the shift of a node that is `x * gain + shift` with constants. None if it is not."""
+    function = node.settings.get("function")
+    if len(node.variables()) != 1 or function not in ("neg", "add", "sub", "mul", "div"):
+        return None
+    one, zero = np.ones(()), np.zeros(())
+    if function == "neg":
+        return -one, zero
+    x_is_first = node.inputs[0].kind != "constant"
+    other = node.inputs[1 if x_is_first else 0].value.astype(np.float64)
+    if function == "add":
+        return one, other
+    if function == "sub":
+        return (one, -other) if x_is_first else (-one, other)
+    if function == "mul":
+        return other, zero
+    with np.errstate(divide="ignore"):
+        return (1 / other, zero) if x_is_first else None
 
 
 def _is_within(name: str, parts: Collection[str]) -> bool:

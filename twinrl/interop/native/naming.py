@@ -12,6 +12,7 @@ from twinrl.core.spaces import tree
 from twinrl.core.spaces.tree import Path, Space
 
 _SCORES = re.compile(r"(\w*_)?(logits?|probs|means?|mu|loc|q|q_values|dist_inputs)", re.IGNORECASE)
+_FEATURES = ("features", "pooler_output")
 _SPREAD = re.compile("std|sigma|scale", re.IGNORECASE)
 _VALUE = re.compile(r"v|vf|critic|baseline|.*value.*", re.IGNORECASE)
 
@@ -45,7 +46,8 @@ def score_names(network: str, widths: Mapping[str, int], factors: Factors | None
         factors: The action distribution's. None if the model has no head.
     """
     if factors is None:
-        return _first_that_fit(network, widths, wanted=None)
+        named = [name for name in widths if word(name) in _FEATURES]
+        return named[:1] or _first_that_fit(network, widths, wanted=None)
     space = factors.layout.space
     sizes: dict[Path, int] = {}
     for factor in factors.factors:

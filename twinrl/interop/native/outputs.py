@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from twinrl.core.errors import InputError, UnsupportedError
-from twinrl.core.foreign.graph import Node, Place, move, positions
+from twinrl.core.foreign.graph import Node
+from twinrl.core.foreign.moves import concatenated, reshaped
 from twinrl.core.foreign.network import Batch, ForeignNetwork, RoundingErrors
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Shape
@@ -61,7 +62,9 @@ class Joined(ForeignNetwork):
                 f"an output of {self.name} does not come from the observation through its framework's "
                 "operations, so it cannot be followed."
             )
-        return {_NAME: move(nodes, self._join(positions(nodes)), Place(), "the output")}
+        rank = self._batch_rank
+        flat = [reshaped(node, (*node.shape[:rank], math.prod(node.shape[rank:]))) for node in nodes]
+        return {_NAME: concatenated(flat, -1)}
 
     def node(self, batch: Batch) -> Node:
         """Return the node of its output, `[*batch_shape, size]`."""

@@ -1,17 +1,17 @@
 """Actors that compute a log-std beside their means, as SAC's does."""
 
-import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
 from twinrl.core.distributions.gaussian import NormalOptions
 from twinrl.core.errors import InputError
-from twinrl.core.foreign.graph import ZERO, Node, gather
+from twinrl.core.foreign.graph import Node
+from twinrl.core.foreign.moves import concatenated
 from twinrl.core.foreign.network import Batch, ForeignNetwork
 from twinrl.core.foreign.simplifying import simplify
 from twinrl.core.model.plan import Plan
-from twinrl.interop.native.chains import CLIPS, clip_layer
+from twinrl.interop.native.pointwise import CLIPS, clip_bounds
 
 
 def refuse_a_learned_spread(
@@ -37,8 +37,7 @@ def move_clamp_to_spec(plan: Plan, scores: Node) -> tuple[Plan, Node]:
         return plan, scores
 
     spec = plan.spec.to_dict()
-    clip = clip_layer(clamp)
-    for key, bound in (("min_log_std", clip.low), ("max_log_std", clip.high)):
+    for key, bound in zip(("min_log_std", "max_log_std"), clip_bounds(clamp), strict=True):
         if bound is None:
             continue
         if getattr(options, key) not in (bound, type(options).model_fields[key].default):
@@ -46,8 +45,7 @@ def move_clamp_to_spec(plan: Plan, scores: Node) -> tuple[Plan, Node]:
         spec["head"]["distribution"][key] = bound
 
     inputs = tuple(clamp.variables()[0] if node is clamp else node for node in scores.inputs)
-    value = gather([node.value for node in inputs], scores.settings["index"], ZERO)
-    unclamped = dataclasses.replace(scores, inputs=inputs, value=value)
+    unclamped = concatenated(inputs, -1)
     simplify([unclamped])
     return Plan(spec, plan.observation_space, plan.action_space), unclamped
 
@@ -55,8 +53,11 @@ def move_clamp_to_spec(plan: Plan, scores: Node) -> tuple[Plan, Node]:
 def _clamp_of_log_std(scores: Node) -> Node | None:
     """Return the clamp that gives the second half of `scores`, if one does."""
     second_half = scores.value[..., scores.shape[-1] // 2 :]
-    for node in scores.inputs:
+    for node in scores.inputs if scores.kind == "concat" else ():
         is_clamp = node.settings.get("function") in CLIPS and len(node.variables()) == 1
-        if is_clamp and np.array_equal(node.value, second_half):
+        has_one_range = all(
+            np.ptp(each.value) == 0 for each in node.inputs if each.kind == "constant" and each.value.size > 1
+        )
+        if is_clamp and has_one_range and np.array_equal(node.value, second_half):
             return node
     return None
