@@ -61,7 +61,7 @@ class InputGradients:
         return float(errors.max())
 
     def are_close(self) -> bool:
-        """Return whether each input's gradients agree on the whole. In a large network some unit is always on a kink."""
+        """Return whether the gradients agree on the whole. In a large network some unit is always on a kink."""
         own, other = (
             self._in_units(network.gradients(self._batch, factors)) for network, factors in self._sides
         )
