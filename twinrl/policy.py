@@ -13,11 +13,12 @@ from gymnasium.spaces import Discrete
 
 from twinrl import backends
 from twinrl.core.errors import InputError, InputTypeError, RunError, TwinRLError
-from twinrl.core.execution.compiling import Nest, Program, compile
+from twinrl.core.execution.compiling import Program, compile
 from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.execution.runtime import TAKES_MASK, Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
+from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import as_tensor
 from twinrl.core.model.acting import acting_plan
 from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_rows
@@ -299,8 +300,6 @@ class Policy:
     def _choose_one(self, runtime: Runtime, outputs: Arrays, deterministic: bool) -> list[Array]:
         """As `_choose`, but compiled: for one row, making the distribution takes longer than the model."""
         head = self._head
-        if head.factors.has_networks:
-            return self._choose(self._distribution(runtime, outputs), deterministic)
         head.returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
         scores = outputs[head.scores_key]
         inputs = {head.scores_key: scores}
@@ -309,22 +308,31 @@ class Policy:
         # The temperature is a constant of the compiled function, and the caller may change it.
         key = self.temperature, scores.dtype
         if key not in self._choosers:
-            self._choosers[key] = compile(self._mode_or_sample, numpy_compiler(scores.dtype.name))
-        return list(self._choosers[key](inputs))
+            self._choosers[key] = self._compile_chooser(runtime, scores.dtype.name)
+        chosen = self._choosers[key](inputs)
+        return [chosen[field.name] for field in self._plan.actions.fields]
 
-    def _mode_or_sample(self, ops: Ops, weights: Nest, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        """Return each field of the action: the sample for the `noise` among `inputs`, or else the mode."""
-        dist = self._without_weights(ops, inputs)
+    def _compile_chooser(self, runtime: Runtime, dtype: str) -> Program:
+        """Return `_mode_or_sample`, compiled where `_distribution` would run it."""
+        if self._head.factors.has_networks:
+            return runtime.compile(self._mode_or_sample)
+        return compile(
+            lambda ops, _, inputs: self._mode_or_sample(ops, BoundLayers(ops, {}), inputs),
+            numpy_compiler(dtype),
+        )
+
+    def _mode_or_sample(self, ops: Ops, layers: Layers, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return each field of the action by name: the sample for the `noise` among `inputs`, or else the mode."""
+        layout = self._plan.actions
+        dist = self._plan.distribution(ops, layers, inputs, self.temperature or 1.0)
         action = dist.sample(noise=inputs["noise"]) if "noise" in inputs else dist.mode()
-        return self._plan.actions.flatten(action)
+        return {field.name: x for field, x in zip(layout.fields, layout.flatten(action), strict=True)}
 
     def _distribution(self, runtime: Runtime, outputs: dict[str, Array]) -> ActionDistribution:
         """In NumPy, which is fastest on a few rows, unless it runs networks whose weights the model holds."""
         if self._head.factors.has_networks:
             return self._plan.distribution(runtime.ops, runtime.layers, outputs)
-        return self._without_weights(NumpyOps(outputs[self._head.scores_key].dtype.name), outputs)
-
-    def _without_weights(self, ops: Ops, outputs: Mapping[str, Tensor]) -> ActionDistribution:
+        ops = NumpyOps(outputs[self._head.scores_key].dtype.name)
         return self._plan.distribution(ops, BoundLayers(ops, {}), outputs, self.temperature or 1.0)
 
     def _with_memory(

@@ -4,4 +4,4 @@ env: JobShop-v0
 model:
   head: {candidates: {job: jobs}}
 algorithm: ppo
-steps: 100000
+steps: 200000

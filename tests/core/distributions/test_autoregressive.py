@@ -148,6 +148,20 @@ def test_it_may_cover_one_part_of_the_action_and_gives_each_box_its_distribution
     assert twinrl.Policy(model).act(np.ones(4), action_mask=[0, 0, 1, 1, 0])["arm"]["c"] == 2
 
 
+def test_a_policy_acts_with_the_present_weights_as_a_batch_does(backend):
+    model, obs = (
+        build({"head": IN_TURN}, action_space=spaces.Tuple([THREE, VECTOR]), backend=backend),
+        normal(4),
+    )
+    policy = twinrl.Policy(model)
+    for factor in (1, -1):
+        twinrl.set_weights(model, {name: factor * x for name, x in twinrl.get_weights(model).items()})
+        choices, amounts = policy.step(obs[None], deterministic=True).action
+        choice, amount = policy.act(obs, deterministic=True)
+        assert choice == choices[0]
+        assert_allclose(amount, amounts[0])
+
+
 def test_a_saved_model_acts_alike(tmp_path):
     model, obs = build(*ENTRIES["autoregressive"]), shop(np.random.default_rng(0), 3, [1, 2])
     twinrl.save(model, tmp_path / "model")
