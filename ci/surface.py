@@ -13,15 +13,16 @@ import typer
 
 import twinrl
 from twinrl import (
-    algorithms,  # noqa: F401  Importing it registers them.
+    algorithms,
     backends,
     numpy_backend,
     tf_backend,
     torch_backend,
 )
 from twinrl.cli.main import app
+from twinrl.core.distributions.parts import DistributionPart
+from twinrl.core.execution.bound_model import BoundModel
 from twinrl.core.execution.learner import Learner
-from twinrl.core.execution.network import BoundModel
 from twinrl.core.graph.activations import SPELLINGS
 from twinrl.core.graph.head import HeadContext, HeadInputs
 from twinrl.core.graph.initializers import Initializer
@@ -48,20 +49,35 @@ from twinrl.training.algorithm import (
 )
 from twinrl.training.config.online import RunConfig
 from twinrl.training.loop import Report
+from twinrl.typing import Copies, LoggedRewards, Plan, Task, Trajectories
 
 FILE = Path(__file__).parents[1] / "tests" / "surface.txt"
 
 # Of these classes, only what the manual names is public.
 MEMBERS = {
-    "Algorithm": "head targets networks update check_spaces check_model",
+    "Algorithm": "head targets evaluate_every networks update explore check_spaces check_model summarize for_task "
+    "for_warm_start default_model default_distribution",
+    "RolloutAlgorithm": "compute_returns epoch_limits",
+    "ReplayAlgorithm": "default_hidden with_default_pace for_log needs_next_action copy_targets_every",
+    "LogAlgorithm": "",
+    **dict.fromkeys(["Ppo", "Dqn", "Cql", "Bc"], "compute_loss"),
+    **dict.fromkeys(["Sac", "Td3"], "compute_actor_loss compute_critic_loss"),
+    "Iql": "compute_actor_loss compute_critic_loss compute_value_loss",
     "BoundModel": "distribution",
+    "Copies": "",
+    "DistributionPart": "type is_random reparameterized is_bounded",
+    "LoggedRewards": "values scale is_bandit usual_size",
+    "Plan": "distributions continuous_actions",
+    "Schedule": "constant",
+    "Task": "model steps is_short is_long is_large has_convolutions has_noisy_layers annealed",
+    "Trajectories": "reward discount value next_value end",
     "Call": "",
     "EpsilonGreedy": "",
     "Learner": "target minimize polyak_update log prioritize normal action_noise value_loss q_loss entropy every "
-    "scale_action unscale_action",
+    "when scale_action unscale_action sample_action action_index mean value_of",
     "NoisyActions": "",
-    "ReplayBatch": "obs action reward discount next_obs weight",
-    "RolloutBatch": "obs action log_prob value advantage returns weight",
+    "ReplayBatch": "obs action reward discount next_obs next_action weight",
+    "RolloutBatch": "obs action log_prob value advantage returns reward discount next_obs weight",
     "SampleFromPolicy": "",
     "Distribution": "Options reparameterized masked_parameter parameters noise networks draw draw_and_log_prob "
     "mode log_prob entropy kl total space",
@@ -73,7 +89,7 @@ MEMBERS = {
     "Log": "rows episodes actions notes",
     "Memory": "build",
     "ModelSpec": "read to_dict replace from_rllib",
-    "Options": "",
+    "Options": "replace with_defaults",
     "ParityReport": "ok first_difference to_dict",
     "Preprocessor": "build",
     "Scope": "weight dense mlp stack encoder noise native",
@@ -95,7 +111,10 @@ RETURNED = (
     Summary,
     Weight,
 )
-GIVEN = (BoundModel, Learner, ReplayBatch, RolloutBatch, HeadContext, HeadInputs, Transition)
+GIVEN = (
+    BoundModel, Copies, DistributionPart, HeadContext, HeadInputs, Learner, LoggedRewards, Plan, ReplayBatch,
+    RolloutBatch, Task, Trajectories, Transition,
+)  # fmt: skip
 PRIVATE_OPS = ("tensor", "tracing", "has_values", "on_device", "as_one_step", "random")
 
 
@@ -134,6 +153,7 @@ def live_objects():
         model = twinrl.build({}, space, space, backend)
         yield from signature(f"{backend} model", getattr(model, "forward", model.__call__))
         yield from members(f"{backend} model", model, ["spec", "observation_space", "action_space"])
+    yield from members("given Plan", model.plan, ["spec", "observation_space", "action_space", "has_memory"])
     dist = twinrl.distribution(model, model(np.zeros(1, int)))
     names = ["sample", "sample_and_log_prob", "mode", "log_prob", "entropy", "kl", "parts"]
     yield from members("returned distribution", dist, names)
@@ -212,6 +232,7 @@ def surface():
     ]
     for module in (
         twinrl,
+        algorithms,
         twinrl.offline,
         twinrl.testing,
         twinrl.losses,
@@ -226,6 +247,7 @@ def surface():
         lines += public(f"returned {returned.__name__}", returned)
     for given in GIVEN:
         lines += public(f"given {given.__name__}", given)
+    lines += [f"twinrl.typing.{name}" for name in twinrl.typing.__all__]
     lines += [f"twinrl.specs.{name}" for name in twinrl.specs.__all__]
     lines += [f"twinrl.Memory.{option}" for option in twinrl.Memory.model_fields]
     return set(lines)

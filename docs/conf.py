@@ -35,7 +35,14 @@ napoleon_attr_annotations = False  # They would name private modules.
 toc_object_entries_show_parents = "hide"
 
 SURFACE = (Path(__file__).parents[1] / "tests" / "surface.txt").read_text()
-PUBLIC_MODULES = {"twinrl.", "twinrl.offline.", "twinrl.testing.", "twinrl.losses.", "twinrl.exploration."}
+PUBLIC_MODULES = {
+    "twinrl.",
+    "twinrl.offline.",
+    "twinrl.testing.",
+    "twinrl.losses.",
+    "twinrl.exploration.",
+    "twinrl.algorithms.",
+}
 PUBLIC_MEMBERS = set(re.findall(r"(\w+)\.(\w+)$", SURFACE, re.MULTILINE))
 
 

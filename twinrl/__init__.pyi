@@ -1,8 +1,10 @@
+from . import algorithms as algorithms
 from . import exploration as exploration
 from . import losses as losses
 from . import offline as offline
 from . import specs as specs
 from . import testing as testing
+from . import typing as typing
 from .core.errors import SpecError as SpecError
 from .core.errors import TwinRLError as TwinRLError
 from .core.execution.runtime import BackendName as BackendName
@@ -15,6 +17,7 @@ from .core.graph.layer import Layer as Layer
 from .core.graph.memory import Memory as Memory
 from .core.graph.preprocessor import Preprocessor as Preprocessor
 from .core.graph.scope import Scope as Scope
+from .core.learning.schedules import Schedule as Schedule
 from .core.model.spec import ModelSpec as ModelSpec
 from .core.ops import Ops as Ops
 from .core.specs.options import Options as Options
@@ -49,6 +52,9 @@ from .storage import load as load
 from .storage import save as save
 from .summaries import summary as summary
 from .training.algorithm import Algorithm as Algorithm
+from .training.algorithm import LogAlgorithm as LogAlgorithm
+from .training.algorithm import ReplayAlgorithm as ReplayAlgorithm
+from .training.algorithm import RolloutAlgorithm as RolloutAlgorithm
 from .training.algorithm import register_algorithm as register_algorithm
 from .training.session import train as train
 from .transfer import transfer_weights as transfer_weights

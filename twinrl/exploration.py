@@ -1,4 +1,4 @@
-"""The ways in which a replay algorithm can explore. An algorithm's `explore` returns one."""
+"""The ways in which an algorithm can explore. An algorithm's `explore` returns one."""
 
 from twinrl.training.experience.exploration import EpsilonGreedy, NoisyActions, SampleFromPolicy
 

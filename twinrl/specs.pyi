@@ -356,6 +356,7 @@ class Critic(twinrl.core.heads.critics.CriticHead):
         activation: _Activation = "relu",
         layer_norm: bool = False,
         ensemble: int = 1,
+        input_norm: bool = False,
     ) -> None: ...
 
 class Cumsum(twinrl.core.layers.reductions.Cumsum):

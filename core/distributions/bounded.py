@@ -19,6 +19,7 @@ EDGE = {"bfloat16": 1 - 2.0**-7, "float16": 1 - 2.0**-10, "float32": 1 - 2.0**-2
 
 _ROUNDS = 8
 """How many candidates the gamma sampler draws at once. Each is accepted 95% of the time or more."""
+_ENDLESS_BOUND = 1e9
 _WIDEST_SPAN = 1e30
 
 
@@ -30,6 +31,17 @@ def bounded_components(space: spaces.Box) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         span = space.high.astype(np.float64) - space.low
     return np.asarray((span > 0) & (span < _WIDEST_SPAN))
+
+
+def has_range(space: spaces.Box) -> Array:
+    """As `bounded_components`, for choosing a default: a very wide range around 0 stands for no bounds."""
+    is_endless = (space.low <= 0) & (space.high >= 0) & (np.maximum(-space.low, space.high) >= _ENDLESS_BOUND)
+    return np.asarray(bounded_components(space) & ~is_endless)
+
+
+def calls_for_squashing(space: spaces.Box) -> bool:
+    """Return whether any component of `space` has a range, or is fixed at one value."""
+    return bool(np.any(has_range(space) | (space.low == space.high)))
 
 
 def can_squash(space: spaces.Box) -> bool:

@@ -110,6 +110,7 @@ def normal_noise(shape: Shape, upcoming: Upcoming) -> Arrays:
 def step_sizes(network: Trainable, upcoming: Upcoming) -> Arrays:
     """Return the optimiser's scalars for each of the network's next steps, `[count, 3]`."""
     optimization = network.optimization
+    assert optimization is not None
     learning_rate = upcoming.value_of(optimization.learning_rate)
     first = upcoming.optimizer_steps[network.name] + 1
     steps = range(first, first + upcoming.count)
@@ -134,4 +135,5 @@ def action_noise(plan: Plan, samples: int, batch_shape: Shape, upcoming: Upcomin
     """Return the noise of several samples from the policy, by their number, each `[count, *batch_shape, size]`."""
     workers = upcoming.workers
     noise = plan.draw_action_noise(upcoming.rng, (samples, workers.size, upcoming.count, *batch_shape))
-    return {str(index): sample[workers.rank] for index, sample in enumerate(noise)}
+    # The order is arbitrary, but a saved run goes on with it.
+    return {str(index): sample[workers.rank] for index, sample in enumerate(noise[::-1])}

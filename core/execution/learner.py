@@ -6,15 +6,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
+from twinrl.core.distributions.parts import stays_in_bounds
 from twinrl.core.errors import InputError, SpecError, UnsupportedError, suggest
 from twinrl.core.execution import host_inputs
 from twinrl.core.execution.engine import Loss, Tensors
 from twinrl.core.execution.host_inputs import Condition, Host
-from twinrl.core.execution.network import Trainable
-from twinrl.core.execution.q_learning import td_loss
+from twinrl.core.execution.network import POLICY, Trainable
+from twinrl.core.execution.q_learning import ErrorLoss, action_index, td_loss
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.heads.building import check_loss
-from twinrl.core.learning.action_scale import ActionScale, is_continuous
+from twinrl.core.learning.action_scale import ActionScale, as_columns, is_continuous
 from twinrl.core.learning.batches import ReplayBatch, RolloutBatch
 from twinrl.core.learning.losses import squared_error, weighted_mean
 from twinrl.core.learning.optimizers import StepSizes, polyak_update
@@ -24,10 +27,10 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Ops, Shape, Tensor
 
 Gradient: TypeAlias = Callable[[Ops, Loss, Sequence[Tensor]], tuple[Tensor, Tensors]]
-POLICY = "model"
-"""The name of the network that acts."""
 PRIORITY = "priority"
 """The metric under which `prioritize` keeps each row's error."""
+_LEAST_WEIGHT = 1e-12
+"""A minibatch may be all padding."""
 
 
 class Learner:
@@ -40,6 +43,7 @@ class Learner:
 
     Attributes:
         ops: The backend's tensor operations.
+        plan: That of the model that acts.
     """
 
     def __init__(
@@ -57,7 +61,6 @@ class Learner:
     ) -> None:
         self.ops = ops
         self.plan = plan
-        """That of the model that acts."""
         self.vectors = dict(vectors)
         self.changes: dict[str, Tensor] = {}
         self.metrics: dict[str, Tensor] = {}
@@ -97,6 +100,8 @@ class Learner:
         """
         ops = self.ops
         network = self._network(name)
+        if network.optimization is None:
+            raise InputError(f"{name} is a saved model, which stays as it is. Call it as learner[{name!r}].")
         if name in self.stepped:
             raise InputError(
                 f"{name} is minimized twice in one update. Add its losses up, and take one step."
@@ -145,8 +150,19 @@ class Learner:
             )
         self.metrics[PRIORITY] = error
 
+    def mean(self, x: Tensor) -> Tensor:
+        """Return the mean of `x [B, ...]`, or with memory `[B, T, ...]`, over the rows. Padding does not count."""
+        ops, axes = self.ops, tuple(range(len(self._batch_shape)))
+        if self._weight is None:
+            return ops.mean(x, axes)
+        weight = self._weight[(..., *[None] * (len(x.shape) - len(axes)))]
+        total = ops.maximum(ops.sum(self._weight), _LEAST_WEIGHT)
+        return ops.sum(ops.where(weight > 0, x, 0.0) * weight, axes) / total
+
     def value_of(self, schedule: Schedule) -> Tensor:
         """Return the present value of a scheduled setting, as a scalar."""
+        if not isinstance(schedule, Schedule):
+            raise InputError(f"value_of needs an option of the type twinrl.Schedule, got {schedule!r:.80}.")
         return self._request(functools.partial(host_inputs.scheduled_value, schedule))["value"]
 
     def value_at(self, function: Callable[[int], float]) -> Tensor:
@@ -160,17 +176,35 @@ class Learner:
         draw = functools.partial(host_inputs.action_noise, self.plan, self._action_samples, self._batch_shape)
         return self._host.inputs("action_noise", draw)[str(index)]
 
+    def sample_action(self, policy: ActionDistribution) -> tuple[Any, Tensor]:
+        """Return a continuous action from `policy` in each row, and its log-probability. Both have gradients.
+
+        The action is within the space, as a critic has always seen it. The density is that of the action scaled to
+        [-1, 1], so that it does not depend on the action's units.
+        """
+        layout = self.plan.actions
+        log_volume = float(np.log(self._action_scale.radius).sum())
+        action, log_prob = policy.sample_and_log_prob(noise=self.action_noise())
+        if not all(map(stays_in_bounds, self.plan.acting_head().factors.factors)):
+            values = zip(layout.fields, layout.flatten(action), strict=True)
+            action = layout.nest([field.nearest(self.ops, x) for field, x in values])
+        return action, log_prob + log_volume
+
     def normal(self, shape: Sequence[int]) -> Tensor:
         """Return fresh standard normal noise of this shape. It is the same on every backend."""
         return self._request(functools.partial(host_inputs.normal_noise, tuple(map(int, shape))))["noise"]
 
     def scale_action(self, action: Any) -> Tensor:
-        """Return continuous actions as one tensor `[B, A]`, in which each bounded component runs from -1 to 1."""
-        return self._action_scale.to_unit(self.ops, self.plan.actions.encode(self.ops, action, scale=False))
+        """Return continuous actions as one tensor `[..., A]`, in which each bounded component runs from -1 to 1."""
+        return self._action_scale.to_unit(self.ops, as_columns(self.ops, self.plan.actions, action))
 
     def unscale_action(self, scaled: Tensor) -> Any:
-        """Return the actions for `scaled [B, A]`, clipped to the action space: the inverse of `scale_action`."""
+        """Return the actions for `scaled [..., A]`, clipped to the action space: the inverse of `scale_action`."""
         return self.plan.actions.nest(self._action_scale.from_unit(self.ops, scaled))
+
+    def action_index(self, action: Any) -> Tensor:
+        """Return the column of each row's discrete action among Q-values, for `ops.pick`."""
+        return action_index(self.ops, self.plan, action)
 
     def every(self, period: int) -> bool:
         """Return True in the last of every `period` updates, for a step that is taken less often than the rest."""
@@ -205,21 +239,32 @@ class Learner:
         return squared_error(value, batch.returns)
 
     def q_loss(
-        self, outputs: Tensors, batch: ReplayBatch, next_outputs: Tensors, next_action: Tensor
+        self,
+        outputs: Tensors,
+        batch: ReplayBatch,
+        next_outputs: Tensors,
+        next_action: Tensor,
+        kind: ErrorLoss = "huber",
     ) -> Tensor:
         """Return the loss of Q(s, a) against `batch.reward + batch.discount * Q(s', a')` in each row.
 
-        That is the head's own loss, if it has one, as a head with atoms or quantiles does. Else it is Huber's.
+        That is the head's own loss, if it has one, as a head with atoms or quantiles does. Q(s, a) is logged as
+        `q`, and the error becomes the row's priority.
 
         Args:
             outputs: The model's, for `batch.obs`.
             batch: The update's. To learn from another reward, pass `batch._replace(reward=...)`.
             next_outputs: The target network's, for `batch.next_obs`.
             next_action: The index of a' among the Q-values, `[B]`, such as their `argmax`.
+            kind: `huber` or `mse`, for a head with no loss of its own.
         """
         if not self.plan.acting_head().are_q_values:
             raise InputError('q_loss needs a head that gives Q-values. Set head = "q" in the algorithm.')
-        return td_loss(self.ops, self.plan, outputs, batch, next_outputs, next_action, "huber").loss
+        if kind not in ("huber", "mse"):
+            raise InputError(f"q_loss: the kind must be huber or mse, got {kind!r:.80}.")
+        td = td_loss(self.ops, self.plan, outputs, batch, next_outputs, next_action, kind)
+        self.metrics = {"q": td.q, PRIORITY: td.error} | self.metrics
+        return td.loss
 
     def entropy(self, distribution: ActionDistribution) -> Tensor:
         """Return the policy's entropy in each row. Where it has no closed form, one sample estimates it."""

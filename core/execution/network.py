@@ -7,19 +7,21 @@ For a network called `NAME`, the vectors are:
 - `NAME.fixed`: statistics and frozen weights, if there are any;
 - `NAME.first`, `NAME.second`: the optimiser's slots;
 - `NAME.target`: a lagging copy of `NAME`, if it has a target.
+
+A frozen network, such as a teacher, has only `NAME`, which holds all its weights.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from twinrl.core.errors import InputTypeError, SpecError
+from twinrl.core.errors import SpecError
+from twinrl.core.execution.bound_model import BoundModel, Copies, LayerNoise
 from twinrl.core.execution.engine import Tensors
 from twinrl.core.execution.runtime import Runtime
-from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.heads.value_scale import is_proportional_to
 from twinrl.core.learning.optimizers import GradientDescent, StepSizes, clip_by_norm
@@ -29,43 +31,10 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Ops, Shape, Tensor
 from twinrl.core.specs.places import within
 
-LayerNoise: TypeAlias = Callable[[Plan, Tensors], Tensors]
-"""`noise(plan, obs)`: the random inputs of dropout and noisy layers, for one call of a model."""
+POLICY = "model"
+"""The name of the network that acts."""
 SOLE_MODEL = "model"
-"""The name of the model in a network that has only one."""
-OUTPUT_ROWS = "output_rows"
-"""An input beside sequences `[B, T]`: integers that say at which of the `B * T` steps the outputs are wanted."""
-
-
-@dataclass(frozen=True)
-class BoundModel:
-    """A model as a pure function of given weights. With `noise` it is in training mode."""
-
-    ops: Ops
-    plan: Plan
-    layers: BoundLayers
-    noise: LayerNoise | None = None
-
-    def __call__(self, obs: Tensors, **head_inputs: Any) -> dict[str, Any]:
-        """Return the model's outputs for a batch's `obs` or `next_obs`. A critic also takes `action=`."""
-        if not isinstance(obs, Mapping):
-            raise InputTypeError("a network takes the batch's `obs` or `next_obs`, as they are.")
-        inputs = dict(obs)
-        if head_inputs:
-            inputs |= self.plan.head_inputs(self.ops, inputs, **head_inputs)
-        if self.noise is not None:
-            inputs |= self.noise(self.plan, obs)
-        rows = inputs.pop(OUTPUT_ROWS, None)
-        outputs = self.plan.forward(self.ops, self.layers, inputs, training=self.noise is not None)
-        if rows is None:
-            return outputs
-        del outputs["state"]
-        ops = self.ops
-        return {name: ops.take(ops.reshape(x, (-1, *x.shape[2:])), rows) for name, x in outputs.items()}
-
-    def distribution(self, outputs: Tensors) -> ActionDistribution:
-        """Return the action distribution that `outputs` stand for."""
-        return self.plan.distribution(self.ops, self.layers, outputs)
+"""The name of the model in a network that has only one. Copies of one spec are named by their numbers."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +47,17 @@ class Optimization:
 
 
 class Trainable(ABC):
-    """Something that `Learner.minimize` can step."""
+    """Something that `Learner.minimize` can step, unless it has no `optimization` and so is frozen."""
 
-    def __init__(self, name: str, learned: Packing, optimization: Optimization, has_target: bool) -> None:
+    def __init__(
+        self, name: str, learned: Packing, optimization: Optimization | None, has_target: bool
+    ) -> None:
         self.name = name
         self.learned = learned
         self.optimization = optimization
         self.target_name = f"{name}.target" if has_target else None
-        self.slot_names = {slot: f"{name}.{slot}" for slot in optimization.descent.rule.slots}
+        slots = optimization.descent.rule.slots if optimization else ()
+        self.slot_names = {slot: f"{name}.{slot}" for slot in slots}
 
     def initial_vectors(self) -> dict[str, Array]:
         """Return the present weights, a fresh optimiser, and a target that equals the weights."""
@@ -112,6 +84,7 @@ class Trainable(ABC):
         self, ops: Ops, vectors: Tensors, gradient: Tensor, sizes: StepSizes
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Take one step. Return the vectors that change, and the gradient's length before clipping."""
+        assert self.optimization is not None
         gradient, norm = clip_by_norm(ops, gradient, self.optimization.max_grad_norm)
         slots = {slot: vectors[name] for slot, name in self.slot_names.items()}
         weights, slots = self.optimization.descent.step(ops, vectors[self.name], gradient, slots, sizes)
@@ -121,7 +94,9 @@ class Trainable(ABC):
 class Scalar(Trainable):
     """One number that learns, such as the logarithm of SAC's temperature. An update sees it as a tensor."""
 
-    def __init__(self, name: str, start: float, optimization: Optimization, has_target: bool = False) -> None:
+    def __init__(
+        self, name: str, start: float, optimization: Optimization | None, has_target: bool = False
+    ) -> None:
         super().__init__(name, Packing({"value": (1,)}), optimization, has_target)
         self._start = start
 
@@ -135,16 +110,20 @@ class Scalar(Trainable):
 
 
 class Network(Trainable):
-    """Models that learn together, under one optimiser. An update sees them as a dict, or the sole one as itself."""
+    """Models that learn together, under one optimiser. An update sees the sole one, `Copies`, or else a dict."""
 
     def __init__(
-        self, name: str, models: Mapping[str, Runtime], optimization: Optimization, has_target: bool = False
+        self,
+        name: str,
+        models: Mapping[str, Runtime],
+        optimization: Optimization | None,
+        has_target: bool = False,
     ) -> None:
         self.models = dict(models)
         learned: dict[str, Shape] = {}
         fixed: dict[str, Shape] = {}
         for part, model in models.items():
-            trainable = set(model.trainable())
+            trainable = set(model.trainable() if optimization else model.shapes())
             learned |= grouped(part, {key: x for key, x in model.shapes().items() if key in trainable})
             fixed |= grouped(part, {key: x for key, x in model.shapes().items() if key not in trainable})
         super().__init__(name, Packing(learned), optimization, has_target)
@@ -154,7 +133,9 @@ class Network(Trainable):
         self.fixed_name = f"{name}.fixed"
         self.weight_names = (name, self.fixed_name) if self.fixed.size else (name,)
         """The names of the vectors that hold the models' weights."""
-        self.observing_parts = [part for part, model in models.items() if _keeps_statistics(model.plan)]
+        self.observing_parts = [
+            part for part, model in models.items() if optimization and _keeps_statistics(model.plan)
+        ]
         """The models whose preprocessors keep statistics of what a run observes."""
 
     def _weight_vectors(self) -> dict[str, Array]:
@@ -192,8 +173,11 @@ class Network(Trainable):
     def over(self, ops: Ops, layers: Mapping[str, BoundLayers], noise: LayerNoise | None = None) -> Any:
         """Return what an update sees, given each model's layers."""
         bound = {
-            part: BoundModel(ops, model.plan, layers[part], noise) for part, model in self.models.items()
+            part: BoundModel(ops, model.plan, layers[part], noise, acts=self.name == POLICY)
+            for part, model in self.models.items()
         }
+        if all(part.isdigit() for part in bound):
+            return Copies(list(bound.values()))
         return bound[SOLE_MODEL] if list(bound) == [SOLE_MODEL] else bound
 
     def last_layers_of_values(self) -> Array:
@@ -208,8 +192,9 @@ class Network(Trainable):
         return self.learned.pack(marks, "bool")
 
     def changed_statistics(self, ops: Ops, vectors: Tensors, bound: Any) -> dict[str, Tensor]:
+        models = bound.values() if isinstance(bound, dict) else getattr(bound, "models", [bound])
         assigned: dict[str, Tensor] = {}
-        for part, model in (bound if isinstance(bound, dict) else {SOLE_MODEL: bound}).items():
+        for part, model in zip(self.models, models, strict=True):
             assigned |= grouped(part, model.layers.assigned)
         if not assigned:
             return {}

@@ -2,6 +2,8 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
+from twinrl.core.distributions.discrete import joint_index
+from twinrl.core.errors import InputError
 from twinrl.core.execution.engine import Tensors
 from twinrl.core.graph.transition import Transition
 from twinrl.core.heads.actions import QActions
@@ -32,12 +34,16 @@ def q_head(plan: Plan) -> QActions:
 
 def action_index(ops: Ops, plan: Plan, action: Any) -> Tensor:
     """Return the column of the Q-values `[...]` for each of a batch's actions."""
-    head = q_head(plan)
+    field, *others = plan.actions.fields
+    if others or not field.discrete:
+        raise InputError(
+            f"only a Discrete or MultiDiscrete action has an index, and not {plan.action_space!s:.200}."
+        )
     (values,) = plan.actions.flatten(action)
-    batch_shape = tuple(values.shape)[: len(values.shape) - len(head.field.shape)]
+    batch_shape = tuple(values.shape)[: len(values.shape) - len(field.shape)]
     if len(batch_shape) == 1:
-        return head.index(ops, values)
-    return ops.reshape(head.index(ops, ops.reshape(values, (-1, *head.field.shape))), batch_shape)
+        return joint_index(ops, field, values)
+    return ops.reshape(joint_index(ops, field, ops.reshape(values, (-1, *field.shape))), batch_shape)
 
 
 def td_loss(

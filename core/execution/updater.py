@@ -1,6 +1,9 @@
 """Run an update, written against `Learner`, on any engine. A mistake in it is reported at the user's own line."""
 
 import contextlib
+import functools
+import inspect
+import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,6 +15,7 @@ from twinrl.core.execution.engine import Arrays, Engine, Loss, Tensors
 from twinrl.core.execution.host_inputs import Host, Performance, Rehearsal, Upcoming, ValueOf
 from twinrl.core.execution.learner import Gradient, Learner
 from twinrl.core.execution.network import Trainable
+from twinrl.core.execution.observations import BatchObservations
 from twinrl.core.execution.recorder import ValueReadError
 from twinrl.core.learning.batches import Batch, RolloutBatch
 from twinrl.core.learning.packing import members
@@ -20,6 +24,7 @@ from twinrl.core.ops import Array, Ops, Tensor
 
 AlgorithmUpdate: TypeAlias = Callable[[Learner, Batch], None]
 _ACTION_FIELDS = ("action", "next_action")
+_OBSERVATION_FIELDS = ("obs", "next_obs")
 _UPDATES_BETWEEN_FLUSHES = 64
 """An optimiser's moments decay for good behind a dead ReLU. Flushing changes no weight: they are far below epsilon."""
 _INSIDE_A_MODEL = ("twinrl.core.model", "twinrl.core.distributions")
@@ -45,6 +50,8 @@ class _Variant(NamedTuple):
 
     rehearsal: Rehearsal
     stepped: list[str]
+    costly_fields: set[str]
+    """Those that it reads of the batch's fields that are only made on demand."""
     program: Callable[[Arrays], dict[str, Array]]
 
 
@@ -91,7 +98,8 @@ class Updater:
             rng: Draws the noise. With a sequence, each update has its own generator.
             value_of: Gives a schedule's present value.
         """
-        arrays = _flatten(batches)
+        arrays = _flatten(batches._asdict())
+        costly = {name: functools.cache(x) for name, x in batches._asdict().items() if callable(x)}
         count = len(next(iter(arrays.values())))
         parts = []
         first = self.updates
@@ -101,9 +109,11 @@ class Updater:
             upcoming = Upcoming(
                 count - done, self.updates, generator, value_of, self.optimizer_steps, self._engine.workers
             )
-            variant = self._variant(type(batches), arrays, done, upcoming)
+            variant = self._variant(type(batches), arrays, costly, done, upcoming)
             size = self._consecutive_updates(variant, upcoming.count)
-            inputs = arrays if size == count else {name: x[done : done + size] for name, x in arrays.items()}
+            inputs = arrays | _flatten({name: costly[name]() for name in sorted(variant.costly_fields)})
+            if size < count:
+                inputs = {name: x[done : done + size] for name, x in inputs.items()}
             if isinstance(rng, np.random.Generator):
                 drawn = self._draw(variant, upcoming._replace(count=size))
             else:
@@ -137,17 +147,26 @@ class Updater:
             self.optimizer_steps[name] += upcoming.count
         return drawn
 
-    def _variant(self, batch_type: type[Any], arrays: Arrays, index: int, upcoming: Upcoming) -> _Variant:
-        """Return the variant of the next update, whose minibatch is at `index` of `arrays`."""
+    def _variant(
+        self,
+        batch_type: type[Any],
+        arrays: Arrays,
+        costly: Mapping[str, Callable[[], Any]],
+        index: int,
+        upcoming: Upcoming,
+    ) -> _Variant:
+        """Return the variant of the next update, whose minibatch is at `index` of `arrays` and the `costly` fields."""
         for variant in self._variants:
             if variant.rehearsal.stands_for(self.updates):
                 return variant
 
         rehearsal = Rehearsal(self._engine.ops, upcoming)
         stepped: list[str] = []
+        read: set[str] = set()
+        watched_type = _noting_reads(batch_type, costly, read)
 
         def rehearse(ops: Ops, vectors: Tensors, tensors: Tensors) -> Tensors:
-            stepped.extend(self._apply(ops, vectors, batch_type, tensors, rehearsal, _no_gradient).stepped)
+            stepped.extend(self._apply(ops, vectors, watched_type, tensors, rehearsal, _no_gradient).stepped)
             return {}
 
         def perform(ops: Ops, vectors: Tensors, tensors: Tensors) -> tuple[Tensors, Tensors]:
@@ -155,10 +174,13 @@ class Updater:
             learner = self._apply(ops, vectors, batch_type, tensors, host, self._engine.gradient)
             return learner.changes, {f"metric/{name}": x for name, x in learner.metrics.items()}
 
-        self._engine.run_eagerly(rehearse, {name: x[index] for name, x in arrays.items()})
+        example = {**arrays, **_flatten({name: make() for name, make in costly.items()})}
+        self._engine.run_eagerly(rehearse, {name: x[index] for name, x in example.items()})
         if not stepped and not rehearsal.decisions:
             raise UpdateError("the algorithm's update learns nothing: it must call learner.minimize.")
-        self._variants.append(_Variant(rehearsal, stepped, self._engine.compile_update(perform, self._fetch)))
+        self._variants.append(
+            _Variant(rehearsal, stepped, read, self._engine.compile_update(perform, self._fetch))
+        )
         return self._variants[-1]
 
     def _apply(
@@ -180,6 +202,9 @@ class Updater:
         for name in _ACTION_FIELDS:
             if fields.get(name) is not None:
                 fields[name] = self._nest_action(ops, fields[name])
+        for name in _OBSERVATION_FIELDS:
+            if fields.get(name) is not None:
+                fields[name] = BatchObservations(ops, self._plan, fields[name])
         learner = Learner(
             ops,
             self._networks,
@@ -189,10 +214,11 @@ class Updater:
             plan=self._plan,
             batch_shape=batch_shape,
             weight=fields["weight"],
-            on_policy=batch_type is RolloutBatch,
+            on_policy=issubclass(batch_type, RolloutBatch),
         )
         heads = self._plan.spec.head.branches() if self._plan.spec.head else ()
-        with _blaming([self._update, *map(type, heads)], while_compiling=isinstance(host, Performance)):
+        suspects = [self._update, *_users_classes(self._update), *map(type, heads)]
+        with _blaming(suspects, while_compiling=isinstance(host, Performance)):
             self._update(learner, batch_type(**fields))
         return learner
 
@@ -201,6 +227,13 @@ class Updater:
         return layout.nest(
             [ops.cast(by_name[f.name], "int" if f.discrete else "float") for f in layout.fields]
         )
+
+
+def _users_classes(update: AlgorithmUpdate) -> Iterable[type]:
+    """Return the classes of a user's algorithm, whose methods a built-in `update` may call."""
+    algorithm = getattr(inspect.unwrap(update), "__self__", None)
+    classes = () if algorithm is None else type(algorithm).__mro__
+    return itertools.takewhile(lambda cls: not cls.__module__.startswith("twinrl."), classes)
 
 
 @contextlib.contextmanager
@@ -239,13 +272,26 @@ def _no_gradient(ops: Ops, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tenso
     return ops.concat([ops.reshape(weight, (-1,)) for weight in weights]) * 0.0, loss(weights)[1]
 
 
-def _flatten(batches: Batch) -> dict[str, Array]:
+def _noting_reads(batch_type: type[Any], fields: Iterable[str], read: set[str]) -> type[Any]:
+    """Return a subclass of `batch_type` that adds each of these `fields` to `read` when it is read."""
+
+    def get(name: str, batch: Batch) -> Any:
+        read.add(name)
+        return batch[batch._fields.index(name)]
+
+    return type(
+        batch_type.__name__, (batch_type,), {name: property(functools.partial(get, name)) for name in fields}
+    )
+
+
+def _flatten(fields: Mapping[str, Any]) -> dict[str, Array]:
+    """Return the arrays among the fields of some batches, by flat names."""
     arrays = {}
-    for field, value in zip(batches._fields, batches, strict=True):
+    for field, value in fields.items():
         if isinstance(value, dict):
             for name, x in value.items():
                 arrays[f"{field}/{name}"] = x
-        elif value is not None:
+        elif value is not None and not callable(value):
             arrays[field] = value
     return arrays
 

@@ -18,6 +18,8 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Size, Sizes
 
+_NORM_EPSILON = 1e-5
+
 
 class _Estimator(Head):
     """What `critic` and `value` share."""
@@ -39,6 +41,8 @@ class CriticHead(_Estimator):
 
     ensemble: Annotated[Size, pydantic.Field(le=10_000)] = 1
     """How many critics there are. Each has its own `hidden` layers, and they share only the encoder."""
+    input_norm: bool = False
+    """Whether a layer norm comes first, over the features and the action together."""
 
     def extra_inputs(self, action_space: Space) -> Mapping[str, Space]:
         return {"action": action_space}
@@ -50,13 +54,15 @@ class CriticHead(_Estimator):
         actions = Layout(context.action_space, "action")
         encode = action_encoder(actions)
         width = context.feature_size + actions.width
+        scope = scope.child("critic")
+        norm = scope.layer_norm("norm", width, _NORM_EPSILON) if self.input_norm else None
         critics = build_ensemble(
-            scope.child("critic"), self.ensemble, width, self.hidden, self.activation, self.layer_norm, FAN_IN
+            scope, self.ensemble, width, self.hidden, self.activation, self.layer_norm, FAN_IN
         )
 
         def forward(call: Call, inputs: HeadInputs) -> dict[str, Tensor]:
-            action = encode(call.ops, inputs.extra["action"])
-            return {"action_values": critics(call, call.ops.concat([inputs.features, action]))}
+            x = call.ops.concat([inputs.features, encode(call.ops, inputs.extra["action"])])
+            return {"action_values": critics(call, norm(call, x) if norm else x)}
 
         return forward
 

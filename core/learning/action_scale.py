@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.ops import Array, Nest, Ops, Tensor
 from twinrl.core.spaces.layout import Layout
 
 _STANDS_FOR_INFINITY = 1e30
@@ -31,15 +31,15 @@ class ActionScale:
         self.radius: Array = (high - low) / 2
 
     def to_unit(self, ops: Ops, flat_action: Tensor) -> Tensor:
-        """Return actions `[B, A]` scaled to [-1, 1]."""
+        """Return actions `[..., A]` scaled to [-1, 1]."""
         return (flat_action - ops.asarray(self.centre)) / ops.asarray(self.radius)
 
     def from_unit(self, ops: Ops, scaled: Tensor) -> list[Tensor]:
-        """Return each field of the actions for `scaled [B, A]`, clipped to the action space."""
+        """Return each field of the actions for `scaled [..., A]`, clipped to the action space."""
         flat = scaled * ops.asarray(self.radius) + ops.asarray(self.centre)
         columns = ops.split(flat, [field.size for field in self._fields]) if len(self._fields) > 1 else [flat]
         pairs = zip(self._fields, columns, strict=True)
-        return [field.nearest(ops, ops.reshape(x, (-1, *field.shape))) for field, x in pairs]
+        return [field.nearest(ops, ops.reshape(x, (*scaled.shape[:-1], *field.shape))) for field, x in pairs]
 
     def uniform(self, rng: np.random.Generator, count: int) -> list[Array]:
         """Return each field of `count` actions, drawn uniformly from `centre - radius` to `centre + radius`."""
@@ -50,6 +50,15 @@ class ActionScale:
         ends = np.cumsum([field.size for field in self._fields])
         columns = np.split(flat, ends[:-1], axis=1)
         return [x.reshape(len(flat), *field.shape) for field, x in zip(self._fields, columns, strict=True)]
+
+
+def as_columns(ops: Ops, actions: Layout, action: Nest) -> Tensor:
+    """Return nested continuous actions, with any leading axes, as floats `[..., A]`."""
+    columns = []
+    for field, x in zip(actions.fields, actions.flatten(action), strict=True):
+        leading_axes = x.shape[: len(x.shape) - len(field.shape)]
+        columns.append(x if len(field.shape) == 1 else ops.reshape(x, (*leading_axes, field.size)))
+    return ops.concat([ops.cast(x) for x in columns])
 
 
 def is_continuous(actions: Layout) -> bool:

@@ -4,19 +4,44 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from twinrl.core.specs.options import AnyCase, NonNegative, Number, Options, Size
 
 
+class _Constant(Options):
+    value: NonNegative
+
+
 class Schedule(Options):
-    """From `start` to `end` over the first `steps` steps, or over a `fraction` of the run (default: all)."""
+    """From `start` to `end` over the first `steps` steps, or over a `fraction` of the run (default: all).
+
+    An option of this type also takes a plain number, which stays as it is.
+    """
 
     type: Annotated[Literal["linear", "cosine", "exponential"], AnyCase] = "linear"
     start: NonNegative
     end: NonNegative
     steps: Size | None = None
     fraction: Annotated[Number, Field(gt=0, le=1)] | None = None
+
+    @classmethod
+    def constant(cls, value: float) -> Self:
+        """Return the schedule that stays at `value`."""
+        return cls(start=value, end=value)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _number_alone(cls, data: Any, handler: Any) -> Any:
+        if isinstance(data, Mapping | Schedule):
+            return handler(data)
+        try:
+            value = _Constant(value=data).value
+        except ValueError:
+            raise ValueError(
+                f"expected a number from 0 up, or a schedule such as {{start: 1, end: 0}}, got {data!r:.80}."
+            ) from None
+        return handler({"start": value, "end": value})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -38,31 +63,10 @@ class Schedule(Options):
         return self.start + (self.end - self.start) * progress
 
 
-def constant(value: float) -> Schedule:
-    return Schedule(start=value, end=value)
-
-
-class _Constant(Options):
-    value: NonNegative
-
-
-def _number_as_schedule(value: Any) -> Any:
-    if isinstance(value, Mapping | Schedule):
-        return value
-    try:
-        return constant(_Constant(value=value).value)
-    except ValueError:
-        raise ValueError(
-            f"expected a number from 0 up, or a schedule such as {{start: 1, end: 0}}, got {value!r:.80}."
-        ) from None
-
-
 def _at_most_one(schedule: Schedule) -> Schedule:
     if (top := max(schedule.start, schedule.end)) > 1:
         raise ValueError(f"expected values from 0 to 1, got {top:g}.")
     return schedule
 
 
-Scheduled = Annotated[Schedule, BeforeValidator(_number_as_schedule)]
-"""Annotates a setting that takes a number or a schedule."""
-ScheduledFraction = Annotated[Scheduled, AfterValidator(_at_most_one)]
+ScheduledFraction = Annotated[Schedule, AfterValidator(_at_most_one)]

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from twinrl.core.errors import SpecError
@@ -19,7 +19,7 @@ from twinrl.core.heads.building import build_head, is_value_output, plan_actions
 from twinrl.core.heads.value_scale import with_value_scale
 from twinrl.core.model.aux_outputs import build_aux_outputs
 from twinrl.core.model.extras import NormalizedExtras
-from twinrl.core.model.inputs import extra_key, missing_extra
+from twinrl.core.model.inputs import OUTPUT_ROWS, extra_key, missing_extra
 from twinrl.core.model.observations import check_mask, split_observation, warn_of_unused_mask
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.model.tensor_names import field_names, state_name
@@ -65,6 +65,7 @@ class ForwardPass:
         self.towers = towers = Towers(scope, spec.replace(head=head), parts, self.actions)
         self.spec = towers.spec
         self._state_shapes = scope.declarations.state
+        self._noise = scope.declarations.noise
         self._extras = None
         if spec.normalize_extras:
             self._extras = NormalizedExtras(scope, head, parts.policy_view.space, towers.prev_rewards > 0)
@@ -146,6 +147,12 @@ class ForwardPass:
         with_value = can_give_value and (call.with_value or self._always_needs_value)
         head_obs = self._observation_for_head(call, fields)
         features, value_features = self.towers(call, fields, timeline, with_value)
+        if OUTPUT_ROWS in call.inputs:
+            call, select = self._at_output_rows(call)
+            fields = {name: select(x) for name, x in fields.items()}
+            features, value_features = select(features), select(value_features)
+            view = self.parts.policy_view
+            head_obs = view.nest([select(x) for x in view.flatten(head_obs)])
 
         if self._head_forward is None:
             outputs = {"features": features}
@@ -162,6 +169,35 @@ class ForwardPass:
         if call.bad_rows:
             return _add_nan(outputs, call.nan_in_bad_rows())
         return outputs
+
+    def _at_output_rows(self, call: Call) -> tuple[Call, Callable[[Tensor], Tensor]]:
+        """Return the call for only those steps, and what selects them from a tensor `[N, ...]`."""
+        ops = call.ops
+        shape = ops.shape(call.inputs[OUTPUT_ROWS])
+        rows = ops.reshape(call.inputs[OUTPUT_ROWS], (-1,))
+
+        def select(x: Tensor) -> Tensor:
+            return ops.take(x, rows)
+
+        inputs = dict(call.inputs)
+        if "action_mask" in inputs:
+            mask = select(self._to_rows(call, inputs["action_mask"]))
+            inputs["action_mask"] = ops.reshape(mask, (*shape, mask.shape[-1]))
+        for name, noise in self._noise.items():
+            if noise.per_row and f"noise.{name}" in inputs:
+                inputs[f"noise.{name}"] = select(inputs[f"noise.{name}"])
+        selected = call.with_rows(shape, valid=None)
+        selected.inputs = inputs
+        selected.bad_rows = [select(bad) for bad in call.bad_rows]
+        return selected, select
+
+    def next_state(self, ops: Ops, layers: Layers, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the memory's state after these sequences, in evaluation mode. The head does not run."""
+        call, timeline = self._start(Call(ops, layers, False, inputs, self.batch_shape(ops, inputs)))
+        fields = self._read_observation(call)
+        self._observation_for_head(call, fields)
+        self.towers(call, fields, timeline, self.towers.value_has_memory)
+        return call.state
 
     def run_preprocessors(self, call: Call) -> None:
         """Run the preprocessors alone on the call's observations, for the sake of their statistics."""

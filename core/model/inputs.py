@@ -12,6 +12,7 @@ the keys are:
     action, action.KEY    each field of the previous action, `[B, T, *shape]`
     prev_reward           `[B, T]`
     head.NAME             each field of each extra input of the head, `[..., *shape]`
+    output_rows           ints `[B, S]`: of the `B * T` steps, those at which the head runs
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,8 @@ from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
 
 Inputs: TypeAlias = dict[str, Tensor]
+OUTPUT_ROWS = "output_rows"
+"""With this input the outputs, and the head's extra inputs, have its shape as their leading axes."""
 POLICY_STATE = "policy."
 """`Policy` keeps the last action in the state, under keys with this prefix. A model passes over them."""
 

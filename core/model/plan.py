@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.distributions.parts import DistributionPart, describe_part
 from twinrl.core.errors import InputError, InputTypeError, SpecError, suggest
 from twinrl.core.graph.action_distribution import ActionDistribution
 from twinrl.core.graph.actions import Actions
@@ -17,8 +18,16 @@ from twinrl.core.graph.initializers import Initializer
 from twinrl.core.graph.layer import build_written_stack
 from twinrl.core.graph.primitives import Layers, Native
 from twinrl.core.graph.scope import PartBuilders, Scope
+from twinrl.core.learning.action_scale import ActionScale, is_continuous
 from twinrl.core.model.forward_pass import ForwardPass, Outputs
-from twinrl.core.model.inputs import Inputs, gather_extra, gather_memory, gather_noise, gather_observation
+from twinrl.core.model.inputs import (
+    OUTPUT_ROWS,
+    Inputs,
+    gather_extra,
+    gather_memory,
+    gather_noise,
+    gather_observation,
+)
 from twinrl.core.model.registries import built_in_names
 from twinrl.core.model.spec import ModelSpec, SpecSource
 from twinrl.core.ops import Array, Nest, Ops, Shape, Tensor, no_autograph
@@ -127,6 +136,16 @@ class Plan:
             raise InputError(f"this model's {self.spec.head.type} head gives {outputs}, and no actions.")
         return self.head
 
+    @property
+    def distributions(self) -> list[DistributionPart]:
+        """The policy's distribution over each part of the action space."""
+        return [describe_part(factor) for factor in self.acting_head().factors.factors]
+
+    @property
+    def continuous_actions(self) -> int:
+        """How many components of the action can vary, if all its parts are `Box`es; and else 0."""
+        return int(np.sum(~ActionScale(self.actions).fixed)) if is_continuous(self.actions) else 0
+
     @checked
     def initial_weights(
         self, seed: Count | None = 0, dtype: str = "float32", but: Sequence[str] = ()
@@ -210,7 +229,9 @@ class Plan:
     def head_inputs(self, ops: Ops, inputs: Inputs, **given: Nest) -> Inputs:
         """Return the flat entries for the head's extra inputs, such as `action=`, to add to gathered `inputs`."""
         _refuse_unknown(given, list(self.extra_inputs))
-        return gather_extra(self.extra_inputs, ops, self.forward_pass.batch_shape(ops, inputs), given)
+        rows = inputs.get(OUTPUT_ROWS)
+        batch_shape = self.forward_pass.batch_shape(ops, inputs) if rows is None else ops.shape(rows)
+        return gather_extra(self.extra_inputs, ops, batch_shape, given)
 
     @no_autograph
     def forward(

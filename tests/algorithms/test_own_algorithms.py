@@ -213,7 +213,6 @@ def test_an_algorithm_must_say_what_it_learns_from():
             {"env": "CartPole-v1", "algorithm": "a2c", "model": {"head": "q"}},
             "a2c needs a head of type actor_critic",
         ),
-        ({"env": "Pendulum-v1", "algorithm": "td3", "model": {"memory": "gru"}}, "memory"),
         ({"env": "CartPole-v1", "algorithm": "iql"}, "iql learns from a log"),
         (
             {

@@ -15,7 +15,7 @@ import twinrl
 from twinrl.algorithms.cql import Cql
 from twinrl.algorithms.dqn import Dqn
 from twinrl.algorithms.ppo import Ppo
-from twinrl.algorithms.sac import TWINS, Sac
+from twinrl.algorithms.sac import Sac
 from twinrl.backends import runtime
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.execution.workers import Workers
@@ -25,6 +25,7 @@ from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.additions import curiosity
 from twinrl.training.additions.addition import Transitions
 from twinrl.training.config.reading import TrainingConfig
+from twinrl.training.networks import plan_networks
 from twinrl.training.state import TrainState
 
 BARE = {"type": "mlp", "hidden": []}
@@ -164,7 +165,7 @@ def test_sac_equals_stable_baselines(framework, monkeypatch):
         )
 
     def critic_weights(critic):
-        twins = zip(TWINS, critic.q_networks, strict=True)
+        twins = zip("01", critic.q_networks, strict=True)
         layers = {
             twin: dense(**{"head.critic.hidden.0": q[0], "head.critic.output": q[2]}) for twin, q in twins
         }
@@ -174,7 +175,7 @@ def test_sac_equals_stable_baselines(framework, monkeypatch):
     spec = {"encoder": {"type": "mlp", "hidden": [8], "activation": "relu"}, "head": head}
     sac = Sac(learning_rate=RATE, optimizer={"epsilon": 1e-8}, target_update_rate=0.1, critic={"hidden": [8]})
     state = train_state(sac, framework, spec, theirs.observation_space, theirs.action_space, policy_weights())
-    write(state, "critics", critic_weights(theirs.critic))
+    write(state, "critic", critic_weights(theirs.critic))
     state.copy_to_targets()
     batch = fixed_batch(theirs)
 
@@ -188,8 +189,8 @@ def test_sac_equals_stable_baselines(framework, monkeypatch):
         assert results[name].mean() == pytest.approx(theirs.logger.name_to_value[f"train/{name}"], rel=1e-3)
     assert_allclose(state.engine.read()["log_temperature"], theirs.log_ent_coef.detach(), atol=1e-5)
     assert_weights(state, "model", {"model": policy_weights()})
-    assert_weights(state, "critics", critic_weights(theirs.critic))
-    assert_weights(state, "critics", critic_weights(theirs.critic_target), "critics.target")
+    assert_weights(state, "critic", critic_weights(theirs.critic))
+    assert_weights(state, "critic", critic_weights(theirs.critic_target), "critic.target")
 
 
 def q_step(algorithm, framework, online, target, masks, discount, head=None, **more):
@@ -301,9 +302,12 @@ def test_sacs_critic_with_no_hidden_layer_normalises_the_features_and_the_scaled
     observations, actions = vector_space(1), spaces.Box(0, 10, (1,))
     policy = twinrl.build({"head": "policy"}, observations, actions, "numpy")
     sac = Sac(critic={"encoder": BARE, "hidden": [], "layer_norm": True})
-    spec = sac.networks(runtime(policy).plan)["critics"]["first"].spec
+    spec = plan_networks(sac, runtime(policy).plan)["critic"].plans["0"].spec
     critic = twinrl.build(spec, observations, actions, backend)
-    output = {"head.critic.output.kernel": np.array([[2.0], [5.0]]), "head.critic.output.bias": np.ones(1)}
+    output = {
+        "head.critic.output.kernel": np.array([[[2.0], [5.0]]]),
+        "head.critic.output.bias": np.ones((1, 1)),
+    }
     twinrl.set_weights(critic, twinrl.get_weights(critic) | output)
     # The action 5 is 0 once scaled. The norm makes (-1, 1) of the input (-3, 0), and (1, -1) of (3, 0).
     outputs = twinrl.predict(critic, np.float32([[-3], [3]]), action=np.float32([[5], [5]]))

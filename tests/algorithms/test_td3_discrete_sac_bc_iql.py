@@ -93,8 +93,8 @@ def test_discrete_sac_by_hand_with_a_mask(framework):
     )
     write(
         state,
-        "critics",
-        {"first": constant("head.q.output", [4, 9, 99]), "second": constant("head.q.output", [5, 8, 99])},
+        "critic",
+        {"0": constant("head.q.output", [4, 9, 99]), "1": constant("head.q.output", [5, 8, 99])},
     )
     state.copy_to_targets()
     results = one_step(sac, state, [1], mask=[[1, 1, 0]])

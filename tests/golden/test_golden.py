@@ -48,7 +48,7 @@ def bring_back_mended_faults(monkeypatch):
 
     monkeypatch.setattr(RolloutTrainer, "_learn", learn_with_new_statistics)
     monkeypatch.setattr(RolloutTrainer, "observe", lambda trainer, obs: None)
-    monkeypatch.setattr(bc, "SquashedGaussian", type(None))
+    monkeypatch.setattr(bc, "_FITTED_BY_ITS_MODE", "")
     monkeypatch.setattr(curiosity, "action_encoder", lambda actions: actions.encode)
     monkeypatch.setattr(curiosity, "unit_gaussian", lambda box: None)
 

@@ -26,7 +26,7 @@ def repacked(critic, vector):
     trainer = {"vectors": dict.fromkeys(names, np.array(vector)), "tally": {}}
     content = upgrade({"step": 0, "state": {"trainer": trainer}}, version=1)
     vectors = fit_to_networks(content["state"]["trainer"], state.networks)["vectors"]
-    return [vectors[name].tolist() for name in names]
+    return [vectors[name.replace("critics", "critic")].tolist() for name in names]
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_a_model_remembers_how_its_log_is_read():
         ({"gama": 0.9}, "Did you mean 'gamma'"),
         ({"model": {"head": {"type": "actor_critic"}}}, "model: cql needs a head of type q"),
         ({"model": {"head": {"duelling": True}}}, "model.head: .* Did you mean 'dueling'"),
-        ({"model": {"memory": {"type": "lstm"}}}, "model.memory"),
+        ({"algorithm": {"type": "cql", "burn_in": 2}}, "applies only to a model with memory"),
         ({"learning_rate": 1e30, "optimizer": "sgd"}, "diverged"),
     ],
 )

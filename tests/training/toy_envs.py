@@ -48,6 +48,15 @@ class Recall(Toy):
         return self.time == 2 and action == self.cue
 
 
+class RecallAndAim(Recall):
+    """The cue must be given as -1 or 1."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reward(self, action):
+        return self.time == 2 and 1 - abs(action[0] - 2 * self.cue + 1) / 2
+
+
 class Aim(Toy):
     """The best action is 1.5 or 3.5, by the cue, which is far from 0 in the observation."""
 
@@ -83,6 +92,29 @@ class Endless(Toy):
 
     def reward(self, action):
         return 1
+
+
+class Counter(Toy):
+    """Shows the number of its step, from 10 times that of its episode; pays that number. Odd episodes are cut off."""
+
+    observation_space = spaces.Dict(count=spaces.Box(0, 10_000, (1,)), twice=spaces.Box(0, 20_000, (1,)))
+    length, episode = 3, -1
+
+    def __init__(self, action_space=Toy.action_space):
+        self.action_space, self.actions = action_space, {}
+
+    def reset(self, *, seed=None, options=None):
+        self.episode += 1
+        self.cut_off = self.episode % 2 == 1
+        return super().reset(seed=seed)
+
+    def observe(self):
+        count = np.float32([10 * self.episode + self.time])
+        return {"count": count, "twice": 2 * count}
+
+    def reward(self, action):
+        self.actions[10 * self.episode + self.time] = action
+        return 10 * self.episode + self.time
 
 
 class Corridor(Toy):

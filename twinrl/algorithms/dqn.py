@@ -3,34 +3,28 @@
 Dueling, atoms and noisy layers belong to the head. Priorities and n-step returns belong to the replay.
 """
 
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from twinrl.core.encoders.stacks import Mlp
-from twinrl.core.errors import SpecError
-from twinrl.core.execution.learner import Learner
-from twinrl.core.execution.network import BoundModel
-from twinrl.core.execution.q_learning import ErrorLoss, q_head, td_loss
-from twinrl.core.graph.encoder import Encoder
-from twinrl.core.learning.batches import ReplayBatch
-from twinrl.core.learning.schedules import Schedule, ScheduledFraction
-from twinrl.core.model.plan import Plan
-from twinrl.core.ops import Tensor
-from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import AutoOrFlag, Count, Positive, Size
-from twinrl.training.algorithm import (
-    ALGORITHMS,
-    BatchSize,
-    NStep,
+from twinrl import Encoder, ReplayAlgorithm, Schedule
+from twinrl.exploration import EpsilonGreedy
+from twinrl.typing import (
+    AutoOrFlag,
+    BoundModel,
+    ErrorLoss,
+    Exploration,
+    Learner,
+    Plan,
+    Positive,
     Rate,
-    Repeats,
-    ReplayAlgorithm,
-    ReplayWindow,
+    ReplayBatch,
+    ScheduledFraction,
+    Size,
+    Space,
+    Task,
+    Tensor,
 )
-from twinrl.training.default_model import relu_network
-from twinrl.training.experience.exploration import EpsilonGreedy, Exploration
-from twinrl.training.task import Task
 
 # A saved run holds null for this default, so it can never change.
 _DEFAULT_TARGET_UPDATE_EVERY = 500
@@ -38,16 +32,17 @@ _SHARE_OF_EXPLORING = 0.12
 _FEWEST_EXPLORING_STEPS = 2000
 
 
-@ALGORITHMS.register("dqn")
 class Dqn(ReplayAlgorithm):
+    """Deep Q-learning."""
+
     head = "twinrl.q"
     targets = ("model",)
 
     normalize_rewards: AutoOrFlag = "auto"
-    batch_size: BatchSize = 64
+    batch_size: int = 64
     max_grad_norm: Positive | None = 10.0
-    train_every: Repeats = 4
-    n_step: NStep = 3
+    train_every: int = 4
+    n_step: int = 3
     double: bool = True
     """Whether the model chooses the next action, and the target only values it (van Hasselt et al., 2016)."""
     loss: ErrorLoss = "huber"
@@ -56,8 +51,6 @@ class Dqn(ReplayAlgorithm):
     target_update_every: Size | None = None
     """Environment steps between copies, unless there is a `target_update_rate`."""
     target_update_rate: Rate | None = None
-    sequence_length: Annotated[Size, Field(le=10_000)] = 8
-    burn_in: Annotated[Count, Field(le=10_000)] = 4
 
     @model_validator(mode="after")
     def _one_kind_of_target(self) -> Self:
@@ -66,10 +59,15 @@ class Dqn(ReplayAlgorithm):
         return self
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        encoder = relu_network(encoder, hidden=(128, 128))
-        if isinstance(encoder, Mlp):  # It keeps values steady under a target that is copied often.
-            encoder = encoder.replace(layer_norm=True)
-        return {"encoder": encoder, "head": {"type": "twinrl.q", "dueling": True}}
+        spec = super().default_model(encoder, action_space)
+        if encoder.type == "mlp":  # Layer norm keeps values steady under a target that is copied often.
+            spec["encoder"] = spec["encoder"].replace(layer_norm=True)
+        if self.head == Dqn.head:
+            spec["head"] |= {"dueling": True}
+        return spec
+
+    def default_hidden(self, action_space: Space) -> tuple[int, ...]:
+        return (128, 128)
 
     def for_warm_start(self) -> Self:
         """A trained model explores little, as `EpsilonGreedy` does by itself."""
@@ -79,8 +77,7 @@ class Dqn(ReplayAlgorithm):
         if task.steps is None:
             return self
         defaults: dict[str, object] = {"learning_rate": task.annealed(1e-3)}
-        assert task.model.spec.head is not None
-        if not all(head.has_noisy_layers() for head in task.model.spec.head.branches()):
+        if not task.has_noisy_layers:
             exploring = max(round(_SHARE_OF_EXPLORING * task.steps), _FEWEST_EXPLORING_STEPS)
             defaults["epsilon"] = Schedule(start=1, end=0.03, steps=exploring)
         if task.has_convolutions or task.model.has_memory:
@@ -92,18 +89,8 @@ class Dqn(ReplayAlgorithm):
             defaults |= {"gamma": 0.995, "n_step": 5}
         return self.with_default_pace(task, 32, 12).with_defaults(**defaults)
 
-    def check_model(self, model: Plan) -> None:
-        for name in ("sequence_length", "burn_in"):
-            if getattr(self, name) != Dqn.model_fields[name].default and not model.has_memory:
-                raise SpecError(
-                    f"algorithm.{name}: applies only to a model with memory, and this model has none."
-                )
-
     def explore(self, model: Plan) -> Exploration:
         return EpsilonGreedy(epsilon=self.epsilon)
-
-    def replay_window(self) -> ReplayWindow:
-        return ReplayWindow(self.burn_in, self.sequence_length)
 
     def copy_targets_every(self) -> int | None:
         if self.target_update_rate:
@@ -111,17 +98,13 @@ class Dqn(ReplayAlgorithm):
         return self.target_update_every or _DEFAULT_TARGET_UPDATE_EVERY
 
     def update(self, learner: Learner, batch: ReplayBatch) -> None:
-        ops, plan = learner.ops, learner.plan
-        next_outputs = learner.target("model")(batch.next_obs)
-        chooser = learner["model"](batch.next_obs) if self.double else next_outputs
-        next_action = ops.argmax(chooser[q_head(plan).scores_key])
-
-        def loss(model: BoundModel) -> Tensor:
-            td = td_loss(ops, plan, model(batch.obs), batch, next_outputs, next_action, self.loss)
-            learner.log(q=td.q)
-            learner.prioritize(td.error)
-            return td.loss
-
-        learner.minimize("model", loss)
+        learner.minimize("model", lambda model: self.compute_loss(learner, model, batch))
         if self.target_update_rate:
             learner.polyak_update("model", self.target_update_rate)
+
+    def compute_loss(self, learner: Learner, model: BoundModel, batch: ReplayBatch) -> Tensor:
+        """Return each row's loss of the temporal-difference error."""
+        next_outputs = learner.target("model")(batch.next_obs)
+        chooser = learner["model"](batch.next_obs) if self.double else next_outputs
+        next_action = learner.ops.argmax(chooser["q_values"])
+        return learner.q_loss(model(batch.obs), batch, next_outputs, next_action, self.loss)

@@ -10,20 +10,27 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from twinrl.algorithms.bc import imitation_loss
-from twinrl.core.execution.learner import Learner
-from twinrl.core.execution.network import BoundModel
-from twinrl.core.learning.batches import ReplayBatch
-from twinrl.core.learning.losses import expectile_loss, squared_error, td_target
-from twinrl.core.model.plan import Plan
-from twinrl.core.ops import Tensor
-from twinrl.core.specs.options import AutoOrFlag, NonNegative, Number, Positive
-from twinrl.training.algorithm import ALGORITHMS, LogAlgorithm, Rate
-from twinrl.training.networks import Critic
+from twinrl import LogAlgorithm
+from twinrl.algorithms.bc import Bc
+from twinrl.algorithms.critics import Critic
+from twinrl.losses import expectile_loss, squared_error, td_target
+from twinrl.typing import (
+    AutoOrFlag,
+    BoundModel,
+    Learner,
+    NonNegative,
+    Number,
+    Plan,
+    Positive,
+    Rate,
+    ReplayBatch,
+    Tensor,
+)
 
 
-@ALGORITHMS.register("iql")
 class Iql(LogAlgorithm):
+    """Implicit Q-learning."""
+
     head = "twinrl.policy"
     targets = ("critic",)
 
@@ -46,29 +53,36 @@ class Iql(LogAlgorithm):
         }
 
     def update(self, learner: Learner, batch: ReplayBatch) -> None:
-        ops = learner.ops
-        twins = learner.target("critic")(batch.obs, action=batch.action)["action_values"]
-        q = ops.minimum(twins[:, 0], twins[:, 1])
-
-        def value_loss(value: BoundModel) -> Tensor:
-            return expectile_loss(ops, q - value(batch.obs)["value"], self.expectile)
-
-        learner.minimize("value", value_loss)
-
-        advantage = q - learner["value"](batch.obs)["value"]
-        if self.normalize_advantages:
-            advantage = advantage / ops.sqrt(ops.mean(advantage * advantage) + 1e-12)
-        weight = ops.exp(ops.minimum(self.inverse_temperature * advantage, math.log(self.max_weight)))
+        learner.minimize("value", lambda value: self.compute_value_loss(learner, value, batch))
         learner.minimize(
-            "model", lambda model: weight * imitation_loss(learner, model, batch), log_as="actor"
+            "model", lambda model: self.compute_actor_loss(learner, model, batch), log_as="actor"
         )
-
-        target = td_target(batch.reward, batch.discount, learner["value"](batch.next_obs)["value"])
-
-        def critic_loss(critic: BoundModel) -> Tensor:
-            values = critic(batch.obs, action=batch.action)["action_values"]
-            return ops.sum(squared_error(values, target[:, None]), 1)
-
-        learner.minimize("critic", critic_loss)
+        learner.minimize("critic", lambda critic: self.compute_critic_loss(learner, critic, batch))
         learner.polyak_update("critic", self.target_update_rate)
+
+    def compute_value_loss(self, learner: Learner, value: BoundModel, batch: ReplayBatch) -> Tensor:
+        """Return each row's expectile loss of V(s) against Q(s, a)."""
+        q = _logged_q(learner, batch)
         learner.log(q=q)
+        return expectile_loss(learner.ops, q - value(batch.obs)["value"], self.expectile)
+
+    def compute_actor_loss(self, learner: Learner, model: BoundModel, batch: ReplayBatch) -> Tensor:
+        """Return each row's loss of cloning, weighted by the exponential of its advantage."""
+        ops = learner.ops
+        advantage = _logged_q(learner, batch) - learner["value"](batch.obs)["value"]
+        if self.normalize_advantages:
+            advantage = advantage / ops.sqrt(learner.mean(advantage * advantage) + 1e-12)
+        weight = ops.exp(ops.minimum(self.inverse_temperature * advantage, math.log(self.max_weight)))
+        return weight * Bc().compute_loss(learner, model, batch)
+
+    def compute_critic_loss(self, learner: Learner, critic: BoundModel, batch: ReplayBatch) -> Tensor:
+        """Return each row's squared error of both twins, against the reward plus the discounted V(s')."""
+        target = td_target(batch.reward, batch.discount, learner["value"](batch.next_obs)["value"])
+        twins = critic(batch.obs, action=batch.action)["action_values"]
+        return learner.ops.sum(squared_error(twins, target[..., None]), -1)
+
+
+def _logged_q(learner: Learner, batch: ReplayBatch) -> Tensor:
+    """Return the lower of the target twins' values of each row's logged action."""
+    twins = learner.target("critic")(batch.obs, action=batch.action)["action_values"]
+    return learner.ops.minimum(twins[..., 0], twins[..., 1])

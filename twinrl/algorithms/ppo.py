@@ -7,59 +7,49 @@ The paper's Algorithm 1, in this file's option names:
         estimate the advantages by GAE, with `gamma` and `gae_lambda`
         for each of `epochs` epochs:
             for each minibatch of `batch_size` steps:
-                take a gradient step on the paper's equation 9: `Ppo.update`
+                take a gradient step on the paper's equation 9: `Ppo.compute_loss`
 
 Every algorithm that learns from rollouts shares the loops, so they are in `training/trainers/on_policy.py`.
 """
 
-import functools
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
-from twinrl.core.execution.engine import Arrays
-from twinrl.core.execution.learner import Learner
-from twinrl.core.execution.network import BoundModel
-from twinrl.core.graph.head import Head
-from twinrl.core.heads.policy import PolicyHead
-from twinrl.core.learning.action_scale import is_continuous
-from twinrl.core.learning.batches import RolloutBatch
-from twinrl.core.learning.schedules import Scheduled, constant
-from twinrl.core.ops import Array, Ops, Tensor
-from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import NonNegative, Positive
-from twinrl.training.algorithm import ALGORITHMS, Epochs, RolloutAlgorithm
-from twinrl.training.default_model import for_each_box, squashed_gaussian
-from twinrl.training.task import Task, is_long
+from twinrl import Ops, RolloutAlgorithm, Schedule, SpecError
+from twinrl.exploration import SampleFromPolicy
+from twinrl.typing import Arrays, BoundModel, Learner, NonNegative, Plan, Positive, RolloutBatch, Task, Tensor
 
 _WARM_TARGET_KL = 0.005
 
 
-@ALGORITHMS.register("ppo")
 class Ppo(RolloutAlgorithm):
+    """Proximal policy optimisation."""
+
     head = "twinrl.actor_critic"
 
-    epochs: Epochs = 10
-    clip_range: Scheduled = constant(0.2)
+    epochs: int = 10
+    clip_range: Schedule = Schedule.constant(0.2)
     """The paper's epsilon."""
     value_weight: NonNegative = 0.5
     """The paper's c1."""
-    entropy_weight: Scheduled = constant(0.0)
+    entropy_weight: Schedule = Schedule.constant(0.0)
     """The paper's c2."""
     value_clip: Positive | None = None
     """If given, a value may move at most this far from its estimate during the rollout."""
     target_kl: Positive | None = None
     """If given, an epoch that moves the policy further than this is the rollout's last."""
 
-    def complete_head(self, head: Head, action_space: Space, steps: int | None) -> Head:
+    def default_distribution(self, is_bounded: bool, is_long: bool) -> Mapping[str, Any] | None:
         """Bounded actions get a squashed Gaussian, whose best action does not overshoot as a clipped one's does."""
-        if not isinstance(head, PolicyHead) or head.distribution:
-            return head
-        choose = functools.partial(squashed_gaussian, log_std=0.0) if is_long(steps) else squashed_gaussian
-        return head.replace(distribution=for_each_box(action_space, choose))
+        # A wide start piles the draws up at the bounds, and only a long run has the time to recover from that.
+        log_std = 0.0 if is_long else -0.5
+        squashed = {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": log_std}
+        return squashed if is_bounded else None
 
     def for_task(self, task: Task) -> Self:
-        is_discrete = not is_continuous(task.model.actions)
+        is_discrete = not task.model.continuous_actions
         defaults: dict[str, object] = {
             "learning_rate": task.annealed(1e-3),
             "entropy_weight": 0.01 * is_discrete,
@@ -81,43 +71,46 @@ class Ppo(RolloutAlgorithm):
         """A trained policy has much to lose from a large step, so each rollout may move it only a little."""
         return self.with_defaults(target_kl=_WARM_TARGET_KL)
 
+    def check_model(self, model: Plan) -> None:
+        if not isinstance(self.explore(model), SampleFromPolicy):
+            raise SpecError(
+                f"{self.type} compares probabilities of its actions, so it must sample from its policy."
+            )
+
     def update(self, learner: Learner, batch: RolloutBatch) -> None:
+        learner.minimize("model", lambda model: self.compute_loss(learner, model, batch))
+
+    def compute_loss(self, learner: Learner, model: BoundModel, batch: RolloutBatch) -> Tensor:
+        """Return each row's loss: the negative of the paper's equation 9."""
         ops = learner.ops
+        outputs = model(batch.obs)
+        policy = model.distribution(outputs)
+
         clip_range = learner.value_of(self.clip_range)
+        log_ratio = policy.log_prob(batch.action) - batch.log_prob
+        policy_loss = clipped_surrogate(ops, ops.exp(log_ratio), batch.advantage, clip_range)
+        value_loss = learner.value_loss(outputs, batch, self.value_clip)
 
-        def loss(model: BoundModel) -> Tensor:
-            outputs = model(batch.obs)
-            policy = model.distribution(outputs)
-
-            log_ratio = policy.log_prob(batch.action) - batch.log_prob
-            policy_loss = clipped_surrogate(ops, ops.exp(log_ratio), batch.advantage, clip_range)
-            value_loss = learner.value_loss(outputs, batch, self.value_clip)
-
-            learner.log(policy_loss=policy_loss, value_loss=value_loss, log_ratio=log_ratio)
-            total = policy_loss + self.value_weight * value_loss
-            if self.entropy_weight.start or self.entropy_weight.end:
-                total = total - learner.value_of(self.entropy_weight) * learner.entropy(policy)
-            return total
-
-        learner.minimize("model", loss)
-        learner.log(clip_range=clip_range)
+        learner.log(
+            policy_loss=policy_loss, value_loss=value_loss, log_ratio=log_ratio, clip_range=clip_range
+        )
+        loss = policy_loss + self.value_weight * value_loss
+        if self.entropy_weight.start or self.entropy_weight.end:
+            loss = loss - learner.value_of(self.entropy_weight) * learner.entropy(policy)
+        return loss
 
     def summarize(self, metrics: Arrays, batches: RolloutBatch) -> dict[str, float]:
         """Work the diagnostics out here, from each row's `log_ratio`, which spares every update the work."""
-
-        def mean(rows: Array) -> float:
-            return float((rows * batches.weight).sum()) / len(rows)
-
-        with np.errstate(all="ignore"):  # The trainer reports a run that has diverged.
-            ratio_less_one = np.expm1(metrics["log_ratio"])
-            return {
-                "loss": float(metrics["loss"].mean()),
-                "grad_norm": float(metrics["grad_norm"].mean()),
-                "policy_loss": mean(metrics["policy_loss"]),
-                "value_loss": mean(metrics["value_loss"]),
-                "kl": mean(ratio_less_one - metrics["log_ratio"]),
-                "clip_fraction": mean(np.abs(ratio_less_one) > metrics["clip_range"][0]),
-            }
+        rows = dict(metrics)
+        if "log_ratio" in rows:  # A subclass may have replaced the whole loss.
+            log_ratio, clip_range = rows.pop("log_ratio"), rows.pop("clip_range")[0]
+            with np.errstate(all="ignore"):  # The trainer reports a run that has diverged.
+                ratio_less_one = np.expm1(log_ratio)
+                rows |= {
+                    "kl": ratio_less_one - log_ratio,
+                    "clip_fraction": np.abs(ratio_less_one) > clip_range,
+                }
+        return super().summarize(rows, batches)
 
     def epoch_limits(self) -> dict[str, float]:
         return {"kl": self.target_kl} if self.target_kl else {}

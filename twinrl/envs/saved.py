@@ -144,6 +144,21 @@ def recorded_wrappers(metadata: Mapping[str, Any]) -> list[str]:
     return [*(each.type for each in trained.wrappers if not only_watches(_loaded_wrapper(each))), *settings]
 
 
+def changing_wrappers(metadata: Mapping[str, Any]) -> list[str] | None:
+    """Return the sorted names of a model's wrappers of observations and actions. None if it has no environment."""
+    if not (saved := _record(metadata)):
+        return None
+    listed = _read_record(saved, EnvConfig(id="unknown")).wrappers
+    kinds = (gym.ObservationWrapper, gym.ActionWrapper)
+    names = [
+        split_name(wrapper.type)[1]
+        for wrapper in listed
+        if (found := _loaded_wrapper(wrapper)) is None
+        or (issubclass(found, kinds) and found is not gym.wrappers.ClipAction)
+    ]
+    return sorted([*names, *metadata.get(FACTORY_WRAPPERS, ())])
+
+
 def without_reward_wrappers(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the metadata less the wrappers that change only rewards, which may name functions."""
     saved = _record(metadata)

@@ -15,7 +15,9 @@ from twinrl.core.heads.critics import CriticHead
 from twinrl.core.ops import Array
 
 _NOT_YET_FITTED = "from_format_1"
-_SAC_CRITICS = "critics"
+_SAC_CRITICS = "critic"
+_SAC_CRITICS_THEN = "critics"
+_TWINS_THEN = {"0": "first", "1": "second"}
 
 
 def upgrade(content: dict[str, Any], version: int) -> dict[str, Any]:
@@ -63,22 +65,28 @@ def fit_to_networks(trainer: Mapping[str, Any], networks: Mapping[str, Trainable
     names = [name for name, each in networks.items() if isinstance(each, Network) and each.observing_parts]
     statistics: dict[str, Any] = {name: {} for name in names}
     statistics |= zip(names, trainer["statistics"], strict=False)
-    vectors = dict(trainer["vectors"])
+    vectors, steps = dict(trainer["vectors"]), trainer["optimizer_steps"]
 
     critics = networks.get(_SAC_CRITICS)
-    if isinstance(critics, Network) and _are_continuous_twins(critics):
-        for name in {critics.name, critics.target_name, *critics.slot_names.values()} & vectors.keys():
-            vectors[name] = _repack(vectors[name], critics)
+    if (
+        isinstance(critics, Network) and critics.models.keys() == _TWINS_THEN.keys()
+    ):  # A user's is a sole model.
+        vectors, steps = _renamed(vectors), _renamed(steps)
+        if isinstance(critics.models["0"].plan.spec.head, CriticHead):
+            for name in vectors.keys() & {critics.name, f"{critics.name}.target", *critics.slot_names.values()}:
+                vectors[name] = _repack(vectors[name], critics)
         if critics.name in statistics:
-            by_part = statistics[critics.name].items()
-            statistics[critics.name] = {part.removesuffix(".encoder"): values for part, values in by_part}
+            then = {part.removesuffix(".encoder"): x for part, x in statistics[critics.name].items()}
+            statistics[critics.name] = {
+                part: then[twin] for part, twin in _TWINS_THEN.items() if twin in then
+            }
     statistics = {name: {"exact": exact, "seen": 0, "waiting": {}} for name, exact in statistics.items()}
-    return {**trainer, "vectors": vectors, "statistics": statistics}
+    return {**trainer, "vectors": vectors, "optimizer_steps": steps, "statistics": statistics}
 
 
-def _are_continuous_twins(critics: Network) -> bool:
-    """Return whether these are SAC's for continuous actions. A user's network is a sole model."""
-    return "first" in critics.models and isinstance(critics.models["first"].plan.spec.head, CriticHead)
+def _renamed(by_vector: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries with SAC's critics under today's name."""
+    return {name.replace(_SAC_CRITICS_THEN, _SAC_CRITICS): x for name, x in by_vector.items()}
 
 
 def _repack(vector: Array, critics: Network) -> Array:
@@ -98,7 +106,8 @@ def _repack(vector: Array, critics: Network) -> Array:
 
 
 def _earlier_name(name: str) -> str:
-    twin, _, weight = name.partition("/")
+    part, _, weight = name.partition("/")
+    twin = _TWINS_THEN[part]
     if weight.startswith("head.critic."):
         return f"{twin}.head/head.q.{weight.removeprefix('head.critic.')}"
     return f"{twin}.encoder/{weight}"

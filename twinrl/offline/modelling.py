@@ -137,9 +137,15 @@ def written_spec(
 ) -> dict[str, Any]:
     """Return the `given` keys of a spec with what only the log can tell: its scaling, and the form of its actions."""
     spec = validated_spec({**given, "head": None})
-    if spec.memory is not None:
+    if spec.memory is not None and spec.memory.prev_actions and schema.chooses_candidates:
         raise SpecError(
-            "model.memory: learning from a log samples single decisions. Put history in the features."
+            "model.memory.prev_actions: this log's actions are positions among candidates, which mean nothing later."
+        )
+    if spec.memory is not None and schema.chooses_candidates and log.continuous:
+        raise SpecError("model.memory: for continuous actions, learn a policy with it, by iql or bc.")
+    if spec.memory is not None and log.lengths.max() == 1:
+        raise SpecError(
+            "model.memory: each of this log's episodes is one decision, so there is nothing to remember."
         )
     columns = None
     if schema.chooses_candidates:
@@ -148,6 +154,8 @@ def written_spec(
         given.get("head", {}), lambda each: _for_actions(each, algorithm, schema, columns)
     )
     written = {**given, "head": head}
+    if spec.memory is not None and spec.memory.prev_rewards and not schema.chooses_candidates:
+        written.setdefault("normalize_extras", True)
     if any(isinstance(step, ScaleFeatures) for step in spec.preprocessors):
         return written  # The spec of an earlier model, or scaling set by hand.
     if spec.encoder is None and not schema.images:

@@ -11,16 +11,19 @@ from twinrl.core.execution.learner import PRIORITY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
+from twinrl.core.preprocessors.moments import Moments
 from twinrl.logs.log import Log
 from twinrl.offline.batches import LogBatches
 from twinrl.offline.config import OfflineConfig
 from twinrl.offline.evaluation.estimation import estimate
 from twinrl.offline.evaluation.support import missing_estimators
 from twinrl.offline.evaluation.targets import ModelTarget
+from twinrl.offline.windows import LogWindows
 from twinrl.records.log_schema import LogSchema
 from twinrl.training.additions.peaks import Peaks, repeated, stretch_of
 from twinrl.training.algorithm import ReplayAlgorithm
 from twinrl.training.state import TrainState
+from twinrl.training.task import LoggedRewards
 from twinrl.training.trainers.trainer import Trainer
 from twinrl.training.value_scale import ValueScale
 
@@ -57,12 +60,16 @@ class LogTrainer(Trainer):
             self._scale = ValueScale(self.state, config.init)
             self._scale.fit(_largest_return(log, algorithm.gamma))
         self.batches = LogBatches(log, schema, self.state.plan, self.algorithm, workers)
+        self._draw = self.batches.draw
+        if self.state.plan.has_memory:
+            self._draw = LogWindows(log, self.batches, self.algorithm, self.state.plans).draw
         self._take_up_units()
         self._estimate_is_supported = True
         self._observe_states()
 
         self._row_values = sum(math.prod(field.shape) for field in self.state.plan.observations.fields)
-        fitting_in_memory = max(1, _MOST_VALUES_AT_ONCE // (self.algorithm.batch_size * self._row_values))
+        window = algorithm.burn_in + algorithm.sequence_length if self.state.plan.has_memory else 1
+        fitting_in_memory = max(1, _MOST_VALUES_AT_ONCE // (algorithm.batch_size * window * self._row_values))
         intervals = [
             every for every in (config.log_every, config.checkpoint_every, config.evaluate_every) if every
         ]
@@ -75,7 +82,9 @@ class LogTrainer(Trainer):
 
     def _take_up_units(self) -> None:
         self._reward_scale = (self._config.reward_scale or 1.0) / self.state.value_scale
-        self._updater = self.make_updater(self.algorithm.for_log(self._log, self._reward_scale).update)
+        self._updater = self.make_updater(
+            self.algorithm.for_log(_logged_rewards(self._log, self._reward_scale)).update
+        )
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | ({"value_scale": self._scale.state()} if self._scale else {})
@@ -89,9 +98,13 @@ class LogTrainer(Trainer):
     def _observe_states(self) -> None:
         """Give the spec's own preprocessors their statistics, once."""
         if self.state.statistics:
-            states = _thinned(self._log.decisions.state, len(self._log.decisions.state) // _STATISTICS_ROWS)
-            obs = self.batches.observations(states[None], with_taken=True)
-            self.observe({name: rows[0] for name, rows in obs.items()})
+            decisions = self._log.decisions
+            skipped = len(decisions.state) // _STATISTICS_ROWS
+            obs = self.batches.observations(_thinned(decisions.state, skipped)[None], with_taken=True)
+            self.observe(
+                {name: rows[0] for name, rows in obs.items()}
+                | {"prev_reward": _thinned(decisions.reward, skipped)}
+            )
 
     def advance(self) -> None:
         config = self._config
@@ -100,7 +113,7 @@ class LogTrainer(Trainer):
         end = min(call_start + self._at_once, config.steps)
         # Each update's draws depend only on the seed and its number, and so not on resuming or on workers.
         rngs = [np.random.default_rng([config.seed, step]) for step in range(self.steps, end)]
-        batches = self.batches.draw(rngs)
+        batches = self._draw(rngs)
         batches = batches._replace(reward=batches.reward * self._reward_scale)
         logged, _ = self._updater.run(batches, rngs, lambda schedule: schedule.at(call_start, config.steps))
         logged.pop(PRIORITY, None)
@@ -136,6 +149,14 @@ class LogTrainer(Trainer):
 
         values = np.concatenate([logged_values(states) for states in blocks])
         return float(np.mean((values / (self._config.reward_scale or 1.0) - log.decisions.reward[rows]) ** 2))
+
+
+def _logged_rewards(log: Log, scale: float) -> LoggedRewards:
+    rewards = log.decisions.reward * scale
+    is_bandit = bool(log.decisions.terminal.all())
+    moments = Moments(np.zeros(()), np.zeros(()), 0).with_rows(rewards if is_bandit else np.abs(rewards))
+    usual_size = float(np.sqrt(moments.variance) if is_bandit else moments.mean)
+    return LoggedRewards(rewards, scale, is_bandit, usual_size or 1.0)
 
 
 def _largest_return(log: Log, gamma: float) -> float:

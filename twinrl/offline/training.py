@@ -26,6 +26,7 @@ from twinrl.offline.evaluation.results import Estimates
 from twinrl.offline.inheriting import inherit, inherits_head
 from twinrl.offline.modelling import model_schema, written_spec
 from twinrl.offline.trainer import LogTrainer
+from twinrl.offline.windows import with_window_defaults
 from twinrl.records import log_schema
 from twinrl.training.config.assignments import Assignment
 from twinrl.training.config.moved import present_place
@@ -247,6 +248,8 @@ def _make_trainer(
     if config.init is not None and setting.resume is None:
         config = config.replace(init=settled_init(config.init, plan))
     algorithm = settled(algorithm, config.init, Task(plan, None))
+    if plan.has_memory:
+        algorithm = with_window_defaults(algorithm, learning)
     if schema.chooses_candidates and algorithm.networks(plan):
         raise SpecError(
             f"{learning.name}: lists candidates for each decision, which the further networks of {algorithm.type} "

@@ -5,22 +5,28 @@ and `off_policy.py` keeps a replay.
 """
 
 import importlib
+import inspect
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
+import numpy as np
 from pydantic import Field, model_validator
 
+from twinrl.core.distributions.bounded import calls_for_squashing
 from twinrl.core.errors import SpecError, suggest
 from twinrl.core.execution.engine import Arrays
 from twinrl.core.execution.learner import Learner
 from twinrl.core.graph.activations import Activation
 from twinrl.core.graph.encoder import Encoder, EncoderSpec
 from twinrl.core.graph.head import Head
-from twinrl.core.learning.batches import Batch
+from twinrl.core.heads.policy import PolicyHead
+from twinrl.core.learning.batches import Batch, Trajectories
+from twinrl.core.learning.losses import generalized_advantages
 from twinrl.core.learning.optimizers import Optimizer
-from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFraction, constant
+from twinrl.core.learning.schedules import Schedule, ScheduledFraction
 from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Array
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import (
     AutoOrFlag,
@@ -35,12 +41,11 @@ from twinrl.core.specs.options import (
     Switch,
 )
 from twinrl.core.specs.registry import AsDict, Piece, Registry, chosen_by
-from twinrl.logs.log import Log
 from twinrl.replay.hindsight import HindsightSetting
-from twinrl.training.default_model import relu_network
+from twinrl.training.default_model import for_each_box, relu_network
 from twinrl.training.experience.action_noise import NoiseColor
 from twinrl.training.experience.exploration import EpsilonGreedy, Exploration, NoisyActions, SampleFromPolicy
-from twinrl.training.task import Task
+from twinrl.training.task import LoggedRewards, Task, is_long
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
 Repeats = Annotated[Size, Field(le=1_000_000)]
@@ -68,7 +73,7 @@ class CuriosityConfig(Options):
     encoder: EncoderSpec | None = None
     hidden: Sizes = (128,)
     activation: Activation = "relu"
-    learning_rate: Scheduled = constant(1e-3)
+    learning_rate: Schedule = Schedule.constant(1e-3)
     optimizer: Optimizer = Optimizer()
     max_grad_norm: Positive | None = None
 
@@ -106,8 +111,6 @@ class Algorithm(_Base):
         head: The default head, as a spec gives one. The algorithm accepts any head of the same kind: a policy,
             a policy with a value, or Q-values.
         targets: The names of the networks that have a target: a copy of the weights that lags behind them.
-
-    A replay algorithm may also define `explore(model)`, which returns one of `twinrl.exploration`.
     """
 
     registry = ALGORITHMS
@@ -120,26 +123,63 @@ class Algorithm(_Base):
     num_envs: NumEnvs = 1
     batch_size: BatchSize = 256
     gamma: Fraction = 0.99
-    learning_rate: Scheduled = constant(1e-3)
+    learning_rate: Schedule = Schedule.constant(1e-3)
     optimizer: Optimizer = Optimizer()
     max_grad_norm: Positive | None = None
     normalize_rewards: AutoOrFlag = False
     curiosity: Annotated[CuriosityConfig | None, Switch] = None
 
+    _declared_again: ClassVar[frozenset[str]] = frozenset()
+    """The options to which a user's subclass of a built-in algorithm has given new defaults."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        """Let a default be written as a config would give it, and an inherited option keep its checks."""
+        super().__pydantic_init_subclass__(**keywords)
+        bases = [base for base in reversed(cls.__mro__[1:]) if issubclass(base, Algorithm)]
+        inherited = {name: field for base in bases for name, field in base.model_fields.items()}
+        for name in inspect.get_annotations(cls).keys() & cls.model_fields.keys():
+            field = cls.model_fields[name]
+            if name in inherited and field.annotation in (bool, int, float, str) and not field.metadata:
+                field.annotation, field.metadata = inherited[name].annotation, list(inherited[name].metadata)
+                field.validate_default = True
+            if _mentions(field.annotation, Schedule):
+                field.validate_default = True
+            if any(ALGORITHMS.is_builtin(base) and name in base.model_fields for base in bases):
+                cls._declared_again |= {name}
+
+    @model_validator(mode="after")
+    def _keep_defaults_declared_again(self) -> Self:
+        """They count as given, so that the built-in algorithm's `for_task` leaves them alone."""
+        self.model_fields_set.update(self._declared_again)
+        return self
+
     def networks(self, model: Plan) -> Mapping[str, Any]:
-        """Return what learns beside the model that acts, by name.
+        """Return the networks beside the model that acts, by name.
 
         Args:
-            model: Has that model's `spec`, `observation_space` and `action_space`.
+            model: That model's plan.
 
         Returns:
-            For a network, its spec, which may also hold a `learning_rate`. For a scalar, its first value.
+            For a network that learns, its spec, which may also hold a `learning_rate` and a number of `copies`.
+            For a scalar that learns, its first value. For a frozen network, a model or the path of a saved one.
         """
         return {}
 
     def update(self, learner: Learner, batch: Batch) -> None:
         """Learn from one minibatch: a `RolloutBatch` or a `ReplayBatch`, as `experience` says."""
         raise SpecError(f"{type(self).__name__} has no `update` method.")
+
+    def explore(self, model: Plan) -> Exploration:
+        """Return how actions are chosen while training: one of `twinrl.exploration`.
+
+        By default a Q head is epsilon-greedy, a policy that draws no noise gets Gaussian noise added to its
+        actions, and any other policy samples. `model` is as in `networks`.
+        """
+        head = model.acting_head()
+        if head.are_q_values:
+            return EpsilonGreedy()
+        return SampleFromPolicy() if head.factors.noise_size else NoisyActions()
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Raise a `SpecError` if the algorithm cannot learn with these spaces."""
@@ -170,11 +210,25 @@ class Algorithm(_Base):
         raise NotImplementedError
 
     def complete_head(self, head: Head, action_space: Space, steps: int | None) -> Head:
-        """Return `head`, or one route of it, with the algorithm's own defaults for what it leaves open.
+        """Return `head`, or one route of it, with the `default_distribution` if it names none.
 
         `steps` is as in `Task`.
         """
-        return head
+        if not isinstance(head, PolicyHead) or head.distribution:
+            return head
+        chosen = for_each_box(
+            action_space, lambda box: self.default_distribution(calls_for_squashing(box), is_long(steps))
+        )
+        return head if chosen is None else head.replace(distribution=chosen)
+
+    def default_distribution(self, is_bounded: bool, is_long: bool) -> Mapping[str, Any] | None:
+        """Return the distribution for a `Box` of actions, if the spec names none. None leaves it to the run.
+
+        Args:
+            is_bounded: Whether the `Box` has bounds.
+            is_long: As in `Task`.
+        """
+        return None
 
     def critic_updates(self) -> int:
         """Return how many updates a warm start gives new critics before it moves the policy."""
@@ -185,11 +239,27 @@ class Algorithm(_Base):
         raise NotImplementedError
 
     def summarize(self, metrics: Arrays, batches: Batch) -> dict[str, float]:
-        """Return the run's metrics from what some updates logged, each `[updates, ...]`. By default, the means."""
+        """Return the run's metrics from what some updates logged, each a NumPy array `[updates, ...]`.
+
+        By default they are the means, in which each of a batch's rows counts by its weight.
+        """
         for name in metrics:
             if name in _RUNS_OWN_METRICS:
                 raise SpecError(f"{self.type} logs {name!r}, which the run logs itself. Choose another name.")
-        return {name: sum(x.ravel().tolist()) / x.size for name, x in metrics.items()}
+        return {name: _mean(x, batches.weight) for name, x in metrics.items()}
+
+
+def _mean(values: Array, weight: Array | None) -> float:
+    if weight is None or values.shape[: weight.ndim] != weight.shape:
+        total: float = sum(values.ravel().tolist())
+        return total / values.size
+    rows = values if values.ndim == weight.ndim else values.reshape(*weight.shape, -1).mean(-1)
+    with np.errstate(all="ignore"):  # The trainer reports a run that has diverged.
+        return float(np.vdot(np.where(weight > 0, rows, 0), weight)) / (float(weight.sum()) or 1.0)
+
+
+def _mentions(annotation: object, wanted: type) -> bool:
+    return annotation is wanted or any(_mentions(inner, wanted) for inner in get_args(annotation))
 
 
 ALGORITHMS.base = Algorithm
@@ -240,7 +310,7 @@ AlgorithmSpec = Annotated[Algorithm, chosen_by(choose_algorithm), AsDict]
 class RolloutAlgorithm(Algorithm):
     """Collects `rollout_steps` steps in each environment, and learns from them for some `epochs`.
 
-    Its `update` gets a `RolloutBatch`, whose advantages come from GAE.
+    Its `update` gets a `RolloutBatch`.
     """
 
     experience = "rollout"
@@ -266,8 +336,20 @@ class RolloutAlgorithm(Algorithm):
         return self
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        tower = "separate" if encoder.type == "mlp" else "shared"
+        tower = "separate" if encoder.type == "mlp" and self.head_kind() == "actor_critic" else "shared"
         return {"encoder": encoder, "value_tower": tower, "head": self.default_head()}
+
+    def explore(self, model: Plan) -> Exploration:
+        """By default a Q head is epsilon-greedy, and a policy samples."""
+        is_q = model.acting_head().are_q_values
+        return EpsilonGreedy() if is_q else SampleFromPolicy(noise_color=self.noise_color)
+
+    def compute_returns(self, rollout: Trajectories) -> Array:
+        """Return the batch's `returns`, as a NumPy array `[steps, envs]`. By default, those of GAE."""
+        advantages = generalized_advantages(
+            rollout.reward, rollout.value, rollout.next_value, rollout.discount, rollout.end, self.gae_lambda
+        )
+        return np.asarray(advantages + rollout.value)
 
     def critic_updates(self) -> int:
         minibatches = math.ceil(self.rollout_steps * self.num_envs / self.batch_size)
@@ -288,15 +370,6 @@ class Prioritized(Options):
     beta: ScheduledFraction = Schedule(start=0.4, end=1, steps=100_000)
 
 
-class ReplayWindow(NamedTuple):
-    """The steps that are replayed together for a model with memory (Kapturowski et al., 2019)."""
-
-    burn_in: int
-    """The first steps, which only warm the memory up."""
-    length: int
-    """The steps after those, which are learned from."""
-
-
 class ReplayAlgorithm(Algorithm):
     """Runs `updates` gradient steps after every `train_every` environment steps, on draws from a replay.
 
@@ -312,20 +385,20 @@ class ReplayAlgorithm(Algorithm):
     n_step: NStep = 1
     prioritized: Annotated[Prioritized | None, Switch] = None
     hindsight: HindsightSetting = "auto"
-
-    def explore(self, model: Plan) -> Exploration:
-        """Return how actions are chosen while training: one of `twinrl.exploration`.
-
-        By default a Q head is epsilon-greedy, a policy that draws no noise gets Gaussian noise added to its
-        actions, and any other policy samples. `model` is as in `networks`.
-        """
-        head = model.acting_head()
-        if head.are_q_values:
-            return EpsilonGreedy()
-        return SampleFromPolicy() if head.factors.noise_size else NoisyActions()
+    sequence_length: Annotated[Size, Field(le=10_000)] = 8
+    """With memory: the steps that are learned from in each of the `batch_size` windows (Kapturowski et al., 2019)."""
+    burn_in: Annotated[Count, Field(le=10_000)] = 4
+    """With memory: the steps before those, which only warm each network's memory up."""
 
     def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        return {"encoder": relu_network(encoder, hidden=(256, 256)), "head": self.default_head()}
+        return {
+            "encoder": relu_network(encoder, self.default_hidden(action_space)),
+            "head": self.default_head(),
+        }
+
+    def default_hidden(self, action_space: Space) -> tuple[int, ...]:
+        """Return the sizes of the default model's ReLU layers, for observations that are vectors."""
+        return (256, 256)
 
     def critic_updates(self) -> int:
         return _CRITIC_UPDATES
@@ -339,18 +412,9 @@ class ReplayAlgorithm(Algorithm):
             return self
         return self.replace(train_every=train_every, updates=updates)
 
-    def for_log(self, log: Log, reward_scale: float) -> Self:
-        """Return the algorithm with the defaults that depend on the log filled in.
-
-        An update gets the log's rewards multiplied by `reward_scale`.
-        """
+    def for_log(self, rewards: LoggedRewards) -> Self:
+        """Return the algorithm with the defaults that depend on a log's rewards filled in."""
         return self
-
-    def replay_window(self) -> ReplayWindow:
-        """Return what is replayed for a model with memory, or raise a `SpecError` if that cannot be trained."""
-        raise SpecError(
-            f"model.memory: {self.type} learns from single steps, so it cannot train one. Use ppo, or frame_stack."
-        )
 
     def needs_next_action(self) -> bool:
         """Return whether a log's batches must hold the `next_action`."""
@@ -364,11 +428,11 @@ class ReplayAlgorithm(Algorithm):
 class LogAlgorithm(ReplayAlgorithm):
     """A replay algorithm that only makes sense on a log."""
 
-    learning_rate: Scheduled = Schedule(start=1e-3, end=5e-5, steps=10_000)
+    learning_rate: Schedule = Schedule(start=1e-3, end=5e-5, steps=10_000)
     """Its length is fixed, so that a run resumed with more steps equals one that had them from the start."""
 
-    def default_model(self, encoder: Encoder, action_space: Space) -> dict[str, Any]:
-        return {"encoder": relu_network(encoder, hidden=(128, 128)), "head": self.default_head()}
+    def default_hidden(self, action_space: Space) -> tuple[int, ...]:
+        return (128, 128)
 
 
 ENVIRONMENT_OPTIONS = (

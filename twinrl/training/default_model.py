@@ -4,16 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.distributions.autoregressive import AutoregressiveOptions
-from twinrl.core.distributions.bounded import bounded_components
+from twinrl.core.distributions.bounded import has_range
 from twinrl.core.distributions.choice import Choice, DistributionSpec, PerPart, resolve_distribution
 from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.encoders.stacks import Cnn
 from twinrl.core.graph.encoder import Encoder
-from twinrl.core.ops import Array
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.images import to_channels_last
 from twinrl.core.spaces.layout import Layout
@@ -23,8 +21,6 @@ from twinrl.core.specs.options import Options, written_values
 # A Gaussian suits a range that holds this share of its first draws, and ends within this many deviations.
 _LEAST_SHARE_INSIDE = 0.1
 _FARTHEST_BOUND = 5.0
-_STANDS_FOR_INFINITY = 1e9
-_MOST_ACTIONS_FOR_NARROW_LAYERS = 8
 _LARGEST_GRID = 16
 _KERNEL = 3
 _SQUASHED_LOG_STD = -0.5
@@ -48,24 +44,13 @@ def with_every_cell(encoder: Encoder, space: Space) -> Encoder:
     return encoder.replace(filters=[(16, _KERNEL, 1)], padding="valid") if is_grid else encoder
 
 
-def layers_for(action_space: Space) -> tuple[int, int]:
-    """Return the hidden layers of an actor and of each critic. Many actions need wider ones."""
-    components = sum(math.prod(leaf.shape or ()) for _, leaf in tree.leaves(action_space))
-    return (128, 128) if components <= _MOST_ACTIONS_FOR_NARROW_LAYERS else (256, 256)
-
-
 def unit_gaussian(box: spaces.Box) -> dict[str, Any]:
     """Return a Gaussian whose parameters do not depend on the units of the box, wherever that has bounds."""
-    if _has_range(box).all():
+    if has_range(box).all():
         return {"type": "twinrl.gaussian", "rescale": True}
-    return squashed_gaussian(box) or {"type": "twinrl.gaussian"}
-
-
-def squashed_gaussian(box: spaces.Box, log_std: float = _SQUASHED_LOG_STD) -> dict[str, Any] | None:
-    """Return a squashed Gaussian with a free deviation, or None if no component of `box` has a range."""
-    if not _has_range(box).any():
-        return None
-    return {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": log_std}
+    if has_range(box).any():
+        return {"type": "twinrl.squashed_gaussian", "log_std": "free", "log_std_init": _SQUASHED_LOG_STD}
+    return {"type": "twinrl.gaussian"}
 
 
 def with_unit_gaussians(written: Any, space: Space) -> Choice | PerPart:
@@ -98,16 +83,10 @@ def _resolved(written: Any, space: Space) -> Choice | PerPart:
     return resolve_distribution(_Written(distribution=written).distribution, space)
 
 
-def _has_range(box: spaces.Box) -> Array:
-    """Return booleans in the shape of `box`. A very wide range around 0 stands for no bounds."""
-    is_endless = (box.low <= 0) & (box.high >= 0) & (np.maximum(-box.low, box.high) >= _STANDS_FOR_INFINITY)
-    return np.asarray(bounded_components(box) & ~is_endless)
-
-
 def explores(box: spaces.Box) -> bool:
     """Return whether a standard Gaussian covers every component of `box` that has a range."""
-    has_range = _has_range(box)
-    for low, high in set(zip(box.low[has_range].tolist(), box.high[has_range].tolist(), strict=True)):
+    ranged = has_range(box)
+    for low, high in set(zip(box.low[ranged].tolist(), box.high[ranged].tolist(), strict=True)):
         if _normal_cdf(high) - _normal_cdf(low) < _LEAST_SHARE_INSIDE or max(-low, high) > _FARTHEST_BOUND:
             return False
     return True

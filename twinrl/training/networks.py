@@ -3,58 +3,45 @@
 import dataclasses
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+from pydantic import Field
+
+from twinrl.core.encoders.stacks import Cnn, Mlp
 from twinrl.core.errors import SpecError, suggest
-from twinrl.core.execution.learner import POLICY
-from twinrl.core.execution.network import SOLE_MODEL, Optimization
-from twinrl.core.graph.activations import Activation
-from twinrl.core.graph.encoder import EncoderSpec
-from twinrl.core.graph.head import Head
-from twinrl.core.graph.preprocessor import PreprocessorSpec
-from twinrl.core.learning.schedules import Scheduled
+from twinrl.core.execution.network import POLICY, SOLE_MODEL, Optimization
+from twinrl.core.heads.q import QHead
+from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.spaces.tree import Space
-from twinrl.core.specs.options import Options, Sizes
+from twinrl.core.specs.options import Options, Size
 from twinrl.core.specs.places import at
-from twinrl.training.algorithm import Algorithm, CuriosityConfig
+from twinrl.training.algorithm import Algorithm, CuriosityConfig, ReplayAlgorithm
+from twinrl.training.teachers import Teacher, is_model_or_path
 
 CURIOSITY = "curiosity"
 """The name of curiosity's network, which no algorithm may take."""
 
 
-class Critic(Options):
-    """The `critic` of an algorithm: `encoder` reads the observation, and `hidden` its features and any action."""
-
-    preprocessors: tuple[PreprocessorSpec, ...] | None = None
-    """Left out: those of the model."""
-    encoder: EncoderSpec | None = None
-    hidden: Sizes = (256, 256)
-    activation: Activation = "relu"
-    layer_norm: bool = False
-
-    def spec(self, head_type: str | type[Head], **head_options: Any) -> dict[str, Any]:
-        """Return the spec of a network with these layers, and a head of the given type."""
-        layers = {"hidden": self.hidden, "activation": self.activation, "layer_norm": self.layer_norm}
-        spec = {"encoder": self.encoder, "head": {"type": head_type, **layers, **head_options}}
-        return spec if self.preprocessors is None else spec | {"preprocessors": self.preprocessors}
-
-
 class PlannedNetwork(NamedTuple):
     """A network beside the model."""
 
-    optimization: Optimization
+    optimization: Optimization | None
+    """None for a frozen one."""
     plans: Mapping[str, Plan]
     """Of the models that learn together, by their part. A scalar has none."""
     seed_prefix: str = ""
     """Each model's first weights follow from this, its part and the run's seed."""
     start: float = 0.0
     """A scalar's first value."""
+    teacher: Teacher | None = None
+    """Where a frozen one's weights come from."""
 
 
-class _OwnRate(Options):
-    learning_rate: Scheduled
+class _BesideTheSpec(Options):
+    learning_rate: Schedule | None = None
+    copies: Annotated[Size, Field(le=100)] | None = None
 
 
 def optimization_of(settings: Algorithm | CuriosityConfig) -> Optimization:
@@ -71,7 +58,7 @@ def plan_networks(algorithm: Algorithm, model: Plan) -> dict[str, PlannedNetwork
     planned = {}
     for name, entry in declared.items():
         with at("algorithm", name):
-            planned[name] = _read_entry(optimization_of(algorithm), model, name, entry)
+            planned[name] = _read_entry(algorithm, model, name, entry)
     for name in algorithm.targets:
         if name not in (POLICY, *planned):
             hint = suggest(name, [POLICY, *planned])
@@ -79,29 +66,60 @@ def plan_networks(algorithm: Algorithm, model: Plan) -> dict[str, PlannedNetwork
     return planned
 
 
-def _read_entry(optimization: Optimization, model: Plan, name: str, entry: Any) -> PlannedNetwork:
+def _read_entry(algorithm: Algorithm, model: Plan, name: str, entry: Any) -> PlannedNetwork:
     if not (isinstance(name, str) and name.isidentifier()) or name in (POLICY, CURIOSITY):
         raise SpecError(f"a network's name must be one word, other than {POLICY} and {CURIOSITY}.")
+    optimization = optimization_of(algorithm)
     if isinstance(entry, Real):  # Clipping the gradient of one number would only change its learning rate.
         return PlannedNetwork(dataclasses.replace(optimization, max_grad_norm=None), {}, start=float(entry))
-    if model.has_memory:
-        raise SpecError("this network has no memory, so the model cannot have one either. Use frame_stack.")
-    if isinstance(entry, Mapping) and entry and all(isinstance(part, Plan) for part in entry.values()):
-        return PlannedNetwork(optimization, entry)
+    if is_model_or_path(entry):
+        teacher = Teacher(entry, model)
+        _check_memory(algorithm, model, teacher.plan)
+        return PlannedNetwork(None, {SOLE_MODEL: teacher.plan}, teacher=teacher)
     if not isinstance(entry, Mapping | ModelSpec):
-        raise SpecError(f"expected a spec, or a number for a scalar that learns; got {entry!r:.80}.")
-    if isinstance(entry, Mapping) and "learning_rate" in entry:
-        entry = dict(entry)
-        learning_rate = _OwnRate(learning_rate=entry.pop("learning_rate")).learning_rate
-        optimization = dataclasses.replace(optimization, learning_rate=learning_rate)
-    return PlannedNetwork(optimization, {SOLE_MODEL: plan_network(model, entry)}, seed_prefix=f"{name}.")
+        raise SpecError(
+            f"expected a spec, a number for a scalar that learns, or a saved model; got {entry!r:.80}."
+        )
+
+    beside = _BesideTheSpec()
+    if isinstance(entry, Mapping):
+        beside = _BesideTheSpec(**{key: entry[key] for key in _BesideTheSpec.model_fields if key in entry})
+        entry = {key: value for key, value in entry.items() if key not in _BesideTheSpec.model_fields}
+    spec = ModelSpec.read(entry)
+    if isinstance(algorithm, ReplayAlgorithm):
+        spec = spec.with_defaults(memory=model.spec.memory)
+    plan = plan_network(model, spec)
+    _check_memory(algorithm, model, plan)
+    _refuse_unseen_candidates(model, plan)
+    if beside.learning_rate is not None:
+        optimization = dataclasses.replace(optimization, learning_rate=beside.learning_rate)
+    parts = [SOLE_MODEL] if beside.copies is None else map(str, range(beside.copies))
+    return PlannedNetwork(optimization, dict.fromkeys(parts, plan), seed_prefix=f"{name}.")
+
+
+def _check_memory(algorithm: Algorithm, model: Plan, network: Plan) -> None:
+    if network.has_memory and not isinstance(algorithm, ReplayAlgorithm):
+        raise SpecError(
+            "memory: a rollout keeps only that of the model that acts, so this network can have none."
+        )
+    if network.has_memory and not model.has_memory:
+        raise SpecError("memory: this network can have one only if the model that acts has one too.")
+
+
+def _refuse_unseen_candidates(model: Plan, network: Plan) -> None:
+    """A `q` head gives a value to each position, and a position among candidates means nothing."""
+    assert model.spec.head is not None
+    chooses = any(getattr(head, "candidates_key", None) for head in model.spec.head.branches())
+    if chooses and isinstance(network.spec.head, QHead):
+        raise SpecError("these critics do not see candidates. Use ppo, or dqn with parametric_q.")
 
 
 def plan_network(main: Plan, spec: ModelSpec | Mapping[str, Any], space: Space | None = None) -> Plan:
     """Return the plan of a network that is trained beside the model that acts.
 
-    If the spec leaves them out, it gets the model's preprocessors and the default encoder. Before a head with
-    `hidden` layers, that encoder has no dense layers of its own.
+    If the spec leaves them out, it gets the model's preprocessors and the default encoder; or before a memory,
+    the model's `mlp` or `cnn`. Otherwise, before
+    a head with `hidden` layers, that encoder has no dense layers of its own.
 
     Args:
         main: The plan of the model that acts.
@@ -109,10 +127,13 @@ def plan_network(main: Plan, spec: ModelSpec | Mapping[str, Any], space: Space |
         space: What it reads of the observation. Left out: what the model's encoder reads, and the privileged parts.
     """
     given = ModelSpec.read(spec)
-    if given.memory is not None:
-        raise SpecError("memory: only the model that acts can have one.")
     if "preprocessors" not in given.model_fields_set:
         given = given.replace(preprocessors=main.spec.preprocessors)
+    if given.memory is not None and given.memory.prev_rewards:
+        given = given.with_defaults(normalize_extras=main.spec.normalize_extras)
+    has_plain_encoder = isinstance(main.spec.encoder, Mlp | Cnn) and not main.spec.privileged
+    if given.memory is not None and given.encoder is None and has_plain_encoder:
+        given = given.replace(encoder=main.spec.encoder)
     space = main.critic_view.space if space is None else space
 
     plan = Plan(given, space, main.action_space)

@@ -11,8 +11,7 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.errors import FormatError, SpecError, StepError
 from twinrl.core.execution.engine import Arrays, Tensors
-from twinrl.core.execution.learner import POLICY
-from twinrl.core.execution.network import SOLE_MODEL, Network, Scalar, Trainable
+from twinrl.core.execution.network import POLICY, SOLE_MODEL, Network, Scalar, Trainable
 from twinrl.core.execution.runtime import BuiltModel, Runtime
 from twinrl.core.execution.updater import AlgorithmUpdate, Updater
 from twinrl.core.execution.workers import Workers
@@ -20,6 +19,7 @@ from twinrl.core.graph import primitives
 from twinrl.core.heads.value_scale import VALUE_SCALE
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Ops
+from twinrl.core.specs.places import at
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.compilation import settled_compilation
@@ -42,10 +42,9 @@ class TrainState:
         added: The networks that the run's additions train, by name.
 
     Attributes:
-        networks: All that learns, by name.
+        networks: All that an update sees, by name.
         policy: Among those, the network that acts.
         companions: Among those, the algorithm's further networks and scalars.
-        value_scale: The reward that counts as 1 for these networks.
     """
 
     def __init__(
@@ -72,13 +71,16 @@ class TrainState:
 
         with_models = [network for network in self.networks.values() if isinstance(network, Network)]
         runtimes = [model for each in with_models for model in each.models.values()]
-        for runtime in runtimes if workers.size > 1 else ():
-            _refuse_batch_statistics(runtime)
+        for network in with_models if workers.size > 1 else ():
+            for runtime in network.models.values() if network.optimization else ():
+                _refuse_batch_statistics(runtime)
+        self.plans = [runtime.plan for runtime in runtimes]
+        """Those of all the networks' models."""
         main = self._runtime
         compilation = settled_compilation(runtimes, config, algorithm.batch_size, workers)
         self.engine = backends.load(main.name).make_engine(main.ops, main.device, workers, compilation)
-        for network in self.networks.values():
-            self.engine.write(network.initial_vectors())
+        for trainable in self.networks.values():
+            self.engine.write(trainable.initial_vectors())
         self.statistics = {
             each.name: Statistics(each, self.engine) for each in with_models if each.observing_parts
         }
@@ -86,13 +88,31 @@ class TrainState:
         self._actors: list[Actor] = []
         self._updaters: list[Updater] = []
         self._optimizer_steps = dict.fromkeys(self.networks, 0)
-        self.value_scale = 1.0
+        self._value_scale = 1.0
+        self._teachers = [each for each in with_models if each.optimization is None]
+
+    @property
+    def value_scale(self) -> float:
+        """The reward that counts as 1 for these networks. A teacher's values follow it."""
+        return self._value_scale
+
+    @value_scale.setter
+    def value_scale(self, scale: float) -> None:
+        self._value_scale = scale
+        for teacher in self._teachers:
+            if (own := teacher.models[SOLE_MODEL].get_weights().get(VALUE_SCALE)) is not None:
+                vectors = self.engine.read(teacher.weight_names)
+                teacher.weights(NUMPY_OPS, vectors)[SOLE_MODEL][VALUE_SCALE][...] = own / scale
+                self.engine.write(vectors)
 
     def _build(self, name: str, planned: PlannedNetwork, has_target: bool = False) -> Trainable:
         """Build a further network on the policy's backend and device. Each model has first weights of its own."""
         if not planned.plans:
             return Scalar(name, planned.start, planned.optimization, has_target)
         main = self._runtime
+        if planned.teacher:
+            with at("algorithm", name):
+                return Network(name, {SOLE_MODEL: planned.teacher.build(main)}, None, has_target)
         models = {}
         for part, plan in planned.plans.items():
             entropy = [self._seed, zlib.crc32(f"{planned.seed_prefix}{part}".encode())]

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from twinrl.core.graph import primitives
-from twinrl.core.learning.schedules import Schedule, constant
+from twinrl.core.learning.schedules import Schedule
 from twinrl.core.model.plan import Plan
+from twinrl.core.ops import Array
 
 _FEWEST_STEPS_OF_A_MEDIUM_RUN = 10_000
 _MOST_STEPS_OF_A_MEDIUM_RUN = 100_000
@@ -15,6 +16,19 @@ _RATE_OF_A_LARGE_MODEL = 2.5e-4
 def is_long(steps: int | None) -> bool:
     """Return whether a run has the steps for larger batches, wider exploration and a longer horizon."""
     return steps is not None and steps > _MOST_STEPS_OF_A_MEDIUM_RUN
+
+
+class LoggedRewards(NamedTuple):
+    """A log's rewards, as an update gets them."""
+
+    values: Array
+    """`[decisions]`."""
+    scale: float
+    """What the log's own were multiplied by, to give these."""
+    is_bandit: bool
+    """Whether every decision ends its episode."""
+    usual_size: float
+    """Their mean size, or in a bandit their deviation, whatever a few outliers are. It is 1 if they have none."""
 
 
 class Task(NamedTuple):
@@ -33,6 +47,12 @@ class Task(NamedTuple):
         return any(isinstance(layer, primitives.Conv) for layer in self.model.primitives.values())
 
     @property
+    def has_noisy_layers(self) -> bool:
+        """Whether the head explores by the noise in its own layers."""
+        head = self.model.spec.head
+        return head is not None and all(route.has_noisy_layers() for route in head.branches())
+
+    @property
     def is_large(self) -> bool:
         """Whether the model has so many weights that it needs smaller steps, as one for Atari's frames does."""
         return (
@@ -47,10 +67,11 @@ class Task(NamedTuple):
 
     @property
     def is_long(self) -> bool:
+        """Whether the run has more than 100,000 steps."""
         return is_long(self.steps)
 
     def annealed(self, learning_rate: float) -> Schedule:
         """Return a rate that falls to 0 at the run's end, unless the run is short. A large model gets a lower one."""
         if self.is_large:
             learning_rate = _RATE_OF_A_LARGE_MODEL
-        return constant(learning_rate) if self.is_short else Schedule(start=learning_rate, end=0)
+        return Schedule.constant(learning_rate) if self.is_short else Schedule(start=learning_rate, end=0)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from twinrl.core.execution.learner import POLICY
+from twinrl.core.execution.network import POLICY
 from twinrl.core.heads.value_scale import VALUE_SCALE
 from twinrl.core.specs.places import within
 from twinrl.training.config.reading import Init

@@ -18,6 +18,7 @@ from tests.training.cases import CURIOUS, PPO, SAC, noisy
 from twinrl.core.errors import InputError
 from twinrl.training.additions.curiosity import plan_curiosity
 from twinrl.training.config.online import read_config
+from twinrl.training.networks import plan_networks
 
 EXAMPLE = Path(__file__).parents[3] / "examples/training/ppo-asymmetric.yaml"
 PAIR = spaces.Box(-9, 9, (2,))
@@ -242,7 +243,7 @@ def test_sacs_critics_see_them_and_curiosity_does_not():
 
     algorithm = read_config({"env": "Pendulum-v1", "algorithm": SAC | {"curiosity": CURIOUS}}).algorithm
     plan = build({"head": "policy", **HIDDEN}, BODY, PAIR).plan
-    assert {"obs.contacts", "obs.joints"} <= fields(algorithm.networks(plan)["critics"])
+    assert {"obs.contacts", "obs.joints"} <= fields(plan_networks(algorithm, plan)["critic"].plans)
     assert fields(plan_curiosity(algorithm.curiosity, plan)["curiosity"].plans) == {"obs", "obs.joints"}
 
 

@@ -36,8 +36,8 @@ SHORT = {"env": "CartPole-v1", "algorithm": PPO, "steps": 32, "evaluation": None
             "samples have gradients",
         ),
         (
-            {"algorithm": "sac", "env": "Pendulum-v1", "model": {"memory": "lstm"}},
-            "model.memory: sac learns from single steps",
+            {"algorithm": {"type": "sac", "critic": {"memory": "lstm"}}, "env": "Pendulum-v1"},
+            "only if the model that acts has one too",
         ),
         ({"algorithm": "dqn", "env": "Pendulum-v1"}, "a Q head needs a Discrete"),
         ({"model": {"head": "q"}}, "model: ppo needs a head of type actor_critic, and this one is q"),

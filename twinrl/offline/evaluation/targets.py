@@ -224,8 +224,11 @@ class ModelTarget:
     def _vector_block(self, model: BuiltModel, rows: Array) -> TargetBlock:
         """A policy over continuous actions is evaluated by its best one."""
         assert self._schema is not None
-        outputs = twinrl.predict(model, self._observations(self._log.decisions.state[rows]))
+        outputs = twinrl.predict(
+            model, self._observations(self._log.decisions.state[rows]), **self._history(rows)
+        )
         best = backends.runtime(model).ops.to_numpy(twinrl.distribution(model, outputs).mode())
+        rows, best = rows.ravel(), best.reshape(rows.size, -1)
         if not np.isfinite(best).all():
             raise RunError("the model gives a NaN or an infinity: its weights may have diverged.")
         best = self._plan.actions.fields[0].clip_to_space(best)
@@ -293,6 +296,10 @@ class ModelTarget:
         if self._plan.prev_actions and self._columns is not None:
             taken = self._columns[self._log.choices.taken[decisions.state[rows]]]
             history["prev_action"] = np.roll(taken + self._first_action, 1, axis=-1)
+        elif self._plan.prev_actions and isinstance(self._observations, LogObservations):
+            history["prev_action"] = np.roll(
+                self._observations.action_vectors(decisions.state[rows]), 1, axis=1
+            )
         return history
 
     def _policy_probabilities(self, model: BuiltModel, outputs: dict[str, Array], batch_size: int) -> Array:

@@ -46,14 +46,14 @@ class Addition:
     """By default each method changes nothing. A trainer calls it on each of the run's additions, in turn."""
 
     reads_next_obs = False
-    """Whether a rollout must keep the `next_obs` of its transitions."""
+    """Whether a rollout must give the `next_obs` of its transitions."""
 
     def wrap_update(self, update: AlgorithmUpdate) -> AlgorithmUpdate:
         """Return the update to compile in place of the algorithm's."""
         return update
 
     def wrap_exploration(self, start: Callable[[Run], Explorer]) -> Callable[[Run], Explorer]:
-        """Return what makes the explorer of a replay algorithm, in place of its `Exploration.start`."""
+        """Return what makes the algorithm's explorer, in place of its `Exploration.start`."""
         return start
 
     def collect(self, experience: Experience) -> Experience:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.execution.bound_model import BoundModel
 from twinrl.core.execution.engine import Tensors
 from twinrl.core.execution.host_inputs import ValueOf
 from twinrl.core.execution.learner import Learner
-from twinrl.core.execution.network import BoundModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.heads.critics import action_encoder
 from twinrl.core.learning.losses import squared_error, weighted_mean

@@ -13,9 +13,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from twinrl.core.execution.bound_model import BoundModel
 from twinrl.core.execution.engine import Arrays, Tensors
-from twinrl.core.execution.learner import POLICY, Learner
-from twinrl.core.execution.network import SOLE_MODEL, BoundModel, Network, Scalar
+from twinrl.core.execution.learner import Learner
+from twinrl.core.execution.network import POLICY, SOLE_MODEL, Network, Scalar
 from twinrl.core.execution.updater import AlgorithmUpdate
 from twinrl.core.heads.value_scale import VALUE_SCALE
 from twinrl.core.learning.batches import Batch
@@ -63,7 +64,7 @@ class WarmStart(Addition):
         shapes = members(SOLE_MODEL, state.policy.learned.shapes)
         is_policy = not state.plan.acting_head().are_q_values
         has_value = is_policy and any(map(only_serves_the_value, shapes))
-        has_critics = any(isinstance(other, Network) for other in state.companions)
+        has_critics = any(isinstance(other, Network) and other.optimization for other in state.companions)
         self._held_updates = critic_updates if has_critics or has_value else 0
         self._release_updates = _RELEASE_PER_HELD_UPDATE * self._held_updates
 
@@ -167,7 +168,7 @@ class _HeldLearner:
         first = learner.bind(POLICY, _FIRST_WEIGHTS)(self._obs)["dist_inputs"]
         # As in TD3+BC, the pull is in proportion to the size of the loss.
         strength = _ANCHOR_STRENGTH * (1 - self._share) ** 2 * ops.stop_gradient(ops.abs(value))
-        pull = strength * ops.mean(squared_error(now, first))
+        pull = strength * ops.mean(learner.mean(squared_error(now, first)))
         return value + (pull - ops.stop_gradient(pull))
 
 

@@ -7,9 +7,11 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from twinrl.core.errors import RunError, SpecError
+from twinrl.core.execution.bound_model import BoundModel
 from twinrl.core.execution.compiling import compile
 from twinrl.core.execution.engine import Arrays, Engine, Tensors
-from twinrl.core.execution.network import BoundModel, Network
+from twinrl.core.execution.network import Network
+from twinrl.core.execution.observations import STATE
 from twinrl.core.graph import primitives
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.model.plan import Plan
@@ -68,6 +70,13 @@ class Actor:
                 break
         return outputs
 
+    def step(self, function: NetworkFunction, inputs: Arrays) -> dict[str, Array]:
+        """As a call, for one step of each environment. With memory, the outputs lose their time axis."""
+        outputs = self(function, inputs)
+        if "episode_start" not in inputs:
+            return outputs
+        return {name: x if name.startswith(STATE) else x[:, 0] for name, x in outputs.items()}
+
     def _compile(self, function: NetworkFunction) -> Callable[[Arrays], dict[str, Array]]:
         network = self.network
         if not self.in_numpy:
@@ -109,15 +118,16 @@ def products_by_layer(plan: Plan) -> list[int]:
 def flat_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
     """Return a model's outputs, with its memory under the names that the next call takes it by."""
     for key, part in outputs.pop("state", {}).items():
-        outputs[f"state.{key}"] = part
+        outputs[STATE + key] = part
     return outputs
 
 
 def sample_actions(model: BoundModel, inputs: Tensors, with_value: bool = True) -> Tensors:
-    """Return the model's outputs, and under `action/` the fields of the sample for the input `action_noise`."""
+    """Return the model's outputs, and under `action/` the fields of the sample for `action_noise [B, size]`."""
     layout = model.plan.actions
     outputs = model.plan.forward(model.ops, model.layers, dict(inputs), with_value=with_value)
-    action = model.distribution(outputs).sample(noise=inputs["action_noise"])
+    noise = inputs["action_noise"]
+    action = model.distribution(outputs).sample(noise=noise[:, None] if model.plan.has_memory else noise)
     for field, values in zip(layout.fields, layout.flatten(action), strict=True):
         outputs[f"action/{field.name}"] = values
     return flat_outputs(outputs)

@@ -32,16 +32,24 @@ class _Mark(NamedTuple):
 class Collector:
     """Steps the environments with a model's actions.
 
+    Args:
+        envs: This worker's.
+        plan: That of the model that acts.
+        dtype: The run's float type.
+        readers: The plans of further networks, whose memories may take previous actions or rewards too.
+
     Attributes:
         obs: Each environment's observation, mask, and previous action and reward, by the model's input names.
         memory: The model's state before that observation, likewise.
     """
 
-    def __init__(self, envs: Environments, plan: Plan, dtype: str) -> None:
+    def __init__(self, envs: Environments, plan: Plan, dtype: str, readers: Sequence[Plan] = ()) -> None:
         self.envs = envs
         self._calls: list[MethodCall] = []
         self._plan = plan
         self._dtype = dtype
+        self._keeps_actions = any(each.prev_actions for each in (plan, *readers))
+        self._keeps_rewards = any(each.prev_rewards for each in (plan, *readers))
         self._types = [(f.name, dtype if f.dtype.kind == "f" else f.dtype) for f in plan.observations.fields]
         self.memory = {
             f"state.{key}": np.zeros((envs.count, *shape), dtype) for key, shape in plan.state_shapes.items()
@@ -180,8 +188,8 @@ class Collector:
 
     def _history(self, actions: Sequence[Array], rewards: Array) -> dict[str, Array]:
         plan = self._plan
-        previous = {"prev_reward": rewards.astype(self._dtype)} if plan.prev_rewards else {}
-        if plan.prev_actions:
+        previous = {"prev_reward": rewards.astype(self._dtype)} if self._keeps_rewards else {}
+        if self._keeps_actions:
             names = [field.name for field in plan.actions.fields]
             previous |= zip(names, plan.remembered(actions), strict=True)
         return previous

@@ -1,4 +1,4 @@
-"""How a replay algorithm chooses its actions while it trains.
+"""How an algorithm chooses its actions while it trains.
 
 An `Exploration` is a setting, which an algorithm's `explore` returns. Its `start` gives the `Explorer` of one run.
 """
@@ -11,12 +11,12 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from twinrl.core.errors import SpecError
+from twinrl.core.execution.bound_model import BoundModel
 from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.host_inputs import ValueOf
-from twinrl.core.execution.network import BoundModel
 from twinrl.core.heads.actions import QActions
-from twinrl.core.learning.action_scale import ActionScale, is_continuous
-from twinrl.core.learning.schedules import Schedule, Scheduled, ScheduledFraction, constant
+from twinrl.core.learning.action_scale import ActionScale, as_columns, is_continuous
+from twinrl.core.learning.schedules import Schedule, ScheduledFraction
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import AnyCase, Number, Options
@@ -56,7 +56,10 @@ class Moment(NamedTuple):
 class Explorer(ABC):
     @abstractmethod
     def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
-        """Return each field of the actions, `[num_envs, ...]`; and the model's outputs, for their memory."""
+        """Return each field of the actions, `[num_envs, ...]`; and the model's outputs, for its memory and value.
+
+        A model with memory runs even for a random action, so that it sees every step.
+        """
 
     def report(self, moment: Moment) -> dict[str, float]:
         """Return metrics that say how much it explores now."""
@@ -93,9 +96,9 @@ class EpsilonGreedy(Exploration):
         noisy = [head.has_noisy_layers() for head in run.plan.spec.head.branches()]
         default = _DEFAULT_EPSILON
         if all(noisy):
-            default = constant(0)
+            default = Schedule.constant(0)
         elif run.is_trained:
-            default = constant(_DEFAULT_EPSILON.end)
+            default = Schedule.constant(_DEFAULT_EPSILON.end)
         return _EpsilonGreedyExplorer(run, self.epsilon or default, any(noisy))
 
 
@@ -111,7 +114,7 @@ class _EpsilonGreedyExplorer(Explorer):
     def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
         rng, num_envs = self._run.rng, self._run.num_envs
         outputs = self._outputs(moment.inputs)
-        q_values = outputs[self._head.scores_key].reshape(num_envs, -1)
+        q_values = outputs[self._head.scores_key]
         mask = outputs.get("action_mask")
         if mask is not None:  # A compiled model cannot raise.
             self._head.returned_mask.refuse_empty_rows(NUMPY_OPS, mask)
@@ -133,13 +136,19 @@ class _EpsilonGreedyExplorer(Explorer):
     def _outputs(self, inputs: Arrays) -> Arrays:
         run = self._run
         if not self._has_noisy_layers:
-            return run.actor(_outputs, inputs)
+            return run.actor.step(model_outputs, inputs)
         noise = {f"noise.{name}": x for name, x in run.plan.draw_noise(run.rng, run.num_envs).items()}
-        return run.actor(_outputs_with_noisy_layers, {**inputs, **noise})
+        return run.actor.step(_outputs_with_noisy_layers, {**inputs, **noise})
 
 
-def _outputs(model: BoundModel, inputs: Tensors) -> Tensors:
+def model_outputs(model: BoundModel, inputs: Tensors) -> Tensors:
     return flat_outputs(model(inputs))
+
+
+def _uniform(run: Run, scale: ActionScale, moment: Moment) -> tuple[list[Array], Arrays]:
+    """Return continuous actions that ignore the model, as `Explorer.act` does."""
+    outputs = run.actor.step(model_outputs, moment.inputs) if run.plan.has_memory else {}
+    return _in_space(run.plan, scale.uniform(run.rng, run.num_envs)), outputs
 
 
 def _outputs_with_noisy_layers(model: BoundModel, inputs: Tensors) -> Tensors:
@@ -172,13 +181,12 @@ class _Sampler(Explorer):
     def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
         run = self._run
         if moment.at_random and self._scale:
-            actions = self._scale.uniform(run.rng, run.num_envs)
-        else:
-            (noise,) = self._noise.draw(run.rng, moment.env_step, 1)
-            outputs = run.actor(sample_actions, {**moment.inputs, "action_noise": noise})
-            run.plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
-            actions = [outputs[f"action/{field.name}"] for field in run.plan.actions.fields]
-        return _in_space(run.plan, actions), {}
+            return _uniform(run, self._scale, moment)
+        (noise,) = self._noise.draw(run.rng, moment.env_step, 1)
+        outputs = run.actor.step(sample_actions, {**moment.inputs, "action_noise": noise})
+        run.plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, outputs.get("action_mask"))
+        actions = [outputs[f"action/{field.name}"] for field in run.plan.actions.fields]
+        return _in_space(run.plan, actions), outputs
 
 
 class NoisyActions(Exploration):
@@ -192,7 +200,7 @@ class NoisyActions(Exploration):
     """
 
     type: Annotated[Literal["gaussian", "ornstein_uhlenbeck"], AnyCase] = "gaussian"
-    std: Scheduled = constant(0.1)
+    std: Schedule = Schedule.constant(0.1)
     theta: Annotated[Number, Field(gt=0, le=1)] = 0.15
 
     @model_validator(mode="wrap")
@@ -219,14 +227,13 @@ class _NoisyActionsExplorer(Explorer):
     def act(self, moment: Moment) -> tuple[list[Array], Arrays]:
         run = self._run
         if moment.at_random:
-            actions = self._scale.uniform(run.rng, run.num_envs)
-        else:
-            kept = np.where(moment.episode_start, 0.0, self._kept_share)[:, None]
-            fresh = run.rng.standard_normal(self._noise.shape)
-            self._noise = kept * self._noise + np.sqrt(1 - kept**2) * fresh
-            best = run.actor(_best_action, moment.inputs)["action"]
-            actions = self._scale.split(best + run.value_of(self._std) * self._scale.radius * self._noise)
-        return _in_space(run.plan, actions), {}
+            return _uniform(run, self._scale, moment)
+        kept = np.where(moment.episode_start, 0.0, self._kept_share)[:, None]
+        fresh = run.rng.standard_normal(self._noise.shape)
+        self._noise = kept * self._noise + np.sqrt(1 - kept**2) * fresh
+        outputs = run.actor.step(_with_best_action, moment.inputs)
+        noisy = outputs["best_action"] + run.value_of(self._std) * self._scale.radius * self._noise
+        return _in_space(run.plan, self._scale.split(noisy)), outputs
 
     def state(self) -> dict[str, Array]:
         return {"noise": self._noise}
@@ -239,7 +246,8 @@ def _in_space(plan: Plan, actions: list[Array]) -> list[Array]:
     return [field.clip_to_space(action) for field, action in zip(plan.actions.fields, actions, strict=True)]
 
 
-def _best_action(model: BoundModel, inputs: Tensors) -> Tensors:
-    """Return the mode, flattened to `[B, A]`."""
-    outputs = model.plan.forward(model.ops, model.layers, dict(inputs), with_value=False)
-    return {"action": model.plan.actions.encode(model.ops, model.distribution(outputs).mode(), scale=False)}
+def _with_best_action(model: BoundModel, inputs: Tensors) -> Tensors:
+    """Return the model's outputs, and as `best_action` the mode, flattened to `[..., A]`."""
+    outputs = model(inputs)
+    best = as_columns(model.ops, model.plan.actions, model.distribution(outputs).mode())
+    return flat_outputs(outputs | {"best_action": best})

@@ -1,23 +1,26 @@
 """A rollout: a fixed number of steps from each environment, in preallocated arrays."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
+from twinrl.core.execution.bound_model import BoundModel
 from twinrl.core.execution.engine import Arrays, Tensors
-from twinrl.core.execution.network import BoundModel
-from twinrl.core.learning.packing import members
+from twinrl.core.learning.packing import grouped, members
 from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array
 from twinrl.numpy_backend.ops import NUMPY_OPS
-from twinrl.training.experience.actor import Actor, NetworkFunction, sample_actions
+from twinrl.training.experience.actor import Actor, sample_actions
 from twinrl.training.experience.collector import Collector
 
 _sample_without_value = functools.partial(sample_actions, with_value=False)
 
 
-def _value(model: BoundModel, inputs: Tensors) -> Tensors:
-    return {"value": model(inputs)["value"]}
+def _values(model: BoundModel, inputs: Tensors) -> Tensors:
+    """Return the outputs that `state_values` reads."""
+    outputs = model(inputs)
+    return {name: outputs[name] for name in ("q_values", "value") if name in outputs}
 
 
 def _log_prob(model: BoundModel, outputs: Tensors) -> Tensors:
@@ -34,20 +37,21 @@ class Rollout:
         plan: The model's.
         steps: How many steps each environment takes.
         sequence_length: The memory is kept only before every this many steps.
-        keep_next_obs: Whether to keep each step's next observation too.
     """
 
-    def __init__(
-        self, collector: Collector, plan: Plan, steps: int, sequence_length: int, keep_next_obs: bool
-    ) -> None:
+    def __init__(self, collector: Collector, plan: Plan, steps: int, sequence_length: int) -> None:
         self._collector = collector
         self._plan = plan
         self._steps = steps
         self._sequence_length = sequence_length
+        assert plan.spec.head is not None
+        self._has_values = plan.spec.head.kind() != "policy"
         self.obs = _allocate(collector.obs, steps)
-        self.next_obs = _allocate(collector.obs, steps) if keep_next_obs else {}
         self.memory = _allocate(collector.memory, steps // sequence_length)
         self._outputs: dict[str, Array] = {}
+        self._reached: dict[int, Arrays] = {}
+        """The next observations at each time at which they may not be the `obs` of the step after."""
+        self._next_obs: dict[str, Array] = {}
         shape = (steps, collector.envs.count)
         self.rewards = np.zeros(shape)
         self.values = np.zeros(shape)
@@ -70,55 +74,94 @@ class Rollout:
     def ends(self) -> Array:
         return self.terminated | self.truncated | ~self.taken
 
-    def collect(self, actor: Actor, noise: Array) -> None:
+    @property
+    def next_obs(self) -> dict[str, Array]:
+        """What each step reached: where an episode ended, its final observation. It is put together on demand."""
+        if not self._next_obs:
+            self._next_obs = {name: np.roll(x, -1, axis=0) for name, x in self.obs.items()}
+            for time, reached in self._reached.items():
+                _store(self._next_obs, time, reached)
+        return self._next_obs
+
+    def sample(self, actor: Actor, noise: Array) -> None:
         """Fill the arrays, sampling each step's actions with its row of `noise [steps, envs, size]`."""
-        collector = self._collector
         # In NumPy the cost is for each call, so a value with layers of its own is left for one call at the end.
         defer_values = actor.in_numpy and self._plan.spec.value_tower != "shared" and not self.memory
         sample = _sample_without_value if defer_values else sample_actions
+
+        def act(time: int) -> Arrays:
+            outputs = actor.step(sample, {**self._collector.inputs(), "action_noise": noise[time]})
+            if "action_mask" in outputs:  # A compiled model cannot raise.
+                self._plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, outputs["action_mask"])
+            return outputs
+
+        self._collect(actor, act, defer_values)
+
+    def explore(self, actor: Actor, choose: Callable[[], tuple[list[Array], Arrays]]) -> None:
+        """Fill the arrays with the actions that `choose` gives, as an explorer's `act` does."""
+        names = [field.name for field in self._plan.actions.fields]
+
+        def act(time: int) -> Arrays:
+            actions, outputs = choose()
+            return {**outputs, **grouped("action", dict(zip(names, actions, strict=True)))}
+
+        self._collect(actor, act, defer_values=False)
+
+    def _collect(self, actor: Actor, act: Callable[[int], Arrays], defer_values: bool) -> None:
+        """`act(time)` gives the model's outputs, and under `action/` the fields of the actions."""
+        collector = self._collector
         action_names = [f"action/{field.name}" for field in self._plan.actions.fields]
-        self.episodes = []
-        self.episode_metrics = []
+        self.episodes, self.episode_metrics, self._reached, self._next_obs = [], [], {}, {}
         for time in range(self._steps):
-            outputs, rows = self._act(actor, sample, time, noise[time])
-            step, next_obs = collector.step([rows[name] for name in action_names], outputs)
-            if self.next_obs:
-                _store(self.next_obs, time, next_obs)
+            self._store_inputs(time)
+            outputs = act(time)
+            self._store_outputs(time, outputs)
+            step, next_obs = collector.step([outputs[name] for name in action_names], outputs)
             self.rewards[time] = step.rewards
             self.terminated[time] = step.terminated
             self.truncated[time] = step.truncated
             self.taken[time] = True if step.taken is None else step.taken
+            is_last = time == self._steps - 1
+            if not (
+                is_last or step.episodes
+            ):  # The next observation and its value are those of the next step.
+                continue
             self.episodes += step.episodes
             self.episode_metrics += step.episode_metrics
-            # Elsewhere the next value is that of the next step.
-            if time == self._steps - 1 or (step.episodes and step.truncated.any()):
-                self.next_values[time] = actor(_value, collector.continuation(next_obs))["value"].reshape(-1)
+            self._reached[time] = {name: x.copy() for name, x in next_obs.items()}
+            if self._has_values and (is_last or step.truncated.any()):
+                self.next_values[time] = self._state_values(
+                    actor.step(_values, collector.continuation(next_obs))
+                )
 
-        with_values = actor(_value, flat_rows(self.obs)) if defer_values else self._outputs
-        self.values = with_values["value"].reshape(self.rewards.shape)
+        if self._has_values:
+            outputs = actor(_values, flat_rows(self.obs)) if defer_values else self._outputs
+            self.values = self._state_values(outputs).reshape(self.rewards.shape)
         np.copyto(self.next_values[:-1], self.values[1:], where=~self.truncated[:-1])
         self.next_values[self.terminated] = 0
 
-    def _act(self, actor: Actor, sample: NetworkFunction, time: int, noise: Array) -> tuple[Arrays, Arrays]:
-        """Store what the model sees and gives. Return its outputs, and those less the memory and the time axis."""
+    def _state_values(self, outputs: Arrays) -> Array:
+        """For a Q head, that is the best action's value. A state with no possible action has no future."""
+        if not self._plan.acting_head().are_q_values:
+            return outputs["value"]
+        best = outputs["q_values"].max(-1)
+        return np.where(best > np.finfo(best.dtype).min, best, 0)
+
+    def _store_inputs(self, time: int) -> None:
         collector = self._collector
         _store(self.obs, time, collector.obs)
         if self.memory:
             self.starts[time] = collector.envs.starts
             if time % self._sequence_length == 0:
                 _store(self.memory, time // self._sequence_length, collector.memory)
-            outputs = actor(sample, {**collector.inputs(), "action_noise": noise[:, None]})
-            rows = {name: x[:, 0] for name, x in outputs.items() if name not in self.memory}
-        else:
-            rows = outputs = actor(sample, {**collector.obs, "action_noise": noise})
-        if self._plan.spec.aux:  # No loss reads them.
-            rows = {name: x for name, x in rows.items() if name not in self._plan.spec.aux}
-        if "action_mask" in rows:  # A compiled model cannot raise.
-            self._plan.acting_head().returned_mask.refuse_empty_rows(NUMPY_OPS, rows["action_mask"])
+
+    def _store_outputs(self, time: int, outputs: Arrays) -> None:
         if not self._outputs:
-            self._outputs = _allocate(rows, self._steps)
-        _store(self._outputs, time, rows)
-        return outputs, rows
+            unread = {*self.memory, *self._plan.spec.aux}
+            self._outputs = _allocate(
+                {name: x for name, x in outputs.items() if name not in unread}, self._steps
+            )
+        _store(self._outputs, time, outputs)
 
     def log_probs(self, actor: Actor) -> Array:
         """Return those of the actions taken, as flat rows. One call for the rollout is far cheaper than one a step."""

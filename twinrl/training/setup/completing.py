@@ -110,8 +110,19 @@ def plan_model(
         plan = Plan(spec, observation_space, action_space)
         if "head" not in inherited:
             _require_reachable_actions(plan)
+    _refuse_idle_options(algorithm, plan)
     algorithm.check_model(plan)
     return plan
+
+
+def _refuse_idle_options(algorithm: Algorithm, plan: Plan) -> None:
+    """Refuse the options of a memory for a model that has none."""
+    fields = type(algorithm).model_fields
+    for name in () if plan.has_memory else ("sequence_length", "burn_in"):
+        if name in fields and getattr(algorithm, name) != fields[name].default:
+            raise SpecError(
+                f"algorithm.{name}: applies only to a model with memory, and this model has none."
+            )
 
 
 def _over_inherited(

@@ -46,7 +46,7 @@ def check_memory(config: RunConfig, plan: Plan, workers: int) -> None:
             "Make the replay or the observations smaller.",
         )
         if plan.has_memory:
-            rows *= algorithm.replay_window().length + algorithm.n_step
+            rows *= algorithm.sequence_length + algorithm.n_step
     row_bytes = obs_bytes
     if config.device.lower() == "cpu":  # Elsewhere the activations are in the device's own memory.
         row_bytes += _activations(algorithm, plan) * float_bytes
@@ -73,7 +73,7 @@ def _observation_bytes(plan: Plan, float_bytes: int) -> int:
 
 def _rollout_step_bytes(algorithm: RolloutAlgorithm, plan: Plan, float_bytes: int) -> int:
     """Return what a rollout keeps for one step of one environment."""
-    observations = 2 if algorithm.curiosity else 1  # Curiosity also keeps each successor.
+    observations = 2 if algorithm.curiosity else 1  # Curiosity also reads each successor.
     state = sum(math.prod(shape) for shape in plan.state_shapes.values())
     floats = sum(plan.acting_head().factors.sizes)
     floats += state // (algorithm.sequence_length or LONGEST_DEFAULT_SEQUENCE)  # Kept once for each sequence.

@@ -15,6 +15,7 @@ from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.learning.packing import members
+from twinrl.core.model.inputs import OUTPUT_ROWS
 from twinrl.core.ops import Array
 from twinrl.core.specs.places import at
 from twinrl.envs.stepping import Environments
@@ -23,9 +24,9 @@ from twinrl.replay.hindsight import Hindsight, HindsightReplay
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.algorithm import ReplayAlgorithm
 from twinrl.training.config.online import RunConfig
-from twinrl.training.experience.burn_in import less_filler, window_batches, with_burn_in
-from twinrl.training.experience.exploration import Explorer, Moment, Run
+from twinrl.training.experience.exploration import Moment
 from twinrl.training.experience.minibatches import updates_at_once
+from twinrl.training.experience.windows import window_batches, window_priorities
 from twinrl.training.trainers.online import OnlineTrainer, Sample
 
 _MOST_STEPS_AT_ONCE = 256
@@ -42,16 +43,12 @@ class ReplayTrainer(OnlineTrainer):
         super().__init__(config, envs, model, workers)
         assert isinstance(config.algorithm, ReplayAlgorithm)
         self.algorithm = algorithm = config.algorithm
-        run = Run(self.plan, self.actor, algorithm.num_envs, config.seed, self.acting_rng, self.value_of)
         with at("algorithm"):
-            start: Callable[[Run], Explorer] = algorithm.explore(self.plan).start
-            for addition in self.additions:
-                start = addition.wrap_exploration(start)
-            self.explorer = start(run)
-        self._window = algorithm.replay_window() if self.plan.has_memory else None
-        update = with_burn_in(algorithm.update, self._window.burn_in) if self._window else algorithm.update
-        self.updater = self.make_updater(update, self.actor.vector_names)
-        self._rows_per_draw = sum(self._window) + algorithm.n_step if self._window else 1
+            exploration = algorithm.explore(self.plan)
+        self.explorer = self.start_explorer(exploration)
+        self.updater = self.make_updater(algorithm.update, self.actor.vector_names)
+        window = algorithm.burn_in + algorithm.sequence_length + algorithm.n_step
+        self._rows_per_draw = window if self.plan.has_memory else 1
         self._steps_at_once = self._steps_per_env(algorithm.train_every) * algorithm.num_envs
         self._copy_targets_every = algorithm.copy_targets_every()
 
@@ -106,9 +103,7 @@ class ReplayTrainer(OnlineTrainer):
             self.observe({name: np.concatenate([obs[name] for obs in observed]) for name in observed[0]})
 
     def _moment(self) -> Moment:
-        at_random = self.steps < self.algorithm.learning_starts
-        envs = self.collector.envs
-        return Moment(self.collector.inputs(), envs.starts, envs.steps_per_copy, at_random)
+        return self.moment(at_random=self.steps < self.algorithm.learning_starts)
 
     def _step(self, totals: dict[str, float]) -> Arrays:
         """Take and store one step in each environment, and add its metrics to `totals`. Return what was acted on."""
@@ -156,9 +151,9 @@ class ReplayTrainer(OnlineTrainer):
             batches, indices = self.draw(at_once)
             logged, vectors = self.updater.run(batches, self.learning_rng, self.value_of)
             self.actor.refresh(vectors)
-            if self._window:
-                logged = less_filler(logged, batches)
             errors = logged.pop(PRIORITY, None)
+            if errors is not None and self.plan.has_memory and algorithm.prioritized:
+                errors = window_priorities(errors, np.asarray(batches.weight))
             metrics = algorithm.summarize(logged, batches)
             self.tally.add(
                 metrics | self.train_additions(lambda: self._draw_transitions(at_once)), self.steps
@@ -177,17 +172,19 @@ class ReplayTrainer(OnlineTrainer):
         batch = ReplayBatch._make(_first(field) for field in batches)
         # With curiosity, the stored rewards hold its bonus too.
         rewards = () if self.algorithm.curiosity else self.replay.reward_range()
-        return Sample(min(steps, len(self.replay)), dict(batch.obs), rewards, batch)
+        # With memory, `next_obs` hold the whole windows.
+        inputs = batch.next_obs if self.plan.has_memory else batch.obs
+        inputs = {name: x for name, x in inputs.items() if name != OUTPUT_ROWS}
+        return Sample(min(steps, len(self.replay)), inputs, rewards, batch)
 
     def _draw(self, rng: np.random.Generator, shape: tuple[int, int]) -> tuple[ReplayBatch, Array]:
         prioritized = self.algorithm.prioritized
         beta = self.value_of(prioritized.beta) if prioritized else 1.0
-        if window := self._window:
-            windows = self.replay.sample_sequences(
-                rng, shape, window.length, window.burn_in, beta, self.collector.memory
-            )
+        if self.plan.has_memory:
+            length, burn_in = self.algorithm.sequence_length, self.algorithm.burn_in
+            windows = self.replay.sample_sequences(rng, shape, length, burn_in, beta, self.collector.memory)
             windows = windows._replace(reward=self.scaled(windows.reward))
-            return window_batches(windows, window.burn_in), windows.indices
+            return window_batches(windows, burn_in, length), windows.indices
         drawn = self.replay.sample(rng, shape, beta)
         batches = ReplayBatch(
             obs=drawn.obs,

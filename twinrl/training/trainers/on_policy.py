@@ -2,17 +2,20 @@
 
 import functools
 import json
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from twinrl.core.errors import SpecError
 from twinrl.core.execution.engine import Arrays
-from twinrl.core.execution.learner import POLICY
+from twinrl.core.execution.learner import PRIORITY
+from twinrl.core.execution.network import POLICY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
-from twinrl.core.learning.batches import RolloutBatch
-from twinrl.core.learning.losses import generalized_advantages
+from twinrl.core.learning.batches import RolloutBatch, Trajectories
 from twinrl.core.ops import Array
+from twinrl.core.specs.places import at
 from twinrl.envs.episode_metrics import mean_metrics
 from twinrl.envs.stepping import Environments
 from twinrl.training.additions.addition import Experience, Transitions
@@ -20,11 +23,15 @@ from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
 from twinrl.training.config.online import RunConfig
 from twinrl.training.experience.action_noise import ActionNoise
 from twinrl.training.experience.collector import join_rows
+from twinrl.training.experience.exploration import Explorer, SampleFromPolicy
 from twinrl.training.experience.minibatches import Minibatches, Selection, updates_at_once
 from twinrl.training.experience.rollouts import Rollout, flat_rows
+from twinrl.training.experience.windows import with_final_observations
 from twinrl.training.trainers.online import OnlineTrainer, Sample
 
 Metrics = dict[str, float]
+_NUMBERS_OF_A_STEP = 4
+"""About how many float64 a row of a minibatch holds beside its observation and its action."""
 
 
 class RolloutTrainer(OnlineTrainer):
@@ -34,16 +41,21 @@ class RolloutTrainer(OnlineTrainer):
         self.algorithm = config.algorithm
         self.updater = self.make_updater(self.algorithm.update, self.actor.vector_names)
         length = self._sequence_length()
-        self.rollout = Rollout(
-            self.collector,
-            self.plan,
-            self.algorithm.rollout_steps,
-            length,
-            keep_next_obs=any(addition.reads_next_obs for addition in self.additions),
-        )
-        self._action_noise = ActionNoise(
-            self.plan, self.algorithm.noise_color, self.algorithm.num_envs, config.seed
-        )
+        self.rollout = Rollout(self.collector, self.plan, self.algorithm.rollout_steps, length)
+        with at("algorithm"):
+            exploration = self.algorithm.explore(self.plan)
+        self._explorer: Explorer | None = None
+        """None if the policy samples. The noise of a whole rollout is then drawn at once, for all workers."""
+        if isinstance(exploration, SampleFromPolicy):
+            self._action_noise = ActionNoise(
+                self.plan, exploration.noise_color, self.algorithm.num_envs, config.seed
+            )
+        elif workers.size > 1:
+            raise SpecError(
+                f"{self.algorithm.type} does not sample from its policy, so it trains in one process."
+            )
+        else:
+            self._explorer = self.start_explorer(exploration)
         self._minibatches = Minibatches(
             length,
             self.plan.has_memory,
@@ -57,26 +69,20 @@ class RolloutTrainer(OnlineTrainer):
     def _sequence_length(self) -> int:
         algorithm = self.algorithm
         if not self.plan.has_memory:
-            if algorithm.sequence_length:
-                raise SpecError(
-                    "algorithm.sequence_length: applies only to a model with memory, and this model has none."
-                )
             return 1
         longest = min(LONGEST_DEFAULT_SEQUENCE, algorithm.batch_size)
         divisors = (length for length in range(longest, 0, -1) if algorithm.rollout_steps % length == 0)
         return algorithm.sequence_length or next(divisors)
 
     def iterate(self) -> None:
-        algorithm, rollout = self.algorithm, self.rollout
-        self.collector.mark(self.acting_rng, algorithm.rollout_steps, self.workers)
-        first_step = self.collector.envs.steps_per_copy
-        noise = self._action_noise.draw(self.acting_rng, first_step, algorithm.rollout_steps)
-        rollout.collect(self.actor, noise[:, self.own_envs])
+        rollout = self.rollout
+        self._collect()
         all_taken = join_rows(self.workers, rollout.taken, axis=1)
         if not all_taken.any():  # A vector environment has only reset.
             return
 
-        transitions = Transitions(*map(flat_rows, (rollout.obs, rollout.actions, rollout.next_obs)))
+        next_obs = rollout.next_obs if any(addition.reads_next_obs for addition in self.additions) else {}
+        transitions = Transitions(*map(flat_rows, (rollout.obs, rollout.actions, next_obs)))
         experience = self.with_additions(
             Experience(
                 transitions,
@@ -94,7 +100,8 @@ class RolloutTrainer(OnlineTrainer):
         steps = self._with_advantages(self.scaled(experience.rewards))
         taken = rollout.taken.ravel()
         metrics["explained_variance"] = _explained_variance(steps.returns[taken], steps.advantage[taken])
-        metrics["entropy"] = -self._mean_over_steps(steps.log_prob)
+        if steps.log_prob is not None:
+            metrics["entropy"] = -self._mean_over_steps(steps.log_prob)
         metrics |= self._learn(steps, transitions)
         # Statistics change only now, so that the updates began with the very policy that acted.
         if self.state.statistics:
@@ -105,6 +112,15 @@ class RolloutTrainer(OnlineTrainer):
             json.dumps([rollout.episodes, rollout.episode_metrics]).encode()
         ):
             self.tally.add_episodes(*json.loads(episodes))
+
+    def _collect(self) -> None:
+        steps, explorer = self.algorithm.rollout_steps, self._explorer
+        self.collector.mark(self.acting_rng, steps, self.workers)
+        if explorer:
+            self.rollout.explore(self.actor, lambda: explorer.act(self.moment()))
+        else:
+            noise = self._action_noise.draw(self.acting_rng, self.collector.envs.steps_per_copy, steps)
+            self.rollout.sample(self.actor, noise[:, self.own_envs])
 
     def sample(self, rng: np.random.Generator, steps: int) -> Sample | None:
         rollout = self.rollout
@@ -131,19 +147,25 @@ class RolloutTrainer(OnlineTrainer):
         """Return the whole rollout as flat rows `[steps * envs, ...]`."""
         rollout = self.rollout
         discounts = self.algorithm.gamma * ~rollout.terminated
-        advantages = generalized_advantages(
-            rewards, rollout.values, rollout.next_values, discounts, rollout.ends, self.algorithm.gae_lambda
-        )
-        advantages[~rollout.taken] = 0
+        trajectories = Trajectories(rewards, discounts, rollout.values, rollout.next_values, rollout.ends)
+        returns = self.algorithm.compute_returns(trajectories)
+        if not isinstance(returns, np.ndarray) or returns.shape != rewards.shape:
+            found = getattr(returns, "shape", type(returns).__name__)
+            raise SpecError(
+                f"{self.algorithm.type}: compute_returns must give an array {rewards.shape}, got {found}."
+            )
+        returns = np.where(rollout.taken, returns, rollout.values)
         starts = {"episode_start": rollout.starts} if self.plan.has_memory else {}
         return RolloutBatch(
             obs=flat_rows(rollout.obs | starts),
             action=flat_rows(rollout.actions),
-            log_prob=rollout.log_probs(self.actor),
+            log_prob=None if self._explorer else rollout.log_probs(self.actor),
             value=rollout.values.ravel(),
-            advantage=advantages.ravel(),
-            returns=(advantages + rollout.values).ravel(),
+            advantage=(returns - rollout.values).ravel(),
+            returns=returns.ravel(),
             weight=None,
+            reward=rewards.ravel(),
+            discount=discounts.ravel(),
         )
 
     def _learn(self, steps: RolloutBatch, transitions: Transitions) -> Metrics:
@@ -152,7 +174,7 @@ class RolloutTrainer(OnlineTrainer):
         total = len(selection.rows)
         # Limits are checked between epochs, so then no call may span two.
         between_checks = self._minibatches.per_epoch if limits else total
-        example = [*steps.obs.values(), *steps.action.values(), *steps[2:-1]]
+        example = [*steps.obs.values(), *steps.action.values(), *[steps.returns] * _NUMBERS_OF_A_STEP]
         if transitions.next_obs:
             example += [*transitions.obs.values(), *transitions.next_obs.values()]
         at_once = updates_at_once(between_checks, selection.rows[0].size, example)
@@ -172,6 +194,14 @@ class RolloutTrainer(OnlineTrainer):
     def _observations(self, steps: RolloutBatch, selection: Selection) -> dict[str, Array]:
         return _take(steps.obs, selection.rows) | _take(flat_rows(self.rollout.memory), selection.sequences)
 
+    def _next_observations(self, steps: RolloutBatch, selection: Selection) -> dict[str, Array]:
+        rollout, rows = self.rollout, selection.rows
+        reached = _take(flat_rows(rollout.next_obs), rows)
+        if not self.plan.has_memory:
+            return reached
+        windows = with_final_observations(_take(steps.obs, rows), reached, rollout.ends.take(rows))
+        return windows | _take(flat_rows(rollout.memory), selection.sequences)
+
     def _update(self, steps: RolloutBatch, transitions: Transitions, selection: Selection) -> Metrics:
         """Run the updates for some minibatches."""
         rows = selection.rows
@@ -181,13 +211,17 @@ class RolloutTrainer(OnlineTrainer):
         batches = RolloutBatch(
             obs=self._observations(steps, selection),
             action=_take(steps.action, rows),
-            log_prob=steps.log_prob.take(rows),
+            log_prob=None if steps.log_prob is None else steps.log_prob.take(rows),
             value=steps.value.take(rows),
             advantage=advantage,
             returns=steps.returns.take(rows),
             weight=selection.weights,
+            reward=steps.reward.take(rows),
+            discount=steps.discount.take(rows),
+            next_obs=functools.partial(self._next_observations, steps, selection),
         )
         logged, vectors = self.updater.run(batches, self.learning_rng, self.value_of)
+        logged.pop(PRIORITY, None)
         self.actor.refresh(vectors)
         metrics = self.algorithm.summarize(logged, batches)
         return metrics | self.train_additions(functools.partial(_single_steps, transitions, selection))
@@ -195,6 +229,17 @@ class RolloutTrainer(OnlineTrainer):
     def _is_past(self, limits: Metrics, metrics: Metrics) -> bool:
         means = self.mean_over_workers({name: metrics[name] for name in limits})
         return any(means[name] > limit for name, limit in limits.items())
+
+    def report(self) -> dict[str, float]:
+        return super().report() | (self._explorer.report(self.moment()) if self._explorer else {})
+
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | ({"explorer": self._explorer.state()} if self._explorer else {})
+
+    def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        super().restore(snapshot, note)
+        if self._explorer:
+            self._explorer.restore(snapshot["explorer"])
 
 
 def _take(columns: Arrays, rows: Array) -> dict[str, Array]:

@@ -11,13 +11,14 @@ import numpy as np
 from twinrl import backends
 from twinrl.core.errors import FormatError, InputError, RunError, StepError
 from twinrl.core.execution.engine import Arrays
-from twinrl.core.execution.learner import POLICY
+from twinrl.core.execution.network import POLICY
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.execution.workers import Workers
 from twinrl.core.graph.masks import EmptyMaskError
 from twinrl.core.learning.batches import ReplayBatch
 from twinrl.core.learning.schedules import Schedule
 from twinrl.core.ops import Array
+from twinrl.core.specs.places import at
 from twinrl.envs import Evaluation, evaluate
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
@@ -28,6 +29,7 @@ from twinrl.training.additions.reward_scaling import RewardScaling
 from twinrl.training.additions.value_scaling import ValueScaling
 from twinrl.training.config.online import RunConfig
 from twinrl.training.experience.collector import Collector, join_rows
+from twinrl.training.experience.exploration import Exploration, Explorer, Moment, Run
 from twinrl.training.setup.footprint import is_out_of_memory
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainers.trainer import Trainer
@@ -61,7 +63,7 @@ class OnlineTrainer(Trainer):
         self.plan = self.state.plan
         self.label = f"{algorithm.type} {config.env.name}"
         self.own_envs = workers.share(algorithm.num_envs, "algorithm.num_envs")
-        self.collector = Collector(envs, self.plan, config.dtype)
+        self.collector = Collector(envs, self.plan, config.dtype, self.state.plans)
         self.actor = self.state.actor(POLICY, envs.count, config.act_on)
         if algorithm.curiosity:
             self.additions.append(Curiosity(algorithm, self.state, envs.count, config.act_on, workers))
@@ -76,6 +78,29 @@ class OnlineTrainer(Trainer):
         """The environments whose episodes `restore` could not replay."""
         self.evaluated: Evaluation | None = None
         """The result of the latest `evaluate`."""
+
+    def start_explorer(self, exploration: Exploration) -> Explorer:
+        """Return the explorer of this run, as the additions wrap it."""
+        config = self.config
+        start: Callable[[Run], Explorer] = exploration.start
+        for addition in self.additions:
+            start = addition.wrap_exploration(start)
+        with at("algorithm"):
+            return start(
+                Run(
+                    self.plan,
+                    self.actor,
+                    config.algorithm.num_envs,
+                    config.seed,
+                    self.acting_rng,
+                    self.value_of,
+                )
+            )
+
+    def moment(self, at_random: bool = False) -> Moment:
+        """Return what an explorer acts on now."""
+        envs = self.collector.envs
+        return Moment(self.collector.inputs(), envs.starts, envs.steps_per_copy, at_random)
 
     def begin(self) -> None:
         """Not even the first actions are chosen from observations in their own units."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.execution.bound_model import BoundModel
 from twinrl.core.execution.engine import Arrays, Tensors
-from twinrl.core.execution.network import BoundModel
 from twinrl.core.graph.activations import ACTIVATIONS
 from twinrl.core.heads.q import QHead
 from twinrl.core.learning.action_scale import ActionScale
@@ -123,7 +123,7 @@ def _targets_beyond_atoms(state: TrainState, batch: ReplayBatch) -> Iterator[Cau
     def values(ops: Ops, vectors: Tensors, inputs: Tensors) -> Tensors:
         return {"best": ops.max(state.policy.bind(ops, vectors)(inputs)["q_values"], axis=-1)}
 
-    best = state.engine.run_eagerly(values, {**batch.obs, **batch.next_obs})["best"]
+    best = state.engine.run_eagerly(values, batch.next_obs)["best"]
     # Where the mask allows nothing, the best value is the lowest number, and there is no future.
     targets = batch.reward + batch.discount * np.where(best > state.engine.ops.lowest, best, 0)
     if batch.weight is not None:
