@@ -69,7 +69,7 @@ MEMBERS = {
     "LoggedRewards": "values scale is_bandit usual_size",
     "Plan": "distributions continuous_actions",
     "Schedule": "constant",
-    "Task": "model steps is_short is_long is_large has_convolutions has_noisy_layers annealed",
+    "Task": "model steps swaps_goals is_short is_long is_large has_convolutions has_noisy_layers annealed",
     "Trajectories": "reward discount value next_value end",
     "Call": "",
     "EpsilonGreedy": "",

@@ -73,7 +73,11 @@ def fit_to_networks(trainer: Mapping[str, Any], networks: Mapping[str, Trainable
     ):  # A user's is a sole model.
         vectors, steps = _renamed(vectors), _renamed(steps)
         if isinstance(critics.models["0"].plan.spec.head, CriticHead):
-            for name in vectors.keys() & {critics.name, f"{critics.name}.target", *critics.slot_names.values()}:
+            for name in vectors.keys() & {
+                critics.name,
+                f"{critics.name}.target",
+                *critics.slot_names.values(),
+            }:
                 vectors[name] = _repack(vectors[name], critics)
         if critics.name in statistics:
             then = {part.removesuffix(".encoder"): x for part, x in statistics[critics.name].items()}

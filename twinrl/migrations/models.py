@@ -16,10 +16,11 @@ def upgrade_description(description: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the content of a `model.json`, or the config in a `.keras` file, in today's format."""
     if _is_current(description):
         return description
+    built_in = upgrade_names(description.get("built_in", ()))
     return {
         **description,
-        "spec": upgrade_spec(description["spec"]),
-        "built_in": upgrade_names(description.get("built_in", ())),
+        "spec": upgrade_spec(description["spec"], built_in),
+        "built_in": built_in,
         "metadata": _upgrade_metadata(description["metadata"]),
     }
 

@@ -32,7 +32,21 @@ def upgrade_config(config: dict[str, Any], info: dict[str, Any]) -> dict[str, An
     if isinstance(config.get("init"), dict):
         upgraded["init"] = {"warm_start": False, "critic_updates": None} | config["init"]
     is_offline = isinstance(config.get("offline_source"), dict)
-    return _upgrade_offline(upgraded, info["built_in"]) if is_offline else _upgrade_online(upgraded)
+    upgraded = _upgrade_offline(upgraded, info["built_in"]) if is_offline else _upgrade_online(upgraded)
+    algorithm = upgraded.get("algorithm")
+    if isinstance(algorithm, dict) and (is_offline or "replay_size" in algorithm):
+        upgraded["algorithm"] = _with_options_of_memory(algorithm, info["built_in"])
+    return upgraded
+
+
+def _with_options_of_memory(algorithm: dict[str, Any], built_in: list[str]) -> dict[str, Any]:
+    """Of the replay algorithms, only DQN had them."""
+    upgraded = {"sequence_length": 8, "burn_in": 4} | algorithm
+    name = str(algorithm.get("type"))
+    is_built_in = name.startswith("twinrl.") or f"algorithm {name}" in built_in
+    if is_built_in and isinstance(algorithm.get("critic"), dict):
+        upgraded["critic"] = {"memory": None} | algorithm["critic"]
+    return upgraded
 
 
 def _upgrade_online(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The specs in files of format 1, and what their names meant."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 # No user's piece could have these names, so a file did not list them. They are all the names of release 1.0, and
@@ -48,6 +48,7 @@ _ADDED_IN_1_1: dict[str, dict[str, Any]] = {
 ADDED_IN_2_0: dict[str, dict[str, Any]] = {
     "encoder set": {"with_length": False},
     "head actor_critic": {"candidate_attention": None, "candidates": {}},
+    "head critic": {"input_norm": False},
     "head parametric_q": {"candidate_attention": None},
     "head policy": {"candidate_attention": None, "candidates": {}},
     "memory gru": {"clip_actions": True},
@@ -79,29 +80,29 @@ def upgrade_names(listed: Iterable[str]) -> list[str]:
     return sorted({*UNLISTED, *listed})
 
 
-def upgrade_spec(spec: dict[str, Any]) -> dict[str, Any]:
-    """Return a model's resolved spec, with every option that it relied on written out."""
-    return _ADDED_TO_A_SPEC | _upgrade_inner_parts(spec)
+def upgrade_spec(spec: dict[str, Any], built_in: Collection[str] = UNLISTED) -> dict[str, Any]:
+    """Return a resolved spec with every option that it relied on written out. `built_in` is from `upgrade_names`."""
+    return _ADDED_TO_A_SPEC | _upgrade_inner_parts(spec, built_in)
 
 
-def upgrade_part(entry: Any, kind: str) -> Any:
+def upgrade_part(entry: Any, kind: str, built_in: Collection[str] = UNLISTED) -> Any:
     """Return a resolved part of this `kind`, or a list or a mapping of some, with every option written out."""
     if isinstance(entry, list):
-        return [upgrade_part(each, kind) for each in entry]
+        return [upgrade_part(each, kind, built_in) for each in entry]
     if not isinstance(entry, dict):
         return entry
     if kind == "spec":
-        return _upgrade_inner_parts(entry)
+        return _upgrade_inner_parts(entry, built_in)
     if not isinstance(entry.get("type"), str):
-        return {key: upgrade_part(each, kind) for key, each in entry.items()}
+        return {key: upgrade_part(each, kind, built_in) for key, each in entry.items()}
     name = f"{kind} {entry['type']}"
-    if name not in UNLISTED:  # A user's own piece, or one that came with release 1.1.
+    if name not in built_in:  # A user's own piece.
         return entry
-    return _ADDED_IN_1_1.get(name, {}) | ADDED_IN_2_0.get(name, {}) | _upgrade_inner_parts(entry)
+    return _ADDED_IN_1_1.get(name, {}) | ADDED_IN_2_0.get(name, {}) | _upgrade_inner_parts(entry, built_in)
 
 
-def _upgrade_inner_parts(options: dict[str, Any]) -> dict[str, Any]:
+def _upgrade_inner_parts(options: dict[str, Any], built_in: Collection[str]) -> dict[str, Any]:
     return {
-        key: upgrade_part(value, _KIND_UNDER[key]) if key in _KIND_UNDER else value
+        key: upgrade_part(value, _KIND_UNDER[key], built_in) if key in _KIND_UNDER else value
         for key, value in options.items()
     }
