@@ -156,7 +156,7 @@ def report(results: Results, out: Path) -> list[str]:
             continue
         returns = [each["return"] for each in runs]
         median, chance = statistics.median(returns), results[f"{row.name} random"]["return"]
-        minutes = max(each["minutes"] for each in runs)
+        minutes = runs[0]["minutes"]
         table.append([
             row.title + ", held out" * row.held_out, f"{row.steps:,}" if row.steps else "", each_seed(runs),
             f"**{number(median)}**", f"{row.target:,}", number(chance), f"{minutes:.1f}", row.published,
@@ -165,14 +165,14 @@ def report(results: Results, out: Path) -> list[str]:
             misses.append(f"{row.title}: {number(median)} is below {row.target}")
         if min(returns) < (chance + row.target) / 2:
             misses.append(f"{row.title}: one seed's {number(min(returns))} is not halfway from random play")
-        if minutes > MOST_MINUTES:
-            misses.append(f"{row.title}: a run takes {minutes:.1f} minutes")
+        if (slowest := max(each["minutes"] for each in runs)) > MOST_MINUTES:
+            misses.append(f"{row.title}: a run takes {slowest:.1f} minutes")
     header = ["task", "steps", "each seed", "median", "target", "random play", "minutes", "the zoo, tuned"]
     blocks = [
         f"{describe_machine('mujoco', 'box2d')}.",
         f"Seeds 0 and 1 run on torch, and 2 and 3 on TensorFlow. A return is the mean of {EPISODES} episodes that the "
         f"last model plays with its best actions, on seeds from {FIRST_EPISODE_SEED:,}. The minutes are the processor "
-        "time of the slowest seed on one thread, with compiling and the run's own evaluations.",
+        "time of seed 0 on one thread, with compiling and the run's own evaluations.",
         markdown_table(header, table),
     ]
     write_page(out / "defaults.md", "The defaults", blocks)

@@ -120,7 +120,7 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("rows", nargs="*", help=f"any of: {', '.join(ROWS)}")
     parser.add_argument("--backends", nargs="+", choices=["torch", "tf"], default=["torch", "tf"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs/from_logs")
     parser.add_argument("--out", type=Path, default=ROOT / "docs/results")

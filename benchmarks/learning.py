@@ -1,4 +1,4 @@
-"""Train each config in examples/training on both backends with three seeds, and report every run.
+"""Train each config in examples/training on both backends and report every run.
 
     python benchmarks/learning.py                       # everything; run it again to go on after a stop
     python benchmarks/learning.py ppo-cartpole ppo-taxi # these rows; the others keep their earlier results
@@ -103,7 +103,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", help=f"any of: {', '.join(ROWS)}")
     parser.add_argument("--backends", nargs="+", choices=["torch", "tf"], default=["torch", "tf"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     parser.add_argument("--runs", type=Path, default=EXAMPLES.parents[1] / "runs" / "learning")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "results")

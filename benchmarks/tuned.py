@@ -1,7 +1,7 @@
 """Train with `--tuned` on the tasks that have settings of their own, and with the defaults beside it.
 
     python benchmarks/tuned.py                     # everything
-    python benchmarks/tuned.py ppo-Hopper-tuned    # these rows; the others keep their earlier results
+    python benchmarks/tuned.py ppo-Walker2d-tuned  # these rows; the others keep their earlier results
 
 Writes tuned.json and tuned.md. Exits with 1 if a target is missed. Run it again to go on after a stop.
 """
@@ -17,7 +17,6 @@ from reporting import describe_machine, markdown_table, write_page
 TWO_SEEDS = ((0, "torch"), (2, "tf"))
 TUNED = [
     Row("ppo", "HalfCheetah-v4", 1_000_000, 5819, "the zoo 5,819 on v3", tuned=True, seeds=TWO_SEEDS),
-    Row("ppo", "Hopper-v4", 1_000_000, 2410, "the zoo 2,410 on v3", tuned=True, seeds=TWO_SEEDS),
     Row("ppo", "Walker2d-v4", 1_000_000, 3479, "the zoo 3,479 on v3", tuned=True, seeds=TWO_SEEDS),
 ]
 

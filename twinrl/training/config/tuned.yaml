@@ -6,16 +6,8 @@ ppo:
       head: {box_distribution: {type: twinrl.gaussian, log_std_init: -0.5}}
     algorithm: &locomotion_options
       learning_rate: {start: 6e-4, end: 0}
-
-  # With less noise, some seeds settle on standing still, or on one lunge and a fall.
-  Hopper:
-    <<: *locomotion
-    model:
-      head: {box_distribution: {type: twinrl.gaussian, log_std_init: 0}}
-    algorithm:
-      <<: *locomotion_options
-      gamma: 0.993
-      entropy_weight: 0.003
+      gamma: 0.99
+      entropy_weight: 0
 
   # It never falls, so a short horizon is enough, and gives steadier advantages.
   HalfCheetah:
@@ -27,6 +19,7 @@ ppo:
       gamma: 0.98
       gae_lambda: 0.92
 
+  Hopper: {steps: 1000000}
   LunarLander: {steps: 500000}
 
 dqn:
