@@ -173,8 +173,10 @@ def _tree(plan: Plan, shapes: Shapes) -> _Place:
         path, names = primitive.path, list(primitive.names.values())
         if isinstance(primitive, Native):
             names = [name for name in shapes if within(name, primitive.name)]
-        elif isinstance(primitive, Weight):  # Such as a normaliser's count, which goes with its mean.
-            path = path[:-1]
+        elif isinstance(primitive, Weight) and primitive.name != VALUE_SCALE:
+            path = path[
+                :-1
+            ]  # It goes with the weights beside it, as a normaliser's count does with its mean.
         place = root
         for depth, key in enumerate(path, 1):
             dotted = ".".join(path[:depth])
@@ -218,7 +220,7 @@ class _Matcher:
         before, after = list(old.children.values()), list(new.children.values())
         scores = self._scores(old, new)
         pairs = _pairs_in_best_alignments(scores)
-        sources = {}
+        sources: Sources = {}
         for i, j in pairs:
             found = self.match(before[i], after[j]) if scores[i, j] < _SAME_NAME else {}
             if not found:

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from twinrl.core.errors import SpecError, TwinRLError
+from twinrl.core.model.spec import ModelSpec
 from twinrl.core.ops import Array
 from twinrl.core.spaces.layout import Layout
 from twinrl.envs.blind_policy import BlindPolicy
@@ -25,12 +26,12 @@ from twinrl.envs.vector_forms import Lent, holds_one_task, innermost
 _TRIAL_STEPS = 200
 
 
-def open_goal_rules(envs: Environments, mask_key: Any, with_trial: bool) -> GoalRules:
+def open_goal_rules(envs: Environments, spec: ModelSpec, with_trial: bool) -> GoalRules:
     """Return the rules of these environments' goals. The caller closes their `env`.
 
     Args:
         envs: Those that train. None of them is touched.
-        mask_key: The part of the observation that is a mask.
+        spec: The model's, which says where the observation has a mask or candidates.
         with_trial: Whether to hold the rules to some random steps, in yet another copy.
 
     Raises:
@@ -48,7 +49,7 @@ def open_goal_rules(envs: Environments, mask_key: Any, with_trial: bool) -> Goal
             rules = GoalRules(spare, envs.config.reward_clip)
             spare.reset(seed=0)
             if with_trial:
-                _try_out(rules, EpisodeRunner(masked, envs.config), mask_key)
+                _try_out(rules, EpisodeRunner(masked, envs.config), spec)
         on_failure.pop_all()
     return rules
 
@@ -80,10 +81,11 @@ def _plain_maker(envs: Environments) -> Callable[[], Env]:
     return make
 
 
-def _try_out(rules: GoalRules, runner: EpisodeRunner, mask_key: Any) -> None:
+def _try_out(rules: GoalRules, runner: EpisodeRunner, spec: ModelSpec) -> None:
     """Raise if the rules do not explain some random steps, or if a wrapper changes the goals on their way out."""
     env = runner.env
-    policy = BlindPolicy(env.observation_space, env.action_space, mask_key, seed=0)
+    candidates = spec.head.candidate_keys() if spec.head else None
+    policy = BlindPolicy(env.observation_space, env.action_space, spec.mask_key, 0, candidate_keys=candidates)
     inner_obs = _watch(owner_of(env, REWARD_METHOD))
 
     def act(timestep: Timestep) -> Any:

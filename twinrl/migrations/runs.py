@@ -55,9 +55,9 @@ def _upgrade_online(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(config.get("env"), dict):
         upgraded["env"] = upgrade_env(config["env"])
     if isinstance(config.get("algorithm"), dict):
-        upgraded["algorithm"] = upgrade_part(config["algorithm"], "algorithm")
-        if "replay_size" in config["algorithm"]:  # A replay algorithm, which may be a user's own.
-            upgraded["algorithm"] = {"hindsight": False} | upgraded["algorithm"]
+        has_replay = "replay_size" in config["algorithm"]  # It may be a user's own algorithm.
+        added = {"hindsight": False} if has_replay else {}
+        upgraded["algorithm"] = added | upgrade_part(config["algorithm"], "algorithm")
     if isinstance(config.get("model"), dict):
         upgraded["model"] = upgrade_spec(config["model"])
     return upgraded

@@ -13,7 +13,8 @@ from pydantic import Field, PlainSerializer, PlainValidator
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.core.specs.options import AnyCase, Options, Size, canonical_word, truth_of
+from twinrl.core.specs.documents import truth_of
+from twinrl.core.specs.options import AnyCase, Options, Size, canonical_word
 from twinrl.envs.goals import Disagreement, GoalRules, Goals, Verdict
 from twinrl.envs.infos import read_info
 from twinrl.envs.stepping import Step

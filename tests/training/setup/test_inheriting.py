@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -123,3 +124,25 @@ def test_a_start_that_would_not_be_what_was_asked_for_is_refused(settings, messa
     saved(tmp_path, deeper())
     with pytest.raises(twinrl.SpecError, match=f"init: {message}"):
         train(tmp_path, **settings)
+
+
+def test_an_imported_backbone_starts_a_run_and_takes_a_new_node(tmp_path):
+    class Branches(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = torch.nn.Linear(2, 3), torch.nn.Linear(2, 3)
+
+        def forward(self, x):
+            return self.left(x) * torch.sigmoid(self.right(x))
+
+    torch.manual_seed(0)
+    source = Branches()
+    backbone, _ = twinrl.import_native(source, VECTOR, TWO, backend="numpy", head=None)
+    twinrl.save(backbone, tmp_path / "saved")
+    encoder = backbone.spec.to_dict()["encoder"]
+    encoder["layers"] = [*encoder["layers"], {"type": "dense", "units": 3, "name": "added"}]
+    weights = twinrl.get_weights(
+        train(tmp_path, algorithm=PPO | {"learning_rate": 0}, model={"encoder": encoder})
+    )
+    for name, layer in source.named_children():
+        assert_array_equal(weights[f"encoder.layers.{name}.kernel"], layer.weight.detach().numpy().T)

@@ -33,7 +33,7 @@ def settle_hindsight(algorithm: A, envs: Environments, plan: Plan, is_new: bool)
     try:
         if has_goals(envs.observation_space):
             _check_model(plan)
-        envs.follow_goals(open_goal_rules(envs, plan.spec.mask_key, with_trial=is_new))
+        envs.follow_goals(open_goal_rules(envs, plan.spec, with_trial=is_new))
     except SpecError as error:
         if wanted != "auto":
             raise SpecError(
