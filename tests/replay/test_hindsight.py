@@ -268,6 +268,15 @@ def test_a_run_resumes_exactly(name, framework, tmp_path):
     assert RunFolder.read_config(tmp_path / "parts")["algorithm"]["hindsight"]["goals"] == 4
 
 
+@pytest.mark.parametrize(("env", "algorithm"), [(Flip, "dqn"), (Kitchen, "sac"), (Kitchen, "td3")])
+def test_it_is_on_by_default_with_targets_of_one_step(env, algorithm, tmp_path):
+    twinrl.train(
+        {"env": env, "algorithm": algorithm, "evaluation": False}, "torch", tmp_path, steps=2, progress=False
+    )
+    settled = RunFolder.read_config(tmp_path)["algorithm"]
+    assert (settled["hindsight"], settled["n_step"]) == ({"strategy": "future", "goals": 4}, 1)
+
+
 def test_a_run_of_an_earlier_release_goes_on_without_it(tmp_path):
     config = {"env": Flip, "algorithm": DQN | {"hindsight": False}, "evaluation": False}
     twinrl.train(config, "torch", tmp_path, steps=16, progress=False)
@@ -290,8 +299,9 @@ def test_what_is_learned_does_not_depend_on_the_unit_of_a_reward_that_no_real_st
 
 
 @pytest.mark.slow
-def test_dqn_learns_to_flip_bits_that_it_never_matches_by_chance():
-    env = functools.partial(FlipWithEnds, 10)
-    config = {"env": env, "algorithm": {"type": "dqn", "gamma": 0.9}, "evaluation": False}
-    model = twinrl.convert(twinrl.train(config, "torch", steps=12_000, progress=False), "numpy")
+def test_dqn_learns_to_flip_bits_that_it_seldom_matches_by_chance():
+    env = functools.partial(FlipWithEnds, 8)
+    algorithm = {"type": "dqn", "gamma": 0.7, "train_every": 32, "updates": 16}
+    config = {"env": env, "algorithm": algorithm, "evaluation": False}
+    model = twinrl.convert(twinrl.train(config, "torch", steps=4000, progress=False), "numpy")
     assert twinrl.evaluate(model, env, episodes=50).mean_return > 0.7

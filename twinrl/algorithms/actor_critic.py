@@ -43,6 +43,8 @@ class ActorAndCritics(ReplayAlgorithm):
         updates = 32 if task.steps <= _MOST_STEPS_FOR_AN_UPDATE_EACH else 16
         if task.model.has_memory:  # Each row is a window of many steps.
             algorithm, updates = algorithm.with_defaults(batch_size=32), 8
+        if task.swaps_goals:  # The steps after the first were taken for another goal.
+            algorithm = algorithm.with_defaults(gamma=0.98, n_step=1)
         return algorithm.with_default_pace(task, 32, updates).with_defaults(
             batch_size=128,
             gamma=0.995 if task.is_long else 0.99,

@@ -80,12 +80,14 @@ class Dqn(ReplayAlgorithm):
         if not task.has_noisy_layers:
             exploring = max(round(_SHARE_OF_EXPLORING * task.steps), _FEWEST_EXPLORING_STEPS)
             defaults["epsilon"] = Schedule(start=1, end=0.03, steps=exploring)
+        if task.swaps_goals:  # The steps after the first were taken for another goal.
+            defaults |= {"gamma": 0.98, "n_step": 1}
         if task.has_convolutions or task.model.has_memory:
             return self.with_defaults(**defaults)
         defaults |= {"batch_size": 128, "replay_size": min(max(task.steps // 3, 50_000), 1_000_000)}
         if not self.target_update_rate:
             defaults["target_update_every"] = 100
-        if not task.is_short:
+        if not (task.is_short or task.swaps_goals):
             defaults |= {"gamma": 0.995, "n_step": 5}
         return self.with_default_pace(task, 32, 12).with_defaults(**defaults)
 
