@@ -83,7 +83,7 @@ class FlipWithEnds(Flip):
 
 
 class Kitchen(gym.Env):
-    """As FrankaKitchen: goals are dicts, and `compute_reward` changes the environment. A point moves on a line."""
+    """A point moves on a line. Goals are dicts, and the environment counts the calls of `compute_reward`."""
 
     action_space = spaces.Box(-1, 1, (1,))
     _GOAL = spaces.Dict(door=spaces.Box(-99, 99, (1,), np.float64))

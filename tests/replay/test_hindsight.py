@@ -197,6 +197,12 @@ class NoReward(Flip):
         return {"achieved_goal": self.bits, "desired_goal": self.goal}, 0.0, False, True, {}
 
 
+class KeepsBooks(Flip):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        self.finished = np.flatnonzero(achieved_goal == desired_goal).tolist()
+        return super().compute_reward(achieved_goal, desired_goal, info)
+
+
 _ONE = FlipWithEnds()
 IGNORES_THE_GOAL = {"encoder": {"type": "multi_input", "inputs": {"desired_goal": "ignore"}}}
 
@@ -207,6 +213,7 @@ IGNORES_THE_GOAL = {"encoder": {"type": "multi_input", "inputs": {"desired_goal"
         ("CartPole-v1", None, "its observation is not a Dict"),
         (NoReward, None, "it has no method compute_reward"),
         (Bonus, None, "a step's reward is [12], but compute_reward gives [01]"),
+        (functools.partial(KeepsBooks, 30), None, "compute_reward changes its `finished`"),
         (_inverted, None, "a wrapper changes the goals"),
         (lambda: _ONE, None, "its factory returns the same object"),
         (

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +15,16 @@ from twinrl.core.spaces.layout import Layout
 from twinrl.envs.blind_policy import BlindPolicy
 from twinrl.envs.clipping import layers
 from twinrl.envs.episodes import EpisodeRunner, Timestep
-from twinrl.envs.goals import ACHIEVED, DESIRED, REWARD_METHOD, Disagreement, GoalRules, has_goals, owner_of
+from twinrl.envs.goals import (
+    ACHIEVED,
+    DESIRED,
+    REWARD_METHOD,
+    Disagreement,
+    GoalRules,
+    Goals,
+    has_goals,
+    owner_of,
+)
 from twinrl.envs.infos import info_text, read_info
 from twinrl.envs.making import Env, env_maker
 from twinrl.envs.masks import MaskedEnv
@@ -97,13 +106,28 @@ def _try_out(rules: GoalRules, runner: EpisodeRunner, spec: ModelSpec) -> None:
             for shown, own in zip(_one_row(layout, after.obs), _one_row(layout, inner_obs[-1]), strict=True):
                 if shown.shape != own.shape or not np.allclose(shown, own, atol=0):
                     raise Disagreement(f"a wrapper changes the goals, and has no {REWARD_METHOD} of its own")
-        rules.ends_for_any_goal(
-            _one_row(rules.achieved, after.obs),
-            [_one_row(rules.desired, each.obs) for each in (after, before)],
-            read_info(info_text(after.info)),
-            after.clipped_reward,
-            after.terminated,
-        )
+        achieved, info = _one_row(rules.achieved, after.obs), read_info(info_text(after.info))
+        goals = [_one_row(rules.desired, each.obs) for each in (after, before)]
+        rules.ends_for_any_goal(achieved, goals, info, after.clipped_reward, after.terminated)
+    _refuse_bookkeeping(rules, achieved, goals[0], info)
+
+
+def _refuse_bookkeeping(rules: GoalRules, achieved: Goals, desired: Goals, info: Mapping[str, Any]) -> None:
+    """Raise if the functions leave a list of what is reached in the environment, as FrankaKitchen's do.
+
+    Its `step` then pays for each task once, which no random step shows and which the functions do not know.
+    """
+
+    def lengths_after(goal: Goals) -> dict[str, int]:
+        rules.judge(achieved, goal, [info])
+        return {name: len(x) for name, x in vars(rules.env.unwrapped).items() if isinstance(x, list | set)}
+
+    at_the_goal, elsewhere = lengths_after(achieved), lengths_after(desired)
+    for name, length in at_the_goal.items():
+        if elsewhere.get(name, length) < length:
+            raise Disagreement(
+                f"{REWARD_METHOD} changes its `{name}`, so a reward may depend on earlier steps"
+            )
 
 
 def _watch(env: Any) -> list[Any]:
