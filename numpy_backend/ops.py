@@ -14,7 +14,6 @@ from twinrl.core.spaces.layout import numbers
 _ADD: Any = np.add.reduce
 _MAXIMUM: Any = np.maximum.reduce
 _LOGICAL_OR: Any = np.logical_or.reduce
-_erf = np.vectorize(math.erf, otypes=[np.float64])
 _lgamma = np.vectorize(math.lgamma, otypes=[np.float64])
 
 
@@ -131,7 +130,10 @@ class NumpyOps(Ops):
         return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
     def erf(self, x: Tensor) -> Tensor:
-        return self.cast(_erf(x))
+        values = np.asarray(x, np.float64).ravel()  # This is twice as fast as `np.vectorize`.
+        return self.cast(
+            np.fromiter(map(math.erf, values.data), np.float64, values.size).reshape(np.shape(x))
+        )
 
     def lgamma(self, x: Tensor) -> Tensor:
         return self.cast(_lgamma(x))

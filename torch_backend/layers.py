@@ -159,6 +159,8 @@ class BatchNorm(nn.BatchNorm1d):
     def forward(self, x: Tensor, moments: tuple[Tensor, Tensor] | None = None) -> Tensor:
         # The running moments may move again before this call's gradient is taken, so it gets copies.
         mean, variance = moments or (self.running_mean.clone(), self.running_var.clone())
+        if moments is None and x.dtype == mean.dtype:  # One pass over `x`, in place of three.
+            return functional.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
         return (x - mean) * (self.weight * torch.rsqrt(variance + self.eps)) + self.bias
 
 
