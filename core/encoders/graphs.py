@@ -30,7 +30,10 @@ from twinrl.core.graph.layer import (
 )
 from twinrl.core.graph.ordering import inputs_first
 from twinrl.core.graph.scope import Scope
-from twinrl.core.layers.basic import Constant
+from twinrl.core.layers.attention import DotProductAttention, MultiHeadAttention
+from twinrl.core.layers.basic import Constant, Embedding
+from twinrl.core.layers.joins import JUMPS, Apply
+from twinrl.core.layers.reductions import Reduce
 from twinrl.core.layers.shapes import Reshape, Transpose
 from twinrl.core.ops import Nest, Shape, Tensor
 from twinrl.core.spaces import tree
@@ -197,7 +200,13 @@ def _find_part(space: Space, name: str) -> tuple[Path, Space]:
     path: Path = ()
     for word in name.split(".")[1:]:
         escaped = {tree.segment(key): key for key, _ in tree.children(space) or ()}
-        key, space = tree.find_child(space, escaped.get(word, word))
+        try:
+            key, space = tree.find_child(space, escaped.get(word, word))
+        except SpecError as error:
+            raise SpecError(
+                f"{error} An encoder never sees the action mask, which a run finds by its name: if this part is "
+                "none, write mask_key: null. Nor does it see privileged parts."
+            ) from None
         path = (*path, key)
     if not any(tree.leaves(space)):
         raise SpecError(
@@ -215,6 +224,23 @@ def _read_as_images(nodes: Mapping[str, _Node]) -> dict[str, str | int]:
             wanted.update(node.sources)
             parts |= {str(source): node.place for source in node.sources if _is_part(source)}
     return parts
+
+
+def parts_read_exactly(layers: Sequence[Layer]) -> set[str]:
+    """Return the parts that `layers` use as masks or indices, or compare. Scaled, they would mean something else."""
+    exact: set[Source] = set()
+    for key, node in reversed(list(_wire(layers).items())):
+        layer, sources = node.layer, node.sources
+        if isinstance(layer, Reduce | MultiHeadAttention):
+            exact.update(sources[1:][-1:])
+        elif isinstance(layer, Apply) and layer.function == "where":
+            exact.add(sources[0])
+        elif isinstance(layer, DotProductAttention):
+            exact.update(sources[3:])
+        is_discrete = isinstance(layer, Embedding) or (isinstance(layer, Apply) and layer.function in JUMPS)
+        if is_discrete or (key in exact and "init" not in type(layer).model_fields):  # Weights end the trail.
+            exact.update(sources)
+    return {str(source) for source in exact if _is_part(source)}
 
 
 def _build_constant(scope: Scope, layer: Constant, space: Space) -> BuiltLayer:

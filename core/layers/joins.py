@@ -106,6 +106,8 @@ Function: TypeAlias = Literal[
     "abs", "exp", "log", "sqrt", "sin", "cos", "erf", "floor", "trunc", "subtract", "divide", "power", "maximum",
     "minimum", "equal", "not_equal", "greater", "greater_equal", "less", "less_equal", "where",
 ]  # fmt: skip
+JUMPS = ("floor", "trunc", "equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
+"""The functions whose result can change by 1 with the last digit of their input."""
 _FUNCTIONS: dict[Function, tuple[int, Callable[..., Tensor]]] = {
     "abs": (1, lambda ops, x: ops.abs(x)),
     "exp": (1, lambda ops, x: ops.exp(x)),

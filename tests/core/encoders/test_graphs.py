@@ -10,6 +10,8 @@ from torch.nn import functional as F
 import twinrl
 from tests.models import THREE
 from tests.parity.catalogue_graphs import ENTRIES, apply, layer
+from twinrl.core.spaces.layout import Layout
+from twinrl.training.setup.preprocessing import default_preprocessors
 
 RNG = np.random.default_rng(0)
 
@@ -265,3 +267,14 @@ def test_a_graph_learns_in_a_run(framework, tmp_path):
         0 < size < 0.1 for name, size in moved.items() if name.startswith("encoder.") and "bias" in name
     )
     assert all(size > 0 for name, size in moved.items() if name.startswith("encoder."))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_run_does_not_normalise_a_mask(is_nested):
+    space = spaces.Dict(x=spaces.Box(-9, 9, (4, 3)), flags=spaces.Box(0, 1, (4, 1)))
+    layers = [layer("flatten", "mask", "obs.flags"), layer("reduce", source=["obs.x", "mask"])]
+    encoder = {"type": "graph", "layers": layers}
+    if is_nested:
+        space, encoder = spaces.Dict(units=space), {"type": "multi_input", "inputs": {"units": encoder}}
+    (normalize,) = default_preprocessors(twinrl.ModelSpec(encoder=encoder), Layout(space))
+    assert normalize["keys"] == [["units"] * is_nested + ["x"]]

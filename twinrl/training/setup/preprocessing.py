@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from twinrl.core.encoders.graphs import OBS, Graph, parts_read_exactly
+from twinrl.core.encoders.multi_input import MultiInput
+from twinrl.core.encoders.sets import Set
 from twinrl.core.graph.encoder import ENCODERS
 from twinrl.core.graph.layer import LAYERS
+from twinrl.core.model.observations import value_encoder
 from twinrl.core.model.spec import ModelSpec
 from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.preprocessors.scale_features import ScaleFeatures
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
-from twinrl.core.spaces.tree import Path
+from twinrl.core.spaces.tree import Path, segment
+from twinrl.core.specs.places import within
 from twinrl.training.config.reading import plain
 
 _WIDEST_TELLING_SPAN = 2.0**16
@@ -38,8 +43,11 @@ def default_preprocessors(spec: ModelSpec, observations: Layout) -> list[dict[st
     boxes = [
         field for field in observations.fields if isinstance(field.space, spaces.Box) and not field.scaled
     ]
+    exact = [part for encoder in (spec.encoder, value_encoder(spec)) for part in _read_exactly(encoder, OBS)]
     to_normalize = []
     for field in boxes:
+        if any(within(field.name, part) for part in exact):
+            continue
         if field.dtype.kind == "b" or (field.dtype.kind in "iu" and _may_read_indices(pieces)):
             continue
         if not _is_image_with_a_range(field):
@@ -71,6 +79,18 @@ def has_extras_to_normalize(spec: ModelSpec) -> bool:
 def _may_read_indices(pieces: set[str]) -> bool:
     """Return whether there is an embedding among these types, or a user's own piece."""
     return "embedding" in pieces or not pieces <= {*ENCODERS.builtin, *LAYERS.builtin}
+
+
+def _read_exactly(encoder: object, root: str) -> Iterator[str]:
+    """Yield the parts that an encoder of the part `root` takes for masks or indices, by their dotted names."""
+    if isinstance(encoder, Graph):
+        yield from (root + part.removeprefix(OBS) for part in parts_read_exactly(encoder.layers))
+    elif isinstance(encoder, Set):
+        yield from [root] * any(_read_exactly(encoder.element, root))
+    elif isinstance(encoder, MultiInput):
+        for name, inner in encoder.inputs.items():
+            for member in next((group for group in encoder.share if name in group), (name,)):
+                yield from _read_exactly(inner, f"{root}.{segment(member)}")
 
 
 def _key(path: Path) -> list[str]:
