@@ -115,6 +115,67 @@ def _average_over_padding(pool: Callable[..., Tensor], rank: int) -> Callable[..
     return formula
 
 
+def _adaptive_average(rank: int) -> Callable[..., Any]:
+    """Return the formula of an adaptive pool whose windows are of unequal sizes. It pools one axis at a time."""
+
+    def formula(x: Tensor, output_size: Sequence[int]) -> Any:
+        counts = dict(zip(range(-rank, 0), output_size, strict=True))
+        if not any(x.shape[axis] % count for axis, count in counts.items()):
+            return NotImplemented
+        for axis, count in counts.items():
+            size = x.shape[axis]
+            spans = [(index * size // count, math.ceil((index + 1) * size / count)) for index in range(count)]
+            x = torch.cat([x.narrow(axis, start, end - start).mean(axis, True) for start, end in spans], axis)
+        return x
+
+    return formula
+
+
+def _resized(mode: str) -> Callable[..., Any]:
+    """Return the formula of a resizing. Along each axis, a new pixel is a weighted sum of a few old ones."""
+
+    def formula(output_size: Any, align_corners: bool, **options: Any) -> Any:
+        if "scale_factors" not in options:
+            return NotImplemented
+        x, factors = options["input"], options["scale_factors"]
+        for axis in range(2, x.ndim):
+            # Resizing each unit vector, as an image of one column, gives the weights.
+            unit_vectors = torch.eye(x.shape[axis], dtype=x.dtype, device=x.device)[:, None, :, None]
+            size = (output_size[axis - 2], 1) if output_size else None
+            factor = None if output_size else (factors[axis - 2], 1.0)
+            weights = functional.interpolate(unit_vectors, size, factor, mode, align_corners)[:, 0, :, 0]
+            taps = weights.abs().topk(int((weights != 0).sum(0).max()), dim=0).indices.sort(0).values
+            shape = (-1, *[1] * (x.ndim - 1 - axis))
+            first, *others = (
+                x.index_select(axis, tap) * weights.gather(0, tap[None]).reshape(shape) for tap in taps
+            )
+            x = sum(others, first)
+        return x
+
+    return formula
+
+
+def _transposed_convolution(
+    input: Tensor, weight: Tensor, transposed: bool, groups: int, **options: Any
+) -> Any:
+    """It is a plain one with the kernel turned round, over an input that has zeros between its pixels."""
+    rank = weight.ndim - 2
+    if not transposed or rank > 2:
+        return NotImplemented
+    x = input
+    by_axis = (
+        [*options[key]] * (rank // len(options[key]))
+        for key in ("stride", "padding", "dilation", "output_padding")
+    )
+    for axis, (stride, padding, dilation, extra) in enumerate(zip(*by_axis, strict=True), 2):
+        spread = functional.pad(x.movedim(axis, -1)[..., None], (0, stride - 1)).flatten(-2)
+        margin = dilation * (weight.shape[axis] - 1) - padding
+        x = functional.pad(spread, (margin, margin + extra - (stride - 1))).movedim(-1, axis)
+    kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+    convolve = functional.conv1d if rank == 1 else functional.conv2d
+    return convolve(x, kernel, options["bias"], dilation=options["dilation"], groups=groups)
+
+
 def _pixel_shuffle(x: Tensor, upscale_factor: int) -> Tensor:
     blocks = x.unflatten(-3, (-1, upscale_factor, upscale_factor))
     return blocks.movedim((-4, -3), (-3, -1)).flatten(-2).flatten(-3, -2)
@@ -191,6 +252,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha) if alpha != 1 else functional.elu(x),
     "softplus": _softplus,
     "log_sigmoid": lambda x: -functional.softplus(-x),
+    "threshold": lambda x, threshold, value: torch.where(x > threshold, x, value),
     "prelu": _prelu,
     "glu": _glu,
     "var": _variance,
@@ -205,6 +267,12 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": _pad,
     "avg_pool1d": _average_over_padding(functional.avg_pool1d, 1),
     "avg_pool2d": _average_over_padding(functional.avg_pool2d, 2),
+    "adaptive_avg_pool1d": _adaptive_average(1),
+    "adaptive_avg_pool2d": _adaptive_average(2),
+    "upsample_linear1d": _resized("bilinear"),
+    "upsample_bilinear2d": _resized("bilinear"),
+    "upsample_bicubic2d": _resized("bicubic"),
+    "convolution": _transposed_convolution,
     "pixel_shuffle": _pixel_shuffle,
     "pixel_unshuffle": _pixel_unshuffle,
     "tril": _triangle(torch.tril),

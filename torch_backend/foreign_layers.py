@@ -107,7 +107,7 @@ def _conv(operator: Operator) -> Node:
     window = weight.shape[2:]
     rank = len(window)
     if operator.arguments.get("transposed") or rank > 2:
-        return operator.unknown("a transposed or 3D kernel")
+        return operator.unknown("a 3D kernel" if rank > 2 else "a transposed kernel")
     dilation = _for_each_axis(operator["dilation"], rank)
     if operator["padding"] == "same":
         padding = tuple(((span - 1) // 2, span // 2) for span in map(dilated, window, dilation))

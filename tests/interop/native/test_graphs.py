@@ -125,6 +125,8 @@ def test_a_backbone_matches_its_source_on_each_framework_and_in_litert(name, tmp
     found = Interpreter(model_path=str(done.path)).get_signature_runner()(**feed)
     assert_allclose(found["features"], expected, atol=2e-5)
 
+    assert twinrl.check_parity(network, model).ok
+
     # Every weight of the source is one of the model's, and trains.
     own = network.parameters() if isinstance(network, nn.Module) else network.trainable_weights
     assert sum(x.numel() for x in model.parameters() if x.requires_grad) == sum(np.prod(x.shape) for x in own)
@@ -272,6 +274,13 @@ CASES = {
         nn.Softplus(2),
         nn.Softmax(1),
     ),
+    "resizing": on_images(
+        nn.Upsample((5, 11), mode="bilinear"),
+        nn.ConvTranspose2d(3, 6, (3, 2), 2, padding=1, output_padding=(1, 0), groups=3, dilation=(1, 2)),
+        nn.Upsample(scale_factor=0.7, mode="bicubic", align_corners=True),
+        nn.Threshold(-0.2, -0.2),
+        nn.AdaptiveAvgPool2d((3, 4)),
+    ),
     "keras attention with dropout": (TOKENS, lambda: keras_attention(dropout=0.1)),
     "keras words": (
         WORDS,
@@ -320,7 +329,8 @@ def test_a_row_for_which_the_source_gives_a_nan_is_noted():
 
 def test_a_graph_shares_its_trunk_with_the_value():
     trunk = TwoBranches()
-    policy, value = (trained(nn.Sequential(trunk, nn.Linear(6, size))) for size in (3, 1))
+    policy = trained(nn.Sequential(trunk, nn.Linear(6, 3)))
+    value = Function(lambda self, x: self.out(self.shared(x)), shared=trunk, out=nn.Linear(6, 1))
     model, notes = twinrl.import_native(policy, ROBOT, THREE, value=value, backend="numpy")
     assert (notes, model.spec.encoder.type, model.spec.value_tower) == ([], "graph", "shared")
     obs = sample(ROBOT)

@@ -328,8 +328,8 @@ def fill(x):
         (VECTOR, lambda: around(lambda x: x + torch.arange(len(x))[:, None]), "add after fc mixes the rows"),
         (VECTOR, lambda: around(overwrite), "a write into a part of a tensor"),
         (VECTOR, lambda: around(fill), "no layer for copy|a write into a part of a tensor"),
-        (CHW, lambda: scaled(nn.ConvTranspose2d(3, 3, 3)), r"net\.0: .*transposed"),
-        (CHW, lambda: scaled(nn.Upsample(scale_factor=2, mode="bilinear")), r"net\.0: .*upsample_bilinear2d"),
+        (CHW, lambda: scaled(nn.Unflatten(1, (1, 3)), nn.Conv3d(1, 2, 2)), r"net\.1: .*a 3D kernel"),
+        (CHW, lambda: scaled(nn.AdaptiveMaxPool2d(7)), r"net\.0: .*unequal sizes"),
         (VECTOR, lambda: keras_around(tf.math.atan), "no layer for Atan"),
         (
             VECTOR,

@@ -93,9 +93,10 @@ def _before_a_sigmoid(last: Step, actions: Layout) -> Step | None:
 def _repeats_a_layer(output: Step) -> bool:
     """Return whether two steps have the same weights, from one layer of the source."""
     uses = [
-        (step.place.owner, *(hash(np.sort(x, None).tobytes()) for x in step.weights.values()))
+        (step.place.owner, hash(np.sort(x, None).tobytes()))
         for step in steps_to([output])
-        if step.weights and step.place.owner is not None
+        for key, x in step.weights.items()
+        if step.place.owner is not None and key.endswith(("kernel", "table", "value"))
     ]
     return len(set(uses)) < len(uses)
 

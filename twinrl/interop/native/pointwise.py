@@ -17,8 +17,6 @@ from twinrl.interop.native.steps import Step, Steps, rescale
 from twinrl.interop.native.views import View, row_axes, row_sizes
 
 CLIPS = ("clip", "maximum", "minimum")
-JUMPS = ("floor", "trunc", "equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
-"""The functions whose result can change by 1 with the last digit of their input."""
 _RENAMED = {"sub": "subtract", "div": "divide", "pow": "power"}
 
 

@@ -67,8 +67,9 @@ class Steps:
         place: Place | None = None,
     ) -> Step:
         step = Step(layer, tuple(inputs), shape, weights or {}, place or Place())
-        is_its_own = layer is None or step.weights or isinstance(layer, Dropout)
-        alike = self._made.setdefault((layer, step.inputs, step.place if is_its_own else None), [])
+        # Another network may hold the same layer of the source under another name.
+        owner = step.place.owner if step.weights or isinstance(layer, Dropout) else None
+        alike = self._made.setdefault((layer or step.place.name, step.inputs, owner), [])
         for each in alike:
             if all(np.array_equal(x, each.weights[key]) for key, x in step.weights.items()):
                 return each

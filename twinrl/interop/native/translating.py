@@ -13,7 +13,7 @@ from twinrl.core.graph.layer import Layer
 from twinrl.core.layers.attention import DotProductAttention
 from twinrl.core.layers.basic import AsNumber, Dense, Dropout, Each, Embedding
 from twinrl.core.layers.images import AnyPadding, AvgPool, Conv, Margins, MaxPool, margins
-from twinrl.core.layers.joins import Apply, Matmul
+from twinrl.core.layers.joins import JUMPS, Apply, Matmul
 from twinrl.core.layers.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from twinrl.core.layers.pointwise import Rescale
 from twinrl.core.layers.reductions import Cumsum, Reduce, Softmax
@@ -24,7 +24,7 @@ from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.images import ChannelsAt, to_channels_last
 from twinrl.interop.native.activations import shortest
 from twinrl.interop.native.operands import common_rows, constant_step, mixes_rows, one_row
-from twinrl.interop.native.pointwise import JUMPS, pointwise
+from twinrl.interop.native.pointwise import pointwise
 from twinrl.interop.native.steps import Step, Steps, before_reshape
 from twinrl.interop.native.views import Rows, View, row_axes, row_sizes
 
@@ -114,7 +114,8 @@ class _Translator:
 
         x = self.views[node.inputs[0]]
         if kind in ("pointwise", "activation", "dropout"):
-            layer = Dropout(rate=node.settings["rate"]) if kind == "dropout" else node.settings.get("layer")
+            rate = node.settings.get("rate")
+            layer = Dropout(rate=rate) if rate else node.settings.get("layer")
             return x if layer is None else x._replace(step=self._then(node, layer, x.step))
         if kind == "reshape":
             return self._reshaped(node, x, node.shape)
