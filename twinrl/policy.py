@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from gymnasium.spaces import Discrete
 
 from twinrl import backends
 from twinrl.core.errors import InputError, InputTypeError, RunError, TwinRLError
-from twinrl.core.execution.compiling import Program, compile
+from twinrl.core.execution.compiling import compile
 from twinrl.core.execution.pickling import pickled_as
 from twinrl.core.execution.runtime import TAKES_MASK, Runtime
 from twinrl.core.graph.action_distribution import ActionDistribution
@@ -94,7 +94,7 @@ class Policy:
         self._head = runtime.plan.acting_head()
         self._translator = translator(runtime)
         self._forward = runtime.compile(functools.partial(self._plan.forward, with_value=False))
-        self._choosers: dict[Hashable, Program] = {}
+        self._choosers: dict[Hashable, Callable[[Inputs], Arrays]] = {}
         is_masked_from_outside = runtime.metadata.get(TAKES_MASK) and runtime.plan.spec.mask_key is None
         self._needs_mask = bool(self._insists_on_masks and is_masked_from_outside)
 
@@ -312,7 +312,7 @@ class Policy:
         chosen = self._choosers[key](inputs)
         return [chosen[field.name] for field in self._plan.actions.fields]
 
-    def _compile_chooser(self, runtime: Runtime, dtype: str) -> Program:
+    def _compile_chooser(self, runtime: Runtime, dtype: str) -> Callable[[Inputs], Arrays]:
         """Return `_mode_or_sample`, compiled where `_distribution` would run it."""
         if self._head.factors.has_networks:
             return runtime.compile(self._mode_or_sample)

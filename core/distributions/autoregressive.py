@@ -184,7 +184,9 @@ class Autoregressive(Distribution):
     options: Chain
 
     @classmethod
-    def resolved_options(cls, space: Space, options: AutoregressiveOptions, box: Any) -> Options:
+    def resolved_options(
+        cls, space: Space, options: AutoregressiveOptions, box: Any
+    ) -> AutoregressiveOptions:
         require_space("autoregressive", space, spaces.Dict, spaces.Tuple)
         if len(Layout(space, "action").fields) < 2:
             raise SpecError(f"autoregressive needs two parts or more, but the action is {space!s:.200}.")
