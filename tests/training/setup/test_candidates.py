@@ -10,6 +10,7 @@ from examples.job_shop import JobShop
 from tests.models import VECTOR
 from tests.training.cases import PPO
 from tests.training.toy_envs import Toy
+from twinrl.core.heads.value_scale import is_proportional_to
 from twinrl.core.model.spec import ModelSpec
 from twinrl.training.additions.warm_start import only_serves_the_value
 from twinrl.training.algorithm import choose_algorithm
@@ -70,6 +71,13 @@ def test_a_warm_start_holds_the_attention_and_a_part_called_value():
     plan = planned({"head": head}, actions=spaces.Dict(job=FOUR, value=VECTOR))
     places = {".".join(name.split(".")[:2]) for name in plan.parameters if only_serves_the_value(name)}
     assert places == {"head.value", "head.value_scale"}
+
+
+def test_only_the_last_layer_of_the_value_follows_the_scale_of_values():
+    head = {"candidates": {"job": {**POINTER, "candidate_attention": {}}}, "distribution": "autoregressive"}
+    plan = planned({"head": head}, actions=spaces.Dict(job=FOUR, value=VECTOR))
+    scaled = [name for name in plan.parameters if is_proportional_to(plan.spec.head, name)]
+    assert scaled == ["head.value.output.kernel", "head.value.output.bias"]
 
 
 class Dosing(Toy):
