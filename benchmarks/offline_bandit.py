@@ -1,4 +1,4 @@
-"""The true value of policies learned from small, noisy bandit logs: with the defaults, and with 10,000 steps.
+"""The true value of policies learned from small, noisy bandit logs, with the defaults.
 
 python -m benchmarks.offline_bandit [--logs 10] [--backend tf]
 """
@@ -27,11 +27,10 @@ def main() -> None:
         for seed in range(FIRST_SEED, FIRST_SEED + arguments.logs):
             log = noisy_offers.sampled_log(size, np.random.default_rng(seed))[0]
             log["reward"] = log["reward"] * scale
-            configs = ({"evaluate_every": None}, {"evaluate_every": None, "steps": 10_000})
-            models = [twinrl.offline.train(log, each, arguments.backend, progress=False) for each in configs]
-            values.append([noisy_offers.value_of(model) for model in models])
-        rows.append((f"{size:,}", scale, *(f"{mean:.2f}" for mean in np.mean(values, axis=0))))
-    print(table(("decisions", "rewards times", "defaults", "10,000 steps"), rows))
+            model = twinrl.offline.train(log, {"evaluate_every": None}, arguments.backend, progress=False)
+            values.append(noisy_offers.value_of(model))
+        rows.append((f"{size:,}", scale, f"{np.mean(values):.2f}"))
+    print(table(("decisions", "rewards times", "true value"), rows))
     print("The logging policy earns {:.2f}, and the best {:.2f}.".format(*noisy_offers.values()))
 
 
