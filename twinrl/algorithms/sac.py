@@ -34,7 +34,7 @@ from twinrl.typing import (
 _TEMPERATURE_IN_OWN_UNITS = 0.006
 _WARM_SHARE_OF_TEMPERATURE = 0.1
 _TARGET_ENTROPY_OF_A_COMPONENT = -2.5
-"""At the paper's -1, the bonus for entropy can pay a policy to put off the end of its episode."""
+"""A run that is not long has no time to spare for the paper's -1, whose wider search a long one needs."""
 _DISCRETE_TARGET_ENTROPY_SHARE = 0.5
 """Of the entropy of a uniform choice among the allowed actions."""
 _NOT_REPORTED = ("entropy_surplus", "log_temperature_loss", "log_temperature_grad_norm")
@@ -66,10 +66,14 @@ class Sac(ActorAndCritics):
         return algorithm._with_temperature(_WARM_SHARE_OF_TEMPERATURE)
 
     def for_task(self, task: Task) -> Self:
-        algorithm = super().for_task(task)
+        algorithm, components = self, task.model.continuous_actions
+        if task.is_long and components and not task.swaps_goals:
+            # With a longer horizon a body settles on standing still, and with a shorter one a craft on hovering.
+            algorithm = algorithm.with_defaults(gamma=0.992, n_step=3)
+        algorithm = super(Sac, algorithm).for_task(task)
         if task.steps is not None:
             algorithm = algorithm.with_defaults(noise_color="pink")
-        if task.steps is not None and (components := task.model.continuous_actions):
+        if task.steps is not None and not task.is_long and components:
             algorithm = algorithm.with_defaults(target_entropy=_TARGET_ENTROPY_OF_A_COMPONENT * components)
         return algorithm._with_temperature(share=1.0)
 
