@@ -58,7 +58,9 @@ def report(results: Results, out: Path) -> list[str]:
             misses.append(f"{row.name}: has not been run")
             continue
         median = statistics.median(each["return"] for each in runs)
-        table.append([row.name.upper(), each_seed(runs), f"**{number(median)}**", f"{runs[0]['minutes']:.1f}"])
+        table.append(
+            [row.name.upper(), each_seed(runs), f"**{number(median)}**", f"{runs[0]['minutes']:.1f}"]
+        )
         misses += [f"{row.name}: {number(median)} is below {TARGET}"] * (median < TARGET)
     blocks = [
         f"{describe_machine()}.",

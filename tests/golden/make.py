@@ -16,39 +16,15 @@ from gymnasium import spaces
 from safetensors.numpy import save_file
 
 import twinrl
-from tests.interop.export.test_formats import NEWER_MODELS
+from tests.interop.export import test_formats  # noqa: F401  Importing it registers its models' own pieces.
 from tests.models import build
 from tests.parity.catalogue import ENTRIES
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.parity.samples import sample_call
 
 TINY = {"encoder": {"type": "mlp", "hidden": [4]}}
-VECTOR = spaces.Box(-1, 1, (3,))
-TORQUES = spaces.Box(-2, 2, (2,))
-MODELS = {
-    **{name.replace(" ", "_"): entry for name, entry in NEWER_MODELS.items()},
-    "critic": ENTRIES["critic"],
-    "value": ENTRIES["value"],
-    "asymmetric": (
-        {
-            **TINY,
-            "preprocessors": [{"type": "normalize", "one_hot": True}],
-            "privileged": ["contacts"],
-            "memory": {
-                "type": "gtrxl",
-                "size": 4,
-                "window": 2,
-                "zero_padding": True,
-                "prev_actions": 1,
-                "scale_actions": True,
-            },
-            "value_tower": {"encoder": {"type": "mlp", "hidden": [5]}, "memory": None},
-            "head": {"distribution": {"type": "gaussian", "rescale": True}},
-        },
-        spaces.Dict(joints=VECTOR, gear=spaces.Discrete(2), contacts=VECTOR),
-        TORQUES,
-    ),
-}
+NEW_ENTRIES = ("graph of attention", "graph of convolutions", "graph of functions", "autoregressive")
+MODELS = {name.replace(" ", "_"): ENTRIES[name] for name in NEW_ENTRIES}
 
 REPLAY = {"learning_starts": 16, "batch_size": 8, "replay_size": 64, "train_every": 8}
 CRITICS = {"critic": {"hidden": [4]}}

@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 
 
 def each(name):
-    folders = sorted(file.parent for file in HERE.rglob(name) if "own_names" not in file.parts)
+    folders = sorted(file.parent for file in HERE.glob(f"1*/**/{name}") if "own_names" not in file.parts)
     return pytest.mark.parametrize("folder", folders, ids=lambda folder: str(folder.relative_to(HERE)))
 
 

@@ -32,7 +32,7 @@ def upgrade_config(config: dict[str, Any], info: dict[str, Any]) -> dict[str, An
     if isinstance(config.get("init"), dict):
         upgraded["init"] = {"warm_start": False, "critic_updates": None} | config["init"]
     is_offline = isinstance(config.get("offline_source"), dict)
-    upgraded = _upgrade_offline(upgraded, info["built_in"]) if is_offline else _upgrade_online(upgraded)
+    upgraded = (_upgrade_offline if is_offline else _upgrade_online)(upgraded, info["built_in"])
     algorithm = upgraded.get("algorithm")
     if isinstance(algorithm, dict) and (is_offline or "replay_size" in algorithm):
         upgraded["algorithm"] = _with_options_of_memory(algorithm, info["built_in"])
@@ -49,7 +49,7 @@ def _with_options_of_memory(algorithm: dict[str, Any], built_in: list[str]) -> d
     return upgraded
 
 
-def _upgrade_online(config: dict[str, Any]) -> dict[str, Any]:
+def _upgrade_online(config: dict[str, Any], built_in: list[str]) -> dict[str, Any]:
     """Whatever was edited by hand into a short form is left to the reader."""
     upgraded = {"tuned": False} | config
     if isinstance(config.get("env"), dict):
@@ -57,9 +57,9 @@ def _upgrade_online(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(config.get("algorithm"), dict):
         has_replay = "replay_size" in config["algorithm"]  # It may be a user's own algorithm.
         added = {"hindsight": False} if has_replay else {}
-        upgraded["algorithm"] = added | upgrade_part(config["algorithm"], "algorithm")
+        upgraded["algorithm"] = added | upgrade_part(config["algorithm"], "algorithm", built_in)
     if isinstance(config.get("model"), dict):
-        upgraded["model"] = upgrade_spec(config["model"])
+        upgraded["model"] = upgrade_spec(config["model"], built_in)
     return upgraded
 
 

@@ -51,6 +51,11 @@ ADDED_IN_2_0: dict[str, dict[str, Any]] = {
     "head critic": {"input_norm": False},
     "head parametric_q": {"candidate_attention": None},
     "head policy": {"candidate_attention": None, "candidates": {}},
+    "layer conv1d": {"dilation": 1, "groups": 1},
+    "layer conv2d": {"dilation": [1, 1], "groups": 1},
+    "layer dense": {"flatten": True},
+    "layer embedding": {"count": None},
+    "layer residual": {"shortcut": []},
     "memory gru": {"clip_actions": True},
     "memory gtrxl": {"clip_actions": True},
     "memory lstm": {"clip_actions": True},
@@ -68,6 +73,7 @@ _KIND_UNDER = {
     "encoder": "encoder",
     "head": "head",
     "inputs": "encoder",
+    "layers": "layer",
     "memory": "memory",
     "preprocessors": "preprocessor",
     "routes": "head",
@@ -80,12 +86,12 @@ def upgrade_names(listed: Iterable[str]) -> list[str]:
     return sorted({*UNLISTED, *listed})
 
 
-def upgrade_spec(spec: dict[str, Any], built_in: Collection[str] = UNLISTED) -> dict[str, Any]:
+def upgrade_spec(spec: dict[str, Any], built_in: Collection[str]) -> dict[str, Any]:
     """Return a resolved spec with every option that it relied on written out. `built_in` is from `upgrade_names`."""
     return _ADDED_TO_A_SPEC | _upgrade_inner_parts(spec, built_in)
 
 
-def upgrade_part(entry: Any, kind: str, built_in: Collection[str] = UNLISTED) -> Any:
+def upgrade_part(entry: Any, kind: str, built_in: Collection[str]) -> Any:
     """Return a resolved part of this `kind`, or a list or a mapping of some, with every option written out."""
     if isinstance(entry, list):
         return [upgrade_part(each, kind, built_in) for each in entry]
