@@ -95,7 +95,7 @@ def _cumsum(operator: tf.Operation, call: Operation) -> Node:
 
 def _one_hot(operator: tf.Operation, call: Operation) -> Node:
     _, _, on, off = (node.value for node in call.inputs)
-    is_plain = operator.get_attr("axis") in (-1, call.value.ndim - 1) and (on, off) == (1, 0)
+    is_plain = operator.get_attr("axis") in (-1, call.value.ndim - 1) and (on.item(), off.item()) == (1, 0)
     return (
         call.as_layer("one_hot") if is_plain else call.unknown("another axis, or other values than 1 and 0")
     )

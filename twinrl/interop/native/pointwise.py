@@ -123,4 +123,4 @@ def _apply(steps: Steps, node: Node, inputs: Sequence[Step | float]) -> Step:
         if isinstance(x, Step) or isinstance(low, Step):
             return join(Apply(function="minimum"), join(Apply(function="maximum"), x, low), high)
         return join(Apply(function="minimum"), max(x, low), high)
-    return join(Apply(function=_RENAMED.get(function, function)), *inputs)
+    return join(Apply.read({"function": _RENAMED.get(function, function)}), *inputs)

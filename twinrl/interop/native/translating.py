@@ -30,7 +30,7 @@ from twinrl.interop.native.views import Rows, View, row_axes, row_sizes
 
 MAX_INDICES = 20_000
 """How many entries one `take` may list, so that the spec stays within the size of a file."""
-_NORMS = {"layer_norm": LayerNorm, "rms_norm": RmsNorm, "batch_norm": BatchNorm}
+_NORMS: dict[str, type[Layer]] = {"layer_norm": LayerNorm, "rms_norm": RmsNorm, "batch_norm": BatchNorm}
 _OVER_POSITIONS = ("conv1d", "conv2d", "max_pool", "avg_pool", "group_norm")
 _WITH_WEIGHTS = ("dense", *_NORMS, *_OVER_POSITIONS)
 
@@ -158,7 +158,8 @@ class _Translator:
         """Return whether `node` can hold only whole numbers."""
         source = origin(node)
         if source.kind == "input":
-            return self._fields[source.settings["position"]].dtype.kind != "f"
+            field: Field = self._fields[source.settings["position"]]
+            return field.dtype.kind != "f"
         return source.value.dtype.kind != "f"
 
     def _indexed(self, node: Node, x: View) -> View:
@@ -272,7 +273,9 @@ class _Translator:
             sizes if keepdims else [size for axis, size in zip(order, sizes, strict=True) if axis not in axes]
         )
         function = "max" if node.kind == "min" else node.kind
-        layer = Reduce(function=function, axes=sorted(map(order.index, axes)), keepdims=keepdims)
+        layer = Reduce.read(
+            {"function": function, "axes": sorted(map(order.index, axes)), "keepdims": keepdims}
+        )
         if node.kind == "min":
             step = self._then(node, Rescale(factor=-1), step)
         step = self._then(node, layer, step, tuple(shape) or (1,))
@@ -304,7 +307,7 @@ class _Translator:
             layer, weights = Dense(units=units, bias=has_bias, flatten=False), node.weights
         elif node.kind in _NORMS:
             options = {key: shortest(value) for key, value in node.settings.items()}
-            layer, weights = _NORMS[node.kind](**options), _norm_weights(node)
+            layer, weights = _NORMS[node.kind].read(options), _norm_weights(node)
         else:
             layer = Cumsum() if node.kind == "cumsum" else Softmax(log=node.kind == "log_softmax")
         return x.with_features(self._then(node, layer, x.step, (*x.step.shape[:-1], units), **weights))

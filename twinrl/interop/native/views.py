@@ -123,9 +123,9 @@ class View(NamedTuple):
         if len(runs) < 2:
             return steps.reshaped(self.step, shape)
         if (permutation := _permutation(self.step.shape, axes)) is not None:
-            return steps.add(Transpose(axes=permutation), [self.step], shape)
+            return steps.add(Transpose(axes=tuple(permutation)), [self.step], shape)
         as_held = sorted(runs, key=lambda run: -run.stride)
-        layer = Reshape(shape=[run.size for run in as_held], axes=[as_held.index(run) for run in runs])
+        layer = Reshape(shape=tuple(run.size for run in as_held), axes=tuple(map(as_held.index, runs)))
         return steps.reshaped(steps.add(layer, [self.step], tuple(run.size for run in runs)), shape)
 
 
