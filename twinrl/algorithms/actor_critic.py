@@ -45,11 +45,12 @@ class ActorAndCritics(ReplayAlgorithm):
             algorithm, updates = algorithm.with_defaults(batch_size=32), 8
         if task.swaps_goals:  # The steps after the first were taken for another goal.
             algorithm = algorithm.with_defaults(gamma=0.98, n_step=1)
+        # Some tasks pay only for a rare run of luck, which a policy soon stops trying for; a discrete one sooner.
+        random_steps = task.steps // (10 if task.model.continuous_actions else 4)
         return algorithm.with_default_pace(task, 32, updates).with_defaults(
             batch_size=128,
             gamma=0.995 if task.is_long else 0.99,
-            # Some tasks pay only for a rare run of luck, which a policy soon stops trying for.
-            learning_starts=min(max(task.steps // 10, self.learning_starts), _LONGEST_RANDOM_START),
+            learning_starts=min(max(random_steps, self.learning_starts), _LONGEST_RANDOM_START),
             n_step=5 if task.model.continuous_actions else 3,
             target_update_rate=0.02,
             learning_rate=task.annealed(self.first_learning_rate),
