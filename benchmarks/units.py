@@ -70,7 +70,7 @@ def rules_return() -> float:
     for episode in range(EPISODES):
         env.reset(seed=FIRST_EPISODE_SEED + episode)
         total += sum(env.step(int(env.price < 0.04) - int(env.price > 0.06))[1] for _ in range(48))
-    return total / EPISODES
+    return float(total / EPISODES)
 
 
 def in_other_units(env_id: str) -> gym.Env:
