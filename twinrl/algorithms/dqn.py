@@ -80,8 +80,10 @@ class Dqn(ReplayAlgorithm):
         if not task.has_noisy_layers:
             exploring = max(round(_SHARE_OF_EXPLORING * task.steps), _FEWEST_EXPLORING_STEPS)
             defaults["epsilon"] = Schedule(start=1, end=0.03, steps=exploring)
-        if task.swaps_goals:  # The steps after the first were taken for another goal.
-            defaults |= {"gamma": 0.98, "n_step": 1}
+        if task.swaps_goals:
+            # The steps after the first were taken for another goal. With a longer horizon, a step can cost less
+            # than the best of many noisy values overrates it, and values that start too high then grow without end.
+            defaults |= {"gamma": 0.95, "n_step": 1}
         if task.has_convolutions or task.model.has_memory:
             return self.with_defaults(**defaults)
         defaults |= {"batch_size": 128, "replay_size": min(max(task.steps // 3, 50_000), 1_000_000)}
