@@ -23,6 +23,7 @@ from twinrl.core.graph.reading import as_tensor
 from twinrl.core.model.acting import acting_plan
 from twinrl.core.model.inputs import POLICY_STATE, Inputs, gather_memory, gather_observation, gather_rows
 from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.core.spaces.agents import AGENT, agents_of
 from twinrl.core.spaces.layout import numbers
 from twinrl.core.specs.arguments import Flag, checked, flag
 from twinrl.core.specs.options import Count, NonNegative
@@ -30,12 +31,12 @@ from twinrl.memories import Memories
 from twinrl.models import check_finite, largest, to_host
 from twinrl.numpy_backend.compiling import numpy_compiler
 from twinrl.numpy_backend.ops import NUMPY_OPS, NumpyOps
-from twinrl.records.translating import translator
+from twinrl.records.translating import Turn, translator
 
 Arrays = dict[str, Array]
 Key = TypeVar("Key", bound=Hashable)
 _EVERY_EPISODE = ...
-_FROM_THE_MODEL = ("_plan", "_head", "_translator", "_forward", "_choosers", "_needs_mask")
+_FROM_THE_MODEL = ("_plan", "_head", "_agents", "_translator", "_forward", "_choosers", "_needs_mask")
 _NO_MASK = (
     "action_mask is needed: this model was trained with action masks, and has not learned to avoid masked actions. "
     "To act without them, use Policy(model, masks=False)."
@@ -92,6 +93,7 @@ class Policy:
         self.model = model
         self._plan = acting_plan(runtime.plan)
         self._head = runtime.plan.acting_head()
+        self._agents = agents_of(runtime.plan.observation_space)
         self._translator = translator(runtime)
         self._forward = runtime.compile(functools.partial(self._plan.forward, with_value=False))
         self._choosers: dict[Hashable, Callable[[Inputs], Arrays]] = {}
@@ -108,7 +110,7 @@ class Policy:
         self._attach(self.model)
 
     def reset(self, key: Hashable = _EVERY_EPISODE) -> None:
-        """Forget the memory of one of `act_many`'s episodes; or, with no key, all that the policy carries.
+        """Forget the memory of one agent or one of `act_many`'s episodes; or, with no key, all memories.
 
         Call it between one episode and the next. It also frees the room that the key took.
         """
@@ -119,7 +121,15 @@ class Policy:
         elif self._memories is not None:
             self._memories.forget(key)
 
-    def act(self, obs: Any, deterministic: bool = False, action_mask: Any = None, reward: Any = None) -> Any:
+    def act(
+        self,
+        obs: Any,
+        deterministic: bool = False,
+        action_mask: Any = None,
+        reward: Any = None,
+        *,
+        agent: Any = None,
+    ) -> Any:
         """Return the action for one observation, as a member of the action space. The memory is carried on.
 
         Args:
@@ -127,7 +137,13 @@ class Policy:
             deterministic: Take the best action, instead of drawing one.
             action_mask: True for each allowed action, `[A]`.
             reward: The reward of the last action, if the memory takes rewards.
+            agent: For a model of several agents, the name of the one that acts. Its observation, mask and action
+                are then in its own spaces. Each agent has its own memory.
         """
+        if agent is not None or self._agents:
+            name = self._agent_in(obs) if agent is None else agent
+            given = obs if agent is None else self._turn(agent, obs)
+            return self._act_many({name: given}, deterministic, {name: action_mask}, {name: reward})[name]
         (action,), state = self._act(
             [obs], [action_mask], [reward], self._state, flag("deterministic", deterministic)
         )
@@ -140,6 +156,8 @@ class Policy:
         deterministic: bool = False,
         action_mask: Mapping[Key, Any] | None = None,
         reward: Mapping[Key, Any] | None = None,
+        *,
+        agent: Mapping[Key, Any] | None = None,
     ) -> dict[Key, Any]:
         """Return an action for each of several episodes, from one batch. Each key has a memory of its own.
 
@@ -150,11 +168,39 @@ class Policy:
             deterministic: Take the best actions, instead of drawing them.
             action_mask: By key, a mask as `act` takes it. An episode that has none may take any action.
             reward: By key, the reward of the last action, if the memory takes rewards.
+            agent: By key, the name of the agent, as `act` takes it. Left out, each key is an agent's name, as in
+                what a parallel environment gives.
         """
-        deterministic = flag("deterministic", deterministic)
-        keys = list(_by_key("observations", observations))
+        _by_key("observations", observations)
         masks = _by_key("action_mask", {} if action_mask is None else action_mask)
         rewards = _by_key("reward", {} if reward is None else reward)
+        if agent is not None or self._agents:
+            names = _by_key("agent", {} if agent is None else agent)
+            observations = {key: self._turn(names.get(key, key), obs) for key, obs in observations.items()}
+        return self._act_many(observations, deterministic, masks, rewards)
+
+    def _turn(self, agent: Any, obs: Any) -> Turn:
+        if self._agents is None:
+            raise InputError(f"agent: got {agent!r:.80}, but this model has only one agent. Leave it out.")
+        return Turn(self._agents.index(agent), obs)
+
+    def _agent_in(self, obs: Any) -> str:
+        """Return the name of the agent whose index a padded observation holds."""
+        assert self._agents is not None
+        index = obs.get(AGENT) if isinstance(obs, Mapping) else None
+        if index is None or index not in self._agents:
+            raise InputError(f"agent is needed: this model acts for {', '.join(self._agents.names):.300}.")
+        return self._agents.names[int(index)]
+
+    def _act_many(
+        self,
+        observations: Mapping[Key, Any],
+        deterministic: bool,
+        masks: Mapping[Key, Any],
+        rewards: Mapping[Key, Any],
+    ) -> dict[Key, Any]:
+        deterministic = flag("deterministic", deterministic)
+        keys = list(observations)
         if strays := [key for key in masks if key not in observations]:
             raise InputError(f"action_mask: there is no observation for its key {strays[0]!r:.80}.")
         if not keys:

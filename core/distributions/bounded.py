@@ -1,6 +1,5 @@
 """The Beta distribution, and what distributions over a bounded `Box` share."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -129,7 +128,7 @@ class Beta(Distribution):
         field = self.layout.fields[0]
         alpha, beta = self.concentrations()
         log_beta_function = ops.lgamma(alpha) + ops.lgamma(beta) - ops.lgamma(alpha + beta)
-        log_volume = field.log_radius + field.size * math.log(2)
+        log_volume = self.total_of_constants(np.log(2 * field.radius))
         return self.total((alpha - 1) * log_x + (beta - 1) * log_one_minus_x - log_beta_function) - log_volume
 
     def _expected_logs(self) -> tuple[Tensor, Tensor]:

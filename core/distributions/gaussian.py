@@ -179,7 +179,8 @@ class SquashedGaussian(_Normal, Squashed):
         # log(1 - tanh(x)^2), in a form that stays exact where tanh rounds to 1.
         log_slope = 2 * (math.log(2) - x - self.ops.softplus(-2 * x))
         log_slope = self._fill_components(box.unbounded, 0.0, log_slope)
-        return self.total(self._fill_components(box.fixed, 0.0, log_density - log_slope)) - box.log_radius
+        log_radius = self.total_of_constants(np.log(box.radius))
+        return self.total(self._fill_components(box.fixed, 0.0, log_density - log_slope)) - log_radius
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
         return self._squash(self.mean() + self.ops.exp(self.log_std()) * noise["normal"])

@@ -59,14 +59,12 @@ class Squashing(NamedTuple):
 
     Attributes:
         centre: One number, or one for each component. So is `radius`, which is 1 where there is no range.
-        log_radius: The sum of the logs of the radii.
         unbounded: Marks the components that are not squashed. None if there are none.
         fixed: Marks the components whose bounds are equal. None if there are none.
     """
 
     centre: Compact
     radius: Compact
-    log_radius: float
     unbounded: Array | None
     fixed: Array | None
 
@@ -79,14 +77,13 @@ def squashing_of(action: Field, bounds: Bounds | None) -> Squashing:
     field = Field("action", action.path, box)
     bounded = bounded_components(box)
     if bounded.all():
-        return Squashing(field.centre, field.radius, field.log_radius, None, None)
+        return Squashing(field.centre, field.radius, None, None)
     fixed = np.asarray(field.low == field.high)
     unbounded = ~(bounded | fixed)
     radius = np.where(bounded, field.radius, 1.0)
     return Squashing(
         centre=compact(np.where(unbounded, 0.0, field.centre)),
         radius=compact(radius),
-        log_radius=float(np.log(radius).sum()),
         unbounded=unbounded if unbounded.any() else None,
         fixed=fixed if fixed.any() else None,
     )

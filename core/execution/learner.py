@@ -183,12 +183,16 @@ class Learner:
         [-1, 1], so that it does not depend on the action's units.
         """
         layout = self.plan.actions
-        log_volume = float(np.log(self._action_scale.radius).sum())
+        log_volume = policy.total_of_constants(np.log(self._action_scale.radius))
         action, log_prob = policy.sample_and_log_prob(noise=self.action_noise())
         if not all(map(stays_in_bounds, self.plan.acting_head().factors.factors)):
             values = zip(layout.fields, layout.flatten(action), strict=True)
             action = layout.nest([field.nearest(self.ops, x) for field, x in values])
         return action, log_prob + log_volume
+
+    def continuous_actions(self, policy: ActionDistribution) -> Tensor | float:
+        """Return how many components of the action can vary: in each row, if agents differ in that."""
+        return policy.total_of_constants(~self._action_scale.fixed)
 
     def normal(self, shape: Sequence[int]) -> Tensor:
         """Return fresh standard normal noise of this shape. It is the same on every backend."""

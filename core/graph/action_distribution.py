@@ -14,7 +14,7 @@ from twinrl.core.graph.factors import Factors
 from twinrl.core.graph.masks import MaskRule
 from twinrl.core.graph.primitives import Layers
 from twinrl.core.graph.reading import as_tensor, keep_or_fill, read_fields, refuse_rng_in_graph, shapes_match
-from twinrl.core.ops import Dim, Nest, Ops, Shape, Tensor, no_autograph
+from twinrl.core.ops import Array, Dim, Nest, Ops, Shape, Tensor, no_autograph
 from twinrl.core.spaces import tree
 from twinrl.core.spaces.field import constant
 
@@ -80,7 +80,12 @@ class ActionDistribution(Distribution):
         for factor in factors.factors:
             params = {name: _unflatten(ops, next(columns), shape) for name, shape in factor.shapes.items()}
             nets = {name: functools.partial(net, self._call) for name, net in factor.nets.items()}
+            own_components = None
+            if factor.path in factors.padded:
+                own_components = next(iter(params.values())) > ops.lowest
+                params = {name: ops.where(own_components, x, 0.0) for name, x in params.items()}
             self.parts.append(factor.cls(ops, factor.layout, factor.options, params, nets))
+            self.parts[-1].own_components = own_components
         if len(self.parts) == 1:
             self.params = self.parts[0].params
 
@@ -159,6 +164,20 @@ class ActionDistribution(Distribution):
                 f"kl needs two batches of one shape, got {self._batch_shape} and {other._batch_shape}."
             )
         return self._sum([own.kl(theirs) for own, theirs in zip(self.parts, other.parts, strict=True)])
+
+    def total_of_constants(self, values: Array | float) -> Tensor | float:
+        """For continuous actions: sum `values [A]`, one for each component, over those that each row's agent has."""
+        if not self._factors.padded:
+            return float(np.sum(values))
+        sizes = [sum(field.size for field in part.layout.fields) for part in self.parts]
+        by_part = np.split(np.asarray(values, np.float64), np.cumsum(sizes)[:-1])
+        totals = [
+            float(x.sum())
+            if part.own_components is None
+            else part.total_of_constants(x.reshape(part.space.shape))
+            for part, x in zip(self.parts, by_part, strict=True)
+        ]
+        return self._from_rows(sum(totals[1:], totals[0]))
 
     def _to_rows(self, x: Tensor) -> Tensor:
         if len(self._batch_shape) == 1:

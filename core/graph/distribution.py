@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from twinrl.core.errors import UnsupportedError
 from twinrl.core.graph.call import Forward
 from twinrl.core.graph.scope import Scope
-from twinrl.core.ops import Nest, Ops, Shape, Tensor
+from twinrl.core.ops import Array, Nest, Ops, Shape, Tensor
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs import options as specs
@@ -47,6 +49,8 @@ class Distribution:
     """The parameter that action masks apply to: one logit for each discrete choice, and one for each bit."""
     per_leaf: ClassVar[bool] = False
     """Whether each leaf of a nested space gets an instance of its own, in place of one for the whole."""
+    own_components: Tensor | None = None
+    """With several agents: booleans `[N, *shape]`, false where a `Box` is padding. None if it has none."""
 
     def __init__(
         self,
@@ -131,8 +135,17 @@ class Distribution:
         )
 
     def total(self, x: Tensor) -> Tensor:
-        """Return the sum `[N]` of `x [N, ...]` over all axes but the rows."""
+        """Return the sum `[N]` of `x [N, ...]` over all axes but the rows. Padding does not count."""
+        if self.own_components is not None:
+            x = self.ops.where(self.own_components, x, 0.0)
         return self.ops.sum(x, tuple(range(1, len(x.shape))))
+
+    def total_of_constants(self, values: Array | float) -> Tensor | float:
+        """As `total`, for one number for each component of a `Box`. It is a number itself if no row has padding."""
+        each = np.broadcast_to(values, self.space.shape)
+        if self.own_components is None:
+            return float(each.sum())
+        return self.total(self.ops.cast(self.own_components) * self.ops.asarray(each.copy()))
 
 
 DISTRIBUTIONS.base = Distribution

@@ -194,6 +194,7 @@ class Factors:
         noise_size: The width of the flat noise.
         reparameterized: Whether a draw from every factor is differentiable.
         has_networks: Whether any factor has networks, and so needs the model's weights.
+        padded: The paths of the `Box`es of which some agent lacks a component. See `ActionPadding`.
     """
 
     def __init__(self, layout: Layout, factors: Sequence[Factor]) -> None:
@@ -207,6 +208,7 @@ class Factors:
         self.noise_size = sum(self.noise_sizes)
         self.reparameterized = all(factor.cls.reparameterized for factor in factors)
         self.has_networks = any(factor.nets for factor in factors)
+        self.padded: set[Path] = set()
 
     def noise_kinds(self) -> Array:
         """Return the kind of each column of the flat noise, as text `[noise_size]`."""

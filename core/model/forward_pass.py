@@ -17,6 +17,7 @@ from twinrl.core.graph.scope import Scope
 from twinrl.core.graph.timeline import Timeline, read_state, read_timeline
 from twinrl.core.heads.building import build_head, is_value_output, plan_actions, plan_extra_inputs, try_head
 from twinrl.core.heads.value_scale import with_value_scale
+from twinrl.core.model.agent_padding import AGENT_INPUT, ActionPadding
 from twinrl.core.model.aux_outputs import build_aux_outputs
 from twinrl.core.model.extras import NormalizedExtras
 from twinrl.core.model.inputs import OUTPUT_ROWS, extra_key, missing_extra
@@ -26,6 +27,7 @@ from twinrl.core.model.tensor_names import field_names, state_name
 from twinrl.core.model.towers import Towers, policy_state
 from twinrl.core.ops import BatchShape, Nest, Ops, Tensor
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.agents import agents_of
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.places import at
@@ -78,6 +80,11 @@ class ForwardPass:
         if head is not None:
             with at("head"):
                 self._build_head(scope.child("head"), head)
+        agents = agents_of(observation_space)
+        self._padding = None
+        if agents is not None and agents.actions.space == action_space:
+            with at("head"):
+                self._padding = ActionPadding(agents, self.head)
         self._aux = build_aux_outputs(scope, spec.aux, towers.feature_size, self._names_in_use())
 
         if spec.mask_key is not None:
@@ -157,7 +164,9 @@ class ForwardPass:
         if self._head_forward is None:
             outputs = {"features": features}
         else:
-            head_inputs = HeadInputs(features, value_features, head_obs, self._read_extra_inputs(call))
+            head_inputs = HeadInputs(
+                features, value_features, head_obs, self._read_extra_inputs(call, fields)
+            )
             outputs = self._apply_masks(call, self._head_forward(call, head_inputs), fields)
         if not can_give_value:
             outputs = {name: x for name, x in outputs.items() if not is_value_output(name)}
@@ -215,8 +224,7 @@ class ForwardPass:
     def check_inputs(self, call: Call) -> None:
         """Read every input but the mask and the noise, and refuse any wrong value. No layer runs."""
         call, timeline = self._start(call)
-        self._read_observation(call)
-        self._read_extra_inputs(call)
+        self._read_extra_inputs(call, self._read_observation(call))
         if timeline is not None:
             self.towers.check_history(call, timeline, self._has_whole_observation(call))
 
@@ -260,6 +268,13 @@ class ForwardPass:
         timeline = read_timeline(call)
         if timeline.valid is not None:
             call = call.with_rows(call.batch_shape, call.ops.reshape(timeline.valid, (-1,)))
+        if self._padding and self.towers.prev_actions:
+            agent, given = call.inputs[AGENT_INPUT], call.inputs
+            call.inputs = dict(given) | {
+                field.name: self._padding.cleared(call.ops, agent, field, given[field.name])
+                for field in self.actions.fields
+                if field.name in given
+            }
         shapes = self._state_shapes
         if not self._has_whole_observation(call):
             shapes = policy_state(shapes)
@@ -278,14 +293,20 @@ class ForwardPass:
     def _has_whole_observation(self, call: Call) -> bool:
         return all(field.name in call.inputs for field in self._privileged_fields)
 
-    def _read_extra_inputs(self, call: Call) -> dict[str, Nest]:
+    def _read_extra_inputs(self, call: Call, fields: Mapping[str, Tensor]) -> dict[str, Nest]:
         """Return each of the head's extra inputs by name, checked, nested, and with `N` rows."""
         extra = {}
         for name, layout in self.extra_inputs.items():
             if any(extra_key(field) not in call.inputs for field in layout.fields):
                 raise missing_extra(name)
             rows = [self._to_rows(call, call.inputs[extra_key(field)]) for field in layout.fields]
-            extra[name] = layout.nest(list(read_fields(call, layout, rows, call.valid).values()))
+            values = list(read_fields(call, layout, rows, call.valid).values())
+            if self._padding and name == "action":
+                values = [
+                    self._padding.cleared(call.ops, fields[AGENT_INPUT], field, x)
+                    for field, x in zip(layout.fields, values, strict=True)
+                ]
+            extra[name] = layout.nest(values)
         return extra
 
     def _apply_masks(self, call: Call, outputs: Outputs, fields: dict[str, Tensor]) -> Outputs:
@@ -304,6 +325,12 @@ class ForwardPass:
             observed = self.observed_mask.read(call, ops.concat(columns), self.mask_fields[0].name)
             observed = head.to_returned_mask(ops, observed)
         masks = []
+        if self._padding:
+            agent = fields[AGENT_INPUT]
+            own_scores = self._padding.masked_scores(ops, agent, outputs[head.scores_key])
+            outputs = {**outputs, head.scores_key: own_scores}
+            if (own_choices := self._padding.mask(ops, agent)) is not None:
+                masks.append(head.to_returned_mask(ops, own_choices))
         if "action_mask" in call.inputs:
             passed = head.mask.read(call, self._to_rows(call, call.inputs["action_mask"]), "action_mask")
             masks.append(head.to_returned_mask(ops, passed))

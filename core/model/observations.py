@@ -10,6 +10,7 @@ from twinrl.core.graph.encoder import Encoder, ObservationUse
 from twinrl.core.graph.masks import MaskRule
 from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.agents import AGENT, agents_of
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Key, Path, Space
@@ -71,6 +72,8 @@ def split_observation(spec: ModelSpec, space: Space, actions: Layout) -> Observa
         with at("mask_key"):
             mask_path, _ = tree.find(space, spec.mask_key)
         use.require(mask_path, encoder_sees=False)
+    if agents_of(space):  # Padding depends on it.
+        use.require((AGENT,), encoder_sees=True)
     privileged = _find_privileged(spec, space, use, mask_path)
     value_use = ObservationUse()
     encoder = value_encoder(spec)

@@ -22,6 +22,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.model.tensor_names import field_names, noise_name, state_name
 from twinrl.core.model.wrapping import Adapter, Wrappers
 from twinrl.core.ops import Array, Ops, Shape, Tensor
+from twinrl.core.spaces.agents import agents_of
 from twinrl.core.spaces.field import Field, constant
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -295,7 +296,13 @@ class Serving:
 
 
 def _check_options(plan: Plan, temperature: float | None, action_only: bool, sample: bool) -> None:
-    """Refuse an option that would have no effect on this model."""
+    """Refuse an option that would have no effect on this model, and a model whose actions a file cannot give."""
+    agents = agents_of(plan.observation_space)
+    if agents is not None and plan.head is not None and agents.stretches_actions:
+        raise InputError(
+            "the agents have different bounds for one component of their actions, and a file can hold only one pair. "
+            "Give them the same bounds, or put those components under different keys."
+        )
     if temperature is not None and (plan.head is None or not plan.head.are_q_values):
         raise InputError("temperature applies to Q heads only.")
     if temperature and action_only and not sample:

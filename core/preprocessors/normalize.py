@@ -1,6 +1,6 @@
 """The `normalize` preprocessor, which standardises observations by their running mean and variance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from twinrl.core.graph.scope import Scope
 from twinrl.core.ops import Array, Nest, Ops, Shape, Tensor
 from twinrl.core.preprocessors.moments import Moments
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.agents import AGENT, agents_of
 from twinrl.core.spaces.field import Field
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Key, Padded, Path, Space
@@ -22,7 +23,10 @@ from twinrl.core.specs.places import at
 
 @PREPROCESSORS.register("normalize", "normalise")
 class Normalize(Preprocessor):
-    """Gives `(x - mean) / sqrt(variance + epsilon)`, clipped, with the moments of all that it has been shown."""
+    """Gives `(x - mean) / sqrt(variance + epsilon)`, clipped, with the moments of all that it has been shown.
+
+    In a part that is padded for some of several agents, each agent has moments of its own.
+    """
 
     keys: tuple[Key, ...] | None = None
     """The parts to normalise. Left out: every `Box` but `uint8` images, which are scaled by their bounds."""
@@ -36,17 +40,20 @@ class Normalize(Preprocessor):
 
     def build(self, scope: Scope, space: Space) -> BuiltPreprocessor:
         normalizers = []
+        agents = agents_of(space)
         for field in self._chosen_fields(space):
-            normalizers.append((field, self._build_normalizer(scope.child(*field.path), field)))
+            groups = (len(agents.names),) if agents and agents.is_padded(field.path) else ()
+            normalizers.append((field, self._build_normalizer(scope.child(*field.path), field, groups)))
             space = _with_unbounded_box(space, field.path, _shape(field))
 
         def forward(call: Call, obs: Nest) -> Nest:
+            agent = obs[AGENT] if agents else None
             for field, normalize in normalizers:
                 x = tree.get(obs, field.path)
                 if not isinstance(field.space, spaces.Box):
                     x = field.encode(call.ops, x)
                 lengths = None if field.length is None else tree.get(obs, field.length.path)
-                obs = tree.put(obs, field.path, normalize(call, x, lengths))
+                obs = tree.put(obs, field.path, normalize(call, x, lengths, agent))
             return obs
 
         return forward, space
@@ -76,16 +83,19 @@ class Normalize(Preprocessor):
         return [field for field in boxes if field.name in chosen]
 
     def _build_normalizer(
-        self, scope: Scope, field: Field
-    ) -> Callable[[Call, Tensor, Tensor | None], Tensor]:
-        """Return `normalize(call, x, lengths)` for one field. `lengths [N]` is None outside a `Sequence`."""
+        self, scope: Scope, field: Field, groups: Shape
+    ) -> Callable[[Call, Tensor, Tensor | None, Tensor | None], Tensor]:
+        """Return `normalize(call, x, lengths, agent)` for one field. `lengths [N]` is None outside a `Sequence`.
+
+        `groups` is `(agents,)` if each agent has its own statistics, and else `()`.
+        """
         statistics = (
-            scope.weight("mean", _shape(field), 0.0, statistic=True),
-            scope.weight("variance", _shape(field), 1.0, statistic=True),
-            scope.weight("count", (), 0.0, statistic=True),
+            scope.weight("mean", (*groups, *_shape(field)), 0.0, statistic=True),
+            scope.weight("variance", (*groups, *_shape(field)), 1.0, statistic=True),
+            scope.weight("count", groups, 0.0, statistic=True),
         )
 
-        def normalize(call: Call, x: Tensor, lengths: Tensor | None) -> Tensor:
+        def normalize(call: Call, x: Tensor, lengths: Tensor | None, agent: Tensor | None) -> Tensor:
             ops = call.ops
             if ops.dtype in ("float16", "bfloat16"):
                 raise UnsupportedError(
@@ -93,12 +103,17 @@ class Normalize(Preprocessor):
                 )
             mean, variance, count = (weight(call) for weight in statistics)
             if call.updating and not statistics[0].frozen:
-                so_far = Moments(ops.to_numpy(mean), ops.to_numpy(variance), float(ops.to_numpy(count)))
-                moments = so_far.with_rows(_samples(call, field, x, lengths))
+                so_far = [ops.to_numpy(each) for each in (mean, variance, count)]
+                samples = _samples(call, field, x, lengths)
+                moments = _by_agent(call, so_far, samples, agent) if groups else _after(so_far, samples)
                 mean, variance, count = (ops.asarray(np.asarray(each)) for each in moments)
                 for weight, value in zip(statistics, (mean, variance, count), strict=True):
                     weight.assign(call, value)
 
+            if groups:
+                index = ops.cast(ops.clip(ops.cast(agent), 0, groups[0] - 1), "int")
+                mean, variance, count = (ops.take(each, index) for each in (mean, variance, count))
+                count = ops.reshape(count, (-1, *[1] * len(_shape(field))))
             x = self._standardize(ops, x - mean, variance)
             if self.clip is None:
                 return x
@@ -117,6 +132,21 @@ class Normalize(Preprocessor):
 def _shape(field: Field) -> Shape:
     """Return the shape of one value of `field`, as it is normalised."""
     return field.leaf_shape if isinstance(field.space, spaces.Box) else (field.width,)
+
+
+def _after(so_far: Sequence[Array], samples: Array) -> Sequence[Array | float]:
+    """Return the mean, the variance and the count once they have also seen `samples`."""
+    mean, variance, count = so_far
+    return Moments(mean, variance, float(count)).with_rows(samples)
+
+
+def _by_agent(call: Call, so_far: Sequence[Array], samples: Array, agent: Tensor) -> Sequence[Array]:
+    """As `_after`, for statistics with a first axis of agents. `agent [N]` has one index for each row of the call."""
+    owners = call.ops.to_numpy(agent)
+    if call.valid is not None:
+        owners = owners[call.ops.to_numpy(call.valid)]
+    each = [_after(own, samples[owners == index]) for index, own in enumerate(zip(*so_far, strict=True))]
+    return [np.array(statistic) for statistic in zip(*each, strict=True)]
 
 
 def _samples(call: Call, field: Field, x: Tensor, lengths: Tensor | None) -> Array:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from twinrl.core.errors import SpecError
 from twinrl.core.ops import Array
+from twinrl.core.spaces.agents import Agents, Role
 from twinrl.core.spaces.field import MAX_WIDTH
 from twinrl.core.spaces.tree import Space, Unread
 
@@ -28,6 +29,9 @@ def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Text):
         sizes = {"min_length": space.min_length, "max_length": space.max_length}
         return {"type": "Text", **sizes, "charset": space.characters}
+    if isinstance(space, Agents):
+        roles = [[name, *map(space_to_json, role)] for name, role in space.roles.items()]
+        return {"type": "Agents", "roles": roles}
     typed: dict[str, Any] = {"dtype": str(space.dtype)}
     if isinstance(space, spaces.Box):
         bounds = {"low": _bound(space.low), "high": _bound(space.high)}
@@ -78,6 +82,8 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
             return _discrete(data)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
+        case "Agents":
+            return Agents({str(name): Role(*map(space_from_json, own)) for name, *own in data["roles"]})
         case "Unread":
             return Unread(str(data["name"]))
     raise ValueError(f"unknown space type {data['type']!r}")

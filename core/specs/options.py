@@ -13,6 +13,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
+    PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -211,6 +213,25 @@ class Options(BaseModel):
     def with_defaults(self, **defaults: object) -> Self:
         """Return a copy with these values for the fields that were left out."""
         return self.replace(**{name: x for name, x in defaults.items() if name not in self.model_fields_set})
+
+
+def auto_or_off(cls: type[Options], keys: str) -> tuple[PlainValidator, PlainSerializer]:
+    """Return the annotations of a setting that is `auto`, false, true or a `cls`. `keys` names its keys in an error."""
+
+    def read(value: object) -> object:
+        """One validator for all the forms, since a union would report each error several times."""
+        if isinstance(value, cls | Mapping):
+            return cls.model_validate(value)
+        if canonical_word(value) == "auto":
+            return "auto"
+        is_on = False if value is None else truth_of(value)
+        if not isinstance(is_on, bool):
+            raise ValueError(f"expected auto, true, false, or {keys}, got {value!r:.80}.")
+        return is_on and cls()
+
+    return PlainValidator(read), PlainSerializer(
+        lambda each: each.to_dict() if isinstance(each, cls) else each
+    )
 
 
 def keys_of(cls: type[Options]) -> list[str]:

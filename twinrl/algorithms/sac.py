@@ -156,7 +156,9 @@ class Sac(ActorAndCritics):
         return -(now.q + _temperature(learner) * now.entropy)
 
     def _entropy_surplus(self, learner: Learner, now: "_Expectation") -> Tensor:
-        wanted = now.default_target_entropy if self.target_entropy is None else self.target_entropy
+        wanted = now.default_target_entropy
+        if self.target_entropy is not None:
+            wanted = self.target_entropy * now.share_of_action
         return learner.mean(now.entropy - wanted)
 
     def summarize(self, metrics: Arrays, batches: ReplayBatch) -> dict[str, float]:
@@ -173,6 +175,8 @@ class _Expectation(NamedTuple):
     entropy: Tensor
     """Of `-log p(action)`."""
     default_target_entropy: Tensor
+    share_of_action: Tensor | float = 1.0
+    """Of the action's components, the share that is not an agent's padding."""
 
 
 def _is_discrete(action_space: Space) -> bool:
@@ -194,12 +198,15 @@ def _values_of(learner: Learner, critic: Copies, obs: Tensors, action: Any) -> T
 def _expectation(learner: Learner, model: BoundModel, critic: Copies, obs: Tensors) -> _Expectation:
     if _is_discrete(learner.plan.action_space):
         return _sum_over_actions(learner, model, critic, obs)
-    action, log_prob = learner.sample_action(model.distribution(model(obs)))
+    policy = model.distribution(model(obs))
+    action, log_prob = learner.sample_action(policy)
+    components = learner.continuous_actions(policy)
     twins = _values_of(learner, critic, obs, action)
     return _Expectation(
         q=learner.ops.minimum(twins[..., 0], twins[..., 1]),
         entropy=-log_prob,
-        default_target_entropy=-float(learner.plan.continuous_actions),
+        default_target_entropy=-components,
+        share_of_action=components / max(learner.plan.continuous_actions, 1),
     )
 
 

@@ -28,6 +28,10 @@ def evaluate(
     env: console.Env = None,
     episodes: console.Episodes = 10,
     seed: console.FirstSeed = 0,
+    opponent: Annotated[
+        str | None,
+        typer.Option(metavar="random|MODEL", help="With several agents: who plays the other seats, in turn."),
+    ] = None,
     sample: Annotated[
         bool,
         typer.Option(
@@ -68,16 +72,20 @@ def evaluate(
     from twinrl.storage import find_model
 
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Frames are drawn in memory; no display is needed.
-    player: Any = model
     if model == RANDOM:
         console.require(env, "--env", "it names the environment to play in, such as CartPole-v1.")
-        console.prepare(imports)
-    else:
-        find_model(Path(model))  # A wrong path is reported before a framework takes seconds to load.
+    paths = {name: Path(name) for name in (model, opponent) if name is not None and name != RANDOM}
+    for path in paths.values():
+        find_model(path)  # A wrong path is reported before a framework takes seconds to load.
+    if paths:
         console.prepare(imports, [backend], device)
-        player = twinrl.load(Path(model), backend=backends.resolve(backend), device=device)
+    else:
+        console.prepare(imports)
+    players: dict[str | None, Any] = {RANDOM: RANDOM, None: None}
+    for name, path in paths.items():
+        players[name] = twinrl.load(path, backend=backends.resolve(backend), device=device)
     result = environments.evaluate(
-        player,
+        players[model],
         console.env_settings(env, imports) if env else env,
         episodes=episodes,
         seed=seed,
@@ -86,8 +94,10 @@ def evaluate(
         max_steps=max_steps,
         video=video,
         info_keys=info_keys or (),
+        opponent=players[opponent],
     )
     report = result.to_dict()
+    episodes = len(result.returns)
     if json:
         console.say_json(report | {"seed": seed, "video": video})
         return
@@ -97,6 +107,11 @@ def evaluate(
         f"lowest {min(result.returns):.6g}, median {report['median_return']:.6g}, "
         f"highest {max(result.returns):.6g}; mean length {report['mean_length']:.6g}"
     )
+    if result.returns_by_agent:
+        means = (f"{name} {sum(each) / len(each):.6g}" for name, each in result.returns_by_agent.items())
+        console.say(f"by agent: {', '.join(means)}")
+    if result.win_rate is not None:
+        console.say(f"won {result.win_rate:.1%}, drew {result.draw_rate:.1%}, lost {result.loss_rate:.1%}")
     if result.metrics:
         console.say(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()))
     if result.illegal_actions:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Final, Literal, Self, TypeAlias
 
@@ -29,6 +30,8 @@ STATEFUL_WRAPPERS = {
     "NormalizeObservation": "Give the model `preprocessors: [{type: normalize}]`.",
     "NormalizeReward": "Use the run's own reward normalisation.",
 }
+_PETTINGZOO_FACTORIES = (":env", ":parallel_env", ":raw_env")
+"""A bare name that ends so is no id, but one of the functions that PettingZoo's modules have."""
 _NOT_FOR_VECTORS = {
     "atari": "ALE's own vector form does that preprocessing: set it under `options`.",
     "wrappers": "Wrap it yourself with gymnasium.wrappers.vector, in a factory.",
@@ -95,7 +98,7 @@ class EnvConfig(Options):
 
     id: str | None = None
     factory: Callable[..., Any] | str | None = None
-    """In place of an id: a function that returns a fresh environment or vector environment, or `module:function`."""
+    """In place of an id: a function that returns a fresh environment of any form, or `module:function`."""
     vector: Annotated[Annotated[Literal["native"], AnyCase] | None, OrOff] = None
     """With `native`, the id is made in its own vector form, which steps all copies in one call."""
     options: Arguments = Field(default_factory=dict)
@@ -151,12 +154,18 @@ class EnvConfig(Options):
         return f"{module}:{function}"
 
 
+def is_game(env: object) -> bool:
+    """Return whether `env` is a PettingZoo environment. One that is has imported that package already."""
+    pettingzoo = sys.modules.get("pettingzoo")
+    return pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
+
+
 def _as_mapping(source: Any) -> Any:
     if isinstance(source, str):
-        return {"id": source.strip()}
+        return {"factory" if source.strip().endswith(_PETTINGZOO_FACTORIES) else "id": source.strip()}
     if isinstance(source, gym.vector.VectorEnv):
         return {"factory": Lent(source)}
-    if isinstance(source, gym.Env):
+    if isinstance(source, gym.Env) or is_game(source):
         raise SpecError(
             f"got the environment {source!s:.80} itself, but a run makes several. "
             "Give its id, or a function that returns a fresh one."

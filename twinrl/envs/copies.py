@@ -9,15 +9,18 @@ from typing import Any, NamedTuple, Protocol
 
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array
+from twinrl.core.spaces.agents import Agents
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import isolation
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.frames import Stacking
+from twinrl.envs.games import Game
 from twinrl.envs.masks import MaskedEnv
 
 FIRST_TRAINING_SEED = 1 << 30
 # An error in one of these comes from unpacking what an environment returned.
 _CALLERS = (str(Path(__file__).with_name("group.py")), isolation.__file__, inspect.getfile(MaskedEnv))
+_READERS_OF_AGENTS = (inspect.getfile(Game), inspect.getfile(Agents))
 
 
 class EnvFailure(Exception):
@@ -120,7 +123,7 @@ def episode_seed(seed: int, number: int, episode: int) -> int:
 def describe_error(error: Exception) -> str:
     """Say what was raised and where, since the command line shows no traceback and an `assert` has no message."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    if isinstance(error, InputError) and frame.filename in _CALLERS:
+    if isinstance(error, InputError) and frame.filename in (*_CALLERS, *_READERS_OF_AGENTS):
         return f"cannot be used: {error}"
     said = f": {str(error).rstrip('.')}" if str(error) else ""
     if frame.filename in _CALLERS and not isinstance(error, MemoryError):

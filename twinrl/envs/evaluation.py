@@ -15,6 +15,7 @@ from twinrl.backends import runtime
 from twinrl.core.errors import InputError, InputTypeError, TwinRLError
 from twinrl.core.execution.runtime import TAKES_MASK, BuiltModel, Runtime
 from twinrl.core.model.plan import Plan
+from twinrl.core.spaces.agents import agents_of
 from twinrl.core.spaces.tree import Key, Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.options import Count, NonNegative, Size
@@ -28,6 +29,8 @@ from twinrl.envs.making import Env, env_maker
 from twinrl.envs.masks import mask_key_of
 from twinrl.envs.saved import saved_env
 from twinrl.envs.scoring import Batch, EpisodeScore, Player, Scorer
+from twinrl.envs.seating import Table
+from twinrl.envs.turns import Turns
 from twinrl.envs.vector import VectorCopies
 from twinrl.envs.vector_forms import VectorAsEnv, holds_one_task
 from twinrl.envs.video import recording
@@ -35,11 +38,17 @@ from twinrl.policy import Policy
 from twinrl.records.translating import translator
 
 RANDOM: Final = "random"
+_OPPONENTS_SEED = 1 << 40
+"""Added to the seed, so that an opponent's draws are not the model's."""
+_RATES = ("win_rate", "draw_rate", "loss_rate")
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The result of `evaluate`. `returns`, which are never clipped, and `lengths` have one entry per episode."""
+    """The result of `evaluate`. `returns`, which are never clipped, and `lengths` have one entry per episode.
+
+    With several agents a return is their mean; or against an opponent, the model's own.
+    """
 
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
@@ -49,6 +58,12 @@ class Evaluation:
     """How many episodes were stopped at `max_steps`."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
     """Means over the episodes: `success_rate` if they give `is_success`, and `info/KEY` for each of `info_keys`."""
+    returns_by_agent: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict, hash=False)
+    """Each of several agents' returns, by episode. Against an opponent, only those that the model earned."""
+    win_rate: float | None = None
+    """Against an opponent, the share of games in which the model's return was above every other agent's."""
+    draw_rate: float | None = None
+    loss_rate: float | None = None
 
     @property
     def mean_return(self) -> float:
@@ -57,13 +72,15 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields and their summary statistics, as `twinrl evaluate --json` prints them."""
+        absent = [] if self.returns_by_agent else ["returns_by_agent"]
+        absent += _RATES if self.win_rate is None else []
         return {
             "mean_return": self.mean_return,
             "std_return": float(np.std(self.returns)),
             "median_return": float(np.median(self.returns)),
             "mean_length": float(np.mean(self.lengths)),
             "episodes": len(self.returns),
-            **dataclasses.asdict(self),
+            **{name: x for name, x in dataclasses.asdict(self).items() if name not in absent},
         }
 
 
@@ -79,6 +96,7 @@ def evaluate(
     max_steps: Size | None = None,
     video: PathName | None = None,
     info_keys: Sequence[str] | str = (),
+    opponent: BuiltModel | Literal["random"] | None = None,
 ) -> Evaluation:
     """Play whole episodes with a model, in an environment that is made for the purpose.
 
@@ -96,6 +114,8 @@ def evaluate(
             whichever is more.
         video: Record the episodes to this `.mp4`, `.webm` or `.gif` file.
         info_keys: Keys of each episode's last `info` to average, beside any that the model's run chose.
+        opponent: With several agents: `"random"` or another model, which plays all but one of them. The model
+            takes each seat in turn, and `episodes` is rounded up so that it has each as often.
 
     Returns:
         Each episode's return and length.
@@ -112,14 +132,28 @@ def evaluate(
     config = config.replace(info_keys=tuple(dict.fromkeys((*config.info_keys, *more_keys))))
 
     with closing(env_maker(config, "rgb_array" if video else None)()) as made:
-        if model_runtime is None:
-            arena = Arena(made, config)
-            make_policy: Callable[[], Player] = functools.partial(arena.blind_policy, seed)
-        else:
-            _check_actions(model_runtime, made, config)
-            arena = Arena(made, config, model_runtime.metadata.get(TAKES_MASK))
-            make_policy = functools.partial(Policy, model, seed=seed, temperature=temperature, masks=False)
+        arena = Arena(made, config, None if model_runtime is None else model_runtime.metadata.get(TAKES_MASK))
+        make_policy = _maker_of(model, arena, seed, temperature)
+        if opponent is not None:
+            if not isinstance(made, Turns) or len(made.agents.names) < 2:
+                raise InputError(f"opponent: needs several agents, and {config.name} has one.")
+            if isinstance(opponent, str):
+                _check_random_play(opponent, config, None, None)
+            elif not runtime(opponent).plan.acting_head().are_q_values:
+                temperature = None
+            arena.make_opponent = _maker_of(opponent, arena, seed + _OPPONENTS_SEED, temperature)
+            episodes += -episodes % len(made.agents.names)
         return arena.evaluate(make_policy, episodes, seed, max_steps, bool(deterministic), video)
+
+
+def _maker_of(
+    player: BuiltModel | str, arena: "Arena", seed: int, temperature: float | None
+) -> Callable[[], Policy | BlindPolicy]:
+    """Return a function that gives a fresh policy for a model or for random play, if that can act in the arena."""
+    if isinstance(player, str):
+        return functools.partial(arena.blind_policy, seed)
+    _check_actions(runtime(player), arena.env, arena.config)
+    return functools.partial(Policy, player, seed=seed, temperature=temperature, masks=False)
 
 
 class Arena:
@@ -134,7 +168,10 @@ class Arena:
         mask_key: Where a blind policy finds a mask in the observation.
         candidate_keys: Where it finds the candidates, as `Head.candidate_keys` gives them.
         time_limit: The one that the environment is registered with, or 0.
+        make_opponent: With several agents: returns who plays all seats but one. None if the policy plays all.
     """
+
+    make_opponent: Callable[[], Policy | BlindPolicy] | None = None
 
     def __init__(self, env: Env, config: EnvConfig, trained_with_masks: bool | None = None) -> None:
         self.env = env
@@ -155,7 +192,7 @@ class Arena:
 
     def evaluate(
         self,
-        make_policy: Callable[[], Player],
+        make_policy: Callable[[], Policy | BlindPolicy],
         episodes: int,
         seed: int,
         max_steps: int | None = None,
@@ -166,12 +203,13 @@ class Arena:
         """As `twinrl.evaluate`. Fewer episodes are played if `is_enough` is true of those so far."""
         env, copies = self.env, self.copies
         steps = max_steps or max(MAX_STEPS, self.time_limit)
+        steps *= env.turns_in_a_step if isinstance(env, Turns) else 1
         scorer = Scorer(copies, self.config, deterministic, self._needs_masks, steps)
         is_vector = isinstance(env, VectorAsEnv)
         tasks = copies.count if isinstance(env, VectorAsEnv) and not holds_one_task(env.vector) else 1
 
         def play(total: int, seeds_once: bool) -> list[EpisodeScore]:
-            policy = make_policy()
+            policy: Player = self._seated(make_policy())
             at_once = tasks if seeds_once or video else copies.count
             played: list[EpisodeScore] = []
             with recording(env, video) if video else contextlib.nullcontext(lambda: None) as add_frame:
@@ -190,7 +228,29 @@ class Arena:
             illegal_actions=sum(score.illegal_actions for score in scores),
             unfinished=sum(not score.finished for score in scores),
             metrics=mean_metrics(score.metrics for score in scores),
+            **(_of_agents(scores, env.agents.names) if isinstance(env, Turns) else {}),
         )
+
+    def _seated(self, policy: Policy | BlindPolicy) -> Player:
+        if not isinstance(self.env, Turns):
+            return policy
+        opponent = None if self.make_opponent is None else self.make_opponent()
+        return Table(self.env, policy, opponent, self.config.reward_clip or math.inf)
+
+
+def _of_agents(scores: Sequence[EpisodeScore], names: Sequence[str]) -> dict[str, Any]:
+    """Return the fields of an `Evaluation` that only several agents have."""
+    by_agent = {
+        name: tuple(score.by_agent[agent] for score in scores if score.seat in (None, agent))
+        for agent, name in enumerate(names)
+    }
+    leads = [
+        score.episode_return - max(np.delete(score.by_agent, score.seat))
+        for score in scores
+        if score.seat is not None
+    ]
+    rates = [float(np.mean(np.sign(leads) == sign)) if leads else None for sign in (1, 0, -1)]
+    return {"returns_by_agent": by_agent, **dict(zip(_RATES, rates, strict=True))}
 
 
 @contextlib.contextmanager
@@ -244,6 +304,11 @@ def _is_deterministic(plan: Plan, deterministic: bool | None, temperature: float
 
 
 def _check_actions(model: Runtime, env: Env, config: EnvConfig) -> None:
+    agents, given = agents_of(model.plan.observation_space), agents_of(env.observation_space)
+    if agents != given:
+        same_names = agents and given and agents.names == given.names
+        theirs = "gives them other spaces" if same_names else f"has {given or 'one agent'}"
+        raise InputError(f"the model acts for {agents or 'one agent'}, but {config.name} {theirs}.")
     own, space = model.plan.action_space, env.action_space
     # A model may have been built on the space that a `ClipAction` shows. A vector's actions are always clipped.
     is_clipped = isinstance(env, VectorAsEnv) or any(isinstance(layer, ClipAction) for layer in layers(env))

@@ -25,6 +25,7 @@ from twinrl.envs.copies import (
 )
 from twinrl.envs.episode_metrics import wanted_entries
 from twinrl.envs.frames import FrameStack, Stacking
+from twinrl.envs.games import Game
 from twinrl.envs.infos import info_text
 from twinrl.envs.making import Env, refuse_running_statistics
 from twinrl.envs.masks import MASK_KEY, MaskedEnv
@@ -199,7 +200,8 @@ class EnvGroup:
         refuse_running_statistics(self.first_env)
         for number in self._numbers[1:]:
             self._add_env(number, self._make())
-        if len({id(tracked.env.unwrapped) for tracked in self._envs}) < len(self._envs):
+        bases = [tracked.env.unwrapped for tracked in self._envs]
+        if len({id(each.game if isinstance(each, Game) else each) for each in bases}) < len(bases):
             raise EnvFailure(self._numbers[-1], "is the same object as another: make a fresh one each time")
         for tracked in self._envs:
             tracked.keeps_info = self._keeps_infos

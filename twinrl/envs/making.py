@@ -22,12 +22,14 @@ from twinrl.core.errors import (
     suggest,
 )
 from twinrl.envs.clipping import layers, real_action_space
-from twinrl.envs.config import STATEFUL_WRAPPERS, EnvConfig, WrapperConfig
+from twinrl.envs.config import STATEFUL_WRAPPERS, EnvConfig, WrapperConfig, is_game
 from twinrl.envs.engines import is_ale, make_ale, remaker
 from twinrl.envs.frames import FrameStack
+from twinrl.envs.games import Game
 from twinrl.envs.inner_copies import copies_to_inspect
 from twinrl.envs.masks import MaskedEnv
 from twinrl.envs.switches import has_bare_words, settled_for
+from twinrl.envs.turns import Turns
 from twinrl.envs.variables import with_values
 from twinrl.envs.vector_adapter import VectorAdapter
 from twinrl.envs.vector_forms import VectorAsEnv, VectorEnv, innermost
@@ -54,11 +56,14 @@ def make_env(source: Any, render_mode: str | None = None) -> MaskedEnv:
     return MaskedEnv(env_maker(config, render_mode)(), config.masks)
 
 
-def env_maker(config: EnvConfig, render_mode: str | None = None, copies: int = 1) -> Callable[[], Env]:
+def env_maker(
+    config: EnvConfig, render_mode: str | None = None, copies: int = 1, in_turns: bool = True
+) -> Callable[[], Env]:
     """Return a function that makes a fresh environment as `config` describes it.
 
     Every name is resolved now, so the function needs no registry and can be sent to another process.
     A vector environment comes inside a `VectorAsEnv`. With `vector: native`, it has `copies` copies.
+    One with several agents comes as a `Game`, and with `in_turns` inside `Turns`.
     """
     config = with_values(_with_words_settled(config))
     options: dict[str, Any] = dict(config.options)
@@ -75,10 +80,10 @@ def env_maker(config: EnvConfig, render_mode: str | None = None, copies: int = 1
     if any(needs_frames(find_wrapper(each.type)) for each in config.wrappers):
         # The frames may be what the model observes, so the config's own mode comes first.
         render_mode = options.get("render_mode") or "rgb_array"
-    if render_mode and (config.id is not None or _takes(factory, "render_mode")):
+    if render_mode and (config.id is not None or _takes_render_mode(factory)):
         options["render_mode"] = render_mode
     wrappers = [_resolve_wrapper(each) for each in config.wrappers]
-    return functools.partial(_make, config, factory, options, wrappers)
+    return functools.partial(_make, config, factory, options, wrappers, in_turns)
 
 
 def _make_native_vector(spec: EnvSpec, copies: int, **options: Any) -> VectorEnv:
@@ -97,9 +102,13 @@ def _resolve_wrapper(config: WrapperConfig) -> Callable[[Env], Env]:
     return functools.partial(apply_wrapper, wrapper, {**config.options, **functions})
 
 
-def _takes(function: Callable[..., Any], argument: str) -> bool:
+def _takes_render_mode(factory: Callable[..., Any]) -> bool:
+    """PettingZoo's factories hand all their keywords on."""
     with contextlib.suppress(TypeError, ValueError):
-        return argument in inspect.signature(function).parameters
+        parameters = inspect.signature(factory).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        is_pettingzoos = getattr(factory, "__name__", "") in ("env", "parallel_env", "make")
+        return "render_mode" in parameters or (takes_any and is_pettingzoos)
     return False
 
 
@@ -108,12 +117,15 @@ def _make(
     factory: Callable[..., Any],
     options: dict[str, Any],
     wrappers: list[Callable[[Env], Env]],
+    in_turns: bool,
 ) -> Env:
     stage = f"the environment {config.name}"
     try:
         env = factory(**copy.deepcopy(options))  # An environment may change a list that it is given.
         if isinstance(env, gym.vector.VectorEnv):
             return VectorAsEnv(VectorAdapter(env, config, remaker(env, factory, options)))
+        if is_game(env):
+            return as_game(env, config, in_turns)
         if not isinstance(env, gym.Env):
             raise InputError(f"{config.name} returned {type(env).__name__}, not a gymnasium.Env.")
         for name in ("observation_space", "action_space"):
@@ -143,6 +155,20 @@ def _make(
         cause = error.__context__ if is_raised_anew else error
         raise InputError(f"{stage} cannot be made: {type(error).__name__}: {cause}") from cause
     return FrameStack(env, config.frame_stack) if config.frame_stack > 1 else env
+
+
+def as_game(env: Any, config: EnvConfig, in_turns: bool = True) -> Env:
+    """Return a PettingZoo environment as `env_maker` gives it."""
+    for name in ("atari", "wrappers", "frame_stack"):
+        if getattr(config, name) != EnvConfig.model_fields[name].default:
+            raise SpecError(
+                f"env: {name} does not apply to an environment with several agents. Wrap it yourself, in a factory."
+            )
+    try:
+        game = Game(env)
+    except TwinRLError as error:
+        raise type(error)(f"{config.name} cannot be used: {error}") from None
+    return Turns(game) if in_turns else game
 
 
 def _with_real_bounds(env: Env) -> Env:

@@ -42,7 +42,7 @@ def refuse_one_object(envs: Environments) -> None:
                     f"env: {config.name} returns the same object each time, or the same copies in it. Make fresh "
                     "ones in it, or give the vector environment itself as the `env`."
                 )
-    elif envs.count == 1:  # Several copies have shown it already.
+    elif envs.copies.count == 1:  # Several copies have shown it already.
         Environments(config.replace(processes=0, masks=False), 2, seed=0).close()
 
 

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 
@@ -15,6 +15,7 @@ from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.secrets import variables_in
 from twinrl.envs.clipping import layers
 from twinrl.envs.config import EnvConfig, WrapperConfig
+from twinrl.envs.games import Game
 from twinrl.envs.group import EnvGroup
 from twinrl.envs.making import Env, env_maker, find_spec, find_wrapper, split_name, without_version
 from twinrl.envs.stepping import Environments
@@ -254,11 +255,14 @@ def _is_subclass(found: object, base: type) -> bool:
 def model_env(model: BuiltModel, env: Any = None) -> Env:
     """Make an environment that is wrapped as in the model's training. Close it after use.
 
+    For a model of several agents, it is PettingZoo's.
+
     Args:
         model: A model on any backend.
         env: An id or a factory. Left out, it is the environment that the model was trained in.
     """
-    return env_maker(saved_env(runtime(model).metadata, env))()
+    made = env_maker(saved_env(runtime(model).metadata, env), in_turns=False)()
+    return cast(Env, made.game) if isinstance(made, Game) else made
 
 
 def _imported_factory(name: str) -> type:

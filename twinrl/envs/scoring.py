@@ -21,11 +21,12 @@ from twinrl.envs.config import EnvConfig
 from twinrl.envs.copies import EnvFailure, Outcome
 from twinrl.envs.group import EnvGroup
 from twinrl.envs.masks import NO_MASKS, goes_against, mask_key_of, rule_of
+from twinrl.envs.seating import Table
 from twinrl.envs.stepping import Environments
 from twinrl.envs.vector import VectorCopies
 from twinrl.policy import Policy
 
-Player: TypeAlias = Policy | BlindPolicy
+Player: TypeAlias = Policy | BlindPolicy | Table
 
 
 @dataclasses.dataclass
@@ -37,6 +38,10 @@ class EpisodeScore:
     start: bytes = b""
     """A digest of the copies' observations after the reset that began it."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    by_agent: tuple[float, ...] = ()
+    """With several agents, each one's return."""
+    seat: int | None = None
+    """Against an opponent, the agent that the policy played."""
 
 
 class Batch(NamedTuple):
@@ -157,6 +162,8 @@ class Scorer:
                         by_copy[row].append(playing[row])
         for row, score in playing.items():
             score.episode_return = float(self._copies.returns()[row])
+        if isinstance(self._policy, Table):
+            _add_agents(by_copy[0][0], self._policy)
         return [score for one_round in zip(*by_copy, strict=False) for score in one_round]
 
     def _act(self, last: Outcome, rewards: Array) -> tuple[Any, Outcome]:
@@ -167,11 +174,21 @@ class Scorer:
             mask = None if envs.masks is None else envs.masks[0]
             actions = [self._policy.act(last.observations[0], self._deterministic, mask, rewards[0])]
             return actions, self._copies.step_each(actions)
+        assert not isinstance(self._policy, Table)
         decision = self._policy.step(
             envs.observations, self._state, envs.starts, self._deterministic, envs.masks, rewards
         )
         self._state = decision.state
         return decision.action, self._copies.step(decision.action)
+
+
+def _add_agents(score: EpisodeScore, table: Table) -> None:
+    """A game's length is its steps, and not its decisions. Its return is the agents' mean, or the policy's own."""
+    game = table.turns.game
+    score.by_agent = tuple(game.returns.tolist())
+    score.seat = table.seat
+    score.length = game.steps
+    score.episode_return = float(game.returns.mean() if table.seat is None else game.returns[table.seat])
 
 
 class _Judge:

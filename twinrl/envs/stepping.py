@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from twinrl.core.errors import FormatError, InputError, StepError
 from twinrl.core.ops import Array, Shape
+from twinrl.core.spaces.agents import Agents
 from twinrl.core.spaces.tree import Space
 from twinrl.envs import batches
 from twinrl.envs.calls import MethodCall
@@ -44,13 +45,15 @@ class Step(NamedTuple):
     truncated: Array
     """Cut off by a time limit. Never true together with `terminated`."""
     episodes: list[tuple[float, int]]
-    """The return and length of each episode that ended. If empty, `next_obs` is what to act on next."""
+    """The return and length of each episode that ended."""
     taken: Array | None = None
-    """False where a vector environment ignored the action and only reset: that is no transition. None if nowhere."""
+    """False where the step is no transition: a vector environment only reset, or an agent waits. None if nowhere."""
     episode_metrics: Sequence[dict[str, float]] = ()
     """For each of `episodes`, the user's own measures of it."""
     infos: Sequence[str] = ()
     """Where the environments have `goals`, each one's `info_text`."""
+    has_ends: bool = False
+    """Whether any row has ended. If none has, `next_obs` is what to act on next."""
 
 
 class Environments:
@@ -78,7 +81,10 @@ class Environments:
         stacking: How frames are stacked, for a replay that stores each once.
         why_fresh: As in `Copies`.
         goals: What `follow_goals` was given, or None.
+        agents: None, unless the rows are those of several agents: see `AgentRows`.
     """
+
+    agents: Agents | None = None
 
     def __init__(
         self,
@@ -266,6 +272,7 @@ class Environments:
             next_obs=self._successors(outcome),
             next_masks=None if self._mask_shape is None else self._checked(self._stack_masks, next_masks),
             episode_metrics=[self._metrics(ending) for ending in outcome.endings],
+            has_ends=True,
         )
 
     def _successors(self, outcome: Outcome) -> Any:
@@ -327,7 +334,7 @@ class Environments:
 
 
 def _make_copies(config: EnvConfig, count: int, seed: int, first: int) -> Copies:
-    make = env_maker(config, copies=count)
+    make = env_maker(config, copies=count, in_turns=False)
     numbers = range(first, first + count)
     if config.processes:
         return ProcessEnvGroup(

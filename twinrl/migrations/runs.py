@@ -56,8 +56,10 @@ def _upgrade_online(config: dict[str, Any], built_in: list[str]) -> dict[str, An
         upgraded["env"] = upgrade_env(config["env"])
     if isinstance(config.get("algorithm"), dict):
         has_replay = "replay_size" in config["algorithm"]  # It may be a user's own algorithm.
-        added = {"hindsight": False} if has_replay else {}
+        added = {"self_play": False} | ({"hindsight": False} if has_replay else {})
         upgraded["algorithm"] = added | upgrade_part(config["algorithm"], "algorithm", built_in)
+    if isinstance(config.get("evaluation"), dict):
+        upgraded["evaluation"] = {"opponent": None} | config["evaluation"]
     if isinstance(config.get("model"), dict):
         upgraded["model"] = upgrade_spec(config["model"], built_in)
     return upgraded

@@ -17,6 +17,7 @@ from twinrl import backends
 from twinrl.core.errors import InputError, OverwriteError, RunError, TwinRLError, import_extra
 from twinrl.core.files import replacing
 from twinrl.core.ops import Array
+from twinrl.core.spaces.agents import agents_of
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import PathName, checked
 from twinrl.core.specs.options import Count, Size
@@ -74,6 +75,8 @@ def record(
     config = saved_env(metadata, env)
 
     with make_env(config) as environment, replacing(path) as draft:
+        if agents_of(environment.observation_space):
+            raise InputError(f"{config.name} has several agents, and a log holds the decisions of one.")
         if isinstance(policy, Policy):
             environment.fit_masks_to(backends.runtime(policy.model))
             decide = _model_decisions(policy, environment)

@@ -8,7 +8,7 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -16,6 +16,7 @@ from gymnasium import spaces
 from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import Runtime
 from twinrl.core.ops import Array
+from twinrl.core.spaces.agents import AGENT, Agents, agents_of
 from twinrl.core.spaces.tree import Space
 from twinrl.records.log_schema import LogSchema, category_text, joint_action_name, observation, schema_of
 from twinrl.records.raw_features import RecordReader, index_columns, is_blank, is_sequence
@@ -48,6 +49,8 @@ class Translator:
 
 def translator(runtime: Runtime) -> Translator:
     """Return the translator for a model: one for raw records if it was trained from a log."""
+    if agents := agents_of(runtime.plan.observation_space):
+        return _OwnSpaces(agents)
     schema = schema_of(runtime.metadata)
     if schema is None:
         return Translator()
@@ -56,6 +59,32 @@ def translator(runtime: Runtime) -> Translator:
     if schema.parametric:
         return _CandidateActions(schema)
     return _JointActions(schema) if schema.action_form == "multi_discrete" else _NamedActions(schema)
+
+
+class Turn(NamedTuple):
+    """The observation of one of several agents, as its environment gives it."""
+
+    agent: int
+    obs: Any
+
+
+class _OwnSpaces(Translator):
+    """Pads a `Turn`, and answers it in that agent's own space. Any other observation is padded already."""
+
+    def __init__(self, agents: Agents) -> None:
+        self._agents = agents
+
+    def one(self, obs: Any, action_mask: Any) -> tuple[Any, Any]:
+        if not isinstance(obs, Turn):
+            return obs, action_mask
+        agents = self._agents
+        mask = None if action_mask is None else agents.pad_mask(obs.agent, action_mask)
+        return agents.observations.nest(agents.pad(*obs)) | {AGENT: obs.agent}, mask
+
+    def action(self, action: Any, obs: Any) -> Any:
+        if not isinstance(obs, Turn):
+            return action
+        return self._agents.own_action(obs.agent, self._agents.actions.flatten(action, 0))
 
 
 def _from_environment(obs: Any) -> bool:

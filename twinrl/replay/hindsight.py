@@ -9,12 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator
+from pydantic import Field
 
 from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array
-from twinrl.core.specs.documents import truth_of
-from twinrl.core.specs.options import AnyCase, Options, Size, canonical_word
+from twinrl.core.specs.options import AnyCase, Options, Size, auto_or_off
 from twinrl.envs.goals import Disagreement, GoalRules, Goals, Verdict
 from twinrl.envs.infos import read_info
 from twinrl.envs.stepping import Step
@@ -44,22 +43,8 @@ class Hindsight(Options):
     """How many steps are drawn with such a goal, for each that is drawn with the real one."""
 
 
-def _read_setting(value: object) -> object:
-    """One validator for all the forms, since a union would report each error several times."""
-    if isinstance(value, Hindsight | Mapping):
-        return Hindsight.model_validate(value)
-    if canonical_word(value) == "auto":
-        return "auto"
-    is_on = False if value is None else truth_of(value)
-    if not isinstance(is_on, bool):
-        raise ValueError(f"expected auto, true, false, or a strategy and goals, got {value!r:.80}.")
-    return is_on and Hindsight()
-
-
 HindsightSetting = Annotated[
-    Hindsight | Literal["auto", False],
-    PlainValidator(_read_setting),
-    PlainSerializer(lambda setting: setting.to_dict() if isinstance(setting, Hindsight) else setting),
+    Hindsight | Literal["auto", False], *auto_or_off(Hindsight, "a strategy and goals")
 ]
 
 

@@ -45,6 +45,7 @@ from twinrl.replay.hindsight import HindsightSetting
 from twinrl.training.default_model import for_each_box, relu_network
 from twinrl.training.experience.action_noise import NoiseColor
 from twinrl.training.experience.exploration import EpsilonGreedy, Exploration, NoisyActions, SampleFromPolicy
+from twinrl.training.experience.self_play import SelfPlaySetting
 from twinrl.training.task import LoggedRewards, Task, is_long
 
 Rate = Annotated[Number, Field(gt=0, le=1)]
@@ -128,6 +129,7 @@ class Algorithm(_Base):
     max_grad_norm: Positive | None = None
     normalize_rewards: AutoOrFlag = False
     curiosity: Annotated[CuriosityConfig | None, Switch] = None
+    self_play: SelfPlaySetting = "auto"
 
     _declared_again: ClassVar[frozenset[str]] = frozenset()
     """The options to which a user's subclass of a built-in algorithm has given new defaults."""
@@ -437,6 +439,6 @@ class LogAlgorithm(ReplayAlgorithm):
 
 ENVIRONMENT_OPTIONS = (
     "num_envs", "normalize_rewards", "curiosity", "train_every", "updates", "learning_starts", "replay_size",
-    "n_step", "prioritized", "hindsight",
+    "n_step", "prioritized", "hindsight", "self_play",
 )  # fmt: skip
 """The options of a replay algorithm that concern environments and their replay, and so not a log."""

@@ -14,7 +14,8 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.arguments import Flag, PathName, checked
 from twinrl.core.specs.places import at
-from twinrl.envs import Environments, with_exact_id
+from twinrl.envs import with_exact_id
+from twinrl.envs.agent_rows import open_environments
 from twinrl.envs.opening import (
     action_space_of,
     evaluates_apart,
@@ -31,6 +32,7 @@ from twinrl.training.config.reading import ConfigSource, validated_spec
 from twinrl.training.config.resuming import Folder, has_started, require_same, resumed_config, saved_model
 from twinrl.training.loop import Callback, Timetable
 from twinrl.training.runs import RunFolder
+from twinrl.training.setup.agents import settle_self_play
 from twinrl.training.setup.completing import default_spec, plan_model, settled
 from twinrl.training.setup.composing import compose_config
 from twinrl.training.setup.footprint import check_memory
@@ -132,9 +134,13 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
         config = config.replace(env=env_for_init(config.init.source, config.env))
 
     own = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
-    envs = Environments(config.env, own.stop - own.start, config.seed, own.start, start=False)
+    envs = open_environments(config.env, own.stop - own.start, config.seed, own.start)
     stack.enter_context(envs)
-    config = _with_num_envs(config, envs.count * workers.size)
+    if envs.agents and workers.size > 1:
+        raise SpecError(
+            f"{config.env.name} has several agents, which train in one process and not on several workers."
+        )
+    config = _with_num_envs(config, envs.copies.count * workers.size)
     spaces = envs.observation_space, action_space_of(envs, saved_model(resume))
     plan = _plan(config, resume, *spaces)
     if config.init is not None and resume is None:
@@ -142,6 +148,7 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     algorithm, notes = settle_hindsight(config.algorithm, envs, plan, is_new=not has_started(resume))
     task = Task(plan, config.steps, swaps_goals=envs.goals is not None)
     config = config.replace(algorithm=settled(algorithm, config.init, task))
+    config, more_notes = settle_self_play(config, envs, plan)
     _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)
     config = config.replace(model=plan.spec.to_dict())
@@ -158,7 +165,7 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     )
 
     trainer = _TRAINERS[config.algorithm.experience](config, envs, model, workers)
-    trainer.notes += notes
+    trainer.notes += notes + more_notes
     return Prepared(trainer, _timetable(config), config.to_save())
 
 

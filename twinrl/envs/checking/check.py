@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from twinrl.core.errors import InputError, RunError, SpecError
 from twinrl.core.spaces import tree
@@ -18,13 +19,14 @@ from twinrl.envs.checking.report import EnvReport, Finding, Stuck
 from twinrl.envs.checking.rewards import only_reward, reward_faults
 from twinrl.envs.checking.seeds import seed_faults
 from twinrl.envs.clipping import layers
-from twinrl.envs.config import EnvConfig
+from twinrl.envs.config import EnvConfig, is_game
 from twinrl.envs.copies import EnvFailure, describe_error
 from twinrl.envs.episodes import MAX_STEPS
 from twinrl.envs.evaluation import RANDOM, Arena, closing
 from twinrl.envs.group import EnvGroup
-from twinrl.envs.making import Env, env_maker, refuse_running_statistics
+from twinrl.envs.making import Env, as_game, env_maker, refuse_running_statistics
 from twinrl.envs.scoring import EpisodeScore
+from twinrl.envs.turns import Turns
 from twinrl.envs.vector_forms import Lent, VectorAsEnv
 
 SECONDS = 4.0
@@ -45,8 +47,8 @@ def check_env(env: Any) -> EnvReport:
     An environment that raises, or gives a NaN, ends the check with a finding.
 
     Args:
-        env: An id, a factory, a vector environment or a run config's `env`. A `gymnasium.Env` will do too, and is
-            left open.
+        env: An id, a factory, a vector environment or a run config's `env`. A `gymnasium.Env` or a PettingZoo
+            environment will do too, and is left open.
 
     Returns:
         The findings, and the returns of those actions.
@@ -55,6 +57,10 @@ def check_env(env: Any) -> EnvReport:
         if isinstance(env, gym.Env):
             make = None
             made, config = env, EnvConfig(id=env.spec.id if env.spec else type(env.unwrapped).__name__)
+        elif is_game(env):
+            make = None
+            config = EnvConfig(id=str(env))
+            made = as_game(env, config)
         else:
             config = EnvConfig.of(env).replace(
                 frame_stack=1
@@ -90,6 +96,7 @@ class _Check:
 
     def __init__(self, arena: Arena, report: EnvReport, make: Callable[[], Env] | None) -> None:
         self._make = make
+        _tell_rewards_apart(arena.env)
         self._arena = arena
         self._report = report
         self._prober = Prober(arena)
@@ -133,6 +140,7 @@ class _Check:
         def play_afresh(seed: int) -> list[Episode]:
             assert self._make is not None
             with closing(self._make()) as fresh:
+                _tell_rewards_apart(fresh)
                 return play(seed, Prober(Arena(fresh, self._arena.config)))
 
         faults = list(seed_faults(env, play, play_afresh if self._make else None))
@@ -178,7 +186,7 @@ class _Check:
 
     def _check_interface(self) -> None:
         env = self._arena.env
-        if isinstance(env, VectorAsEnv):  # Gymnasium has no checker for these.
+        if isinstance(env, VectorAsEnv | Turns):  # Gymnasium has no checker for these.
             return
         try:
             action = self._prober.first_action(self._arena.blind_policy(0))
@@ -248,6 +256,12 @@ class _Check:
                 f"Episodes that had not ended were stopped after {min(stopped.values()):,} steps or more, for: "
                 f"{', '.join(stopped)}."
             )
+
+
+def _tell_rewards_apart(env: Env) -> None:
+    """Weigh several agents' rewards unequally. Their mean would hide all those of a zero-sum game."""
+    if isinstance(env, Turns):
+        env.weights = 1 / np.arange(1, len(env.weights) + 1) / np.sum(1 / np.arange(1, len(env.weights) + 1))
 
 
 def _any_ended(episodes: Sequence[Episode]) -> bool:

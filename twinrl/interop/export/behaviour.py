@@ -10,11 +10,13 @@ from twinrl import backends
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.model.serving import Runner, Serving
 from twinrl.core.ops import Array
+from twinrl.core.spaces.agents import AGENT, agents_of
 from twinrl.core.spaces.field import Field
 from twinrl.envs.config import EnvConfig
 from twinrl.envs.episodes import MAX_STEPS, EpisodeRunner, Timestep
 from twinrl.envs.making import make_env
 from twinrl.envs.masks import mask_size_of
+from twinrl.envs.turns import SINCE_LAST_TURN
 from twinrl.interop.export.reference import as_inputs, join_rows, next_state, sample_inputs, sample_noise
 from twinrl.models import convert
 from twinrl.parity.comparing import Arrays
@@ -156,20 +158,20 @@ def _towards_the_middle(field: Field, x: Array, scale: float) -> Array:
 
 
 class _Player:
-    """Runs a serving function on one row at a time, and carries its memory from step to step."""
+    """Runs a serving function on one row at a time, and carries each agent's memory from step to step."""
 
     def __init__(self, serving: Serving, run: Runner) -> None:
         self.serving = serving
         self._run = run
-        self._state: Arrays = {}
+        self._states: dict[int, Arrays] = {}
 
     def reset(self) -> None:
-        self._state = {}
+        self._states = {}
 
-    def act(self, inputs: Arrays) -> Arrays:
+    def act(self, inputs: Arrays, agent: int = 0) -> Arrays:
         """Return each field of the action, `[1, ...]`, by the field's name. The state in `inputs` starts an episode."""
-        outputs = self._run(inputs | self._state)
-        self._state = next_state(outputs)
+        outputs = self._run(inputs | self._states.get(agent, {}))
+        self._states[agent] = next_state(outputs)
         return {key: np.array(outputs[name]) for key, name in self.serving.action_names.items()}
 
 
@@ -186,9 +188,9 @@ class _Shadowed(_Player):
         super().reset()
         self._shadow.reset()
 
-    def act(self, inputs: Arrays) -> Arrays:
-        self._own_actions.append(super().act(inputs))
-        self._shadow_actions.append(self._shadow.act(inputs))
+    def act(self, inputs: Arrays, agent: int = 0) -> Arrays:
+        self._own_actions.append(super().act(inputs, agent))
+        self._shadow_actions.append(self._shadow.act(inputs, agent))
         return self._own_actions[-1]
 
     def behaviour(self) -> Behaviour:
@@ -224,17 +226,19 @@ def _play(runner: EpisodeRunner, player: _Player, model: BuiltModel, seed: int) 
     rule = serving.plan.acting_head().mask
     translate = translator(backends.runtime(model))
     rng = np.random.default_rng(seed)
-    last_action: Arrays = {}
+    has_agents = agents_of(serving.plan.observation_space) is not None
+    last_actions: dict[int, Arrays] = {}
 
     def act(timestep: Timestep) -> Any:
         obs, mask = translate.one(timestep.obs, timestep.mask)
         arrays = zip(observations.fields, observations.flatten(obs, 0), strict=True)
         given = {field.name: np.asarray(x)[None] for field, x in arrays}
-        given |= sample_noise(serving, rng, batch=1) | last_action
-        given["prev_reward"] = np.array([timestep.clipped_reward])
+        agent = int(obs[AGENT]) if has_agents else 0
+        given |= sample_noise(serving, rng, batch=1) | last_actions.get(agent, {})
+        given["prev_reward"] = np.array([timestep.info.get(SINCE_LAST_TURN, timestep.clipped_reward) or 0.0])
         if not rule.refusal:
             given["action_mask"] = np.ones((1, rule.size)) if mask is None else np.reshape(mask, (1, -1))
-        last_action.update(player.act(as_inputs(serving, given, batch=1)))
+        last_action = last_actions[agent] = player.act(as_inputs(serving, given, batch=1), agent)
         # A Discrete holds scalars; any other space of shape () holds arrays.
         fields = [(field, last_action[field.name].astype(field.dtype)) for field in actions.fields]
         action = [x[0] if field.discrete else x[0, ...] for field, x in fields]

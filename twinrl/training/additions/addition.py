@@ -33,7 +33,7 @@ class Experience(NamedTuple):
     terminated: Array
     """True where that was a real end."""
     taken: Array
-    """False where a vector environment only reset."""
+    """False where a vector environment only reset, or where an agent waits."""
     metrics: Arrays
     """Shaped as `rewards`. The run reports the mean of each over the steps that were taken."""
     change_of_units: float = 1.0

@@ -60,11 +60,14 @@ class ReturnPeaks:
         self._peaks = np.zeros(count)
         self._lengths = np.zeros(count, np.int64)
 
-    def add(self, rewards: Array, ends: Array, terminated: Array) -> None:
-        """Take in one step's `rewards`, whether each episode `ends` with it, and whether for good. Each is `[envs]`."""
-        self._returns = self._gamma * self._returns + rewards
+    def add(self, rewards: Array, ends: Array, terminated: Array, taken: Array | bool = True) -> None:
+        """Take in one step's `rewards`, whether each episode `ends` with it, and whether for good. Each is `[envs]`.
+
+        Where the step is not `taken`, no time passes.
+        """
+        self._returns = np.where(taken, self._gamma * self._returns + rewards, self._returns)
         self._peaks = np.maximum(self._peaks, np.abs(self._returns))
-        self._lengths = self._lengths + 1
+        self._lengths = self._lengths + taken
         done = ends | (self._lengths >= self._stretch)
         if done.any():
             discounts = self._gamma**self._lengths * ~terminated

@@ -35,8 +35,11 @@ class RewardNormalizer:
             taken: Of the same shape: false where no step was taken. Left out, all were.
         """
         returns = np.array(rewards, dtype=np.float64, ndmin=2)
-        for step_returns, step_ended in zip(returns, np.atleast_2d(ended), strict=True):
-            step_returns += self._gamma * self._returns
+        discounts = (
+            np.full(returns.shape, self._gamma) if taken is None else np.where(taken, self._gamma, 1.0)
+        )
+        for step_returns, step_ended, discount in zip(returns, *np.atleast_2d(ended, discounts), strict=True):
+            step_returns += discount * self._returns
             self._returns = np.where(step_ended, 0.0, step_returns)
         if taken is not None:
             returns = returns[np.atleast_2d(taken)]

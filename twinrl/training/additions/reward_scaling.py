@@ -14,8 +14,8 @@ from twinrl.training.experience.collector import join_rows
 class RewardScaling(Addition):
     """Every worker keeps the statistics of all environments. Rewards are stored raw, and scaled when they are used."""
 
-    def __init__(self, algorithm: Algorithm, workers: Workers) -> None:
-        self._normalizer = RewardNormalizer(algorithm.num_envs, algorithm.gamma)
+    def __init__(self, algorithm: Algorithm, rows: int, workers: Workers) -> None:
+        self._normalizer = RewardNormalizer(rows, algorithm.gamma)
         self._workers = workers
 
     def collect(self, experience: Experience) -> Experience:

@@ -17,12 +17,12 @@ from twinrl.training.value_scale import ValueScale
 class ValueScaling(Addition):
     """Fits the scale to the returns that the run sees. Rewards are stored raw, and scaled when they are used.
 
-    Every worker keeps the statistics of all environments.
+    Every worker keeps the statistics of all environments, which have so many `rows`.
     """
 
-    def __init__(self, scale: ValueScale, algorithm: Algorithm, workers: Workers) -> None:
+    def __init__(self, scale: ValueScale, algorithm: Algorithm, rows: int, workers: Workers) -> None:
         self._scale = scale
-        self._returns = ReturnPeaks(algorithm.num_envs, algorithm.gamma)
+        self._returns = ReturnPeaks(rows, algorithm.gamma)
         self._workers = workers
 
     def collect(self, experience: Experience) -> Experience:
@@ -31,7 +31,7 @@ class ValueScaling(Addition):
             self._scale.multiply(experience.change_of_units)
         if experience.at_goal is not None:
             self._returns.add_repeated(*experience.at_goal)
-        own = (experience.rewards, experience.ends, experience.terminated)
+        own = (experience.rewards, experience.ends, experience.terminated, experience.taken)
         for step in zip(*(np.atleast_2d(join_rows(self._workers, x, axis=-1)) for x in own), strict=True):
             self._returns.add(*step)
         return experience

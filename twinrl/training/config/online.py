@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from twinrl.core.specs.options import AnyCase, Count, Options, Size, Switch, keys_of, spelled
+from twinrl.core.specs.options import AnyCase, Count, Options, OrOff, Size, Switch, keys_of, spelled
 from twinrl.envs import EnvConfig, with_exact_id
 from twinrl.envs.variables import without_secrets, without_sources
 from twinrl.training.algorithm import AlgorithmSpec
@@ -22,6 +22,8 @@ class EvaluationConfig(Options):
     seed: Count = 1_000_000
     """Far from the seeds of `twinrl evaluate`, which then does not score the episodes that chose the best."""
     max_steps: Size | None = None
+    opponent: Annotated[Annotated[Literal["random"], AnyCase] | None, OrOff] = None
+    """With several agents: whom the model plays against. Left out, it is `random` in a zero-sum game of two."""
 
 
 class RunConfig(TrainingConfig):

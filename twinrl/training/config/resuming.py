@@ -61,9 +61,9 @@ def resumed_config(
             changes.pop("model", None)
         # What is `auto` was settled when the run began.
         settled = [name for name in ("compile", "threads") if changes.get(name) == "auto"]
-        if getattr(changes.get("algorithm"), "hindsight", None) == "auto":
-            as_settled = written["algorithm"].get("hindsight", "auto")
-            changes["algorithm"] = changes["algorithm"].replace(hindsight=as_settled)
+        for name in ("hindsight", "self_play"):
+            if getattr(changes.get("algorithm"), name, None) == "auto" and name in written["algorithm"]:
+                changes["algorithm"] = changes["algorithm"].replace(**{name: written["algorithm"][name]})
         config = saved.replace(**{name: x for name, x in changes.items() if name not in settled})
         require_same(config.course(), saved.course(), run)
     return config

@@ -79,6 +79,10 @@ class Collector:
         """Return the model's inputs for the next observations that `step` gave, as if no episode had ended."""
         return self._timed(next_obs, np.zeros(self.envs.count, bool))
 
+    def standing(self, actions: Sequence[Array], outputs: Arrays) -> tuple[Sequence[Array], Arrays]:
+        """Return the decisions that the next `step` is to get. They are these, unless several agents take turns."""
+        return actions, outputs
+
     def step(self, actions: Sequence[Array], outputs: Arrays) -> tuple[Step, dict[str, Array]]:
         """Take one step in each environment.
 
@@ -101,11 +105,14 @@ class Collector:
             self.give_up(failure)
             raise
         if self.memory:
-            self.memory = {name: outputs[name] for name in self.memory}
-            self._previous = self._history(actions, step.rewards)
+            self._remember(actions, outputs, step)
         next_obs = self._read(step.next_obs, step.next_masks)
-        self.obs = self._read(self.envs.observations, self.envs.masks) if step.episodes else next_obs
+        self.obs = self._read(self.envs.observations, self.envs.masks) if step.has_ends else next_obs
         return step, next_obs
+
+    def _remember(self, actions: Sequence[Array], outputs: Arrays, step: Step) -> None:
+        self.memory = {name: outputs[name] for name in self.memory}
+        self._previous = self._history(actions, step.rewards)
 
     def mark(self, rng: np.random.Generator, steps: int, workers: Workers) -> None:
         """Note where the run stands before a rollout of `steps`.
@@ -151,7 +158,7 @@ class Collector:
         """
         if self._state_before_failure:
             return self._state_before_failure
-        lanes = [lost_episode(self.envs.steps_per_copy)] * self.envs.count
+        lanes = [lost_episode(self.envs.steps_per_copy)] * self.envs.copies.count
         if self._failure is None:
             try:
                 lanes = self.envs.snapshot(longest)[EPISODES_KEY]

@@ -90,11 +90,29 @@ class Minibatches:
         order = np.take_along_axis(shuffled_in_time, env_keys.argsort(2), 2).reshape(epochs, -1)
         filled_up = order.take(np.arange(self.per_epoch * self._own_size), axis=1, mode="wrap")
         sequences = filled_up.reshape(-1, self._own_size)
+        return Selection(sequences, self._rows_of(sequences, envs), self._weights)
+
+    def draw_among(self, rng: np.random.Generator, taken: Array) -> Selection:
+        """As `draw`, but only of the sequences that begin with a step that is `taken [steps, envs]`.
+
+        Where agents take turns, those are a small and changing share. Each minibatch gets about as many.
+        """
+        epochs, size = self._shape[0], self._own_size
+        real = np.flatnonzero(taken[:: self._length])
+        places = np.arange(math.ceil(len(real) / size) * size).reshape(size, -1).T
+        order = rng.permuted(np.tile(real, (epochs, 1)), axis=1)
+        sequences = order.take(places, axis=1, mode="wrap").reshape(-1, size)
+        rows = self._rows_of(sequences, taken.shape[1])
+        is_first_use = np.tile(places < len(real), (epochs, 1))
+        counts = taken.take(rows) & (is_first_use[..., None] if self._has_memory else is_first_use)
+        return Selection(sequences, rows, counts / counts.sum(tuple(range(1, rows.ndim)), keepdims=True))
+
+    def _rows_of(self, sequences: Array, envs: int) -> Array:
         if not self._has_memory:
-            return Selection(sequences, sequences, self._weights)
+            return sequences
         position, env = np.divmod(sequences[..., None], envs)
         times = position * self._length + np.arange(self._length)
-        return Selection(sequences, times * envs + env, self._weights)
+        return np.asarray(times * envs + env)
 
     def standardize(self, values: Array, weights: Array) -> Array:
         """Give each minibatch of `values [updates, ...]` a mean of 0 and a sample deviation of 1, over all workers."""

@@ -32,6 +32,8 @@ def _log_prob(model: BoundModel, outputs: Tensors) -> Tensors:
 class Rollout:
     """Arrays `[steps, envs, ...]`.
 
+    With several agents there is a column for each. It holds that agent's transitions end to end, and then filler.
+
     Args:
         collector: The environments.
         plan: The model's.
@@ -43,11 +45,15 @@ class Rollout:
         self._collector = collector
         self._plan = plan
         self._steps = steps
-        self._sequence_length = sequence_length
         assert plan.spec.head is not None
         self._has_values = plan.spec.head.kind() != "policy"
         self.obs = _allocate(collector.obs, steps)
-        self.memory = _allocate(collector.memory, steps // sequence_length)
+        self._has_gaps = collector.envs.agents is not None
+        self._memory_every = 1 if self._has_gaps else sequence_length
+        self._memories = _allocate(collector.memory, steps // self._memory_every)
+        self.memory = {
+            name: x[:: sequence_length // self._memory_every] for name, x in self._memories.items()
+        }
         self._outputs: dict[str, Array] = {}
         self._reached: dict[int, Arrays] = {}
         """The next observations at each time at which they may not be the `obs` of the step after."""
@@ -60,7 +66,7 @@ class Rollout:
         self.terminated = np.zeros(shape, bool)
         self.truncated = np.zeros(shape, bool)
         self.taken = np.ones(shape, bool)
-        """False where a vector environment only reset. Such a row counts as a whole episode that is worth nothing."""
+        """False where a vector environment only reset, and in filler. Such a row is worth nothing."""
         self.episodes: list[tuple[float, int]] = []
         """The return and the length of each episode that ended."""
         self.episode_metrics: list[dict[str, float]] = []
@@ -72,7 +78,10 @@ class Rollout:
 
     @property
     def ends(self) -> Array:
-        return self.terminated | self.truncated | ~self.taken
+        """True where the next row of a column does not follow from this one."""
+        ends: Array = self.terminated | self.truncated | ~self.taken
+        ends[:-1] |= ~self.taken[1:]
+        return ends
 
     @property
     def next_obs(self) -> dict[str, Array]:
@@ -115,15 +124,16 @@ class Rollout:
         for time in range(self._steps):
             self._store_inputs(time)
             outputs = act(time)
+            actions, outputs = collector.standing([outputs[name] for name in action_names], outputs)
             self._store_outputs(time, outputs)
-            step, next_obs = collector.step([outputs[name] for name in action_names], outputs)
+            step, next_obs = collector.step(actions, outputs)
             self.rewards[time] = step.rewards
             self.terminated[time] = step.terminated
             self.truncated[time] = step.truncated
             self.taken[time] = True if step.taken is None else step.taken
             is_last = time == self._steps - 1
             if not (
-                is_last or step.episodes
+                is_last or step.has_ends
             ):  # The next observation and its value are those of the next step.
                 continue
             self.episodes += step.episodes
@@ -139,6 +149,19 @@ class Rollout:
             self.values = self._state_values(outputs).reshape(self.rewards.shape)
         np.copyto(self.next_values[:-1], self.values[1:], where=~self.truncated[:-1])
         self.next_values[self.terminated] = 0
+        if self._has_gaps and not self.taken.all():
+            self._close_gaps()
+
+    def _close_gaps(self) -> None:
+        """Move each agent's transitions together, so that returns and memory run from one turn to its next."""
+        times = np.argsort(~self.taken, axis=0, kind="stable")
+        columns = np.arange(times.shape[1])
+        named = (self.next_obs, self.obs, self._memories, self._outputs)
+        flags = (self.starts, self.terminated, self.truncated, self.taken)
+        self.values = self.values.copy()  # It may be a view of an output.
+        numbers = (self.rewards, self.values, self.next_values)
+        for array in (*(x for each in named for x in each.values()), *numbers, *flags):
+            array[:] = array[times, columns]
 
     def _state_values(self, outputs: Arrays) -> Array:
         """For a Q head, that is the best action's value. A state with no possible action has no future."""
@@ -152,8 +175,8 @@ class Rollout:
         _store(self.obs, time, collector.obs)
         if self.memory:
             self.starts[time] = collector.envs.starts
-            if time % self._sequence_length == 0:
-                _store(self.memory, time // self._sequence_length, collector.memory)
+            if time % self._memory_every == 0:
+                _store(self._memories, time // self._memory_every, collector.memory)
 
     def _store_outputs(self, time: int, outputs: Arrays) -> None:
         if not self._outputs:

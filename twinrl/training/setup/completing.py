@@ -20,6 +20,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.spaces import tree
+from twinrl.core.spaces.agents import without_state
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import spelled, written_values
@@ -29,6 +30,7 @@ from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.merging import over
 from twinrl.training.config.reading import Init, validated_spec
 from twinrl.training.default_model import explores, with_every_cell, with_unit_gaussians
+from twinrl.training.setup.agents import with_central_critic
 from twinrl.training.setup.candidates import with_candidates_in_view
 from twinrl.training.setup.preprocessing import default_preprocessors, has_extras_to_normalize
 from twinrl.training.task import Task
@@ -59,7 +61,7 @@ def default_spec(
     algorithm.check_spaces(observation_space, action_space)
     if inherited.keys() >= {"encoder", "head", "value_tower"}:
         return dict(inherited)
-    seen = observation_space
+    seen = observation_space = without_state(observation_space)
     with contextlib.suppress(SpecError):  # If the mask is unclear, `--set` may still name it.
         masked = ModelSpec(head=None, mask_key=mask_key_of(observation_space, action_space))
         seen = _encoded(masked, observation_space, action_space)
@@ -93,6 +95,7 @@ def plan_model(
     spec = _over_inherited(written, inherited, algorithm, action_space)
     with at("model"):
         _check_head(algorithm, spec.head)
+        spec, observation_space = with_central_critic(spec, observation_space)
         if "mask_key" not in spec.model_fields_set:
             spec = spec.replace(mask_key=mask_key_of(observation_space, action_space))
         # Among a log's candidates the logged action may stand out, so no layer but the scorer's may see them.

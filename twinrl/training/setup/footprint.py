@@ -9,6 +9,7 @@ import numpy as np
 
 from twinrl.core.graph.primitives import Weight
 from twinrl.core.model.plan import Plan
+from twinrl.core.spaces.agents import agents_of
 from twinrl.replay.budget import require_memory
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, Algorithm, ReplayAlgorithm, RolloutAlgorithm
 from twinrl.training.config.online import RunConfig
@@ -32,7 +33,8 @@ def check_memory(config: RunConfig, plan: Plan, workers: int) -> None:
     rows = algorithm.batch_size
     if isinstance(algorithm, RolloutAlgorithm):
         envs = algorithm.num_envs // workers
-        steps = algorithm.rollout_steps * envs
+        agents = agents_of(plan.observation_space)
+        steps = algorithm.rollout_steps * envs * (len(agents.names) if agents else 1)
         require_memory(
             steps * _rollout_step_bytes(algorithm, plan, float_bytes),
             f"a rollout of {algorithm.rollout_steps:,} steps in {envs:,} environments",

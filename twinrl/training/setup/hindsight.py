@@ -31,6 +31,8 @@ def settle_hindsight(algorithm: A, envs: Environments, plan: Plan, is_new: bool)
     if wanted != "auto" and not isinstance(wanted, Hindsight):
         return algorithm, []
     try:
+        if envs.agents:
+            raise SpecError("it has several agents")
         if has_goals(envs.observation_space):
             _check_model(plan)
         envs.follow_goals(open_goal_rules(envs, plan.spec, with_trial=is_new))

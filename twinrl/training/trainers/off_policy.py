@@ -46,6 +46,7 @@ class ReplayTrainer(OnlineTrainer):
         with at("algorithm"):
             exploration = algorithm.explore(self.plan)
         self.explorer = self.start_explorer(exploration)
+        self.open_pool(exploration)
         self.updater = self.make_updater(algorithm.update, self.actor.vector_names)
         window = algorithm.burn_in + algorithm.sequence_length + algorithm.n_step
         self._rows_per_draw = window if self.plan.has_memory else 1
@@ -77,7 +78,7 @@ class ReplayTrainer(OnlineTrainer):
         self._collect(self._steps_per_env(steps_until_update))
 
         rounds_due = self.steps // algorithm.train_every - before // algorithm.train_every
-        if rounds_due and self.steps >= algorithm.learning_starts:
+        if rounds_due and self.steps >= algorithm.learning_starts and len(self.replay):
             self._learn(rounds_due * algorithm.updates)
         every = self._copy_targets_every
         if every and self.steps // every > before // every:
@@ -89,12 +90,11 @@ class ReplayTrainer(OnlineTrainer):
     def _collect(self, steps_per_env: int) -> None:
         observed = []
         totals: dict[str, float] = defaultdict(float)
-        before = self.steps
         for _ in range(steps_per_env):
             observed.append(self._step(totals))
 
-        steps = self.steps - before
-        if not steps:  # A vector environment has only reset.
+        steps = sum(len(next(iter(obs.values()))) for obs in observed)
+        if not steps:  # A vector environment has only reset, or every agent still waits.
             return
         if totals:
             means = {name: total / steps for name, total in totals.items()}
@@ -109,7 +109,7 @@ class ReplayTrainer(OnlineTrainer):
         """Take and store one step in each environment, and add its metrics to `totals`. Return what was acted on."""
         obs = self.collector.obs
         memory = self.collector.memory
-        actions, outputs = self.explorer.act(self._moment())
+        actions, outputs = self.collector.standing(*self.explorer.act(self._moment()))
         before = self.collector.envs.observations
         step, next_obs = self.collector.step(actions, outputs)
         at_goal = self.replay.review(before, step)
@@ -134,10 +134,11 @@ class ReplayTrainer(OnlineTrainer):
         obs = dict(self.replay.as_replayed(obs, next_obs))
         if step.episodes:
             self.tally.add_episodes(step.episodes, step.episode_metrics)
-        if step.taken is not None:
-            obs = {name: rows[step.taken] for name, rows in obs.items()}
-        self.steps += len(next(iter(obs.values())))
-        return obs
+        if step.taken is None:
+            self.steps += len(rewards)
+            return obs
+        self.steps += self.steps_in(step.taken)
+        return {name: rows[step.taken] for name, rows in obs.items()}
 
     def _learn(self, updates: int) -> None:
         algorithm = self.algorithm

@@ -47,20 +47,19 @@ class RolloutTrainer(OnlineTrainer):
         self._explorer: Explorer | None = None
         """None if the policy samples. The noise of a whole rollout is then drawn at once, for all workers."""
         if isinstance(exploration, SampleFromPolicy):
-            self._action_noise = ActionNoise(
-                self.plan, exploration.noise_color, self.algorithm.num_envs, config.seed
-            )
+            self._action_noise = ActionNoise(self.plan, exploration.noise_color, self.rows, config.seed)
         elif workers.size > 1:
             raise SpecError(
                 f"{self.algorithm.type} does not sample from its policy, so it trains in one process."
             )
         else:
             self._explorer = self.start_explorer(exploration)
+        self.open_pool(exploration)
         self._minibatches = Minibatches(
             length,
             self.plan.has_memory,
             workers,
-            num_envs=self.algorithm.num_envs,
+            num_envs=self.rows,
             rollout_steps=self.algorithm.rollout_steps,
             epochs=self.algorithm.epochs,
             batch_size=self.algorithm.batch_size,
@@ -78,7 +77,8 @@ class RolloutTrainer(OnlineTrainer):
         rollout = self.rollout
         self._collect()
         all_taken = join_rows(self.workers, rollout.taken, axis=1)
-        if not all_taken.any():  # A vector environment has only reset.
+        if not all_taken.any():  # A vector environment has only reset, or every agent still waits.
+            self.steps += self.steps_in(all_taken)
             return
 
         next_obs = rollout.next_obs if any(addition.reads_next_obs for addition in self.additions) else {}
@@ -87,7 +87,7 @@ class RolloutTrainer(OnlineTrainer):
             Experience(
                 transitions,
                 rollout.rewards,
-                rollout.ends,
+                rollout.terminated | rollout.truncated,
                 rollout.terminated,
                 rollout.taken,
                 {"reward": rollout.rewards},
@@ -106,7 +106,7 @@ class RolloutTrainer(OnlineTrainer):
         # Statistics change only now, so that the updates began with the very policy that acted.
         if self.state.statistics:
             self.observe({name: join_rows(self.workers, x, 1)[all_taken] for name, x in rollout.obs.items()})
-        self.steps += int(all_taken.sum())
+        self.steps += self.steps_in(all_taken)
         self.tally.add(self.mean_over_workers(metrics), self.steps)
         for episodes in self.workers.exchange(
             json.dumps([rollout.episodes, rollout.episode_metrics]).encode()
@@ -169,15 +169,21 @@ class RolloutTrainer(OnlineTrainer):
         )
 
     def _learn(self, steps: RolloutBatch, transitions: Transitions) -> Metrics:
-        selection = self._minibatches.draw(self.learning_rng).only(self.rollout.taken.ravel())
-        limits = self.algorithm.epoch_limits()
+        has_agents = self.collector.envs.agents is not None
+        if has_agents:
+            selection = self._minibatches.draw_among(self.learning_rng, self.rollout.taken)
+        else:
+            selection = self._minibatches.draw(self.learning_rng).only(self.rollout.taken.ravel())
+        limits, epochs = self.algorithm.epoch_limits(), self.algorithm.epochs
         total = len(selection.rows)
         # Limits are checked between epochs, so then no call may span two.
-        between_checks = self._minibatches.per_epoch if limits else total
+        between_checks = total // epochs if limits else total
+        # With several agents the number of minibatches changes from one rollout to the next, and a call's may not.
+        divided = (1 if limits else epochs) if has_agents else between_checks
         example = [*steps.obs.values(), *steps.action.values(), *[steps.returns] * _NUMBERS_OF_A_STEP]
         if transitions.next_obs:
             example += [*transitions.obs.values(), *transitions.next_obs.values()]
-        at_once = updates_at_once(between_checks, selection.rows[0].size, example)
+        at_once = updates_at_once(divided, selection.rows[0].size, example)
 
         history: list[Metrics] = []
         for start in range(0, total, between_checks):

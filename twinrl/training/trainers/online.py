@@ -1,5 +1,6 @@
 """What every run in environments has, whether it learns from rollouts or from a replay."""
 
+import functools
 import json
 import math
 from abc import abstractmethod
@@ -20,6 +21,7 @@ from twinrl.core.learning.schedules import Schedule
 from twinrl.core.ops import Array
 from twinrl.core.specs.places import at
 from twinrl.envs import Evaluation, evaluate
+from twinrl.envs.agent_rows import AgentRows
 from twinrl.envs.calls import MethodCall
 from twinrl.envs.opening import evaluation_env
 from twinrl.envs.stepping import EPISODES_KEY, EnvError, Environments
@@ -28,8 +30,11 @@ from twinrl.training.additions.curiosity import Curiosity, plan_curiosity
 from twinrl.training.additions.reward_scaling import RewardScaling
 from twinrl.training.additions.value_scaling import ValueScaling
 from twinrl.training.config.online import RunConfig
+from twinrl.training.experience.actor import Actor
+from twinrl.training.experience.agent_collector import AgentCollector
 from twinrl.training.experience.collector import Collector, join_rows
 from twinrl.training.experience.exploration import Exploration, Explorer, Moment, Run
+from twinrl.training.experience.self_play import Pool, SelfPlay
 from twinrl.training.setup.footprint import is_out_of_memory
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainers.trainer import Trainer
@@ -62,16 +67,23 @@ class OnlineTrainer(Trainer):
         self.config = config
         self.plan = self.state.plan
         self.label = f"{algorithm.type} {config.env.name}"
-        self.own_envs = workers.share(algorithm.num_envs, "algorithm.num_envs")
-        self.collector = Collector(envs, self.plan, config.dtype, self.state.plans)
+        self.rows = envs.count * workers.size
+        """How many act together, over all workers: one for each agent of each environment."""
+        self.own_envs = workers.share(self.rows, "algorithm.num_envs")
+        reading = (self.plan, config.dtype, self.state.plans)
+        self.collector = (
+            AgentCollector(envs, *reading) if isinstance(envs, AgentRows) else Collector(envs, *reading)
+        )
         self.actor = self.state.actor(POLICY, envs.count, config.act_on)
         if algorithm.curiosity:
             self.additions.append(Curiosity(algorithm, self.state, envs.count, config.act_on, workers))
         # These come last, so that they scale any bonus too.
         if algorithm.normalize_rewards == "auto":
-            self.additions.append(ValueScaling(ValueScale(self.state, config.init), algorithm, workers))
+            self.additions.append(
+                ValueScaling(ValueScale(self.state, config.init), algorithm, self.rows, workers)
+            )
         elif algorithm.normalize_rewards:
-            self.additions.append(RewardScaling(algorithm, workers))
+            self.additions.append(RewardScaling(algorithm, self.rows, workers))
         self.acting_rng, self.learning_rng = np.random.default_rng(config.seed).spawn(2)
         self._unshared_calls: list[MethodCall] = []
         self.restarted_envs: list[int] = []
@@ -81,21 +93,35 @@ class OnlineTrainer(Trainer):
 
     def start_explorer(self, exploration: Exploration) -> Explorer:
         """Return the explorer of this run, as the additions wrap it."""
-        config = self.config
         start: Callable[[Run], Explorer] = exploration.start
         for addition in self.additions:
             start = addition.wrap_exploration(start)
         with at("algorithm"):
-            return start(
-                Run(
-                    self.plan,
-                    self.actor,
-                    config.algorithm.num_envs,
-                    config.seed,
-                    self.acting_rng,
-                    self.value_of,
-                )
-            )
+            return start(self._run_with(self.actor))
+
+    def _run_with(self, actor: Actor) -> Run:
+        return Run(self.plan, actor, self.rows, self.config.seed, self.acting_rng, self.value_of)
+
+    def open_pool(self, exploration: Exploration) -> None:
+        """With self-play, seat the first opponents. They explore as the model does."""
+        settings, collector, network = self.config.algorithm.self_play, self.collector, self.actor.network
+        if not (isinstance(settings, SelfPlay) and isinstance(collector, AgentCollector)):
+            return
+
+        def player_with(weights: Arrays) -> Explorer:
+            actor = Actor(network, self.state.engine, self.rows, "numpy")
+            actor.refresh(weights)
+            return exploration.start(self._run_with(actor))
+
+        games = self.config.algorithm.num_envs
+        present_weights = functools.partial(self.state.engine.read, network.weight_names)
+        collector.pool = Pool(settings, games, self.acting_rng, present_weights, player_with)
+        collector.pool.seat(np.ones(games, bool), steps=0)
+
+    def steps_in(self, taken: Array) -> int:
+        """Return the environments' steps that gave the flags `taken [..., rows]`. One may move several agents."""
+        agents = self.collector.envs.agents
+        return int(np.count_nonzero(taken)) if agents is None else taken.size // len(agents.names)
 
     def moment(self, at_random: bool = False) -> Moment:
         """Return what an explorer acts on now."""
@@ -171,6 +197,9 @@ class OnlineTrainer(Trainer):
             model, evaluation_env(self.config.env), **self.config.evaluation.model_dump(exclude={"every"})
         )
         own = {f"eval_{name}": value for name, value in result.metrics.items()}
+        own |= {f"eval_return/{name}": float(np.mean(x)) for name, x in result.returns_by_agent.items()}
+        if result.win_rate is not None and result.loss_rate is not None:
+            own |= {"eval_win_rate": result.win_rate, "eval_loss_rate": result.loss_rate}
         if result.unfinished:
             own["eval_unfinished"] = result.unfinished
         return {"eval_return": result.mean_return, "eval_length": float(np.mean(result.lengths))} | own
