@@ -93,7 +93,7 @@ class Agents(spaces.Discrete[np.int64]):
             own = own_fields.get(field.path)
             value = None if own is None else _checked(tree.get(parts, own.path), own, self.names[agent])
             if value is None or value.shape != field.shape:
-                padded = np.clip(np.zeros(field.shape, field.dtype), field.low, field.high)
+                padded = np.full(field.shape, field.filler, field.dtype)
                 if value is not None:
                     padded = padded.astype(np.result_type(padded, value))
                     padded[corner(value.shape)] = value

@@ -66,9 +66,7 @@ class AgentRows(Environments):
         step = self._games.step(layout.nest(joint))
         self._show()
         status = step.next_obs[STATUS].reshape(self.count, -1)
-        taken, terminated, truncated = (
-            status[:, column].copy() for column in list(Status)[Status.COMPLETED :]
-        )
+        taken, terminated, truncated = status[:, Status.COMPLETED :].T.copy()
         rewards = np.where(taken, step.next_obs[TOTALS][:, 0].ravel(), 0.0)
         if (limit := self.config.reward_clip) is not None:
             rewards = np.clip(rewards, -limit, limit)
@@ -103,7 +101,7 @@ class AgentRows(Environments):
 
     def _show(self) -> None:
         status = self._games.observations[STATUS].reshape(self.count, -1)
-        self.acts, self.waits, self.starts = (status[:, column].copy() for column in range(Status.COMPLETED))
+        self.acts, self.waits, self.starts = status[:, : Status.COMPLETED].T.copy()
         self.observations, self.masks = self._rows(
             self._games.observations, self._games.masks, self.acts | self.waits
         )

@@ -4,7 +4,6 @@ An agent's transition runs from its turn to its next one, or to its end, and hol
 waits, its row goes on showing what it acted on.
 """
 
-import enum
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -28,8 +27,8 @@ STATUS = "status"
 TOTALS = "reward"
 
 
-class Status(enum.IntEnum):
-    """The columns of the flags that go with each agent's row."""
+class Status:
+    """The columns of the flags that go with each agent's row. NumPy indexes far more slowly with an enum."""
 
     ACTS = 0
     """It is the agent's turn."""
@@ -41,13 +40,14 @@ class Status(enum.IntEnum):
     """This step has completed one."""
     TERMINATED = 4
     TRUNCATED = 5
+    COLUMNS = 6
 
 
 class GameSpace(spaces.Dict):
     """What a `Game` observes.
 
     - `ROWS`: each agent's padded observation and the environment's state, `[agents, ...]`.
-    - `STATUS`: flags `[agents, len(Status)]`.
+    - `STATUS`: flags `[agents, Status.COLUMNS]`.
     - `TOTALS`: `[2, agents]`: the rewards since each agent's last action, and its return so far.
 
     Attributes:
@@ -63,7 +63,7 @@ class GameSpace(spaces.Dict):
         count = len(agents.names)
         super().__init__({
             ROWS: batch_space(self.row.space, count),
-            STATUS: spaces.Box(0, 1, (count, len(Status)), np.bool_),
+            STATUS: spaces.Box(0, 1, (count, Status.COLUMNS), np.bool_),
             TOTALS: spaces.Box(-np.inf, np.inf, (2, count), np.float64),
         })  # fmt: skip
         self.agents = agents
@@ -79,6 +79,7 @@ class Game(gym.Env[Any, Any]):
         rows: Each field of the observation's `ROWS`.
         status: Its `STATUS`, and `rewards` and `returns` its `TOTALS`.
         masks: `[agents, flags]`, once an agent's `info` has held a mask.
+        acting: The agents whose turn it is.
         steps: How many the episode has taken.
     """
 
@@ -104,6 +105,7 @@ class Game(gym.Env[Any, Any]):
         self._state_fields = [(at, field) for at, field in enumerate(fields) if field.path[0] == STATE]
         self._own_fields = [at for at, field in enumerate(fields) if field.path[0] != STATE]
         self._mask_fields = _mask_fields(self.observation_space)
+        self.rows = [np.full((len(roles), *field.shape), field.filler, field.dtype) for field in fields]
         self.masks: Array | None = None
 
     @property
@@ -133,16 +135,15 @@ class Game(gym.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
         count = len(self._ids)
-        self.rows = [
-            np.clip(np.zeros((count, *field.shape), field.dtype), field.low, field.high).astype(field.dtype)
-            for field in self.observation_space.row.fields
-        ]
-        self.status = np.zeros((count, len(Status)), bool)
+        for rows, field in zip(self.rows, self.observation_space.row.fields, strict=True):
+            rows[:] = field.filler
+        self.status = np.zeros((count, Status.COLUMNS), bool)
         self.status[:, Status.BEGINS] = True
         self._totals = np.zeros((2, count))
         self.rewards, self.returns = self._totals
         self._last_infos: dict[int, Mapping[str, Any]] = {}
-        self._state: Any = None
+        self._state: list[tuple[int, Array]] | None = None
+        self.acting: list[int] = []
         self.steps = 0
         given = self.game.reset(seed=seed)
         if self.observation_space.is_turn_based:
@@ -151,18 +152,21 @@ class Game(gym.Env[Any, Any]):
             self._next_round(given[0], {}, {}, given[1])
         else:
             raise InputError("a parallel environment's reset must return (observations, infos)")
-        if not self.status[:, Status.ACTS].any():
+        if not self.acting:
             raise InputError("no agent is in play after its reset")
         return self._observation(), self._info()
 
     def step(self, action: Any) -> Any:
         status = self.status
         fields = self.agents.actions.flatten(action)
-        acting = np.flatnonzero(status[:, Status.ACTS]).tolist()
-        actions = {self._ids[i]: self.agents.own_action(i, [x[i] for x in fields]) for i in acting}
-        status[:, Status.WAITS] |= status[:, Status.ACTS]
-        status[:, Status.ACTS] = status[:, Status.COMPLETED :] = False
-        self.rewards[acting] = 0
+        actions = {}
+        for agent in self.acting:
+            actions[self._ids[agent]] = self.agents.own_action(agent, [x[agent] for x in fields])
+            status[agent, Status.ACTS] = False
+            status[agent, Status.WAITS] = True
+            self.rewards[agent] = 0
+        status[:, Status.COMPLETED :] = False
+        self.acting = []
         self._state = None
         self.steps += 1
 
@@ -175,7 +179,7 @@ class Game(gym.Env[Any, Any]):
             mean_reward = self._pay(rewards)
             self._next_round(observations, terminations, truncations, infos)
 
-        if status[:, Status.ACTS].any():
+        if self.acting:
             return self._observation(), mean_reward, False, False, self._info()
         for agent in np.flatnonzero(status[:, Status.WAITS]).tolist():  # It has left without a word.
             self._complete(agent, Status.TERMINATED)
@@ -261,12 +265,9 @@ class Game(gym.Env[Any, Any]):
         """Write an agent's row."""
         for at, value in zip(self._own_fields, self.agents.pad(agent, obs), strict=True):
             _write(self.rows[at], agent, value)
-        if self._state_fields and self._state is None:
-            self._state = {STATE: self.game.state()}
-        for at, field in self._state_fields:
-            value = numbers(tree.get(self._state, field.path), field.name)
-            if value.shape != field.shape:
-                raise InputError(f"its state() has the shape {value.shape}, but its space has {field.shape}")
+        if self._state is None:
+            self._state = self._read_state()
+        for at, value in self._state:
             _write(self.rows[at], agent, value)
         mask = info.get(MASK)
         if self.masks is None and mask is not None:
@@ -274,10 +275,22 @@ class Game(gym.Env[Any, Any]):
         if self.masks is not None:
             self.masks[agent] = self.agents.pad_mask(agent, mask)
 
+    def _read_state(self) -> list[tuple[int, Array]]:
+        """Return each field of the environment's state, with its place in a row."""
+        state = {STATE: self.game.state()} if self._state_fields else {}
+        values = []
+        for at, field in self._state_fields:
+            value = numbers(tree.get(state, field.path), field.name)
+            if value.shape != field.shape:
+                raise InputError(f"its state() has the shape {value.shape}, but its space has {field.shape}")
+            values.append((at, value))
+        return values
+
     def _give_turn(self, agent: int) -> None:
         if self.status[agent, Status.WAITS]:
             self._complete(agent)
         self.status[agent, Status.ACTS] = True
+        self.acting.append(agent)
 
     def _end(self, agent: int, obs: Any, info: Mapping[str, Any], terminated: bool) -> None:
         if obs is not None:
@@ -291,7 +304,7 @@ class Game(gym.Env[Any, Any]):
         self._last_infos[agent] = dict(info)
         self._complete(agent, Status.TERMINATED if terminated else Status.TRUNCATED)
 
-    def _complete(self, agent: int, end: Status | None = None) -> None:
+    def _complete(self, agent: int, end: int | None = None) -> None:
         flags = self.status[agent]
         flags[Status.WAITS] = False
         flags[Status.COMPLETED] = True

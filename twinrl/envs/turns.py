@@ -61,8 +61,7 @@ class Turns(gym.Wrapper[Any, Any, Any, Any]):
         return obs, float(self.weights @ (self.game.returns - before)), terminated, truncated, info
 
     def _begin_round(self, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        acting = np.flatnonzero(self.game.status[:, Status.ACTS]).tolist()
-        return self._turn_of(acting or [self.agent], info)
+        return self._turn_of(self.game.acting or [self.agent], info)
 
     def _turn_of(self, agents: Sequence[int], info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Return the observation and the `info` of the first of `agents`. The others come next."""

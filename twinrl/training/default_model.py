@@ -13,7 +13,7 @@ from twinrl.core.distributions.gaussian import Gaussian
 from twinrl.core.encoders.stacks import Cnn
 from twinrl.core.graph.encoder import Encoder
 from twinrl.core.spaces import tree
-from twinrl.core.spaces.images import to_channels_last
+from twinrl.core.spaces.images import guess_channels, is_image, to_channels_last
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import Options, written_values
@@ -22,6 +22,7 @@ from twinrl.core.specs.options import Options, written_values
 _LEAST_SHARE_INSIDE = 0.1
 _FARTHEST_BOUND = 5.0
 _LARGEST_GRID = 16
+_MOST_CELLS_OF_A_BOARD = 64
 _KERNEL = 3
 _SQUASHED_LOG_STD = -0.5
 """A wider start piles the draws up at the bounds, and the best action then overshoots for a long time."""
@@ -42,6 +43,17 @@ def with_every_cell(encoder: Encoder, space: Space) -> Encoder:
     sides = to_channels_last(field.shape, encoder.channels or "last").shape[:2]
     is_grid = min(sides) >= _KERNEL and max(sides) <= _LARGEST_GRID
     return encoder.replace(filters=[(16, _KERNEL, 1)], padding="valid") if is_grid else encoder
+
+
+def for_boards(encoder: Encoder, space: Space) -> Encoder:
+    """Return the default encoder for several agents, which reads a board of a few dozen cells as one vector."""
+    images = [leaf for _, leaf in tree.leaves(space) if is_image(leaf)]
+    sides = [
+        to_channels_last(image.shape or (), guess_channels(image.shape or ())).shape[:2] for image in images
+    ]
+    if not images or max(map(math.prod, sides)) > _MOST_CELLS_OF_A_BOARD:
+        return encoder
+    return Encoder.choose({"type": "twinrl.mlp", "hidden": (128, 128), "activation": "relu"})
 
 
 def unit_gaussian(box: spaces.Box) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.preprocessors.normalize import Normalize
 from twinrl.core.spaces import tree
-from twinrl.core.spaces.agents import without_state
+from twinrl.core.spaces.agents import agents_of, without_state
 from twinrl.core.spaces.layout import Layout
 from twinrl.core.spaces.tree import Space
 from twinrl.core.specs.options import spelled, written_values
@@ -29,7 +29,7 @@ from twinrl.envs.masks import mask_key_of
 from twinrl.training.algorithm import Algorithm
 from twinrl.training.config.merging import over
 from twinrl.training.config.reading import Init, validated_spec
-from twinrl.training.default_model import explores, with_every_cell, with_unit_gaussians
+from twinrl.training.default_model import explores, for_boards, with_every_cell, with_unit_gaussians
 from twinrl.training.setup.agents import with_central_critic
 from twinrl.training.setup.candidates import with_candidates_in_view
 from twinrl.training.setup.preprocessing import default_preprocessors, has_extras_to_normalize
@@ -68,7 +68,8 @@ def default_spec(
     with at("model"):
         encoder = Plan({"head": None, "mask_key": None}, seen, action_space).spec.encoder
     assert encoder is not None
-    return algorithm.default_model(with_every_cell(encoder, seen), action_space) | dict(inherited)
+    encoder = for_boards(encoder, seen) if agents_of(seen) else with_every_cell(encoder, seen)
+    return algorithm.default_model(encoder, action_space) | dict(inherited)
 
 
 def _encoded(spec: ModelSpec, observation_space: Space, action_space: Space) -> Space:
