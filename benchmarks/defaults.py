@@ -196,6 +196,7 @@ def main(
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", help=f"any of: {', '.join(by_name)}")
     parser.add_argument("--again", action="store_true", help="train afresh, in place of earlier results")
+    parser.add_argument("--seeds", nargs="+", help="run only these of each row's seeds")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one thread")
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "results")
     arguments = parser.parse_args()
@@ -207,6 +208,8 @@ def main(
     jobs = {}
     for row in (by_name[each] for each in arguments.rows or by_name):
         jobs |= jobs_of(row)
+    if arguments.seeds:
+        jobs = {key: job for key, job in jobs.items() if key.rpartition(" ")[2] in arguments.seeds}
     file = arguments.out / f"{name}.json"
     results = json.loads(file.read_text()) if file.exists() else {}
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -132,6 +132,13 @@ def use_logs():
     twinrl("offline", "evaluate", "log.csv", "--model", "uniform")
 
 
+def use_agents():
+    """PettingZoo's own games need more packages, so this plays one of the tests'."""
+    Path("game.yaml").write_text(json.dumps({"factory": "games:Nim"}))
+    game = ("--env", "game.yaml", "--import", ROOT / "tests/envs/games.py")
+    assert twinrl("evaluate", "random", *game, "--opponent", "random")["draw_rate"] == 0
+
+
 def use_minari():
     import gymnasium
     import minari
@@ -212,6 +219,7 @@ USES = {
     "export": [use_torch, use_onnx, use_tf, use_litert, use_c],
     "logs": [use_logs],
     "minari": [use_minari],
+    "agents": [use_agents],
     "plots": [use_plots],
     "tensorboard": [use_tensorboard],
     "video": [use_video],

@@ -51,7 +51,7 @@ class Agents(spaces.Discrete[np.int64]):
         self._own_actions = [Layout(role.action_space, "action") for role in roles.values()]
         self._is_nested = [_needs_nesting(role.observation_space) for role in roles.values()]
         parts = {
-            name: dict(spaces.Dict({OBSERVATION: space}) if is_nested else space)  # type: ignore[call-overload]
+            name: {OBSERVATION: space} if is_nested else dict(tree.children(space) or ())
             for (name, (space, _)), is_nested in zip(roles.items(), self._is_nested, strict=True)
         }
         masks = [own.get(MASK) for own in parts.values()]
@@ -127,7 +127,7 @@ class Agents(spaces.Discrete[np.int64]):
     def own_action(self, agent: int, action: Sequence[Array]) -> Nest:
         """Return one action, given as each field of `actions`, as a member of the agent's own space."""
         layout = self._own_actions[agent]
-        values = []
+        values: list[Any] = []
         for own, (position, is_stretched) in zip(layout.fields, self._action_places[agent], strict=True):
             value = np.asarray(action[position])
             if value.shape != own.shape:
@@ -162,7 +162,7 @@ class Agents(spaces.Discrete[np.int64]):
         has = np.zeros((len(self.names), *field.shape), bool)
         for agent, layout in enumerate(self._own_actions):
             if own := _by_path(layout).get(field.path):
-                has[(agent, *corner(own.shape))] = True
+                has[agent, ...][corner(own.shape)] = True
         return has
 
     @functools.cached_property
@@ -183,7 +183,7 @@ class Agents(spaces.Discrete[np.int64]):
             own = own_fields.get(field.path)
             has = self.own_components(field)[agent]
             for at in np.ndindex(field.shape) if field.discrete or field.binary else ():
-                choices = np.arange(field.low[at], field.high[at] + 1)
+                choices = np.arange(int(field.low[at]), int(field.high[at]) + 1)
                 if own is not None and has[at]:
                     flags += ((choices >= own.low[at]) & (choices <= own.high[at])).tolist()
                 else:

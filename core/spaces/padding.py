@@ -89,8 +89,8 @@ def _common_leaf(kind: type, fields: Sequence[Field], holds_zeros: bool, is_in_a
     low, high = np.where(np.isnan(low), 0, low), np.where(np.isnan(high), 1, high)
 
     if kind is spaces.Box:
-        bounds = (low, high) if dtype.kind in "iu" else (low.astype(dtype), high.astype(dtype))
-        return spaces.Box(*map(np.asarray, bounds), shape, dtype.type)
+        bound_type = np.float64 if dtype.kind in "iu" else dtype  # A Box of whole numbers may be unbounded.
+        return spaces.Box(np.asarray(low, bound_type), np.asarray(high, bound_type), shape, dtype.type)
     if kind is spaces.MultiBinary:
         return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     start, counts = low.astype(np.int64), (high - low + 1).astype(np.int64)

@@ -44,10 +44,10 @@ def settle_self_play(config: RunConfig, envs: Environments, plan: Plan) -> tuple
         raise SpecError(f"algorithm.self_play: needs two agents, and {envs.config.name} has {players}.")
     if evaluation and evaluation.opponent and players == 1:
         raise SpecError(f"evaluation.opponent: needs several agents, and {envs.config.name} has one.")
-    is_open = wanted == "auto" or (evaluation and "opponent" not in evaluation.model_fields_set)
+    is_open = wanted == "auto" or bool(evaluation and "opponent" not in evaluation.model_fields_set)
     is_contest = players == 2 and (isinstance(wanted, SelfPlay) or (is_open and _is_zero_sum(envs, plan)))
     if wanted == "auto":
-        wanted = is_contest and isinstance(envs, AgentRows) and envs.is_turn_based and SelfPlay()
+        wanted = SelfPlay() if is_contest and isinstance(envs, AgentRows) and envs.is_turn_based else False
     if wanted and plan.native:
         raise SpecError(
             f"algorithm.self_play: earlier selves play in NumPy, which cannot run {plan.native[0]}. "
