@@ -158,7 +158,7 @@ def report(results: Results, out: Path) -> list[str]:
         median, chance = statistics.median(returns), results[f"{row.name} random"]["return"]
         minutes = runs[0]["minutes"]
         table.append([
-            row.title + ", held out" * row.held_out, f"{row.steps:,}" if row.steps else "", each_seed(runs),
+            row.title + ", held out at first" * row.held_out, f"{row.steps:,}" if row.steps else "", each_seed(runs),
             f"**{number(median)}**", f"{row.target:,}", number(chance), f"{minutes:.1f}", row.published,
         ])  # fmt: skip
         if median < row.target:

@@ -57,7 +57,16 @@ ROWS = [
     Row("sac-FetchReach", "SAC, FetchReach-v4", SAC, FETCH_REACH, 20_000, "return", -1.8, "TQC: -1.66"),
     Row("sac-PointMaze", "SAC, PointMaze_UMaze-v3", SAC, POINT_MAZE, 100_000, "success", 0.9),
     Row("dqn-bits", "DQN, flipping 20 bits", DQN, BITS, 200_000, "success", 0.95),
-    Row("dqn-bits-without", "DQN, flipping 20 bits, no hindsight", PLAIN_DQN, BITS, 200_000, "success", None),
+    Row(
+        "dqn-bits-without",
+        "The same, no hindsight, on two seeds",
+        PLAIN_DQN,
+        BITS,
+        200_000,
+        "success",
+        None,
+        seeds=FOUR_SEEDS[:2],
+    ),
 ]
 
 PEER = "Stable-Baselines3"
