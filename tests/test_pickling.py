@@ -69,6 +69,13 @@ def test_so_does_a_model_from_a_log_and_one_with_a_space_that_it_ignores(tmp_pat
         assert policy.model.twinrl_runtime.metadata == model.twinrl_runtime.metadata
 
 
+def test_so_does_a_model_of_several_agents():
+    model = twinrl.load(ROOT / "tests/golden/2/agents", "numpy")
+    names, policy = twinrl_globals(twinrl.Policy(model))
+    assert names == ENTRY_POINT
+    assert policy.model.observation_space == model.observation_space
+
+
 def halve(module, inputs, output):
     return output / 2
 

@@ -16,11 +16,13 @@ from twinrl.core.encoders.attention import Attention
 from twinrl.core.errors import FormatError
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution
 from twinrl.core.graph.initializers import Initializer
+from twinrl.core.heads.candidates import Candidates
 from twinrl.core.heads.routed import Tag
 from twinrl.core.model.plan import Plan
 from twinrl.core.model.registries import REGISTRIES
 from twinrl.core.model.spec import ModelSpec, ValueTower
 from twinrl.core.preprocessors.scale_features import Column
+from twinrl.core.spaces.agents import Agents, Role
 from twinrl.core.spaces.tree import Padded, Space, Unread
 from twinrl.core.specs.naming import names_as_saved
 from twinrl.core.specs.options import Options
@@ -87,18 +89,32 @@ def _make_choice(distribution: str | type[Distribution], options: Options) -> Ch
     return Choice(class_named(distribution) if isinstance(distribution, str) else distribution, options)
 
 
+def _reduce_agents(agents: Agents) -> Recipe:
+    """The padded spaces follow from the agents' own."""
+    return _call_of_entry_point("Agents", {name: tuple(role) for name, role in agents.roles.items()})
+
+
+def _make_agents(own_spaces: dict[str, tuple[Space, Space]]) -> Agents:
+    return Agents({name: Role(*spaces) for name, spaces in own_spaces.items()})
+
+
 def _register_spec_classes() -> None:
     """The stable name of a spec's class is the name of the class."""
     parts: list[type] = [cls for registry in REGISTRIES for cls in registry.builtin.values()]
     options = [distribution.Options for distribution in DISTRIBUTIONS.builtin.values()]
-    others = [ModelSpec, ValueTower, Attention, Initializer, Tag, Column, PerPart, Unread, Padded]
+    others = [ModelSpec, ValueTower, Attention, Initializer, Candidates, Tag, Column, PerPart, Unread, Padded]
     for cls in (*parts, *options, *others):
         pickled_as(cls.__name__)(cls)
 
     _CLASSES.update(Plan=Plan, Choice=Choice)
     copyreg.pickle(Plan, _reduce_plan)
     copyreg.pickle(Choice, _reduce_choice)
+    copyreg.pickle(Agents, _reduce_agents)
 
 
-_MADE_FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {"Plan": _make_plan, "Choice": _make_choice}
+_MADE_FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
+    "Plan": _make_plan,
+    "Choice": _make_choice,
+    "Agents": _make_agents,
+}
 _register_spec_classes()

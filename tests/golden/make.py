@@ -19,12 +19,30 @@ import twinrl
 from tests.interop.export import test_formats  # noqa: F401  Importing it registers its models' own pieces.
 from tests.models import build
 from tests.parity.catalogue import ENTRIES
+from twinrl.core.spaces.agents import Agents, Role
 from twinrl.numpy_backend.ops import NUMPY_OPS
 from twinrl.parity.samples import sample_call
 
 TINY = {"encoder": {"type": "mlp", "hidden": [4]}}
 NEW_ENTRIES = ("graph of attention", "graph of convolutions", "graph of functions", "autoregressive")
 MODELS = {name.replace(" ", "_"): ENTRIES[name] for name in NEW_ENTRIES}
+UNLIKE_AGENTS = Agents(
+    {
+        "speaker": Role(spaces.Box(-1, 1, (2,)), spaces.Discrete(2)),
+        "listener": Role(spaces.Box(-2, 2, (3,)), spaces.Discrete(4)),
+    }
+)
+MODELS["agents"] = (
+    {
+        "encoder": {
+            "type": "multi_input",
+            "inputs": {"observation": {"type": "mlp", "hidden": [4]}},
+            "hidden": [4],
+        }
+    },
+    UNLIKE_AGENTS.observation_space(),
+    UNLIKE_AGENTS.actions.space,
+)
 
 REPLAY = {"learning_starts": 16, "batch_size": 8, "replay_size": 64, "train_every": 8}
 CRITICS = {"critic": {"hidden": [4]}}

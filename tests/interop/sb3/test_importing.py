@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 import twinrl
 from tests.interop.runtimes import open_export
 from tests.models import THREE, VECTOR
+from twinrl.core.graph.activations import SPELLINGS
 from twinrl.interop import damage
 from twinrl.interop.export.exporting import Export
 from twinrl.interop.export.formats import FORMATS
@@ -113,6 +114,18 @@ def test_an_imported_agent_gives_sb3s_own_actions_on_every_backend(tmp_path, nam
     if algorithm in (PPO, A2C):
         values = agent.policy.predict_values(agent.policy.obs_to_tensor(obs)[0]).detach()[:, 0]
         assert_allclose(twinrl.predict(model, obs)["value"], values, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in torch.nn.modules.activation.__all__ if name.lower() in SPELLINGS]
+)
+def test_an_activation_that_has_a_name_here_computes_the_same(tmp_path, name):
+    settings = {**SMALL, "activation_fn": getattr(torch.nn, name)}
+    agent, file = agent_file(tmp_path, DQN, "MlpPolicy", Blank(VECTOR, THREE), settings)
+    obs = 20 * batch_of(VECTOR)
+    found = twinrl.predict(twinrl.import_sb3(file, backend="numpy")[0], obs)["q_values"]
+    expected = agent.q_net(torch.tensor(obs)).detach().numpy()
+    assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
 
 def test_qr_dqns_quantiles_are_carried_over(tmp_path):
@@ -380,7 +393,7 @@ def test_what_is_not_supported_is_named(tmp_path):
     for algorithm, settings, name in (
         (ARS, SMALL, "ARSPolicy"),
         (PPO, {"features_extractor_class": Doubler}, "custom feature extractor Doubler"),
-        (PPO, {"activation_fn": torch.nn.Hardswish}, "Hardswish"),
+        (PPO, {"activation_fn": torch.nn.Hardshrink}, "Hardshrink"),
     ):
         with pytest.raises(twinrl.TwinRLError, match=name):
             twinrl.import_sb3(agent_file(tmp_path, algorithm, "MlpPolicy", Blank(VECTOR, WIDE), settings)[1])

@@ -104,8 +104,8 @@ def test_any_other_environment_gets_the_defaults(algorithm, env):
 
 
 def test_the_config_flags_and_assignments_go_over_tuned_settings():
-    alone = composed("ppo", env="Hopper-v5", tuned=True)
-    source = {"env": "Hopper-v5", "Tuned": True, "algorithm": {"type": "ppo", "Epochs": 2}}
+    alone = composed("ppo", env="Walker2d-v5", tuned=True)
+    source = {"env": "Walker2d-v5", "Tuned": True, "algorithm": {"type": "ppo", "Epochs": 2}}
     config = composed(source, "algorithm.learning_rate.start=0.5", "model.encoder.hidden=[3]", steps=77)
     assert (config.steps, config.algorithm.epochs, spec_of(config).encoder.hidden) == (77, 2, (3,))
     assert (config.algorithm.learning_rate.start, config.algorithm.learning_rate.end) == (0.5, 0)
