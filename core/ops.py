@@ -19,7 +19,7 @@ Dim: TypeAlias = Tensor
 BatchShape: TypeAlias = tuple[Dim, ...]
 """The leading axes of a call: `(B,)`, or with memory `(B, T)`."""
 Kind: TypeAlias = Literal["float", "int", "bool"]
-"""A backend's own float type, int64, or bool."""
+"""A backend's own float type, its own type of int, or bool. An int has 64 bits, but in JAX it may have 32."""
 Axis: TypeAlias = int | tuple[int, ...] | None
 """The axes to reduce over. None stands for all."""
 Pair: TypeAlias = tuple[int, int]
@@ -53,7 +53,7 @@ class Ops(ABC):
         """The lowest finite float, which is the value of a masked logit."""
 
     # Making and reading tensors.
-    # `tensor`, `tracing`, `has_values`, `on_device`, `as_one_step` and `random` are not public.
+    # `tensor`, `tracing`, `has_values`, `on_device`, `as_one_step`, `random` and `drawing_from` are not public.
 
     @abstractmethod
     def tensor(self, value: object) -> Tensor:
@@ -61,7 +61,7 @@ class Ops(ABC):
 
     @abstractmethod
     def cast(self, x: Tensor, kind: Kind = "float") -> Tensor:
-        """Return the tensor `x` as this backend's float type, as int64 or as bool."""
+        """Return the tensor `x` as this backend's float type, as its type of int or as bool."""
 
     def asarray(self, value: object, kind: Kind = "float") -> Tensor:
         """Return a number, list, array or tensor as a tensor of `kind` on this device."""
@@ -80,7 +80,7 @@ class Ops(ABC):
         return not self.tracing()
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
-        """Return a context in which operations run on this device, for a framework that has a default one."""
+        """Return a context in which operations run on this device and in this float type, where those are defaults."""
         return contextlib.nullcontext()
 
     def as_one_step(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -102,6 +102,10 @@ class Ops(ABC):
     @abstractmethod
     def random(self, kind: Literal["normal", "uniform"], shape: Sequence[Dim]) -> Tensor:
         """Return floats of `shape` from the framework's own generator: standard normal, or uniform in [0, 1)."""
+
+    def drawing_from(self, generator: object) -> "Ops | None":
+        """Return operations whose `random` draws from `generator`; or None, unless it is the framework's own kind."""
+        return None
 
     @abstractmethod
     def stop_gradient(self, x: Tensor) -> Tensor:
@@ -169,7 +173,7 @@ class Ops(ABC):
 
     @abstractmethod
     def abs(self, x: Tensor) -> Tensor:
-        """Return `|x|`."""
+        """Return `|x|`. At 0 the gradient is 0."""
 
     @abstractmethod
     def floor(self, x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ import pytest  # noqa: E402
 
 pytest_plugins = ["twinrl.testing"]
 
-OPS = {"numpy": "NumpyOps", "torch": "TorchOps", "tf": "TfOps"}
+OPS = {"numpy": "NumpyOps", "torch": "TorchOps", "tf": "TfOps", "jax": "JaxOps"}
 
 
 def pytest_addoption(parser):
@@ -57,7 +57,9 @@ def framework(request):
 @pytest.fixture
 def ops(backend):
     """Each backend's `Ops`, in float64."""
-    return getattr(importlib.import_module(f"twinrl.{backend}_backend.ops"), OPS[backend])("float64")
+    ops = getattr(importlib.import_module(f"twinrl.{backend}_backend.ops"), OPS[backend])("float64")
+    with ops.on_device():
+        yield ops
 
 
 @pytest.fixture

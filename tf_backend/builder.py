@@ -16,6 +16,7 @@ from twinrl.core.execution.pickling import MODEL_FORMAT
 from twinrl.core.execution.runtime import (
     BuiltModel,
     ModelFunction,
+    ModelLoss,
     Outputs,
     Runtime,
     map_outputs,
@@ -43,13 +44,14 @@ class TfRuntime(Runtime):
     name = "tf"
     layers: NativeLayers
 
-    def __init__(self, plan: Plan, dtype: str, device: str) -> None:
-        self.plan = plan
+    def __init__(self, model: "TwinRLModel", dtype: str, device: str) -> None:
+        self.model = model
+        self.plan = model.plan
         self.ops = TfOps(dtype, device)
         self.device = device
         self.metadata = {}
         with tf.init_scope(), tf.device(device):
-            self.keras_layers = make_layers(plan.primitives.values(), dtype)
+            self.keras_layers = make_layers(self.plan.primitives.values(), dtype)
         self.layers = NativeLayers(self.ops, self.keras_layers)
         self._graphs: dict[Hashable, Program] = {}
 
@@ -87,8 +89,7 @@ class TfRuntime(Runtime):
             forward = functools.partial(self.plan.forward, with_value=with_value)
             self._graphs[key] = self._trace(forward, inputs, open_axes=2 if is_sequence else 1)
         outputs: Outputs = self._graphs[key](inputs)
-        if any(name != "state" and np.isnan(x).any() for name, x in outputs.items()):
-            self.explain(inputs)
+        self.explain_nans(inputs, outputs)
         return outputs
 
     def compile(self, function: ModelFunction) -> Callable[[Inputs], Outputs]:
@@ -137,16 +138,17 @@ class TfRuntime(Runtime):
     def bind(self, ops: Ops, weights: Mapping[str, Tensor]) -> BoundLayers:
         return FunctionalLayers(ops, weights, self.keras_layers)
 
-    def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array]:
+    def gradients(self, loss: ModelLoss) -> tuple[dict[str, Array], dict[str, Array]]:
         trainable = {name: slot for name, slot in self._slots() if slot.variable.trainable}
         variables = [slot.variable.value for slot in trainable.values()]
         with tf.GradientTape() as tape:
-            value = loss()
+            value, results = loss(self.model)
         gradients = tape.gradient(value, variables, unconnected_gradients="zero")
-        return {
+        by_name = {
             name: np.array(slot.canonical(tf.convert_to_tensor(gradient)))
             for (name, slot), gradient in zip(trainable.items(), gradients, strict=True)
         }
+        return by_name, {name: np.array(x) for name, x in results.items()}
 
     def exact(self) -> contextlib.AbstractContextManager[None]:
         return exactly_on(self.device)
@@ -224,7 +226,7 @@ class TwinRLModel(BuiltModel, keras.Model):
         # Autocast would round float64 inputs, and turn indices into floats.
         super().__init__(name=name, dtype=dtype, autocast=False)
         self.plan = plan
-        self.twinrl_runtime = TfRuntime(plan, dtype, device)
+        self.twinrl_runtime = TfRuntime(self, dtype, device)
         # A `.keras` file stores the weights under the name of this attribute, so the name must stay.
         self.leaves = list(self.twinrl_runtime.keras_layers.values())
         self.checkpointed = _for_checkpoints(self.twinrl_runtime.keras_layers)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from twinrl.core.execution.buffers import Buffers
 from twinrl.core.execution.compiling import Program
 from twinrl.core.execution.engine import (
     Arrays,
@@ -17,11 +18,11 @@ from twinrl.core.execution.engine import (
     Query,
     Tensors,
     Update,
+    one_by_one,
 )
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
 from twinrl.tf_backend import compat
-from twinrl.tf_backend.buffers import Buffers
 from twinrl.tf_backend.devices import exactly_on, full_precision_on
 from twinrl.tf_backend.workers import TfWorkers
 
@@ -97,7 +98,7 @@ class TfEngine(Engine):
             return self._graph(run_updates, example)
         # A strategy's collectives cannot sit inside a graph's loop either.
         one_update = self._graph(run_updates, {name: x[:1] for name, x in example.items()}, self._group)
-        return functools.partial(_one_by_one, one_update, fetch)
+        return functools.partial(one_by_one, one_update, fetch)
 
     def _vectors(self) -> dict[str, Tensor]:
         return {name: variable.value() for name, variable in self._variables.items()}
@@ -115,14 +116,14 @@ class TfEngine(Engine):
         def on_buffers(*buffers: Tensor) -> list[Tensor]:
             nonlocal results
             with tf.device(self.device):
-                outputs = body(arguments.unpack_tensors(buffers))
+                outputs = body(arguments.unpack_tensors(self.ops, buffers))
                 results = Buffers({name: (tuple(x.shape), x.dtype.name) for name, x in outputs.items()})
-                return results.pack_tensors(outputs)
+                return results.pack_tensors(self.ops, outputs)
 
         traced = group.replicated(on_buffers) if group else on_buffers
         with exactly_on(self.device):
             function = tf.function(traced, jit_compile=self.compilation.fuse and not group, autograph=False)
-            graph = function.get_concrete_function(*arguments.specs())
+            graph = function.get_concrete_function(*(tf.TensorSpec([size], dtype) for size, dtype in arguments.layout()))
         is_one_kernel = self.compilation.fuse and not group and "GPU" not in self.device
 
         call = compat.flat_call(graph, self.device, on_this_thread=is_one_kernel)
@@ -134,13 +135,6 @@ class TfEngine(Engine):
                 return results.unpack_arrays(group.call(call, buffers) if group else call(buffers))
 
         return program
-
-
-def _one_by_one(one_update: Program, fetch: Sequence[str], batches: Arrays) -> dict[str, Array]:
-    count = len(next(iter(batches.values())))
-    steps = [one_update({name: x[row : row + 1] for name, x in batches.items()}) for row in range(count)]
-    metrics = {name: np.concatenate([step[name] for step in steps]) for name in steps[0] if name not in fetch}
-    return metrics | {name: steps[-1][name] for name in fetch}
 
 
 def _repeat(

@@ -14,6 +14,7 @@ from twinrl.core.execution.pickling import MODEL_FORMAT, pickled_as
 from twinrl.core.execution.runtime import (
     BuiltModel,
     ModelFunction,
+    ModelLoss,
     Outputs,
     Runtime,
     map_outputs,
@@ -114,20 +115,21 @@ class TorchRuntime(Runtime):
     def bind(self, ops: Ops, weights: Mapping[str, Tensor]) -> BoundLayers:
         return FunctionalLayers(ops, weights, self.model)
 
-    def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array]:
+    def gradients(self, loss: ModelLoss) -> tuple[dict[str, Array], dict[str, Array]]:
         _refuse_computed(self._weights(), "compare its gradient")
         trainable = [weight for weight in self._weights() if weight.tensor.requires_grad]
         tensors = [weight.tensor for weight in trainable]
         with torch.enable_grad():
-            value = loss()
+            value, results = loss(self.model)
         if tensors and value.requires_grad:
             gradients = torch.autograd.grad(value, tensors, materialize_grads=True)
         else:
             gradients = [torch.zeros_like(tensor) for tensor in tensors]
-        return {
+        by_name = {
             weight.name: self._canonical_array(gradient, weight.slot)
             for weight, gradient in zip(trainable, gradients, strict=True)
         }
+        return by_name, {name: np.array(self.ops.to_numpy(x)) for name, x in results.items()}
 
     def exact(self) -> contextlib.AbstractContextManager[None]:
         return full_precision(self.ops.device.type)

@@ -22,6 +22,7 @@ class _Known(NamedTuple):
 _BACKENDS: dict[BackendName, _Known] = {
     "torch": _Known("torch", aliases=("pytorch", "pt")),
     "tf": _Known("tensorflow", aliases=("tensorflow", "tf2", "keras")),
+    "jax": _Known("flax", aliases=("flax",)),
     "numpy": _Known("numpy", aliases=("np",)),
 }
 REFERENCE_BACKEND: BackendName = "numpy"
@@ -40,7 +41,7 @@ def _is_installed(module: str) -> bool:
 
 
 def resolve(name: str | None = None) -> BackendName:
-    """Return `torch`, `tf` or `numpy` for a name as typed. None is `$TWINRL_BACKEND`, else the first installed."""
+    """Return a backend's own name for one as typed. None is `$TWINRL_BACKEND`, else the first installed."""
     setting = "backend"
     if name is None:
         setting = "TWINRL_BACKEND"

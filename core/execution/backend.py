@@ -86,7 +86,7 @@ class Backend(ABC):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Seed the global generators that a native piece draws its first weights from, and restore them afterwards.
+        """Seed the global generators that a framework draws from as it builds, and restore them afterwards.
 
         Keras's initialisers take their seeds from Python's.
         """
@@ -166,7 +166,8 @@ class Backend(ABC):
     def new_model(self, plan: Plan, seed: int | None, dtype: DTypeLike, device: DeviceLike) -> BuiltModel:
         """Return the model of `plan` with its initial weights, once the user's own parts have been tried."""
         weights = plan.initial_weights(seed, float_type(dtype))
-        with self.seeded(seed) if plan.native and seed is not None else contextlib.nullcontext():
+        draws = plan.native or plan.noise  # A piece's first weights, or the seed of a model's own generator.
+        with self.seeded(seed) if draws and seed is not None else contextlib.nullcontext():
             model = self.from_plan(plan, weights, dtype, device)
         runtime = model.twinrl_runtime
         with runtime.exact():

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from twinrl.core.errors import InputError
 from twinrl.core.execution.compiling import Program, compile
 from twinrl.core.execution.workers import Workers
@@ -108,3 +110,11 @@ class Engine(ABC):
 
     @abstractmethod
     def _update_program(self, function: Update, example: Arrays, fetch: Sequence[str]) -> Program: ...
+
+
+def one_by_one(one_update: Program, fetch: Sequence[str], batches: Arrays) -> dict[str, Array]:
+    """Run a program of one update on each of several minibatches. Return what a program of all of them would."""
+    count = len(next(iter(batches.values())))
+    steps = [one_update({name: x[row : row + 1] for name, x in batches.items()}) for row in range(count)]
+    metrics = {name: np.concatenate([step[name] for step in steps]) for name in steps[0] if name not in fetch}
+    return metrics | {name: steps[-1][name] for name in fetch}

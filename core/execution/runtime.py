@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
+
 from twinrl.core.errors import InputError
 from twinrl.core.graph.call import BoundLayers
 from twinrl.core.graph.primitives import Layers
@@ -17,16 +19,18 @@ from twinrl.core.spaces.tree import Space
 TAKES_MASK = "takes_action_mask"
 """The key of a model's metadata which says that it was trained with masks from outside the observation."""
 
-BackendName: TypeAlias = Literal["torch", "tf", "numpy", "pytorch", "pt", "tensorflow", "tf2", "keras", "np"]
+BackendName: TypeAlias = Literal["torch", "tf", "jax", "numpy", "pytorch", "pt", "tensorflow", "tf2", "keras", "flax", "np"]
 """What a type checker accepts as a backend. When the program runs, letter case does not matter either."""
 DTypeLike: TypeAlias = object
-"""A float type: its name, or NumPy's, torch's or TensorFlow's own object for it."""
+"""A float type: its name, or NumPy's or a framework's own object for it."""
 DeviceLike: TypeAlias = object
 """A device: `cpu`, `gpu`, `gpu:N`, `auto`, a framework's own name or object for it, or None for the CPU."""
 Outputs: TypeAlias = dict[str, Any]
 """A model's tensors by name. With memory, the entry `state` is a further dict of tensors."""
 ModelFunction: TypeAlias = Callable[[Ops, Layers, Inputs], Outputs]
 """`function(ops, layers, inputs)`: a pure function of a model's layers, such as its forward pass."""
+ModelLoss: TypeAlias = Callable[["BuiltModel"], tuple[Tensor, Mapping[str, Tensor]]]
+"""`loss(model)`: a scalar, and any other results by name. It reads weights only from the model that it is given."""
 
 
 class Runtime(ABC):
@@ -87,6 +91,11 @@ class Runtime(ABC):
             tensors = {name: self.ops.tensor(x) for name, x in inputs.items()}
             self.plan.forward(self.ops, self.layers, tensors)
 
+    def explain_nans(self, inputs: Inputs, outputs: Outputs) -> None:
+        """Call `explain` if a graph's `outputs`, which are arrays, hold a NaN."""
+        if any(name != "state" and np.isnan(x).any() for name, x in outputs.items()):
+            self.explain(inputs)
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of every weight, those of native pieces included."""
         if self.plan.native:
@@ -106,8 +115,11 @@ class Runtime(ABC):
         """
         return BoundLayers(ops, weights)
 
-    def gradients(self, loss: Callable[[], Tensor]) -> dict[str, Array] | None:
-        """Return the gradient of `loss()` for each trainable weight, in canonical form; or None, on NumPy."""
+    def gradients(self, loss: ModelLoss) -> tuple[dict[str, Array], dict[str, Array]] | None:
+        """Return the gradient of a loss for each trainable weight, in canonical form, and the loss's other results.
+
+        The loss gets the model, or a copy whose weights are watched. On NumPy, the result is None.
+        """
         return None
 
     def exact(self) -> contextlib.AbstractContextManager[None]:
@@ -116,7 +128,7 @@ class Runtime(ABC):
 
 
 class BuiltModel:
-    """The type of every built model. Each is also a `torch.nn.Module`, a `keras.Model` or a plain callable."""
+    """The type of every built model. Each is also a module of torch, Keras or Flax, or a plain callable."""
 
     plan: Plan
 

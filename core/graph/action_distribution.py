@@ -90,13 +90,14 @@ class ActionDistribution(Distribution):
             self.params = self.parts[0].params
 
     @_on_device
-    def sample(self, rng: np.random.Generator | None = None, noise: Tensor | None = None) -> Nest:
+    def sample(self, rng: object = None, noise: Tensor | None = None) -> Nest:
         """Return a sample, nested as the action space is. It is not clipped to the space.
 
         With neither argument, the framework's own generator draws the noise.
 
         Args:
-            rng: Draws the noise, the same on every backend.
+            rng: Draws the noise. A NumPy generator draws the same on every backend. JAX also takes an `nnx.Rngs`
+                or a key.
             noise: The noise itself, `[..., size]`: each part's random tensors, flattened, in order. A Gaussian
                 takes one standard normal number for each component.
         """
@@ -106,7 +107,7 @@ class ActionDistribution(Distribution):
 
     @_on_device
     def sample_and_log_prob(
-        self, rng: np.random.Generator | None = None, noise: Tensor | None = None
+        self, rng: object = None, noise: Tensor | None = None
     ) -> tuple[Nest, Tensor]:
         """Return a sample and its log-probability. The arguments are those of `sample`."""
         actions = []
@@ -220,15 +221,17 @@ class ActionDistribution(Distribution):
         return self._rule.allows_an_action(self.ops, self._mask)
 
     def _noise_by_part(
-        self, rng: np.random.Generator | None, noise: Tensor | None
+        self, rng: object, noise: Tensor | None
     ) -> list[dict[str, Tensor]]:
         """Return the argument of each part's `draw`."""
         ops = self.ops
         factors = self._factors
         self._rule.refuse_empty_rows(ops, self._mask)
-        if rng is not None:
-            if noise is not None:
-                raise InputError("pass rng or noise, not both.")
+        if rng is not None and noise is not None:
+            raise InputError("pass rng or noise, not both.")
+        if seeded := ops.drawing_from(rng):
+            ops = seeded
+        elif rng is not None:
             noise = factors.draw_noise(refuse_rng_in_graph(ops, rng), self._batch_shape)
 
         if noise is None or not factors.noise:

@@ -362,24 +362,36 @@ class Recurrent(Primitive):
         raise NotImplementedError
 
     def compute(self, ops: Ops, weights: Weights, *inputs: Tensor) -> tuple[Tensor, Carry]:
-        x, initial_state, start, valid = inputs
-        flags = tuple(flag[..., None] for flag in (start, valid) if flag is not None)
-
-        def step(state: Carry, step_inputs: Carry) -> _StepResult:
-            previous = state
-            if start is not None:
-                is_start = step_inputs[1]
-                previous = tuple(ops.where(is_start, 0.0, part) for part in state)
-            next_state = self.cell(ops, weights, step_inputs[0], previous)
-            if valid is not None:
-                is_valid = step_inputs[-1]
-                pairs = zip(next_state, state, strict=True)
-                next_state = tuple(ops.where(is_valid, new, old) for new, old in pairs)
-            return next_state, next_state[0]
-
+        x, *others = inputs
         projected = ops.linear(x, weights["kernel"], weights["bias"])
-        final_state, y = ops.scan(step, initial_state, (projected, *flags))
-        return y, final_state
+        return unroll(ops, lambda now, state: self.cell(ops, weights, now, state), projected, *others)
+
+
+def unroll(
+    ops: Ops,
+    cell: Callable[[Tensor, Carry], Carry],
+    x: Tensor,
+    initial_state: Carry,
+    start: Tensor | None,
+    valid: Tensor | None,
+) -> tuple[Tensor, Carry]:
+    """Run `state = cell(one step of x, state)` along time. The other arguments and the result are `Recurrent`'s."""
+    flags = tuple(flag[..., None] for flag in (start, valid) if flag is not None)
+
+    def step(state: Carry, step_inputs: Carry) -> _StepResult:
+        previous = state
+        if start is not None:
+            is_start = step_inputs[1]
+            previous = tuple(ops.where(is_start, 0.0, part) for part in state)
+        next_state = cell(step_inputs[0], previous)
+        if valid is not None:
+            is_valid = step_inputs[-1]
+            pairs = zip(next_state, state, strict=True)
+            next_state = tuple(ops.where(is_valid, new, old) for new, old in pairs)
+        return next_state, next_state[0]
+
+    final_state, y = ops.scan(step, initial_state, (x, *flags))
+    return y, final_state
 
 
 class Lstm(Recurrent):

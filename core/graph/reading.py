@@ -34,7 +34,7 @@ def as_tensor(ops: Ops, value: object, name: str, shape: Sequence[Dim | str] | N
 def _are_stackable_tensors(rows: Sequence[Tensor]) -> bool:
     if not rows:
         return False
-    if not all(hasattr(row, "device") and not isinstance(row, (np.ndarray, np.generic)) for row in rows):
+    if not all(hasattr(row, "dtype") and not isinstance(row, (np.ndarray, np.generic)) for row in rows):
         return False
     return all(row.shape == rows[0].shape and row.dtype == rows[0].dtype for row in rows)
 
@@ -59,7 +59,7 @@ def refuse_rng_in_graph(ops: Ops, rng: object) -> np.random.Generator:
     if ops.tracing():
         raise InputError(
             "a NumPy generator cannot be used inside a traced graph: its draw would become a constant. "
-            "Pass the noise as tensors, or pass none and the framework draws it."
+            "Pass the noise as tensors, or let the framework draw it."
         )
     if not isinstance(rng, np.random.Generator):
         raise InputTypeError(f"rng: expected a numpy.random.Generator, got {type(rng).__name__}.")

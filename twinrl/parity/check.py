@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from twinrl import backends
-from twinrl.core.errors import InputError, MissingExtraError
+from twinrl.core.errors import InputError, MissingExtraError, UnsupportedError
 from twinrl.core.execution.runtime import BuiltModel
 from twinrl.core.graph.primitives import has_no_twin
 from twinrl.core.model.plan import Plan
@@ -53,10 +53,11 @@ def check_parity(
     runtime = backends.runtime(model)
     _check_comparable(model, twin)
     source = Observations(runtime.plan, observations)
+    refusals: list[str] = []
     if twin is not None:
         checks = _check([model, twin], "their own", source, rng, many_rows=True, other_forms=True)
     else:
-        twins = [rebuild(model, name) for name in backends.installed() if name != runtime.name]
+        twins, refusals = _twins_of(model)
         checks = _check([model, *twins], "its own", source, rng, many_rows=True, other_forms=False)
         # One check of the other forms is enough, and random weights hide the fewest faults.
         copies = [copy_of(model, runtime.dtype), *twins]
@@ -66,7 +67,21 @@ def check_parity(
         checks += _check(copies, "random", source, rng, many_rows=False, other_forms=True)
     comparisons = [comparison for check in checks for comparison in check.comparisons]
     notes = [note for check in checks for note in check.notes]
-    return ParityReport(tuple(comparisons), (*source.notes, *notes))
+    return ParityReport(tuple(comparisons), (*source.notes, *refusals, *notes))
+
+
+def _twins_of(model: BuiltModel) -> tuple[list[BuiltModel], list[str]]:
+    """Return a twin on each other installed backend that can build the model, and why any other cannot."""
+    twins, refusals = [], []
+    for name in backends.installed():
+        if name != backends.runtime(model).name:
+            try:
+                twins.append(rebuild(model, name))
+            except UnsupportedError as error:
+                refusals.append(f"{name} is left out: {error}")
+    if not twins:
+        raise UnsupportedError(f"no twin can be built to compare with. {refusals[0]}")
+    return twins, refusals
 
 
 def _check(
@@ -109,7 +124,7 @@ def _check_comparable(model: BuiltModel, twin: BuiltModel | None) -> None:
             raise has_no_twin(runtime.plan.native[0])
     if twin is None and len(backends.installed()) == 1:
         raise MissingExtraError(
-            "parity needs torch or TensorFlow. In a clone of twinrl, run: pip install '.[torch,tf]'"
+            "parity needs torch, TensorFlow or JAX. In a clone of twinrl, run: pip install '.[torch,tf]'"
         )
     first, last = runtimes[0], runtimes[-1]
     if _field_shapes(first.plan) != _field_shapes(last.plan) or first.shapes() != last.shapes():

@@ -24,6 +24,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Nest, Ops, Tensor, is_floating
 from twinrl.parity.comparing import Arrays, Scales, component_scales, is_masked, scale_of, scales_in_nats
 from twinrl.parity.report import ACTIONS, GRADIENTS, LOG_PROBS, OUTPUTS, PROBABILITIES, STATISTICS
+from twinrl.parity.rounding import TrialLayers
 from twinrl.parity.ties import Decider
 
 _BEST = f"{ACTIONS}: best "
@@ -63,13 +64,14 @@ def measure(model: BuiltModel, case: Case, functional: bool = False) -> Arrays:
     """
     runtime = backends.runtime(model)
 
-    def run() -> dict[str, Tensor]:
+    def run(watched: BuiltModel) -> dict[str, Tensor]:
+        own = backends.runtime(watched)
         if functional:
-            return _run(runtime.plan, runtime.ops, functional_layers(runtime), case)
-        return _results(runtime.plan, runtime.ops, runtime.layers, model(**case.call), case)
+            return _run(own.plan, own.ops, functional_layers(own), case)
+        return _results(own.plan, own.ops, own.layers, watched(**case.call), case)
 
     with _restoring_statistics(runtime) as statistics:
-        results = _with_gradients(runtime, case, run)
+        results = _with_gradients(runtime, case, run) or to_arrays(runtime.ops, run(model))
     return _named(STATISTICS, statistics) | results if case.call["training"] else results
 
 
@@ -78,9 +80,9 @@ def values(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
     return to_arrays(ops, _run(runtime.plan, ops, layers, case))
 
 
-def gradients(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
+def gradients(case: Case, runtime: Runtime, ops: Ops, layers: TrialLayers) -> Arrays:
     """Return the gradient of the case's loss for each weight, from a pass over `layers`."""
-    results = _with_gradients(runtime, case, lambda: _run(runtime.plan, ops, layers, case))
+    results = _with_gradients(runtime, case, lambda watched: _run(runtime.plan, ops, layers.of(watched), case))
     return {name: x for name, x in results.items() if quantity_of(name) == GRADIENTS}
 
 
@@ -239,17 +241,16 @@ def _results(plan: Plan, ops: Ops, layers: Layers, outputs: Outputs, case: Case)
     return results | _named(LOG_PROBS, in_nats)
 
 
-def _with_gradients(runtime: Runtime, case: Case, run: Callable[[], dict[str, Tensor]]) -> Arrays:
-    """Return the results of `run`, and the gradients of their loss if the backend has any."""
+def _with_gradients(runtime: Runtime, case: Case, run: Callable[[BuiltModel], dict[str, Tensor]]) -> Arrays:
+    """Return the results of `run(model)` and the gradients of their loss; or nothing, if the backend has none."""
     ops = runtime.ops
-    results: dict[str, Tensor] = {}
 
-    def loss() -> Tensor:
-        results.update(run())
-        return ops.sum(_loss_terms(runtime.plan, ops, case, results))
+    def loss(watched: BuiltModel) -> tuple[Tensor, dict[str, Tensor]]:
+        results = run(watched)
+        return ops.sum(_loss_terms(runtime.plan, ops, case, results)), results
 
-    by_weight = runtime.gradients(loss) or {}
-    return to_arrays(ops, results or run()) | _named(GRADIENTS, by_weight)
+    by_weight, results = runtime.gradients(loss) or ({}, {})
+    return results | _named(GRADIENTS, by_weight)
 
 
 def _loss_terms(plan: Plan, ops: Ops, case: Case, results: Mapping[str, Tensor]) -> Tensor:

@@ -21,7 +21,7 @@ from twinrl.models import rebuild
 from twinrl.numpy_backend.ops import NumpyOps
 from twinrl.parity.comparing import VALUE_TOLERANCE, Arrays, compare, is_masked, largest_of_component
 
-Computation: TypeAlias = Callable[[Runtime, Ops, Layers], Arrays]
+Computation: TypeAlias = Callable[[Runtime, Ops, "TrialLayers"], Arrays]
 """`computation(runtime, ops, layers)`: some results of a model, on inputs that are fixed."""
 
 TRIALS = 16
@@ -136,7 +136,7 @@ def jittered_runs(runtime: Runtime, computation: Computation, like: Layers | Non
     for trial in range(TRIALS + 1):
         ops: Any = JitteredOps(runtime.ops, np.random.default_rng(trial)) if trial else runtime.ops
         with runtime.exact(), np.errstate(all="ignore"):
-            results = computation(runtime, ops, _TrialLayers(ops, runtime, like or runtime.layers))
+            results = computation(runtime, ops, TrialLayers(ops, runtime, like or runtime.layers))
         yield results
 
 
@@ -270,7 +270,7 @@ class JitteredOps:
         return y + value_error + slope_error * (x - ops.stop_gradient(x))
 
 
-class _TrialLayers(BoundLayers):
+class TrialLayers(BoundLayers):
     """The functional form of a model's layers, with jitter in the weights if `ops` has any."""
 
     def __init__(self, ops: Any, runtime: Runtime, like: Layers) -> None:
@@ -279,9 +279,12 @@ class _TrialLayers(BoundLayers):
         self._like = like
         self._has_jitter = isinstance(ops, JitteredOps)
 
+    def of(self, model: BuiltModel) -> "TrialLayers":
+        """Return the same trial on the weights of `model`, such as the one that a loss is given."""
+        return TrialLayers(self.ops, backends.runtime(model), self._like)
+
     @functools.cached_property
     def _weights(self) -> Mapping[str, Tensor]:
-        """They are read only once the pass runs, since a gradient tape may start after this object is made."""
         ops: Any = self.ops
         weights = self._runtime.weight_tensors()
         return {name: ops.jitter(x) for name, x in weights.items()} if self._has_jitter else weights

@@ -6,7 +6,8 @@ from twinrl import backends
 from twinrl.core.errors import InputError
 from twinrl.core.execution.runtime import BackendName
 
-_BACKENDS = ("numpy", "torch", "tf")
+_BACKENDS = ("numpy", "torch", "tf", "jax")
+_ONLY_IF_INSTALLED = ("jax",)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -15,12 +16,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="append",
         dest="twinrl_backends",
         metavar="NAME",
-        help="numpy, torch or tf: run tests that take `backend` on it alone. Repeat it, or use commas, for several.",
+        help="numpy, torch, tf or jax: run tests that take `backend` on it alone. Use commas for several.",
     )
 
 
 def _chosen(config: pytest.Config) -> set[str]:
-    flags = config.getoption("twinrl_backends") or _BACKENDS
+    usual = [name for name in _BACKENDS if name not in _ONLY_IF_INSTALLED or name in backends.installed()]
+    flags = config.getoption("twinrl_backends") or usual
     try:
         return {backends.resolve(name) for flag in flags for name in flag.split(",")}
     except InputError as error:
@@ -46,7 +48,10 @@ def _backend_of(item: pytest.Item) -> object:
 
 @pytest.fixture(params=_BACKENDS)
 def backend(request: pytest.FixtureRequest) -> BackendName:
-    """The name of each backend in turn. One that is not installed fails its tests; it is never skipped."""
+    """The name of each backend in turn. One that is not installed fails its tests; it is never skipped.
+
+    JAX is among them only where it is installed, or if `--backend` names it.
+    """
     name: BackendName = request.param
     if name not in backends.installed():
         pytest.fail(

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from twinrl.core.execution.engine import Arrays, Tensors
-from twinrl.core.ops import Array, Shape, Tensor
+from twinrl.core.ops import Array, Ops, Shape, Tensor
 
 _LARGEST_SHARED_ARRAY = 16_384
 """An array with more values than this gets a buffer of its own, which spares it a copy."""
@@ -32,9 +31,10 @@ class Buffers:
         self._dtypes = [dtype for dtype, _ in groups]
         self._members = list(groups.values())
 
-    def specs(self) -> list[Any]:
+    def layout(self) -> list[tuple[int, str]]:
+        """Return the size of each buffer, and the name of its type."""
         sizes = [sum(member.size for member in members) for members in self._members]
-        return [tf.TensorSpec([size], dtype) for size, dtype in zip(sizes, self._dtypes, strict=True)]
+        return list(zip(sizes, self._dtypes, strict=True))
 
     def pack_arrays(self, arrays: Arrays) -> list[Array]:
         buffers = []
@@ -55,16 +55,16 @@ class Buffers:
                 start += size
         return arrays
 
-    def pack_tensors(self, tensors: Tensors) -> list[Tensor]:
+    def pack_tensors(self, ops: Ops, tensors: Tensors) -> list[Tensor]:
         return [
-            tf.concat([tf.reshape(tensors[member.name], [-1]) for member in members], 0)
+            ops.concat([ops.reshape(tensors[member.name], (-1,)) for member in members])
             for members in self._members
         ]
 
-    def unpack_tensors(self, buffers: Sequence[Tensor]) -> dict[str, Tensor]:
+    def unpack_tensors(self, ops: Ops, buffers: Sequence[Tensor]) -> dict[str, Tensor]:
         tensors = {}
         for buffer, members in zip(buffers, self._members, strict=True):
-            parts = tf.split(buffer, [member.size for member in members])
+            parts = ops.split(buffer, [member.size for member in members])
             for member, part in zip(members, parts, strict=True):
-                tensors[member.name] = tf.reshape(part, member.shape)
+                tensors[member.name] = ops.reshape(part, member.shape)
         return tensors

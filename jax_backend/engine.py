@@ -1,0 +1,136 @@
+"""Training in JAX. A whole run of updates is one compiled call, which writes the vectors in place."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from twinrl.core.execution.buffers import Buffers
+from twinrl.core.execution.compiling import Program
+from twinrl.core.execution.engine import (
+    Arrays,
+    Compilation,
+    ConstantLossError,
+    Engine,
+    Loss,
+    Query,
+    Tensors,
+    Update,
+    one_by_one,
+)
+from twinrl.core.execution.workers import Workers
+from twinrl.core.ops import Array, Ops, Tensor
+from twinrl.jax_backend.devices import find_device
+from twinrl.jax_backend.precision import full_precision, types_for
+
+_Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+"""`body(vectors, inputs) -> (the vectors that change, outputs)`."""
+
+
+class JaxEngine(Engine):
+    def __init__(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> None:
+        super().__init__(ops, device, workers, compilation)
+        self._device = find_device(device)
+        self._vectors: dict[str, Tensor] = {}
+
+    def write(self, vectors: Arrays) -> None:
+        with types_for(self.ops.dtype):
+            for name, vector in vectors.items():
+                self._vectors[name] = jax.device_put(np.array(vector, self.ops.dtype), self._device)
+
+    def read(self, names: Sequence[str] | None = None) -> dict[str, Array]:
+        chosen = self._vectors if names is None else names
+        return {name: np.array(self._vectors[name]) for name in chosen}
+
+    def gradient(self, ops: Ops, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
+        parts, extras = _gradient_unless_constant(loss, list(weights))
+        # XLA would fuse the joining into the optimiser's loop, which then branches for each weight.
+        flat = ops.concat(lax.optimization_barrier([part.reshape(-1) for part in parts]))
+        return lax.optimization_barrier(flat), extras
+
+    def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
+        ops = self.ops
+        with ops.on_device(), full_precision(ops.dtype):
+            tensors = {name: ops.tensor(x.astype(self._dtype_for(x))) for name, x in inputs.items()}
+            return {name: ops.to_numpy(x) for name, x in query(ops, self._vectors, tensors).items()}
+
+    def _query_program(self, function: Query, example: Arrays) -> Program:
+        return self._program(lambda vectors, inputs: ({}, function(self.ops, vectors, inputs)), example)
+
+    def _update_program(self, function: Update, example: Arrays, fetch: Sequence[str]) -> Program:
+        step = jax.jit(functools.partial(function, self.ops))  # So that it is traced only once.
+        with full_precision(self.ops.dtype):
+            minibatch = {name: jax.ShapeDtypeStruct(x.shape[1:], self._dtype_for(x)) for name, x in example.items()}
+            changed = list(jax.eval_shape(step, self._vectors, minibatch)[0])
+
+        def run_updates(vectors: Tensors, batches: Tensors) -> tuple[Tensors, Tensors]:
+            start = {name: vectors[name] for name in changed}
+            return lax.scan(lambda carried, batch: step({**vectors, **carried}, batch), start, batches)
+
+        if self.compilation.fuse:
+            program = self._program(run_updates, example, changed)
+        else:  # Inside a loop, XLA's convolutions on a CPU are several times slower.
+            one_update = self._program(run_updates, {name: x[:1] for name, x in example.items()}, changed)
+            program = functools.partial(one_by_one, one_update, ())
+        return lambda batches: program(batches) | self.read(fetch)
+
+    def _dtype_for(self, array: Array) -> str:
+        if array.dtype.kind == "f":
+            return self.ops.dtype
+        with types_for(self.ops.dtype):
+            return str(jax.dtypes.canonicalize_dtype(array.dtype))
+
+    def _program(self, body: _Body, example: Arrays, changed: Sequence[str] = ()) -> Program:
+        """Compile `body` for inputs like `example`. The vectors named in `changed` give their memory to the new ones."""
+        ops = self.ops
+        arguments = Buffers({name: (x.shape, self._dtype_for(x)) for name, x in example.items()})
+        results = Buffers({})
+
+        def on_buffers(changing: Tensors, fixed: Tensors, buffers: list[Tensor]) -> tuple[Tensors, list[Tensor]]:
+            nonlocal results
+            with full_precision(ops.dtype):
+                changes, outputs = body({**fixed, **changing}, arguments.unpack_tensors(ops, buffers))
+                results = Buffers({name: (x.shape, x.dtype.name) for name, x in outputs.items()})
+                return changes, results.pack_tensors(ops, outputs)
+
+        compiled = jax.jit(on_buffers, donate_argnames="changing")
+
+        def program(inputs: Arrays) -> dict[str, Array]:
+            fixed = dict(self._vectors)
+            changing = {name: fixed.pop(name) for name in changed}
+            with types_for(ops.dtype):
+                changes, buffers = compiled(changing, fixed, arguments.pack_arrays(inputs))
+            self._vectors.update(changes)
+            return results.unpack_arrays([np.array(buffer) for buffer in buffers])
+
+        return program
+
+
+def _gradient_unless_constant(loss: Loss, weights: list[Tensor]) -> tuple[list[Tensor], Tensors]:
+    """Return what `jax.grad` does. But that gives zeros for a loss that ignores `weights`, and here it is an error."""
+    depends_on_weights = False
+
+    @jax.custom_jvp
+    def watch(value: Tensor) -> Tensor:
+        return value
+
+    def note_tangent(values: Sequence[Tensor], tangents: Sequence[Any]) -> tuple[Tensor, Any]:
+        nonlocal depends_on_weights
+        depends_on_weights |= not isinstance(tangents[0], SymbolicZero)
+        return values[0], tangents[0]
+
+    watch.defjvp(note_tangent, symbolic_zeros=True)
+
+    def watched_loss(tensors: list[Tensor]) -> tuple[Tensor, Tensors]:
+        value, extras = loss(tensors)
+        return watch(value), collections.OrderedDict(extras)  # JAX would sort a dict by its keys.
+
+    parts, extras = jax.grad(watched_loss, has_aux=True)(weights)
+    if not depends_on_weights:
+        raise ConstantLossError
+    return parts, extras
