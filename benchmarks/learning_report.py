@@ -32,6 +32,7 @@ def report(results: list[dict[str, Any]], out: Path) -> list[str]:
             panels.append(Panel(row.title, "return while training", groups))
     machines = dict.fromkeys(f"{result['machine']}." for result in results)
     write_page(out / "learning.md", "Learning", [*machines, _METHOD, markdown_table(_HEADER, lines)])
+    (out / "learning.png").unlink(missing_ok=True)
     draw_curves(panels, out / "learning.png")
     return misses
 

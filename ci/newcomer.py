@@ -65,6 +65,7 @@ def check_missing_extras_are_named():
     needs = [
         ("torch", "torch", (*train, "torch")),
         ("tensorflow", "tf", (*train, "tf")),
+        ("flax", "jax", (*train, "jax")),
         ("matplotlib", "plots", ("plot", TRAINED_RUN, "--out", "refused.png")),
         ("emx_onnx_cgen", "c", ("export", TRAINED_RUN, "--format", "c", "--out", "refused")),
     ]
@@ -81,9 +82,10 @@ def check_missing_extras_are_named():
 def use_framework(backend, export_format):
     """Train, resume on the first framework that is installed, export, and check parity."""
     twinrl("train", "ppo", "--env", "CartPole-v1", "--steps", 1024, "--backend", backend, "--out", backend)
-    first = "torch" if has("torch") else "tf"
+    first = "torch" if has("torch") else "tf" if has("tensorflow") else "jax"
     assert twinrl("train", "--resume", backend, "--steps", 2048, "--backend", first)["steps"] == 2048
-    assert twinrl("export", backend, "--format", export_format, "--out", f"{backend}-exported")["ok"]
+    if export_format:
+        assert twinrl("export", backend, "--format", export_format, "--out", f"{backend}-exported")["ok"]
     chores = ("--env", "Chores-v0", "--import", ROOT / "examples/chores.py")
     assert twinrl("parity", ROOT / "examples/specs/everything.yaml", *chores, "--backend", backend)["ok"]
 
@@ -94,6 +96,10 @@ def use_torch():
 
 def use_tf():
     use_framework("tf", "savedmodel")
+
+
+def use_jax():
+    use_framework("jax", None)
 
 
 def use_onnx():

@@ -15,6 +15,7 @@ import twinrl
 from twinrl import (
     algorithms,
     backends,
+    jax_backend,
     numpy_backend,
     tf_backend,
     torch_backend,
@@ -238,6 +239,7 @@ def surface():
         twinrl.losses,
         twinrl.exploration,
         torch_backend,
+        jax_backend,
         tf_backend,
         numpy_backend,
     ):

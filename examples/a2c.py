@@ -1,4 +1,4 @@
-"""Advantage actor-critic (Mnih et al., 2016), written once for torch and TensorFlow.
+"""Advantage actor-critic (Mnih et al., 2016), written once for every framework.
 
 twinrl train a2c --env CartPole-v1 --import examples/a2c.py --out runs/a2c
 """

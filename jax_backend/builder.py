@@ -46,6 +46,8 @@ from twinrl.migrations.models import upgrade_state
 
 _TRAINING_SETTINGS = ("deterministic", "use_running_average", "momentum")
 """The attributes of a module that a user may change, and that matter only in training."""
+_COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}
+"""For a program that runs once."""
 
 
 class JaxRuntime(Runtime):
@@ -81,7 +83,9 @@ class JaxRuntime(Runtime):
         return {name: np.array(x, self.dtype) for name, x in self.weight_tensors().items()}
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        variables = dict(self._variables())  # A layer that has been altered is refused before any weight changes.
+        variables = dict(
+            self._variables()
+        )  # A layer that has been altered is refused before any weight changes.
         with types_for(self.dtype):
             for name in variables.keys() & weights.keys():
                 sharding = getattr(variables[name].get_value(), "sharding", None)
@@ -120,21 +124,22 @@ class JaxRuntime(Runtime):
         return run
 
     def gradients(self, loss: ModelLoss) -> tuple[dict[str, Array], dict[str, Array]]:
-        def of_copy(weights: Mapping[str, Tensor]) -> tuple[Tensor, Any]:
-            copy = nnx.clone(self.model)
-            variables = dict(JaxRuntime(copy)._variables())
-            for name, tensor in weights.items():
-                variables[name].set_value(tensor)
+        """It is one program. Run step by step, each operation would be compiled by itself."""
+        structure, learned, others = nnx.split(self.model, nnx.Param, ...)
+
+        def of_weights(learned: nnx.State, others: nnx.State) -> tuple[Tensor, Any]:
+            copy = nnx.merge(structure, learned, others, copy=True)
             value, results = loss(copy)
             # JAX would sort a dict by its keys.
             return value, (collections.OrderedDict(results), nnx.state(copy, nnx.Not(nnx.Param)))
 
-        tensors = self.weight_tensors()
-        trainable = self.trainable()
         with self.exact():
-            gradients, (results, statistics) = jax.grad(of_copy, has_aux=True)({n: tensors[n] for n in trainable})
-            nnx.update(self.model, statistics)
-        return {name: np.array(gradients[name]) for name in trainable}, {n: np.array(x) for n, x in results.items()}
+            program = jax.jit(jax.grad(of_weights, has_aux=True), compiler_options=_COMPILE_QUICKLY)
+            gradients, (results, others) = program(learned, others)
+            nnx.update(self.model, others)
+            by_name = JaxRuntime(nnx.merge(structure, gradients, others)).get_weights()
+        arrays = {name: np.array(x) for name, x in results.items()}
+        return {name: by_name[name] for name in self.trainable()}, arrays
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
@@ -171,7 +176,9 @@ class _Blueprint:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Blueprint):
             return NotImplemented
-        return self.plan is other.plan or (self.plan.spec == other.plan.spec and self._spaces == other._spaces)
+        return self.plan is other.plan or (
+            self.plan.spec == other.plan.spec and self._spaces == other._spaces
+        )
 
     def __hash__(self) -> int:
         return len(self.plan.parameters)
@@ -250,7 +257,10 @@ class JaxModel(BuiltModel, Part):
             for key, name in primitive.names.items():
                 if not primitive.parameters[key].statistic:
                     slot = holder_of(primitive, module_at(self, primitive), key)
-                    setattr(*slot, (nnx.Param if name in state["trainable"] else Frozen)(getattr(*slot).get_value()))
+                    setattr(
+                        *slot,
+                        (nnx.Param if name in state["trainable"] else Frozen)(getattr(*slot).get_value()),
+                    )
         if state["stream"]:
             key, count = state["stream"]
             self.rngs.key.set_value(jax.random.wrap_key_data(key))

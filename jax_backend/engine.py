@@ -65,7 +65,9 @@ class JaxEngine(Engine):
     def _update_program(self, function: Update, example: Arrays, fetch: Sequence[str]) -> Program:
         step = jax.jit(functools.partial(function, self.ops))  # So that it is traced only once.
         with full_precision(self.ops.dtype):
-            minibatch = {name: jax.ShapeDtypeStruct(x.shape[1:], self._dtype_for(x)) for name, x in example.items()}
+            minibatch = {
+                name: jax.ShapeDtypeStruct(x.shape[1:], self._dtype_for(x)) for name, x in example.items()
+            }
             changed = list(jax.eval_shape(step, self._vectors, minibatch)[0])
 
         def run_updates(vectors: Tensors, batches: Tensors) -> tuple[Tensors, Tensors]:
@@ -91,7 +93,9 @@ class JaxEngine(Engine):
         arguments = Buffers({name: (x.shape, self._dtype_for(x)) for name, x in example.items()})
         results = Buffers({})
 
-        def on_buffers(changing: Tensors, fixed: Tensors, buffers: list[Tensor]) -> tuple[Tensors, list[Tensor]]:
+        def on_buffers(
+            changing: Tensors, fixed: Tensors, buffers: list[Tensor]
+        ) -> tuple[Tensors, list[Tensor]]:
             nonlocal results
             with full_precision(ops.dtype):
                 changes, outputs = body({**fixed, **changing}, arguments.unpack_tensors(ops, buffers))

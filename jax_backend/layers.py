@@ -138,11 +138,15 @@ def _new_module(primitive: primitives.Primitive, dtype: str, rngs: nnx.Rngs) -> 
             return nnx.GroupNorm(primitive.shape[-1], bias_init=_unset, **norm)
         case primitives.BatchNorm():
             momentum = 1 - primitive.momentum  # Flax's is the weight of the past.
-            return BatchNorm(primitive.size, use_running_average=True, momentum=momentum, bias_init=_unset, **norm)
+            return BatchNorm(
+                primitive.size, use_running_average=True, momentum=momentum, bias_init=_unset, **norm
+            )
         case primitives.Embedding():
             return nnx.Embed(primitive.count, primitive.size, embedding_init=_unset, **options)
         case primitives.Lstm():
-            return nnx.OptimizedLSTMCell(primitive.inputs, primitive.size, recurrent_kernel_init=_unset, **affine)
+            return nnx.OptimizedLSTMCell(
+                primitive.inputs, primitive.size, recurrent_kernel_init=_unset, **affine
+            )
         case primitives.Gru():
             return _gru(primitive, kernel_init=_unset, bias_init=_unset, param_dtype=dtype, rngs=rngs)
     return Weight()

@@ -134,7 +134,9 @@ class JaxOps(Ops):
         if self.has_values() and indices.size:
             given = np.asarray(indices)
             if given.min() < -count or given.max() >= count:
-                raise IndexError(f"take: the indices run from {given.min()} to {given.max()}, in an axis of {count}.")
+                raise IndexError(
+                    f"take: the indices run from {given.min()} to {given.max()}, in an axis of {count}."
+                )
         return jnp.take(x, indices, axis, mode="fill")
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -260,7 +262,9 @@ class JaxOps(Ops):
     def scan(
         self, step: Callable[[Carry, Carry], tuple[Carry, Tensor]], carry: Carry, xs: Carry
     ) -> tuple[Carry, Tensor]:
-        if xs[0].shape[1] == 1 or not self.tracing():  # Outside a graph, each call would compile the loop anew.
+        if (
+            xs[0].shape[1] == 1 or not self.tracing()
+        ):  # Outside a graph, each call would compile the loop anew.
             return super().scan(step, carry, xs)
         carry, ys = lax.scan(step, carry, tuple(jnp.swapaxes(x, 0, 1) for x in xs))
         return carry, jnp.swapaxes(ys, 0, 1)

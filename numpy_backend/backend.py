@@ -13,11 +13,13 @@ from twinrl.numpy_backend.builder import NumpyModel
 class NumpyBackend(Backend):
     def make_model(self, plan: Plan, dtype: str, device: DeviceLike) -> NumpyModel:
         if parse_device(device)[0] == "gpu":
-            raise RunError(f"device {device}: the numpy backend runs on the CPU only. Use torch or tf.")
+            raise RunError(f"device {device}: the numpy backend runs on the CPU only. Use torch, tf or jax.")
         return NumpyModel(plan, dtype)
 
     def make_engine(self, ops: Ops, device: str, workers: Workers, compilation: Compilation) -> Engine:
-        raise UnsupportedError("the numpy backend has no gradients, so it cannot train. Use torch or tf.")
+        raise UnsupportedError(
+            "the numpy backend has no gradients, so it cannot train. Use torch, tf or jax."
+        )
 
 
 BACKEND = NumpyBackend()

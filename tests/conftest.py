@@ -8,6 +8,8 @@ import tempfile
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
     os.environ.setdefault(name, "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Most of JAX's time in a test goes on compiling programs that run once.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # What the tests trust must not get into the record in the user's own folder.
 SETTINGS_FOLDER = tempfile.TemporaryDirectory(prefix="twinrl-settings-")
@@ -20,14 +22,42 @@ import pytest  # noqa: E402
 pytest_plugins = ["twinrl.testing"]
 
 OPS = {"numpy": "NumpyOps", "torch": "TorchOps", "tf": "TfOps", "jax": "JaxOps"}
+ALWAYS_ON_JAX = ("tests/jax_backend/", "tests/conformance/", "tests/core/test_ops.py")
+"""JAX compiles each operation for each shape, which is slow. So other tests meet it only with `--all-on-jax`."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--cov-slow", action="store_true", help="with --cov, measure the slow tests too")
+    parser.addoption("--all-on-jax", action="store_true", help="run on JAX whatever runs on every backend")
+
+
+def meets_jax(item):
+    return item.config.getoption("all_on_jax") or item.nodeid.startswith(ALWAYS_ON_JAX)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.get_closest_marker("all_on_jax"):
+            return not config.getoption("all_on_jax")
+        return "jax" in (parameters.get("backend"), parameters.get("framework")) and not meets_jax(item)
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
+@pytest.fixture(autouse=True)
+def twins_on_jax(request, monkeypatch):
+    """Keep JAX out of the backends on which `check_parity` builds twins, unless the test meets it."""
+    from twinrl import backends
+
+    installed = backends.installed
+    if not meets_jax(request.node):
+        monkeypatch.setattr(backends, "installed", lambda: [name for name in installed() if name != "jax"])
 
 
 def pytest_collection_finish():
-    """Both frameworks are imported by now. Spare the garbage collector their objects, which never go away."""
+    """The frameworks are imported by now. Spare the garbage collector their objects, which never go away."""
     gc.freeze()
 
 
@@ -48,7 +78,7 @@ def pytest_runtest_call(item):
         sys.settrace(tracer)
 
 
-@pytest.fixture(params=["torch", "tf"])
+@pytest.fixture(params=["torch", "tf", "jax"])
 def framework(request):
     """Every backend that has gradients."""
     return request.param

@@ -39,7 +39,8 @@ def normal(*shape, seed=0):
 
 def gradients(model, loss):
     runtime = backends.runtime(model)
-    return runtime.gradients(lambda: runtime.ops.sum(loss()))
+    found, _ = runtime.gradients(lambda watched: (runtime.ops.sum(loss(watched)), {})) or (None, None)
+    return found
 
 
 class Gain(twinrl.Layer):

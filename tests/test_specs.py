@@ -90,7 +90,7 @@ def test_the_hand_written_types_are_current():
     source = ast.parse(inspect.getsource(twinrl.ModelSpec))
     constructor = next(node for node in ast.walk(source) if getattr(node, "name", "") == "__init__")
     assert [argument.arg for argument in constructor.args.kwonlyargs] == list(twinrl.ModelSpec.model_fields)
-    assert set(map(backends.resolve, typing.get_args(twinrl.BackendName))) == set(backends.installed())
+    assert set(map(backends.resolve, typing.get_args(twinrl.BackendName))) == {"torch", "tf", "jax", "numpy"}
     assert set(map(formats.format_name, typing.get_args(formats.FormatName))) == set(formats.FORMATS)
 
 

@@ -123,7 +123,9 @@ class TfEngine(Engine):
         traced = group.replicated(on_buffers) if group else on_buffers
         with exactly_on(self.device):
             function = tf.function(traced, jit_compile=self.compilation.fuse and not group, autograph=False)
-            graph = function.get_concrete_function(*(tf.TensorSpec([size], dtype) for size, dtype in arguments.layout()))
+            graph = function.get_concrete_function(
+                *(tf.TensorSpec([size], dtype) for size, dtype in arguments.layout())
+            )
         is_one_kernel = self.compilation.fuse and not group and "GPU" not in self.device
 
         call = compat.flat_call(graph, self.device, on_this_thread=is_one_kernel)

@@ -40,13 +40,13 @@ def build(
     dtype: DTypeLike = "float32",
     device: DeviceLike = None,
 ) -> BuiltModel:
-    """Return the model that `spec` describes, in evaluation mode: a `torch.nn.Module`, a `keras.Model` or NumPy's.
+    """Return the model that `spec` describes, in evaluation mode: a module of torch, Keras or Flax, or NumPy's.
 
     Args:
         spec: A `ModelSpec`, a mapping, or the path of a YAML or JSON file.
         observation_space: The Gymnasium space of one observation.
         action_space: The Gymnasium space of one action.
-        backend: `torch`, `tf` or `numpy`. The default is `$TWINRL_BACKEND`, else the first that is installed.
+        backend: `torch`, `tf`, `jax` or `numpy`. The default is `$TWINRL_BACKEND`, else the first that is installed.
         seed: Decides the initial weights, which are the same on every backend. With the default, two builds of one
             spec are identical: give each member of an ensemble its own seed, or pass None for fresh weights.
         dtype: `float32`, `float64` or `float16`, by name or as a framework's type.
@@ -283,7 +283,7 @@ def convert(
 
     Args:
         model: A built model.
-        backend: `torch`, `tf` or `numpy`. It may be the model's own.
+        backend: `torch`, `tf`, `jax` or `numpy`. It may be the model's own.
         dtype: The twin's float type. The default is the model's.
         device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
     """

@@ -265,7 +265,7 @@ def load(
 
     Args:
         path: The model's folder. A run's folder means its last model, and `RUN/best` its best.
-        backend: `torch`, `tf` or `numpy`, whichever saved it. The default is as in `build`.
+        backend: `torch`, `tf`, `jax` or `numpy`, whichever saved it. The default is as in `build`.
         dtype: The model's float type. The default is the saved one.
         device: `cpu` (the default), `gpu`, `gpu:N` or `auto`.
     """

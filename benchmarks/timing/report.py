@@ -22,7 +22,7 @@ _COLUMNS = {
     tables.GROWTH: ("large", "small"),
     tables.IMPORTS: ("twinrl", "torch"),
 }
-_COLOURS = {"torch": "C1", "tf": "C0", "numpy": "C2"}
+_COLOURS = {"torch": "C1", "tf": "C0", "jax": "C4", "numpy": "C2"}
 
 
 def record(out: Path, part: str, results: list[Result], settings: Settings, order: list[str]) -> None:
@@ -30,7 +30,7 @@ def record(out: Path, part: str, results: list[Result], settings: Settings, orde
     print(_tables(results), end="\n\n", flush=True)
     file = out / "speed.json"
     parts = json.loads(file.read_text()) if file.exists() else {}
-    machine = describe_machine("stable-baselines3")
+    machine = describe_machine("jax", "flax", "stable-baselines3")
     setting = f"{machine}. Threads: {settings.threads}. Device: {settings.device}. Laps: {settings.laps}."
     parts[part] = {"setting": setting, "results": [dataclasses.asdict(result) for result in results]}
     parts = {name: parts[name] for name in order if name in parts}

@@ -15,6 +15,8 @@ from timing.workloads import WORKLOADS, Workload
 _SB3 = "Stable-Baselines3"
 _UNCOMPILED = "torch, compile: false"
 _LIMIT = "limit"
+_SHARE_OF_SBX_ON_JAX = 0.95
+"""Both then spend most of their time in the same kernels."""
 _SAC_PRODUCTS = 16
 """Of two 256 by 256 matrices in one update: 8 forward, 5 back to the inputs and 3 to the weights."""
 
@@ -109,12 +111,12 @@ def compare(name: str, settings: Settings) -> list[Result]:
     rates = {each: _rates(laps[each]) for each in trainers}
 
     results = []
-    for backend, target in zip(FRAMEWORKS, workload.targets, strict=True):
+    for backend, target in zip(FRAMEWORKS, (*workload.targets, None), strict=True):
         row = functools.partial(Result, subject=backend, unit="steps/s", values=rates[backend])
         results.append(row(FASTER, workload.title, references=rates[_SB3], at_least=target))
-        results += [
-            row(PEERS, f"{workload.title}: {peer}", references=rates[peer], at_least=1) for peer in others
-        ]
+        for peer in others:
+            least = _SHARE_OF_SBX_ON_JAX if (backend, peer) == ("jax", "SBX") else 1
+            results.append(row(PEERS, f"{workload.title}: {peer}", references=rates[peer], at_least=least))
         if limit:
             alone = [lap.note for lap in laps[_LIMIT][2:]]
             results.append(row(CEILING, f"{workload.title}: {limit[0]}", references=alone))

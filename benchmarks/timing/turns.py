@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-FRAMEWORKS = ("torch", "tf")
+FRAMEWORKS = ("torch", "tf", "jax")
 _SECONDS_TO_SETTLE = 0.1  # Thread pools spin for a moment after their last job.
 
 

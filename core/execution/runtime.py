@@ -19,7 +19,9 @@ from twinrl.core.spaces.tree import Space
 TAKES_MASK = "takes_action_mask"
 """The key of a model's metadata which says that it was trained with masks from outside the observation."""
 
-BackendName: TypeAlias = Literal["torch", "tf", "jax", "numpy", "pytorch", "pt", "tensorflow", "tf2", "keras", "flax", "np"]
+BackendName: TypeAlias = Literal[
+    "torch", "tf", "jax", "numpy", "pytorch", "pt", "tensorflow", "tf2", "keras", "flax", "np"
+]
 """What a type checker accepts as a backend. When the program runs, letter case does not matter either."""
 DTypeLike: TypeAlias = object
 """A float type: its name, or NumPy's or a framework's own object for it."""
@@ -30,7 +32,7 @@ Outputs: TypeAlias = dict[str, Any]
 ModelFunction: TypeAlias = Callable[[Ops, Layers, Inputs], Outputs]
 """`function(ops, layers, inputs)`: a pure function of a model's layers, such as its forward pass."""
 ModelLoss: TypeAlias = Callable[["BuiltModel"], tuple[Tensor, Mapping[str, Tensor]]]
-"""`loss(model)`: a scalar, and any other results by name. It reads weights only from the model that it is given."""
+"""`loss(model)`: a scalar, and any other results by name. It may be traced, so it reads no values."""
 
 
 class Runtime(ABC):

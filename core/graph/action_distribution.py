@@ -106,9 +106,7 @@ class ActionDistribution(Distribution):
         return self._join_actions(actions)
 
     @_on_device
-    def sample_and_log_prob(
-        self, rng: object = None, noise: Tensor | None = None
-    ) -> tuple[Nest, Tensor]:
+    def sample_and_log_prob(self, rng: object = None, noise: Tensor | None = None) -> tuple[Nest, Tensor]:
         """Return a sample and its log-probability. The arguments are those of `sample`."""
         actions = []
         log_probs = []
@@ -220,9 +218,7 @@ class ActionDistribution(Distribution):
             return None
         return self._rule.allows_an_action(self.ops, self._mask)
 
-    def _noise_by_part(
-        self, rng: object, noise: Tensor | None
-    ) -> list[dict[str, Tensor]]:
+    def _noise_by_part(self, rng: object, noise: Tensor | None) -> list[dict[str, Tensor]]:
         """Return the argument of each part's `draw`."""
         ops = self.ops
         factors = self._factors

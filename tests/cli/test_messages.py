@@ -52,7 +52,7 @@ def test_a_mistake_is_reported_before_a_missing_flag_and_before_a_framework_load
     [
         (["torch", "tf", "numpy"], "Choose the backend torch or tf.\n"),
         (["tf", "numpy"], "Choose the backend tf.\n"),
-        (["numpy"], "neither is installed. In a clone of twinrl, run: pip install '.[torch]'\n"),
+        (["numpy"], "none is installed. In a clone of twinrl, run: pip install '.[torch]'\n"),
     ],
 )
 def test_training_on_numpy_gets_the_remedy_that_fits_what_is_installed(cli, monkeypatch, installed, remedy):

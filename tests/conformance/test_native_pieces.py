@@ -22,6 +22,12 @@ class Dropping(twinrl.Encoder):
         return scope.native("net", space.shape, torch=in_torch, tf=in_keras), 16
 
 
+@pytest.fixture(params=["torch", "tf"])
+def framework(request):
+    """Those whose modules can be native pieces."""
+    return request.param
+
+
 def build(framework, seed):
     spec = {"encoder": Dropping, "head": None}
     return twinrl.build(spec, spaces.Box(-1, 1, (4,)), spaces.Discrete(2), framework, seed=seed)

@@ -60,5 +60,5 @@ def test_gradients_at_ties(framework, function, expected):
     spec = {"encoder": {"type": "stack", "layers": [{"type": "dense", "units": 2}]}, "head": None}
     model = twinrl.build(spec, spaces.Box(-1, 1, (1,)), THREE, framework)
     ops = model.twinrl_runtime.ops
-    found = gradients(model, lambda: function(ops, model(np.zeros((1, 1)))["features"]))
+    found = gradients(model, lambda model: function(ops, model(np.zeros((1, 1)))["features"]))
     assert_allclose(found["encoder.layers.0.bias"], expected)

@@ -114,5 +114,5 @@ def assert_same_run(first, second, tolerance=0, metrics=True):
         compare(other.state["trainer"]["vectors"][name], vector, err_msg=name)
     theirs = read_metrics(second)
     for name, points in read_metrics(first).items() if metrics else ():
-        if name != "steps_per_second":
+        if not name.endswith("_per_second"):
             compare(theirs[name], points, err_msg=name)

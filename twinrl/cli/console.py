@@ -21,14 +21,14 @@ Backend = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="Run on torch, tf or numpy. Default: $TWINRL_BACKEND, or else the first that is installed.",
+        help="Run on torch, tf, jax or numpy. Default: $TWINRL_BACKEND, or else the first that is installed.",
     ),
 ]
 Framework = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="Train on torch or tf. Default: $TWINRL_BACKEND, or else the first that is installed. A resumed run "
+        help="Train on torch, tf or jax. Default: $TWINRL_BACKEND, or else the first that is installed. A resumed run "
         "keeps its own.",
     ),
 ]

@@ -39,7 +39,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Describe a reinforcement-learning model once, and build, check, train and export it in PyTorch or TensorFlow.
+    """Describe a reinforcement-learning model once, then build, check, train and export it in PyTorch, Keras or JAX.
 
     Run `twinrl COMMAND --help` for a command's options.
     """

@@ -60,7 +60,7 @@ _Decimal = Annotated[
     str | None, typer.Option(metavar=".|,", help="A CSV file's decimal mark, if the file leaves it unclear.")
 ]
 _Runner = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Run the model on torch, tf or numpy (the default).")
+    str | None, typer.Option(metavar="NAME", help="Run the model on torch, tf, jax or numpy (the default).")
 ]
 _Gamma = Annotated[
     float | None,

@@ -95,7 +95,7 @@ def train(
         log: A path, a table, or anything else that `read_log` takes or returns. A resumed run needs it only if it
             was not a path, or has moved.
         config: An algorithm's name, a mapping, or the path of a YAML or JSON file. A resumed run needs none.
-        backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
+        backend: `torch`, `tf` or `jax`. A resumed run keeps the one that it last used, unless another is named.
         out: A new folder for the run. With none, nothing is written.
         resume: The folder of a run to continue.
         trust: Import the modules that this run names, though you did not start it here.

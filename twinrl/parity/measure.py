@@ -70,6 +70,9 @@ def measure(model: BuiltModel, case: Case, functional: bool = False) -> Arrays:
             return _run(own.plan, own.ops, functional_layers(own), case)
         return _results(own.plan, own.ops, own.layers, watched(**case.call), case)
 
+    if case.coefficients is None:  # A loss cannot read values, so this takes a run of its own.
+        with _restoring_statistics(runtime):
+            case.coefficients = _coefficients(runtime.plan, to_arrays(runtime.ops, run(model)))
     with _restoring_statistics(runtime) as statistics:
         results = _with_gradients(runtime, case, run) or to_arrays(runtime.ops, run(model))
     return _named(STATISTICS, statistics) | results if case.call["training"] else results
@@ -82,13 +85,15 @@ def values(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
 
 def gradients(case: Case, runtime: Runtime, ops: Ops, layers: TrialLayers) -> Arrays:
     """Return the gradient of the case's loss for each weight, from a pass over `layers`."""
-    results = _with_gradients(runtime, case, lambda watched: _run(runtime.plan, ops, layers.of(watched), case))
+    results = _with_gradients(
+        runtime, case, lambda watched: _run(runtime.plan, ops, layers.of(watched), case)
+    )
     return {name: x for name, x in results.items() if quantity_of(name) == GRADIENTS}
 
 
 def loss_terms(case: Case, plan: Plan, ops: Ops, layers: Layers) -> Array:
     """Return numbers whose sum is the loss that `gradients` differentiates."""
-    return ops.to_numpy(_loss_terms(plan, ops, case, _run(plan, ops, layers, case)))
+    return ops.to_numpy(_loss_terms(ops, case, _run(plan, ops, layers, case)))
 
 
 def trace(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
@@ -247,23 +252,28 @@ def _with_gradients(runtime: Runtime, case: Case, run: Callable[[BuiltModel], di
 
     def loss(watched: BuiltModel) -> tuple[Tensor, dict[str, Tensor]]:
         results = run(watched)
-        return ops.sum(_loss_terms(runtime.plan, ops, case, results)), results
+        return ops.sum(_loss_terms(ops, case, results)), results
 
     by_weight, results = runtime.gradients(loss) or ({}, {})
     return results | _named(GRADIENTS, by_weight)
 
 
-def _loss_terms(plan: Plan, ops: Ops, case: Case, results: Mapping[str, Tensor]) -> Tensor:
-    """Return each value of the results that are differentiable, times its random coefficient, in one vector."""
-    if case.coefficients is None:
-        draws_have_gradients = plan.head is not None and plan.head.factors.reparameterized
-        case.coefficients = {}
-        for name, x in to_arrays(ops, results).items():
-            is_drawn = name.startswith((_DRAWN, _DRAWN_LOG_PROB))
-            counts = draws_have_gradients if is_drawn else quantity_of(name) in (OUTPUTS, LOG_PROBS)
-            if counts and is_floating(x):
-                scales = scales_in_nats if quantity_of(name) == LOG_PROBS else component_scales
-                case.coefficients[name] = random_coefficients(name, x, scales)
+def _coefficients(plan: Plan, results: Arrays) -> Arrays:
+    """Return a random factor for each value of the results that are differentiable."""
+    draws_have_gradients = plan.head is not None and plan.head.factors.reparameterized
+    coefficients = {}
+    for name, x in results.items():
+        is_drawn = name.startswith((_DRAWN, _DRAWN_LOG_PROB))
+        counts = draws_have_gradients if is_drawn else quantity_of(name) in (OUTPUTS, LOG_PROBS)
+        if counts and is_floating(x):
+            scales = scales_in_nats if quantity_of(name) == LOG_PROBS else component_scales
+            coefficients[name] = random_coefficients(name, x, scales)
+    return coefficients
+
+
+def _loss_terms(ops: Ops, case: Case, results: Mapping[str, Tensor]) -> Tensor:
+    """Return each value of the results that has a coefficient, times that, in one vector."""
+    assert case.coefficients is not None
     # If a model lacks a result or gives it in another shape, the comparison of the values reports that.
     shapes = {name: tuple(x.shape) for name, x in results.items()}
     names = [name for name, x in case.coefficients.items() if shapes.get(name) == x.shape]

@@ -120,6 +120,9 @@ class TwinCheck:
 
     def across_backends(self) -> None:
         """Compare the models with each other."""
+        for subject in self._subjects:
+            if subject.runtime.name == backends.REFERENCE_BACKEND:
+                subject.results  # noqa: B018  The first to run fills the case in, which costs least in NumPy.
         first, *others = self._subjects
         for other in others:
             self._add_values(first, other)

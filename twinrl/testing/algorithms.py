@@ -1,4 +1,4 @@
-"""Check that an algorithm gives one run, on either framework and however often it is stopped."""
+"""Check that an algorithm gives one run, on each framework and however often it is stopped."""
 
 import functools
 import tempfile

@@ -103,7 +103,7 @@ else:
 
 
 class Algorithm(_Base):
-    """A learning algorithm, written once for both frameworks. Its fields are its options in a config.
+    """A learning algorithm, written once for every framework. Its fields are its options in a config.
 
     Attributes:
         experience: `rollout` to learn from fresh steps of the policy, or `replay` to learn from stored ones. It

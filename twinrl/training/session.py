@@ -68,7 +68,7 @@ def train(
     Args:
         config: An algorithm's name, a mapping, or the path of a YAML or JSON file. A resumed run needs it only if
             it held a function.
-        backend: `torch` or `tf`. A resumed run keeps the one that it last used, unless another is named.
+        backend: `torch`, `tf` or `jax`. A resumed run keeps the one that it last used, unless another is named.
         out: A new folder for the run. With none, nothing is written.
         env: The environment, in place of the config's.
         resume: The folder of a run to continue.

@@ -142,7 +142,7 @@ def _why_numpy_cannot_train(named: bool) -> str:
     frameworks = [name for name in backends.installed() if name != backends.REFERENCE_BACKEND]
     if not frameworks:
         return (
-            f"{cause} Training needs torch or tf, and neither is installed. "
+            f"{cause} Training needs torch, tf or jax, and none is installed. "
             "In a clone of twinrl, run: pip install '.[torch]'"
         )
     chosen_by = "" if named else "TWINRL_BACKEND is numpy, but "

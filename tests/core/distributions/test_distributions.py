@@ -164,7 +164,7 @@ def test_masks_leave_gradients_finite_even_in_a_row_with_no_action(framework, dt
     model = build({}, backend=framework, dtype=dtype)
     twinrl.set_weights(model, {"head.policy.output.bias": [21, 22, 23]}, only=["head.policy.output.bias"])
 
-    def loss():
+    def loss(model):
         dist = twinrl.distribution(model, model(normal(2, 4), action_mask=[[1, 0, 1], [0, 0, 0]]))
         return 8 * (dist.entropy() + dist.log_prob([0, 0]) + dist.kl(dist))
 

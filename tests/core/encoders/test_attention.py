@@ -43,7 +43,9 @@ def test_it_equals_torchs_blocks_on_the_real_items_whatever_the_padding_holds(ba
     obs = {"values": values, "length": LENGTHS}
     assert_allclose(call(model, obs)["features"], [*expected, np.zeros(4)], atol=1e-10)
     if backend != "numpy":
-        assert all(np.isfinite(x).all() for x in gradients(model, lambda: model(obs)["features"]).values())
+        assert all(
+            np.isfinite(x).all() for x in gradients(model, lambda model: model(obs)["features"]).values()
+        )
 
 
 def test_the_order_of_the_items_does_not_matter():

@@ -85,7 +85,7 @@ def test_a_native_piece_keeps_its_weights_learns_and_saves(framework, tmp_path):
     before = twinrl.get_weights(model)
     kernel = next(name for name, value in before.items() if value.size == 8)
     assert np.all(before[kernel] == 0.5)
-    assert gradients(model, lambda: model(x)["value"])[kernel].any()
+    assert gradients(model, lambda model: model(x)["value"])[kernel].any()
     np.testing.assert_equal(twinrl.get_weights(model), before)
     model(x, training=True)
     twinrl.save(model, tmp_path / "m")
@@ -127,7 +127,7 @@ def test_a_frozen_native_piece_stays(framework):
     before = twinrl.get_weights(model)
     assert all(
         name.startswith("head.")
-        for name in gradients(model, lambda: model(normal(5, 4), training=True)["value"])
+        for name in gradients(model, lambda model: model(normal(5, 4), training=True)["value"])
     )
     np.testing.assert_equal(twinrl.get_weights(model), before)
 

@@ -40,7 +40,7 @@ def test_each_row_equals_its_own_route_run_alone(backend):
 
 def test_a_route_with_no_rows_gets_a_zero_gradient(framework):
     model = build(ROUTED, backend=framework)
-    found = gradients(model, lambda: model(tagged(0, 5))["value"])
+    found = gradients(model, lambda model: model(tagged(0, 5))["value"])
     assert all(np.all(gradient == 0) for name, gradient in found.items() if ".routes.1." in name)
     assert all(found[name].any() for name in ("encoder.layers.0.kernel", "head.routes.5.value.output.kernel"))
 

@@ -65,7 +65,7 @@ def test_frozen_parts_do_not_learn_nor_move_their_statistics(framework):
     spec = {**stack({"type": "dense", "units": 3}, "batch_norm"), "head": {}, "freeze": ["encoder"]}
     model = build(spec, backend=framework)
     before = twinrl.get_weights(model)
-    found = gradients(model, lambda: model(normal(5, 4), training=True)["value"])
+    found = gradients(model, lambda model: model(normal(5, 4), training=True)["value"])
     assert {name.split(".")[0] for name in found} == {"head"}
     np.testing.assert_equal(twinrl.get_weights(model), before)
 

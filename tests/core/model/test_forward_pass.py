@@ -6,7 +6,7 @@ from tests.models import RAW, VECTOR, build, call, gradients, normal
 
 def test_a_separate_tower_keeps_the_values_gradient_out_of_the_policy(framework):
     model = build({"value_tower": "separate", "memory": {"type": "gru", "size": 3}}, backend=framework)
-    found = gradients(model, lambda: model(normal(2, 3, 4))["value"])
+    found = gradients(model, lambda model: model(normal(2, 3, 4))["value"])
     reached = {name for name, gradient in found.items() if gradient.any()}
     assert reached == {name for name in found if name.startswith(("value_tower.", "head.value."))}
 
