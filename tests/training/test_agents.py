@@ -106,6 +106,7 @@ def test_self_play_is_on_for_a_zero_sum_game_of_turns(env, is_on):
     with trainer_of(env, PPO) as trainer:
         assert bool(trainer.config.algorithm.self_play) == is_on
         assert trainer.config.evaluation.opponent == ("random" if is_on else None)
+        assert (trainer.config.algorithm.entropy_weight.start == 0.06) == is_on
 
 
 def test_self_play_needs_two_agents():

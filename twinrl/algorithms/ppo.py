@@ -65,6 +65,9 @@ class Ppo(RolloutAlgorithm):
             # A policy that settles before its filters have learned to see stays blind, so it is kept more random.
             defaults |= {"batch_size": 512, "learning_rate": task.annealed(2e-3)}
             defaults |= {"entropy_weight": 0.03} if is_discrete else {}
+        if task.plays_itself and is_discrete:
+            # Two settled players repeat a few games, and never meet the positions that another opponent brings about.
+            defaults["entropy_weight"] = 0.06
         return self.with_defaults(**defaults)
 
     def for_warm_start(self) -> Self:

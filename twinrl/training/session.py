@@ -146,9 +146,10 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     if config.init is not None and resume is None:
         config = config.replace(init=settled_init(config.init, plan))
     algorithm, notes = settle_hindsight(config.algorithm, envs, plan, is_new=not has_started(resume))
-    task = Task(plan, config.steps, swaps_goals=envs.goals is not None)
-    config = config.replace(algorithm=settled(algorithm, config.init, task))
-    config, more_notes = settle_self_play(config, envs, plan)
+    config, more_notes = settle_self_play(config.replace(algorithm=algorithm), envs, plan)
+    plays_itself = bool(config.algorithm.self_play)
+    task = Task(plan, config.steps, swaps_goals=envs.goals is not None, plays_itself=plays_itself)
+    config = config.replace(algorithm=settled(config.algorithm, config.init, task))
     _check_evaluation(config, plan)
     check_memory(config, plan, workers.size)
     config = config.replace(model=plan.spec.to_dict())

@@ -40,6 +40,8 @@ class Task(NamedTuple):
     """The environment steps of the whole run. None for a log."""
     swaps_goals: bool = False
     """Whether most steps are replayed with another goal than the one that they were taken for."""
+    plays_itself: bool = False
+    """Whether the model's opponents are itself and its earlier selves."""
 
     @property
     def has_convolutions(self) -> bool:
