@@ -88,7 +88,7 @@ class JaxEngine(Engine):
             return str(jax.dtypes.canonicalize_dtype(array.dtype))
 
     def _program(self, body: _Body, example: Arrays, changed: Sequence[str] = ()) -> Program:
-        """Compile `body` for inputs like `example`. The vectors named in `changed` give their memory to the new ones."""
+        """Compile `body` for inputs like `example`. The vectors named in `changed` are overwritten."""
         ops = self.ops
         arguments = Buffers({name: (x.shape, self._dtype_for(x)) for name, x in example.items()})
         results = Buffers({})

@@ -1,6 +1,7 @@
 """Spaces, custom pieces and small tools that many test modules share."""
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 import twinrl
@@ -12,6 +13,7 @@ VECTOR = spaces.Box(-2, 2, (4,), np.float32)
 IMAGE = spaces.Box(0, 255, (9, 8, 3), np.uint8)
 THREE = spaces.Discrete(3)
 RAW = {"type": "mlp", "hidden": []}
+WITH_NATIVE_PIECES = pytest.mark.parametrize("framework", ["torch", "tf"])
 
 
 def build(spec, observation_space=VECTOR, action_space=THREE, backend="numpy", dtype="float64", seed=0):

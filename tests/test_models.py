@@ -81,7 +81,7 @@ def test_backend_names(monkeypatch, typed, meant):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"backend": "jax"}, "no backend 'jax'"),
+        ({"backend": "mxnet"}, "no backend 'mxnet'"),
         ({"dtype": "int8"}, "dtype"),
         ({"seed": -1}, "seed"),
         ({"device": "tpu"}, "device"),

@@ -28,7 +28,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         ("train trpo", "trpo: neither a file nor an algorithm. Choose from: dqn, ppo, sac, td3."),
         ("train", "name an algorithm"),
         ("train ppo", "--env is needed"),
-        ("train ppo --backend jax", "there is no backend 'jax'"),
+        ("train ppo --backend mxnet", "there is no backend 'mxnet'"),
         ("train broken.yaml", "broken.yaml: line 1: not valid YAML"),
         ("train --resume missing --backend torch", "not a run folder"),
         ("summary broken.yaml", "broken.yaml: line 1: not valid YAML"),

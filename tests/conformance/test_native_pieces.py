@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 import twinrl
+from tests.models import WITH_NATIVE_PIECES
 
 
 class Dropping(twinrl.Encoder):
@@ -22,12 +23,6 @@ class Dropping(twinrl.Encoder):
         return scope.native("net", space.shape, torch=in_torch, tf=in_keras), 16
 
 
-@pytest.fixture(params=["torch", "tf"])
-def framework(request):
-    """Those whose modules can be native pieces."""
-    return request.param
-
-
 def build(framework, seed):
     spec = {"encoder": Dropping, "head": None}
     return twinrl.build(spec, spaces.Box(-1, 1, (4,)), spaces.Discrete(2), framework, seed=seed)
@@ -37,6 +32,7 @@ def flat(model):
     return np.concatenate([x.ravel() for x in twinrl.get_weights(model).values()])
 
 
+@WITH_NATIVE_PIECES
 def test_its_first_weights_follow_the_seed_and_leave_the_users_generators_alone(framework, own_registries):
     before = random.getstate(), torch.get_rng_state().tolist()
     first, again, other = (flat(build(framework, seed)) for seed in (0, 0, 1))
@@ -46,6 +42,7 @@ def test_its_first_weights_follow_the_seed_and_leave_the_users_generators_alone(
     assert not np.array_equal(flat(build(framework, None)), flat(build(framework, None)))
 
 
+@WITH_NATIVE_PIECES
 def test_its_dropout_follows_the_noise_that_it_is_given(framework, own_registries):
     model = build(framework, 0)
 
@@ -57,6 +54,7 @@ def test_its_dropout_follows_the_noise_that_it_is_given(framework, own_registrie
 
 
 @pytest.mark.slow
+@WITH_NATIVE_PIECES
 def test_two_runs_with_one_seed_give_the_same_weights(framework, own_registries):
     algorithm = {"type": "dqn", "learning_starts": 8, "batch_size": 8}
     config = {

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 import twinrl
-from tests.models import THREE, VECTOR, Gain, TwoPaths, build, call, gradients, normal
+from tests.models import THREE, VECTOR, WITH_NATIVE_PIECES, Gain, TwoPaths, build, call, gradients, normal
 
 
 def stack(*layers):
@@ -77,6 +77,7 @@ class Pretrained(twinrl.Encoder):
         return scope.native("net", space.shape, **{self.framework: factory}), 2
 
 
+@WITH_NATIVE_PIECES
 def test_a_native_piece_keeps_its_weights_learns_and_saves(framework, tmp_path):
     model, x = (
         twinrl.build({"encoder": Pretrained(framework=framework)}, VECTOR, THREE, framework),
@@ -94,6 +95,7 @@ def test_a_native_piece_keeps_its_weights_learns_and_saves(framework, tmp_path):
     assert any(not np.array_equal(value, before[name]) for name, value in twinrl.get_weights(loaded).items())
 
 
+@WITH_NATIVE_PIECES
 def test_other_backends_refuse_a_native_piece_by_name(framework):
     model = twinrl.build({"encoder": Pretrained(framework=framework)}, VECTOR, THREE, framework)
     for other in {"torch", "tf", "numpy"} - {framework}:
@@ -108,6 +110,7 @@ class ForBothFrameworks(twinrl.Encoder):
         return scope.native("net", space.shape, torch=torch_module, tf=keras_layer), 2
 
 
+@WITH_NATIVE_PIECES
 def test_a_native_piece_for_both_frameworks_still_has_no_twin(framework, tmp_path):
     model = twinrl.build({"encoder": ForBothFrameworks()}, VECTOR, THREE, framework)
     twinrl.save(model, tmp_path / "m")
@@ -121,6 +124,7 @@ def test_a_native_piece_for_both_frameworks_still_has_no_twin(framework, tmp_pat
             attempt()
 
 
+@WITH_NATIVE_PIECES
 def test_a_frozen_native_piece_stays(framework):
     spec = {"encoder": Pretrained(framework=framework), "freeze": ["encoder"]}
     model = twinrl.build(spec, VECTOR, spaces.Discrete(2), framework)
@@ -224,6 +228,7 @@ def test_a_distribution_that_declares_wrongly(shapes, noise, message):
         build({"head": {"distribution": type("Wrong", (twinrl.Distribution,), members)}})
 
 
+@WITH_NATIVE_PIECES
 def test_statistics_follow_a_native_preprocessor(framework):
     class Doubled(twinrl.Preprocessor):
         def build(self, scope, space):

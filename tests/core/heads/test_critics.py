@@ -47,6 +47,11 @@ def test_gradients_reach_a_continuous_action(framework):
     (expected,) = torch.autograd.grad(by_hand(model, obs, action).sum(), action)
     if framework == "torch":
         (found,) = torch.autograd.grad(model(obs, action=action)["action_values"].sum(), action)
+    elif framework == "jax":
+        import jax
+
+        with jax.enable_x64(True):
+            found = jax.grad(lambda a: model(obs, action=a)["action_values"].sum())(action.detach().numpy())
     else:
         import tensorflow as tf
 
