@@ -250,7 +250,7 @@ class JaxModel(BuiltModel, Part):
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         state = upgrade_state(state)
         built = JaxModel(state["plan"], state["dtype"], find_device(None))
-        vars(self).update(vars(built))
+        self.__dict__.update(vars(built))
         self.metadata.update(state["metadata"])
         self.twinrl_runtime.set_weights(state["weights"])
         for primitive in self.plan.primitives.values():

@@ -72,7 +72,8 @@ class JaxEngine(Engine):
 
         def run_updates(vectors: Tensors, batches: Tensors) -> tuple[Tensors, Tensors]:
             start = {name: vectors[name] for name in changed}
-            return lax.scan(lambda carried, batch: step({**vectors, **carried}, batch), start, batches)
+            changes, metrics = lax.scan(lambda now, batch: step({**vectors, **now}, batch), start, batches)
+            return changes, metrics
 
         if self.compilation.fuse:
             program = self._program(run_updates, example, changed)

@@ -270,7 +270,8 @@ class NativeLayers:
 
     def is_in_eval_mode(self, path: tuple[str, ...]) -> bool:
         """A layer with no mode of its own, such as dropout, follows the module around it."""
-        module, trains = self.model, not self.model.deterministic
+        module: nnx.Module = self.model
+        trains = not self.model.deterministic
         if not (trains or self._modules_decide):
             return False
         for name in path:

@@ -26,7 +26,7 @@ class JaxOps(Ops):
     Args:
         dtype: The name of the float type.
         device: Where new tensors are made. None leaves that to JAX.
-        next_key: Gives the key of each random draw. With none, a draw is unseeded.
+        next_key: Gives the key of each random draw. With none, a draw is unseeded, and refused inside a transform.
     """
 
     def __init__(
@@ -91,9 +91,9 @@ class JaxOps(Ops):
         return self.asarray(np.arange(count), "int")
 
     def random(self, kind: Literal["normal", "uniform"], shape: Sequence[Any]) -> Tensor:
-        if self._next_key is None and self.tracing():
+        if self._next_key is None and not self.has_values():
             raise InputError(
-                "JAX has no global generator, so a draw inside a traced function would be the same at each call. "
+                "JAX has no global generator, so a draw inside a transform could be the same at each call. "
                 "Pass an nnx.Rngs or a key that is one of the function's arguments, as in sample(rng=rngs)."
             )
         key = self._next_key() if self._next_key else jax.random.key(secrets.randbits(31))
@@ -103,9 +103,9 @@ class JaxOps(Ops):
     def drawing_from(self, generator: object) -> "JaxOps | None":
         if isinstance(generator, jax.Array) and _is_key(generator):
             generator = nnx.Rngs(generator)
-        if isinstance(generator, nnx.Rngs | nnx.RngStream):
-            return JaxOps(self.dtype, self.device, generator)
-        return None
+        if isinstance(generator, nnx.Rngs):
+            generator = generator.dropout  # Flax gives the default stream, if there is none of that name.
+        return JaxOps(self.dtype, self.device, generator) if isinstance(generator, nnx.RngStream) else None
 
     def stop_gradient(self, x: Tensor) -> Tensor:
         return lax.stop_gradient(x)
