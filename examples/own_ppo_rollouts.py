@@ -1,4 +1,4 @@
-"""What `own_ppo_torch.py` and `own_ppo_tf.py` share: a model with memory and masks, and its rollouts in NumPy."""
+"""What the `own_ppo` examples share: a model with memory and masks, and its rollouts in NumPy."""
 
 import chores  # noqa: F401  Registers Chores-v0.
 import gymnasium as gym

@@ -23,6 +23,7 @@ from twinrl.core.execution.runtime import (
 )
 from twinrl.core.model.inputs import Inputs
 from twinrl.core.model.plan import Plan
+from twinrl.core.model.summary import Summary
 from twinrl.core.ops import Array, Tensor
 from twinrl.core.spaces.serial import space_to_json
 from twinrl.core.specs.arguments import flag
@@ -227,6 +228,13 @@ class JaxModel(BuiltModel, Part):
     @property
     def twinrl_runtime(self) -> JaxRuntime:
         return JaxRuntime(self)
+
+    def __repr__(self) -> str:
+        """The summary adds the activations, which are not modules."""
+        return f"{super().__repr__()}\n{Summary(self.plan)}"
+
+    def __str__(self) -> str:
+        return repr(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds none of Flax's objects, so it outlives changes to them. And float64 stays float64."""

@@ -47,7 +47,7 @@ class JaxOps(Ops):
     def tensor(self, value: Any) -> Tensor:
         if isinstance(value, jax.Array):
             return value
-        array = narrowed(np.array(value))  # A copy, since JAX may read it after this call has returned.
+        array = narrowed(np.asarray(value).copy())  # JAX may read it after this call has returned.
         return jax.device_put(array) if self.has_values() else jnp.asarray(array)
 
     def cast(self, x: Tensor, kind: Kind = "float") -> Tensor:

@@ -1,7 +1,5 @@
 """The check can fail, and says where."""
 
-import importlib
-
 import numpy as np
 import pytest
 import torch
@@ -57,15 +55,22 @@ FAULTS = {
 @pytest.mark.parametrize("quantity", FAULTS)
 @pytest.mark.parametrize("with_twin", [False, True])
 def test_a_fault_in_only_the_form_that_training_and_export_run(monkeypatch, framework, quantity, with_twin):
-    functional = importlib.import_module(f"twinrl.{framework}_backend.layers").FunctionalLayers
-    apply = functional.apply
-
-    def faulty(self, primitive, *inputs):
-        y = apply(self, primitive, *inputs)
-        return FAULTS[quantity](self.ops, y) if primitive.name == "encoder.layers.3" else y
-
-    monkeypatch.setattr(functional, "apply", faulty)
     model = build(SPEC, backend=framework, dtype="float32")
+    runtime_type = type(model.twinrl_runtime)
+    bind = runtime_type.bind
+
+    def bind_with_fault(runtime, ops, weights):
+        layers = bind(runtime, ops, weights)
+        apply = layers.apply
+
+        def faulty(primitive, *inputs):
+            y = apply(primitive, *inputs)
+            return FAULTS[quantity](ops, y) if primitive.name == "encoder.layers.3" else y
+
+        layers.apply = faulty
+        return layers
+
+    monkeypatch.setattr(runtime_type, "bind", bind_with_fault)
     report = twinrl.check_parity(model, twinrl.convert(model, framework) if with_twin else None)
     failed = [c for c in report.comparisons if not c.ok]
     assert {c.pair for c in failed} == {f"{framework} vs its functional form"}

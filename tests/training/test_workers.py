@@ -38,6 +38,7 @@ CONFIG = {
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "tf"])
 def test_two_workers_equal_one_process_and_a_killed_job_ends_and_resumes(framework, tmp_path, monkeypatch):
     config, run = tmp_path / "config.json", tmp_path / "run"
     config.write_text(json.dumps(CONFIG))

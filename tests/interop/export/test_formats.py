@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 import twinrl
 from tests.interop.runtimes import open_export
-from tests.models import IMAGE, RAW, THREE, VECTOR, build, normal
+from tests.models import IMAGE, RAW, THREE, VECTOR, WITH_NATIVE_PIECES, build, normal
 from tests.parity import catalogue
 from tests.parity.catalogue import BOUNDED, ENTRIES, ITEMS, MULTI, RAINBOW, SMALL
 from tests.parity.catalogue_towers import AUX
@@ -277,6 +277,7 @@ def test_a_pipe_and_a_path_that_tensorflow_cannot_load_are_refused(tmp_path):
 
 
 @pytest.mark.slow
+@WITH_NATIVE_PIECES
 def test_a_native_piece_exports_in_its_own_frameworks_formats(framework, tmp_path):
     from tests.core.graph.test_own_pieces import Pretrained
 
