@@ -28,7 +28,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         ("train trpo", "trpo: neither a file nor an algorithm. Choose from: dqn, ppo, sac, td3."),
         ("train", "name an algorithm"),
         ("train ppo", "--env is needed"),
-        ("train ppo --backend jax", "there is no backend 'jax'"),
+        ("train ppo --backend mxnet", "there is no backend 'mxnet'"),
         ("train broken.yaml", "broken.yaml: line 1: not valid YAML"),
         ("train --resume missing --backend torch", "not a run folder"),
         ("summary broken.yaml", "broken.yaml: line 1: not valid YAML"),
@@ -52,7 +52,7 @@ def test_a_mistake_is_reported_before_a_missing_flag_and_before_a_framework_load
     [
         (["torch", "tf", "numpy"], "Choose the backend torch or tf.\n"),
         (["tf", "numpy"], "Choose the backend tf.\n"),
-        (["numpy"], "neither is installed. In a clone of twinrl, run: pip install '.[torch]'\n"),
+        (["numpy"], "none is installed. In a clone of twinrl, run: pip install '.[torch]'\n"),
     ],
 )
 def test_training_on_numpy_gets_the_remedy_that_fits_what_is_installed(cli, monkeypatch, installed, remedy):

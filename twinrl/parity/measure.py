@@ -24,6 +24,7 @@ from twinrl.core.model.plan import Plan
 from twinrl.core.ops import Array, Nest, Ops, Tensor, is_floating
 from twinrl.parity.comparing import Arrays, Scales, component_scales, is_masked, scale_of, scales_in_nats
 from twinrl.parity.report import ACTIONS, GRADIENTS, LOG_PROBS, OUTPUTS, PROBABILITIES, STATISTICS
+from twinrl.parity.rounding import TrialLayers
 from twinrl.parity.ties import Decider
 
 _BEST = f"{ACTIONS}: best "
@@ -63,13 +64,17 @@ def measure(model: BuiltModel, case: Case, functional: bool = False) -> Arrays:
     """
     runtime = backends.runtime(model)
 
-    def run() -> dict[str, Tensor]:
+    def run(watched: BuiltModel) -> dict[str, Tensor]:
+        own = backends.runtime(watched)
         if functional:
-            return _run(runtime.plan, runtime.ops, functional_layers(runtime), case)
-        return _results(runtime.plan, runtime.ops, runtime.layers, model(**case.call), case)
+            return _run(own.plan, own.ops, functional_layers(own), case)
+        return _results(own.plan, own.ops, own.layers, watched(**case.call), case)
 
+    if case.coefficients is None:  # A loss cannot read values, so this takes a run of its own.
+        with _restoring_statistics(runtime):
+            case.coefficients = _coefficients(runtime.plan, to_arrays(runtime.ops, run(model)))
     with _restoring_statistics(runtime) as statistics:
-        results = _with_gradients(runtime, case, run)
+        results = _with_gradients(runtime, case, run) or to_arrays(runtime.ops, run(model))
     return _named(STATISTICS, statistics) | results if case.call["training"] else results
 
 
@@ -78,15 +83,17 @@ def values(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
     return to_arrays(ops, _run(runtime.plan, ops, layers, case))
 
 
-def gradients(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
+def gradients(case: Case, runtime: Runtime, ops: Ops, layers: TrialLayers) -> Arrays:
     """Return the gradient of the case's loss for each weight, from a pass over `layers`."""
-    results = _with_gradients(runtime, case, lambda: _run(runtime.plan, ops, layers, case))
+    results = _with_gradients(
+        runtime, case, lambda watched: _run(runtime.plan, ops, layers.of(watched), case)
+    )
     return {name: x for name, x in results.items() if quantity_of(name) == GRADIENTS}
 
 
 def loss_terms(case: Case, plan: Plan, ops: Ops, layers: Layers) -> Array:
     """Return numbers whose sum is the loss that `gradients` differentiates."""
-    return ops.to_numpy(_loss_terms(plan, ops, case, _run(plan, ops, layers, case)))
+    return ops.to_numpy(_loss_terms(ops, case, _run(plan, ops, layers, case)))
 
 
 def trace(case: Case, runtime: Runtime, ops: Ops, layers: Layers) -> Arrays:
@@ -239,30 +246,34 @@ def _results(plan: Plan, ops: Ops, layers: Layers, outputs: Outputs, case: Case)
     return results | _named(LOG_PROBS, in_nats)
 
 
-def _with_gradients(runtime: Runtime, case: Case, run: Callable[[], dict[str, Tensor]]) -> Arrays:
-    """Return the results of `run`, and the gradients of their loss if the backend has any."""
+def _with_gradients(runtime: Runtime, case: Case, run: Callable[[BuiltModel], dict[str, Tensor]]) -> Arrays:
+    """Return the results of `run(model)` and the gradients of their loss; or nothing, if the backend has none."""
     ops = runtime.ops
-    results: dict[str, Tensor] = {}
 
-    def loss() -> Tensor:
-        results.update(run())
-        return ops.sum(_loss_terms(runtime.plan, ops, case, results))
+    def loss(watched: BuiltModel) -> tuple[Tensor, dict[str, Tensor]]:
+        results = run(watched)
+        return ops.sum(_loss_terms(ops, case, results)), results
 
-    by_weight = runtime.gradients(loss) or {}
-    return to_arrays(ops, results or run()) | _named(GRADIENTS, by_weight)
+    by_weight, results = runtime.gradients(loss) or ({}, {})
+    return results | _named(GRADIENTS, by_weight)
 
 
-def _loss_terms(plan: Plan, ops: Ops, case: Case, results: Mapping[str, Tensor]) -> Tensor:
-    """Return each value of the results that are differentiable, times its random coefficient, in one vector."""
-    if case.coefficients is None:
-        draws_have_gradients = plan.head is not None and plan.head.factors.reparameterized
-        case.coefficients = {}
-        for name, x in to_arrays(ops, results).items():
-            is_drawn = name.startswith((_DRAWN, _DRAWN_LOG_PROB))
-            counts = draws_have_gradients if is_drawn else quantity_of(name) in (OUTPUTS, LOG_PROBS)
-            if counts and is_floating(x):
-                scales = scales_in_nats if quantity_of(name) == LOG_PROBS else component_scales
-                case.coefficients[name] = random_coefficients(name, x, scales)
+def _coefficients(plan: Plan, results: Arrays) -> Arrays:
+    """Return a random factor for each value of the results that are differentiable."""
+    draws_have_gradients = plan.head is not None and plan.head.factors.reparameterized
+    coefficients = {}
+    for name, x in results.items():
+        is_drawn = name.startswith((_DRAWN, _DRAWN_LOG_PROB))
+        counts = draws_have_gradients if is_drawn else quantity_of(name) in (OUTPUTS, LOG_PROBS)
+        if counts and is_floating(x):
+            scales = scales_in_nats if quantity_of(name) == LOG_PROBS else component_scales
+            coefficients[name] = random_coefficients(name, x, scales)
+    return coefficients
+
+
+def _loss_terms(ops: Ops, case: Case, results: Mapping[str, Tensor]) -> Tensor:
+    """Return each value of the results that has a coefficient, times that, in one vector."""
+    assert case.coefficients is not None
     # If a model lacks a result or gives it in another shape, the comparison of the values reports that.
     shapes = {name: tuple(x.shape) for name, x in results.items()}
     names = [name for name, x in case.coefficients.items() if shapes.get(name) == x.shape]
