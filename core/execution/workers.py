@@ -9,6 +9,8 @@ import numpy as np
 from twinrl.core.errors import InputError, RunError, SpecError
 from twinrl.core.ops import Array
 
+_BYTES_AT_ONCE = 1 << 24
+
 
 class Workers:
     """One process alone. In a group, every worker must make the same calls in the same order."""
@@ -47,9 +49,34 @@ class Workers:
         data = self.sum(joined.view(np.int64)).tobytes()
         return [data[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
+    def exchange_values(self, value: Any) -> list[Any]:
+        """Every worker's JSON value, in order of rank. Another's tuples and arrays arrive as lists."""
+        if self.size == 1:
+            return [value]
+        message = json.dumps(value, default=lambda array: array.tolist()).encode()
+        return [json.loads(each) for each in self.exchange(message)]
+
+    def send_to_first(self, message: bytes) -> list[bytes]:
+        """As `exchange`, for long messages. They travel in pieces, and only the first worker keeps them."""
+        kept: list[list[bytes]] = []
+        for start in range(0, max(self.exchange_values(len(message))) + 1, _BYTES_AT_ONCE):
+            pieces = self.exchange(message[start : start + _BYTES_AT_ONCE])
+            kept += [pieces] if self.rank == 0 else []
+        return [b"".join(pieces) for pieces in zip(*kept, strict=True)]
+
+    def join_rows(self, array: Array, axis: int = 0) -> Array:
+        """Every worker's `array`, end to end along `axis`. All have one shape and type."""
+        if self.size == 1:
+            return array
+        words = np.frombuffer(array.tobytes() + bytes(-array.nbytes % 8), np.int64)
+        parts = [
+            np.frombuffer(part, array.dtype, array.size).reshape(array.shape) for part in self.gather(words)
+        ]
+        return np.concatenate(parts, axis)
+
     def require_same(self, settings: Mapping[str, Any]) -> None:
         """Workers that start apart stay apart, while each steps by the others' gradients."""
-        first, *others = map(json.loads, self.exchange(json.dumps(settings).encode()))
+        first, *others = self.exchange_values(settings)
         for rank, other in enumerate(others, start=1):
             if name := next((name for name in first if first[name] != other.get(name)), None):
                 raise InputError(

@@ -69,7 +69,7 @@ def test_two_workers_equal_one_process_and_a_killed_job_ends_and_resumes(framewo
     [
         ({"algorithm": {"type": "ppo", "num_envs": 3}}, "num_envs: 3 cannot be shared equally by 2 workers"),
         ({"algorithm": {"type": "ppo", "batch_size": 9}}, "batch_size: 9 cannot be shared"),
-        ({"algorithm": {"type": "dqn", "num_envs": 2}}, "dqn trains in one process"),
+        ({"algorithm": {"type": "dqn", "batch_size": 9}}, "batch_size: 9 cannot be shared"),
         ({"model": {"encoder": REGULARIZED}}, "batch norm's statistics would differ"),
     ],
 )

@@ -35,6 +35,8 @@ def upgrade(content: dict[str, Any], version: int) -> dict[str, Any]:
     for lane in trainer["collector"]["lanes"] if "collector" in trainer else ():
         if lane:  # Each episode of a plain environment had a seed of its own.
             lane |= {"seeded_at": lane["episode"], "generator": None}
+    if "replay" in trainer:
+        trainer["other_workers"] = []
     trainer[_NOT_YET_FITTED] = True
     return content
 

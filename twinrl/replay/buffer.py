@@ -12,6 +12,7 @@ from twinrl.envs.frames import Stacking
 from twinrl.envs.goals import Verdict
 from twinrl.envs.stepping import Step
 from twinrl.replay.priorities import SumTree
+from twinrl.replay.regrouping import Regrouping
 from twinrl.replay.ring import Fields, Index, Ring
 
 _ALL_ENVS = slice(None)
@@ -252,6 +253,11 @@ class Replay:
         # A step that has been evicted since it was sampled keeps the priority 0.
         self._tree.set(indices, priorities * self._ring.live[indices])
 
+    def least_chance(self, indices: Array) -> float:
+        """Return the chance that one draw by priority had of the least likely step at `indices`."""
+        assert self._tree is not None
+        return float(self._tree.priorities[indices].min()) / self._tree.total()
+
     def state(self) -> dict[str, Any]:
         """Return arrays and JSON values, for a checkpoint. The arrays are views: save them before any `add`."""
         priorities = self._tree.priorities[: self._ring.used] if self._tree else None
@@ -265,6 +271,14 @@ class Replay:
             self._tree = SumTree(self._ring.size)
             priorities = self._ring.live if state["priorities"] is None else state["priorities"]
             self._tree.set(np.arange(len(priorities)), priorities)
+
+    def regrouped(self, states: Sequence[Mapping[str, Any]], picked: Regrouping) -> dict[str, Any]:
+        """Return a `state` with the `picked` environments of the workers' replays whose `states` these are."""
+        priorities = [state["priorities"] for state in states]
+        return Ring.regrouped(states, picked) | {
+            "priorities": None if priorities[0] is None else picked.entries(priorities),
+            "top_priority": max(state["top_priority"] for state in states),
+        }
 
     def _sample_indices(
         self, rng: np.random.Generator, shape: tuple[int, ...], beta: float

@@ -12,12 +12,14 @@ import numpy as np
 from pydantic import Field
 
 from twinrl.core.errors import FormatError
+from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import AnyCase, Options, Size, auto_or_off
 from twinrl.envs.goals import Disagreement, GoalRules, Goals, Verdict
 from twinrl.envs.infos import read_info
 from twinrl.envs.stepping import Step
 from twinrl.replay.buffer import Replay, Transitions
+from twinrl.replay.regrouping import Regrouping
 from twinrl.replay.ring import Fields
 
 # What is kept of each step, beside what any replay keeps.
@@ -55,11 +57,20 @@ class HindsightReplay(Replay):
         options: The strategy.
         rules: The environment's.
         capacity: As in `Replay`, and likewise the rest. `obs` must hold the desired goal.
+        workers: Those that each hold a share of the replay. What one learns of the rules holds for all.
     """
 
     def __init__(
-        self, options: Hindsight, rules: GoalRules, capacity: int, obs: Fields, step: Fields, **settings: Any
+        self,
+        options: Hindsight,
+        rules: GoalRules,
+        capacity: int,
+        obs: Fields,
+        step: Fields,
+        workers: Workers | None = None,
+        **settings: Any,
     ) -> None:
+        self._workers = workers or Workers()
         self._options = options
         self._rules = rules
         self._achieved_names = [field.name for field in rules.achieved.fields]
@@ -89,12 +100,25 @@ class HindsightReplay(Replay):
             step: What followed.
 
         Returns:
-            For the steps that begin an episode, what they would have earned at their goal. None if there are none.
+            For all workers' steps that begin an episode, what they would have earned at their goal. None if there
+            are none.
         """
-        rules = self._rules
         self._reviewed = step
         if not self._is_on:
             return None
+        verdict = self._review(before, step)
+        if self._workers.size == 1:
+            return verdict
+        own = [self._is_on, self._rules.ends_at_goal, *(verdict or ([], []))]
+        are_on, ends_at_goal, rewards, terminated = zip(*self._workers.exchange_values(own), strict=True)
+        self._is_on = all(are_on)
+        self._rules.ends_at_goal = min((each for each in ends_at_goal if each is not None), default=None)
+        if not any(map(len, rewards)):
+            return None
+        return Verdict(np.concatenate(rewards), np.concatenate(terminated).astype(bool))
+
+    def _review(self, before: Any, step: Step) -> Verdict | None:
+        rules = self._rules
         achieved = rules.achieved.flatten(step.next_obs)
         goals = [rules.desired.flatten(obs) for obs in (step.next_obs, before)]
         self._own |= {
@@ -253,6 +277,19 @@ class HindsightReplay(Replay):
             "ends_at_goal": self._rules.ends_at_goal,
         }
         return super().state() | {"hindsight": own}
+
+    def regrouped(self, states: Sequence[Mapping[str, Any]], picked: Regrouping) -> dict[str, Any]:
+        shares = [state["hindsight"] for state in states]
+        texts = [share["infos"].tobytes() for share in shares]
+        firsts = np.cumsum([0, *(text.count(b"\n") + 1 for text in texts[:-1])])
+        numbers = [share["info_numbers"] + first for share, first in zip(shares, firsts, strict=True)]
+        part = picked.count / (picked.envs_each * len(shares))
+        own = shares[0] | {
+            "info_numbers": picked.entries(numbers),
+            "infos": np.frombuffer(b"\n".join(texts), np.uint8),
+            "counts": [int(part * total) for total in np.sum([share["counts"] for share in shares], axis=0)],
+        }
+        return super().regrouped(states, picked) | {"hindsight": own}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)

@@ -36,14 +36,17 @@ class SumTree:
         if len(self._pending) > _MAX_PENDING:
             self._update_sums()
 
+    def total(self) -> float:
+        """Return the sum of all priorities."""
+        self._update_sums()
+        return float(self._levels[-1].sum())
+
     def find(self, fractions: Array) -> Array:
         """Return the index at each of `fractions`, from 0 to 1, of the cumulative priority.
 
         The result has the shape of `fractions`, and never holds an index of priority 0.
         """
-        self._update_sums()
-        total = self._levels[-1].sum()
-        targets = fractions.ravel() * total
+        targets = fractions.ravel() * self.total()
         rows = np.arange(targets.size)
         nodes = np.zeros(targets.size, dtype=np.int64)
         for level in reversed(self._levels):

@@ -6,7 +6,7 @@ so each observation is stored once. An episode's final observation has an entry 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from twinrl.core.errors import FormatError
 from twinrl.core.ops import Array, Shape
 from twinrl.envs.frames import Stacking
 from twinrl.replay.budget import require_memory
+from twinrl.replay.regrouping import Regrouping
 
 Fields = Mapping[str, Array]
 """Flat, named arrays with one row per environment."""
@@ -137,6 +138,20 @@ class Ring:
         self.newest = np.array(state["newest"])
         self.closed = np.array(state["closed"])
         self.count = int(np.count_nonzero(self.live))
+
+    @staticmethod
+    def regrouped(states: Sequence[Mapping[str, Any]], picked: Regrouping) -> dict[str, Any]:
+        """Return the `state` of a ring that holds the `picked` environments of those whose `states` these are."""
+        times = picked.rows([state["newest"] for state in states]) // picked.envs_each
+        return {
+            "size": states[0]["size"] // picked.envs_each * picked.count,
+            "arrays": {
+                name: picked.entries([state["arrays"][name] for state in states])
+                for name in states[0]["arrays"]
+            },
+            "newest": times * picked.count + np.arange(picked.count),
+            "closed": picked.rows([state["closed"] for state in states]),
+        }
 
     def _arrays(self) -> dict[str, Array]:
         """Return every array of entries, under its name in a checkpoint."""

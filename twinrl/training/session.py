@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -133,7 +134,10 @@ def _prepare(config: RunConfig, setting: Setting, workers: Workers, stack: conte
     if config.init is not None and resume is None:
         config = config.replace(env=env_for_init(config.init.source, config.env))
 
-    own = workers.share(config.algorithm.num_envs, "algorithm.num_envs")
+    num_envs = config.algorithm.num_envs
+    if "num_envs" not in config.algorithm.model_fields_set:
+        num_envs = math.ceil(num_envs / workers.size) * workers.size
+    own = workers.share(num_envs, "algorithm.num_envs")
     envs = open_environments(config.env, own.stop - own.start, config.seed, own.start)
     stack.enter_context(envs)
     if envs.agents and workers.size > 1:

@@ -8,6 +8,7 @@ import numpy as np
 from twinrl.core.execution.engine import Arrays, Tensors
 from twinrl.core.execution.host_inputs import ValueOf
 from twinrl.core.execution.updater import AlgorithmUpdate
+from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Tensor
 from twinrl.envs.goals import Verdict
 from twinrl.training.experience.exploration import Explorer, Run
@@ -39,7 +40,16 @@ class Experience(NamedTuple):
     change_of_units: float = 1.0
     """What all earlier rewards must be multiplied by, to be in the units of these."""
     at_goal: Verdict | None = None
-    """With hindsight, what some of the steps would have earned at their goal. No real step may ever earn that."""
+    """With hindsight, what some of the steps would have earned at their goal. No real step may ever earn that.
+    Unlike the rest, it is of all workers."""
+
+    def of_all(self, workers: Workers) -> tuple[Array, Array, Array, Array]:
+        """Return the `rewards`, `ends`, `terminated` and `taken` of every worker's environments."""
+        own = (self.rewards, self.ends, self.terminated, self.taken)
+        if workers.size == 1:
+            return own
+        rewards, ends, terminated, taken = workers.join_rows(np.array(own, np.float64), axis=-1)
+        return rewards, ends > 0, terminated > 0, taken > 0
 
 
 class Addition:

@@ -28,7 +28,6 @@ from twinrl.training.additions.addition import Addition, Experience, Transitions
 from twinrl.training.additions.peaks import Peaks
 from twinrl.training.algorithm import Algorithm, CuriosityConfig
 from twinrl.training.default_model import for_each_box, unit_gaussian
-from twinrl.training.experience.collector import join_rows
 from twinrl.training.experience.minibatches import updates_at_once
 from twinrl.training.networks import CURIOSITY, PlannedNetwork, optimization_of, plan_network
 from twinrl.training.state import TrainState
@@ -140,7 +139,7 @@ class Curiosity(Addition):
         unit = change_of_units = 1.0
         if self._rewards is not None:
             had_reward = self._rewards.height() > 0
-            self._rewards.add(np.abs(join_rows(self._workers, experience.rewards, axis=-1)).ravel())
+            self._rewards.add(np.abs(self._workers.join_rows(experience.rewards, axis=-1)).ravel())
             if experience.at_goal is not None:
                 self._rewards.add(np.abs(experience.at_goal.rewards))
             unit = self._rewards.height() or 1.0

@@ -8,7 +8,6 @@ from twinrl.core.ops import Array
 from twinrl.training.additions.addition import Addition, Experience
 from twinrl.training.additions.reward_normalizer import RewardNormalizer
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.experience.collector import join_rows
 
 
 class RewardScaling(Addition):
@@ -19,8 +18,8 @@ class RewardScaling(Addition):
         self._workers = workers
 
     def collect(self, experience: Experience) -> Experience:
-        own = (experience.rewards, experience.ends, experience.taken)
-        self._normalizer.update(*(join_rows(self._workers, x, axis=-1) for x in own))
+        rewards, ends, _, taken = experience.of_all(self._workers)
+        self._normalizer.update(rewards, ends, taken)
         return experience
 
     def scale(self, rewards: Array) -> Array:

@@ -10,7 +10,6 @@ from twinrl.core.ops import Array
 from twinrl.training.additions.addition import Addition, Experience
 from twinrl.training.additions.peaks import ReturnPeaks
 from twinrl.training.algorithm import Algorithm
-from twinrl.training.experience.collector import join_rows
 from twinrl.training.value_scale import ValueScale
 
 
@@ -31,8 +30,7 @@ class ValueScaling(Addition):
             self._scale.multiply(experience.change_of_units)
         if experience.at_goal is not None:
             self._returns.add_repeated(*experience.at_goal)
-        own = (experience.rewards, experience.ends, experience.terminated, experience.taken)
-        for step in zip(*(np.atleast_2d(join_rows(self._workers, x, axis=-1)) for x in own), strict=True):
+        for step in zip(*np.atleast_2d(*experience.of_all(self._workers)), strict=True):
             self._returns.add(*step)
         return experience
 

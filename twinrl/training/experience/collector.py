@@ -164,10 +164,8 @@ class Collector:
                 lanes = self.envs.snapshot(longest)[EPISODES_KEY]
             except EnvError as failure:
                 self._failure = failure
-        if workers.size > 1:
-            message = json.dumps(lanes, default=lambda array: array.tolist()).encode()
-            lanes = [lane for part in workers.exchange(message) for lane in json.loads(part)]
-        carried = {name: join_rows(workers, x) for name, x in (self.memory | self._previous).items()}
+        lanes = [lane for part in workers.exchange_values(lanes) for lane in part]
+        carried = {name: workers.join_rows(x) for name, x in (self.memory | self._previous).items()}
         return {EPISODES_KEY: lanes, "carried": carried, "calls": json.dumps(self._calls)}
 
     def restore(
@@ -207,13 +205,3 @@ class Collector:
         return (
             {name: x[:, None] for name, x in obs.items()} | self.memory | {"episode_start": starts[:, None]}
         )
-
-
-def join_rows(workers: Workers, array: Array, axis: int = 0) -> Array:
-    """Return every worker's `array`, end to end along `axis`."""
-    if workers.size == 1:
-        return array
-    parts = [
-        np.frombuffer(part, array.dtype).reshape(array.shape) for part in workers.exchange(array.tobytes())
-    ]
-    return np.concatenate(parts, axis)

@@ -66,7 +66,7 @@ class Explorer(ABC):
         return {}
 
     def state(self) -> dict[str, Array]:
-        """Return what it carries from step to step, for a checkpoint."""
+        """Return what it carries from step to step, for a checkpoint. Each array has a row for each environment."""
         return {}
 
     def restore(self, state: Mapping[str, Array]) -> None:  # noqa: B027  Most carry nothing.

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from twinrl.core.errors import FormatError, InputTypeError
+from twinrl.core.execution.workers import Workers
 from twinrl.core.files import read_arrays, read_bytes, replacing, write_arrays
 from twinrl.core.ops import Array
 from twinrl.core.text import decode_text
@@ -54,6 +56,18 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
         return upgrade(_insert_arrays(document["content"], arrays), document["format_version"])
     except (KeyError, TypeError):  # The checksum does not cover the version.
         raise FormatError(f"{folder}: damaged: its content does not match its format version.") from None
+
+
+def states_of_other_workers(workers: Workers, state: Mapping[str, Any]) -> list[Any]:
+    """Send each worker's `state`, of arrays and JSON values, to the first. It gets them in order, and the rest none."""
+    arrays: dict[str, Array] = {}
+    plain = _extract_arrays(state if workers.rank > 0 else {}, "", arrays)
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    plains = workers.exchange_values(plain)
+    files = workers.send_to_first(safetensors.numpy.save(contiguous))
+    return [
+        _insert_arrays(plains[rank], safetensors.numpy.load(files[rank])) for rank in range(1, len(files))
+    ]
 
 
 def read_calls(folder: Path) -> list[Any]:

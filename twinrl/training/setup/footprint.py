@@ -41,12 +41,13 @@ def check_memory(config: RunConfig, plan: Plan, workers: int) -> None:
             "Lower rollout_steps or num_envs.",
         )
         rows = min(rows // workers, steps)
-    elif isinstance(algorithm, ReplayAlgorithm):
+    elif isinstance(algorithm, ReplayAlgorithm):  # A checkpoint holds every worker's share of the replay.
         require_memory(
             max(algorithm.replay_size, algorithm.num_envs) * obs_bytes // config.env.frame_stack,
             f"a replay of {algorithm.replay_size:,} steps",
             "Make the replay or the observations smaller.",
         )
+        rows //= workers
         if plan.has_memory:
             rows *= algorithm.sequence_length + algorithm.n_step
     row_bytes = obs_bytes

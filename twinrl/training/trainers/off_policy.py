@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,28 +21,38 @@ from twinrl.core.specs.places import at
 from twinrl.envs.stepping import Environments
 from twinrl.replay import Replay
 from twinrl.replay.hindsight import Hindsight, HindsightReplay
+from twinrl.replay.regrouping import Regrouping
 from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.algorithm import ReplayAlgorithm
 from twinrl.training.config.online import RunConfig
 from twinrl.training.experience.exploration import Moment
 from twinrl.training.experience.minibatches import updates_at_once
 from twinrl.training.experience.windows import window_batches, window_priorities
+from twinrl.training.runs.checkpoints import states_of_other_workers
 from twinrl.training.trainers.online import OnlineTrainer, Sample
 
 _MOST_STEPS_AT_ONCE = 256
 """With a large `train_every`, the loop still gets its turn to log after this many steps of each environment."""
 
 
+class _Stretch(NamedTuple):
+    """What a worker has to report of some steps."""
+
+    totals: dict[str, float]
+    episodes: list[Any]
+    episode_metrics: list[dict[str, float]]
+
+
 class ReplayTrainer(OnlineTrainer):
+    """Each worker keeps its own environments' steps, and draws its share of a minibatch with its own generator."""
+
     def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
-        if workers.size > 1:
-            raise SpecError(
-                f"{config.algorithm.type} trains in one process. "
-                "Only ppo and other rollout algorithms take several workers."
-            )
         super().__init__(config, envs, model, workers)
         assert isinstance(config.algorithm, ReplayAlgorithm)
         self.algorithm = algorithm = config.algorithm
+        own_rows = workers.share(algorithm.batch_size, "algorithm.batch_size")
+        self._batch_size = own_rows.stop - own_rows.start
+        self._set_generators_apart()
         with at("algorithm"):
             exploration = algorithm.explore(self.plan)
         self.explorer = self.start_explorer(exploration)
@@ -58,11 +68,12 @@ class ReplayTrainer(OnlineTrainer):
             f"action/{field.name}": np.zeros((envs.count, *field.shape), field.dtype) for field in fields
         }
         self._action_names = list(actions)
+        self._all_taken = np.ones(envs.count, bool)
         make_replay: Callable[..., Replay] = Replay
         if envs.goals and isinstance(algorithm.hindsight, Hindsight):
-            make_replay = functools.partial(HindsightReplay, algorithm.hindsight, envs.goals)
+            make_replay = functools.partial(HindsightReplay, algorithm.hindsight, envs.goals, workers=workers)
         self.replay = make_replay(
-            algorithm.replay_size,
+            math.ceil(algorithm.replay_size / workers.size),
             self.collector.obs,
             actions | self.collector.memory,
             gamma=algorithm.gamma,
@@ -71,6 +82,13 @@ class ReplayTrainer(OnlineTrainer):
             stacked={"obs": envs.stacking} if envs.stacking and "obs" in self.collector.obs else None,
         )
 
+    def _set_generators_apart(self) -> None:
+        """Move this worker's generators, which stand where the first one's do, to draws of its own."""
+        for rng in (self.acting_rng, self.learning_rng):
+            assert isinstance(rng.bit_generator, np.random.PCG64)
+            if self.workers.rank > 0:
+                rng.bit_generator.state = rng.bit_generator.jumped(self.workers.rank).state
+
     def iterate(self) -> None:
         algorithm = self.algorithm
         before = self.steps
@@ -78,7 +96,8 @@ class ReplayTrainer(OnlineTrainer):
         self._collect(self._steps_per_env(steps_until_update))
 
         rounds_due = self.steps // algorithm.train_every - before // algorithm.train_every
-        if rounds_due and self.steps >= algorithm.learning_starts and len(self.replay):
+        is_due = rounds_due and self.steps >= algorithm.learning_starts
+        if is_due and all(self.workers.exchange_values(len(self.replay))):
             self._learn(rounds_due * algorithm.updates)
         every = self._copy_targets_every
         if every and self.steps // every > before // every:
@@ -88,25 +107,33 @@ class ReplayTrainer(OnlineTrainer):
         return min(math.ceil(steps / self.algorithm.num_envs), _MOST_STEPS_AT_ONCE)
 
     def _collect(self, steps_per_env: int) -> None:
-        observed = []
-        totals: dict[str, float] = defaultdict(float)
-        for _ in range(steps_per_env):
-            observed.append(self._step(totals))
+        own = _Stretch(defaultdict(float), [], [])
+        observed, taken_by_step = zip(*[self._step(own) for _ in range(steps_per_env)], strict=True)
+        taken = np.array(taken_by_step)
+        steps = np.count_nonzero(taken)
 
-        steps = sum(len(next(iter(obs.values()))) for obs in observed)
+        totals = dict.fromkeys(own.totals, 0.0)
+        for workers_totals, episodes, episode_metrics in self.workers.exchange_values(own):
+            totals = {name: total + workers_totals[name] for name, total in totals.items()}
+            if episodes:
+                self.tally.add_episodes(episodes, episode_metrics)
         if not steps:  # A vector environment has only reset, or every agent still waits.
             return
-        if totals:
-            means = {name: total / steps for name, total in totals.items()}
-            self.tally.add(means, self.steps, weight=steps / self._steps_at_once)
+        means = {name: total / steps for name, total in totals.items()}
+        self.tally.add(means, self.steps, weight=steps / self._steps_at_once)
         if self.state.statistics:
-            self.observe({name: np.concatenate([obs[name] for obs in observed]) for name in observed[0]})
+            by_name = {name: np.array([obs[name] for obs in observed]) for name in observed[0]}
+            self.observe({name: self.workers.join_rows(x, axis=1)[taken] for name, x in by_name.items()})
 
     def _moment(self) -> Moment:
         return self.moment(at_random=self.steps < self.algorithm.learning_starts)
 
-    def _step(self, totals: dict[str, float]) -> Arrays:
-        """Take and store one step in each environment, and add its metrics to `totals`. Return what was acted on."""
+    def _step(self, stretch: _Stretch) -> tuple[Arrays, Array]:
+        """Take and store one step in each environment, and add it to `stretch`.
+
+        Returns:
+            What this worker acted on, and which of all workers' rows took a step.
+        """
         obs = self.collector.obs
         memory = self.collector.memory
         actions, outputs = self.collector.standing(*self.explorer.act(self._moment()))
@@ -116,10 +143,10 @@ class ReplayTrainer(OnlineTrainer):
         action = dict(zip(self._action_names, actions, strict=True))
 
         rewards = step.rewards
-        totals["reward"] += sum(rewards.tolist())
+        taken = self._all_taken if step.taken is None else step.taken
+        stretch.totals["reward"] += sum(rewards.tolist())
         if self.additions:
             transitions = Transitions(obs, members("action", action), next_obs)
-            taken = np.ones(len(rewards), bool) if step.taken is None else step.taken
             ends = step.terminated | step.truncated
             experience = self.with_additions(
                 Experience(transitions, rewards, ends, step.terminated, taken, {}, at_goal=at_goal)
@@ -128,17 +155,14 @@ class ReplayTrainer(OnlineTrainer):
             if experience.change_of_units != 1:
                 self.replay.multiply_rewards(experience.change_of_units)
             for name, values in experience.metrics.items():
-                totals[name] += float(values[taken].sum())
+                stretch.totals[name] += float(values[taken].sum())
 
         self.replay.add(obs, action | memory, rewards, step.terminated, step.truncated, next_obs, step.taken)
-        obs = dict(self.replay.as_replayed(obs, next_obs))
-        if step.episodes:
-            self.tally.add_episodes(step.episodes, step.episode_metrics)
-        if step.taken is None:
-            self.steps += len(rewards)
-            return obs
-        self.steps += self.steps_in(step.taken)
-        return {name: rows[step.taken] for name, rows in obs.items()}
+        stretch.episodes.extend(step.episodes)
+        stretch.episode_metrics.extend(step.episode_metrics)
+        taken = self.workers.join_rows(taken)
+        self.steps += self.steps_in(taken)
+        return self.replay.as_replayed(obs, next_obs), taken
 
     def _learn(self, updates: int) -> None:
         algorithm = self.algorithm
@@ -156,15 +180,20 @@ class ReplayTrainer(OnlineTrainer):
             if errors is not None and self.plan.has_memory and algorithm.prioritized:
                 errors = window_priorities(errors, np.asarray(batches.weight))
             metrics = algorithm.summarize(logged, batches)
-            self.tally.add(
-                metrics | self.train_additions(lambda: self._draw_transitions(at_once)), self.steps
-            )
+            metrics |= self.train_additions(lambda: self._draw_transitions(at_once))
+            self.tally.add(self.mean_over_workers(metrics), self.steps)
             if algorithm.prioritized:
                 self._prioritize(indices, errors)
 
     def draw(self, count: int) -> tuple[ReplayBatch, Array]:
-        """Return `count` minibatches, and their indices in the replay."""
-        return self._draw(self.learning_rng, (count, self.algorithm.batch_size))
+        """Return this worker's share of `count` minibatches, and their indices in the replay."""
+        batches, indices = self._draw(self.learning_rng, (count, self._batch_size))
+        if (prioritized := self.algorithm.prioritized) and self.workers.size > 1:
+            # An importance weight is relative to the least likely step of the whole minibatch.
+            chances = self.workers.gather(np.array(self.replay.least_chance(indices)))
+            factor = (chances.min() / chances[self.workers.rank]) ** self.value_of(prioritized.beta)
+            batches = batches._replace(weight=batches.weight * factor)
+        return batches, indices
 
     def sample(self, rng: np.random.Generator, steps: int) -> Sample | None:
         if not len(self.replay):
@@ -193,13 +222,13 @@ class ReplayTrainer(OnlineTrainer):
             reward=self.scaled(drawn.reward),
             discount=drawn.discount,
             next_obs=drawn.next_obs,
-            weight=drawn.weight / self.algorithm.batch_size if prioritized else None,
+            weight=drawn.weight / self._batch_size if prioritized else None,
         )
         return batches, drawn.indices
 
     def _draw_transitions(self, count: int) -> Transitions:
         """Return `count` further minibatches, of single steps whatever `n_step` is."""
-        drawn = self.replay.sample(self.learning_rng, (count, self.algorithm.batch_size))
+        drawn = self.replay.sample(self.learning_rng, (count, self._batch_size))
         obs, next_obs = self.replay.obs_of(drawn.indices), self.replay.next_obs_of(drawn.indices)
         return Transitions(obs, members("action", drawn.step), next_obs)
 
@@ -215,12 +244,26 @@ class ReplayTrainer(OnlineTrainer):
         return super().report() | self.explorer.report(self._moment())
 
     def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"replay": self.replay.state(), "explorer": self.explorer.state()}
+        own = {"replay": self.replay.state(), "explorer": self.explorer.state()}
+        others = states_of_other_workers(self.workers, own | {"generators": self.state_of_generators()})
+        return super().snapshot() | own | {"other_workers": others}
 
     def restore(self, snapshot: Mapping[str, Any], note: Callable[[str], None]) -> None:
         super().restore(snapshot, note)
-        self.replay.restore(snapshot["replay"])
-        self.explorer.restore(snapshot["explorer"])
+        shares = [snapshot, *snapshot["other_workers"]]
+        if len(shares) == self.workers.size:
+            own = shares[self.workers.rank]
+            self.acting_rng.bit_generator.state, self.learning_rng.bit_generator.state = own["generators"]
+            self.replay.restore(own["replay"])
+            self.explorer.restore(own["explorer"])
+        else:
+            self._set_generators_apart()
+            picked = Regrouping(self.rows // len(shares), self.own_envs)
+            self.replay.restore(self.replay.regrouped([share["replay"] for share in shares], picked))
+            carried = [share["explorer"] for share in shares]
+            self.explorer.restore(
+                {name: picked.rows([each[name] for each in carried]) for name in carried[0]}
+            )
         self.replay.cut(self.restarted_envs)
 
 

@@ -1,7 +1,6 @@
 """Learn from rollouts: collect one, estimate its advantages, and go over it in minibatches for some epochs."""
 
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,7 +21,6 @@ from twinrl.training.additions.addition import Experience, Transitions
 from twinrl.training.algorithm import LONGEST_DEFAULT_SEQUENCE, RolloutAlgorithm
 from twinrl.training.config.online import RunConfig
 from twinrl.training.experience.action_noise import ActionNoise
-from twinrl.training.experience.collector import join_rows
 from twinrl.training.experience.exploration import Explorer, SampleFromPolicy
 from twinrl.training.experience.minibatches import Minibatches, Selection, updates_at_once
 from twinrl.training.experience.rollouts import Rollout, flat_rows
@@ -76,7 +74,7 @@ class RolloutTrainer(OnlineTrainer):
     def iterate(self) -> None:
         rollout = self.rollout
         self._collect()
-        all_taken = join_rows(self.workers, rollout.taken, axis=1)
+        all_taken = self.workers.join_rows(rollout.taken, axis=1)
         if not all_taken.any():  # A vector environment has only reset, or every agent still waits.
             self.steps += self.steps_in(all_taken)
             return
@@ -105,13 +103,11 @@ class RolloutTrainer(OnlineTrainer):
         metrics |= self._learn(steps, transitions)
         # Statistics change only now, so that the updates began with the very policy that acted.
         if self.state.statistics:
-            self.observe({name: join_rows(self.workers, x, 1)[all_taken] for name, x in rollout.obs.items()})
+            self.observe({name: self.workers.join_rows(x, 1)[all_taken] for name, x in rollout.obs.items()})
         self.steps += self.steps_in(all_taken)
         self.tally.add(self.mean_over_workers(metrics), self.steps)
-        for episodes in self.workers.exchange(
-            json.dumps([rollout.episodes, rollout.episode_metrics]).encode()
-        ):
-            self.tally.add_episodes(*json.loads(episodes))
+        for episodes in self.workers.exchange_values([rollout.episodes, rollout.episode_metrics]):
+            self.tally.add_episodes(*episodes)
 
     def _collect(self) -> None:
         steps, explorer = self.algorithm.rollout_steps, self._explorer

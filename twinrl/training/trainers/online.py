@@ -1,7 +1,6 @@
 """What every run in environments has, whether it learns from rollouts or from a replay."""
 
 import functools
-import json
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -32,13 +31,15 @@ from twinrl.training.additions.value_scaling import ValueScaling
 from twinrl.training.config.online import RunConfig
 from twinrl.training.experience.actor import Actor
 from twinrl.training.experience.agent_collector import AgentCollector
-from twinrl.training.experience.collector import Collector, join_rows
+from twinrl.training.experience.collector import Collector
 from twinrl.training.experience.exploration import Exploration, Explorer, Moment, Run
 from twinrl.training.experience.self_play import Pool, SelfPlay
 from twinrl.training.setup.footprint import is_out_of_memory
 from twinrl.training.state import MISMATCH, TrainState
 from twinrl.training.trainers.trainer import Trainer
 from twinrl.training.value_scale import ValueScale
+
+_BITS_OF_A_SEED = 64
 
 
 class Sample(NamedTuple):
@@ -54,7 +55,7 @@ class Sample(NamedTuple):
 
 
 class OnlineTrainer(Trainer):
-    """`envs` are this worker's share. Every worker holds the same weights and generators."""
+    """`envs` are this worker's share. Every worker holds the same weights."""
 
     def __init__(self, config: RunConfig, envs: Environments, model: BuiltModel, workers: Workers) -> None:
         algorithm = config.algorithm
@@ -100,7 +101,8 @@ class OnlineTrainer(Trainer):
             return start(self._run_with(self.actor))
 
     def _run_with(self, actor: Actor) -> Run:
-        return Run(self.plan, actor, self.rows, self.config.seed, self.acting_rng, self.value_of)
+        seed = self.config.seed + (self.workers.rank << _BITS_OF_A_SEED)
+        return Run(self.plan, actor, self.collector.envs.count, seed, self.acting_rng, self.value_of)
 
     def open_pool(self, exploration: Exploration) -> None:
         """With self-play, seat the first opponents. They explore as the model does."""
@@ -130,7 +132,7 @@ class OnlineTrainer(Trainer):
 
     def begin(self) -> None:
         """Not even the first actions are chosen from observations in their own units."""
-        first_rows = {name: join_rows(self.workers, x) for name, x in self.collector.obs.items()}
+        first_rows = {name: self.workers.join_rows(x) for name, x in self.collector.obs.items()}
         self.state.preview(first_rows, self.frozen_statistics())
 
     @abstractmethod
@@ -211,15 +213,18 @@ class OnlineTrainer(Trainer):
         return results
 
     def share_calls(self) -> None:
-        first_workers_calls = self.workers.exchange(json.dumps(self._unshared_calls).encode())[0]
+        first_workers_calls = self.workers.exchange_values(self._unshared_calls)[0]
         self._unshared_calls = []
         if self.workers.rank > 0:
-            for call in json.loads(first_workers_calls):
+            for call in first_workers_calls:
                 self.collector.call(MethodCall(*call))
+
+    def state_of_generators(self) -> list[Any]:
+        return [rng.bit_generator.state for rng in (self.acting_rng, self.learning_rng)]
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {
-            "generators": [rng.bit_generator.state for rng in (self.acting_rng, self.learning_rng)],
+            "generators": self.state_of_generators(),
             "collector": self.collector.state(self.workers),
         }
 
