@@ -219,6 +219,7 @@ def use_physics(env):
 USES = {
     "torch": [use_torch, use_compiler],
     "tf": [use_tf],
+    "jax": [use_jax],
     "onnx": [use_torch, use_onnx],
     "litert": [use_tf, use_litert],
     "c": [use_onnx, use_c],

@@ -14,7 +14,6 @@ import typer
 import twinrl
 from twinrl import (
     algorithms,
-    backends,
     jax_backend,
     numpy_backend,
     tf_backend,
@@ -70,7 +69,8 @@ MEMBERS = {
     "LoggedRewards": "values scale is_bandit usual_size",
     "Plan": "distributions continuous_actions",
     "Schedule": "constant",
-    "Task": "model steps swaps_goals is_short is_long is_large has_convolutions has_noisy_layers annealed",
+    "Task": "model steps swaps_goals plays_itself is_short is_long is_large has_convolutions has_noisy_layers "
+    "annealed",
     "Trajectories": "reward discount value next_value end",
     "Call": "",
     "EpsilonGreedy": "",
@@ -116,7 +116,7 @@ GIVEN = (
     BoundModel, Copies, DistributionPart, HeadContext, HeadInputs, Learner, LoggedRewards, Plan, ReplayBatch,
     RolloutBatch, Task, Trajectories, Transition,
 )  # fmt: skip
-PRIVATE_OPS = ("tensor", "tracing", "has_values", "on_device", "as_one_step", "random")
+PRIVATE_OPS = ("tensor", "tracing", "has_values", "on_device", "as_one_step", "random", "drawing_from")
 
 
 def signature(name, function):
@@ -150,7 +150,7 @@ def public(name, value):
 def live_objects():
     """What only an instance has."""
     space = gym.spaces.Discrete(2)
-    for backend in backends.installed():
+    for backend in ("torch", "tf", "jax", "numpy"):
         model = twinrl.build({}, space, space, backend)
         yield from signature(f"{backend} model", getattr(model, "forward", model.__call__))
         yield from members(f"{backend} model", model, ["spec", "observation_space", "action_space"])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FRAMEWORKS = ("torch", "tensorflow", "keras")
+FRAMEWORKS = ("torch", "tensorflow", "keras", "jax", "flax")
 
 
 def python(code, hidden=(), cwd=ROOT):
@@ -68,7 +68,7 @@ except SystemExit as stop:
     assert stop.code == 0
 run([*sys.argv[1:], "--backend", {missing!r}])
 """
-    done = python(code, hidden)
+    done = python(code, (*hidden, "jax", "flax"))
     assert "finite differences" in done.stdout
     assert done.stderr.count("\n") == 1
     assert f"pip install '.[{missing}]'" in done.stderr
