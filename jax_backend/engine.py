@@ -71,9 +71,11 @@ class JaxEngine(Engine):
             changed = list(jax.eval_shape(step, self._vectors, minibatch)[0])
 
         def run_updates(vectors: Tensors, batches: Tensors) -> tuple[Tensors, Tensors]:
+            if len(next(iter(batches.values()))) == 1:  # Even a loop of one turn is compiled as a loop.
+                changes, metrics = step(vectors, {name: x[0] for name, x in batches.items()})
+                return changes, {name: x[None] for name, x in metrics.items()}
             start = {name: vectors[name] for name in changed}
-            changes, metrics = lax.scan(lambda now, batch: step({**vectors, **now}, batch), start, batches)
-            return changes, metrics
+            return lax.scan(lambda now, batch: step({**vectors, **now}, batch), start, batches)
 
         if self.compilation.fuse:
             program = self._program(run_updates, example, changed)
