@@ -1,4 +1,4 @@
-"""Training in JAX. A whole run of updates is one compiled call, which writes the vectors in place."""
+"""Training in JAX. A whole run of updates is one compiled call."""
 
 import collections
 import functools
@@ -49,9 +49,7 @@ class JaxEngine(Engine):
 
     def gradient(self, ops: Ops, loss: Loss, weights: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
         parts, extras = _gradient_unless_constant(loss, list(weights))
-        # XLA would fuse the joining into the optimiser's loop, which then branches for each weight.
-        flat = ops.concat(lax.optimization_barrier([part.reshape(-1) for part in parts]))
-        return lax.optimization_barrier(flat), extras
+        return _joined(parts), extras
 
     def run_eagerly(self, query: Query, inputs: Arrays) -> dict[str, Array]:
         ops = self.ops
@@ -78,9 +76,9 @@ class JaxEngine(Engine):
             return lax.scan(lambda now, batch: step({**vectors, **now}, batch), start, batches)
 
         if self.compilation.fuse:
-            program = self._program(run_updates, example, changed)
+            program = self._program(run_updates, example)
         else:  # Inside a loop, XLA's convolutions on a CPU are several times slower.
-            one_update = self._program(run_updates, {name: x[:1] for name, x in example.items()}, changed)
+            one_update = self._program(run_updates, {name: x[:1] for name, x in example.items()})
             program = functools.partial(one_by_one, one_update, ())
         return lambda batches: program(batches) | self.read(fetch)
 
@@ -90,32 +88,40 @@ class JaxEngine(Engine):
         with types_for(self.ops.dtype):
             return str(jax.dtypes.canonicalize_dtype(array.dtype))
 
-    def _program(self, body: _Body, example: Arrays, changed: Sequence[str] = ()) -> Program:
-        """Compile `body` for inputs like `example`. The vectors named in `changed` are overwritten."""
+    def _program(self, body: _Body, example: Arrays) -> Program:
+        """Compile `body` for inputs like `example`. Each call replaces the vectors that it changes."""
         ops = self.ops
         arguments = Buffers({name: (x.shape, self._dtype_for(x)) for name, x in example.items()})
         results = Buffers({})
 
-        def on_buffers(
-            changing: Tensors, fixed: Tensors, buffers: list[Tensor]
-        ) -> tuple[Tensors, list[Tensor]]:
+        @jax.jit  # The vectors are not donated: XLA would copy them first, and that is slower.
+        def on_buffers(vectors: Tensors, buffers: list[Tensor]) -> tuple[Tensors, list[Tensor]]:
             nonlocal results
             with full_precision(ops.dtype):
-                changes, outputs = body({**fixed, **changing}, arguments.unpack_tensors(ops, buffers))
+                changes, outputs = body(vectors, arguments.unpack_tensors(ops, buffers))
                 results = Buffers({name: (x.shape, x.dtype.name) for name, x in outputs.items()})
                 return changes, results.pack_tensors(ops, outputs)
 
-        compiled = jax.jit(on_buffers, donate_argnames="changing")
-
         def program(inputs: Arrays) -> dict[str, Array]:
-            fixed = dict(self._vectors)
-            changing = {name: fixed.pop(name) for name in changed}
             with types_for(ops.dtype):
-                changes, buffers = compiled(changing, fixed, arguments.pack_arrays(inputs))
+                changes, buffers = on_buffers(self._vectors, arguments.pack_arrays(inputs))
             self._vectors.update(changes)
             return results.unpack_arrays([np.array(buffer) for buffer in buffers])
 
         return program
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Return `parts` as one flat vector.
+
+    XLA would fuse a concatenation into each of the optimiser's loops, which then branch for every number.
+    """
+    flat = lax.full((sum(part.size for part in parts),), 0, parts[0].dtype)
+    start = 0
+    for part in parts:
+        flat = lax.dynamic_update_slice(flat, part.reshape(-1), (start,))
+        start += part.size
+    return flat
 
 
 def _gradient_unless_constant(loss: Loss, weights: list[Tensor]) -> tuple[list[Tensor], Tensors]:
