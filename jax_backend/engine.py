@@ -73,7 +73,8 @@ class JaxEngine(Engine):
                 changes, metrics = step(vectors, {name: x[0] for name, x in batches.items()})
                 return changes, {name: x[None] for name, x in metrics.items()}
             start = {name: vectors[name] for name in changed}
-            return lax.scan(lambda now, batch: step({**vectors, **now}, batch), start, batches)
+            changes, metrics = lax.scan(lambda now, batch: step({**vectors, **now}, batch), start, batches)
+            return changes, metrics
 
         if self.compilation.fuse:
             program = self._program(run_updates, example)

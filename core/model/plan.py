@@ -143,7 +143,7 @@ class Plan:
 
     @property
     def continuous_actions(self) -> int:
-        """How many components of the action can vary, if all its parts are `Box`es; and else 0."""
+        """How many components of the action can vary, if each of its parts is a `Box`; and else 0."""
         return int(np.sum(~ActionScale(self.actions).fixed)) if is_continuous(self.actions) else 0
 
     @checked

@@ -113,9 +113,7 @@ def test_all_workers_keep_the_statistics_of_one_process(collect):
     for trainer in collect(2, 600, hindsight=False):
         assert trainer.algorithm.num_envs == 2 and trainer.collector.envs.count == 1
         assert_equal(trainer.state.snapshot(0), alone.state.snapshot(0))
-        assert trainer.tally.report()["reward"] == pytest.approx(
-            mean_reward
-        )
+        assert trainer.tally.report()["reward"] == pytest.approx(mean_reward)
 
 
 def test_importance_weights_are_those_of_the_whole_minibatch(collect):
