@@ -50,6 +50,11 @@ def flat_call(
     return call
 
 
+def abort_collectives(message: str) -> None:
+    """Make every collective fail with a `DeadlineExceededError`, those that are waiting included."""
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
+
+
 def optimization_barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Inside XLA: return the tensors, which it may not fuse with what follows."""
     return list(xla.optimization_barrier(*tensors))

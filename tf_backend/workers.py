@@ -1,7 +1,10 @@
 """Data-parallel workers on `MultiWorkerMirroredStrategy`, described by `TF_CONFIG` and nothing else."""
 
 import functools
+import math
 import os
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +14,7 @@ import tensorflow as tf
 from twinrl.core.errors import RunError
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Tensor
+from twinrl.tf_backend import compat
 from twinrl.tf_backend.devices import CPU, find_device
 
 
@@ -19,13 +23,40 @@ def _all_reduce(operation: str, x: Tensor) -> Tensor:
     return tf.distribute.get_replica_context().all_reduce(operation, tf.identity(x))
 
 
+class _Watchdog:
+    """A context that ends the collectives within it, once it has lasted `timeout` seconds.
+
+    TensorFlow's own timeout starts a thread for each collective, which sleeps for the whole timeout. At a hundred
+    collectives a second, the process runs out of threads.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._deadline = math.inf
+        threading.Thread(target=self._watch, name="twinrl-worker-timeout", daemon=True).start()
+
+    def __enter__(self) -> None:
+        self._deadline = time.monotonic() + self._timeout
+
+    def __exit__(self, *_: object) -> None:
+        self._deadline = math.inf
+
+    def _watch(self) -> None:
+        while (left := self._deadline - time.monotonic()) > 0:
+            time.sleep(min(left, self._timeout))
+        compat.abort_collectives(f"{self._timeout:g} seconds have passed")
+
+
 class TfWorkers(Workers):
     """The processes of a strategy, each of which holds one replica on `device`."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, rank: int, size: int, device: str) -> None:
+    def __init__(
+        self, strategy: tf.distribute.Strategy, rank: int, size: int, device: str, timeout: float
+    ) -> None:
         super().__init__(rank, size)
         self._strategy = strategy
         self._device = device
+        self._watchdog = _Watchdog(timeout)
         add_up = self.replicated(lambda x: _all_reduce("SUM", x))
         self._sums = {
             dtype: tf.function(add_up, [tf.TensorSpec([None], dtype)], autograph=False)
@@ -51,7 +82,8 @@ class TfWorkers(Workers):
         """Call a compiled function that holds collectives."""
         errors = tf.errors
         try:
-            return function(*inputs)
+            with self._watchdog:
+                return function(*inputs)
         except (
             errors.AbortedError,
             errors.CancelledError,
@@ -94,11 +126,10 @@ def _group(timeout: float, device: str) -> Workers:
             num_accelerators={"GPU": 0},
             rpc_layer=resolver.rpc_layer,
         )
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
     try:
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
     except (RuntimeError, ValueError, tf.errors.OpError) as error:
         raise RunError(f"TF_CONFIG is set, but the workers did not meet: {error}") from None
     if strategy.num_replicas_in_sync != len(tasks):
         raise RunError("each worker must see one GPU at most. Set CUDA_VISIBLE_DEVICES for each.")
-    return TfWorkers(strategy, rank, len(tasks), device)
+    return TfWorkers(strategy, rank, len(tasks), device, timeout)

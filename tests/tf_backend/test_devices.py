@@ -61,7 +61,7 @@ def test_workers_on_the_cpu_ignore_the_gpus_of_their_machine(two_gpus, monkeypat
     class Strategy:
         """Counts replicas as TensorFlow's does, and opens no socket."""
 
-        def __init__(self, resolver, options):
+        def __init__(self, resolver):
             from_environment = isinstance(resolver, tf.distribute.cluster_resolver.TFConfigClusterResolver)
             gpus = 2 if from_environment else resolver.num_accelerators()["GPU"]
             self.num_replicas_in_sync = 2 * max(gpus, 1)

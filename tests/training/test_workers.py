@@ -64,6 +64,36 @@ def test_two_workers_equal_one_process_and_a_killed_job_ends_and_resumes(framewo
     assert_same_run(tmp_path / "alone", run, tolerance=1e-7, metrics=False)
 
 
+SUMS_AND_THEN_SILENCE = """
+import time
+
+import numpy as np
+import psutil
+
+from twinrl import TwinRLError
+from twinrl.tf_backend.workers import join
+
+workers = join(5, "cpu")
+workers.sum(np.ones(1))
+threads = psutil.Process().num_threads()
+assert sum(workers.sum(np.ones(1)) for _ in range(500)) == 1000
+assert psutil.Process().num_threads() < threads + 50
+if workers.rank == 1:
+    time.sleep(600)
+try:
+    workers.sum(np.ones(1))
+except TwinRLError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_tensorflows_exchanges_leave_no_threads_and_a_silent_worker_is_given_up():
+    with cluster("tf", "-c", SUMS_AND_THEN_SILENCE) as workers:
+        output = workers[0].communicate(timeout=120)[0]
+    assert "worker 0 of 2 lost touch" in output and "5 seconds have passed" in output, output
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
