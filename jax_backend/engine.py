@@ -22,6 +22,7 @@ from twinrl.core.execution.engine import (
     Tensors,
     Update,
     one_by_one,
+    without_loop,
 )
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
@@ -69,9 +70,8 @@ class JaxEngine(Engine):
             changed = list(jax.eval_shape(step, self._vectors, minibatch)[0])
 
         def run_updates(vectors: Tensors, batches: Tensors) -> tuple[Tensors, Tensors]:
-            if len(next(iter(batches.values()))) == 1:  # Even a loop of one turn is compiled as a loop.
-                changes, metrics = step(vectors, {name: x[0] for name, x in batches.items()})
-                return changes, {name: x[None] for name, x in metrics.items()}
+            if len(next(iter(batches.values()))) == 1:
+                return without_loop(step, vectors, batches)
             start = {name: vectors[name] for name in changed}
             changes, metrics = lax.scan(lambda now, batch: step({**vectors, **now}, batch), start, batches)
             return changes, metrics

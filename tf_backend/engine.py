@@ -19,6 +19,7 @@ from twinrl.core.execution.engine import (
     Tensors,
     Update,
     one_by_one,
+    without_loop,
 )
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Ops, Tensor
@@ -145,8 +146,7 @@ def _repeat(
     """Apply `update` along the first axis of `batches`. Return the changed vectors, and the stacked metrics."""
     count = next(iter(batches.values())).shape[0]
     if count == 1:
-        changes, metrics = update(vectors, {name: tensor[0] for name, tensor in batches.items()})
-        return changes, {name: metric[None] for name, metric in metrics.items()}
+        return without_loop(update, vectors, batches)
 
     minibatch = {name: tf.TensorSpec(tensor.shape[1:], tensor.dtype) for name, tensor in batches.items()}
     step = tf.function(update, autograph=False).get_concrete_function(vectors, minibatch)

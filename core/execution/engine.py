@@ -112,6 +112,17 @@ class Engine(ABC):
     def _update_program(self, function: Update, example: Arrays, fetch: Sequence[str]) -> Program: ...
 
 
+def without_loop(
+    update: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]], vectors: Tensors, batches: Tensors
+) -> tuple[Tensors, Tensors]:
+    """Apply `update` to the only minibatch of `batches [1, ...]`. Return the changed vectors, and metrics `[1, ...]`.
+
+    A compiler keeps even a loop of one turn, and what is inside a loop can be slower.
+    """
+    changes, metrics = update(vectors, {name: tensor[0] for name, tensor in batches.items()})
+    return changes, {name: metric[None] for name, metric in metrics.items()}
+
+
 def one_by_one(one_update: Program, fetch: Sequence[str], batches: Arrays) -> dict[str, Array]:
     """Run a program of one update on each of several minibatches. Return what a program of all of them would."""
     count = len(next(iter(batches.values())))
