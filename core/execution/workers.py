@@ -50,7 +50,7 @@ class Workers:
         return [data[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
     def exchange_values(self, value: Any) -> list[Any]:
-        """Every worker's JSON value, in order of rank. Another's tuples and arrays arrive as lists."""
+        """Every worker's JSON value, in order of rank. In a group, tuples and arrays arrive as lists."""
         if self.size == 1:
             return [value]
         message = json.dumps(value, default=lambda array: array.tolist()).encode()
@@ -58,10 +58,12 @@ class Workers:
 
     def send_to_first(self, message: bytes) -> list[bytes]:
         """As `exchange`, for long messages. They travel in pieces, and only the first worker keeps them."""
+        longest = max(self.exchange_values(len(message)))
         kept: list[list[bytes]] = []
-        for start in range(0, max(self.exchange_values(len(message))) + 1, _BYTES_AT_ONCE):
+        for start in range(0, longest + 1, _BYTES_AT_ONCE):  # Empty messages take one round too.
             pieces = self.exchange(message[start : start + _BYTES_AT_ONCE])
-            kept += [pieces] if self.rank == 0 else []
+            if self.rank == 0:
+                kept.append(pieces)
         return [b"".join(pieces) for pieces in zip(*kept, strict=True)]
 
     def join_rows(self, array: Array, axis: int = 0) -> Array:

@@ -107,12 +107,18 @@ class HindsightReplay(Replay):
         if not self._is_on:
             return None
         verdict = self._review(before, step)
-        if self._workers.size == 1:
-            return verdict
-        own = [self._is_on, self._rules.ends_at_goal, *(verdict or ([], []))]
-        are_on, ends_at_goal, rewards, terminated = zip(*self._workers.exchange_values(own), strict=True)
+        return verdict if self._workers.size == 1 else self._agree_with_workers(verdict)
+
+    def _agree_with_workers(self, verdict: Verdict | None) -> Verdict | None:
+        """Take on what any worker has learned of the rules, and return all workers' verdicts as one."""
+        own_rewards, own_terminated = verdict or ([], [])
+        findings = self._workers.exchange_values(
+            [self._is_on, self._rules.ends_at_goal, own_rewards, own_terminated]
+        )
+        are_on, ends_at_goal, rewards, terminated = zip(*findings, strict=True)
         self._is_on = all(are_on)
-        self._rules.ends_at_goal = min((each for each in ends_at_goal if each is not None), default=None)
+        known = [each for each in ends_at_goal if each is not None]
+        self._rules.ends_at_goal = all(known) if known else None
         if not any(map(len, rewards)):
             return None
         return Verdict(np.concatenate(rewards), np.concatenate(terminated).astype(bool))
@@ -281,13 +287,16 @@ class HindsightReplay(Replay):
     def regrouped(self, states: Sequence[Mapping[str, Any]], picked: Regrouping) -> dict[str, Any]:
         shares = [state["hindsight"] for state in states]
         texts = [share["infos"].tobytes() for share in shares]
-        firsts = np.cumsum([0, *(text.count(b"\n") + 1 for text in texts[:-1])])
-        numbers = [share["info_numbers"] + first for share, first in zip(shares, firsts, strict=True)]
-        part = picked.count / (picked.envs_each * len(shares))
+        # Each step points at a line of its worker's infos. Joined, those lines come after the earlier workers'.
+        line_counts = [text.count(b"\n") + 1 for text in texts]
+        offsets = np.cumsum([0, *line_counts[:-1]])
+        numbers = [share["info_numbers"] + offset for share, offset in zip(shares, offsets, strict=True)]
+        total_counts = np.sum([share["counts"] for share in shares], axis=0)
+        fraction_picked = picked.count / (picked.envs_each * len(shares))
         own = shares[0] | {
             "info_numbers": picked.entries(numbers),
             "infos": np.frombuffer(b"\n".join(texts), np.uint8),
-            "counts": [int(part * total) for total in np.sum([share["counts"] for share in shares], axis=0)],
+            "counts": [int(fraction_picked * total) for total in total_counts],
         }
         return super().regrouped(states, picked) | {"hindsight": own}
 

@@ -83,11 +83,12 @@ class ReplayTrainer(OnlineTrainer):
         )
 
     def _set_generators_apart(self) -> None:
-        """Move this worker's generators, which stand where the first one's do, to draws of its own."""
+        """Give this worker random streams of its own. Until now, its generators equal the first worker's."""
+        if self.workers.rank == 0:
+            return
         for rng in (self.acting_rng, self.learning_rng):
             assert isinstance(rng.bit_generator, np.random.PCG64)
-            if self.workers.rank > 0:
-                rng.bit_generator.state = rng.bit_generator.jumped(self.workers.rank).state
+            rng.bit_generator.state = rng.bit_generator.jumped(self.workers.rank).state
 
     def iterate(self) -> None:
         algorithm = self.algorithm
@@ -107,23 +108,26 @@ class ReplayTrainer(OnlineTrainer):
         return min(math.ceil(steps / self.algorithm.num_envs), _MOST_STEPS_AT_ONCE)
 
     def _collect(self, steps_per_env: int) -> None:
-        own = _Stretch(defaultdict(float), [], [])
-        observed, taken_by_step = zip(*[self._step(own) for _ in range(steps_per_env)], strict=True)
-        taken = np.array(taken_by_step)
-        steps = np.count_nonzero(taken)
+        """Step the environments. Then add all workers' steps to the metrics, and to the observations' statistics."""
+        stretch = _Stretch(defaultdict(float), [], [])
+        observed, taken_by_step = zip(*[self._step(stretch) for _ in range(steps_per_env)], strict=True)
+        taken = np.array(taken_by_step)  # [steps_per_env, all workers' rows]
+        steps = int(np.count_nonzero(taken))
+        self._log_stretch(stretch, steps)
+        if steps and self.state.statistics:
+            own_obs = {name: np.array([obs[name] for obs in observed]) for name in observed[0]}
+            self.observe({name: self.workers.join_rows(x, axis=1)[taken] for name, x in own_obs.items()})
 
-        totals = dict.fromkeys(own.totals, 0.0)
-        for workers_totals, episodes, episode_metrics in self.workers.exchange_values(own):
-            totals = {name: total + workers_totals[name] for name, total in totals.items()}
-            if episodes:
-                self.tally.add_episodes(episodes, episode_metrics)
+    def _log_stretch(self, own: _Stretch, steps: int) -> None:
+        """Log every worker's finished episodes, and each metric's mean over the `steps` that they all took."""
+        stretches = [_Stretch(*each) for each in self.workers.exchange_values(own)]
+        for stretch in stretches:
+            if stretch.episodes:
+                self.tally.add_episodes(stretch.episodes, stretch.episode_metrics)
         if not steps:  # A vector environment has only reset, or every agent still waits.
             return
-        means = {name: total / steps for name, total in totals.items()}
+        means = {name: sum(each.totals[name] for each in stretches) / steps for name in own.totals}
         self.tally.add(means, self.steps, weight=steps / self._steps_at_once)
-        if self.state.statistics:
-            by_name = {name: np.array([obs[name] for obs in observed]) for name in observed[0]}
-            self.observe({name: self.workers.join_rows(x, axis=1)[taken] for name, x in by_name.items()})
 
     def _moment(self) -> Moment:
         return self.moment(at_random=self.steps < self.algorithm.learning_starts)
@@ -253,7 +257,7 @@ class ReplayTrainer(OnlineTrainer):
         shares = [snapshot, *snapshot["other_workers"]]
         if len(shares) == self.workers.size:
             own = shares[self.workers.rank]
-            self.acting_rng.bit_generator.state, self.learning_rng.bit_generator.state = own["generators"]
+            self.restore_generators(own["generators"])
             self.replay.restore(own["replay"])
             self.explorer.restore(own["explorer"])
         else:

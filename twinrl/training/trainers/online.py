@@ -101,6 +101,7 @@ class OnlineTrainer(Trainer):
             return start(self._run_with(self.actor))
 
     def _run_with(self, actor: Actor) -> Run:
+        # With the rank above the seed's bits, no worker explores as the first worker of another run does.
         seed = self.config.seed + (self.workers.rank << _BITS_OF_A_SEED)
         return Run(self.plan, actor, self.collector.envs.count, seed, self.acting_rng, self.value_of)
 
@@ -222,6 +223,9 @@ class OnlineTrainer(Trainer):
     def state_of_generators(self) -> list[Any]:
         return [rng.bit_generator.state for rng in (self.acting_rng, self.learning_rng)]
 
+    def restore_generators(self, states: list[Any]) -> None:
+        self.acting_rng.bit_generator.state, self.learning_rng.bit_generator.state = states
+
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {
             "generators": self.state_of_generators(),
@@ -232,6 +236,6 @@ class OnlineTrainer(Trainer):
         super().restore(snapshot, note)
         if len(snapshot["collector"][EPISODES_KEY]) != self.config.algorithm.num_envs:
             raise FormatError(MISMATCH)
-        self.acting_rng.bit_generator.state, self.learning_rng.bit_generator.state = snapshot["generators"]
+        self.restore_generators(snapshot["generators"])
         own_steps = self.steps // self.workers.size
         self.restarted_envs = self.collector.restore(snapshot["collector"], self.own_envs, own_steps, note)
