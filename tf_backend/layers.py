@@ -105,6 +105,10 @@ class Conv2D(keras.layers.Conv2D):
 class Conv1D(keras.layers.Conv1D):
     """As `Conv2D`, for a series."""
 
+    def call(self, x: Tensor) -> Tensor:
+        # Keras's `Conv1D.call` goes round `convolution_op`. That of its base class does not.
+        return super(keras.layers.Conv1D, self).call(x)
+
     def convolution_op(self, x: Tensor, kernel: Tensor) -> Tensor:
         options = (1, self.strides[0]), self.padding == "same", (1, self.dilation_rate[0]), self.groups
         return TfOps(x.dtype.name).conv2d(x[:, None], tf.cast(kernel, x.dtype)[None], None, *options)[:, 0]

@@ -180,7 +180,12 @@ CASES = {
     "fit of a frozen layer from a file": slow(Case(fit_after(set_on(layers.Dense, trainable=False), True))),
     "training mode": Case(trained_after(lambda model: None)),
     "training mode when frozen": Case(trained_after(freeze)),
-    "a frozen model in a file": Case(trained_after(freeze, lambda s: reloaded(s, s.model))),
+    "a frozen model in a file": pytest.param(
+        Case(trained_after(freeze, lambda s: reloaded(s, s.model))),
+        marks=pytest.mark.xfail(
+            keras.__version__.startswith("3.12."), reason="this Keras loads a frozen Sequential as trainable"
+        ),
+    ),
     "a frozen batch norm in an .h5 file": Case(
         trained_after(
             set_on(layers.BatchNormalization, trainable=False), lambda s: reloaded(s, s.model, "m.h5")
