@@ -44,6 +44,17 @@ def test_parity_of_a_saved_model_and_its_exit_status_when_a_backend_is_wrong(cli
     assert "The first layer that differs: encoder.layers.0" in out
 
 
+@pytest.mark.parametrize(
+    "flags", [("--env", "Acrobot-v1"), ("--obs", "Discrete(2)", "--actions", "Discrete(2)")]
+)
+def test_the_summary_of_a_saved_model_takes_no_other_spaces(flags, cli, tmp_path):
+    space = gym.spaces.Discrete(3)
+    twinrl.save(twinrl.build({}, space, space, "numpy"), tmp_path / "model")
+    status, _, err = cli("summary", tmp_path / "model", *flags)
+    assert status == 2
+    assert f"has its own spaces. Leave out {flags[0]}" in err
+
+
 def test_summary_counts_the_nature_network(cli):
     arguments = ("summary", EXAMPLES / "specs" / "nature_dqn.yaml", "--env", EXAMPLES / "pong_frames.yaml")
     assert json.loads(cli(*arguments, "--json")[1])["parameters"] == 1_687_206

@@ -55,6 +55,8 @@ def summary(
     if spaces := _given_spaces(source, env, obs, actions):
         plan = Plan(source, *spaces)
     elif _is_model(source):
+        if env is not None:
+            raise InputError(f"{source}: a saved model has its own spaces. Leave out --env.")
         plan = describe(source).plan
     else:
         _check_spec(source)

@@ -196,9 +196,9 @@ def _plan(config: RunConfig, resume: Folder | None, envs: Environments) -> tuple
         require_same({"model": plan.spec.to_dict()}, {"model": begun.spec.to_dict()}, resume)
     if inherited:
         return plan, []
-    written, notes = settle_candidates(written, config, envs, plan)
-    if notes:
-        plan = plan_model(written, algorithm, observation_space, action_space, steps=config.steps)
+    settled, notes = settle_candidates(written, config, envs, plan)
+    if settled != written:
+        plan = plan_model(settled, algorithm, observation_space, action_space, steps=config.steps)
     return plan, notes
 
 

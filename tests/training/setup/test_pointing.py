@@ -100,6 +100,12 @@ def test_a_list_that_the_mask_does_not_single_out_holds_none(env):
     assert candidates(env) is None
 
 
+@pytest.mark.parametrize(("model", "is_said"), [(None, True), ({"head": {"candidates_key": None}}, False)])
+def test_a_run_says_that_it_found_no_candidates_unless_that_was_asked_for(model, is_said, capsys):
+    twinrl.train(config(NoMask, model=model), "torch")
+    assert ("picks an item of observation.offers or observation.rivals" in capsys.readouterr().err) == is_said
+
+
 @pytest.mark.parametrize(
     ("algorithm", "model", "key"),
     [

@@ -35,9 +35,15 @@ def settle_candidates(
         if isinstance(part, spaces.Sequence) and any(tree.is_inside(each, path) for each in read)
     ]
     head = _open_head(written, config) if lists and isinstance(plan.action_space, spaces.Discrete) else None
-    path = None if head is None else list_pointed_at(envs, plan.spec.mask_key, lists)
-    if head is None or path is None:
+    if head is None:
         return written, []
+    path = list_pointed_at(envs, plan.spec.mask_key, lists)
+    if path is None:
+        names = " or ".join(tree.dotted("observation", each) for each in lists)
+        return written, [
+            f"Candidates: none, since no mask shows that an action picks an item of {names}. If it does, name "
+            "that list as the head's candidates_key, or the model cannot tell which index an item has."
+        ]
     note = f"Candidates: the masks show that an action picks an item of {tree.dotted('observation', path)}."
     return {**written, "head": head | {"candidates_key": path[0] if len(path) == 1 else path}}, [note]
 
