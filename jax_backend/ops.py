@@ -262,9 +262,8 @@ class JaxOps(Ops):
     def scan(
         self, step: Callable[[Carry, Carry], tuple[Carry, Tensor]], carry: Carry, xs: Carry
     ) -> tuple[Carry, Tensor]:
-        if (
-            xs[0].shape[1] == 1 or not self.tracing()
-        ):  # Outside a graph, each call would compile the loop anew.
+        # Outside a graph, each call would compile the loop anew.
+        if xs[0].shape[1] == 1 or not self.tracing():
             return super().scan(step, carry, xs)
         carry, ys = lax.scan(step, carry, tuple(jnp.swapaxes(x, 0, 1) for x in xs))
         return carry, jnp.swapaxes(ys, 0, 1)

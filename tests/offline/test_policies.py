@@ -172,3 +172,11 @@ def test_a_warm_start_on_a_log_has_the_defaults_of_one(tmp_path):
         twinrl.offline.train(log, config | start, "torch", tmp_path / name, progress=False)
     saved = [RunFolder.read_config(tmp_path / name) for name in ("first", "second")]
     assert [each["algorithm"]["temperature"] for each in saved] == pytest.approx([0.006, 0.0006])
+
+
+def test_columns_of_unequal_length_are_refused_and_not_cut_short():
+    log = {"x": [0.5, 1.5] * 10, "y": [1.5, 0.5] * 10, "action": ["a", "b"] * 10, "reward": [1, 0] * 10}
+    policy = twinrl.Policy(train(log, "bc", steps=1))
+    assert len(policy.step((np.zeros(3), np.zeros(3))).action) == 3
+    with pytest.raises(twinrl.TwinRLError, match="expected a batch of records"):
+        policy.step((np.zeros(3), np.zeros(2)))

@@ -52,6 +52,11 @@ class NeverPushLeft(gym.Wrapper):
         return [False, True]
 
 
+def test_a_function_that_favours_only_masked_actions_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no probability to any action that the mask allows"):
+        record(lambda obs: [1, 0], lambda: NeverPushLeft(gym.make("CartPole-v1")), tmp_path / "log.jsonl")
+
+
 @pytest.mark.parametrize(("trained_with_masks", "possible"), [(True, 1), (False, 2)])
 def test_a_model_is_recorded_with_the_masks_of_its_training(tmp_path, trained_with_masks, possible):
     env = gym.make("CartPole-v1")

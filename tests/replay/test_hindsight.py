@@ -157,8 +157,8 @@ def test_a_function_that_mixes_up_the_rows_of_a_batch_is_asked_row_by_row():
             return -sum(achieved_goal != desired_goal)  # On a square batch, it adds up the wrong axis.
 
     achieved = np.array([[1, 1, 1], [0, 0, 0], [1, 0, 0]])
-    verdict = GoalRules(Mixing(3), None).judge([achieved], [0 * achieved], [{}] * 3)
-    assert_array_equal(verdict, [[-3, 0, -1], [False, True, False]])
+    outcome = GoalRules(Mixing(3), None).judge([achieved], [0 * achieved], [{}] * 3)
+    assert_array_equal(outcome, [[-3, 0, -1], [False, True, False]])
 
 
 def test_an_info_keeps_its_types_and_loses_only_what_cannot_be_saved():

@@ -36,9 +36,8 @@ class Stacker:
         Raises:
             ValueError: For a missing part, a wrong shape, a NaN or an unknown choice.
         """
-        if isinstance(
-            self._space, _ARRAY_SPACES
-        ):  # `concatenate` takes as long as a simple environment's step.
+        if isinstance(self._space, _ARRAY_SPACES):
+            # `concatenate` takes as long as a simple environment's step.
             return _checked_array(self._space, np.array(items), self._name)
         try:
             batch = concatenate(self._space, items, self._no_arrays)

@@ -32,7 +32,7 @@ _TOLERANCE = 1e-4
 """Rewards this close, relative to their size, are one. An environment may work in more digits than it shows."""
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     """What some steps come to under their goals, each `[N]`."""
 
     rewards: Array
@@ -94,7 +94,7 @@ class GoalRules:
         }
         self.ends_at_goal: bool | None = None
 
-    def judge(self, achieved: Goals, desired: Goals, infos: Infos) -> Verdict:
+    def judge(self, achieved: Goals, desired: Goals, infos: Infos) -> Outcome:
         """Return the rewards, as the agent gets them, and the ends of `N` steps.
 
         Args:
@@ -105,10 +105,10 @@ class GoalRules:
         rewards = self._rewards(achieved, desired, infos)
         ends = self._ask(END_METHOD, achieved, desired, infos)
         if ends is not None:
-            return Verdict(rewards, ends != 0)
+            return Outcome(rewards, ends != 0)
         if self.ends_at_goal:
-            return Verdict(rewards, rewards == self._rewards(achieved, achieved, infos))
-        return Verdict(rewards, np.zeros(len(rewards), bool))
+            return Outcome(rewards, rewards == self._rewards(achieved, achieved, infos))
+        return Outcome(rewards, np.zeros(len(rewards), bool))
 
     def ends_for_any_goal(
         self, achieved: Goals, goals: Sequence[Goals], info: Mapping[str, Any], reward: float, ended: bool

@@ -122,9 +122,8 @@ class MaskedEnv(Isolated):
         if not self._uses_method:
             mask = info.get(MASK_KEY)
             return info if mask is None else {**info, MASK_KEY: copy_value(mask)}
-        if (
-            terminated
-        ):  # sb3-contrib never asks for the mask of a terminal state, so the method may not expect that.
+        if terminated:
+            # sb3-contrib never asks for the mask of a terminal state, so the method may not expect that.
             return {key: value for key, value in info.items() if key != MASK_KEY}
         return {**info, MASK_KEY: self.method_mask()}
 

@@ -61,11 +61,6 @@ class ActionSets:
     def _usual_count(self) -> int:
         return len(self.entries) // len(self) + 1
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that the sets take, in bytes."""
-        return self.entries.nbytes + self.first.nbytes + self.counts.nbytes
-
     def __len__(self) -> int:
         return len(self.counts)
 

@@ -19,6 +19,18 @@ def are_same_states(first: Array, second: Array) -> Array:
     return np.asarray(equal.all(axis=tuple(range(1, equal.ndim))))
 
 
+def stopped_by_time_limit(lengths: Array, among: Array | bool = True) -> int:
+    """Guess how many episodes a time limit has stopped: the longest, if they are several and over one in twenty.
+
+    Args:
+        lengths: `[episodes]`: the number of decisions in each.
+        among: `[episodes]`: which of them count.
+    """
+    longest = lengths.max()
+    count = int((among & (lengths == longest)).sum())
+    return count if longest > 1 and count > max(1, len(lengths) // 20) else 0
+
+
 @dataclass(frozen=True)
 class Choices:
     """The possible actions in each state, and the one that was taken."""

@@ -39,6 +39,11 @@ def split(*arrays: Array | range, width: int = 1) -> Iterator[list[Array]]:
         yield [np.arange(part.start, part.stop) if isinstance(part, range) else part for part in parts]
 
 
+def chunks(array: Array, most: int) -> list[Array]:
+    """Return `array` in chunks of about equal length, of `most` rows at most. An empty one has none."""
+    return np.array_split(array, len(array) // most + 1) if len(array) else []
+
+
 def concatenate(arrays: Iterable[Array]) -> Array:
     """Return `arrays` end to end. A single one is returned as it is."""
     arrays = iter(arrays)

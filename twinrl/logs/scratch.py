@@ -134,9 +134,8 @@ def _explaining_failure() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        place = (
-            f" in {_folder()}" if tempfile.tempdir else ""
-        )  # It stays unset if no folder can be written to.
+        # `tempdir` stays unset if no folder can be written to.
+        place = f" in {_folder()}" if tempfile.tempdir else ""
         raise StorageError(
             f"a large log needs scratch files{place}, which cannot be written: {error.strerror}. "
             "Free some space there, or set TMPDIR to a folder on a disk that has room."

@@ -57,7 +57,7 @@ def fingerprint(log: Log) -> str:
         for (part,) in parts.split(array):
             digest.update(part.astype(np.float64).tobytes())
     all_states = parts.concatenate([decisions.state, parts.compress(decisions.next_state, has_next)])
-    for states in np.array_split(all_states, len(all_states) // _HASHED_STATES + 1):
+    for states in parts.chunks(all_states, _HASHED_STATES):
         for table in (log.features, *log.images.values(), choices.vectors, choices.counts):
             if table is not None:
                 values = table.take(states, axis=0)

@@ -160,6 +160,8 @@ def _drawn_decisions(policy: Callable[[Any], Any] | None, space: Space, seed: in
             weights = _checked_probabilities(policy(timestep.obs), int(space.n))
         if timestep.mask is not None:
             weights = weights * timestep.mask
+        if not weights.any():
+            raise InputError("policy: it gives no probability to any action that the mask allows.")
         probabilities = weights / weights.sum()
         index = rng.choice(space.n, p=probabilities)
         return index + space.start, float(probabilities[index])

@@ -103,7 +103,8 @@ def _rows(batch: Any, with_index: bool = False) -> list[Any]:
         if len(set(map(len, columns))) == 1:
             return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
     elif isinstance(batch, tuple) and batch and all(isinstance(part, np.ndarray) for part in batch):
-        return list(zip(*batch, strict=False))
+        if len(set(map(len, batch))) == 1:
+            return list(zip(*batch, strict=True))
     elif is_sequence(batch) and len(batch):
         return list(batch)
     raise InputError(f"obs: expected a batch of records, got {batch!r:.80}. For one record, use act.")

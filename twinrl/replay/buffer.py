@@ -9,7 +9,7 @@ import numpy as np
 from twinrl.core.errors import InputError, RunError
 from twinrl.core.ops import Array
 from twinrl.envs.frames import Stacking
-from twinrl.envs.goals import Verdict
+from twinrl.envs.goals import Outcome
 from twinrl.envs.stepping import Step
 from twinrl.replay.priorities import SumTree
 from twinrl.replay.regrouping import Regrouping
@@ -103,7 +103,7 @@ class Replay:
         """The number of steps that can be sampled."""
         return self._ring.count
 
-    def review(self, before: Sequence[Any], steps: Sequence[Step]) -> Verdict | None:
+    def review(self, before: Sequence[Any], steps: Sequence[Step]) -> Outcome | None:
         """See some steps as the environments gave them, before they are added. Only hindsight has a use for that."""
         return None
 

@@ -15,7 +15,7 @@ from twinrl.core.errors import FormatError
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array
 from twinrl.core.specs.options import AnyCase, Options, Size, auto_or_off
-from twinrl.envs.goals import Disagreement, GoalRules, Goals, Verdict
+from twinrl.envs.goals import Disagreement, GoalRules, Goals, Outcome
 from twinrl.envs.infos import read_info
 from twinrl.envs.stepping import Step
 from twinrl.replay.buffer import Replay, Transitions
@@ -94,7 +94,7 @@ class HindsightReplay(Replay):
         self._disagreements = 0
         self._is_on = True
 
-    def review(self, before: Sequence[Any], steps: Sequence[Step]) -> Verdict | None:
+    def review(self, before: Sequence[Any], steps: Sequence[Step]) -> Outcome | None:
         """Hold some steps of each environment to the rules, and note what a swap of their goals will need.
 
         Args:
@@ -111,20 +111,20 @@ class HindsightReplay(Replay):
         if not self._is_on:
             return None
         begins = self._ring.closed.copy()
-        verdicts = []
+        outcomes = []
         for time, step in enumerate(steps):
             taken = np.ones(len(begins), bool) if step.taken is None else step.taken
-            verdicts.append(self._review(time, before[time], taken, begins))
+            outcomes.append(self._review(time, before[time], taken, begins))
             if not self._is_on:
                 break
             begins = np.where(taken, step.terminated | step.truncated, begins)
             self._keeps_goal[time] = (self._steps // len(begins)) % (self._options.goals + 1) == 0
-        verdict = _joined(verdicts)
-        return verdict if self._workers.size == 1 else self._agree_with_workers(verdict)
+        outcome = _joined(outcomes)
+        return outcome if self._workers.size == 1 else self._agree_with_workers(outcome)
 
-    def _agree_with_workers(self, verdict: Verdict | None) -> Verdict | None:
-        """Take on what any worker has learned of the rules, and return all workers' verdicts as one."""
-        own_rewards, own_terminated = verdict or ([], [])
+    def _agree_with_workers(self, outcome: Outcome | None) -> Outcome | None:
+        """Take on what any worker has learned of the rules, and return all workers' outcomes as one."""
+        own_rewards, own_terminated = outcome or ([], [])
         findings = self._workers.exchange_values(
             [self._is_on, self._rules.ends_at_goal, own_rewards, own_terminated]
         )
@@ -132,9 +132,9 @@ class HindsightReplay(Replay):
         self._is_on = all(are_on)
         known = [each for each in ends_at_goal if each is not None]
         self._rules.ends_at_goal = all(known) if known else None
-        return _joined(list(map(Verdict, rewards, terminated)))
+        return _joined(list(map(Outcome, rewards, terminated)))
 
-    def _review(self, time: int, before: Any, taken: Array, begins: Array) -> Verdict | None:
+    def _review(self, time: int, before: Any, taken: Array, begins: Array) -> Outcome | None:
         """Review one step of each environment. `begins` says which of them begin an episode."""
         step = self._reviewed[time]
         rules = self._rules
@@ -277,9 +277,9 @@ class HindsightReplay(Replay):
             if not len(rows):
                 break
             now = ring.later(indices[rows], ahead)
-            verdict = self._rules.judge(self._achieved_by(now), _take(goals, rows), self._infos[now])
-            reward[rows] += self._discounts[ahead] * (verdict.rewards + ring.steps[_BONUS][now])
-            terminal[rows] = verdict.terminated | ring.steps[_FATAL][now]
+            outcome = self._rules.judge(self._achieved_by(now), _take(goals, rows), self._infos[now])
+            reward[rows] += self._discounts[ahead] * (outcome.rewards + ring.steps[_BONUS][now])
+            terminal[rows] = outcome.terminated | ring.steps[_FATAL][now]
             steps[rows] += 1
         return reward, self._discounts[steps] * ~terminal, steps
 
@@ -330,12 +330,12 @@ class HindsightReplay(Replay):
         self._rules.ends_at_goal = own["ends_at_goal"]
 
 
-def _joined(verdicts: Sequence[Verdict | None]) -> Verdict | None:
-    given = [each for each in verdicts if each is not None and len(each.rewards)]
+def _joined(outcomes: Sequence[Outcome | None]) -> Outcome | None:
+    given = [each for each in outcomes if each is not None and len(each.rewards)]
     if not given:
         return None
     rewards, terminated = map(np.concatenate, zip(*given, strict=True))
-    return Verdict(rewards, terminated.astype(bool))
+    return Outcome(rewards, terminated.astype(bool))
 
 
 def _take(goals: Goals, rows: Any) -> Goals:

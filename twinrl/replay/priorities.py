@@ -27,10 +27,8 @@ class SumTree:
         self.priorities = self._levels[0].reshape(-1)
         self._pending: list[Array] = []
 
-    def set(self, indices: Array | slice, priorities: Array | float) -> None:
+    def set(self, indices: Array, priorities: Array | float) -> None:
         """Set the priorities at `indices`. The sums above them are brought up to date when they are needed."""
-        if isinstance(indices, slice):
-            indices = np.arange(indices.start, indices.stop)
         self.priorities[indices] = priorities
         self._pending.append(indices.ravel())
         if len(self._pending) > _MAX_PENDING:

@@ -9,7 +9,7 @@ from twinrl.core.ops import Array
 from twinrl.logs import parts
 from twinrl.logs.columns.cells import Cells
 from twinrl.logs.context import ReadContext
-from twinrl.logs.log import Choices
+from twinrl.logs.log import Choices, stopped_by_time_limit
 from twinrl.logs.wording import counted
 from twinrl.records.log_schema import name_key
 
@@ -117,8 +117,8 @@ class Endings:
             if longest > limit:
                 self._context.note(f"The time limit is {limit:,}, but an episode has {longest:,} decisions.")
             return np.asarray(ended & (lengths < limit))
-        at_longest = int((ended & (lengths == longest)).sum())
-        if "truncated" not in self._fields and longest > 1 and at_longest > max(1, len(lengths) // 20):
+        at_longest = stopped_by_time_limit(lengths, among=ended)
+        if at_longest and "truncated" not in self._fields:
             self._context.note(
                 f"{at_longest:,} episodes stop at exactly {longest:,} decisions, and count as real ends. "
                 f"If a time limit cut them off, use --time-limit {longest}."

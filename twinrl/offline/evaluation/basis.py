@@ -7,7 +7,7 @@ import numpy as np
 from twinrl.core.ops import Array
 from twinrl.core.preprocessors.scale_features import FeatureScaler
 from twinrl.logs import parts
-from twinrl.logs.log import Log
+from twinrl.logs.log import Log, stopped_by_time_limit
 from twinrl.numpy_backend.ops import NumpyOps
 from twinrl.offline.scaling import infer_columns, with_commonest
 from twinrl.records.log_schema import Feature
@@ -73,7 +73,7 @@ def state_basis(log: Log, embedding_size: int, rng: np.random.Generator) -> Basi
     state = log.decisions.state
     lengths = log.lengths
     # Under a time limit a state's value depends on the step, so the step is a feature too.
-    has_time_limit = _has_time_limit(lengths)
+    has_time_limit = stopped_by_time_limit(lengths) > 0
     step = log.steps() if has_time_limit else np.broadcast_to(0, len(state))
     longest = lengths.max()
     sample = parts.permutation(len(state), rng)[:_SAMPLE].copy()
@@ -97,12 +97,6 @@ def state_basis(log: Log, embedding_size: int, rng: np.random.Generator) -> Basi
 
     expand = _random_features(inputs(sample), size, rng, nonlinear=True)
     return lambda rows: expand(inputs(rows))
-
-
-def _has_time_limit(lengths: Array) -> bool:
-    """Guess from the episodes' lengths: true if several, and over one in twenty, share the greatest."""
-    longest = lengths.max()
-    return bool(longest > 1 and (lengths == longest).sum() > max(1, len(lengths) // 20))
 
 
 def _with_constant(features: Array) -> Array:
@@ -164,7 +158,7 @@ def _image_projection(images: Array, sample: Array) -> Basis:
     matrix = directions[:_IMAGE_COMPONENTS].T * np.sqrt(len(sampled)) / max(float(singular_values[0]), 1e-12)
 
     def project(states: Array) -> Array:
-        chunks = np.array_split(states, len(states) // _IMAGES_AT_ONCE + 1)
+        chunks = parts.chunks(states, _IMAGES_AT_ONCE)
         return np.concatenate([(pixels[chunk] - mean) @ matrix for chunk in chunks])
 
     return project

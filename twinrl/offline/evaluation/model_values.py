@@ -67,14 +67,14 @@ def cross_fit(log: Log, embed: Basis, expected: Array, gamma: float, rng: np.ran
         fits = {"dm": model.direct(), "fqe": model.fitted_q()}
         predictor = model.fitted_q(predictive=True)
 
-        for rows in _chunks(log.decisions_of(scored)):
+        for rows in parts.chunks(log.decisions_of(scored), _CHUNK):
             design = design_of(rows)
             q[rows], v[rows] = predictor.values(design)
             fqe_q[rows], fqe_v[rows] = fits["fqe"].values(design)
 
         # The gradient of the summed start values, with respect to a fit's weights.
         gradient = np.zeros_like(predictor.weights)
-        for episodes in _chunks(scored):
+        for episodes in parts.chunks(scored, _CHUNK):
             design = design_of(log.decisions.starts[episodes])
             gradient += (design.basis.T @ design.expected).ravel()
             for name, fit in fits.items():
@@ -86,10 +86,6 @@ def cross_fit(log: Log, embed: Basis, expected: Array, gamma: float, rng: np.ran
 
     bounds = trajectories(log, gamma).value_bounds()
     return ModelValues(q, v, fqe_q, fqe_v, start_values, influences, bounds)
-
-
-def _chunks(indices: Array) -> list[Array]:
-    return np.array_split(indices, len(indices) // _CHUNK + 1)
 
 
 class _DesignMaker:

@@ -232,8 +232,7 @@ class ModelTarget:
         )
         best = backends.runtime(model).ops.to_numpy(twinrl.distribution(model, outputs).mode())
         rows, best = rows.ravel(), best.reshape(rows.size, -1)
-        if not np.isfinite(best).all():
-            raise RunError("the model gives a NaN or an infinity: its weights may have diverged.")
+        _require_finite(best)
         best = self._plan.actions.fields[0].clip_to_space(best)
         recode = Recoding(self._schema.action_features, self._log.schema.action_features, absent=0.0)
         return TargetBlock(rows, np.ones((len(rows), 1)), vectors=recode(best))
@@ -269,8 +268,7 @@ class ModelTarget:
         if rows.ndim > 1:
             outputs = {name: array[0] for name, array in outputs.items()}
         head = self._plan.acting_head()
-        if not np.isfinite(outputs[head.scores_key]).all():
-            raise RunError("the model gives a NaN or an infinity: its weights may have diverged.")
+        _require_finite(outputs[head.scores_key])
         if head.are_q_values:
             return _q_probabilities(outputs[head.scores_key].astype(np.float64), self._temperature)
         return self._policy_probabilities(model, outputs, rows.size)
@@ -318,6 +316,11 @@ class ModelTarget:
             by_action = [ops.to_numpy(dist.log_prob(np.full(batch_size, action))) for action in actions]
             log_probs = np.transpose(by_action)
         return np.asarray(np.exp(log_probs, dtype=np.float64))
+
+
+def _require_finite(output: Array) -> None:
+    if not np.isfinite(output).all():
+        raise RunError("the model gives a NaN or an infinity: its weights may have diverged.")
 
 
 def _q_probabilities(q_values: Array, temperature: float | None) -> Array:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from twinrl.core.ops import Array
+from twinrl.logs import parts
 from twinrl.offline.evaluation.trajectories import Trajectories
 
 _CHUNK = 4096
@@ -138,7 +139,7 @@ class ValueModel:
         """Return `features.T @ features`."""
         design = self._design
         total = self._zero_matrix()
-        for rows in _chunks(np.arange(len(design.basis))):
+        for rows in parts.chunks(np.arange(len(design.basis)), _CHUNK):
             features = _outer(design.basis[rows], design.logged[rows])
             total += features.T @ features
         return total
@@ -147,7 +148,7 @@ class ValueModel:
         """Return `features.T @ (discount * next_features)`, where the target policy takes the next action."""
         design = self._design
         total = self._zero_matrix()
-        for rows in _chunks(np.flatnonzero(discount)):
+        for rows in parts.chunks(np.flatnonzero(discount), _CHUNK):
             features = _outer(design.basis[rows], design.logged[rows])
             next_features = _outer(design.basis[rows + 1], design.expected[rows + 1] * discount[rows, None])
             total += features.T @ next_features
@@ -194,10 +195,6 @@ class ValueModel:
 def _outer(basis: Array, embedding: Array) -> Array:
     """Return the features `[B, basis * embedding]` of each row."""
     return np.asarray(basis[:, :, None] * embedding[:, None, :]).reshape(len(basis), -1)
-
-
-def _chunks(rows: Array) -> list[Array]:
-    return np.array_split(rows, len(rows) // _CHUNK + 1) if len(rows) else []
 
 
 def _solve(matrix: Array, vector: Array) -> Array:

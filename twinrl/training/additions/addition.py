@@ -10,7 +10,7 @@ from twinrl.core.execution.host_inputs import ValueOf
 from twinrl.core.execution.updater import AlgorithmUpdate
 from twinrl.core.execution.workers import Workers
 from twinrl.core.ops import Array, Tensor
-from twinrl.envs.goals import Verdict
+from twinrl.envs.goals import Outcome
 from twinrl.training.experience.exploration import Explorer, Run
 
 
@@ -39,7 +39,7 @@ class Experience(NamedTuple):
     """Shaped as `rewards`. The run reports the mean of each over the steps that were taken."""
     change_of_units: float = 1.0
     """What all earlier rewards must be multiplied by, to be in the units of these."""
-    at_goal: Verdict | None = None
+    at_goal: Outcome | None = None
     """With hindsight, what some of the steps would have earned at their goal. No real step may ever earn that.
     Unlike the rest, it is of all workers."""
 

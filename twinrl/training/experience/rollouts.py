@@ -132,10 +132,8 @@ class Rollout:
             self.truncated[time] = step.truncated
             self.taken[time] = True if step.taken is None else step.taken
             is_last = time == self._steps - 1
-            if not (
-                is_last or step.has_ends
-            ):  # The next observation and its value are those of the next step.
-                continue
+            if not (is_last or step.has_ends):
+                continue  # The next observation and its value are those of the next step.
             self.episodes += step.episodes
             self.episode_metrics += step.episode_metrics
             self._reached[time] = {name: x.copy() for name, x in next_obs.items()}
