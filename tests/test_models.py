@@ -140,6 +140,7 @@ def test_tensors_that_require_a_gradient_count_as_arrays(backend, dtype):
     np.testing.assert_allclose(twinrl.get_weights(model)["preprocessors.0.mean"], 0.9)
 
 
+@pytest.mark.slow
 def test_statistics_keep_moving_when_each_update_is_below_float32s_rounding():
     model = twinrl.build({"preprocessors": ["normalize"]}, spaces.Box(0, np.inf, (1,)), THREE, "numpy")
     for value in np.linspace(1e6, 1e6 + 100, 5000):

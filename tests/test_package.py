@@ -37,6 +37,7 @@ def test_every_package_is_listed_in_setup_cfg():
     assert found == set(config["options"]["packages"].split())
 
 
+@pytest.mark.slow
 def test_importing_summarising_and_serving_load_no_framework(tmp_path):
     (tmp_path / "core.py").write_text("raise SystemExit('a core.py of the user must not be imported')")
     code = f"""
@@ -86,6 +87,7 @@ def test_a_report_that_cannot_be_written_is_one_message():
     assert (done.returncode, done.stderr) == (2, "twinrl: [Errno 28] No space left on device\n")
 
 
+@pytest.mark.slow
 def test_what_native_code_prints_stays_out_of_the_json(tmp_path):
     (tmp_path / "loud.py").write_text("import os; os.write(1, b'starting up')")
     arguments = [

@@ -123,6 +123,7 @@ def test_a_copy_keeps_a_native_piece(duplicate):
     np.testing.assert_equal(call(duplicate(model), normal(3, 4)), call(model, normal(3, 4)))
 
 
+@pytest.mark.slow
 def test_a_new_process_imports_the_backend_and_the_users_pieces(tmp_path):
     model = twinrl.build({"encoder": {"type": "stack", "layers": ["gain"]}}, VECTOR, THREE, "numpy")
     (tmp_path / "model.pickle").write_bytes(pickle.dumps(model))

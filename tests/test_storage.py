@@ -89,6 +89,7 @@ def test_loading_never_imports_what_a_file_names(saved):
     assert "tabnanny" not in sys.modules
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.json", "weights.safetensors"])
 def test_random_corruption_gives_an_error_or_the_same_model(saved, name):
     rng, whole = np.random.default_rng(0), (saved / name).read_bytes()

@@ -24,6 +24,7 @@ def test_the_schema_is_current():
     assert json.loads(spec_schema.FILE.read_text()) == spec_schema.schema(), "run: python -m ci.spec_schema"
 
 
+@pytest.mark.slow
 def test_the_schema_accepts_specs_as_written_and_as_resolved():
     written = [*map(read_document, SPECS), *(entry[0] for entry in ENTRIES.values())]
     validator = jsonschema.Draft7Validator(spec_schema.schema())

@@ -28,6 +28,7 @@ def test_the_empty_spec_builds_and_is_saved(space, tmp_path):
     assert twinrl.load(tmp_path / "model", "numpy").spec == model.spec
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuned", [False, True])
 @pytest.mark.parametrize(
     ("algorithm", "env"),

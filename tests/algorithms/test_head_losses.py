@@ -113,6 +113,7 @@ def test_the_iqn_example_trains_alike_on_both_backends(cli, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=1e-2)
 
 
+@pytest.mark.slow
 def test_ppo_learns_to_point(tmp_path):
     twinrl.train(EXAMPLES / "ppo-pointer.yaml", "torch", tmp_path, steps=8000)
     _, returns = read_metrics(tmp_path)["return"]

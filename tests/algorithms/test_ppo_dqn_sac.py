@@ -81,6 +81,7 @@ def assert_weights(state, name, expected, vector=None):
             assert_allclose(found[part][key], weight, atol=2e-5, err_msg=key)
 
 
+@pytest.mark.slow
 def test_ppo_equals_stable_baselines(framework):
     settings = {"n_steps": 32, "batch_size": 32, "n_epochs": STEPS, "ent_coef": 0.05, "clip_range_vf": 0.01}
     towers = {"net_arch": {"pi": [8], "vf": [8]}}
@@ -155,6 +156,7 @@ def test_dqn_equals_stable_baselines(framework):
     assert_weights(state, "model", {"model": weights()})
 
 
+@pytest.mark.slow
 def test_sac_equals_stable_baselines(framework, monkeypatch):
     theirs = sb3.SAC("MlpPolicy", "Pendulum-v1", RATE, 100, tau=0.1, policy_kwargs={"net_arch": [8]}, seed=0)
     actor = theirs.actor

@@ -32,6 +32,7 @@ from twinrl.testing import assert_algorithm
 QUICK = {"batch_size": 8, "critic": {"hidden": [8]}}
 
 
+@pytest.mark.slow
 def test_td3_equals_stable_baselines(framework, monkeypatch):
     steps = 4
     theirs = sb3.TD3("MlpPolicy", "Pendulum-v1", RATE, 100, tau=0.1, policy_kwargs={"net_arch": [8]}, seed=0)
@@ -85,6 +86,7 @@ def one_step(algorithm, state, action, mask=None, discount=0.5):
     return {name: x[0] for name, x in run(state, algorithm.update, batch, 1).items()}
 
 
+@pytest.mark.slow
 def test_discrete_sac_by_hand_with_a_mask(framework):
     sac = Sac(learning_rate=0, temperature=2.0, critic={"hidden": [], "encoder": BARE})
     policy = constant("head.policy.output", np.log([1.0, 3.0, 50.0]))

@@ -35,6 +35,7 @@ def test_parity_holds_on_real_environments(cli, tmp_path, spec, env, module):
     assert (status, json.loads(out)["ok"], err) == (0, True, "")
 
 
+@pytest.mark.slow
 def test_parity_of_a_saved_model_and_its_exit_status_when_a_backend_is_wrong(cli, tmp_path, monkeypatch):
     twinrl.save(build({}), tmp_path / "m")
     assert cli("parity", tmp_path / "m", "--backend", "TF")[0] == 0

@@ -200,6 +200,7 @@ def test_it_agrees_with_a_plain_module_or_is_refused(case, tmp_path):
     check(case, ours, Subject(make_plain, case.network, tmp_path / "plain"))
 
 
+@pytest.mark.slow
 def test_a_policy_follows_the_steps_of_an_optimiser():
     model = twinrl.build({}, VECTOR, THREE, "jax")
     policy, obs = twinrl.Policy(model), np.ones(4, np.float32)

@@ -40,6 +40,7 @@ def test_the_readme_leads_to_every_guide_and_reference():
     assert [page for page in pages if f"(docs/{page})" not in readme] == []
 
 
+@pytest.mark.slow
 def test_the_generated_pages_are_current():
     stale = [page.name for page, text in reference.pages().items() if page.read_text() != text]
     assert stale == [], "run: python -m ci.reference"

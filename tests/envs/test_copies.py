@@ -106,6 +106,7 @@ def test_an_endless_episode_does_not_keep_its_actions_for_ever(monkeypatch):
     assert counters(length=99).restore(envs.snapshot()) == [0, 1]
 
 
+@pytest.mark.slow
 def test_processes_give_the_same_run_and_take_the_same_snapshot():
     def noisy():
         print("this must stay out of the pipe")

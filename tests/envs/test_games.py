@@ -161,6 +161,7 @@ def test_the_check_passes_a_sound_game_and_finds_a_fault():
     assert [finding.part for finding in twinrl.check_env(Blind).findings] == ["reward"]
 
 
+@pytest.mark.slow
 def test_the_check_explains_the_baselines_of_a_zero_sum_game():
     report = twinrl.check_env(games.Nim())
     assert set(report.baselines.values()) == {0}

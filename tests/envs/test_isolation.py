@@ -59,6 +59,7 @@ def test_a_run_with_shared_arrays_is_the_run_without_them_even_across_a_resume(a
     assert_same_run(tmp_path / "False", tmp_path / "True")
 
 
+@pytest.mark.slow
 def test_copies_in_a_worker_process_keep_their_own_rows():
     shared = np.zeros(2, np.float32)
 

@@ -84,6 +84,7 @@ def test_options_and_wrappers_apply():
     assert [env.step(0)[1:4] for _ in range(2)] == [(2, False, False), (4, False, True)]
 
 
+@pytest.mark.slow
 def test_known_packages_are_imported_for_their_ids():
     script = """
 from twinrl.envs import make_env

@@ -40,6 +40,7 @@ def config(env, algorithm=PPO):
     return {"env": env, "algorithm": algorithm, "model": {"encoder": SMALL}, **settings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [PPO, DQN], ids=["ppo", "dqn"])
 def test_a_run_takes_only_legal_actions_before_and_after_a_resume(algorithm, tmp_path):
     settings = config(lambda: gym.wrappers.TimeLimit(MaskedDoors(), 99), algorithm)
@@ -118,6 +119,7 @@ class Switches(gym.Env):
         return flags.ravel()
 
 
+@pytest.mark.slow
 def test_a_run_takes_only_legal_bits(framework, tmp_path):
     twinrl.train(config(Switches), framework, tmp_path)
     metrics = read_metrics(tmp_path)

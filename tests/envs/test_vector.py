@@ -169,6 +169,7 @@ def test_the_native_form_trains_is_saved_and_resumes_with_fresh_episodes(framewo
         assert single.reset(seed=0)[0].shape == (4,)
 
 
+@pytest.mark.slow
 def test_ales_own_vector_form_trains():
     env = {"id": "ALE/Pong-v5", "vector": "native", "options": {"img_height": 36, "img_width": 36}}
     config = {"env": env, "algorithm": PPO | {"num_envs": 2}, "steps": 24}
@@ -313,6 +314,7 @@ def gunner():
         return twinrl.build(SMALL, env.single_observation_space, env.single_action_space, backend="numpy")
 
 
+@pytest.mark.slow
 def test_ales_vector_form_reports_the_games_score_and_learns_from_clipped_rewards(gunner):
     settings = {"episodes": 1, "max_steps": 200, "deterministic": False}
     unclipped = INVADERS | {"options": INVADERS["options"] | {"reward_clipping": False}}

@@ -85,6 +85,7 @@ def rounded(actions):
     return actions.round(3) if actions.dtype.kind == "f" else actions
 
 
+@pytest.mark.slow
 def test_a_process_that_has_not_imported_twinrl_opens_them():
     code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb')).model.spec).__name__)"
     command = [sys.executable, "-c", code, HERE / "1/native/joint.policy.pickle"]

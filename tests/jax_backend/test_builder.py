@@ -62,6 +62,7 @@ def test_dropout_draws_anew_at_each_compiled_call_and_follows_the_seed():
     assert (drop(build(DROPOUT, seed=1)) != first).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey, nnx.Rngs])
 def test_noise_may_come_from_an_argument(make):
     @nnx.jit

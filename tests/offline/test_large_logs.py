@@ -61,6 +61,7 @@ def test_the_same_model(monkeypatch, config, continuous):
         assert_array_equal(found[name], expected)
 
 
+@pytest.mark.slow
 def test_reading_holds_no_array_of_numbers_for_every_row(monkeypatch):
     use_small_parts(monkeypatch, values=4096)
 

@@ -37,6 +37,7 @@ def train(log, algorithm, **more):
     return twinrl.offline.train(log, SMALL | {"algorithm": algorithm} | more, "torch", progress=False)
 
 
+@pytest.mark.slow
 def test_cloning_matches_the_logs_probabilities_and_iql_improves_on_them():
     cloned = twinrl.Policy(train(offers(), "bc")).step([{"city": "Oslo"}], deterministic=True)
     assert cloned.action == "hat"
@@ -55,6 +56,7 @@ def test_iql_finds_a_continuous_action_and_is_evaluated_by_it(tmp_path):
     assert estimates["fqe"].value > estimates["logged"].value + 2
 
 
+@pytest.mark.slow
 def test_an_action_that_the_log_writes_as_a_map_is_answered_as_one():
     log = [{"x": x, "action": {"left": x, "right": 5.0}, "reward": 0} for x in np.linspace(-1, 1, 200)]
     answer = twinrl.Policy(train(log, "bc")).act({"x": 0.5}, deterministic=True)

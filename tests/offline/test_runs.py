@@ -139,6 +139,7 @@ def offers(cities, actions=("coat", "hat")):
     }
 
 
+@pytest.mark.slow
 def test_init_keeps_the_meaning_of_features_whatever_their_order_and_shares(tmp_path):
     first = train(offers([0.7, 0.3]), {"steps": 20}, "torch", tmp_path / "a")
     later = dict(reversed((offers([0.3, 0.7]) | {"age": np.arange(200) / 3}).items()))

@@ -138,6 +138,7 @@ def test_a_routed_head_with_a_fill_holds_against_finite_differences():
     assert "torch vs finite differences" in str(report)
 
 
+@pytest.mark.slow
 def test_a_piece_that_stops_a_gradient_holds_with_one_framework(monkeypatch):
     monkeypatch.setattr(backends, "installed", lambda: ["torch", "numpy"])
     model = build(stack({"type": "dense", "units": 3}, Detached), backend="torch", dtype="float32")
@@ -209,6 +210,7 @@ def test_a_recorded_form_that_differs_fails(backend):
     assert {each.pair for each in report.comparisons if not each.ok} == {f"{backend} vs its recorded form"}
 
 
+@pytest.mark.slow
 def test_a_gradient_is_judged_at_its_own_scale_beside_a_large_output():
     model = build({"value_tower": "separate"}, backend="torch", dtype="float32")
     model = changed(model, {"head.value.output.kernel": 1e7, "head.policy.output.kernel": 1e-7})

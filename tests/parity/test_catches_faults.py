@@ -39,6 +39,7 @@ def spoil_gradient(model):
     model.get_submodule("encoder.layers.3").register_forward_hook(lambda _, __, y: 0.5 * y + 0.5 * y.detach())
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient(pair):
     spoil_gradient(pair[0])
     report = twinrl.check_parity(*pair)
@@ -52,6 +53,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantity", FAULTS)
 @pytest.mark.parametrize("with_twin", [False, True])
 def test_a_fault_in_only_the_form_that_training_and_export_run(monkeypatch, framework, quantity, with_twin):
@@ -86,6 +88,7 @@ def test_a_part_that_the_user_took_out_of_training_mode_is_no_fault():
     assert twinrl.check_parity(*models).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_with_one_framework_finite_differences_check_the_gradient(monkeypatch, dtype):
     monkeypatch.setattr(backends, "installed", lambda: ["torch", "numpy"])
@@ -111,6 +114,7 @@ def test_finite_differences_never_fail_a_correct_model_near_a_kink(seed):
     assert twinrl.check_parity(model, twinrl.convert(model, "numpy"), seed=seed).ok
 
 
+@pytest.mark.slow
 def test_float64_decides_after_a_miss_by_rounding():
     # Large, nearly equal inputs lose most of their digits in a layer norm.
     model = build({"encoder": {"type": "stack", "layers": ["layer_norm"]}}, backend="torch", dtype="float32")

@@ -157,6 +157,7 @@ def test_a_transposed_kernel_is_named():
     assert "The kernel is transposed." in str(report)
 
 
+@pytest.mark.slow
 def test_a_wrong_gate_order_is_named():
     source = trained(nn.GRU(3, 2, batch_first=True))
     port = keras.Sequential([keras.Input((None, 3)), L.GRU(2, return_sequences=True)])

@@ -19,6 +19,7 @@ def run(tmp_path):
     return with_flags
 
 
+@pytest.mark.slow
 def test_every_backend_runs_and_a_missing_one_fails(run):
     status, out = run("-p", "twinrl.testing")
     assert status == 1
@@ -26,6 +27,7 @@ def test_every_backend_runs_and_a_missing_one_fails(run):
     assert "the tf backend is not installed" in out
 
 
+@pytest.mark.slow
 def test_the_flag_narrows_the_fixture(run, tmp_path):
     (tmp_path / "conftest.py").write_text("pytest_plugins = ['twinrl.testing']")
     status, out = run("--backend", "PyTorch,numpy")
@@ -34,12 +36,14 @@ def test_the_flag_narrows_the_fixture(run, tmp_path):
     assert "ran on torch" in out
 
 
+@pytest.mark.slow
 def test_jax_is_needed_only_where_it_is_named(run):
     status, out = run("-p", "twinrl.testing", "--backend", "jax")
     assert status == 1
     assert "the jax backend is not installed" in out
 
 
+@pytest.mark.slow
 def test_a_misspelt_backend_is_refused(run):
     status, out = run("-p", "twinrl.testing", "--backend", "troch")
     assert status == pytest.ExitCode.USAGE_ERROR

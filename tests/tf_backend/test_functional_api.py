@@ -27,6 +27,7 @@ def test_a_mask_counts():
     assert not np.argmax(outer(arrays)["q_values"], 1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "multi_input", "parametric_q", "set max", "norms"])
 def test_every_argument_counts_as_in_an_eager_call_and_after_saving(name, tmp_path):
     model = build(*ENTRIES[name], "tf", "float32")

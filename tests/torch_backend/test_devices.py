@@ -25,6 +25,7 @@ def other_defaults():
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "routed", "norms", "chained"])
 def test_under_other_defaults_a_model_builds_and_agrees(name, other_defaults):
     model = build(*ENTRIES[name], "torch", "float32")

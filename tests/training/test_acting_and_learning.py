@@ -23,6 +23,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_ppos_ratio_starts_at_one(name, framework, tmp_path):
     # With one update for each rollout, the divergence is that before the first gradient step.

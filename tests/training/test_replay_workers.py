@@ -91,6 +91,7 @@ def stored(trainers):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (2, 3), (3, 2), (2, 2)])
 @pytest.mark.parametrize("steps", [48, 240])
 def test_a_checkpoint_gives_any_number_of_workers_every_step_once(before, after, steps, collect):
@@ -107,6 +108,7 @@ def test_a_checkpoint_gives_any_number_of_workers_every_step_once(before, after,
         assert_equal(trainer.additions[-1].state(), alone.additions[-1].state())
 
 
+@pytest.mark.slow
 def test_all_workers_keep_the_statistics_of_one_process(collect):
     (alone,) = collect(1, 600, num_envs=2, hindsight=False)
     mean_reward = alone.tally.report()["reward"]

@@ -29,6 +29,7 @@ def config_of(algorithm, **settings):
     return {"env": "CartPole-v1", "algorithm": algorithm, "model": TINY, "evaluation": False} | settings
 
 
+@pytest.mark.slow
 def test_each_update_of_a_stretch_has_its_own_step(framework, tmp_path, monkeypatch):
     counts, draw = [], ReplayTrainer.draw
     monkeypatch.setattr(ReplayTrainer, "draw", lambda self, count: counts.append(count) or draw(self, count))
@@ -44,6 +45,7 @@ def test_an_error_names_the_step_of_the_first_update_that_failed():
         twinrl.train(config_of(Counter(**PACE, breaks_at=366), steps=500), "torch", progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algorithm", "memory"),
     [

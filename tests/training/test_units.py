@@ -78,6 +78,7 @@ def assert_same_policy(plain, other, reward_scale):
             assert_allclose(other_outputs[name] / reward_scale, outputs[name], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_is_the_same_run_in_other_units(name, tmp_path):
     algorithm, model, options = RUNS[name]

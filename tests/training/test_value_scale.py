@@ -38,6 +38,7 @@ def outputs_after(algorithm, amounts, steps, **settings):
     return {name: x[0] for name, x in twinrl.predict(model, np.array([0])).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_ppo_tells_101_from_100(seed):
     outputs = outputs_after("ppo", ([100], [101]), 12_000, seed=seed)

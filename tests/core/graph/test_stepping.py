@@ -57,6 +57,7 @@ def test_each_step_gets_its_own_dropout(backend):
     assert_allclose(outputs["features"][..., 0], [[2, 2, 4], [0, 2, 4]])
 
 
+@pytest.mark.slow
 def test_a_step_draws_its_dropout_inside_a_graph():
     import tensorflow as tf
 

@@ -120,6 +120,7 @@ def test_an_export_is_the_policy_alone(format, tmp_path):
     assert set(exported.outputs) == own | {f"next_{name}" for name in state}
 
 
+@pytest.mark.slow
 def test_an_export_leaves_out_every_output_of_a_users_value(tmp_path):
     model = build({"encoder": SMALL, "head": TwoHot, **HIDDEN}, BODY, dtype="float32")
     exported = twinrl.export(model, tmp_path / "policy.pt2", "torch")

@@ -390,6 +390,7 @@ def test_an_environment_itself_is_checked_and_left_as_it_was(brief):
     assert env.env is inner
 
 
+@pytest.mark.slow
 def test_the_baselines_are_those_of_evaluate_and_obey_masks():
     baselines = twinrl.check_env(Masked).baselines
     assert baselines["random"] == twinrl.evaluate("random", Masked, episodes=100).mean_return
@@ -405,6 +406,7 @@ def test_a_slow_environment_is_not_judged_on_a_few_steps(monkeypatch):
     assert "too slow" in report.notes[0]
 
 
+@pytest.mark.slow
 def test_the_command_reads_an_id_or_a_config_and_exits_with_1_on_a_fault(cli, tmp_path, brief):
     status, out, _ = cli("check", "CartPole-v1")
     assert status == 0

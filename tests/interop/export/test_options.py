@@ -138,6 +138,7 @@ def test_a_model_too_small_to_quantise_is_refused(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_the_format_follows_from_the_path_as_on_the_command_line(tmp_path):
     model = twinrl.build({}, spaces.Box(0, 1, (2,)), spaces.Discrete(2), "numpy")
     assert twinrl.export(model, tmp_path / "policy.pt2").format == "torch"

@@ -247,6 +247,7 @@ def test_damage_and_limits_are_named(tmp_path, monkeypatch):
         imported(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_loads_no_framework(tmp_path):
     policy_folder(tmp_path / "checkpoint", torch_dense(POLICY))
     program = (

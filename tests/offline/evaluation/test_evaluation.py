@@ -129,6 +129,7 @@ def test_actions_are_matched_by_name_on_every_backend(backend):
     assert evaluate(columns | {"propensity": [0.5] * 3}, model)["is"].value == pytest.approx(22 / 3)
 
 
+@pytest.mark.slow
 def test_the_command_gives_json_and_a_plot(tmp_path, cli):
     assert (
         cli("offline", "record", "--env", "CartPole-v1", "--episodes", 5, "--out", tmp_path / "a.jsonl")[0]
@@ -142,6 +143,7 @@ def test_the_command_gives_json_and_a_plot(tmp_path, cli):
     assert "<svg" in (tmp_path / "a.svg").read_text()
 
 
+@pytest.mark.slow
 def test_evaluating_needs_no_framework_and_no_other_extra():
     blocked = "torch tensorflow keras scipy pandas matplotlib minari tensorboard"
     script = (

@@ -81,6 +81,7 @@ class Worsening(gym.Env):
         return np.zeros(1, np.float32), action[0] * (1 if self.is_evaluation else -1), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warm_start", [True, False])
 def test_the_saved_model_acts_first_and_stays_the_best_until_it_is_beaten(warm_start, tmp_path):
     taken = []
@@ -99,6 +100,7 @@ def test_the_saved_model_acts_first_and_stays_the_best_until_it_is_beaten(warm_s
     assert (best[0] == 1) == warm_start
 
 
+@pytest.mark.slow
 def test_critics_see_other_actions_while_the_policy_is_held(tmp_path):
     taken = []
     start = saved(tmp_path, Worsening(taken))
@@ -126,6 +128,7 @@ def test_the_anchor_keeps_a_released_policy_nearer_to_its_start(tmp_path, monkey
     assert distance_moved() < unanchored / 2
 
 
+@pytest.mark.slow
 def test_a_held_policys_normaliser_stays_as_it_was(tmp_path):
     env = gym.make("Pendulum-v1")
     spec = {"preprocessors": ["normalize"], "encoder": SMALL, "head": SQUASHED}

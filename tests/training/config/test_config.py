@@ -142,6 +142,7 @@ def test_the_best_model_is_the_one_with_the_best_evaluation(tmp_path):
         assert_array_equal(weight, seen[max(seen)][name])
 
 
+@pytest.mark.slow
 def test_environments_in_other_processes_give_the_same_run(tmp_path):
     for processes in (0, 2):
         twinrl.train(
@@ -150,6 +151,7 @@ def test_environments_in_other_processes_give_the_same_run(tmp_path):
     assert_same_run(tmp_path / "0", tmp_path / "2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env"), [("ppo", "CartPole-v1"), ("DQN", "CartPole-v1"), ("sac", "Pendulum-v1")]
 )

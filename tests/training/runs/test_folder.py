@@ -130,6 +130,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(run, monkeypatch):
     assert not list(run.path.glob(".*draft*"))
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_a_whole_checkpoint_and_frees_its_lock(tmp_path):
     script = """
 import itertools, sys, numpy as np
@@ -201,6 +202,7 @@ def test_a_metric_too_large_for_tensorboard_is_an_infinity(run):
     assert tensorboard_scalars(run.path) == [(1, "high", np.inf), (1, "low", -np.inf), (1, "zero", 0)]
 
 
+@pytest.mark.slow
 def test_writing_events_loads_no_framework_and_hides_none():
     code = (
         "import importlib.util, sys; from twinrl.training.runs import events; events.header();"

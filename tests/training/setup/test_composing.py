@@ -114,6 +114,7 @@ def test_the_config_flags_and_assignments_go_over_tuned_settings():
     assert composed(source, "tuned=false").model is None
 
 
+@pytest.mark.slow
 def test_a_tuned_run_evaluates_ten_times_and_resumes_as_it_began(cli, tmp_path, monkeypatch):
     changes = ("--set", "evaluation.episodes=1", "--set", "algorithm.train_every=10")
     status, _, error = cli(

@@ -42,6 +42,7 @@ def train(env, algorithm=PPO, steps=32, backend="torch", out=None, **settings):
     return twinrl.train(config, backend, out)
 
 
+@pytest.mark.slow
 def test_ppo_finds_the_best_action_in_a_range_far_from_zero():
     model = train(Thermostat, QUICK_PPO, 4096)
     assert twinrl.Policy(model).act(0, deterministic=True) == pytest.approx(26, abs=1)
@@ -113,6 +114,7 @@ def test_indices_for_an_embedding_are_not_normalised():
     assert [step.keys for step in spec.preprocessors] == [(("speed",),)]
 
 
+@pytest.mark.slow
 def test_a_users_own_spec_learns_in_a_range_far_from_zero():
     model = train(Thermostat, QUICK_PPO, 4096, model={"encoder": SMALL})
     assert twinrl.Policy(model).act(0, deterministic=True) == pytest.approx(26, abs=1)

@@ -243,6 +243,7 @@ def test_a_run_that_is_stopped_early_is_not_judged(capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_the_command_ends_with_the_verdict_and_has_it_in_json(cli, tmp_path):
     command = ("train", "dqn", "--env", "MountainCar-v0", "--steps", 64, "--backend", "torch")
     lines = cli(*command, "--set", "algorithm.learning_starts=60", "--out", tmp_path)[1].splitlines()
