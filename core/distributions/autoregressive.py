@@ -6,7 +6,8 @@ they do to a product, and the distribution is still a function of `dist_inputs` 
 """
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import pydantic
 from gymnasium import spaces
@@ -45,7 +46,8 @@ class AutoregressiveOptions(Options):
     activation: Activation = "tanh"
 
 
-class _Step(NamedTuple):
+@dataclass(frozen=True)
+class _Step:
     """The plan of one part.
 
     Attributes:

@@ -13,7 +13,7 @@ from twinrl.core.distributions.discrete import require_space
 from twinrl.core.distributions.squashing import Bounds, Squashed, require_squashable
 from twinrl.core.graph.distribution import DISTRIBUTIONS, Distribution, Free, NoiseShapes
 from twinrl.core.ops import Shape, Tensor
-from twinrl.core.spaces.field import compact, constant
+from twinrl.core.spaces.field import constant
 from twinrl.core.specs.options import AnyCase, Number, Options, Positive
 
 _HALF_LOG_2PI = 0.5 * math.log(math.tau)
@@ -134,7 +134,7 @@ class Gaussian(_Normal):
         if not self.options.rescale:
             return super().log_std()
         (action,) = self.layout.fields
-        return super().log_std() + constant(self.ops, compact(np.log(action.radius)))
+        return super().log_std() + constant(self.ops, action.log_radii)
 
     def draw(self, noise: Mapping[str, Tensor]) -> Tensor:
         return self.mean() + self.ops.exp(self.log_std()) * noise["normal"]

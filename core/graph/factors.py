@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _SAMPLERS: dict[str, Callable[[np.random.Generator, Shape], Array]] = {
 }
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True)  # torch 2.9 cannot compile a property of a NamedTuple.
+class Block:
     """The columns of `dist_inputs` that hold one parameter.
 
     Attributes:

@@ -1,9 +1,9 @@
 """The previous actions and rewards that a memory takes beside the features."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 from gymnasium import spaces
 
 from twinrl.core.graph.call import Call
@@ -112,7 +112,7 @@ class History:
 
 def _scaled(ops: Ops, field: Field, action: Tensor) -> Tensor:
     """Return `action` in [-1, 1], if it is of a `Box` with a finite range in every component."""
-    if not isinstance(field.space, spaces.Box) or not np.isfinite(field.log_radius):
+    if not isinstance(field.space, spaces.Box) or not math.isfinite(field.log_radius):
         return action
     return (ops.cast(action) - constant(ops, field.centre)) / constant(ops, field.radius)
 

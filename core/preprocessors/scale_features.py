@@ -51,6 +51,7 @@ class FeatureScaler:
         numbers = [columns[index] for index in number_indices]
         self._number_indices = None if len(numbers) == len(columns) else np.array(number_indices, np.int64)
         self._is_skewed = np.array([column.kind == "skewed" for column in numbers], bool)
+        self._has_skewed = bool(self._is_skewed.any())  # `torch.compile` cannot branch on an array.
         self._center = np.array([column.center for column in numbers])
         self._scale = np.array([column.scale for column in numbers])
         self._unit = np.array([column.unit for column in numbers])
@@ -83,7 +84,7 @@ class FeatureScaler:
     def _standardise(self, ops: Ops, x: Tensor) -> Tensor:
         present = _is_present(x)
         x = ops.where(present, x, 0.0)
-        if self._is_skewed.any():
+        if self._has_skewed:
             magnitude = ops.log(1.0 + ops.abs(x) / ops.asarray(self._unit))
             signed_log = ops.where(x < 0.0, -magnitude, magnitude)
             x = ops.where(ops.asarray(self._is_skewed, "bool"), signed_log, x)

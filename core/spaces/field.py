@@ -45,7 +45,7 @@ class Field:
         width: The number of floats that `encode` gives.
         scaled: Whether it is a `uint8` image, which `scale` brings to [0, 1].
         centre: For a `Box` of actions, the middle of its bounds, and `radius` half of their distance.
-        log_radius: For a `Box` of actions, the sum of the logs of the radii.
+        log_radii: For a `Box` of actions, the log of each radius, and `log_radius` their sum.
     """
 
     def __init__(self, root: str, path: Path, space: Space, length: "Field | None" = None) -> None:
@@ -102,6 +102,7 @@ class Field:
             radius = (self._float_high - self.low) / 2
             self.centre = compact(self.low + radius)
             self.radius = compact(radius)
+            self.log_radii = compact(np.log(radius))
             self.log_radius = float(np.log(radius).sum())
 
     def _plan_one_hot(self) -> None:

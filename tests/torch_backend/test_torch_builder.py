@@ -99,7 +99,19 @@ def tensors(value):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["routed", "lstm", "norms", "parametric_q", "product", "graph of attention"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "routed",
+        "lstm",
+        "norms",
+        "parametric_q",
+        "product",
+        "graph of attention",
+        "scale_features",
+        "rescaled actions",
+    ],
+)
 def test_it_compiles_into_one_graph(name):
     torch._dynamo.reset()
     model = build(*ENTRIES[name], "torch")
