@@ -64,5 +64,5 @@ def test_examples_that_check_themselves(name, capsys, own_registries):
 @pytest.mark.slow
 def test_a_ppo_loop_of_ones_own_learns(framework, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
-    runpy.run_path(EXAMPLES / f"own_ppo_{framework}.py", run_name="__main__")
+    runpy.run_path(str(EXAMPLES / f"own_ppo_{framework}.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) > 0.7
