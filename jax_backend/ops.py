@@ -14,6 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from twinrl.core.errors import InputError
 from twinrl.core.ops import Array, Axis, Carry, Kind, Ops, Pair, Tensor, is_floating
+from twinrl.jax_backend import extremes
 from twinrl.jax_backend.precision import has_64_bits, narrowed, rounded_by_transform, types_for
 
 with jax.core.eval_context():  # This module may be imported inside a transform.
@@ -143,10 +144,10 @@ class JaxOps(Ops):
         return jnp.where(condition, a, b)
 
     def maximum(self, a: Tensor, b: Tensor) -> Tensor:
-        return jnp.maximum(a, b)
+        return extremes.maximum(a, b)
 
     def minimum(self, a: Tensor, b: Tensor) -> Tensor:
-        return jnp.minimum(a, b)
+        return extremes.minimum(a, b)
 
     def clip(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
         return _clip(x, low, high)
@@ -200,7 +201,7 @@ class JaxOps(Ops):
         return jnp.mean(x, axis, keepdims=keepdims)
 
     def max(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return jnp.max(x, axis, keepdims=keepdims)
+        return extremes.largest(x, axis, keepdims)
 
     def any(self, x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
         return jnp.any(x, axis, keepdims=keepdims)
