@@ -102,8 +102,9 @@ class Field:
             radius = (self._float_high - self.low) / 2
             self.centre = compact(self.low + radius)
             self.radius = compact(radius)
-            self.log_radii = compact(np.log(radius))
-            self.log_radius = float(np.log(radius).sum())
+            log_radii = np.log(radius)
+            self.log_radii = compact(log_radii)
+            self.log_radius = float(log_radii.sum())
 
     def _plan_one_hot(self) -> None:
         """Note, for each column of the one-hot encoding, its component and the value that makes it 1."""
